@@ -1,0 +1,81 @@
+//! The one start-up path of the box's daemons.
+//!
+//! A daemon's working directory is the box's state directory, and it names everything there by the
+//! relative paths of [`layout`]. systemd or `shippy-box` binds its sockets and passes them in.
+//!
+//! ```ignore
+//! pub fn main() -> ExitCode {
+//!     shippy_daemon::run(Daemon::Sandbox, |mut startup| {
+//!         let socket = startup.sockets.take(Socket::Sandbox)?;
+//!         // Nothing has started a thread yet: fork and confine here.
+//!         runtime.block_on(async {
+//!             let mut listener = PeerListener::new(socket, startup.accounts.uid(Daemon::Store)?)?;
+//!             let terminated = shippy_daemon::termination()?;
+//!             startup.readiness.announce();
+//!             // Serve `listener.accept()` until `terminated` completes.
+//!         })
+//!     })
+//! }
+//! ```
+
+mod accounts;
+pub mod config;
+mod inherited;
+pub mod layout;
+mod lifecycle;
+pub mod logging;
+mod peer;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{CommandFactory, FromArgMatches, Parser};
+
+pub use accounts::{Accounts, Daemon};
+pub use config::Config;
+pub use inherited::Sockets;
+pub use layout::Socket;
+pub use lifecycle::{Readiness, termination};
+pub use peer::{PeerListener, accept};
+
+/// One of the daemons of a shippy box. systemd or shippy-box starts it in the state directory.
+#[derive(Parser)]
+#[command(version)]
+struct Arguments {
+    /// The box's configuration [default: built-in settings]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Log to standard error as well as to syslog
+    #[arg(long)]
+    foreground: bool,
+    /// The uid of a daemon [default: root for the broker, else the account shippy-DAEMON]
+    #[arg(long, value_name = "DAEMON=UID", value_parser = accounts::parse_assignment)]
+    uid: Vec<(Daemon, u32)>,
+}
+
+/// What a daemon starts with.
+pub struct Startup {
+    pub config: Config,
+    pub accounts: Accounts,
+    pub sockets: Sockets,
+    pub readiness: Readiness,
+}
+
+/// Reads the arguments and the configuration, starts logging and calls `serve`, whose error is
+/// logged and becomes the exit status. No thread or runtime has been started when `serve` begins.
+pub fn run(daemon: Daemon, serve: impl FnOnce(Startup) -> anyhow::Result<()>) -> ExitCode {
+    let matches = Arguments::command().name(daemon.program()).get_matches();
+    let arguments = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    // First, while nothing that this process opened can be mistaken for an inherited socket.
+    let sockets = Sockets::inherit();
+    logging::start(daemon.program(), arguments.foreground);
+    let outcome = sockets.and_then(|sockets| {
+        serve(Startup {
+            config: arguments.config.as_deref().map(Config::load).transpose()?.unwrap_or_default(),
+            accounts: Accounts::resolve(&arguments.uid)?,
+            sockets,
+            readiness: Readiness::connect()?,
+        })
+    });
+    logging::exit_status(outcome)
+}

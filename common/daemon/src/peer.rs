@@ -1,0 +1,46 @@
+//! Accepting connections.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use shippy_wire::{Channel, Listener};
+
+/// Accepting fails when descriptors or memory run out, and would fail again at once.
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
+
+/// The next connection. A failure is logged and outlasted. Safe to cancel.
+pub async fn accept(listener: &mut Listener) -> Channel {
+    loop {
+        match listener.accept().await {
+            Ok(channel) => return channel,
+            Err(error) => log::warn!("cannot accept a connection: {error}"),
+        }
+        tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
+    }
+}
+
+/// A socket that one uid alone may use.
+pub struct PeerListener {
+    listener: Listener,
+    uid: u32,
+}
+
+impl PeerListener {
+    /// Needs a running tokio runtime.
+    pub fn new(socket: OwnedFd, uid: u32) -> io::Result<Self> {
+        Ok(Self { listener: Listener::from_fd(socket)?, uid })
+    }
+
+    /// The next connection from that uid. Any other is closed unread. Safe to cancel.
+    pub async fn accept(&mut self) -> Channel {
+        loop {
+            let channel = accept(&mut self.listener).await;
+            match channel.peer() {
+                Ok(peer) if peer.uid == self.uid => return channel,
+                Ok(peer) => log::warn!("refused uid {} on a socket for uid {}", peer.uid, self.uid),
+                Err(error) => log::warn!("refused a peer that cannot be identified: {error}"),
+            }
+        }
+    }
+}

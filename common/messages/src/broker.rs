@@ -1,0 +1,30 @@
+//! The broker's socket, on which the store asks who its callers are.
+//!
+//! A connection carries any number of requests, each answered before the next is read.
+
+use serde::{Deserialize, Serialize};
+
+use crate::principal::{Caller, Token};
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case", deny_unknown_fields)]
+pub enum Request {
+    /// Asked afresh for every HTTP request, so that revocation is immediate. `token` is `None` for
+    /// a request without one: if the box allows anonymous reads, the caller is then the read-only
+    /// [`PrincipalId::ANONYMOUS`](crate::principal::PrincipalId::ANONYMOUS).
+    Identify { token: Option<Token> },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case", deny_unknown_fields)]
+pub enum Answer {
+    Caller(Caller),
+    /// The caller is not let in (HTTP 401). `msg` may be shown to it.
+    Refused {
+        msg: String,
+    },
+    /// The request was malformed, or the broker failed.
+    Error {
+        msg: String,
+    },
+}

@@ -1,0 +1,3 @@
+pub mod broker;
+pub mod principal;
+pub mod store_admin;

@@ -1,0 +1,62 @@
+//! Who a caller is, and how it shows that.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// Names a principal for ever: no id is used twice, even after its principal is gone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct PrincipalId(pub u64);
+
+impl PrincipalId {
+    /// Whoever reads without a token. It is always read-only, so it owns nothing.
+    pub const ANONYMOUS: Self = Self(0);
+}
+
+impl fmt::Display for PrincipalId {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(formatter)
+    }
+}
+
+/// Whose share of the store, and whose turn in the queue, a principal uses. It gives no right to
+/// read anything. All guests have the same one, and a local account keeps its own when it deletes
+/// its principal and comes back as a new one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct ShareId(pub u64);
+
+/// What the broker says of the bearer of a token.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Caller {
+    pub id: PrincipalId,
+    pub name: String,
+    /// Its results are published as sent.
+    pub trusted: bool,
+    /// It may look up and download, and nothing else.
+    pub read_only: bool,
+    pub share: ShareId,
+}
+
+/// A bearer token, or what a caller offered as one. It has no `Display`, and `Debug` hides it.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Token(String);
+
+impl Token {
+    pub fn new(secret: impl Into<String>) -> Self {
+        Self(secret.into())
+    }
+
+    pub fn reveal(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Token {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("Token(..)")
+    }
+}

@@ -1,0 +1,76 @@
+//! The store's administration socket, on which the broker passes on what it has allowed.
+//!
+//! A connection carries any number of requests, each answered before the next is read. Any request
+//! may be answered [`Answer::Error`].
+
+use serde::{Deserialize, Serialize};
+
+use crate::principal::PrincipalId;
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case", deny_unknown_fields)]
+pub enum Request {
+    /// Answered [`Answer::Status`].
+    Status {},
+    /// Answered [`Answer::Success`] once no claim is pending or running. The broker hangs up if its
+    /// own caller does.
+    Wait {},
+    /// Drops a principal's claims, manifests and private blobs. Answered [`Answer::Success`] only
+    /// once that would survive a crash. The broker asks until then, so it must be safe to repeat.
+    Forget { principal: PrincipalId },
+    /// Answered [`Answer::Toolchains`].
+    ListToolchains {},
+    /// Answered [`Answer::Success`] at once. It carries one descriptor: a socket on which an
+    /// administrator sends the files, and hears how that went (`shippy_toolchain::receive`).
+    AddToolchain {},
+    /// Answered [`Answer::Success`].
+    RemoveToolchain { id: String },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case", deny_unknown_fields)]
+pub enum Answer {
+    Success {},
+    Error { msg: String },
+    Status(Status),
+    Toolchains { toolchains: Vec<Toolchain> },
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Status {
+    pub blobs: u64,
+    /// The size of all blobs together.
+    pub bytes: u64,
+    pub public_results: u64,
+    pub claims: ClaimCounts,
+    pub toolchains: Vec<Toolchain>,
+    /// Whether this box can run recipes. If not, it serves as a cache only.
+    pub sandbox_runs: bool,
+    /// What the sandbox lacks here, a sentence each.
+    pub sandbox_lacks: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ClaimCounts {
+    /// Waiting to be run again.
+    pub pending: u64,
+    pub running: u64,
+    /// The box's run gave the same bytes.
+    pub matched: u64,
+    /// The box's run gave other bytes.
+    pub differed: u64,
+    /// The box could not run it, or could not publish the run.
+    pub failed: u64,
+}
+
+/// A toolchain that the box has installed.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Toolchain {
+    /// The BLAKE3 digest of its `bin/rustc`, in hexadecimal.
+    pub id: String,
+    /// What `rustc -V` printed when it was installed.
+    pub version: String,
+}

@@ -1,0 +1,25 @@
+//! Showing text that came from a peer.
+
+use std::fmt::{self, Write};
+
+/// Whether `character` could steer a terminal, start a new line of a log or reorder its neighbours.
+pub fn is_unprintable(character: char) -> bool {
+    character.is_control()
+        || crate::ijson::is_noncharacter(character)
+        || matches!(
+            character,
+            '\u{61C}' | '\u{200E}' | '\u{200F}' | '\u{2028}'..='\u{202E}' | '\u{2066}'..='\u{2069}'
+        )
+}
+
+/// Displays text with every [unprintable](is_unprintable) character spelt out, as `\n` or `\u{1b}`.
+pub struct Escaped<'a>(pub &'a str);
+
+impl fmt::Display for Escaped<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.chars().try_for_each(|character| match is_unprintable(character) {
+            true => write!(formatter, "{}", character.escape_default()),
+            false => formatter.write_char(character),
+        })
+    }
+}
