@@ -1,3 +1,5 @@
 pub mod broker;
+pub mod http;
 pub mod principal;
+pub mod sandbox;
 pub mod store_admin;

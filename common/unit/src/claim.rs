@@ -1,0 +1,160 @@
+//! A result with what is needed to key it and to run it again. From an untrusted principal, that
+//! is a claim.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Action, Blob, Digest, EntryKind, Invalid, Key, Place, Read, Readings, Recipe, Root, Rooted,
+};
+use crate::{UnitResult, Value, invalid, variables};
+
+/// What a client sends the box after a run. The box computes the key from it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Offer {
+    pub recipe: Recipe,
+    pub readings: Readings,
+    pub result: UnitResult,
+}
+
+/// One entry of the tree that a run is given.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Input {
+    File(Blob),
+    Folder,
+    /// A symbolic link with this text, to be expanded with the sandbox's own paths.
+    Link(Rooted),
+    /// A file that was listed and never read. An empty one stands for it.
+    Unread,
+}
+
+/// All that a client supplies to a run besides its recipe.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Inputs {
+    /// Every entry's parent is in here as a folder, and sorts before it. All roots are supplied ones.
+    pub tree: BTreeMap<Place, Input>,
+    /// Variables beyond cargo's.
+    pub variables: BTreeMap<String, Rooted>,
+}
+
+impl Offer {
+    /// The most entries in a run's tree of inputs.
+    pub const MOST_INPUTS: usize = 100_000;
+
+    pub fn key(&self) -> Key {
+        Key::new(self.recipe.digest(), &self.readings)
+    }
+
+    /// The inputs for running this again, or why no run could be given them.
+    pub fn inputs(&self) -> Result<Inputs, Invalid> {
+        self.result.fits(self.recipe.outputs())?;
+        if let Some(reason) = self.readings.private_because() {
+            return invalid!("the unit cannot be shared: {reason}");
+        }
+        let mut inputs = Inputs::default();
+        inputs.add(&self.recipe.directory, Input::Folder)?;
+        inputs.add(&self.recipe.outputs().folder, Input::Folder)?;
+        for (read, value) in &self.readings.0 {
+            self.declare(&mut inputs, read, value)?;
+        }
+        for (place, blob) in &self.recipe.inputs {
+            // The recipe follows links. The readings hold each link and the file that it led to.
+            let is_link = |place: Place| matches!(inputs.tree.get(&place), Some(Input::Link(_)));
+            if !is_link(place.clone()) && !place.ancestors().any(is_link) {
+                inputs.add(place, Input::File(*blob))?;
+            }
+        }
+        // A script's output folder starts empty, and nothing may stand where a compiler writes.
+        match inputs.tree.keys().find(|place| self.recipe.outputs().holds(place)) {
+            Some(place) => invalid!("{:?} is an input where an output goes", place.to_string()),
+            None => Ok(inputs),
+        }
+    }
+
+    fn declare(&self, inputs: &mut Inputs, read: &Read, value: &Value) -> Result<(), Invalid> {
+        match (read, value) {
+            (Read::Variable(name), Value::Text(text)) => {
+                if self.recipe.covers_variable(name)
+                    || variables::belongs_to_machine(name)
+                    || text.0.contains('\0')
+                {
+                    return invalid!("the variable {name:?} cannot be given to a run");
+                }
+                inputs.variables.insert(name.clone(), text.clone());
+                Ok(())
+            }
+            (Read::Path(place) | Read::Listing(place), _) if !place.root.is_supplied() => Ok(()),
+            (Read::Path(place), Value::File(blob)) => inputs.add(place, Input::File(*blob)),
+            (Read::Path(place), Value::Folder) => inputs.add(place, Input::Folder),
+            (Read::Path(place), Value::Link(text)) => inputs.add(place, Input::Link(text.clone())),
+            (Read::Listing(place), Value::Listing(entries)) => {
+                inputs.add(place, Input::Folder)?;
+                entries.iter().try_for_each(|(name, kind)| {
+                    let entry = place.join(&name.clone().into());
+                    match kind {
+                        _ if inputs.tree.contains_key(&entry) => Ok(()),
+                        EntryKind::Folder => inputs.add(&entry, Input::Folder),
+                        EntryKind::Link => inputs.add(&entry, Input::Link(Rooted("unread".into()))),
+                        EntryKind::File | EntryKind::Other => inputs.add(&entry, Input::Unread),
+                    }
+                })
+            }
+            (_, Value::Absent) | (Read::Program(_) | Read::Above(_) | Read::Location(_), _) => {
+                Ok(())
+            }
+            _ => invalid!("{:?} cannot have that value", read.to_string()),
+        }
+    }
+
+    /// The places in the target directory where this unit's files go.
+    pub fn outputs(&self) -> impl Iterator<Item = (Place, Blob)> {
+        self.result
+            .files
+            .iter()
+            .map(|(path, blob)| (self.recipe.outputs().folder.join(path), *blob))
+    }
+
+    pub fn is_script(&self) -> bool {
+        matches!(self.recipe.action, Action::Script { .. })
+    }
+}
+
+impl Inputs {
+    fn add(&mut self, place: &Place, input: Input) -> Result<(), Invalid> {
+        let is_root = place.path.is_empty();
+        match self.tree.get(place) {
+            Some(known) if *known == input => return Ok(()),
+            None if !is_root || input == Input::Folder => {}
+            // A listing said only that a file is here.
+            Some(Input::Unread) if matches!(input, Input::File(_)) => {}
+            _ => return invalid!("{:?} is declared as two different things", place.to_string()),
+        }
+        if self.tree.len() >= Offer::MOST_INPUTS
+            || place.path.as_str().split('/').count() > Self::MOST_DEPTH
+        {
+            return invalid!(
+                "a run has over {} inputs, or one over {} deep",
+                Offer::MOST_INPUTS,
+                Self::MOST_DEPTH
+            );
+        }
+        self.tree.insert(place.clone(), input);
+        place.parent().map_or(Ok(()), |parent| self.add(&parent, Input::Folder))
+    }
+
+    const MOST_DEPTH: usize = 64;
+
+    pub fn files(&self) -> impl Iterator<Item = (&Place, Blob)> {
+        self.tree.iter().filter_map(|(place, input)| match input {
+            Input::File(blob) => Some((place, *blob)),
+            _ => None,
+        })
+    }
+
+    /// The digests of the files that other units made.
+    pub fn built(&self) -> impl Iterator<Item = Digest> {
+        self.files().filter(|(place, _)| place.root == Root::Target).map(|(_, blob)| blob.digest)
+    }
+}

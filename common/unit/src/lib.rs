@@ -1,0 +1,51 @@
+//! What client, box and worker must agree on about a unit: its recipe, what it read, its key and
+//! its result. Nothing here does I/O. Every type is checked as it is parsed, so a value that exists
+//! is well formed, whoever sent it.
+
+#![forbid(unsafe_code)]
+
+mod claim;
+mod digest;
+mod manifest;
+mod place;
+mod recipe;
+mod result;
+mod rooted;
+pub mod rustc;
+pub mod variables;
+
+pub use claim::{Input, Inputs, Offer};
+pub use digest::{Blob, Digest, Key};
+pub use manifest::{EntryKind, Manifest, Read, Readings, Value};
+pub use place::{FileName, Place, RelativePath, Root};
+pub use recipe::{Action, Driver, OutputArea, Recipe, RecipeFields};
+pub use result::{Record, UnitResult};
+pub use rooted::Rooted;
+
+/// Why a value is not well formed. Anything quoted in it is escaped.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Invalid(pub String);
+
+macro_rules! invalid {
+    ($($message:tt)*) => { Err($crate::Invalid(format!($($message)*))) };
+}
+pub(crate) use invalid;
+
+/// Serializes a type through its `Display` and `FromStr`.
+macro_rules! as_text {
+    ($name:ty) => {
+        impl serde::Serialize for $name {
+            fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+                to.collect_str(self)
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $name {
+            fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+                String::deserialize(from)?.parse().map_err(serde::de::Error::custom)
+            }
+        }
+    };
+}
+pub(crate) use as_text;

@@ -1,0 +1,274 @@
+//! Paths that mean the same on every machine: a root, and a path from it that cannot climb.
+
+use std::{fmt, str::FromStr};
+
+use crate::{Invalid, as_text, invalid};
+
+/// Linux's own limits on a path and on one name in it.
+const PATH_MAX: usize = 4096;
+const NAME_MAX: usize = 255;
+
+/// A folder that each machine keeps somewhere else.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Root {
+    /// The checkout; or, for a package outside any, that package or its vendor folder.
+    Source,
+    /// Cargo's unpacked registry packages.
+    Registry,
+    /// Cargo's checkouts of git dependencies.
+    Git,
+    /// The target directory, or cargo's build directory where that is set.
+    Target,
+    /// The compiler's sysroot.
+    Toolchain,
+    /// The user's home, apart from the roots above.
+    Home,
+    /// `/`: the operating system, and everything else.
+    Machine,
+}
+
+impl Root {
+    /// The roots that belong to a build. Text that names one is re-rooted when it moves.
+    pub const BUILD: [Self; 5] =
+        [Self::Source, Self::Registry, Self::Git, Self::Target, Self::Toolchain];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Source => "source",
+            Self::Registry => "registry",
+            Self::Git => "git",
+            Self::Target => "target",
+            Self::Toolchain => "toolchain",
+            Self::Home => "home",
+            Self::Machine => "machine",
+        }
+    }
+
+    /// Whether a client supplies this root's files to the box.
+    pub fn is_supplied(self) -> bool {
+        matches!(self, Self::Source | Self::Registry | Self::Git | Self::Target)
+    }
+}
+
+impl fmt::Display for Root {
+    fn fmt(&self, to: &mut fmt::Formatter) -> fmt::Result {
+        to.write_str(self.name())
+    }
+}
+
+impl FromStr for Root {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let mut all = Self::BUILD.into_iter().chain([Self::Home, Self::Machine]);
+        all.find(|root| root.name() == text).map_or_else(|| invalid!("{text:?} is no root"), Ok)
+    }
+}
+
+/// One name in a folder: not empty, `.` or `..`, and without `/` or NUL.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct FileName(String);
+
+fn is_name(text: &str) -> bool {
+    !matches!(text, "" | "." | "..") && text.len() <= NAME_MAX && !text.contains(['/', '\0'])
+}
+
+impl FromStr for FileName {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        if is_name(text) { Ok(Self(text.into())) } else { invalid!("{text:?} is no file name") }
+    }
+}
+
+/// Names joined by `/`. The empty path is the folder that it starts from.
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RelativePath(String);
+
+impl RelativePath {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn join(&self, more: &Self) -> Self {
+        match self.is_empty() || more.is_empty() {
+            true => Self(format!("{self}{more}")),
+            false => Self(format!("{self}/{more}")),
+        }
+    }
+
+    pub fn parent(&self) -> Option<Self> {
+        let (parent, _) = self.0.rsplit_once('/').unwrap_or_default();
+        (!self.is_empty()).then(|| Self(parent.into()))
+    }
+
+    /// The last name, or "" for the empty path.
+    pub fn name(&self) -> &str {
+        self.0.rsplit('/').next().unwrap_or_default()
+    }
+
+    /// The first name, or "" for the empty path.
+    pub fn first(&self) -> &str {
+        self.0.split('/').next().unwrap_or_default()
+    }
+
+    pub fn is_within(&self, folder: &str) -> bool {
+        folder.is_empty()
+            || self
+                .0
+                .strip_prefix(folder)
+                .is_some_and(|rest| matches!(rest.bytes().next(), None | Some(b'/')))
+    }
+}
+
+impl From<FileName> for RelativePath {
+    fn from(name: FileName) -> Self {
+        Self(name.0)
+    }
+}
+
+impl FromStr for RelativePath {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        if text.len() > PATH_MAX {
+            invalid!("a path is longer than {PATH_MAX} bytes")
+        } else if text.is_empty() || text.split('/').all(is_name) {
+            Ok(Self(text.into()))
+        } else {
+            invalid!("the path {text:?} is absolute, climbs, or has an empty or overlong name")
+        }
+    }
+}
+
+macro_rules! wraps_text {
+    ($($name:ty),*) => {$(
+        impl $name {
+            pub fn as_str(&self) -> &str {
+                &self.0
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, to: &mut fmt::Formatter) -> fmt::Result {
+                to.write_str(&self.0)
+            }
+        }
+
+        impl AsRef<std::path::Path> for $name {
+            fn as_ref(&self) -> &std::path::Path {
+                self.0.as_ref()
+            }
+        }
+
+        as_text!($name);
+    )*};
+}
+wraps_text!(FileName, RelativePath);
+
+/// A path from a root, written `source/src/lib.rs`.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Place {
+    pub root: Root,
+    pub path: RelativePath,
+}
+
+/// Where the operating system keeps programs, libraries and headers.
+const SYSTEM: &[&str] =
+    &["bin", "sbin", "lib", "lib32", "lib64", "libx32", "etc/alternatives", "nix/store"];
+const SYSTEM_IN_USR: &[&str] =
+    &["bin", "sbin", "lib", "lib32", "lib64", "libx32", "libexec", "include", "share"];
+
+impl Place {
+    pub fn join(&self, more: &RelativePath) -> Self {
+        Self { root: self.root, path: self.path.join(more) }
+    }
+
+    pub fn parent(&self) -> Option<Self> {
+        Some(Self { root: self.root, path: self.path.parent()? })
+    }
+
+    /// The folders that hold this place, nearest first, down to its root.
+    pub fn ancestors(&self) -> impl Iterator<Item = Self> + use<> {
+        std::iter::successors(self.parent(), Self::parent)
+    }
+
+    pub fn is_within(&self, folder: &Self) -> bool {
+        self.root == folder.root && self.path.is_within(folder.path.as_str())
+    }
+
+    /// Whether this is one of the operating system's programs, libraries or headers. They are named
+    /// by digest and never uploaded.
+    pub fn is_system(&self) -> bool {
+        let path = self.path.as_str();
+        let in_usr = path.strip_prefix("usr/local/").or_else(|| path.strip_prefix("usr/"));
+        let folder = in_usr.and_then(|rest| rest.split('/').next());
+        // Cross compilers live in folders such as /usr/aarch64-linux-gnu.
+        let is_system_folder =
+            |name: &str| SYSTEM_IN_USR.contains(&name) || name.contains("-linux-");
+        self.root == Root::Machine
+            && (folder.is_some_and(is_system_folder)
+                || matches!(path, "usr" | "usr/local")
+                || SYSTEM.iter().any(|folder| self.path.is_within(folder)))
+    }
+}
+
+impl From<Root> for Place {
+    fn from(root: Root) -> Self {
+        Self { root, path: RelativePath::default() }
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, to: &mut fmt::Formatter) -> fmt::Result {
+        to.write_str(self.root.name())?;
+        if self.path.is_empty() { Ok(()) } else { write!(to, "/{}", self.path) }
+    }
+}
+
+impl FromStr for Place {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let (root, path) = text.split_once('/').unwrap_or((text, ""));
+        Ok(Self { root: root.parse()?, path: path.parse()? })
+    }
+}
+
+as_text!(Root);
+as_text!(Place);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_that_could_leave_its_root_is_refused() {
+        for text in [
+            "source/..",
+            "source/a/../b",
+            "source//etc",
+            "source/a/",
+            "source/./a",
+            "/etc",
+            "source/a\0",
+        ] {
+            assert!(text.parse::<Place>().is_err(), "{text:?}");
+        }
+        assert_eq!("source/a/..b".parse::<Place>().unwrap().to_string(), "source/a/..b");
+    }
+
+    #[test]
+    fn only_the_systems_own_folders_count_as_system() {
+        let is_system =
+            |path: &str| format!("machine/{path}").parse::<Place>().unwrap().is_system();
+        for path in ["usr/include/stdio.h", "usr/local/lib/libz.a", "lib", "etc/alternatives/cc"] {
+            assert!(is_system(path), "{path}");
+        }
+        for path in
+            ["usr/src/app/secret", "usr/local/cargo/credentials.toml", "etc/passwd", "library"]
+        {
+            assert!(!is_system(path), "{path}");
+        }
+    }
+}

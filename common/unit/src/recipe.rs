@@ -1,0 +1,193 @@
+//! What is known about a unit before it runs.
+
+use std::collections::BTreeMap;
+use std::ops::Deref;
+
+use serde::{Deserialize, Serialize};
+
+use crate::rustc::Arguments;
+use crate::{Blob, Digest, FileName, Invalid, Place, RelativePath, Root, Rooted};
+use crate::{invalid, variables};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Driver {
+    Rustc,
+    Clippy,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+pub enum Action {
+    /// Runs the toolchain's compiler. The runner adds the arguments that remap paths.
+    Compile { driver: Driver, arguments: Vec<Rooted> },
+    /// Runs a compiled build script.
+    Script { program: Place },
+}
+
+/// A recipe as it is written down, before it is checked.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RecipeFields {
+    /// The digest of the toolchain's `bin/rustc`. Its other files count as the run reads them.
+    pub toolchain: Digest,
+    pub action: Action,
+    /// The working directory.
+    pub directory: Place,
+    /// What debug info calls the source root, where that is not the checkout.
+    pub source_name: Option<FileName>,
+    /// Cargo's variables.
+    pub variables: BTreeMap<String, Rooted>,
+    /// The root source and the direct dependencies, or the script. Indirect dependencies count as
+    /// the run opens them.
+    pub inputs: BTreeMap<Place, Blob>,
+}
+
+/// A recipe whose outputs lie in the target directory, clear of its inputs.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "RecipeFields", into = "RecipeFields")]
+pub struct Recipe {
+    fields: RecipeFields,
+    outputs: OutputArea,
+}
+
+/// Where a unit may leave files.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct OutputArea {
+    /// Always below the target root.
+    pub folder: Place,
+    /// A compilation shares its folder with others and owns only the names with this stem. A script
+    /// has no stem, and owns its whole folder.
+    pub stem: Option<FileName>,
+}
+
+impl OutputArea {
+    /// Whether this path from the folder is the unit's own.
+    pub fn allows(&self, path: &RelativePath) -> bool {
+        let Some(stem) = &self.stem else { return !path.is_empty() };
+        let has_stem = |name: &str| {
+            name.strip_prefix(stem.as_str())
+                .is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+        };
+        let name = path.as_str();
+        !name.contains('/') && (has_stem(name) || name.strip_prefix("lib").is_some_and(has_stem))
+    }
+
+    pub fn holds(&self, place: &Place) -> bool {
+        place.is_within(&self.folder)
+            && place.path.as_str()[self.folder.path.as_str().len()..]
+                .strip_prefix('/')
+                .is_some_and(|rest| rest.parse().is_ok_and(|rest| self.allows(&rest)))
+    }
+
+    /// The name of a compilation's dep-info file.
+    pub fn dep_info(&self) -> Option<String> {
+        self.stem.as_ref().map(|stem| format!("{stem}.d"))
+    }
+}
+
+impl Recipe {
+    pub fn digest(&self) -> Digest {
+        Digest::of_value("recipe 1", &self.fields)
+    }
+
+    pub fn outputs(&self) -> &OutputArea {
+        &self.outputs
+    }
+
+    /// A compilation's arguments.
+    pub fn arguments(&self) -> Option<Arguments<'_, Rooted>> {
+        match &self.action {
+            Action::Compile { arguments, .. } => Arguments::parse(arguments).ok(),
+            Action::Script { .. } => None,
+        }
+    }
+
+    /// Whether a variable of this name is keyed by the recipe, set or not.
+    pub fn covers_variable(&self, name: &str) -> bool {
+        self.action.covers_variable(name)
+    }
+
+    /// The package's name, for people.
+    pub fn package(&self) -> &str {
+        self.variables.get("CARGO_PKG_NAME").map_or("", AsRef::as_ref)
+    }
+}
+
+impl Action {
+    pub fn covers_variable(&self, name: &str) -> bool {
+        match self {
+            Self::Compile { .. } => variables::is_cargos(name),
+            Self::Script { .. } => variables::is_cargos_for_a_script(name),
+        }
+    }
+}
+
+impl Deref for Recipe {
+    type Target = RecipeFields;
+
+    fn deref(&self) -> &RecipeFields {
+        &self.fields
+    }
+}
+
+impl From<Recipe> for RecipeFields {
+    fn from(recipe: Recipe) -> Self {
+        recipe.fields
+    }
+}
+
+impl TryFrom<RecipeFields> for Recipe {
+    type Error = Invalid;
+
+    fn try_from(fields: RecipeFields) -> Result<Self, Invalid> {
+        let outputs = output_area(&fields)?;
+        if !fields.directory.root.is_supplied() {
+            return invalid!("the working directory is outside the build");
+        }
+        for (name, value) in &fields.variables {
+            if !variables::can_be_keyed(name)
+                || !fields.action.covers_variable(name)
+                || value.0.contains('\0')
+            {
+                return invalid!("{name:?} is not a variable that cargo sets");
+            }
+        }
+        if let Some(place) =
+            fields.inputs.keys().find(|place| !place.root.is_supplied() || outputs.holds(place))
+        {
+            return invalid!("{:?} cannot be an input", place.to_string());
+        }
+        if let Action::Script { program } = &fields.action
+            && !fields.inputs.contains_key(program)
+        {
+            return invalid!("the script is not among the recipe's inputs");
+        }
+        Ok(Self { fields, outputs })
+    }
+}
+
+fn output_area(fields: &RecipeFields) -> Result<OutputArea, Invalid> {
+    let (folder, stem) = match &fields.action {
+        Action::Script { .. } => (fields.variables.get("OUT_DIR").and_then(Rooted::place), None),
+        Action::Compile { arguments, .. } => {
+            let arguments = Arguments::parse(arguments)?;
+            arguments.source()?;
+            if arguments.codegen("incremental").is_some() {
+                return invalid!("an incremental compilation cannot be shared");
+            }
+            if !arguments.has("--emit", "dep-info")
+                || arguments.values("--emit").any(|list| list.contains('='))
+            {
+                return invalid!("--emit must ask for dep-info and name no file");
+            }
+            (Rooted::place_in(arguments.only("--out-dir")?), Some(arguments.stem()?.parse()?))
+        }
+    };
+    match folder {
+        Some(folder) if folder.root == Root::Target && !folder.path.is_empty() => {
+            Ok(OutputArea { folder, stem })
+        }
+        _ => invalid!("the outputs are outside the target directory"),
+    }
+}

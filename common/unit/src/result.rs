@@ -1,0 +1,60 @@
+//! What one run made and printed.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Blob, Invalid, OutputArea, Readings, RelativePath, Rooted, invalid};
+
+/// The outcome of one successful run. Paths start from the recipe's output folder.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct UnitResult {
+    pub files: BTreeMap<RelativePath, Blob>,
+    /// Every folder that a script made, so that empty ones come back too.
+    pub folders: BTreeSet<RelativePath>,
+    /// A compilation's dep-info. It names paths, so it is text to re-root and not a blob.
+    pub dep_info: Option<Rooted>,
+    pub stdout: Rooted,
+    pub stderr: Rooted,
+}
+
+impl UnitResult {
+    /// The most that a run may print on one stream and still be stored.
+    pub const MOST_TEXT: usize = 4 << 20;
+    /// The most files and folders that one result holds.
+    pub const MOST_FILES: usize = 20_000;
+
+    /// Checks that restoring this result writes only what is the unit's own.
+    pub fn fits(&self, area: &OutputArea) -> Result<(), Invalid> {
+        if self.files.len() + self.folders.len() > Self::MOST_FILES {
+            return invalid!("a result holds more than {} files", Self::MOST_FILES);
+        }
+        let compiles = area.stem.is_some();
+        if compiles != self.dep_info.is_some() || compiles && !self.folders.is_empty() {
+            return invalid!("the result is not of its recipe's kind");
+        }
+        let dep_info = area.dep_info();
+        let in_listed_folder = |path: &RelativePath| {
+            path.parent().is_some_and(|up| up.is_empty() || self.folders.contains(&up))
+        };
+        let stray = self.files.keys().chain(&self.folders).find(|path| {
+            !area.allows(path)
+                || !in_listed_folder(path)
+                || Some(path.as_str()) == dep_info.as_deref()
+                || self.files.contains_key(path) && self.folders.contains(path)
+        });
+        match stray {
+            Some(path) => invalid!("{:?} is not one of this unit's outputs", path.as_str()),
+            None => Ok(()),
+        }
+    }
+}
+
+/// One successful run, with all that it was seen to read.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Record {
+    pub readings: Readings,
+    pub result: UnitResult,
+}

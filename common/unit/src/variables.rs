@@ -1,0 +1,135 @@
+//! Which environment variables count, and how.
+
+/// Set by cargo for a unit, and so part of its recipe.
+pub fn is_cargos(name: &str) -> bool {
+    const NAMES: &[&str] = &[
+        "CARGO_BIN_NAME",
+        "CARGO_CRATE_NAME",
+        "CARGO_ENCODED_RUSTFLAGS",
+        "CARGO_PRIMARY_PACKAGE",
+        "CARGO_TRIM_PATHS",
+        "OUT_DIR",
+    ];
+    const PREFIXES: &[&str] = &["CARGO_CFG_", "CARGO_FEATURE_", "CARGO_MANIFEST_", "CARGO_PKG_"];
+    NAMES.contains(&name) || PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+}
+
+/// Set by cargo for a build script's run. For a compilation these names are the user's.
+pub fn is_cargos_for_a_script(name: &str) -> bool {
+    is_cargos(name)
+        || name.starts_with("DEP_")
+        || matches!(name, "DEBUG" | "HOST" | "OPT_LEVEL" | "PROFILE" | "RUSTC_LINKER" | "TARGET")
+}
+
+/// Counts by its effect (which program or file was found) and not by its text. In the sandbox the
+/// box alone sets these.
+pub fn belongs_to_machine(name: &str) -> bool {
+    const NAMES: &[&str] = &[
+        "CARGO",
+        "CARGO_MAKEFLAGS",
+        "HOME",
+        "MAKEFLAGS",
+        "MFLAGS",
+        "NUM_JOBS",
+        "OLDPWD",
+        "PATH",
+        "PWD",
+        "RUSTC",
+        "RUSTC_WORKSPACE_WRAPPER",
+        "RUSTC_WRAPPER",
+        "RUSTDOC",
+        "TMPDIR",
+        "_",
+    ];
+    NAMES.contains(&name) || name.starts_with("LD_") && name != "LD_RUN_PATH"
+}
+
+/// Changes how a compiler or one of the system's tools talks or where it keeps temporary files, and
+/// not what it makes. These still count when a macro or a script reads them.
+pub fn is_harmless_to_tools(name: &str) -> bool {
+    const NAMES: &[&str] = &[
+        "CLICOLOR",
+        "CLICOLOR_FORCE",
+        "COLORTERM",
+        "COLUMNS",
+        "GCC_COLORS",
+        "GCC_URLS",
+        "LANG",
+        "LANGUAGE",
+        "LINES",
+        "NO_COLOR",
+        "RUST_BACKTRACE",
+        "RUST_LIB_BACKTRACE",
+        "RUST_MIN_STACK",
+        "RUSTC_ICE",
+        "TEMP",
+        "TEMPDIR",
+        "TERM",
+        "TERM_URLS",
+        "TERMINFO",
+        "TMP",
+    ];
+    NAMES.contains(&name) || name.starts_with("LC_")
+}
+
+pub fn is_shippys(name: &str) -> bool {
+    name.starts_with("SHIPPY_")
+}
+
+/// Whether a variable of this name can exist and may be in a manifest.
+pub fn can_be_keyed(name: &str) -> bool {
+    !name.is_empty() && !name.contains(['=', '\0']) && !is_shippys(name)
+}
+
+pub fn looks_secret(name: &str) -> bool {
+    const ANYWHERE: &[&str] =
+        &["APIKEY", "CREDENTIAL", "PASSPHRASE", "PASSWD", "PASSWORD", "SECRET"];
+    const WORDS: &[&str] =
+        &["AUTH", "COOKIE", "DSN", "JWT", "KEY", "KEYS", "PASS", "PAT", "PRIVATE", "TOKENS"];
+    let name = name.to_ascii_uppercase();
+    ANYWHERE.iter().any(|part| name.contains(part))
+        || name.split(|c: char| !c.is_ascii_alphabetic()).any(|word| WORDS.contains(&word) || word.ends_with("TOKEN"))
+        // Such a URL usually carries a password.
+        || name.ends_with("DATABASE_URL")
+}
+
+/// The C toolchain's variables for a target. The `cc` crate may find them by walking the
+/// environment, which cannot be observed, so every script's manifest holds them.
+pub fn of_the_c_toolchain(target: &str) -> Vec<String> {
+    const PER_TARGET: &[&str] = &[
+        "AR",
+        "ARFLAGS",
+        "CC",
+        "CFLAGS",
+        "CPPFLAGS",
+        "CXX",
+        "CXXFLAGS",
+        "CXXSTDLIB",
+        "LDFLAGS",
+        "NVCC",
+        "RANLIB",
+        "RANLIBFLAGS",
+    ];
+    const PLAIN: &[&str] = &[
+        "CC_ENABLE_DEBUG_OUTPUT",
+        "CC_FORCE_DISABLE",
+        "CC_KNOWN_WRAPPER_CUSTOM",
+        "CC_SHELL_ESCAPED_FLAGS",
+        "CRATE_CC_NO_DEFAULTS",
+        "CROSS_COMPILE",
+        "SDKROOT",
+        "WASI_SDK_PATH",
+        "WASI_SYSROOT",
+    ];
+    let underscored = target.replace(['-', '.'], "_");
+    let forms = |name: &&str| {
+        [
+            name.to_string(),
+            format!("HOST_{name}"),
+            format!("TARGET_{name}"),
+            format!("{name}_{target}"),
+            format!("{name}_{underscored}"),
+        ]
+    };
+    PER_TARGET.iter().flat_map(forms).chain(PLAIN.iter().map(|name| name.to_string())).collect()
+}
