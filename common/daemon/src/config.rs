@@ -31,6 +31,10 @@ pub struct Access {
     pub guest_seconds: NonZero<u32>,
     /// How many guests there can be at once.
     pub max_guests: usize,
+    /// Each URL by which clients reach this box. A sign-in made out to any other is refused.
+    pub urls: Vec<String>,
+    /// How long the token from an SSH sign-in lasts.
+    pub sign_in_seconds: NonZero<u32>,
 }
 
 impl Default for Access {
@@ -42,6 +46,8 @@ impl Default for Access {
             guests: false,
             guest_seconds: const { NonZero::new(2 * 60 * 60).unwrap() },
             max_guests: 1000,
+            urls: Vec::new(),
+            sign_in_seconds: const { NonZero::new(30 * 24 * 60 * 60).unwrap() },
         }
     }
 }
@@ -69,6 +75,8 @@ impl Default for Exec {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
+    /// The size of one uploaded blob.
+    pub blob_bytes: ByteSize,
     /// The memory of one run.
     pub run_memory_bytes: ByteSize,
     /// What one run may write.
@@ -81,17 +89,21 @@ pub struct Limits {
     pub run_processes: u64,
     /// The open descriptors of each process of a run.
     pub run_descriptors: u64,
+    /// How long a caller on the control socket may stay silent, or leave an answer unread.
+    pub control_idle_seconds: NonZero<u64>,
 }
 
 impl Default for Limits {
     fn default() -> Self {
         Self {
+            blob_bytes: ByteSize::gib(4),
             run_memory_bytes: ByteSize::gib(8),
             run_write_bytes: ByteSize::gib(4),
             run_seconds: 30 * 60,
             run_cpu_seconds: 60 * 60,
             run_processes: 512,
             run_descriptors: 4096,
+            control_idle_seconds: const { NonZero::new(5 * 60).unwrap() },
         }
     }
 }

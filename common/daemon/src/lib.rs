@@ -26,6 +26,7 @@ mod lifecycle;
 pub mod logging;
 mod peer;
 
+use std::ffi::CString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -35,7 +36,7 @@ pub use accounts::{Accounts, Daemon};
 pub use config::Config;
 pub use inherited::Sockets;
 pub use layout::Socket;
-pub use lifecycle::{Readiness, termination};
+pub use lifecycle::{Readiness, allow_many_descriptors, termination};
 pub use peer::{PeerListener, accept};
 
 /// One of the daemons of a shippy box. systemd or shippy-box starts it in the state directory.
@@ -51,6 +52,9 @@ struct Arguments {
     /// The uid of a daemon [default: root for the broker, else the account shippy-DAEMON]
     #[arg(long, value_name = "DAEMON=UID", value_parser = accounts::parse_assignment)]
     uid: Vec<(Daemon, u32)>,
+    /// A URL of this box, besides those in the configuration's access.urls
+    #[arg(long)]
+    url: Vec<String>,
 }
 
 /// What a daemon starts with.
@@ -70,8 +74,13 @@ pub fn run(daemon: Daemon, serve: impl FnOnce(Startup) -> anyhow::Result<()>) ->
     let sockets = Sockets::inherit();
     logging::start(daemon.program(), arguments.foreground);
     let outcome = sockets.and_then(|sockets| {
+        // Older kernels name a process that was executed by descriptor after the descriptor.
+        rustix::thread::set_name(&CString::new(daemon.program())?)?;
+        let file = arguments.config.as_deref();
+        let mut config = file.map(Config::load).transpose()?.unwrap_or_default();
+        config.access.urls.extend(arguments.url);
         serve(Startup {
-            config: arguments.config.as_deref().map(Config::load).transpose()?.unwrap_or_default(),
+            config,
             accounts: Accounts::resolve(&arguments.uid)?,
             sockets,
             readiness: Readiness::connect()?,

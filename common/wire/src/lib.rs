@@ -12,11 +12,13 @@ mod channel;
 mod datagram;
 pub mod document;
 pub mod ijson;
+mod pool;
 pub mod text;
 
 pub use address::Address;
 pub use channel::{Channel, Listener};
 pub use datagram::{Credentials, Received};
+pub use pool::Pool;
 
 /// The most that one datagram may hold.
 pub const MAX_MESSAGE_BYTES: usize = 64 * 1024;

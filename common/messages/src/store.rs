@@ -1,0 +1,106 @@
+//! The store's socket, on which the frontend passes on HTTP requests.
+//!
+//! A connection carries any number of requests, each answered before the next is read. Every
+//! request brings its own token: a connection belongs to no caller.
+
+use serde::{Deserialize, Serialize};
+use shippy_unit::Digest;
+
+use crate::principal::Token;
+
+/// The longest body that travels inside a message. Escaping at most doubles it.
+const MOST_INLINE: usize = 24 << 10;
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Request {
+    pub token: Option<Token>,
+    pub action: Action,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+pub enum Action {
+    /// Answered [`Answer::Done`], whatever the token.
+    Health,
+    /// Answered [`Answer::Done`] if the token would do. It spares waiting for a stranger's body,
+    /// and grants nothing.
+    Admit(Access),
+    /// Answered [`Answer::Blob`].
+    Download(Digest),
+    /// Comes with the reading end of a pipe. Answered [`Answer::Done`] once the blob is on disk.
+    Upload(Digest),
+    /// This and the next two are answered [`Answer::Json`].
+    Lookup(Json),
+    Fetch(Json),
+    Offer(Json),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Access {
+    Read,
+    Write,
+}
+
+/// An HTTP body, which the frontend passes on without parsing it.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Json {
+    Inline(String),
+    /// It is the document beside the message.
+    Attached,
+}
+
+impl Json {
+    /// How this body travels. Only printable ASCII goes inline, so that no body can make its
+    /// message invalid or too long.
+    pub fn carrying(body: &[u8]) -> Self {
+        let fits = body.len() <= MOST_INLINE && body.iter().all(|byte| matches!(byte, b' '..=b'~'));
+        match fits {
+            true => Self::Inline(String::from_utf8_lossy(body).into_owned()),
+            false => Self::Attached,
+        }
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+pub enum Answer {
+    Done,
+    Json(Json),
+    /// Comes with the file, open for reading only.
+    Blob,
+    Refused(Refusal),
+}
+
+/// Why a request was not carried out. `msg` is for the caller.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Refusal {
+    pub cause: Cause,
+    pub msg: String,
+}
+
+/// Each has its own HTTP status.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    Malformed,
+    BadToken,
+    ReadOnly,
+    /// It does not exist, or the caller has no right to it.
+    Missing,
+    WrongMethod,
+    Stalled,
+    TooLarge,
+    /// The box is at fault.
+    Unavailable,
+}
+
+impl Cause {
+    /// A refusal for this cause. The message may quote the caller, so it is cut short.
+    pub fn because(self, msg: impl ToString) -> Refusal {
+        Refusal { cause: self, msg: msg.to_string().chars().take(1000).collect() }
+    }
+}

@@ -1,0 +1,71 @@
+//! Reading a request's body within its limits.
+
+use axum::body::{Body, HttpBody};
+use axum::extract::Request;
+use axum::http::header::EXPECT;
+use bytes::Bytes;
+use futures_util::FutureExt;
+use http_body_util::BodyExt;
+use shippy_messages::store::{Cause, Refusal};
+
+use crate::MOST_IDLE;
+
+pub struct LimitedBody {
+    /// What came in with the request's head.
+    first: Option<Bytes>,
+    rest: Body,
+    received: u64,
+    limit: u64,
+}
+
+impl LimitedBody {
+    pub fn new(request: Request, limit: u64) -> Result<Self, Refusal> {
+        // Asking for the body would tell such a caller to send it.
+        let awaits_leave = request.headers().contains_key(EXPECT);
+        let mut rest = request.into_body();
+        let ready = if awaits_leave { None } else { rest.frame().now_or_never().flatten() };
+        let first = ready.transpose().map_err(broken)?.and_then(|frame| frame.into_data().ok());
+        let received = first.as_ref().map_or(0, |bytes| bytes.len() as u64);
+        Ok(Self { first, rest, received, limit })
+    }
+
+    /// Whether all of it came with the head, and is within the limit.
+    pub fn is_at_hand(&self) -> bool {
+        self.rest.is_end_stream() && self.received <= self.limit
+    }
+
+    /// Refuses a body that is, or says that it will be, over the limit.
+    pub fn check_size(&self) -> Result<(), Refusal> {
+        let limit = self.limit;
+        if self.received.saturating_add(self.rest.size_hint().lower()) > limit {
+            return Err(Cause::TooLarge.because(format!("the body is over {limit} bytes")));
+        }
+        Ok(())
+    }
+
+    pub async fn next(&mut self) -> Result<Option<Bytes>, Refusal> {
+        if let Some(first) = self.first.take() {
+            return Ok(Some(first));
+        }
+        let frame = tokio::time::timeout(MOST_IDLE, self.rest.frame()).await.map_err(|_| {
+            Cause::Stalled.because(format!("the body paused for {} seconds", MOST_IDLE.as_secs()))
+        })?;
+        let Some(frame) = frame.transpose().map_err(broken)? else { return Ok(None) };
+        let bytes = frame.into_data().unwrap_or_default();
+        self.received += bytes.len() as u64;
+        self.check_size()?;
+        Ok(Some(bytes))
+    }
+
+    pub async fn whole(mut self) -> Result<Vec<u8>, Refusal> {
+        let mut whole = Vec::new();
+        while let Some(bytes) = self.next().await? {
+            whole.extend_from_slice(&bytes);
+        }
+        Ok(whole)
+    }
+}
+
+fn broken(error: axum::Error) -> Refusal {
+    Cause::Malformed.because(format!("cannot read the body: {error}"))
+}

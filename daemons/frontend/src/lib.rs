@@ -1,0 +1,42 @@
+//! `shippy-frontend` holds the box's listening socket and speaks HTTP.
+//!
+//! It believes nothing that a caller sends and decides nothing about callers: each request's token
+//! and body go to the store unparsed, and the store's answer comes back. It opens no file. Blobs
+//! pass through it a piece at a time.
+
+#![forbid(unsafe_code)]
+
+mod body;
+mod connections;
+mod response;
+mod routes;
+mod store;
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use shippy_daemon::{Daemon, Socket, Startup};
+
+/// How long a caller may take over a request's head, pause in a body, leave an answer unread or
+/// keep a connection unused.
+const MOST_IDLE: Duration = Duration::from_secs(60);
+
+pub fn main() -> ExitCode {
+    shippy_daemon::run(Daemon::Frontend, serve)
+}
+
+fn serve(mut startup: Startup) -> anyhow::Result<()> {
+    let listener = std::net::TcpListener::from(startup.sockets.take(Socket::Http)?);
+    listener.set_nonblocking(true)?;
+    shippy_daemon::allow_many_descriptors()?;
+    let routes = routes::all(startup.config.limits.blob_bytes.as_u64());
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        let listener = tokio::net::TcpListener::from_std(listener)?;
+        let terminated = shippy_daemon::termination()?;
+        startup.readiness.announce();
+        tokio::select! {
+            outcome = connections::serve(listener, routes) => outcome,
+            () = terminated => Ok(()),
+        }
+    })
+}

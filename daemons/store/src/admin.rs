@@ -1,0 +1,111 @@
+//! The broker's socket. The broker has already decided that its caller may ask.
+
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use shippy_daemon::layout;
+use shippy_messages::principal::PrincipalId;
+use shippy_messages::store_admin::{Answer, ClaimCounts, Request, Status, Toolchain};
+use shippy_wire::Channel;
+
+use crate::index::{claims, results, rights};
+use crate::queue::Queue;
+use crate::{Store, blocking, lock, verify};
+
+pub async fn serve(store: Arc<Store>, channel: Channel) {
+    loop {
+        let answer = match channel.recv().await {
+            Ok(Some((request, mut attached))) => {
+                answer(&store, &channel, request, attached.pop()).await
+            }
+            Err(error) if error.is_bad_message() => Err(error.into()),
+            Ok(None) | Err(_) => return,
+        };
+        let answer = answer.unwrap_or_else(|error| Answer::Error { msg: format!("{error:#}") });
+        if channel.send(&answer, &[]).await.is_err() {
+            return;
+        }
+    }
+}
+
+async fn answer(
+    store: &Store,
+    channel: &Channel,
+    request: Request,
+    attached: Option<OwnedFd>,
+) -> Result<Answer> {
+    match request {
+        Request::Status {} => return Ok(Answer::Status(status(store).await?)),
+        Request::ListToolchains {} => return Ok(Answer::Toolchains { toolchains: list().await? }),
+        Request::Wait {} => tokio::select! {
+            outcome = wait(store) => outcome?,
+            _ = channel.closed() => bail!("the broker has hung up"),
+        },
+        Request::Forget { principal } => forget(store, principal).await?,
+        Request::AddToolchain {} => add_toolchain(attached.context("no socket came with it")?),
+        Request::RemoveToolchain { id } => {
+            blocking(move || shippy_toolchain::remove(toolchains(), &id)).await?;
+        }
+    }
+    Ok(Answer::Success {})
+}
+
+async fn status(store: &Store) -> Result<Status> {
+    let (ability, toolchains) = (verify::ability(&store.config).await, list().await?);
+    let (queue, snapshot) = (store.queue.borrow(), store.index.read()?);
+    let (blobs, bytes) = rights::totals(&snapshot)?;
+    let (pending, running) = (queue.waiting() as u64, queue.running() as u64);
+    Ok(Status {
+        blobs,
+        bytes,
+        public_results: results::count_public(&snapshot)?,
+        claims: ClaimCounts { pending, running, ..claims::count_verdicts(&snapshot)? },
+        toolchains,
+        sandbox_runs: ability.slots > 0,
+        sandbox_lacks: ability.lacks,
+    })
+}
+
+/// Returns once the queue is empty, or fails once it is plain that it never will be.
+async fn wait(store: &Store) -> Result<()> {
+    let stuck = async {
+        loop {
+            let ability = verify::ability(&store.config).await;
+            if ability.slots == 0 {
+                return ability.lacks.join(" ");
+            }
+            tokio::time::sleep(verify::ASK_AGAIN).await;
+        }
+    };
+    let mut changes = store.queue.subscribe();
+    let emptied = async { changes.wait_for(Queue::is_empty).await.map(drop) };
+    tokio::select! {
+        biased;
+        outcome = emptied => Ok(outcome?),
+        why = stuck => bail!("claims are pending, and this box cannot run them. {why}"),
+    }
+}
+
+async fn forget(store: &Store, principal: PrincipalId) -> Result<()> {
+    store.index.write(move |change| change.forget(principal)).await?;
+    store.queue.send_modify(|queue| queue.forget(principal));
+    lock(&store.grants).forget(principal);
+    Ok(())
+}
+
+fn toolchains() -> &'static Path {
+    layout::TOOLCHAINS.as_ref()
+}
+
+async fn list() -> Result<Vec<Toolchain>> {
+    blocking(|| shippy_toolchain::list(toolchains())).await
+}
+
+fn add_toolchain(socket: OwnedFd) {
+    tokio::task::spawn_blocking(|| match shippy_toolchain::receive(socket, toolchains()) {
+        Ok(Toolchain { id, version }) => log::info!("installed the toolchain {id}: {version}"),
+        Err(error) => log::warn!("cannot install a toolchain: {error:#}"),
+    });
+}

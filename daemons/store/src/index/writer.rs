@@ -1,0 +1,123 @@
+//! The one thread that writes the index. A commit costs a sync, so it takes all the changes that
+//! are waiting in one transaction.
+
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread::JoinHandle;
+
+use anyhow::{Context, Result};
+use redb::{Database, ReadableDatabase, ReadableTable, WriteTransaction};
+use shippy_unit::Digest;
+use tokio::sync::oneshot;
+
+use super::{BLOBS, NUMBERS, Sequence, Table, View};
+use crate::{blobs, lock};
+
+const MOST_IN_A_BATCH: usize = 256;
+
+/// Makes a change, and returns what tells its author after the commit.
+type Job = Box<dyn FnOnce(&mut Change) -> Result<Acknowledgement> + Send>;
+type Acknowledgement = Box<dyn FnOnce()>;
+
+/// The transaction under way.
+pub struct Change {
+    pub(super) transaction: WriteTransaction,
+    /// Whether a blob's file got its name, which must be durable before the index refers to it.
+    pub(super) named_a_file: bool,
+    /// Blobs that lost their last holder. Their files go after the commit.
+    pub(super) unheld: Vec<Digest>,
+}
+
+impl Change {
+    pub(super) fn add(&self, number: &str, amount: i64) -> Result<u64> {
+        let sum = self.number(number)?.saturating_add_signed(amount);
+        self.transaction.open_table(NUMBERS)?.insert(number, sum)?;
+        Ok(sum)
+    }
+
+    pub(super) fn next_sequence(&self) -> Result<Sequence> {
+        self.add("sequence", 1)
+    }
+}
+
+impl View for Change {
+    fn table<K: redb::Key + 'static, V: redb::Value + 'static>(
+        &self,
+        table: Table<K, V>,
+    ) -> Result<impl ReadableTable<K, V>> {
+        Ok(self.transaction.open_table(table)?)
+    }
+}
+
+pub struct Writer {
+    /// `None` stops the thread.
+    jobs: mpsc::Sender<Option<Job>>,
+    thread: Mutex<Option<JoinHandle<()>>>,
+}
+
+impl Writer {
+    pub fn start(database: Arc<Database>) -> Result<Self> {
+        let (jobs, waiting) = mpsc::channel();
+        let thread = std::thread::Builder::new().name("index".into());
+        let thread = thread.spawn(move || work(&database, &waiting))?;
+        Ok(Self { jobs, thread: Mutex::new(Some(thread)) })
+    }
+
+    pub async fn submit<T: Send + 'static>(
+        &self,
+        change: impl FnOnce(&mut Change) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (tell, told) = oneshot::channel();
+        // A job that is dropped, here or with a failed batch, closes `tell`.
+        let _ = self.jobs.send(Some(Box::new(|under_way| {
+            let value = change(under_way)?;
+            Ok(Box::new(|| drop(tell.send(value))))
+        })));
+        told.await.ok().context("the change was not committed")
+    }
+
+    pub fn stop(&self) {
+        let _ = self.jobs.send(None);
+        if let Some(thread) = lock(&self.thread).take() {
+            let _ = thread.join();
+        }
+    }
+}
+
+fn work(database: &Database, waiting: &mpsc::Receiver<Option<Job>>) {
+    while let Ok(first) = waiting.recv() {
+        let batch: Vec<_> =
+            [first].into_iter().chain(waiting.try_iter()).take(MOST_IN_A_BATCH).collect();
+        let is_last = batch.iter().any(Option::is_none);
+        if let Err(error) = commit(database, batch.into_iter().flatten()) {
+            log::error!("cannot write the index: {error:#}");
+        }
+        if is_last {
+            return;
+        }
+    }
+}
+
+fn commit(database: &Database, batch: impl Iterator<Item = Job>) -> Result<()> {
+    let transaction = database.begin_write()?;
+    let mut change = Change { transaction, named_a_file: false, unheld: Vec::new() };
+    let acknowledgements = batch.map(|job| job(&mut change)).collect::<Result<Vec<_>>>()?;
+    if change.named_a_file {
+        blobs::sync_names()?;
+    }
+    change.transaction.commit()?;
+    if let Err(error) = remove_files(database, &change.unheld) {
+        log::error!("cannot remove a blob that nobody holds: {error:#}");
+    }
+    acknowledgements.into_iter().for_each(|acknowledge| acknowledge());
+    Ok(())
+}
+
+fn remove_files(database: &Database, unheld: &[Digest]) -> Result<()> {
+    for digest in unheld {
+        // A later change of the same batch may have stored it again.
+        if database.begin_read()?.open_table(BLOBS)?.get(&digest.0)?.is_none() {
+            blobs::remove(*digest)?;
+        }
+    }
+    Ok(())
+}

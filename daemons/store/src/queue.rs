@@ -1,0 +1,167 @@
+//! Which claim the box runs next. There is no I/O here.
+//!
+//! A claim waits while an earlier, unfinished claim of its principal makes one of its inputs, since
+//! the box may have to put its own version in that input's place. Of the claims that are ready, the
+//! next is the oldest of whoever has least running, and among equals of whoever has waited longest.
+//! Principals with one share, such as all guests, take one turn.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use shippy_messages::principal::{PrincipalId, ShareId};
+use shippy_unit::{Digest, Inputs, Offer, Place, Root};
+
+/// Ordered by age.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ClaimId {
+    pub sequence: u64,
+    pub principal: PrincipalId,
+}
+
+/// Certain bytes at a certain place: what one unit makes and another reads.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Artifact(Digest);
+
+impl Artifact {
+    pub fn new(place: &Place, content: Digest) -> Self {
+        Self(Digest::of_value("artifact 1", &(place, content)))
+    }
+
+    pub fn made_by(offer: &Offer) -> Vec<Self> {
+        offer.outputs().map(|(place, blob)| Self::new(&place, blob.digest)).collect()
+    }
+
+    pub fn needed_by(inputs: &Inputs) -> Vec<Self> {
+        let built = inputs.files().filter(|(place, _)| place.root == Root::Target);
+        built.map(|(place, blob)| Self::new(place, blob.digest)).collect()
+    }
+
+    pub fn as_bytes(&self) -> &[u8; 32] {
+        &self.0.0
+    }
+}
+
+/// What the queue knows of a claim.
+#[derive(Debug, Clone)]
+pub struct Ticket {
+    share: ShareId,
+    needs: Vec<Artifact>,
+    makes: Vec<Artifact>,
+}
+
+impl Ticket {
+    pub fn new(share: ShareId, offer: &Offer, inputs: &Inputs) -> Self {
+        Self { share, needs: Artifact::needed_by(inputs), makes: Artifact::made_by(offer) }
+    }
+}
+
+struct Unfinished {
+    ticket: Ticket,
+    /// Claims to look at again when this one finishes. Each watches one other at a time.
+    watchers: Vec<ClaimId>,
+}
+
+/// The claims of one share that are ready or running.
+#[derive(Default)]
+struct Lane {
+    ready: BTreeSet<ClaimId>,
+    running: BTreeSet<ClaimId>,
+    waiting_since: u64,
+}
+
+#[derive(Default)]
+pub struct Queue {
+    claims: HashMap<ClaimId, Unfinished>,
+    makers: HashMap<(PrincipalId, Artifact), BTreeSet<ClaimId>>,
+    lanes: BTreeMap<ShareId, Lane>,
+    /// Counts events.
+    clock: u64,
+}
+
+impl Queue {
+    pub fn is_empty(&self) -> bool {
+        self.claims.is_empty()
+    }
+
+    pub fn running(&self) -> usize {
+        self.lanes.values().map(|lane| lane.running.len()).sum()
+    }
+
+    pub fn waiting(&self) -> usize {
+        self.claims.len() - self.running()
+    }
+
+    pub fn has_ready(&self) -> bool {
+        self.lanes.values().any(|lane| !lane.ready.is_empty())
+    }
+
+    pub fn add(&mut self, claim: ClaimId, ticket: Ticket) {
+        for &artifact in &ticket.makes {
+            self.makers.entry((claim.principal, artifact)).or_default().insert(claim);
+        }
+        self.claims.insert(claim, Unfinished { ticket, watchers: Vec::new() });
+        self.consider(claim);
+    }
+
+    /// The next claim to run, which now counts as running.
+    pub fn start(&mut self) -> Option<ClaimId> {
+        let lanes = self.lanes.values_mut().filter(|lane| !lane.ready.is_empty());
+        let lane = lanes.min_by_key(|lane| (lane.running.len(), lane.waiting_since))?;
+        let claim = lane.ready.pop_first()?;
+        lane.running.insert(claim);
+        self.clock += 1;
+        lane.waiting_since = self.clock;
+        Some(claim)
+    }
+
+    /// Makes a running claim ready again.
+    pub fn put_back(&mut self, claim: ClaimId) {
+        if let Some(lane) = self.lanes.values_mut().find(|lane| lane.running.contains(&claim)) {
+            lane.running.remove(&claim);
+            lane.ready.insert(claim);
+        }
+    }
+
+    pub fn finish(&mut self, claim: ClaimId) {
+        let Some(Unfinished { ticket, watchers }) = self.claims.remove(&claim) else { return };
+        for made in ticket.makes.into_iter().map(|artifact| (claim.principal, artifact)) {
+            if self.makers.get_mut(&made).is_some_and(|all| all.remove(&claim) && all.is_empty()) {
+                self.makers.remove(&made);
+            }
+        }
+        if let Some(lane) = self.lanes.get_mut(&ticket.share) {
+            lane.ready.remove(&claim);
+            if lane.running.remove(&claim) {
+                self.clock += 1;
+                lane.waiting_since = self.clock;
+            }
+            if lane.ready.is_empty() && lane.running.is_empty() {
+                self.lanes.remove(&ticket.share);
+            }
+        }
+        watchers.into_iter().for_each(|watcher| self.consider(watcher));
+    }
+
+    /// Drops a principal's claims, but for those that are running.
+    pub fn forget(&mut self, principal: PrincipalId) {
+        let is_running = |claim| self.lanes.values().any(|lane| lane.running.contains(claim));
+        let own = self.claims.keys().filter(|claim| claim.principal == principal);
+        let dropped: BTreeSet<_> = own.filter(|claim| !is_running(claim)).copied().collect();
+        dropped.into_iter().rev().for_each(|claim| self.finish(claim));
+    }
+
+    /// Makes a claim ready, or has it watch a claim that it must wait for.
+    fn consider(&mut self, claim: ClaimId) {
+        let Some(Unfinished { ticket, .. }) = self.claims.get_mut(&claim) else { return };
+        while let Some(&needed) = ticket.needs.last() {
+            let makers = self.makers.get(&(claim.principal, needed));
+            if let Some(earlier) = makers.and_then(|makers| makers.range(..claim).next_back()) {
+                self.claims.entry(*earlier).and_modify(|earlier| earlier.watchers.push(claim));
+                return;
+            }
+            ticket.needs.pop();
+        }
+        self.clock += 1;
+        let new_lane = || Lane { waiting_since: self.clock, ..Lane::default() };
+        self.lanes.entry(ticket.share).or_insert_with(new_lane).ready.insert(claim);
+    }
+}

@@ -1,0 +1,152 @@
+//! Running a claim against the box's version of what it was built from.
+//!
+//! Keys chain through dependencies' bytes. Where the public result for a unit is not what its
+//! claimant made, other clients will hold the public one, so that is what its dependents must be
+//! built on to be of use to them.
+
+use std::collections::{BTreeMap, HashSet, btree_map};
+
+use anyhow::Context;
+use serde::{Deserialize, Serialize};
+use shippy_messages::principal::PrincipalId;
+use shippy_unit::{EntryKind, Inputs, Key, Offer, Place, Read, Readings, Recipe, RecipeFields};
+use shippy_unit::{Root, UnitResult, Value};
+
+use super::Setback;
+use crate::index::results::{self, Entry};
+use crate::index::{Snapshot, claims};
+use crate::queue::Artifact;
+
+/// A public result that takes the place of a claim's files.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct StandIn {
+    key: Key,
+    folder: Place,
+    /// A script owns its whole folder. A compilation shares one.
+    owns_folder: bool,
+}
+
+impl StandIn {
+    /// The stand-in for this claim's files, if the public result under `key` has others.
+    pub(super) fn needed(claim: &Offer, key: Key, public: &UnitResult) -> Option<Self> {
+        let same = claim.result.files == public.files && claim.result.folders == public.folders;
+        let folder = claim.recipe.outputs().folder.clone();
+        (!same).then(|| Self { key, folder, owns_folder: claim.is_script() })
+    }
+}
+
+/// A claim's unit, as the box runs it.
+pub(super) struct Plan {
+    pub recipe: Recipe,
+    pub inputs: Inputs,
+    /// Its key and manifest, if the run reads what the claim says.
+    pub expected: Entry,
+    /// Whether that key has a result already.
+    pub is_public: bool,
+}
+
+pub(super) fn plan(
+    snapshot: &Snapshot,
+    principal: PrincipalId,
+    claim: &Offer,
+    inputs: &Inputs,
+) -> Result<Plan, Setback> {
+    let mut replacements = Replacements::default();
+    let mut known = BTreeMap::new();
+    let mut whole = HashSet::new();
+    for (place, blob) in inputs.files().filter(|(place, _)| place.root == Root::Target) {
+        let artifact = Artifact::new(place, blob.digest);
+        let Some(stand_in) = claims::stand_in(snapshot, principal, artifact)? else { continue };
+        if stand_in.owns_folder && !whole.insert(stand_in.folder.clone()) {
+            continue;
+        }
+        let public = match known.entry(stand_in.key) {
+            btree_map::Entry::Occupied(known) => known.into_mut(),
+            unknown => unknown
+                .or_insert(results::public(snapshot, stand_in.key)?.context("a stand-in is gone")?),
+        };
+        replacements.add(place, &stand_in, public);
+        if replacements.values.len() > Offer::MOST_INPUTS {
+            return Err(Setback::Failed("the box's versions of its inputs are too many".into()));
+        }
+    }
+
+    let mut offer = replacements.apply(claim)?;
+    let expected = Entry::new(&offer.recipe, &offer.readings, &UnitResult::default())?;
+    let is_public = results::public(snapshot, expected.key())?.is_some();
+    // The run gets all of a replaced folder: the box's files may name others than the claim's did.
+    // Going through `inputs` again holds them to the same rules as a client's.
+    let replaced = replacements.values.into_iter();
+    offer.readings.0.extend(replaced.map(|(place, value)| (Read::Path(place), value)));
+    Ok(Plan { inputs: offer.inputs()?, recipe: offer.recipe, expected, is_public })
+}
+
+/// What stands in the target directory in place of the claimant's files.
+#[derive(Default)]
+struct Replacements {
+    values: BTreeMap<Place, Value>,
+    /// Folders that hold nothing but what is in `values`.
+    folders: HashSet<Place>,
+}
+
+impl Replacements {
+    fn add(&mut self, input: &Place, stand_in: &StandIn, public: &UnitResult) {
+        let folder = &stand_in.folder;
+        let files = public.files.iter().map(|(path, blob)| (folder.join(path), Value::File(*blob)));
+        if stand_in.owns_folder {
+            let folders = public.folders.iter().map(|path| (folder.join(path), Value::Folder));
+            self.values.extend(files.chain(folders));
+            self.folders.insert(folder.clone());
+        } else {
+            self.values.extend(files.filter(|(place, _)| place == input));
+        }
+    }
+
+    /// The claim's recipe and readings, as a client that holds the public results would have them.
+    fn apply(&self, claim: &Offer) -> Result<Offer, Setback> {
+        let mut fields = RecipeFields::from(claim.recipe.clone());
+        for (place, blob) in &mut fields.inputs {
+            if let Some(Value::File(replacement)) = self.values.get(place) {
+                *blob = *replacement;
+            }
+        }
+        let readings = claim.readings.0.iter().map(|(read, claimed)| {
+            (read.clone(), self.value_of(read).unwrap_or_else(|| claimed.clone()))
+        });
+        let readings = Readings(readings.collect());
+        Ok(Offer { recipe: fields.try_into()?, readings, result: claim.result.clone() })
+    }
+
+    /// What this read finds, if it looks at something replaced.
+    fn value_of(&self, read: &Read) -> Option<Value> {
+        let is_inside = |place: &Place| place.ancestors().any(|up| self.folders.contains(&up));
+        match read {
+            _ if self.values.is_empty() && self.folders.is_empty() => None,
+            Read::Path(place) => self
+                .values
+                .get(place)
+                .cloned()
+                .or_else(|| is_inside(place).then_some(Value::Absent)),
+            Read::Listing(place)
+                if self.folders.contains(place)
+                    || self.values.get(place) == Some(&Value::Folder) =>
+            {
+                Some(self.listing(place))
+            }
+            Read::Listing(place) => is_inside(place).then_some(Value::Absent),
+            _ => None,
+        }
+    }
+
+    fn listing(&self, folder: &Place) -> Value {
+        let from_here = self.values.range(folder..);
+        let near = from_here
+            .take_while(|(place, _)| place.path.as_str().starts_with(folder.path.as_str()));
+        let entries = near.filter(|(place, _)| place.parent().as_ref() == Some(folder));
+        let entries = entries.filter_map(|(place, value)| {
+            let kind = if *value == Value::Folder { EntryKind::Folder } else { EntryKind::File };
+            Some((place.path.name().parse().ok()?, kind))
+        });
+        Value::Listing(entries.collect())
+    }
+}
