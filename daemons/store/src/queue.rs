@@ -165,3 +165,110 @@ impl Queue {
         self.lanes.entry(ticket.share).or_insert_with(new_lane).ready.insert(claim);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn artifacts(random: &mut fastrand::Rng) -> Vec<Artifact> {
+        let count = random.usize(..3);
+        (0..count).map(|_| Artifact(Digest([random.u8(..6); 32]))).collect()
+    }
+
+    /// The rules again, the slow and plain way.
+    #[derive(Default)]
+    struct Model {
+        unfinished: BTreeMap<ClaimId, Ticket>,
+        running: BTreeSet<ClaimId>,
+    }
+
+    impl Model {
+        fn ready(&self) -> Vec<ClaimId> {
+            let waits = |claim: &ClaimId, ticket: &Ticket| {
+                self.unfinished.range(..claim).any(|(earlier, other)| {
+                    earlier.principal == claim.principal
+                        && other.makes.iter().any(|made| ticket.needs.contains(made))
+                })
+            };
+            let idle = self.unfinished.iter().filter(|(claim, _)| !self.running.contains(claim));
+            idle.filter(|(claim, ticket)| !waits(claim, ticket)).map(|(claim, _)| *claim).collect()
+        }
+
+        fn share(&self, claim: &ClaimId) -> ShareId {
+            self.unfinished[claim].share
+        }
+
+        fn load(&self, claim: &ClaimId) -> usize {
+            self.running.iter().filter(|other| self.share(other) == self.share(claim)).count()
+        }
+
+        fn check_start(&mut self, started: Option<ClaimId>) {
+            let ready = self.ready();
+            let Some(claim) = started else { return assert_eq!(ready, []) };
+            let oldest = ready.iter().find(|other| self.share(other) == self.share(&claim));
+            assert_eq!(oldest, Some(&claim));
+            assert!(ready.iter().all(|other| self.load(other) >= self.load(&claim)));
+            self.running.insert(claim);
+        }
+    }
+
+    #[test]
+    fn the_next_claim_is_always_a_ready_one_of_whoever_has_least_running() {
+        for seed in 0..200 {
+            println!("seed {seed}");
+            let mut random = fastrand::Rng::with_seed(seed);
+            let (mut queue, mut model) = (Queue::default(), Model::default());
+            for sequence in 0..200 {
+                let principal = PrincipalId(random.u64(..4));
+                match (random.u8(..40), random.choice(&model.running).copied()) {
+                    (..14, _) => {
+                        let (needs, makes) = (artifacts(&mut random), artifacts(&mut random));
+                        let ticket = Ticket { share: ShareId(principal.0.min(2)), needs, makes };
+                        model.unfinished.insert(ClaimId { sequence, principal }, ticket.clone());
+                        queue.add(ClaimId { sequence, principal }, ticket);
+                    }
+                    (14, _) => {
+                        queue.forget(principal);
+                        let stays = |claim: &ClaimId| model.running.contains(claim);
+                        model.unfinished.retain(|id, _| id.principal != principal || stays(id));
+                    }
+                    (15..17, Some(claim)) => {
+                        queue.put_back(claim);
+                        model.running.remove(&claim);
+                    }
+                    (17..27, Some(claim)) => {
+                        queue.finish(claim);
+                        model.running.remove(&claim);
+                        model.unfinished.remove(&claim);
+                    }
+                    _ => model.check_start(queue.start()),
+                }
+                assert_eq!(queue.running(), model.running.len());
+                assert_eq!(queue.waiting(), model.unfinished.len() - model.running.len());
+                assert_eq!(queue.has_ready(), !model.ready().is_empty());
+            }
+            model.running.into_iter().for_each(|claim| queue.finish(claim));
+            while let Some(claim) = queue.start() {
+                queue.finish(claim);
+            }
+            assert!(queue.is_empty() && queue.makers.is_empty() && queue.lanes.is_empty());
+        }
+    }
+
+    #[test]
+    fn with_one_slot_a_flood_costs_another_principal_one_runs_wait() {
+        let mut queue = Queue::default();
+        let add = |queue: &mut Queue, sequence, sender| {
+            let claim = ClaimId { sequence, principal: PrincipalId(sender) };
+            queue.add(claim, Ticket { share: ShareId(sender), needs: vec![], makes: vec![] });
+            claim
+        };
+        for sequence in 0..100 {
+            add(&mut queue, sequence, 1);
+        }
+        let running = queue.start().unwrap();
+        let modest = add(&mut queue, 100, 2);
+        queue.finish(running);
+        assert_eq!(queue.start(), Some(modest));
+    }
+}
