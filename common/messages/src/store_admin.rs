@@ -2,6 +2,8 @@
 //!
 //! A connection carries any number of requests, each answered before the next is read. Any request
 //! may be answered [`Answer::Error`].
+//!
+//! The `shippy-toolchain` crate does the work of the three toolchain requests.
 
 use serde::{Deserialize, Serialize};
 

@@ -1,0 +1,78 @@
+//! `shippy-box`: runs the box's four daemons without systemd.
+//!
+//! It does what systemd would: prepares the state directory, binds every socket, starts each daemon
+//! under its own uid and restarts one that dies. It reads nothing from clients, and of the daemons
+//! only that they are ready. It never starts a thread, which is what makes `launch` sound.
+
+mod directory;
+mod launch;
+mod sockets;
+mod supervisor;
+mod uids;
+
+use std::io::Write;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::Parser;
+use rustix::fs::Mode;
+use shippy_daemon::{Config, Daemon, logging};
+
+use crate::directory::StateDirectory;
+use crate::launch::Program;
+use crate::sockets::Sockets;
+use crate::supervisor::Supervisor;
+
+/// Runs a shippy box in the foreground, until SIGTERM or Ctrl-C.
+///
+/// Prints `ready URL` once it serves. Manage it with `shippyctl --socket DIR/control.sock`.
+#[derive(Parser)]
+#[command(name = "shippy-box", version)]
+struct Arguments {
+    /// Where the box keeps its state; made if it is missing
+    dir: PathBuf,
+    /// Where to serve HTTP; port 0 takes any free one
+    #[arg(long, value_name = "ADDR:PORT", default_value = "127.0.0.1:7447")]
+    listen: SocketAddr,
+    /// The box's configuration [default: built-in settings]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+pub fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    logging::start("shippy-box", true);
+    logging::exit_status(run(&arguments))
+}
+
+fn run(arguments: &Arguments) -> anyhow::Result<()> {
+    let mut config = String::new();
+    if let Some(path) = &arguments.config {
+        config = Config::read(path)?;
+        Config::parse(&config, path)?;
+    }
+    rustix::process::umask(Mode::from_raw_mode(0o022));
+    let directory = StateDirectory::enter(&arguments.dir, &config)?;
+    let uids = directory.uids();
+    if !uids.are_separate() {
+        log::warn!(
+            "not started by root, so all daemons share this account: nothing keeps the frontend or \
+             the sandbox helper from the tokens file and the store, or one daemon from signalling \
+             another. Runs are still sandboxed"
+        );
+    }
+
+    let sockets = Sockets::bind(arguments.listen, uids)?;
+    let mut options = vec!["--foreground".to_owned(), format!("--config={}", directory::CONFIG)];
+    options
+        .extend(Daemon::ALL.map(|daemon| format!("--uid={}={}", daemon.name(), uids.of(daemon))));
+    options.extend(sockets.urls().iter().map(|url| format!("--url={url}")));
+    let programs = Daemon::ALL.map(|daemon| Program::find(daemon, uids, &sockets, &options));
+
+    let supervisor = Supervisor::new(programs.into_iter().collect::<Result<_, _>>()?)?;
+    supervisor.run(|| {
+        // A reader that has gone is no reason to stop serving.
+        let _ = writeln!(std::io::stdout(), "ready {}", sockets.url());
+    })
+}

@@ -1,0 +1,87 @@
+//! The listening sockets. The box keeps them open, so callers queue while a daemon restarts.
+
+use std::fs::{self, Permissions};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixDatagram;
+use std::path::Path;
+
+use anyhow::Context;
+use rustix::fs::Mode;
+use shippy_daemon::{Daemon, Socket, layout};
+use shippy_wire::Address;
+
+use crate::uids::Uids;
+
+pub struct Sockets {
+    listening: Vec<(Socket, OwnedFd)>,
+    /// Where a client on this machine connects.
+    address: SocketAddr,
+}
+
+impl Sockets {
+    pub fn bind(http: SocketAddr, uids: Uids) -> anyhow::Result<Self> {
+        let tcp = TcpListener::bind(http).with_context(|| format!("cannot listen on {http}"))?;
+        // The standard library's backlog is short for a fleet of CI jobs.
+        rustix::net::listen(&tcp, i32::MAX)?;
+        let mut address = tcp.local_addr()?;
+        if address.ip().is_unspecified() {
+            let v4 = address.is_ipv4();
+            address.set_ip(if v4 {
+                Ipv4Addr::LOCALHOST.into()
+            } else {
+                Ipv6Addr::LOCALHOST.into()
+            });
+        }
+
+        let mut listening = vec![(Socket::Http, tcp.into())];
+        for socket in Socket::ALL.into_iter().filter(|&socket| socket != Socket::Http) {
+            let path = socket.path();
+            let bound = bind_for(socket.client(), &path, uids, || Address::from(&path).listen())?;
+            listening.push((socket, bound));
+        }
+        Ok(Self { listening, address })
+    }
+
+    pub fn url(&self) -> String {
+        format!("http://{}", self.address)
+    }
+
+    /// The URLs that lead here whatever the machine is called.
+    pub fn urls(&self) -> Vec<String> {
+        let by_name = format!("http://localhost:{}", self.address.port());
+        [self.url()].into_iter().chain(self.address.ip().is_loopback().then_some(by_name)).collect()
+    }
+
+    pub fn served_by(&self, daemon: Daemon) -> Vec<(Socket, BorrowedFd<'_>)> {
+        let served = self.listening.iter().filter(|(socket, _)| socket.server() == daemon);
+        served.map(|(socket, descriptor)| (*socket, descriptor.as_fd())).collect()
+    }
+}
+
+/// The socket on which `daemon` says that it is ready, and its path.
+pub fn bind_notification(daemon: Daemon, uids: Uids) -> anyhow::Result<(UnixDatagram, String)> {
+    let path = format!("{}/{}.notify", layout::RUN, daemon.name());
+    let socket = bind_for(Some(daemon), &path, uids, || UnixDatagram::bind(&path))?;
+    socket.set_nonblocking(true)?;
+    Ok((socket, path))
+}
+
+/// Makes a socket file that only `client` can connect to, or anyone if there is none.
+fn bind_for<T>(
+    client: Option<Daemon>,
+    path: &str,
+    uids: Uids,
+    bind: impl FnOnce() -> std::io::Result<T>,
+) -> anyhow::Result<T> {
+    let umask = rustix::process::umask(Mode::from_raw_mode(0o177));
+    let socket = bind().with_context(|| format!("cannot listen on {path}"));
+    rustix::process::umask(umask);
+    let socket = socket?;
+    match client {
+        Some(client) => uids.give(Path::new(path), client, client)?,
+        None => fs::set_permissions(path, Permissions::from_mode(0o666))?,
+    }
+    Ok(socket)
+}
