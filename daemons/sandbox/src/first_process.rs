@@ -1,0 +1,202 @@
+//! A run's first process: PID 1 of its namespaces. It builds the sandbox around itself, gives up
+//! its privileges, and then starts and observes the compiler or script. When it exits, the kernel
+//! kills whatever is left of the run.
+//!
+//! The run has the same uid, and must not be able to change what this process reports. So this
+//! process is not dumpable, which closes its memory and descriptors to the run and hides it in
+//! `/proc`; the run's Landlock domain lies inside its own, which closes them again; the run's
+//! filter has no call that traces or limits another process; and it handles no signal, so that the
+//! kernel drops any that the run sends.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+use std::sync::mpsc::{self, RecvTimeoutError};
+
+use anyhow::{Context, anyhow};
+use nix::unistd::{Gid, Uid};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::fs::Mode;
+use rustix::process::{DumpableBehavior, PidfdFlags, Signal};
+use rustix::thread::{CapabilitySet, CapabilitySets};
+use shippy_daemon::config::Limits;
+use shippy_messages::sandbox::path_in_run;
+use shippy_run::{Layout, Memo};
+use shippy_unit::{Record, Root};
+use shippy_wire::blocking::Channel;
+use shippy_wire::document;
+
+use crate::file_tree::{self, RUN_ID};
+use crate::filters::Filters;
+use crate::order::{Failure, MOST_DOCUMENT_BYTES, Order, Report, Step};
+use crate::{file_access, kernel, limits};
+
+const OBSERVER_STACK_BYTES: usize = 8 << 20;
+
+/// What every first process has from the spawner.
+pub struct Inheritance {
+    pub limits: Limits,
+    pub filters: Filters,
+    /// Digests by inode, shared so that a toolchain is hashed once and not once a run.
+    pub memo: File,
+    /// The helper's ids, which a new user namespace hides.
+    pub uid: Uid,
+    pub gid: Gid,
+}
+
+pub fn main(helper: &Channel, inherited: &Inheritance) {
+    match set_up(helper, inherited) {
+        Ok(order) => supervise(helper, &order, inherited),
+        Err(failure) => conclude(helper, Err(failure)),
+    }
+}
+
+fn set_up(helper: &Channel, inherited: &Inheritance) -> Result<Order, Failure> {
+    let Inheritance { limits, filters, uid, gid, .. } = inherited;
+    die_with_the_spawner()?;
+    report(helper, Step::Born, own_pidfd()?.as_fd())?;
+    let order = receive_order(helper)?;
+    map_ids(*uid, *gid)?;
+    become_undumpable()?;
+    leave_the_helpers_session()?;
+    name_the_host()?;
+    let output_folder = file_tree::build_and_enter(&order, limits)?;
+    limits::impose(limits)?;
+    drop_capabilities().context("cannot drop capabilities")?;
+    file_access::restrict(order.recipe.outputs())?;
+    filters.first_process.apply().context("cannot install a seccomp filter")?;
+    report(helper, Step::Confined, output_folder.as_fd())?;
+    Ok(order)
+}
+
+fn die_with_the_spawner() -> io::Result<()> {
+    Ok(rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?)
+}
+
+/// Opened here because nobody else can do so without racing against the reuse of the pid.
+fn own_pidfd() -> io::Result<OwnedFd> {
+    Ok(rustix::process::pidfd_open(rustix::process::getpid(), PidfdFlags::empty())?)
+}
+
+fn receive_order(helper: &Channel) -> anyhow::Result<Order> {
+    let ((), documents) = helper.recv()?.context("the helper hung up")?;
+    Ok(document::read(documents.first().context("no order came")?, MOST_DOCUMENT_BYTES)?)
+}
+
+/// No id maps to root, so no program that the run executes gains capabilities.
+fn map_ids(uid: Uid, gid: Gid) -> anyhow::Result<()> {
+    std::fs::write("/proc/self/setgroups", "deny")
+        .and_then(|()| std::fs::write("/proc/self/uid_map", format!("{RUN_ID} {uid} 1")))
+        .and_then(|()| std::fs::write("/proc/self/gid_map", format!("{RUN_ID} {gid} 1")))
+        .context(
+            "cannot map user ids in a new namespace (if AppArmor restricts user namespaces here, \
+             give shippy-sandbox a profile with the rule `userns,`)",
+        )
+}
+
+/// After the ids are mapped, because this makes root the owner of `/proc/self/uid_map`.
+fn become_undumpable() -> io::Result<()> {
+    Ok(rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
+}
+
+/// Gives up the helper's terminal, process group, standard streams and umask.
+fn leave_the_helpers_session() -> io::Result<()> {
+    rustix::process::setsid()?;
+    rustix::process::umask(Mode::from_raw_mode(0o022));
+    let null = File::options().read(true).write(true).open("/dev/null")?;
+    rustix::stdio::dup2_stdin(&null)?;
+    rustix::stdio::dup2_stdout(&null)?;
+    Ok(rustix::stdio::dup2_stderr(&null)?)
+}
+
+fn name_the_host() -> anyhow::Result<()> {
+    rustix::system::sethostname(b"shippy")
+        .and_then(|()| rustix::system::setdomainname(b"(none)"))
+        .context(
+            "cannot use a new namespace's capabilities (if AppArmor restricts user namespaces \
+             here, give shippy-sandbox a profile with the rule `userns,`)",
+        )
+}
+
+/// Before any thread starts, because each thread has its own.
+fn drop_capabilities() -> io::Result<()> {
+    for bit in 0..u64::BITS {
+        let capability = CapabilitySet::from_bits_retain(1 << bit);
+        match rustix::thread::remove_capability_from_bounding_set(capability) {
+            // Past the last one that this kernel knows.
+            Err(rustix::io::Errno::INVAL) => break,
+            outcome => outcome?,
+        }
+    }
+    let none = CapabilitySet::empty();
+    let sets = CapabilitySets { effective: none, permitted: none, inheritable: none };
+    rustix::thread::set_capabilities(None, sets)?;
+    Ok(rustix::thread::set_no_new_privs(true)?)
+}
+
+/// Observes the run on another thread, and on this one holds it to its limits.
+fn supervise(helper: &Channel, order: &Order, inherited: &Inheritance) -> ! {
+    let (sender, observed) = mpsc::channel();
+    let watch = || loop {
+        let outcome = observed.recv_timeout(limits::BETWEEN_LOOKS);
+        // First, because a limit explains a failure and spoils a success.
+        limits::check(&inherited.limits)?;
+        match outcome {
+            Ok(outcome) => return outcome,
+            Err(RecvTimeoutError::Timeout) if has_hung_up(helper)? => kernel::exit(),
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => {
+                return Err(Failure::of_recipe("the run's observer crashed"));
+            }
+        }
+    };
+    // `conclude` exits, so the scope never waits for an observer whose run is still going.
+    std::thread::scope(|scope| {
+        let observer = std::thread::Builder::new()
+            .stack_size(OBSERVER_STACK_BYTES)
+            .spawn_scoped(scope, move || sender.send(observe(order, inherited)));
+        conclude(helper, observer.map_err(Failure::from).and_then(|_| watch()))
+    })
+}
+
+fn observe(order: &Order, inherited: &Inheritance) -> Result<Record, Failure> {
+    let roots = Root::BUILD.into_iter().chain([Root::Home]);
+    let layout = Layout::new(roots.map(|root| (root, path_in_run(root).into())))
+        .map_err(|reason| anyhow!("{reason}"))?;
+    let memo = Memo::over(inherited.memo.try_clone()?);
+    // Called on the thread that starts the run, and binding on that thread alone.
+    let confine = || {
+        // Only now, because the C library installs a handler when it starts its first thread.
+        kernel::reset_signals()?;
+        file_access::restrict(order.recipe.outputs()).map_err(io::Error::other)?;
+        inherited.filters.run.apply()
+    };
+    let preload = Path::new(file_tree::PRELOAD);
+    shippy_run::again(&order.recipe, &order.variables, &layout, preload, &memo, &confine)
+        .map_err(Failure::of_recipe)
+}
+
+/// Covers a spawner that died before [`die_with_the_spawner`] took effect.
+fn has_hung_up(helper: &Channel) -> io::Result<bool> {
+    let socket = &mut [PollFd::new(helper, PollFlags::RDHUP)];
+    Ok(rustix::event::poll(socket, Some(&Timespec::default()))? > 0)
+}
+
+fn report(helper: &Channel, step: Step, descriptor: BorrowedFd<'_>) -> Result<(), Failure> {
+    Ok(helper.send(&Report::Ok(step), &[descriptor])?)
+}
+
+fn conclude(helper: &Channel, outcome: Result<Record, Failure>) -> ! {
+    let reported = outcome.and_then(|record| {
+        let record = document::seal(&record).map_err(|error| {
+            Failure::of_recipe(format!("what the run did cannot be written down: {error}"))
+        })?;
+        report(helper, Step::Recorded, record.as_fd())
+    });
+    if let Err(failure) = reported {
+        // If this fails too, the helper has given the run up.
+        let _ = helper.send(&Report::Err(failure), &[]);
+    }
+    kernel::exit()
+}

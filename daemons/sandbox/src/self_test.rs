@@ -1,0 +1,58 @@
+//! Finding out at start-up whether this machine can confine a run, by carrying one out.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, anyhow, ensure};
+use shippy_daemon::layout;
+use shippy_unit::{Action, Blob, Digest, Place, RecipeFields, Root, Rooted};
+
+use crate::file_tree::{MOUNT_POINTS, SYSTEM};
+use crate::order::Order;
+use crate::run::Runner;
+
+const SCRIPT: &str = "#!/bin/sh\necho passed > \"$OUT_DIR/self-test\"\n";
+
+/// The error says what is wrong and, where that is known, what to do.
+pub async fn pass(runner: &Runner) -> anyhow::Result<()> {
+    // Root's runs would own the machine's files, and be exempt from the limit on processes.
+    ensure!(
+        !nix::unistd::geteuid().is_root(),
+        "the helper was started as root (give it an account of its own)"
+    );
+    let state = std::env::current_dir()?;
+    if let Some(shared) = SYSTEM.iter().find(|shared| state.starts_with(shared)) {
+        anyhow::bail!("runs see {shared}, and the state directory is in it (move it elsewhere)");
+    }
+    let order = stage().with_context(|| format!("cannot write in {}/", layout::SANDBOX))?;
+    let outcome = runner.run(&order, std::future::pending::<()>()).await;
+    let outputs = outcome.map_err(|failure| anyhow!("{}", failure.reason()))?;
+    ensure!(outputs.files.len() == 1, "a trial run's output was lost");
+    Ok(())
+}
+
+fn stage() -> anyhow::Result<Order> {
+    let stage = Path::new(layout::SANDBOX).join("self-test");
+    let roots = Root::BUILD.map(|root| stage.join(root.name()));
+    for folder in MOUNT_POINTS.map(PathBuf::from).iter().chain(&roots) {
+        fs::create_dir_all(folder)?;
+    }
+    fs::create_dir_all(stage.join("target/out"))?;
+    let program: Place = "target/script".parse()?;
+    fs::write(stage.join(program.to_string()), SCRIPT)?;
+    fs::set_permissions(stage.join(program.to_string()), fs::Permissions::from_mode(0o700))?;
+
+    let script = Blob { digest: Digest::of_bytes(SCRIPT.as_bytes()), executable: true };
+    let recipe = RecipeFields {
+        toolchain: Digest::of_bytes(&[]),
+        action: Action::Script { program: program.clone() },
+        directory: Root::Source.into(),
+        source_name: None,
+        variables: [("OUT_DIR".into(), Rooted(Rooted::mark(Root::Target) + "/out"))].into(),
+        inputs: [(program, script)].into(),
+    };
+    let toolchain = stage.join(Root::Toolchain.name());
+    Ok(Order { recipe: recipe.try_into()?, variables: BTreeMap::new(), stage, toolchain })
+}
