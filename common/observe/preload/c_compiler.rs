@@ -1,0 +1,65 @@
+//! Gives C compilers prefix maps, so that their objects are the same at any path. `CFLAGS` could not:
+//! scripts would see it, and those that start the compiler themselves would ignore it.
+
+use core::ffi::{CStr, c_char, c_int};
+
+use crate::{Strings, agreed, program, strings, value_of};
+
+unsafe extern "C" {
+    safe fn calloc(count: usize, size: usize) -> *mut *const c_char;
+    fn execve(path: *const c_char, arguments: Strings, environment: Strings) -> c_int;
+    fn strdup(text: *const c_char) -> *mut c_char;
+}
+
+/// Whether this is `cc`, `x86_64-linux-gnu-g++-12`, `clang-16` or the like.
+fn is_c_compiler(path: &CStr) -> bool {
+    let name = path.to_bytes().rsplit(|&byte| byte == b'/').next().unwrap_or_default();
+    let mut words = name.rsplit(|&byte| byte == b'-');
+    let last = words.find(|word| !word.first().is_some_and(u8::is_ascii_digit));
+    matches!(last, Some(b"cc" | b"c++" | b"gcc" | b"g++" | b"clang" | b"clang++"))
+}
+
+/// Starts a compiler that is asked for an object again, with the maps before its own arguments.
+/// Returns in any other program.
+///
+/// # Safety
+/// Both lists are those that the process was started with.
+pub unsafe fn restart_with_prefix_maps(arguments: Strings, environment: Strings) {
+    // SAFETY: by this function's contract.
+    let mut given = unsafe { strings(arguments) };
+    let Some(name) = given.next().filter(|name| is_c_compiler(name)) else { return };
+    let maps = value_of(agreed::C_ARGUMENTS);
+    if maps.is_null() || !given.clone().any(|argument| argument == c"-c" || argument == c"-S") {
+        return;
+    }
+    // SAFETY: `maps` is a C string, and its copy is ours to cut into lines.
+    let maps = unsafe {
+        let (copy, length) = (strdup(maps), CStr::from_ptr(maps).count_bytes());
+        if copy.is_null() {
+            return;
+        }
+        core::slice::from_raw_parts_mut(copy.cast::<u8>(), length)
+    };
+    maps.iter_mut().filter(|byte| **byte == b'\n').for_each(|byte| *byte = 0);
+    let maps = maps.split(|&byte| byte == 0);
+    let first = maps.clone().next().unwrap_or_default();
+    // `-cc1` marks clang's inner program, which takes other arguments.
+    if given
+        .clone()
+        .any(|argument| argument.to_bytes() == first || argument.to_bytes().starts_with(b"-cc1"))
+    {
+        return;
+    }
+    let all = [name.as_ptr()]
+        .into_iter()
+        .chain(maps.map(|map| map.as_ptr().cast()))
+        .chain(given.map(CStr::as_ptr));
+    let list = calloc(all.clone().count() + 1, size_of::<usize>());
+    if !list.is_null() {
+        // SAFETY: the list has room for every argument, and stays null-terminated.
+        unsafe {
+            all.enumerate().for_each(|(at, argument)| *list.add(at) = argument);
+            execve(program(), list, environment);
+        }
+    }
+}

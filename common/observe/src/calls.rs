@@ -1,0 +1,266 @@
+//! Which system calls are observed, and what each one's arguments mean.
+
+use std::io;
+
+use libc::c_long;
+
+use crate::process::{Loaders, Process};
+use crate::{Access, Event, agreed};
+
+/// Where a call's path is: the argument with its starting folder, if any, and the one with its text.
+#[derive(Clone, Copy)]
+struct At(Option<usize>, usize);
+
+const PLAIN: At = At(None, 0);
+const AT: At = At(Some(0), 1);
+
+/// Whether a link in the last position is followed.
+#[derive(Clone, Copy)]
+enum Follow {
+    Yes,
+    No,
+    /// Unless this argument has `AT_SYMLINK_NOFOLLOW`.
+    ByFlag(usize),
+}
+
+#[derive(Clone, Copy)]
+enum Call {
+    Path(At, Access, Follow),
+    /// The flags are in the argument after the path.
+    Open(At),
+    /// The argument after the path points to the flags.
+    OpenHow,
+    /// The arguments are in the argument after the path.
+    Execute(At),
+    Rename(At, At),
+    Link(At, At),
+    List,
+    Socket,
+    Connect,
+    Unseen(&'static str),
+}
+
+use Access::{Look, MakeFolder, Remove, Write};
+use Follow::{ByFlag, No, Yes};
+
+/// These numbers are the same on every architecture.
+const SYS_FCHMODAT2: c_long = 452;
+const CHANGES_VIEW: Call = Call::Unseen("it changed its view of the file system");
+
+const CALLS: &[(c_long, Call)] = &[
+    (libc::SYS_openat, Call::Open(AT)),
+    (libc::SYS_newfstatat, Call::Path(AT, Look, ByFlag(3))),
+    (libc::SYS_statx, Call::Path(AT, Look, ByFlag(2))),
+    (libc::SYS_faccessat, Call::Path(AT, Look, Yes)),
+    (libc::SYS_faccessat2, Call::Path(AT, Look, ByFlag(3))),
+    (libc::SYS_readlinkat, Call::Path(AT, Look, No)),
+    (libc::SYS_getdents64, Call::List),
+    (libc::SYS_openat2, Call::OpenHow),
+    (libc::SYS_execve, Call::Execute(PLAIN)),
+    (libc::SYS_execveat, Call::Execute(AT)),
+    (libc::SYS_chdir, Call::Path(PLAIN, Look, Yes)),
+    (libc::SYS_statfs, Call::Path(PLAIN, Look, Yes)),
+    (libc::SYS_getxattr, Call::Path(PLAIN, Look, Yes)),
+    (libc::SYS_lgetxattr, Call::Path(PLAIN, Look, No)),
+    (libc::SYS_mkdirat, Call::Path(AT, MakeFolder, No)),
+    (libc::SYS_mknodat, Call::Path(AT, Write, No)),
+    (libc::SYS_unlinkat, Call::Path(AT, Remove, No)),
+    (libc::SYS_symlinkat, Call::Path(At(Some(1), 2), Write, No)),
+    (libc::SYS_linkat, Call::Link(AT, At(Some(2), 3))),
+    (libc::SYS_renameat2, Call::Rename(AT, At(Some(2), 3))),
+    (SYS_RENAMEAT, Call::Rename(AT, At(Some(2), 3))),
+    (libc::SYS_truncate, Call::Path(PLAIN, Write, Yes)),
+    (libc::SYS_fchmodat, Call::Path(AT, Write, Yes)),
+    (SYS_FCHMODAT2, Call::Path(AT, Write, ByFlag(3))),
+    (libc::SYS_fchownat, Call::Path(AT, Write, ByFlag(4))),
+    (libc::SYS_utimensat, Call::Path(AT, Write, ByFlag(3))),
+    (libc::SYS_socket, Call::Socket),
+    (libc::SYS_connect, Call::Connect),
+    (libc::SYS_io_uring_setup, Call::Unseen("it used io_uring")),
+    (libc::SYS_open_by_handle_at, Call::Unseen("it opened a file by handle")),
+    (libc::SYS_chroot, CHANGES_VIEW),
+    (libc::SYS_pivot_root, CHANGES_VIEW),
+    (libc::SYS_mount, CHANGES_VIEW),
+    (libc::SYS_move_mount, CHANGES_VIEW),
+    (libc::SYS_setns, CHANGES_VIEW),
+];
+
+#[cfg(target_arch = "x86_64")]
+const SYS_RENAMEAT: c_long = libc::SYS_renameat;
+#[cfg(target_arch = "aarch64")]
+const SYS_RENAMEAT: c_long = 38;
+
+#[cfg(target_arch = "x86_64")]
+const OLDER_CALLS: &[(c_long, Call)] = &[
+    (libc::SYS_open, Call::Open(PLAIN)),
+    (libc::SYS_creat, Call::Path(PLAIN, Write, Yes)),
+    (libc::SYS_stat, Call::Path(PLAIN, Look, Yes)),
+    (libc::SYS_lstat, Call::Path(PLAIN, Look, No)),
+    (libc::SYS_access, Call::Path(PLAIN, Look, Yes)),
+    (libc::SYS_readlink, Call::Path(PLAIN, Look, No)),
+    (libc::SYS_getdents, Call::List),
+    (libc::SYS_mkdir, Call::Path(PLAIN, MakeFolder, No)),
+    (libc::SYS_mknod, Call::Path(PLAIN, Write, No)),
+    (libc::SYS_rmdir, Call::Path(PLAIN, Remove, No)),
+    (libc::SYS_unlink, Call::Path(PLAIN, Remove, No)),
+    (libc::SYS_symlink, Call::Path(At(None, 1), Write, No)),
+    (libc::SYS_link, Call::Link(PLAIN, At(None, 1))),
+    (libc::SYS_rename, Call::Rename(PLAIN, At(None, 1))),
+    (libc::SYS_chmod, Call::Path(PLAIN, Write, Yes)),
+    (libc::SYS_chown, Call::Path(PLAIN, Write, Yes)),
+    (libc::SYS_lchown, Call::Path(PLAIN, Write, No)),
+    (libc::SYS_utime, Call::Path(PLAIN, Write, Yes)),
+    (libc::SYS_utimes, Call::Path(PLAIN, Write, Yes)),
+    (libc::SYS_futimesat, Call::Path(AT, Write, Yes)),
+];
+#[cfg(target_arch = "aarch64")]
+const OLDER_CALLS: &[(c_long, Call)] = &[];
+
+/// The kernel's `AUDIT_ARCH_` value for this program's own calls.
+#[cfg(target_arch = "x86_64")]
+pub const ARCHITECTURE: u32 = 0xc000_003e;
+#[cfg(target_arch = "aarch64")]
+pub const ARCHITECTURE: u32 = 0xc000_00b7;
+
+/// Numbers from here up belong to the x32 interface.
+pub const FIRST_FOREIGN_NUMBER: u32 = 0x4000_0000;
+
+pub fn numbers() -> impl Iterator<Item = u32> {
+    CALLS.iter().chain(OLDER_CALLS).map(|(number, _)| *number as u32)
+}
+
+pub fn is_exec(call: &libc::seccomp_data) -> bool {
+    c_long::from(call.nr) == libc::SYS_execve
+}
+
+/// The events that one waiting call stands for.
+pub fn events(waiting: &libc::seccomp_notif, loaders: &mut Loaders) -> Vec<Event> {
+    let data = &waiting.data;
+    let known =
+        CALLS.iter().chain(OLDER_CALLS).find(|(number, _)| *number == c_long::from(data.nr));
+    let Some((_, call)) = known.filter(|_| data.arch == ARCHITECTURE) else {
+        return vec![Event::Unseen("it ran a program of another architecture")];
+    };
+    let mut decoder = Decoder { process: Process(waiting.pid), data, loaders, events: Vec::new() };
+    match decoder.decode(*call) {
+        Ok(()) => decoder.events,
+        // The call itself is about to fail in the same way, or its thread is gone.
+        Err(error)
+            if matches!(error.raw_os_error(), Some(libc::EFAULT | libc::ENOENT | libc::ESRCH)) =>
+        {
+            Vec::new()
+        }
+        Err(_) => vec![Event::Unseen("one of its processes could not be inspected")],
+    }
+}
+
+struct Decoder<'a> {
+    process: Process,
+    data: &'a libc::seccomp_data,
+    loaders: &'a mut Loaders,
+    events: Vec<Event>,
+}
+
+impl Decoder<'_> {
+    fn decode(&mut self, call: Call) -> io::Result<()> {
+        let arguments = self.data.args;
+        match call {
+            Call::Path(At(Some(0), 1), Look, Yes) if arguments[0] as i32 == agreed::REPORT => {
+                self.report()?
+            }
+            Call::Path(at, access, follow) => {
+                let follow = match follow {
+                    Yes => true,
+                    No => false,
+                    ByFlag(flags) => arguments[flags] as i32 & libc::AT_SYMLINK_NOFOLLOW == 0,
+                };
+                self.path(at, access, follow)?;
+            }
+            Call::Open(at) => self.open(at, arguments[at.1 + 1] as i32)?,
+            Call::OpenHow => {
+                if self.process.word(arguments[2] + 16)? & libc::RESOLVE_IN_ROOT != 0 {
+                    self.decode(CHANGES_VIEW)?;
+                }
+                self.open(AT, self.process.word(arguments[2])? as i32)?;
+            }
+            Call::Execute(at) => {
+                self.path(at, Access::Execute, true)?;
+                let arguments = self.process.strings(arguments[at.1 + 1])?;
+                self.events.push(Event::Arguments { arguments, thread: self.process.0 });
+            }
+            Call::Rename(old, new) => {
+                self.path(old, Remove, false)?;
+                self.path(new, Write, false)?;
+            }
+            Call::Link(old, new) => {
+                self.path(old, Access::Read, true)?;
+                self.path(new, Write, false)?;
+            }
+            Call::List => self.push(self.process.folder(arguments[0] as i32)?, Access::List, true),
+            Call::Socket if arguments[0] as i32 == libc::AF_UNIX => {}
+            Call::Socket => self.events.push(Event::Network),
+            Call::Connect => self.connect()?,
+            Call::Unseen(what) => self.events.push(Event::Unseen(what)),
+        }
+        Ok(())
+    }
+
+    fn report(&mut self) -> io::Result<()> {
+        let name = self.process.string(self.data.args[1])?;
+        self.events.push(match name.is_empty() {
+            true => Event::Preloaded,
+            false => Event::Variable {
+                name,
+                reader: self.process.string(self.data.args[3]).unwrap_or_default().into(),
+            },
+        });
+        Ok(())
+    }
+
+    fn open(&mut self, at: At, flags: i32) -> io::Result<()> {
+        let has = |bits| flags & bits == bits;
+        let access = if has(libc::O_PATH) || has(libc::O_DIRECTORY) {
+            // That covers `O_TMPFILE` too, whose file has no name.
+            Look
+        } else if flags & (libc::O_ACCMODE | libc::O_CREAT | libc::O_TRUNC) != 0 {
+            Write
+        } else {
+            Access::Read
+        };
+        self.path(at, access, !has(libc::O_NOFOLLOW) && !has(libc::O_CREAT | libc::O_EXCL))
+    }
+
+    fn connect(&mut self) -> io::Result<()> {
+        let address = self.data.args[1];
+        if i32::from(self.process.word(address)? as u16) == libc::AF_UNIX {
+            let path = self.process.string(address + 2)?;
+            if !path.is_empty() {
+                self.push(self.process.absolute(libc::AT_FDCWD, path)?, Access::Connect, true);
+                return Ok(());
+            }
+        }
+        self.events.push(Event::Network);
+        Ok(())
+    }
+
+    fn path(&mut self, At(folder, text): At, access: Access, follow: bool) -> io::Result<()> {
+        let text = self.process.string(self.data.args[text])?;
+        // An empty path means the descriptor itself, whose opening was seen.
+        if text.is_empty() {
+            return Ok(());
+        }
+        let folder = folder.map_or(libc::AT_FDCWD, |at| self.data.args[at] as i32);
+        let by_loader = matches!(access, Look | Access::Read)
+            && self.loaders.hold(self.process, self.data.instruction_pointer)?;
+        self.push(
+            self.process.absolute(folder, text)?,
+            if by_loader { Access::Load } else { access },
+            follow,
+        );
+        Ok(())
+    }
+
+    fn push(&mut self, path: std::path::PathBuf, access: Access, follow: bool) {
+        self.events.push(Event::Path { path, access, follow, thread: self.process.0 });
+    }
+}

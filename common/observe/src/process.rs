@@ -1,0 +1,109 @@
+//! Looking into a process that is waiting in a system call.
+
+use std::ffi::OsString;
+use std::io::{self, IoSliceMut};
+use std::ops::Range;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+use std::{collections::HashMap, fs};
+
+use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+use nix::unistd::Pid;
+
+/// A read never crosses a multiple of this, since the next page may not be mapped.
+const STEP: u64 = 256;
+/// The kernel's limit on one argument. Paths are far shorter.
+const LONGEST_STRING: usize = 128 << 10;
+const MOST_ARGUMENTS: u64 = 1 << 16;
+
+/// A thread, by its id.
+#[derive(Clone, Copy)]
+pub struct Process(pub u32);
+
+impl Process {
+    fn read(self, address: u64, into: &mut [u8]) -> io::Result<()> {
+        let from = [RemoteIoVec { base: address as usize, len: into.len() }];
+        process_vm_readv(Pid::from_raw(self.0 as i32), &mut [IoSliceMut::new(into)], &from)?;
+        Ok(())
+    }
+
+    pub fn word(self, address: u64) -> io::Result<u64> {
+        let mut bytes = [0; 8];
+        self.read(address, &mut bytes)?;
+        Ok(u64::from_ne_bytes(bytes))
+    }
+
+    pub fn string(self, mut address: u64) -> io::Result<OsString> {
+        let (mut text, mut buffer) = (Vec::new(), [0; STEP as usize]);
+        while text.len() < LONGEST_STRING {
+            let piece = &mut buffer[..(STEP - address % STEP) as usize];
+            self.read(address, piece)?;
+            let end = piece.iter().position(|&byte| byte == 0);
+            text.extend(&piece[..end.unwrap_or(piece.len())]);
+            if end.is_some() {
+                break;
+            }
+            address += piece.len() as u64;
+        }
+        Ok(OsString::from_vec(text))
+    }
+
+    /// A null-terminated array of strings, which may itself be null.
+    pub fn strings(self, list: u64) -> io::Result<Vec<OsString>> {
+        let mut strings = Vec::new();
+        for at in (0..MOST_ARGUMENTS).take_while(|_| list != 0) {
+            match self.word(list.wrapping_add(at * 8))? {
+                0 => break,
+                address => strings.push(self.string(address)?),
+            }
+        }
+        Ok(strings)
+    }
+
+    pub fn folder(self, descriptor: i32) -> io::Result<PathBuf> {
+        match descriptor {
+            libc::AT_FDCWD => fs::read_link(format!("/proc/{}/cwd", self.0)),
+            _ => fs::read_link(format!("/proc/{}/fd/{descriptor}", self.0)),
+        }
+    }
+
+    pub fn absolute(self, folder: i32, path: OsString) -> io::Result<PathBuf> {
+        if Path::new(&path).is_absolute() {
+            Ok(path.into())
+        } else {
+            Ok(self.folder(folder)?.join(path))
+        }
+    }
+}
+
+/// Remembers which code is the dynamic loader's, in each process that has made a call.
+#[derive(Default)]
+pub struct Loaders(HashMap<u32, Vec<(Range<u64>, bool)>>);
+
+impl Loaders {
+    /// Whether the instruction at this address is the loader's.
+    pub fn hold(&mut self, process: Process, address: u64) -> io::Result<bool> {
+        let known = self.0.entry(process.0).or_default();
+        if let Some((_, is_loader)) = known.iter().find(|(range, _)| range.contains(&address)) {
+            return Ok(*is_loader);
+        }
+        let maps = fs::read(format!("/proc/{}/maps", process.0))?;
+        *known = String::from_utf8_lossy(&maps).lines().filter_map(code_in).collect();
+        Ok(known.iter().any(|(range, is_loader)| *is_loader && range.contains(&address)))
+    }
+
+    /// The process is about to be another program.
+    pub fn forget(&mut self, thread: u32) {
+        self.0.remove(&thread);
+    }
+}
+
+/// The addresses of an executable mapping, and whether it is the loader.
+fn code_in(line: &str) -> Option<(Range<u64>, bool)> {
+    let (range, rest) = line.split_once(' ')?;
+    let (start, end) = range.split_once('-')?;
+    let name = rest.rsplit('/').next()?;
+    let is_loader = name.starts_with("ld-linux") || name.starts_with("ld-2.");
+    let range = u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?;
+    rest.starts_with("r-x").then_some((range, is_loader))
+}

@@ -1,0 +1,91 @@
+//! Reads that do not count: they steer how a program runs, and not what it makes.
+
+use std::path::Path;
+
+/// Each with all that is below it.
+const PATHS: &[&str] = &[
+    // Devices without content.
+    "/dev/full",
+    "/dev/null",
+    "/dev/random",
+    "/dev/tty",
+    "/dev/urandom",
+    "/dev/zero",
+    // Core counts and memory, for thread pools and allocators.
+    "/etc/malloc.conf",
+    "/etc/_rjem_malloc.conf",
+    "/proc/loadavg",
+    "/proc/meminfo",
+    "/proc/stat",
+    "/proc/sys/vm",
+    "/sys/devices/system/cpu",
+    "/sys/devices/system/node",
+    "/sys/fs/cgroup",
+    "/sys/kernel/mm",
+    // libselinux and libgcrypt, as they start.
+    "/etc/selinux",
+    "/proc/filesystems",
+    "/proc/sys/crypto",
+    "/selinux",
+    "/sys/fs/selinux",
+    // The loader's search path, which GNU ld consults too.
+    "/etc/ld.so.cache",
+    "/etc/ld.so.conf",
+    "/etc/ld.so.conf.d",
+    "/etc/ld.so.preload",
+    // The locale and the time zone.
+    "/etc/locale.alias",
+    "/etc/localtime",
+    "/usr/lib/locale",
+    "/usr/share/locale",
+    "/usr/share/locale-langpack",
+    "/usr/share/zoneinfo",
+];
+
+/// In a process's own folder in `/proc`.
+const OF_A_PROCESS: &[&str] = &[
+    "auxv",
+    "cgroup",
+    "cwd",
+    "exe",
+    "fd",
+    "maps",
+    "mountinfo",
+    "mounts",
+    "stat",
+    "statm",
+    "status",
+    "task",
+];
+
+/// Every program loads these, and they differ between systems that build the same code.
+const RUNTIME: &[&str] =
+    &["libc", "libdl", "libgcc_s", "libm", "libpthread", "librt", "libstdc++", "libutil", "libz"];
+
+/// `path` has had its links resolved.
+pub fn is_harmless(path: &Path) -> bool {
+    let Some(text) = path.to_str() else { return false };
+    let is_within = |folder: &&str| {
+        text.strip_prefix(folder).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+    };
+    let of_a_process = || {
+        let mut names = text.strip_prefix("/proc/")?.split('/');
+        names.next().filter(|id| id.parse::<u32>().is_ok())?;
+        Some(
+            names.next().is_none_or(|name| OF_A_PROCESS.contains(&name))
+                && !text.ends_with("/environ"),
+        )
+    };
+    PATHS.iter().any(is_within)
+        || matches!(text, "/dev" | "/proc" | "/sys")
+        || of_a_process() == Some(true)
+        || text.starts_with("/usr/lib") && text.contains("/gconv/")
+}
+
+/// Whether this names a library of the C runtime. It counts when a linker reads it, and not when the
+/// loader does. Any other library is part of the tool that loads it.
+pub fn is_runtime(path: &Path) -> bool {
+    let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
+    name.split_once(".so")
+        .is_some_and(|(stem, _)| RUNTIME.contains(&stem) || stem.starts_with("ld-linux"))
+}

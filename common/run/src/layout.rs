@@ -1,0 +1,196 @@
+//! Where the roots are on this machine, and the translation of paths and text to and from them.
+
+use std::cmp::Reverse;
+use std::path::{Path, PathBuf};
+
+use shippy_unit::{Place, Root, Rooted};
+
+use crate::Reason;
+
+struct Known {
+    root: Root,
+    /// As cargo spells it.
+    given: String,
+    /// With every link resolved.
+    real: String,
+}
+
+pub struct Layout {
+    /// Innermost first.
+    roots: Vec<Known>,
+}
+
+impl Layout {
+    /// A root that is left out is never matched. It need not exist yet.
+    pub fn new(roots: impl IntoIterator<Item = (Root, PathBuf)>) -> Result<Self, Reason> {
+        let mut known = Vec::new();
+        for (root, path) in roots {
+            let real = path.canonicalize().unwrap_or_else(|_| path.clone());
+            match (plain_text(&path), plain_text(&real)) {
+                (Some(given), Some(real)) => known.push(Known { root, given, real }),
+                // Without a home, its files are simply outside.
+                _ if root == Root::Home => {}
+                _ => {
+                    return Err(Reason(format!(
+                        "{path:?} cannot be a root: it is /, or has characters that need quoting"
+                    )));
+                }
+            }
+        }
+        known.sort_by_key(|it| (it.root == Root::Home, Reverse(it.real.len())));
+        Ok(Self { roots: known })
+    }
+
+    fn known(&self, root: Root) -> Option<&Known> {
+        self.roots.iter().find(|it| it.root == root)
+    }
+
+    fn of_the_build(&self) -> impl Iterator<Item = &Known> {
+        self.roots.iter().filter(|it| it.root != Root::Home)
+    }
+
+    /// The root as cargo spells it.
+    pub fn given(&self, root: Root) -> Option<&str> {
+        self.known(root).map(|it| it.given.as_str())
+    }
+
+    /// The root with its links resolved.
+    pub fn real(&self, root: Root) -> Option<&Path> {
+        if root == Root::Machine {
+            Some(Path::new("/"))
+        } else {
+            self.known(root).map(|it| it.real.as_ref())
+        }
+    }
+
+    /// Every way in which a root of the build may be written, innermost first.
+    pub fn spellings(&self) -> Vec<(&str, Root)> {
+        let mut all: Vec<_> = self
+            .of_the_build()
+            .flat_map(|it| [(&*it.given, it.root), (&*it.real, it.root)])
+            .collect();
+        all.sort_by_key(|(text, _)| Reverse(text.len()));
+        all.dedup();
+        all
+    }
+
+    /// Where a place is, if its root is here at all.
+    pub fn path(&self, place: &Place) -> Option<PathBuf> {
+        let root = self.real(place.root)?;
+        Some(if place.path.is_empty() { root.into() } else { root.join(&place.path) })
+    }
+
+    /// The place of a path that has no link or `..` in it. `None` if it is not UTF-8.
+    pub fn place(&self, real: &Path) -> Option<Place> {
+        let text = real.to_str()?;
+        let within =
+            |it: &Known| Some(Place { root: it.root, path: below(text, &it.real)?.parse().ok()? });
+        let anywhere = || Some(Place { root: Root::Machine, path: below(text, "")?.parse().ok()? });
+        self.of_the_build()
+            .find_map(within)
+            .or_else(|| anywhere().filter(Place::is_system))
+            .or_else(|| within(self.known(Root::Home)?))
+            .or_else(anywhere)
+    }
+
+    /// Splits a path into a folder without links and the rest. Links on the way to a root are the
+    /// machine's affair, and no input of a unit.
+    pub(crate) fn anchor<'a>(&self, path: &'a Path) -> (PathBuf, &'a Path) {
+        let rests =
+            self.roots.iter().filter_map(|it| Some((it, path.strip_prefix(&it.given).ok()?)));
+        match rests.min_by_key(|(_, rest)| rest.as_os_str().len()) {
+            Some((it, rest)) => (it.real.clone().into(), rest),
+            None => ("/".into(), path),
+        }
+    }
+
+    /// `text` with marks for the roots' paths. `None` if it has something like a mark already.
+    pub fn rooted(&self, text: &str) -> Option<Rooted> {
+        let mut rooted = Rooted(text.into());
+        if rooted.names_a_root() {
+            return None;
+        }
+        for (spelling, root) in self.spellings() {
+            replace_path(&mut rooted.0, spelling, &Rooted::mark(root));
+        }
+        Some(rooted)
+    }
+
+    pub fn expand(&self, text: &Rooted) -> String {
+        text.expand(|root| self.given(root).unwrap_or_default())
+    }
+}
+
+/// A root's path goes into JSON, dep-info and arguments as it is, so it must need no escaping there.
+fn plain_text(path: &Path) -> Option<String> {
+    let text = path.to_str()?.trim_end_matches('/');
+    let is_plain =
+        text.starts_with('/') && !text.contains(|c: char| c.is_control() || c == '"' || c == '\\');
+    is_plain.then(|| text.into())
+}
+
+fn below<'a>(path: &'a str, folder: &str) -> Option<&'a str> {
+    let rest = path.strip_prefix(folder)?;
+    if rest.is_empty() { Some(rest) } else { rest.strip_prefix('/') }
+}
+
+/// Replaces `path` wherever it is a whole path or the start of one, and not a piece of a longer name.
+pub(crate) fn replace_path(text: &mut String, path: &str, with: &str) {
+    if !text.contains(path) {
+        return;
+    }
+    let (mut changed, mut copied) = (String::new(), 0);
+    for (at, _) in text.match_indices(path) {
+        if path_can_follow(&text[..at]) && !text[at + path.len()..].starts_with(is_in_name) {
+            changed.extend([&text[copied..at], with]);
+            copied = at + path.len();
+        }
+    }
+    *text = changed + &text[copied..];
+}
+
+fn is_in_name(character: char) -> bool {
+    character.is_alphanumeric() || "-_.+~".contains(character)
+}
+
+fn path_can_follow(before: &str) -> bool {
+    let start = before.trim_end_matches(is_in_name);
+    let word = &before[start.len()..];
+    let is_flag = word.starts_with('-') && !start.ends_with('/');
+    let is_json_escape = start.ends_with('\\') && word.len() == 1;
+    let is_colour = start.ends_with(['[', ';']) && word.ends_with('m');
+    (word.is_empty() && !start.ends_with("~>")) || is_flag || is_json_escape || is_colour
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn layout() -> Layout {
+        Layout::new([(Root::Source, "/no-app".into()), (Root::Target, "/no-app/target".into())])
+            .unwrap()
+    }
+
+    #[test]
+    fn whole_paths_are_marked_and_pieces_of_names_are_not() {
+        let (source, target) = (Rooted::mark(Root::Source), Rooted::mark(Root::Target));
+        for (text, expected) in [
+            ("a=/no-app/target/x,/no-app", format!("a={target}/x,{source}")),
+            ("-I/no-app/targets", format!("-I{source}/targets")),
+            (r"\n/no-app \u001b[0m/no-app", format!(r"\n{source} \u001b[0m{source}")),
+            ("/no-app/target/no-app", format!("{target}/no-app")),
+            ("src/no-app/a /no-apple", "src/no-app/a /no-apple".into()),
+        ] {
+            let rooted = layout().rooted(text).unwrap();
+            assert_eq!(
+                (rooted.0.as_str(), layout().expand(&rooted).as_str()),
+                (expected.as_str(), text)
+            );
+        }
+    }
+
+    #[test]
+    fn text_that_already_has_a_mark_is_not_rooted() {
+        assert_eq!(layout().rooted(&Rooted::mark(Root::Git)), None);
+    }
+}

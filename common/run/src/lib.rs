@@ -1,0 +1,64 @@
+//! Runs a recipe under observation and turns what was seen into a record; and gives any manifest its
+//! present values. Client and sandbox both use this, so that they arrive at the same keys.
+
+#![forbid(unsafe_code)]
+
+mod dep_info;
+mod execute;
+mod expansion;
+mod harmless;
+mod layout;
+mod memo;
+mod messages;
+mod outputs;
+mod recorder;
+mod remap;
+mod resolve;
+mod settle;
+mod shell;
+mod surroundings;
+mod table;
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::{fmt, io};
+
+pub use dep_info::{named_variables, real_dep_info};
+pub use execute::{Execution, Finished, again};
+pub use layout::Layout;
+pub use memo::Memo;
+pub use remap::{LINKS_FOLDER, Remap};
+pub use surroundings::Surroundings;
+pub use table::Table;
+
+pub type Environment = BTreeMap<OsString, OsString>;
+
+/// Why a unit is not stored, as a clause such as "it used the network".
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Reason(pub String);
+
+impl fmt::Display for Reason {
+    fn fmt(&self, to: &mut fmt::Formatter) -> fmt::Result {
+        to.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Reason {}
+
+impl From<&str> for Reason {
+    fn from(text: &str) -> Self {
+        Self(text.into())
+    }
+}
+
+impl From<io::Error> for Reason {
+    fn from(error: io::Error) -> Self {
+        Self(error.to_string())
+    }
+}
+
+impl From<shippy_unit::Invalid> for Reason {
+    fn from(invalid: shippy_unit::Invalid) -> Self {
+        Self(invalid.0)
+    }
+}

@@ -1,0 +1,66 @@
+//! What a run prints: passed on a line at a time, and kept for its result.
+
+use shippy_observe::Stream;
+use shippy_unit::{Rooted, UnitResult};
+
+use crate::{Layout, Reason, Remap};
+
+/// Receives each line as the user should see it.
+pub type Echo<'a> = &'a mut dyn FnMut(Stream, &[u8]);
+
+#[derive(Default)]
+struct Kept {
+    /// Complete lines, until there are too many.
+    text: Vec<u8>,
+    partial: Vec<u8>,
+}
+
+pub struct Messages<'a, 'e> {
+    /// Present for a compiler, whose messages have remapped paths.
+    remap: Option<&'a Remap<'a>>,
+    echo: Echo<'e>,
+    stdout: Kept,
+    stderr: Kept,
+}
+
+impl<'a, 'e> Messages<'a, 'e> {
+    pub fn new(remap: Option<&'a Remap<'a>>, echo: Echo<'e>) -> Self {
+        Self { remap, echo, stdout: Kept::default(), stderr: Kept::default() }
+    }
+
+    /// Empty `bytes` end the stream.
+    pub fn take(&mut self, stream: Stream, bytes: &[u8]) {
+        let kept = if stream == Stream::Stdout { &mut self.stdout } else { &mut self.stderr };
+        kept.partial.extend(bytes);
+        let complete = match memchr::memrchr(b'\n', bytes) {
+            Some(last) => kept.partial.len() - bytes.len() + last + 1,
+            None if bytes.is_empty() || kept.partial.len() > UnitResult::MOST_TEXT => {
+                kept.partial.len()
+            }
+            None => return,
+        };
+        let mut lines: Vec<u8> = kept.partial.drain(..complete).collect();
+        if let (Some(remap), Ok(text)) = (self.remap, str::from_utf8(&lines)) {
+            let mut text = text.to_owned();
+            remap.undo(&mut text);
+            lines = text.into();
+        }
+        (self.echo)(stream, &lines);
+        if kept.text.len() <= UnitResult::MOST_TEXT {
+            kept.text.extend(lines);
+        }
+    }
+
+    pub fn text(&self, stream: Stream) -> &[u8] {
+        if stream == Stream::Stdout { &self.stdout.text } else { &self.stderr.text }
+    }
+
+    pub fn rooted(&self, stream: Stream, layout: &Layout) -> Result<Rooted, Reason> {
+        if self.text(stream).len() > UnitResult::MOST_TEXT {
+            return Err(Reason(format!("it printed more than {} bytes", UnitResult::MOST_TEXT)));
+        }
+        let text = str::from_utf8(self.text(stream))
+            .map_err(|_| "it printed something that is not UTF-8")?;
+        Ok(layout.rooted(text).ok_or("it printed one of shippy's marks for a path")?)
+    }
+}

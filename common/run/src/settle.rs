@@ -1,0 +1,129 @@
+//! Turns what a finished run was seen to read into readings that hold on other machines too.
+
+use std::collections::BTreeSet;
+use std::fs::Metadata;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use shippy_unit::{Place, Read, Readings, RelativePath, Root, Value};
+
+use crate::Reason;
+use crate::recorder::{Recorder, is_outside};
+
+/// A file that changed and changed back has new times. Making a hard link changes only its ctime.
+fn is_untouched(before: &Metadata, after: &Metadata) -> bool {
+    let written = |file: &Metadata| (file.ino(), file.size(), file.mtime(), file.mtime_nsec());
+    let changed = |file: &Metadata| (file.ctime(), file.ctime_nsec());
+    let is_linked = before.nlink() > 1 || after.nlink() > 1;
+    !before.is_file()
+        || written(before) == written(after) && (is_linked || changed(before) == changed(after))
+}
+
+impl Recorder<'_> {
+    pub fn settle(mut self) -> Result<Readings, Reason> {
+        self.drop_implied_folders();
+        self.generalize_outside_reads();
+        if let Some(fault) = self.fault {
+            return Err(fault);
+        }
+        let checked = self.seen.into_iter().map(|(read, (value, before))| {
+            let (now, after) = self.here.inspect(&read)?;
+            match now == value
+                && before.zip(after).is_none_or(|(before, after)| is_untouched(&before, &after))
+            {
+                true => Ok((read, value)),
+                false => {
+                    Err(Reason(format!("its input {:?} changed while it ran", read.to_string())))
+                }
+            }
+        });
+        checked.collect::<Result<_, _>>().map(Readings)
+    }
+
+    fn places(&self) -> impl Iterator<Item = (&Place, &Value)> {
+        self.seen.iter().filter_map(|(read, (value, _))| match read {
+            Read::Path(place) | Read::Listing(place) => Some((place, value)),
+            _ => None,
+        })
+    }
+
+    /// `realpath` and `mkdir -p` look at every folder on the way to something that exists.
+    fn drop_implied_folders(&mut self) {
+        let layout = self.here.layout;
+        let present = self.places().filter(|(_, value)| **value != Value::Absent);
+        let mut implied: BTreeSet<Place> =
+            present.flat_map(|(place, _)| place.ancestors()).collect();
+        let always = Root::BUILD
+            .into_iter()
+            .chain([Root::Home])
+            .filter_map(|root| layout.real(root).map(Path::to_owned));
+        let always = always
+            .chain(self.scratch.iter().cloned())
+            .chain(layout.path(&self.recipe.outputs().folder));
+        for folder in always.chain(layout.path(&self.recipe.directory)) {
+            implied.extend(folder.ancestors().filter_map(|folder| layout.place(folder)));
+        }
+        self.seen.retain(|read, (value, _)| !matches!((read, value), (Read::Path(place), Value::Folder) if implied.contains(place)));
+    }
+
+    /// An outside path may have been written out in full, or reached from `HOME`, or by climbing from
+    /// the package. Nothing shows which, so it is keyed in each of those ways.
+    fn generalize_outside_reads(&mut self) {
+        let layout = self.here.layout;
+        let Some(base) = layout.real(self.here.base) else { return };
+        let outside = self.places().filter(|(place, _)| is_outside(place));
+        let outside: Vec<_> = outside
+            .filter_map(|(place, value)| Some((layout.path(place)?, *value == Value::Absent)))
+            .collect();
+        let in_full = |path: &Path| {
+            Some(Place { root: Root::Machine, path: path_below(path, Path::new("/"))? })
+        };
+        let absent: BTreeSet<_> =
+            outside.iter().filter(|(_, absent)| *absent).map(|(path, _)| path).collect();
+        for (path, is_absent) in &outside {
+            let shared = base.ancestors().skip(1).find(|folder| path.starts_with(folder));
+            let climbed = shared.and_then(|folder| path_below(path, folder)).filter(|_| *is_absent);
+            let climbed = climbed
+                .filter(|rest| self.here.value(&Read::Above(rest.clone())) == Ok(Value::Absent));
+            let is_search = climbed
+                .as_ref()
+                .is_some_and(|rest| absent.contains(&base.with_file_name(rest.as_str())));
+            match (in_full(path), is_search) {
+                // A search upwards tries other folders from another checkout.
+                (Some(place), true) => drop(self.seen.remove(&Read::Path(place))),
+                (Some(place), false) if path.is_dir() && self.was_listed(path) => {
+                    self.note(Read::Listing(place))
+                }
+                (Some(place), false) => self.note(Read::Path(place)),
+                (None, _) => {}
+            }
+            match climbed {
+                Some(rest) => self.note(Read::Above(rest)),
+                None if self.belongs_to_a_tool(path, base) => {}
+                None => [self.here.base, Root::Target]
+                    .into_iter()
+                    .for_each(|root| self.note(Read::Location(root))),
+            }
+        }
+    }
+
+    fn was_listed(&self, path: &Path) -> bool {
+        self.here
+            .layout
+            .place(path)
+            .is_some_and(|place| self.seen.contains_key(&Read::Listing(place)))
+    }
+
+    /// Whether the path is in `/etc` or in the installation of something on `PATH`, where no climb
+    /// from a package ends.
+    fn belongs_to_a_tool(&self, path: &Path, base: &Path) -> bool {
+        let installations = self.search_path.values().flat_map(|folder| folder.ancestors().take(2));
+        installations
+            .chain([Path::new("/etc")])
+            .any(|folder| path.starts_with(folder) && !base.starts_with(folder))
+    }
+}
+
+fn path_below(path: &Path, folder: &Path) -> Option<RelativePath> {
+    path.strip_prefix(folder).ok()?.to_str()?.parse().ok()
+}

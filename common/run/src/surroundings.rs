@@ -1,0 +1,186 @@
+//! The present value of each name in a manifest.
+
+use std::ffi::OsStr;
+use std::fs::{self, FileType, Metadata};
+use std::io::{self, ErrorKind};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use shippy_unit::{
+    Digest, EntryKind, FileName, Manifest, Read, Readings, RelativePath, Root, Value,
+};
+
+use crate::memo::is_executable;
+use crate::{Environment, Layout, Memo, Reason};
+
+/// What one unit would find if it ran now.
+#[derive(Clone, Copy)]
+pub struct Surroundings<'a> {
+    pub layout: &'a Layout,
+    /// The unit's whole environment.
+    pub environment: &'a Environment,
+    pub memo: &'a Memo,
+    /// The root that holds the unit's package.
+    pub base: Root,
+}
+
+/// `None` where nothing is there.
+fn unless_absent<T>(found: io::Result<T>) -> io::Result<Option<T>> {
+    match found {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+            Ok(None)
+        }
+        found => found.map(Some),
+    }
+}
+
+fn kind_of(kind: FileType) -> EntryKind {
+    match kind {
+        _ if kind.is_file() => EntryKind::File,
+        _ if kind.is_dir() => EntryKind::Folder,
+        _ if kind.is_symlink() => EntryKind::Link,
+        _ => EntryKind::Other,
+    }
+}
+
+fn opaque(bytes: &[u8]) -> Value {
+    Value::Opaque(Digest::of_bytes(bytes))
+}
+
+impl Surroundings<'_> {
+    pub fn readings(&self, manifest: &Manifest) -> Result<Readings, Reason> {
+        let values = manifest.0.iter().map(|read| Ok((read.clone(), self.value(read)?)));
+        values.collect::<Result<_, _>>().map(Readings)
+    }
+
+    pub fn value(&self, read: &Read) -> Result<Value, Reason> {
+        Ok(self.inspect(read)?.0)
+    }
+
+    /// The value, and for a path that exists its metadata.
+    pub(crate) fn inspect(&self, read: &Read) -> Result<(Value, Option<Metadata>), Reason> {
+        let value = match read {
+            Read::Path(place) => {
+                return self.at(self.layout.path(place)).map_err(|error| unreadable(read, error));
+            }
+            Read::Listing(place) => listing(self.layout.path(place)),
+            Read::Program(name) => Ok(self.program(name)),
+            Read::Above(path) => Ok(self.above(path)),
+            Read::Variable(name) => {
+                Ok(self.variable(name).map_or(Value::Absent, |value| self.text(value, Value::Text)))
+            }
+            Read::Location(root) => Ok(self.location(*root)),
+            Read::Processor => processor(),
+        };
+        Ok((value.map_err(|error| unreadable(read, error))?, None))
+    }
+
+    pub fn variable(&self, name: &str) -> Option<&OsStr> {
+        self.environment.get(OsStr::new(name)).map(AsRef::as_ref)
+    }
+
+    pub(crate) fn search_path(&self) -> impl Iterator<Item = PathBuf> {
+        self.variable("PATH")
+            .into_iter()
+            .flat_map(std::env::split_paths)
+            .filter(|folder| folder.is_absolute())
+    }
+
+    fn at(&self, path: Option<PathBuf>) -> io::Result<(Value, Option<Metadata>)> {
+        let Some(path) = path else { return Ok((Value::Absent, None)) };
+        let metadata = match unless_absent(path.symlink_metadata()) {
+            Ok(Some(metadata)) => metadata,
+            Ok(None) => return Ok((Value::Absent, None)),
+            // A search that may not enter a folder finds nothing there.
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                return Ok((Value::Absent, None));
+            }
+            Err(error) => return Err(error),
+        };
+        let value = match kind_of(metadata.file_type()) {
+            EntryKind::File => Value::File(self.memo.blob(&path, &metadata)?),
+            EntryKind::Folder => Value::Folder,
+            EntryKind::Link => self.text(path.read_link()?.as_os_str(), Value::Link),
+            EntryKind::Other => return Err(io::Error::other("it is a device, a pipe or a socket")),
+        };
+        Ok((value, Some(metadata)))
+    }
+
+    fn text(&self, text: &OsStr, as_value: fn(shippy_unit::Rooted) -> Value) -> Value {
+        text.to_str()
+            .and_then(|text| self.layout.rooted(text))
+            .map_or_else(|| opaque(text.as_bytes()), as_value)
+    }
+
+    /// Which file the name leads to. That file's content is an entry of its own.
+    fn program(&self, name: &FileName) -> Value {
+        let runs = |path: &PathBuf| {
+            path.metadata().is_ok_and(|file| file.is_file() && is_executable(&file))
+        };
+        match self.search_path().map(|folder| folder.join(name)).find(runs) {
+            None => Value::Absent,
+            Some(path) => {
+                let real = path.canonicalize().unwrap_or(path);
+                let place = self.layout.place(&real).map(|place| place.to_string());
+                opaque(place.as_ref().map_or(real.as_os_str().as_bytes(), String::as_bytes))
+            }
+        }
+    }
+
+    fn above(&self, path: &RelativePath) -> Value {
+        let folders =
+            self.layout.real(self.base).into_iter().flat_map(|base| base.ancestors().skip(1));
+        let found: Vec<_> =
+            folders.filter(|folder| folder.join(path).symlink_metadata().is_ok()).collect();
+        if found.is_empty() {
+            Value::Absent
+        } else {
+            Value::Opaque(Digest::of_value("above", &found))
+        }
+    }
+
+    fn location(&self, root: Root) -> Value {
+        Value::Opaque(Digest::of_value(
+            "location",
+            &(self.layout.given(root), self.layout.real(root)),
+        ))
+    }
+}
+
+fn unreadable(read: &Read, error: io::Error) -> Reason {
+    Reason(format!("its input {:?} cannot be keyed: {error}", read.to_string()))
+}
+
+fn listing(folder: Option<PathBuf>) -> io::Result<Value> {
+    let Some(entries) =
+        folder.as_deref().map(Path::read_dir).map(unless_absent).transpose()?.flatten()
+    else {
+        return Ok(Value::Absent);
+    };
+    let entries = entries.map(|entry| {
+        let entry = entry?;
+        let name = entry.file_name().to_str().and_then(|name| name.parse().ok());
+        Ok((
+            name.ok_or_else(|| io::Error::other("a name in it is not UTF-8"))?,
+            kind_of(entry.file_type()?),
+        ))
+    });
+    entries.collect::<io::Result<_>>().map(Value::Listing)
+}
+
+fn processor() -> io::Result<Value> {
+    const FIELDS: &[&str] = &[
+        "vendor_id",
+        "cpu family",
+        "model",
+        "stepping",
+        "cache size",
+        "flags",
+        "CPU ",
+        "Features",
+    ];
+    let text = fs::read_to_string("/proc/cpuinfo")?;
+    let lines: std::collections::BTreeSet<_> =
+        text.lines().filter(|line| FIELDS.iter().any(|field| line.starts_with(field))).collect();
+    Ok(Value::Opaque(Digest::of_value("processor", &lines)))
+}
