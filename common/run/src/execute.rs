@@ -10,7 +10,7 @@ use shippy_observe::{
     Access, CannotObserve, Event, Listener, Network, Observation, Stream, Witness,
 };
 use shippy_unit::{
-    Action, Driver, Read, Recipe, Record, Root, Rooted, UnitResult, Value, variables,
+    Action, Driver, OutputArea, Read, Recipe, Record, Root, Rooted, UnitResult, Value, variables,
 };
 
 use crate::dep_info::{named_variables, rooted_dep_info};
@@ -70,6 +70,9 @@ impl Execution<'_> {
         }
         let mut watcher = Watcher { recorder, messages };
         let ended = self.observation.run(command, &remap.for_c(), &mut watcher)?;
+        if ended.status.success() {
+            watcher.recorder.made.extend(set_script_aside(self.recipe, layout));
+        }
         let record = match (ended.status.success(), &ended.left_behind) {
             (false, _) => Err(Reason(format!("it failed with {}", ended.status))),
             (_, Some(_)) => Err("it left a process running".into()),
@@ -236,6 +239,13 @@ impl Execution<'_> {
         }
         Ok(())
     }
+}
+
+/// If the recipe has just compiled a build script, gives it the name by which its runs know it.
+pub fn set_script_aside(recipe: &Recipe, layout: &Layout) -> Option<PathBuf> {
+    let folder = layout.path(&recipe.outputs().folder)?;
+    let aside = folder.join(OutputArea::SCRIPT);
+    fs::rename(folder.join(recipe.compiled_script()?), &aside).ok().map(|()| aside)
 }
 
 fn read_text(path: &Path) -> Result<String, Reason> {

@@ -24,7 +24,7 @@ use std::ffi::OsString;
 use std::{fmt, io};
 
 pub use dep_info::{named_variables, real_dep_info};
-pub use execute::{Execution, Finished, again};
+pub use execute::{Execution, Finished, again, set_script_aside};
 pub use layout::Layout;
 pub use memo::Memo;
 pub use remap::{LINKS_FOLDER, Remap};

@@ -104,7 +104,7 @@ impl Collector<'_> {
         }
         let (file, metadata) = open_regular(&path)?;
         let mut hasher = blake3::Hasher::new();
-        self.traces.stream(file, |bytes| drop(hasher.update(bytes)))?;
+        self.traces.stream(file, |bytes| _ = hasher.update(bytes))?;
         let blob = Blob { digest: hasher.finalize().into(), executable: is_executable(&metadata) };
         self.memo.vouch(&metadata, blob.digest);
         self.result.files.insert(name, blob);

@@ -9,6 +9,9 @@ use crate::rustc::Arguments;
 use crate::{Blob, Digest, FileName, Invalid, Place, RelativePath, Root, Rooted};
 use crate::{invalid, variables};
 
+/// How the name of a build script's crate begins.
+const SCRIPT_CRATE: &str = "build_script_";
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Driver {
@@ -62,6 +65,9 @@ pub struct OutputArea {
 }
 
 impl OutputArea {
+    /// What a compiled build script is called. The name that cargo knows is left for a launcher.
+    pub const SCRIPT: &str = "shippy-script";
+
     /// Whether this path from the folder is the unit's own.
     pub fn allows(&self, path: &RelativePath) -> bool {
         let Some(stem) = &self.stem else { return !path.is_empty() };
@@ -70,6 +76,9 @@ impl OutputArea {
                 .is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
         };
         let name = path.as_str();
+        if name == Self::SCRIPT && stem.as_str().starts_with(SCRIPT_CRATE) {
+            return true;
+        }
         !name.contains('/') && (has_stem(name) || name.strip_prefix("lib").is_some_and(has_stem))
     }
 
@@ -101,6 +110,15 @@ impl Recipe {
             Action::Compile { arguments, .. } => Arguments::parse(arguments).ok(),
             Action::Script { .. } => None,
         }
+    }
+
+    /// The name that rustc gives its output, if this compiles a build script.
+    pub fn compiled_script(&self) -> Option<&FileName> {
+        let stem =
+            self.outputs.stem.as_ref().filter(|stem| stem.as_str().starts_with(SCRIPT_CRATE))?;
+        let arguments = self.arguments()?;
+        let is_program = arguments.has("--crate-type", "bin") && arguments.has("--emit", "link");
+        (is_program && !self.variables.contains_key("CARGO_BIN_NAME")).then_some(stem)
     }
 
     /// Whether a variable of this name is keyed by the recipe, set or not.

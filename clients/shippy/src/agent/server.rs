@@ -1,0 +1,118 @@
+//! The agent's socket, on which wrappers ask for the box and say how they ended.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::{rc::Rc, time::Duration};
+
+use anyhow::{Context, Result};
+use shippy_messages::http::MOST_JSON;
+use shippy_wire::{Address, Channel, Listener, document};
+use tokio::sync::Notify;
+use tokio::task::{JoinHandle, JoinSet, spawn_local};
+use tokio::time::{sleep, timeout};
+
+use super::{remote::Remote, report::Report, uploads};
+use crate::protocol::{Reply, Request};
+
+/// How long a wrapper that outlives cargo is waited for.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+pub struct Server {
+    name: String,
+    task: JoinHandle<()>,
+}
+
+struct Services {
+    remote: Option<Rc<Remote>>,
+    uploads: Option<uploads::Sender>,
+    report: Rc<Report>,
+    last: Notify,
+}
+
+impl Server {
+    /// The socket is abstract: it has no path to be too long, and none to be left behind.
+    pub fn start(
+        remote: Option<Rc<Remote>>,
+        uploads: Option<uploads::Sender>,
+        report: Rc<Report>,
+    ) -> Result<Self> {
+        let name = format!("shippy-agent-{}-{:016x}", std::process::id(), fastrand::u64(..));
+        let mut listener = Listener::bind(Address::named(name.clone()))
+            .context("cannot make the agent's socket")?;
+        let services = Rc::new(Services { remote, uploads, report, last: Notify::new() });
+        let task = spawn_local(async move {
+            let mut wrappers = JoinSet::new();
+            loop {
+                tokio::select! {
+                    accepted = listener.accept() => match accepted {
+                        Ok(channel) => drop(wrappers.spawn_local(services.clone().serve(channel))),
+                        Err(_) => sleep(Duration::from_millis(10)).await,
+                    },
+                    Some(_) = wrappers.join_next() => {}
+                    () = services.last.notified() => break,
+                }
+            }
+            wrappers.join_all().await;
+        });
+        Ok(Self { name, task })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Returns once everything that the wrappers sent has been heard.
+    pub async fn finish(mut self) {
+        let drained = async {
+            Channel::connect(Address::named(self.name))
+                .await
+                .ok()?
+                .send(&Request::Last {}, &[])
+                .await
+                .ok()?;
+            (&mut self.task).await.ok()
+        };
+        let _ = timeout(PATIENCE, drained).await;
+        self.task.abort();
+    }
+}
+
+impl Services {
+    async fn serve(self: Rc<Self>, channel: Channel) {
+        // One user's build must never reach another's agent, which holds a token.
+        if !channel.peer().is_ok_and(|peer| peer.uid == nix::unistd::geteuid().as_raw()) {
+            return;
+        }
+        while let Ok(Some((request, documents))) = channel.recv().await {
+            let found = match (request, &self.remote) {
+                (Request::Lookup { recipe }, Some(remote)) => {
+                    remote.lookup(recipe).await.map(|json| document::seal_bytes(&json))
+                }
+                (Request::Fetch { key }, Some(remote)) => {
+                    remote.fetch(key).await.map(|result| document::seal(&result))
+                }
+                (Request::Lookup { .. } | Request::Fetch { .. }, None) => None,
+                (Request::Warn { fault, text }, _) => {
+                    self.report.warn(fault, text);
+                    continue;
+                }
+                (Request::Done { unit }, _) => {
+                    return self.queue(self.report.add(unit), documents.first());
+                }
+                (Request::Last {}, _) => return self.last.notify_one(),
+            };
+            let _ = match found {
+                Some(Ok(document)) => channel.send(&Reply::Found {}, &[document.as_fd()]).await,
+                _ => channel.send(&Reply::Nothing {}, &[]).await,
+            };
+        }
+    }
+
+    fn queue(&self, unit: super::report::UnitId, upload: Option<&OwnedFd>) {
+        if let Some((uploads, upload)) = self.uploads.as_ref().zip(upload) {
+            match document::read(upload, MOST_JSON) {
+                Ok(upload) => drop(uploads.send((unit, upload))),
+                Err(error) => self.report.drop_upload(unit, error),
+            }
+        }
+    }
+}

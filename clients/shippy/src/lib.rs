@@ -1,0 +1,57 @@
+//! `shippy`: one program in three roles.
+//!
+//! Started by a user it is the build's *agent*, which runs cargo and alone talks to the box. Started by
+//! cargo it is the *wrapper* of one compilation, and by a launcher that of one build script's run. A
+//! wrapper uses the local store itself, and asks the agent for the rest.
+
+mod agent;
+mod process;
+mod protocol;
+mod repository;
+mod session;
+mod settings;
+mod store;
+mod wrapper;
+
+use std::ffi::OsString;
+use std::fmt::Display;
+use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
+use std::{env, process::ExitCode};
+
+/// How a wrapper starts a stand-in for itself, to serve the processes that its unit left behind.
+const WAVE_THROUGH: &str = "--serve-left-processes";
+
+pub fn main() -> ExitCode {
+    let arguments: Vec<OsString> = env::args_os().skip(1).collect();
+    match arguments.as_slice() {
+        [role, script] if role == "--run-build-script" => wrapper::run_script(script.as_ref()),
+        [role] if role == WAVE_THROUGH => wrapper::wave_through(),
+        command if is_compiler(command) => wrapper::compile(command),
+        _ => agent::run(&arguments),
+    }
+}
+
+/// Whether these arguments are a compiler's command line and not cargo's. Both can begin with `rustc`.
+fn is_compiler(arguments: &[OsString]) -> bool {
+    let Some((first, rest)) = arguments.split_first() else { return false };
+    // A workspace wrapper puts the compiler second.
+    let as_cargo_calls_it = rest.iter().take(3).any(|it| it == "--crate-name" || it == "-vV")
+        || env::var_os("CARGO_CRATE_NAME").is_some()
+            && rest.last().is_some_and(|it| it.as_bytes().starts_with(b"@"));
+    let is_a_scripts_probe = || {
+        env::var_os("NUM_JOBS").is_some()
+            && ["RUSTC", "RUSTC_WORKSPACE_WRAPPER"]
+                .iter()
+                .any(|name| env::var_os(name).as_ref() == Some(first))
+    };
+    !first.as_bytes().starts_with(b"-")
+        && !first.as_bytes().starts_with(b"+")
+        && (first.as_bytes().contains(&b'/') || as_cargo_calls_it || is_a_scripts_probe())
+}
+
+/// Prints one of shippy's own lines. Control characters in it stay text.
+fn say(line: impl Display) {
+    let line = format!("shippy: {}\n", shippy_wire::text::Escaped(&line.to_string()));
+    let _ = std::io::stderr().write_all(line.as_bytes());
+}

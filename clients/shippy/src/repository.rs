@@ -1,0 +1,75 @@
+//! `shippy.toml`: a repository's settings for its own build, and for nothing else.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::Result;
+use serde::{Deserialize, de::IgnoredAny};
+use shippy_unit::variables;
+
+use crate::settings::read_toml;
+
+#[derive(Default, Deserialize)]
+struct Fields {
+    #[serde(default)]
+    env: BTreeMap<String, String>,
+    #[serde(default)]
+    packages: BTreeMap<String, Package>,
+    #[serde(flatten)]
+    others: BTreeMap<String, IgnoredAny>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Package {
+    cache: bool,
+}
+
+#[derive(Default)]
+pub struct Repository {
+    pub env: BTreeMap<String, String>,
+    /// The packages that opt out.
+    pub uncached: Vec<String>,
+    /// Says what the file sets in vain, if anything.
+    pub warning: Option<String>,
+}
+
+/// Whether a variable would steer shippy's own processes, which cargo starts with its environment.
+fn reaches_shippy(name: &str) -> bool {
+    !variables::can_be_keyed(name)
+        || name.starts_with("LD_")
+        || matches!(name, "GLIBC_TUNABLES" | "RUSTC_WRAPPER")
+}
+
+impl Repository {
+    /// Reads the nearest file in `folder` or above it.
+    pub fn find(folder: &Path) -> Result<Self> {
+        for path in folder.ancestors().map(|folder| folder.join("shippy.toml")) {
+            let Some(fields) = read_toml::<Fields>(&path)? else { continue };
+            let (refused, env): (BTreeMap<_, _>, _) =
+                fields.env.into_iter().partition(|(name, _)| reaches_shippy(name));
+            let ignored: Vec<_> = fields
+                .others
+                .into_keys()
+                .chain(refused.keys().map(|name| format!("env.{name}")))
+                .collect();
+            return Ok(Self {
+                env,
+                uncached: fields
+                    .packages
+                    .into_iter()
+                    .filter(|(_, it)| !it.cache)
+                    .map(|(name, _)| name)
+                    .collect(),
+                warning: (!ignored.is_empty()).then(|| {
+                    format!(
+                        "{}: ignoring {}: this file holds only [env] for the build, and [packages]",
+                        path.display(),
+                        ignored.join(", ")
+                    )
+                }),
+            });
+        }
+        Ok(Self::default())
+    }
+}

@@ -1,0 +1,59 @@
+//! What every wrapper in a build needs to know.
+
+use std::ffi::OsStr;
+use std::os::unix::{ffi::OsStrExt, process::parent_id};
+use std::{fs, path::PathBuf};
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use shippy_run::Environment;
+use shippy_unit::Digest;
+
+use crate::{repository::Repository, settings::Settings};
+
+/// The agent puts the session in this variable of cargo's.
+pub const VARIABLE: &str = "SHIPPY_SESSION";
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Session {
+    pub store: PathBuf,
+    pub max_bytes: u64,
+    pub cargo_home: PathBuf,
+    /// The packages that opt out.
+    pub uncached: Vec<String>,
+    /// The abstract name of the agent's socket.
+    pub agent: Option<String>,
+    /// Stands for the box's address, if there is a box.
+    pub remote: Option<Digest>,
+}
+
+impl Session {
+    pub fn new(settings: &Settings, repository: &Repository) -> Self {
+        Self {
+            store: settings.store.clone(),
+            max_bytes: settings.max_size.0,
+            cargo_home: settings.cargo_home.clone(),
+            uncached: repository.uncached.clone(),
+            agent: None,
+            remote: None,
+        }
+    }
+
+    /// A wrapper's session. It comes from cargo's own environment, because a repository's cargo
+    /// configuration can put anything in the wrapper's.
+    pub fn of_cargo() -> Result<Self> {
+        let cargo = PathBuf::from(format!("/proc/{}", parent_id()));
+        let entries = fs::read(cargo.join("environ"))?;
+        let variables = entries.split(|&byte| byte == 0).filter_map(|entry| {
+            let (name, value) = entry.split_at(entry.iter().position(|&byte| byte == b'=')?);
+            Some((OsStr::from_bytes(name), OsStr::from_bytes(&value[1..])))
+        });
+        if let Some((_, session)) = variables.clone().find(|(name, _)| *name == VARIABLE) {
+            return Ok(serde_json::from_slice(session.as_bytes())?);
+        }
+        let environment: Environment =
+            variables.map(|(name, value)| (name.into(), value.into())).collect();
+        let directory = cargo.join("cwd").read_link()?;
+        Ok(Self::new(&Settings::read(&environment, &directory)?, &Repository::find(&directory)?))
+    }
+}

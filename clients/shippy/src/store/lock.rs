@@ -1,0 +1,60 @@
+//! Lets two builds that need the same unit run it once. The kernel holds the locks, so none can stick.
+
+use std::fs::{self, File};
+use std::{thread, time::Duration};
+
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::libc::{self, flock};
+use shippy_unit::Digest;
+
+use super::{Store, open_shared};
+
+const PAUSE: Duration = Duration::from_millis(10);
+
+/// Held until it is dropped. It is one byte of one file, so nothing is left to clean up.
+pub struct Lock {
+    _file: File,
+}
+
+/// Whether the process has been suspended, as by Ctrl-Z.
+fn is_stopped(process: libc::pid_t) -> bool {
+    let status = fs::read_to_string(format!("/proc/{process}/stat")).unwrap_or_default();
+    status.rsplit_once(") ").is_some_and(|(_, rest)| rest.starts_with('T'))
+}
+
+impl Store {
+    fn lock_file(&self, name: Digest) -> Option<(File, flock)> {
+        let start = i64::from_le_bytes(*name.0.first_chunk()?) & (i64::MAX >> 1);
+        let byte = flock {
+            l_type: libc::F_WRLCK as _,
+            l_whence: libc::SEEK_SET as _,
+            l_start: start,
+            l_len: 1,
+            l_pid: 0,
+        };
+        Some((open_shared(&self.folder.join("locks")).ok()?, byte))
+    }
+
+    /// A process holds one lock at a time: closing the file releases them all.
+    pub(super) fn try_lock(&self, name: Digest) -> Option<Lock> {
+        let (file, byte) = self.lock_file(name)?;
+        fcntl(&file, FcntlArg::F_SETLK(&byte)).ok().map(|_| Lock { _file: file })
+    }
+
+    /// Waits for whoever is running this recipe. `None` means going ahead without the lock.
+    pub fn lock(&self, recipe: Digest) -> Option<Lock> {
+        let (file, byte) = self.lock_file(recipe)?;
+        loop {
+            match fcntl(&file, FcntlArg::F_SETLK(&byte)) {
+                Ok(_) => return Some(Lock { _file: file }),
+                Err(nix::Error::EAGAIN | nix::Error::EACCES) => {}
+                Err(_) => return None,
+            }
+            let mut holder = byte;
+            if fcntl(&file, FcntlArg::F_GETLK(&mut holder)).is_err() || is_stopped(holder.l_pid) {
+                return None;
+            }
+            thread::sleep(PAUSE);
+        }
+    }
+}

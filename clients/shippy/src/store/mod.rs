@@ -1,0 +1,162 @@
+//! The local store, which all of one user's builds use at once.
+//!
+//! Every file appears whole, by rename, and is checked when it is read. So no write needs a lock or a
+//! sync, and whatever a crash or a full disk leaves is at worst a miss.
+
+mod blobs;
+mod folder;
+mod lock;
+mod sweep;
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_NOW};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use shippy_run::{Memo, Table};
+use shippy_unit::{Digest, Key, Manifest, UnitResult};
+
+pub use folder::Folder;
+
+/// The format's version is the name of the folder that holds everything.
+const FORMAT: &str = "v1";
+const BLOBS: &str = "blobs";
+const RECIPES: &str = "recipes";
+const RESULTS: &str = "results";
+const TEMPORARY: &str = "tmp";
+/// A recipe keeps this many manifests, newest first.
+const MOST_MANIFESTS: usize = 16;
+
+pub struct Store {
+    folder: PathBuf,
+    pub memo: Memo,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Entry<R> {
+    recipe: Digest,
+    result: R,
+}
+
+fn open_shared(path: &Path) -> io::Result<File> {
+    File::options().read(true).write(true).create(true).truncate(false).open(path)
+}
+
+impl Store {
+    pub fn open(root: &Path) -> Result<Self> {
+        let folder = root.join(FORMAT);
+        let memo = open_shared(&folder.join("digests")).or_else(|_| {
+            DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
+            open_shared(&folder.join("digests"))
+        });
+        let memo =
+            memo.with_context(|| format!("cannot open the local store in {}", root.display()))?;
+        Ok(Self { folder, memo: Memo::over(memo) })
+    }
+
+    /// Remembers what a box has been given, or gave.
+    pub fn marks(&self) -> io::Result<Marks> {
+        open_shared(&self.folder.join("marks")).map(Table::over).map(Marks)
+    }
+
+    fn path(&self, kind: &str, name: Digest) -> PathBuf {
+        self.folder.join(format!("{kind}/{name}"))
+    }
+
+    pub fn manifests(&self, recipe: Digest) -> Result<Vec<Manifest>> {
+        Ok(read_record(&self.path(RECIPES, recipe))?.unwrap_or_default())
+    }
+
+    /// Also counts as a use, for eviction.
+    pub fn result(&self, key: Key) -> Result<Option<UnitResult>> {
+        let path = self.path(RESULTS, key.0);
+        let entry: Option<Entry<UnitResult>> = read_record(&path)?;
+        let now = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
+        let _ = rustix::fs::utimensat(
+            CWD,
+            &path,
+            &Timestamps { last_access: now, last_modification: now },
+            AtFlags::empty(),
+        );
+        Ok(entry.map(|entry| entry.result))
+    }
+
+    /// The result's blobs are in the store already.
+    pub fn insert(
+        &self,
+        recipe: Digest,
+        manifest: Manifest,
+        key: Key,
+        result: &UnitResult,
+    ) -> Result<()> {
+        self.write_record(&self.path(RESULTS, key.0), &Entry { recipe, result })?;
+        let mut manifests = self.manifests(recipe).unwrap_or_default();
+        if manifests.first() != Some(&manifest) {
+            manifests.retain(|known| *known != manifest);
+            manifests.insert(0, manifest);
+            manifests.truncate(MOST_MANIFESTS);
+            self.write_record(&self.path(RECIPES, recipe), &manifests)?;
+        }
+        Ok(())
+    }
+
+    /// A record is the digest of its name and its JSON, on a line, and then that JSON.
+    fn write_record(&self, path: &Path, value: &impl Serialize) -> Result<()> {
+        let json = serde_json::to_vec(value)?;
+        let mut file = self.temporary(false)?;
+        let written =
+            file.write_all(&[format!("{}\n", check(path, &json)).as_bytes(), &json].concat());
+        written
+            .and_then(|()| self.put(file, path).map(drop))
+            .with_context(|| format!("cannot write {}", path.display()))
+    }
+}
+
+fn check(path: &Path, json: &[u8]) -> Digest {
+    Digest::of_value(
+        "record",
+        &(path.file_name().and_then(|name| name.to_str()), Digest::of_bytes(json)),
+    )
+}
+
+/// A damaged record is removed, and is an error this once.
+fn read_record<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+    let bytes = match fs::read(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        read => read.with_context(|| format!("cannot read {}", path.display()))?,
+    };
+    let json = bytes
+        .split_at_checked(65)
+        .filter(|(line, json)| line.trim_ascii() == check(path, json).to_string().as_bytes());
+    match json.and_then(|(_, json)| serde_json::from_slice(json).ok()) {
+        Some(value) => Ok(Some(value)),
+        None => discard_damaged(path),
+    }
+}
+
+fn discard_damaged<T>(path: &Path) -> Result<T> {
+    let _ = fs::remove_file(path);
+    bail!("{} in the local store was damaged, and has been removed", path.display())
+}
+
+/// Flags that may be forgotten. A forgotten one costs an upload, or keeps a unit on this machine.
+pub struct Marks(Table);
+
+impl Marks {
+    const SET: Digest = Digest([1; 32]);
+
+    pub fn has(&self, mark: Digest) -> bool {
+        self.0.get(mark) == Some(Self::SET)
+    }
+
+    pub fn set(&self, marks: &[Digest]) {
+        marks.iter().filter(|mark| !self.has(**mark)).for_each(|mark| self.0.set(*mark, Self::SET));
+    }
+
+    pub fn clear(&self, mark: Digest) {
+        self.0.set(mark, Digest([0; 32]));
+    }
+}

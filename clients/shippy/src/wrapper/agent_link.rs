@@ -1,0 +1,53 @@
+//! A wrapper's connection to its build's agent. Without one, every question is answered with nothing.
+
+use std::fmt::Display;
+use std::os::fd::AsFd;
+
+use serde::de::DeserializeOwned;
+use shippy_messages::http::MOST_JSON;
+use shippy_wire::{Address, blocking::Channel, document};
+
+use crate::protocol::{Fault, Reply, Request, UnitReport, Upload};
+use crate::session::Session;
+
+/// A reason or a warning is cut here, so that its message fits a datagram.
+const LONGEST_TEXT: usize = 4000;
+
+pub struct AgentLink(Option<Channel>);
+
+fn shortened(text: &str) -> String {
+    shippy_wire::text::Escaped(text).to_string().chars().take(LONGEST_TEXT).collect()
+}
+
+impl AgentLink {
+    pub fn connect(session: &Session) -> Self {
+        let channel =
+            session.agent.clone().and_then(|name| Channel::connect(Address::named(name)).ok());
+        // Anyone can take an abstract name once its owner has gone.
+        Self(channel.filter(|channel| {
+            channel.peer().is_ok_and(|peer| peer.uid == nix::unistd::geteuid().as_raw())
+        }))
+    }
+
+    pub fn ask<T: DeserializeOwned>(&self, request: &Request) -> Option<T> {
+        let (_, documents) = self.0.as_ref()?.call::<Reply>(request, &[]).ok()?;
+        document::read(documents.first()?, MOST_JSON).ok()
+    }
+
+    pub fn warn(&self, fault: Fault, text: impl Display) {
+        if let Some(channel) = &self.0 {
+            let _ = channel.send(&Request::Warn { fault, text: shortened(&text.to_string()) }, &[]);
+        }
+    }
+
+    pub fn done(&self, mut unit: UnitReport, upload: Option<Upload>) {
+        let Some(channel) = &self.0 else { return };
+        let upload =
+            upload.map(|upload| document::seal(&upload)).transpose().unwrap_or_else(|error| {
+                unit.reason += &format!("; it cannot be sent to the box: {error}");
+                None
+            });
+        unit.reason = shortened(&unit.reason);
+        let _ = channel.send(&Request::Done { unit }, upload.as_ref().map(AsFd::as_fd).as_slice());
+    }
+}

@@ -1,0 +1,213 @@
+//! Turns cargo's command into a recipe.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+use std::{env, io};
+
+use shippy_run::{Environment, LINKS_FOLDER, Layout, Reason, Remap};
+use shippy_unit::rustc::Arguments;
+use shippy_unit::{Action, Driver, FileName, Place, Recipe, RecipeFields, Root, Rooted};
+
+use super::{Call, launcher, roots::Clues, toolchain::Toolchain};
+use crate::store::{Folder, Store};
+use crate::{protocol::Kind, session::Session};
+
+pub struct Unit {
+    pub recipe: Recipe,
+    pub layout: Layout,
+    pub environment: Environment,
+    pub rustc: PathBuf,
+    /// Arguments that change only how messages look. Cargo too replays messages at their old width.
+    pub cosmetic: Vec<String>,
+    /// Whether cargo asked for an incremental compilation.
+    pub incremental: bool,
+}
+
+fn is_clippy(call: &Call) -> bool {
+    Path::new(&call.command[0]).ends_with("clippy-driver")
+}
+
+/// Works for arguments that are not understood too, since those units are reported as well.
+pub fn kind(call: &Call) -> Kind {
+    let has = |pair: [&str; 2]| call.command.windows(2).any(|it| it == pair);
+    let emits = call.command.iter().find_map(|it| it.to_str()?.strip_prefix("--emit="));
+    let is_named_as_script =
+        call.variable("CARGO_CRATE_NAME").is_some_and(|name| name.starts_with("build_script_"));
+    match emits {
+        _ if is_named_as_script && call.variable("CARGO_BIN_NAME").is_none() => Kind::BuildScript,
+        Some(list) if !list.contains("link") && is_clippy(call) => Kind::Clippy,
+        Some(list) if !list.contains("link") => Kind::Check,
+        _ if call.command.iter().any(|it| it == "--test") || has(["--cfg", "test"]) => Kind::Test,
+        _ if has(["--crate-type", "proc-macro"]) => Kind::Macro,
+        _ if has(["--crate-type", "bin"]) => Kind::Binary,
+        _ => Kind::Library,
+    }
+}
+
+fn rooted(layout: &Layout, text: &OsStr) -> Result<Rooted, Reason> {
+    text.to_str()
+        .and_then(|text| layout.rooted(text))
+        .ok_or_else(|| Reason(format!("{text:?} cannot be part of a recipe")))
+}
+
+pub fn compilation(call: &Call, session: &Session, store: &Store) -> Result<Unit, Reason> {
+    let driver = if is_clippy(call) { Driver::Clippy } else { Driver::Rustc };
+    let (rustc, given) = call.command[usize::from(driver == Driver::Clippy)..]
+        .split_first()
+        .ok_or("it names no compiler")?;
+    if given.first().is_some_and(|second| Path::new(second).ends_with("rustc")) {
+        return Err(Reason(format!("it goes through the workspace wrapper {rustc:?}")));
+    }
+    let toolchain = Toolchain::of(rustc, call, &store.memo)?;
+    if driver == Driver::Clippy
+        && Path::new(&call.command[0]).canonicalize()?.parent() != toolchain.rustc.parent()
+    {
+        return Err("clippy is from another toolchain than rustc".into());
+    }
+    let given: Vec<_> = given
+        .iter()
+        .map(|it| it.to_str())
+        .collect::<Option<_>>()
+        .ok_or("an argument is not UTF-8")?;
+    let given = Arguments::parse(&given)?;
+    let (directory, source) = (env::current_dir()?, Path::new(given.source()?));
+    // Cargo names a source by a relative path exactly when it runs rustc from the workspace's root.
+    let checkout = source.is_relative().then_some(directory.as_path());
+    let outputs = Path::new(given.only("--out-dir")?);
+    let clues = Clues {
+        checkout,
+        directory: &directory,
+        outputs,
+        platform: given.values("--target").last(),
+    };
+    let (layout, source_name) = clues.layout(call, session, &toolchain)?;
+
+    let kept = given.without(|item| {
+        item.option == "--diagnostic-width" || item.setting("-C", "incremental").is_some()
+    });
+    let arguments = kept.map(|it| rooted(&layout, it.as_ref())).collect::<Result<_, _>>()?;
+    let draft = Draft { call, store, toolchain, layout, source_name, directory: &directory };
+    let inputs = given.externs().map(Path::new).chain([source]);
+    Ok(Unit {
+        cosmetic: given
+            .without(|item| item.option != "--diagnostic-width")
+            .map(|it| it.to_string())
+            .collect(),
+        incremental: given.codegen("incremental").is_some(),
+        ..draft.finish(Action::Compile { driver, arguments }, inputs)?
+    })
+}
+
+pub fn script_run(call: &Call, session: &Session, store: &Store) -> Result<Unit, Reason> {
+    let needed = |name| {
+        call.variable(name).ok_or_else(|| Reason(format!("{name} is not set, or not UTF-8")))
+    };
+    let (script, directory) = (Path::new(&call.command[0]), env::current_dir()?);
+    let toolchain = Toolchain::of(needed("RUSTC")?.as_ref(), call, &store.memo)?;
+    let checkout = launcher::checkout_of(script, Path::new(needed("CARGO_MANIFEST_DIR")?));
+    let clues = Clues {
+        checkout,
+        directory: &directory,
+        outputs: needed("OUT_DIR")?.as_ref(),
+        platform: call.variable("TARGET"),
+    };
+    let (layout, source_name) = clues.layout(call, session, &toolchain)?;
+    let draft = Draft { call, store, toolchain, layout, source_name, directory: &directory };
+    let program = draft.place(script).ok_or("the script is not in the target directory")?;
+    let mut unit = draft.finish(Action::Script { program }, [script].into_iter())?;
+    // Behind rustup's proxy a probe would read the user's rustup settings, and could not be shared.
+    unit.environment.insert("RUSTC".into(), OsString::from(&unit.rustc));
+    Ok(unit)
+}
+
+/// What both kinds of unit have in common.
+struct Draft<'a> {
+    call: &'a Call<'a>,
+    store: &'a Store,
+    toolchain: Toolchain,
+    layout: Layout,
+    source_name: Option<FileName>,
+    directory: &'a Path,
+}
+
+impl Draft<'_> {
+    fn place(&self, path: &Path) -> Option<Place> {
+        rooted(&self.layout, self.directory.join(path).as_os_str())
+            .ok()?
+            .place()
+            .filter(|place| place.root.is_supplied())
+    }
+
+    fn finish<'p>(
+        self,
+        action: Action,
+        files: impl Iterator<Item = &'p Path>,
+    ) -> Result<Unit, Reason> {
+        let mut inputs = BTreeMap::new();
+        // A file that has no place is still keyed, when the run reads it.
+        for (place, path) in files.filter_map(|path| Some((self.place(path)?, path))) {
+            let blob = path.metadata().and_then(|metadata| self.store.memo.blob(path, &metadata));
+            inputs.insert(
+                place,
+                blob.map_err(|error| Reason(format!("cannot read {path:?}: {error}")))?,
+            );
+        }
+        let names =
+            self.call.environment.iter().filter_map(|(name, value)| Some((name.to_str()?, value)));
+        let variables = names.filter(|(name, _)| action.covers_variable(name));
+        let variables =
+            variables.map(|(name, value)| Ok((name.into(), rooted(&self.layout, value)?)));
+        let fields = RecipeFields {
+            toolchain: self.toolchain.digest,
+            variables: variables.collect::<Result<_, Reason>>()?,
+            action,
+            directory: self
+                .layout
+                .place(self.directory)
+                .ok_or("the working directory is not UTF-8")?,
+            source_name: self.source_name,
+            inputs,
+        };
+        let (environment, rustc) = (self.call.environment.clone(), self.toolchain.rustc);
+        Ok(Unit {
+            recipe: fields.try_into()?,
+            layout: self.layout,
+            environment,
+            rustc,
+            cosmetic: Vec::new(),
+            incremental: false,
+        })
+    }
+}
+
+impl Unit {
+    pub fn path(&self, place: &Place) -> PathBuf {
+        self.layout.path(place).unwrap_or_default()
+    }
+
+    fn target(&self) -> io::Result<Folder> {
+        Folder::at(&self.path(&Root::Target.into()))
+    }
+
+    pub fn outputs_folder(&self) -> io::Result<Folder> {
+        self.target()?.open(&self.recipe.outputs().folder.path)
+    }
+
+    /// Makes the links by which a debugger finds this unit's sources. The build does not need them.
+    pub fn link_roots(&self) {
+        let remap = Remap::new(&self.recipe, &self.layout);
+        let link = |root| {
+            let (name, real) = remap.link_name(root).zip(self.layout.real(root)?.to_str())?;
+            let (target, links) = (self.target().ok()?, LINKS_FOLDER.parse().ok()?);
+            let links = target
+                .open(&links)
+                .or_else(|_| target.make(&links).and_then(|()| target.open(&links)));
+            links.ok()?.symlink(real, name).ok()
+        };
+        link(self.recipe.directory.root);
+        if self.path(&Root::Toolchain.into()).join("lib/rustlib/src").exists() {
+            link(Root::Toolchain);
+        }
+    }
+}

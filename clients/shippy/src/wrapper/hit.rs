@@ -1,0 +1,107 @@
+//! Finding a unit's result, here or on the box, and putting it in place.
+
+use std::ffi::OsStr;
+use std::io::{self, Write};
+use std::process::ExitStatus;
+
+use anyhow::{Context, Result, ensure};
+use shippy_messages::http::Candidates;
+use shippy_run::{named_variables, real_dep_info};
+use shippy_unit::{Key, Record, UnitResult};
+
+use super::{Ending, Work};
+use crate::protocol::{Fault, Outcome, Request};
+
+impl Work<'_> {
+    /// Turns a fault into a warning and a miss.
+    pub(super) fn unless_faulty<T>(&self, fault: Fault, attempt: Result<T>) -> Option<T> {
+        attempt.inspect_err(|error| self.agent.warn(fault, format_args!("{error:#}"))).ok()
+    }
+
+    pub(super) fn local_hit(&self) -> Option<Ending> {
+        let manifests =
+            self.unless_faulty(Fault::LocalStore, self.store.manifests(self.recipe_digest))?;
+        manifests.iter().find_map(|manifest| {
+            let readings = self.here().readings(manifest).ok()?;
+            let key = Key::new(self.recipe_digest, &readings);
+            let result = self.unless_faulty(Fault::LocalStore, self.store.result(key))??;
+            self.unless_faulty(Fault::LocalStore, self.check(&result))?;
+            self.unless_faulty(Fault::LocalStore, self.restore(&result))?.then_some(())?;
+            let record = Record { readings, result };
+            let ending = self.ending(Outcome::Local, "", key, &record);
+            self.replay(&record.result, ending)
+        })
+    }
+
+    pub(super) fn box_hit(&self) -> Option<Ending> {
+        self.session.remote?;
+        let found: Candidates = self.agent.ask(&Request::Lookup { recipe: self.recipe_digest })?;
+        found.candidates.into_iter().find_map(|candidate| {
+            // No honest result rests on something private, and a key could confirm a guess at it.
+            let readings = self
+                .here()
+                .readings(&candidate.manifest)
+                .ok()
+                .filter(|it| it.private_because().is_none())?;
+            let key = Some(Key::new(self.recipe_digest, &readings))
+                .filter(|key| candidate.hints.contains(&key.hint()))?;
+            let result: UnitResult = self.agent.ask(&Request::Fetch { key })?;
+            self.unless_faulty(
+                Fault::Box,
+                self.check(&result).context("refused a result from the box"),
+            )?;
+            self.unless_faulty(Fault::LocalStore, self.restore(&result))?.then_some(())?;
+            self.unless_faulty(
+                Fault::LocalStore,
+                self.store.insert(self.recipe_digest, candidate.manifest, key, &result),
+            );
+            let record = Record { readings, result };
+            let ending = self.ending(Outcome::Box, "", key, &record);
+            self.replay(&record.result, ending)
+        })
+    }
+
+    /// Whatever led to a result, it must be this unit's and agree with this machine's variables.
+    fn check(&self, result: &UnitResult) -> Result<()> {
+        result.fits(self.unit.recipe.outputs())?;
+        let dep_info =
+            result.dep_info.as_ref().map(|text| self.unit.layout.expand(text)).unwrap_or_default();
+        for (name, value) in named_variables(&dep_info) {
+            ensure!(
+                self.here().variable(&name) == value.as_deref().map(OsStr::new),
+                "it was built with another value of {name:?}"
+            );
+        }
+        Ok(())
+    }
+
+    /// False if the result has lost a blob.
+    fn restore(&self, result: &UnitResult) -> Result<bool> {
+        let folder = self
+            .unit
+            .outputs_folder()
+            .context("cannot restore through a link in the target directory")?;
+        let dep_info = self.unit.recipe.outputs().dep_info();
+        if dep_info.is_none() {
+            folder.empty().context("cannot empty a script's output folder")?;
+        }
+        let is_whole = self.store.restore(&folder, result)?;
+        if let Some((name, text)) = dep_info.zip(result.dep_info.as_ref()).filter(|_| is_whole) {
+            let text = real_dep_info(&self.unit.layout, text);
+            folder
+                .write(&name, false, |file| file.write_all(text.as_bytes()))
+                .with_context(|| format!("cannot write {name}"))?;
+        }
+        Ok(is_whole)
+    }
+
+    /// Comes last: one of the messages tells cargo that dependents can start.
+    fn replay(&self, result: &UnitResult, ending: Ending) -> Option<Ending> {
+        let printed = (io::stdout().write_all(self.unit.layout.expand(&result.stdout).as_bytes()))
+            .and_then(|()| io::stdout().flush())
+            .and_then(|()| {
+                io::stderr().write_all(self.unit.layout.expand(&result.stderr).as_bytes())
+            });
+        Some(Ending { status: printed.map(|()| ExitStatus::default()), ..ending })
+    }
+}

@@ -1,0 +1,140 @@
+//! Running a unit that no store has.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{self, Command, ExitStatus, Stdio};
+
+use rustix::fs::MemfdFlags;
+use shippy_observe::{Listener, Network, Observation, PRELOAD, Stream};
+use shippy_run::{Execution, Finished, Remap, set_script_aside};
+use shippy_unit::{Key, Record};
+
+use super::{Ending, Work};
+use crate::protocol::{Fault, Outcome};
+
+const MISSED: &str = "it was not in the cache";
+
+impl Work<'_> {
+    pub(super) fn miss(&self) -> Ending {
+        let outputs = self.unit.recipe.outputs();
+        let was_held = outputs
+            .dep_info()
+            .is_some_and(|name| self.unit.path(&outputs.folder).join(name).exists());
+        if self.unit.incremental && was_held {
+            return self.unobserved(
+                Outcome::Ran,
+                "it was edited, so it is compiled incrementally and not stored".into(),
+            );
+        }
+        let _lock = self.store.lock(self.recipe_digest);
+        // Another build may have stored it since the first look.
+        if let Some(ending) = self.local_hit() {
+            return ending;
+        }
+        match self.observed() {
+            Ok(finished) => self.keep(finished),
+            Err(error) => {
+                self.agent.warn(
+                    Fault::Observing,
+                    format_args!("{error}; units that miss run without being stored"),
+                );
+                self.unobserved(Outcome::Bypassed, error)
+            }
+        }
+    }
+
+    /// An error means that nothing was started.
+    fn observed(&self) -> Result<Finished, String> {
+        if self.unit.recipe.outputs().stem.is_none() {
+            // A clean build gives a script an empty folder.
+            let emptied = self.unit.outputs_folder().and_then(|folder| folder.empty());
+            emptied.map_err(|error| format!("cannot empty a script's output folder: {error}"))?;
+        }
+        let (_library, preload) =
+            preload().map_err(|error| format!("reads cannot be observed here: {error}"))?;
+        let execution = Execution {
+            recipe: &self.unit.recipe,
+            here: self.here(),
+            observation: Observation {
+                preload: &preload,
+                network: Network::Allowed,
+                confine: &|| Ok(()),
+            },
+            rustc: &self.unit.rustc,
+            cosmetic: &self.unit.cosmetic,
+        };
+        let mut echo = |stream, bytes: &[u8]| {
+            let _ = match stream {
+                Stream::Stdout => io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()),
+                Stream::Stderr => io::stderr().write_all(bytes),
+            };
+        };
+        execution.run(&mut echo).map_err(|error| error.to_string())
+    }
+
+    fn keep(&self, Finished { status, record, left_behind }: Finished) -> Ending {
+        if let Some(listener) = left_behind {
+            hand_over(listener);
+        }
+        let unstored = |why: &str| Ending {
+            status: Ok(status),
+            outcome: Outcome::Ran,
+            reason: format!("not stored: {why}"),
+            upload: None,
+        };
+        let record = match record {
+            Ok(record) => record,
+            Err(reason) => return unstored(&reason.0),
+        };
+        let key = Key::new(self.recipe_digest, &record.readings);
+        match self.unless_faulty(Fault::LocalStore, self.store(key, &record)) {
+            Some(()) => self.ending(Outcome::Ran, MISSED, key, &record),
+            None => unstored("the local store could not take it"),
+        }
+    }
+
+    fn store(&self, key: Key, Record { readings, result }: &Record) -> anyhow::Result<()> {
+        self.store.ingest(&self.unit.path(&self.unit.recipe.outputs().folder), result)?;
+        self.store.insert(self.recipe_digest, readings.manifest(), key, result)
+    }
+
+    /// Runs cargo's own command. Its messages can still name remapped sources of its dependencies.
+    fn unobserved(&self, outcome: Outcome, reason: String) -> Ending {
+        let remap = Remap::new(&self.unit.recipe, &self.unit.layout);
+        let status = self.call.plain().stderr(Stdio::piped()).spawn().and_then(|mut child| {
+            for line in
+                child.stderr.take().into_iter().flat_map(|pipe| BufReader::new(pipe).split(b'\n'))
+            {
+                let mut line = String::from_utf8_lossy(&line?).into_owned() + "\n";
+                remap.undo(&mut line);
+                io::stderr().write_all(line.as_bytes())?;
+            }
+            child.wait()
+        });
+        if status.as_ref().is_ok_and(ExitStatus::success) {
+            set_script_aside(&self.unit.recipe, &self.unit.layout);
+        }
+        Ending { status, outcome, reason, upload: None }
+    }
+}
+
+/// The library in a memory file, and a path to it. A path in the store could have a space in it, which
+/// the loader would take for a separator, or be on a file system that allows no execution.
+fn preload() -> io::Result<(File, PathBuf)> {
+    let mut file = File::from(rustix::fs::memfd_create(c"shippy-preload", MemfdFlags::CLOEXEC)?);
+    file.write_all(PRELOAD)?;
+    let path = format!("/proc/{}/fd/{}", process::id(), file.as_raw_fd());
+    Ok((file, path.into()))
+}
+
+/// A process that outlives its unit, such as a compiler's server, keeps the filter. Someone has to go on
+/// answering its calls, without holding cargo's pipes.
+fn hand_over(listener: Listener) {
+    let mut stand_in = Command::new("/proc/self/exe");
+    stand_in.arg0("shippy").arg(crate::WAVE_THROUGH).env_clear().current_dir("/").process_group(0);
+    let _ =
+        stand_in.stdin(OwnedFd::from(listener)).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
+}

@@ -1,0 +1,140 @@
+//! What may go to the box.
+//!
+//! A unit may go when it read nothing private and all that it was built from has gone. The second is
+//! kept as marks: one for each file that the box has from a shared unit, and one for each shared script
+//! run, since a script also reaches its dependents through variables and flags.
+
+use std::collections::BTreeMap;
+use std::os::unix::fs::MetadataExt;
+use std::process::ExitStatus;
+
+use serde::Serialize;
+use shippy_unit::{Action, Digest, Key, Offer, Record, Root, Rooted};
+
+use super::{Ending, Work};
+use crate::protocol::{Need, Outcome, Upload};
+
+impl Work<'_> {
+    fn mark(&self, purpose: &str, subject: impl Serialize) -> Digest {
+        Digest::of_value(purpose, &(self.session.remote, subject))
+    }
+
+    fn is_script(&self) -> bool {
+        matches!(self.unit.recipe.action, Action::Script { .. })
+    }
+
+    /// Stands for the latest run of the package's script. Cargo renews the timestamp for every run, also
+    /// for one that shippy does not see.
+    fn script_mark(&self) -> Option<Digest> {
+        let folder =
+            self.unit.path(&self.unit.recipe.variables.get("OUT_DIR").and_then(Rooted::place)?);
+        let stamps = ["invoked.timestamp", "run/invoked.timestamp"]
+            .map(|name| folder.with_file_name(name).metadata());
+        let invoked =
+            stamps.into_iter().flatten().next().map(|file| (file.mtime(), file.mtime_nsec()));
+        Some(self.mark("script", (folder.to_str(), invoked)))
+    }
+
+    /// Stands for the latest run of the script that sets `DEP_<links>_…`.
+    fn links_mark(&self, links: &str) -> Digest {
+        self.mark(
+            "links",
+            (self.unit.layout.given(Root::Target), links.to_uppercase().replace('-', "_")),
+        )
+    }
+
+    fn run_marks(&self) -> impl Iterator<Item = Digest> {
+        let links = self
+            .unit
+            .recipe
+            .variables
+            .get("CARGO_MANIFEST_LINKS")
+            .map(|links| self.links_mark(&links.0));
+        self.is_script().then(|| self.script_mark().into_iter().chain(links)).into_iter().flatten()
+    }
+
+    pub(super) fn forget_earlier_run(&self) {
+        if let Some(Ok(marks)) =
+            self.session.remote.filter(|_| self.is_script()).map(|_| self.store.marks())
+        {
+            self.run_marks().for_each(|mark| marks.clear(mark));
+        }
+    }
+
+    /// The ending of a unit whose record is in the local store.
+    pub(super) fn ending(
+        &self,
+        outcome: Outcome,
+        reason: &str,
+        key: Key,
+        record: &Record,
+    ) -> Ending {
+        let mut clauses = Vec::from_iter((!reason.is_empty()).then(|| reason.to_owned()));
+        if let Some(root) = record.readings.bound_to() {
+            clauses.push(format!(
+                "it depends on the path of the {root} folder, so it is reused only at that path"
+            ));
+        }
+        let upload = match record.readings.private_because() {
+            Some(why) => Err(why),
+            None => self.upload(outcome, key, record),
+        };
+        clauses.extend(upload.as_ref().err().map(|why| format!("it stays on this machine: {why}")));
+        Ending {
+            status: Ok(ExitStatus::default()),
+            outcome,
+            reason: clauses.join("; "),
+            upload: upload.ok().flatten(),
+        }
+    }
+
+    /// `None` if there is no box, or it has this result.
+    fn upload(
+        &self,
+        outcome: Outcome,
+        key: Key,
+        record: &Record,
+    ) -> Result<Option<Upload>, String> {
+        let Some(marks) = self.session.remote.and_then(|_| self.store.marks().ok()) else {
+            return Ok(None);
+        };
+        let files = record.result.files.values().map(|blob| self.mark("file", blob.digest));
+        let gives: Vec<_> = files.chain(self.run_marks()).chain([self.mark("key", key)]).collect();
+        if outcome == Outcome::Box || outcome == Outcome::Local && marks.has(self.mark("key", key))
+        {
+            marks.set(&gives);
+            return Ok(None);
+        }
+        let Record { readings, result } = record.clone();
+        let offer = Offer { recipe: self.unit.recipe.clone(), readings, result };
+        let inputs = offer.inputs().map_err(|invalid| invalid.0)?;
+        let built = inputs.files().filter(|(place, _)| place.root == Root::Target);
+        let built = built.map(|(place, blob)| Need {
+            name: place.path.name().into(),
+            marks: vec![self.mark("file", blob.digest)],
+        });
+        let needs = self.needs_of_scripts().into_iter().chain(built).collect();
+        let places =
+            inputs.files().map(|(place, blob)| (place.clone(), blob)).chain(offer.outputs());
+        let paths: BTreeMap<_, _> =
+            places.map(|(place, blob)| (blob.digest, self.unit.path(&place))).collect();
+        Ok(Some(Upload { offer, paths, needs, gives }))
+    }
+
+    fn needs_of_scripts(&self) -> Vec<Need> {
+        if !self.is_script() {
+            let own = self
+                .script_mark()
+                .map(|mark| Need { name: "its build script's run".into(), marks: vec![mark] });
+            return Vec::from_iter(own);
+        }
+        // Nothing shows where the `links` name ends and the key begins.
+        let from_links = self.unit.recipe.variables.keys().filter_map(|name| {
+            let rest = name.strip_prefix("DEP_")?;
+            let marks =
+                rest.match_indices('_').map(|(end, _)| self.links_mark(&rest[..end])).collect();
+            Some(Need { name: name.clone(), marks })
+        });
+        from_links.collect()
+    }
+}

@@ -1,0 +1,56 @@
+//! Which compiler a command really starts.
+
+use std::ffi::OsStr;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use shippy_run::{Memo, Reason};
+use shippy_unit::Digest;
+
+use super::Call;
+
+pub struct Toolchain {
+    pub rustc: PathBuf,
+    /// `None` for a compiler that is part of the operating system.
+    pub root: Option<PathBuf>,
+    pub digest: Digest,
+}
+
+impl Toolchain {
+    /// `program` is a path, or a name on `PATH`.
+    pub fn of(program: &OsStr, call: &Call, memo: &Memo) -> Result<Self, Reason> {
+        let unknown = || Reason(format!("the compiler {program:?} is not a toolchain's own rustc"));
+        let found = match Path::new(program).components().count() {
+            1 => std::env::split_paths(call.variable("PATH").unwrap_or_default())
+                .map(|folder| folder.join(program))
+                .find(|path| path.is_file()),
+            _ => Some(program.into()),
+        };
+        let found = found.ok_or_else(unknown)?;
+        let rustc = if is_rustups_proxy(&found) { behind_proxy(&found, call)? } else { found }
+            .canonicalize()?;
+        let sysroot = rustc
+            .ancestors()
+            .nth(2)
+            .filter(|root| rustc.ends_with("bin/rustc") && root.join("lib/rustlib").is_dir());
+        let sysroot = sysroot.ok_or_else(unknown)?;
+        let root = (!["/", "/usr", "/usr/local"].map(Path::new).contains(&sysroot))
+            .then(|| sysroot.into());
+        Ok(Self { digest: memo.blob(&rustc, &rustc.metadata()?)?.digest, root, rustc })
+    }
+}
+
+fn is_rustups_proxy(path: &Path) -> bool {
+    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+    identity(&path.with_file_name("rustup")).is_some_and(|rustup| Some(rustup) == identity(path))
+}
+
+/// Cargo goes past the proxy itself whenever rustup started it, so this is rarely needed.
+fn behind_proxy(proxy: &Path, call: &Call) -> Result<PathBuf, Reason> {
+    let answer =
+        Command::new(proxy).arg("--print=sysroot").env_clear().envs(&call.environment).output()?;
+    let sysroot = String::from_utf8(answer.stdout).ok().filter(|_| answer.status.success());
+    Ok(Path::new(sysroot.ok_or("rustup does not say which compiler it starts")?.trim_end())
+        .join("bin/rustc"))
+}
