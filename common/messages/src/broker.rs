@@ -5,6 +5,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::principal::{Caller, Token};
+use crate::sign_in::{Admission, Application};
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case", deny_unknown_fields)]
@@ -13,12 +14,17 @@ pub enum Request {
     /// a request without one: if the box allows anonymous reads, the caller is then the read-only
     /// [`PrincipalId::ANONYMOUS`](crate::principal::PrincipalId::ANONYMOUS).
     Identify { token: Option<Token> },
+    /// Answered [`Answer::Admission`].
+    Admit { application: Application },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case", deny_unknown_fields)]
 pub enum Answer {
     Caller(Caller),
+    Admission {
+        admission: Admission,
+    },
     /// The caller is not let in (HTTP 401). `msg` may be shown to it.
     Refused {
         msg: String,

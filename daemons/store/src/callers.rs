@@ -33,6 +33,7 @@ impl Callers {
             }
             Answer::Caller(_) => Err(Cause::ReadOnly.because("this token is read-only").into()),
             Answer::Refused { msg } => Err(Cause::BadToken.because(msg).into()),
+            Answer::Admission { .. } => Err(anyhow!("the broker's answer does not fit").into()),
             Answer::Error { msg } => Err(anyhow!("the broker failed: {msg}").into()),
         }
     }

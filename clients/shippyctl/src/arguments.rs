@@ -1,0 +1,170 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+
+const EXIT_STATUSES: &str = "\
+Exit status:
+  0  done
+  1  the request was refused as invalid, or failed
+  2  the command line is wrong
+  3  the box cannot be reached, or cannot do it now
+  4  you are not allowed to do that
+  5  there is no such principal, token or toolchain";
+
+/// Manage your account on a shippy box, or administer the box.
+///
+/// You are the account that runs this. Root and the box's admin group administer.
+#[derive(Parser)]
+#[command(name = "shippyctl", version, after_help = EXIT_STATUSES)]
+pub struct Arguments {
+    /// The box's control socket: DIR/control.sock for `shippy-box DIR`
+    #[arg(long, global = true, value_name = "PATH", env = "SHIPPY_SOCKET")]
+    #[arg(default_value = "/var/lib/shippy/control.sock")]
+    pub socket: PathBuf,
+    /// Print JSON, for scripts
+    #[arg(long, global = true)]
+    pub json: bool,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Show your record
+    Whoami,
+    /// Set your name or your SSH public keys; what you leave out keeps its value
+    #[command(arg_required_else_help = true)]
+    Change(Details),
+    /// Remove your record, tokens, claims and private blobs
+    Delete(Confirmation),
+    /// Make, list and revoke bearer tokens
+    #[command(subcommand)]
+    Token(TokenCommand),
+    /// Manage principals (administrators)
+    #[command(subcommand)]
+    Principal(PrincipalCommand),
+    /// Manage the toolchains that the box runs recipes with
+    #[command(subcommand)]
+    Toolchain(ToolchainCommand),
+    /// Show what the box holds and is doing (administrators)
+    Status,
+    /// Wait until no claim is pending (administrators)
+    Wait,
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Subcommand)]
+pub enum TokenCommand {
+    /// Make a token and print it; it cannot be shown again
+    New {
+        /// Whose token it is (administrators) [default: yours]
+        principal: Option<String>,
+        /// What it is for, to tell it from others
+        #[arg(long, default_value = "", hide_default_value = true)]
+        label: String,
+        /// How long it lasts, such as 90d or 12h [default: for ever]
+        #[arg(long, value_name = "DURATION", value_parser = parse_seconds)]
+        expires: Option<u32>,
+        /// Let it download, but not upload or run anything
+        #[arg(long)]
+        read_only: bool,
+    },
+    /// List tokens
+    List {
+        /// Whose tokens (administrators) [default: yours]
+        principal: Option<String>,
+    },
+    /// Stop a token from working, at once
+    Revoke {
+        /// Its id, from `token list`
+        id: String,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum PrincipalCommand {
+    /// Add a principal that is not a local account, such as a CI job
+    Add {
+        #[arg(value_name = "NAME")]
+        principal: String,
+        /// Publish its results as sent, without running them again
+        #[arg(long)]
+        trusted: bool,
+        #[command(flatten)]
+        details: Details,
+    },
+    /// List principals
+    List,
+    /// Set a principal's name or SSH public keys
+    Change {
+        #[arg(value_name = "NAME")]
+        principal: String,
+        #[command(flatten)]
+        details: Details,
+    },
+    /// Publish a principal's results as sent, from now on
+    Trust {
+        #[arg(value_name = "NAME")]
+        principal: String,
+    },
+    /// Treat a principal's results as claims, from now on
+    Untrust {
+        #[arg(value_name = "NAME")]
+        principal: String,
+    },
+    /// Remove a principal with its tokens, claims and private blobs
+    Remove {
+        #[arg(value_name = "NAME")]
+        principal: String,
+        #[command(flatten)]
+        confirmation: Confirmation,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum ToolchainCommand {
+    /// Copy a toolchain into the box, or refresh its copy (administrators)
+    Add {
+        /// What `rustc --print sysroot` prints; its bin/rustc is run, as you
+        sysroot: PathBuf,
+    },
+    /// List toolchains
+    List,
+    /// Remove a toolchain (administrators)
+    Remove {
+        /// Its id from `toolchain list`, or enough of the start to tell it from others
+        id: String,
+    },
+}
+
+#[derive(Args)]
+pub struct Details {
+    /// The name to show, such as a person's full name
+    #[arg(long, value_name = "TEXT")]
+    pub name: Option<String>,
+    /// Replace the keys with those in FILE, a .pub or authorized_keys file or - for standard input;
+    /// may be repeated
+    #[arg(long, value_name = "FILE")]
+    pub pubkeys: Vec<PathBuf>,
+    /// Replace the keys with KEY, as `ssh-ed25519 AAAA…`; may be repeated
+    #[arg(long, value_name = "KEY", allow_hyphen_values = true)]
+    pub pubkey: Vec<String>,
+    /// Remove all keys
+    #[arg(long, conflicts_with_all = ["pubkeys", "pubkey"])]
+    pub no_pubkeys: bool,
+}
+
+#[derive(Args)]
+pub struct Confirmation {
+    /// Do not ask first, even on a terminal
+    #[arg(long, short)]
+    pub yes: bool,
+}
+
+fn parse_seconds(text: &str) -> Result<u32, String> {
+    let duration = humantime::parse_duration(text).map_err(|error| error.to_string())?;
+    duration.as_secs().try_into().map_err(|_| "a token can last 136 years at most".to_owned())
+}

@@ -1,0 +1,107 @@
+//! Answers as people read them. Every cell passes through [`table`], which keeps text from acting
+//! on the terminal.
+
+use std::time::{Duration, SystemTime};
+
+use bytesize::ByteSize;
+use comfy_table::{Table, presets};
+use shippy_messages::control::{Answer, Origin, PrincipalSummary, TokenSummary, User};
+use shippy_messages::store_admin::{ClaimCounts, Status, Toolchain};
+use shippy_wire::text::Escaped;
+
+pub fn for_people(answer: &Answer) -> String {
+    match answer {
+        Answer::Success {} | Answer::Error { .. } => String::new(),
+        Answer::Token { token, .. } => table([[token.reveal().to_owned()]]),
+        Answer::User(user) => fields(user_fields(user)),
+        Answer::Status(status) => fields(status_fields(status)),
+        Answer::Tokens { tokens } => {
+            listing(["ID", "ACCESS", "CREATED", "EXPIRES", "LABEL"], tokens.iter().map(token_row))
+        }
+        Answer::Principals { principals, .. } => listing(
+            ["PRINCIPAL", "ORIGIN", "TRUSTED", "TOKENS", "KEYS", "NAME"],
+            principals.iter().map(principal_row),
+        ),
+        Answer::Toolchains { toolchains } => listing(
+            ["ID", "VERSION"],
+            toolchains.iter().map(|Toolchain { id, version }| [id.clone(), version.clone()]),
+        ),
+    }
+}
+
+fn user_fields(user: &User) -> Vec<(&'static str, String)> {
+    let mut fields = vec![
+        ("user", user.user.clone()),
+        ("uid", user.uid.to_string()),
+        ("name", user.name.clone()),
+        ("trusted", yes_or_no(user.trusted)),
+        ("admin", yes_or_no(user.admin)),
+    ];
+    fields.extend(user.pubkeys.iter().map(|key| ("pubkey", key.clone())));
+    fields
+}
+
+fn status_fields(status: &Status) -> Vec<(&'static str, String)> {
+    let ClaimCounts { pending, running, matched, differed, failed } = status.claims;
+    let sandbox = if status.sandbox_runs { "runs recipes" } else { "runs nothing: cache only" };
+    let mut fields = vec![
+        ("blobs", format!("{} ({})", status.blobs, ByteSize(status.bytes))),
+        ("public results", status.public_results.to_string()),
+        ("claims", format!("{pending} pending, {running} running")),
+        ("claims settled", format!("{matched} matched, {differed} differed, {failed} failed")),
+        ("sandbox", sandbox.to_owned()),
+    ];
+    fields.extend(status.sandbox_lacks.iter().map(|lack| ("sandbox lacks", lack.clone())));
+    fields.extend(status.toolchains.iter().map(|each| ("toolchain", each.version.clone())));
+    if status.toolchains.is_empty() {
+        fields.push(("toolchain", "none: add one with `shippyctl toolchain add`".to_owned()));
+    }
+    fields
+}
+
+fn token_row(token: &TokenSummary) -> [String; 5] {
+    let access = if token.read_only { "read-only" } else { "read-write" };
+    let expires = token.expires.map_or_else(|| "never".to_owned(), date);
+    [token.id.clone(), access.to_owned(), date(token.created), expires, token.label.clone()]
+}
+
+fn principal_row(principal: &PrincipalSummary) -> [String; 6] {
+    let origin = match principal.origin {
+        Origin::Added {} => "added".to_owned(),
+        Origin::Local { uid } => format!("uid {uid}"),
+        Origin::Guest { expires } => format!("guest until {}", date(expires)),
+    };
+    [
+        principal.principal.clone(),
+        origin,
+        yes_or_no(principal.trusted),
+        principal.tokens.to_string(),
+        principal.pubkeys.to_string(),
+        principal.name.clone(),
+    ]
+}
+
+fn yes_or_no(value: bool) -> String {
+    if value { "yes" } else { "no" }.to_owned()
+}
+
+fn date(seconds: u64) -> String {
+    let time = SystemTime::UNIX_EPOCH + Duration::from_secs(seconds);
+    humantime::format_rfc3339_seconds(time).to_string()
+}
+
+fn fields(fields: Vec<(&str, String)>) -> String {
+    table(fields.into_iter().map(|(label, value)| [label.to_owned(), value]))
+}
+
+fn listing<const N: usize>(heading: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    table([heading.map(str::to_owned)].into_iter().chain(rows))
+}
+
+fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let mut table = Table::new();
+    table.load_preset(presets::NOTHING);
+    table.add_rows(rows.into_iter().map(|row| row.map(|cell| Escaped(&cell).to_string())));
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    table.trim_fmt() + "\n"
+}

@@ -1,0 +1,66 @@
+//! How a caller without a token obtains one over HTTP: by proving an SSH key, or as a guest.
+
+use serde::{Deserialize, Serialize};
+
+use crate::principal::Token;
+
+/// `POST`, with no body. Answered [`Challenge`].
+pub const CHALLENGE_PATH: &str = "/v1/auth/challenge";
+/// `POST` a [`Proof`]. Answered [`Issued`].
+pub const SSH_PATH: &str = "/v1/auth/ssh";
+/// `POST`, with no body. Answered [`Issued`].
+pub const GUEST_PATH: &str = "/v1/auth/guest";
+
+/// The namespace of the signature (`ssh-keygen -Y sign -n`), which makes it useless elsewhere.
+pub const NAMESPACE: &str = "shippy-sign-in";
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Challenge {
+    pub challenge: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Proof {
+    pub principal: String,
+    /// The box's URL as the client knows it. Were it the box's word, one box could pass on another's
+    /// challenge and sign in there as its visitor.
+    pub url: String,
+    pub challenge: String,
+    /// An armoured SSH signature of the [`statement`].
+    pub signature: String,
+}
+
+/// What is signed.
+pub fn statement(principal: &str, url: &str, challenge: &str) -> String {
+    format!("principal {principal}\nurl {url}\nchallenge {challenge}\n")
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Issued {
+    pub principal: String,
+    pub token: Token,
+    /// Seconds since 1970.
+    pub expires: u64,
+}
+
+/// One of the three requests, as the frontend and the store pass it to the broker.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Application {
+    Challenge,
+    Ssh(Proof),
+    Guest,
+}
+
+/// The broker's answer, as the store and the frontend pass it back.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Admission {
+    Challenge(Challenge),
+    Issued(Issued),
+    /// HTTP 401.
+    Refused(String),
+    /// HTTP 429.
+    Full(String),
+}

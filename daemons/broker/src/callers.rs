@@ -1,0 +1,87 @@
+//! The store's socket: who bears a token, and tokens for callers who have none.
+
+use std::sync::Arc;
+
+use shippy_daemon::PeerListener;
+use shippy_messages::broker::{Answer, Request};
+use shippy_messages::control::ErrorCode;
+use shippy_messages::principal::{Caller, PrincipalId, ShareId, Token};
+use shippy_messages::sign_in::{Admission, Application, Issued};
+use shippy_wire::Channel;
+
+use crate::refusal::Refusal;
+use crate::token::TokenRecord;
+use crate::{Broker, now, sign_in};
+
+pub async fn serve(mut listener: PeerListener, broker: Arc<Broker>) {
+    loop {
+        tokio::spawn(converse(listener.accept().await, broker.clone()));
+    }
+}
+
+async fn converse(store: Channel, broker: Arc<Broker>) {
+    loop {
+        let answer = match store.recv().await {
+            Ok(Some((Request::Identify { token }, _))) => identify(&broker, token),
+            Ok(Some((Request::Admit { application }, _))) => admit(&broker, application).await,
+            Err(error) if error.is_bad_message() => {
+                Answer::Error { msg: Refusal::invalid(error).msg }
+            }
+            Ok(None) | Err(_) => return,
+        };
+        if store.send(&answer, &[]).await.is_err() {
+            return;
+        }
+    }
+}
+
+fn identify(broker: &Broker, token: Option<Token>) -> Answer {
+    let refused = |why: &str| Answer::Refused { msg: why.to_owned() };
+    match token {
+        Some(token) => broker
+            .tokens
+            .bearer(&token)
+            .map_or_else(|| refused("the token is unknown, revoked or expired"), Answer::Caller),
+        None if broker.config.access.anonymous_reads => Answer::Caller(Caller {
+            id: PrincipalId::ANONYMOUS,
+            name: "anonymous:".to_owned(),
+            trusted: false,
+            read_only: true,
+            share: ShareId(PrincipalId::ANONYMOUS.0),
+        }),
+        None => refused("this box needs a token"),
+    }
+}
+
+async fn admit(broker: &Broker, application: Application) -> Answer {
+    let outcome = match application {
+        Application::Challenge => broker.challenges.issue(now()).map(Admission::Challenge),
+        Application::Ssh(proof) => sign_in::verify(broker, proof).await.map(Admission::Issued),
+        Application::Guest => admit_guest(broker).await.map(Admission::Issued),
+    };
+    let admission = outcome.unwrap_or_else(|Refusal { code, msg }| match code {
+        Some(ErrorCode::Unavailable) => Admission::Full(msg),
+        _ => Admission::Refused(msg),
+    });
+    Answer::Admission { admission }
+}
+
+async fn admit_guest(broker: &Broker) -> Result<Issued, Refusal> {
+    let access = &broker.config.access;
+    if !access.guests {
+        return Err(Refusal::denied("this box admits no guests"));
+    }
+    let _turn = broker.remote_turn.lock().await;
+    if broker.tokens.registry().guests().count() >= access.max_guests {
+        let why = format!("this box has as many guests as it takes: {}", access.max_guests);
+        return Err(Refusal::unavailable(why));
+    }
+    let lifetime = Some(access.guest_seconds.get());
+    let (token, record) = TokenRecord::mint("guest".to_owned(), lifetime, false, now())?;
+    let expires = record.expires.unwrap_or_default();
+    let added =
+        broker.tokens.update(move |registry| Ok(registry.add_guest(record, expires, now())));
+    let principal = added.await?;
+    log::info!("admitted {principal}");
+    Ok(Issued { principal, token, expires })
+}

@@ -1,0 +1,80 @@
+//! `shippy-broker`: knows who everyone is.
+//!
+//! It holds the tokens file (principals, and the hashes of their tokens) and the control socket. It
+//! believes the kernel about who a local caller is, and NSS about that uid's name. It believes
+//! nothing in any message, the store's included: the store only passes on what a caller sent.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `account` | who is on the control socket |
+//! | `control` | that socket's connections and limits |
+//! | `requests` | who may ask what there, and what each request does |
+//! | `callers` | the store's socket: who bears a token, and guests |
+//! | `sign_in` | challenges and SSH signatures |
+//! | `registry`, `token`, `pubkeys` | principals and the rules about them, with no I/O |
+//! | `tokens_file` | keeping the registry on disk |
+//! | `store` | asking the store, and finishing deletions there |
+
+mod account;
+mod callers;
+mod control;
+mod pubkeys;
+mod refusal;
+mod registry;
+mod requests;
+mod sign_in;
+mod store;
+mod token;
+mod tokens_file;
+
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use shippy_daemon::{Accounts, Config, Daemon, PeerListener, Socket, Startup};
+use shippy_wire::Listener;
+use tokio::sync::Mutex;
+
+use crate::sign_in::Challenges;
+use crate::tokens_file::TokensFile;
+
+/// What every task shares.
+struct Broker {
+    config: Config,
+    accounts: Accounts,
+    tokens: Arc<TokensFile>,
+    challenges: Challenges,
+    /// Guests and sign-ins have one place between them in the queue for the tokens file.
+    remote_turn: Mutex<()>,
+}
+
+pub fn main() -> ExitCode {
+    shippy_daemon::run(Daemon::Broker, |startup| {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let outcome = runtime.block_on(serve(startup));
+        // A directory server that hangs an account look-up must not hang the exit as well.
+        runtime.shutdown_timeout(Duration::from_secs(1));
+        outcome
+    })
+}
+
+async fn serve(startup: Startup) -> anyhow::Result<()> {
+    let Startup { config, accounts, mut sockets, readiness } = startup;
+    let control = Listener::from_fd(sockets.take(Socket::Control)?)?;
+    let store = PeerListener::new(sockets.take(Socket::Broker)?, accounts.uid(Daemon::Store)?)?;
+    let tokens = Arc::new(TokensFile::open()?);
+    let (challenges, remote_turn) = (Challenges::new()?, Mutex::default());
+    let broker = Arc::new(Broker { config, accounts, tokens, challenges, remote_turn });
+
+    tokio::spawn(callers::serve(store, broker.clone()));
+    tokio::spawn(store::finish_deletions(broker.tokens.clone()));
+    let terminated = shippy_daemon::termination()?;
+    readiness.announce();
+    control::serve(control, broker, terminated).await;
+    Ok(())
+}
+
+/// The time since 1970.
+fn now() -> Duration {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}

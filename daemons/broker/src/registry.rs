@@ -1,0 +1,290 @@
+//! Principals, and the rules about them. Nothing here does I/O or reads the clock.
+
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::ops::Bound;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use shippy_messages::control::{Origin, PrincipalSummary};
+use shippy_messages::principal::{Caller, PrincipalId, ShareId};
+use shippy_wire::text::is_unprintable;
+
+use crate::account::Account;
+use crate::pubkeys;
+use crate::refusal::Refusal;
+use crate::token::TokenRecord;
+
+const MAX_PRINCIPAL_BYTES: usize = 64;
+const MAX_NAME_BYTES: usize = 256;
+const MAX_TOKENS: usize = 100;
+
+/// Shares are numbered: that of all guests, one for each uid, and then principals' own ids.
+const GUESTS_SHARE: u64 = 1;
+const FIRST_UID_SHARE: u64 = 1 << 32;
+const FIRST_ID: u64 = 1 << 33;
+
+/// Everything that the broker remembers.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Registry {
+    last_id: u64,
+    principals: BTreeMap<String, Principal>,
+    /// Principals that are gone from here, but perhaps not yet from the store. One enters in the
+    /// same write that removes it, so no crash loses half of a deletion.
+    pub to_forget: BTreeSet<PrincipalId>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Principal {
+    pub id: PrincipalId,
+    pub origin: Origin,
+    pub trusted: bool,
+    pub name: String,
+    pub pubkeys: Vec<String>,
+    /// Oldest first.
+    tokens: Vec<TokenRecord>,
+}
+
+impl Registry {
+    pub fn get(&self, name: &str) -> Result<&Principal, Refusal> {
+        self.principals.get(name).ok_or_else(|| no_such_principal(name))
+    }
+
+    pub fn get_mut(&mut self, name: &str) -> Result<&mut Principal, Refusal> {
+        self.principals.get_mut(name).ok_or_else(|| no_such_principal(name))
+    }
+
+    /// The account's principal. Both name and uid must match, since either can be given to someone
+    /// else, and one that an administrator added is nobody's.
+    pub fn own(&self, account: &Account) -> Option<&Principal> {
+        let is_own = |found: &&Principal| found.origin == Origin::Local { uid: account.uid };
+        self.principals.get(&account.name).filter(is_own)
+    }
+
+    pub fn own_or_new(
+        &mut self,
+        account: &Account,
+        now: Duration,
+    ) -> Result<&mut Principal, Refusal> {
+        let Account { uid, name, .. } = account;
+        if self.own(account).is_some() {
+            return self.get_mut(name);
+        }
+        self.insert(name, Origin::Local { uid: *uid }, now).ok_or_else(|| {
+            Refusal::denied(format!(
+                "the principal {name} is not yours: an administrator added it, or another uid left \
+                 it. You can have your own once an administrator removes that one"
+            ))
+        })
+    }
+
+    pub fn add(&mut self, name: &str, now: Duration) -> Result<&mut Principal, Refusal> {
+        let well_formed = name.len() <= MAX_PRINCIPAL_BYTES
+            && name.starts_with(|first: char| first.is_ascii_alphanumeric())
+            && name.chars().all(|each| each.is_ascii_alphanumeric() || "._-@".contains(each));
+        if !well_formed {
+            return Err(Refusal::invalid(format!(
+                "a principal's name has up to {MAX_PRINCIPAL_BYTES} ASCII letters, digits and any \
+                 of . _ - @, and begins with a letter or digit: {name:?} does not"
+            )));
+        }
+        let added = self.insert(name, Origin::Added {}, now);
+        added.ok_or_else(|| Refusal::invalid(format!("there is already a principal {name}")))
+    }
+
+    /// Returns the name of a new guest that holds `token` and lasts until `expires`.
+    pub fn add_guest(&mut self, token: TokenRecord, expires: u64, now: Duration) -> String {
+        // Neither an account's name nor one that an administrator chooses can hold a colon.
+        let name = format!("guest:{}", self.next_id(now));
+        if let Some(guest) = self.insert(&name, Origin::Guest { expires }, now) {
+            guest.tokens.push(token);
+        }
+        name
+    }
+
+    /// Ids follow the clock, so that none comes round again even if the tokens file is lost or an
+    /// older one restored: the store may still hold private blobs under it.
+    fn next_id(&self, now: Duration) -> u64 {
+        u64::try_from(now.as_millis()).unwrap_or_default().max(self.last_id + 1).max(FIRST_ID)
+    }
+
+    fn insert(&mut self, name: &str, origin: Origin, now: Duration) -> Option<&mut Principal> {
+        let id = self.next_id(now);
+        let Entry::Vacant(place) = self.principals.entry(name.to_owned()) else { return None };
+        self.last_id = id;
+        let (id, name, pubkeys, tokens) = (PrincipalId(id), String::new(), Vec::new(), Vec::new());
+        Some(place.insert(Principal { id, origin, trusted: false, name, pubkeys, tokens }))
+    }
+
+    pub fn remove(&mut self, name: &str) -> Result<PrincipalId, Refusal> {
+        let removed = self.principals.remove(name).ok_or_else(|| no_such_principal(name))?;
+        self.to_forget.insert(removed.id);
+        Ok(removed.id)
+    }
+
+    /// To one who does not administer, somebody else's token does not exist.
+    pub fn revoke(&mut self, id: &str, account: &Account) -> Result<(), Refusal> {
+        let own = self.own(account).map(|own| own.id);
+        for holder in self.principals.values_mut() {
+            if (account.admin || Some(holder.id) == own)
+                && let Some(position) = holder.tokens.iter().position(|token| token.id() == id)
+            {
+                holder.tokens.remove(position);
+                return Ok(());
+            }
+        }
+        Err(Refusal::not_found(format!("there is no token {id:?}: see `shippyctl token list`")))
+    }
+
+    /// When each guest expires.
+    pub fn guests(&self) -> impl Iterator<Item = u64> {
+        self.principals.values().filter_map(|principal| match principal.origin {
+            Origin::Guest { expires } => Some(expires),
+            Origin::Added {} | Origin::Local { .. } => None,
+        })
+    }
+
+    /// Drops the guests and tokens whose time is up.
+    pub fn expire(&mut self, now: Duration) {
+        self.principals.retain(|_, principal| {
+            principal.tokens.retain(|token| token.is_live(now));
+            let over =
+                matches!(principal.origin, Origin::Guest { expires } if expires <= now.as_secs());
+            if over {
+                self.to_forget.insert(principal.id);
+            }
+            !over
+        });
+    }
+
+    pub fn summaries_after(
+        &self,
+        after: &str,
+        now: Duration,
+    ) -> impl Iterator<Item = PrincipalSummary> {
+        let following = self.principals.range::<str, _>((Bound::Excluded(after), Bound::Unbounded));
+        following.map(move |(name, principal)| PrincipalSummary {
+            principal: name.clone(),
+            id: principal.id,
+            origin: principal.origin,
+            name: principal.name.clone(),
+            trusted: principal.trusted,
+            pubkeys: principal.pubkeys.len(),
+            tokens: principal.live_tokens(now).count(),
+        })
+    }
+
+    /// Each token, with what its bearer is.
+    pub fn bearers(&self) -> impl Iterator<Item = (&TokenRecord, Caller)> {
+        self.principals.iter().flat_map(
+            |(name, &Principal { id, origin, trusted, ref tokens, .. })| {
+                let share = ShareId(match origin {
+                    Origin::Guest { .. } => GUESTS_SHARE,
+                    Origin::Local { uid } => FIRST_UID_SHARE + u64::from(uid),
+                    Origin::Added {} => id.0,
+                });
+                tokens.iter().map(move |token| {
+                    (
+                        token,
+                        Caller {
+                            id,
+                            name: name.clone(),
+                            trusted,
+                            read_only: token.read_only,
+                            share,
+                        },
+                    )
+                })
+            },
+        )
+    }
+
+    /// Whether no two principals have one id, and no id would be given out again.
+    pub fn is_consistent(&self) -> bool {
+        let mut seen = self.to_forget.clone();
+        let possible = FIRST_ID..=self.last_id;
+        self.principals.values().all(|each| possible.contains(&each.id.0) && seen.insert(each.id))
+    }
+}
+
+fn no_such_principal(name: &str) -> Refusal {
+    Refusal::not_found(format!("there is no principal {name:?}"))
+}
+
+impl Principal {
+    pub fn live_tokens(&self, now: Duration) -> impl Iterator<Item = &TokenRecord> {
+        self.tokens.iter().filter(move |token| token.is_live(now))
+    }
+
+    /// At the limit, a sign-in's token replaces the oldest sign-in's: a job may sign in at every run.
+    pub fn keep(&mut self, token: TokenRecord) -> Result<(), Refusal> {
+        if self.tokens.len() >= MAX_TOKENS {
+            let oldest =
+                self.tokens.iter().position(|old| old.key.is_some() && token.key.is_some());
+            let full = format!("a principal may have {MAX_TOKENS} tokens: revoke one first");
+            self.tokens.remove(oldest.ok_or(Refusal::invalid(full))?);
+        }
+        self.tokens.push(token);
+        Ok(())
+    }
+
+    /// A key that is dropped takes along the tokens that were obtained with it.
+    pub fn apply(&mut self, Changes { trusted, name, pubkeys }: Changes) {
+        self.trusted = trusted.unwrap_or(self.trusted);
+        if let Some(name) = name {
+            self.name = name;
+        }
+        if let Some(pubkeys) = pubkeys {
+            let listed = pubkeys::fingerprints(&pubkeys);
+            self.tokens.retain(|token| token.key.as_ref().is_none_or(|key| listed.contains(key)));
+            self.pubkeys = pubkeys;
+        }
+    }
+}
+
+/// New values for a principal, every one of them already checked.
+pub struct Changes {
+    trusted: Option<bool>,
+    name: Option<String>,
+    pubkeys: Option<Vec<String>>,
+}
+
+impl Changes {
+    pub fn checked(
+        trusted: Option<bool>,
+        name: Option<String>,
+        pubkeys: Option<Vec<String>>,
+    ) -> Result<Self, Refusal> {
+        let name = name.map(|name| checked_text("name", name, MAX_NAME_BYTES)).transpose()?;
+        Ok(Self { trusted, name, pubkeys: pubkeys.as_deref().map(pubkeys::parse).transpose()? })
+    }
+}
+
+/// For the log.
+impl fmt::Display for Changes {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let parts = [
+            self.trusted.map(|trusted| format!("trusted={trusted}")),
+            self.name.as_ref().map(|name| format!("name={name:?}")),
+            self.pubkeys.as_ref().map(|keys| format!("pubkeys={:?}", pubkeys::fingerprints(keys))),
+        ];
+        formatter.write_str(&parts.into_iter().flatten().collect::<Vec<_>>().join(" "))
+    }
+}
+
+/// `text`, if it is short enough and can be shown as it is.
+pub fn checked_text(field: &str, text: String, max_bytes: usize) -> Result<String, Refusal> {
+    if text.len() > max_bytes {
+        return Err(Refusal::invalid(format!("the {field} is longer than {max_bytes} bytes")));
+    }
+    match text.chars().find(|&character| is_unprintable(character)) {
+        Some(found) => Err(Refusal::invalid(format!(
+            "the {field} holds the control character U+{:04X}",
+            u32::from(found)
+        ))),
+        None => Ok(text),
+    }
+}

@@ -1,0 +1,240 @@
+//! Who may ask what on the control socket, and what each request does.
+
+use std::os::fd::OwnedFd;
+
+use shippy_messages::control::{Answer, Origin, Request, User};
+use shippy_messages::store_admin;
+use shippy_wire::Channel;
+
+use crate::account::Account;
+use crate::control::Turn;
+use crate::refusal::Refusal;
+use crate::registry::{Changes, Principal, Registry};
+use crate::token::TokenRecord;
+use crate::{Broker, now, store};
+
+/// So many of the longest summaries fit a datagram.
+const PRINCIPALS_PER_PAGE: usize = 50;
+
+/// The table of who may ask what.
+fn is_allowed(account: &Account, request: &Request) -> bool {
+    match request {
+        Request::Whoami {}
+        | Request::Change { .. }
+        | Request::Delete {}
+        | Request::NewToken { principal: None, .. }
+        | Request::ListTokens { principal: None }
+        | Request::RevokeToken { .. }
+        | Request::ListToolchains {} => true,
+
+        // One's own name means oneself, and never another principal that is so called.
+        Request::NewToken { principal: Some(principal), .. }
+        | Request::ListTokens { principal: Some(principal) } => {
+            account.admin || *principal == account.name
+        }
+
+        // The counts in a status would tell whether someone else already holds a blob.
+        Request::Status {}
+        | Request::Wait {}
+        | Request::AddPrincipal { .. }
+        | Request::ChangePrincipal { .. }
+        | Request::RemovePrincipal { .. }
+        | Request::ListPrincipals { .. }
+        | Request::AddToolchain {}
+        | Request::RemoveToolchain { .. } => account.admin,
+    }
+}
+
+/// One caller's connection.
+pub struct Session<'a> {
+    pub broker: &'a Broker,
+    pub account: Account,
+    pub channel: &'a Channel,
+    pub turn: &'a Turn,
+}
+
+impl Session<'_> {
+    /// An account has a blank record until it stores something.
+    pub fn record(&self) -> Answer {
+        let Account { uid, ref name, admin } = self.account;
+        let registry = self.broker.tokens.registry();
+        let own = registry.own(&self.account);
+        Answer::User(User {
+            user: name.clone(),
+            name: own.map(|own| own.name.clone()).unwrap_or_default(),
+            pubkeys: own.map(|own| own.pubkeys.clone()).unwrap_or_default(),
+            trusted: own.is_some_and(|own| own.trusted),
+            admin,
+            uid,
+        })
+    }
+
+    /// The answer, and a descriptor that goes with it.
+    pub async fn carry_out(&self, request: Request) -> Result<(Answer, Option<OwnedFd>), Refusal> {
+        if !is_allowed(&self.account, &request) {
+            let group = &self.broker.config.access.admin_group;
+            return Err(Refusal::denied(format!("only root and the group {group} may do that")));
+        }
+        let answer = match request {
+            Request::Whoami {} => self.record(),
+            Request::Change { name, pubkeys } => self.change(None, None, name, pubkeys).await?,
+            Request::Delete {} => self.remove(None).await?,
+            Request::NewToken { principal, label, seconds, read_only } => {
+                self.new_token(self.other(principal), label, seconds, read_only).await?
+            }
+            Request::ListTokens { principal } => self.list_tokens(self.other(principal))?,
+            Request::RevokeToken { id } => self.revoke_token(id).await?,
+            Request::AddPrincipal { principal, trusted, name, pubkeys } => {
+                self.add(principal, Changes::checked(Some(trusted), name, pubkeys)?).await?
+            }
+            Request::ChangePrincipal { principal, trusted, name, pubkeys } => {
+                self.change(Some(principal), trusted, name, pubkeys).await?
+            }
+            Request::RemovePrincipal { principal } => self.remove(Some(principal)).await?,
+            Request::ListPrincipals { after } => self.list_principals(&after),
+            Request::Status {} => store::ask(store_admin::Request::Status {}, &[]).await?,
+            Request::Wait {} => tokio::select! {
+                answer = store::ask(store_admin::Request::Wait {}, &[]) => answer?,
+                Ok(()) = self.channel.closed() => return Err(Refusal::unavailable("you have gone")),
+            },
+            Request::ListToolchains {} => {
+                let _turn = self.turn.lock().await;
+                store::ask(store_admin::Request::ListToolchains {}, &[]).await?
+            }
+            Request::AddToolchain {} => {
+                let socket = store::open_toolchain_transfer().await?;
+                self.log("began to add a toolchain");
+                return Ok((Answer::Success {}, Some(socket)));
+            }
+            Request::RemoveToolchain { id } => {
+                let done = format!("removed the toolchain {id}");
+                let answer = store::ask(store_admin::Request::RemoveToolchain { id }, &[]).await?;
+                self.log(&done);
+                answer
+            }
+        };
+        Ok((answer, None))
+    }
+
+    /// Whom a request about tokens is for; `None` is the caller's own principal.
+    fn other(&self, named: Option<String>) -> Option<String> {
+        let is_taken = |name: &str| self.broker.tokens.registry().get(name).is_ok();
+        named.filter(|name| self.account.admin && (*name != self.account.name || is_taken(name)))
+    }
+
+    async fn change(
+        &self,
+        other: Option<String>,
+        trusted: Option<bool>,
+        name: Option<String>,
+        pubkeys: Option<Vec<String>>,
+    ) -> Result<Answer, Refusal> {
+        let changes = Changes::checked(trusted, name, pubkeys)?;
+        let done = format!("changed {}: {changes}", self.describe(other.as_deref()));
+        self.update(&done, move |registry, account| {
+            subject(registry, account, other.as_deref())?.apply(changes);
+            Ok(())
+        })
+        .await?;
+        Ok(Answer::Success {})
+    }
+
+    async fn add(&self, principal: String, changes: Changes) -> Result<Answer, Refusal> {
+        let done = format!("added the principal {principal}: {changes}");
+        self.update(&done, move |registry, _| {
+            registry.add(&principal, now())?.apply(changes);
+            Ok(())
+        })
+        .await?;
+        Ok(Answer::Success {})
+    }
+
+    async fn remove(&self, other: Option<String>) -> Result<Answer, Refusal> {
+        let done = format!("removed {}", self.describe(other.as_deref()));
+        let removed = self.update(&done, move |registry, account| match other {
+            Some(other) => registry.remove(&other).map(Some),
+            None if registry.own(account).is_some() => registry.remove(&account.name).map(Some),
+            None => Ok(None),
+        });
+        if let Some(id) = removed.await? {
+            store::allow_time_to_forget(&self.broker.tokens, id).await;
+        }
+        Ok(Answer::Success {})
+    }
+
+    async fn new_token(
+        &self,
+        other: Option<String>,
+        label: String,
+        seconds: Option<u32>,
+        read_only: bool,
+    ) -> Result<Answer, Refusal> {
+        let (token, record) = TokenRecord::mint(label, seconds, read_only, now())?;
+        let (id, expires) = (record.id().to_owned(), record.expires);
+        let done = format!("made the token {id} for {}", self.describe(other.as_deref()));
+        self.update(&done, move |registry, account| {
+            subject(registry, account, other.as_deref())?.keep(record)
+        })
+        .await?;
+        Ok(Answer::Token { token, id, expires })
+    }
+
+    fn list_tokens(&self, other: Option<String>) -> Result<Answer, Refusal> {
+        let registry = self.broker.tokens.registry();
+        let holder = match other {
+            Some(other) => Some(registry.get(&other)?),
+            None => registry.own(&self.account),
+        };
+        let live = holder.iter().flat_map(|holder| holder.live_tokens(now()));
+        Ok(Answer::Tokens { tokens: live.map(TokenRecord::summary).collect() })
+    }
+
+    async fn revoke_token(&self, id: String) -> Result<Answer, Refusal> {
+        let done = format!("revoked the token {id}");
+        self.update(&done, move |registry, account| registry.revoke(&id, account)).await?;
+        Ok(Answer::Success {})
+    }
+
+    fn list_principals(&self, after: &str) -> Answer {
+        let registry = self.broker.tokens.registry();
+        let mut following = registry.summaries_after(after, now());
+        let principals = following.by_ref().take(PRINCIPALS_PER_PAGE).collect();
+        Answer::Principals { principals, more: following.next().is_some() }
+    }
+
+    /// Changes the registry durably, and logs that it was `done`.
+    async fn update<T: Send + 'static>(
+        &self,
+        done: &str,
+        change: impl FnOnce(&mut Registry, &Account) -> Result<T, Refusal> + Send + 'static,
+    ) -> Result<T, Refusal> {
+        let _turn = self.turn.lock().await;
+        let account = self.account.clone();
+        let outcome = self.broker.tokens.update(move |registry| change(registry, &account)).await?;
+        self.log(done);
+        Ok(outcome)
+    }
+
+    fn describe(&self, other: Option<&str>) -> String {
+        other.map_or_else(|| "its own principal".to_owned(), |name| format!("the principal {name}"))
+    }
+
+    fn log(&self, done: &str) {
+        log::info!("uid {} ({}) {done}", self.account.uid, self.account.name);
+    }
+}
+
+/// The principal that a request is to change: the one that it names, or else the caller's own.
+fn subject<'r>(
+    registry: &'r mut Registry,
+    account: &Account,
+    other: Option<&str>,
+) -> Result<&'r mut Principal, Refusal> {
+    let Some(other) = other else { return registry.own_or_new(account, now()) };
+    match registry.get_mut(other)? {
+        Principal { origin: Origin::Guest { .. }, .. } => {
+            Err(Refusal::invalid("a guest can be removed, but not changed"))
+        }
+        principal => Ok(principal),
+    }
+}

@@ -1,0 +1,123 @@
+//! The registry on disk. A change is seen by nobody until it would survive a crash, and readers
+//! never wait for a writer.
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use serde::{Deserialize, Serialize};
+use shippy_daemon::layout;
+use shippy_messages::principal::{Caller, Token};
+use shippy_wire::ijson;
+use tokio::sync::{Mutex, watch};
+
+use crate::refusal::Refusal;
+use crate::registry::Registry;
+use crate::{now, token};
+
+const FORMAT: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Contents<R> {
+    format: u32,
+    registry: R,
+}
+
+/// The registry at one moment, indexed so that checking a token is one hash and one look-up.
+pub struct Snapshot {
+    pub registry: Arc<Registry>,
+    /// By the token's hash, with its expiry.
+    bearers: HashMap<String, (Caller, Option<u64>)>,
+}
+
+impl Snapshot {
+    fn of(registry: Registry) -> Self {
+        let bearers = registry.bearers();
+        let bearers = bearers.map(|(token, caller)| (token.hash.clone(), (caller, token.expires)));
+        Self { bearers: bearers.collect(), registry: Arc::new(registry) }
+    }
+}
+
+pub struct TokensFile {
+    current: watch::Sender<Snapshot>,
+    /// Held for the whole of a change. Writers get it in the order that they asked.
+    writing: Arc<Mutex<()>>,
+}
+
+impl TokensFile {
+    pub fn open() -> anyhow::Result<Self> {
+        let path = layout::TOKENS;
+        let registry = match fs::read(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Registry::default(),
+            bytes => parse(&bytes.with_context(|| format!("cannot read {path}"))?).with_context(|| {
+                format!(
+                    "the tokens file {path} is damaged, and has been left as it is. Restore it from \
+                     a backup, or move it away to start with no principals"
+                )
+            })?,
+        };
+        Ok(Self { current: watch::Sender::new(Snapshot::of(registry)), writing: Arc::default() })
+    }
+
+    pub fn registry(&self) -> Arc<Registry> {
+        self.current.borrow().registry.clone()
+    }
+
+    pub fn watch(&self) -> watch::Receiver<Snapshot> {
+        self.current.subscribe()
+    }
+
+    pub fn bearer(&self, token: &Token) -> Option<Caller> {
+        let current = self.current.borrow();
+        let (caller, expires) = current.bearers.get(&token::hash(token))?;
+        token::is_live(*expires, now()).then(|| caller.clone())
+    }
+
+    /// Applies `change` to a copy, saves that and only then makes it current. If any of it fails,
+    /// nothing has changed.
+    pub async fn update<T: Send + 'static>(
+        self: &Arc<Self>,
+        change: impl FnOnce(&mut Registry) -> Result<T, Refusal> + Send + 'static,
+    ) -> Result<T, Refusal> {
+        let (file, writing) = (self.clone(), self.writing.clone().lock_owned().await);
+        let work = tokio::task::spawn_blocking(move || {
+            let _writing = writing;
+            let mut registry = Registry::clone(&file.registry());
+            registry.expire(now());
+            let outcome = change(&mut registry)?;
+            save(&registry).map_err(|error| {
+                let why = format!("cannot write the tokens file {}: {error}", layout::TOKENS);
+                log::error!("{why}");
+                Refusal::unavailable(why)
+            })?;
+            file.current.send_replace(Snapshot::of(registry));
+            Ok(outcome)
+        });
+        work.await.map_err(Refusal::unavailable)?
+    }
+}
+
+fn parse(bytes: &[u8]) -> anyhow::Result<Registry> {
+    let Contents { format, registry } = ijson::from_slice::<Contents<serde_json::Value>>(bytes)?;
+    ensure!(format == FORMAT, "its format is {format}, and this version reads {FORMAT}");
+    let registry: Registry = serde_json::from_value(registry)?;
+    ensure!(registry.is_consistent(), "its principals' ids clash");
+    Ok(registry)
+}
+
+fn save(registry: &Registry) -> anyhow::Result<()> {
+    let bytes = ijson::to_vec(&Contents { format: FORMAT, registry })?;
+    // An account's name comes from NSS unchecked, and must not make the file unreadable.
+    ijson::validate(&bytes)?;
+    let unfinished = format!("{}.new", layout::TOKENS);
+    let mut file =
+        File::options().write(true).create(true).truncate(true).mode(0o600).open(&unfinished)?;
+    file.write_all(&bytes)?;
+    file.sync_all()?;
+    fs::rename(unfinished, layout::TOKENS)?;
+    Ok(File::open(layout::BROKER)?.sync_all()?)
+}

@@ -1,0 +1,26 @@
+//! What the tests share.
+
+pub mod test_box;
+
+pub use test_box::TestBox;
+
+/// Says that the calling test cannot run here, after which it should return. In CI, where every
+/// test must run, it fails the test.
+pub fn skip(why: &str) {
+    use std::io::Write;
+
+    let test = std::thread::current().name().unwrap_or_default().to_owned();
+    assert!(std::env::var_os("CI").is_none(), "{test} cannot be skipped in CI: {why}");
+    // Not `eprintln!`, which the test runner hides when a test passes.
+    let _ = writeln!(std::io::stderr(), "skipped {test}: {why}");
+}
+
+/// Waits for something that another process is about to do. The limit only turns a hang into a
+/// failure.
+pub fn eventually(what: &str, mut has_happened: impl FnMut() -> bool) {
+    let deadline = std::time::Instant::now() + std::time::Duration::from_secs(120);
+    while !has_happened() {
+        assert!(std::time::Instant::now() < deadline, "gave up waiting until {what}");
+        std::thread::sleep(std::time::Duration::from_millis(10));
+    }
+}
