@@ -11,6 +11,9 @@ pub const SSH_PATH: &str = "/v1/auth/ssh";
 /// `POST`, with no body. Answered [`Issued`].
 pub const GUEST_PATH: &str = "/v1/auth/guest";
 
+/// The largest body that any of the three takes.
+pub const MAX_BODY_BYTES: u64 = 8 << 10;
+
 /// The namespace of the signature (`ssh-keygen -Y sign -n`), which makes it useless elsewhere.
 pub const NAMESPACE: &str = "shippy-sign-in";
 
@@ -44,7 +47,7 @@ pub struct Issued {
     pub expires: u64,
 }
 
-/// One of the three requests, as the frontend and the store pass it to the broker.
+/// One of the three requests, as the store passes it to the broker.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Application {
@@ -53,7 +56,7 @@ pub enum Application {
     Guest,
 }
 
-/// The broker's answer, as the store and the frontend pass it back.
+/// The broker's answer, which the store turns into HTTP's terms.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Admission {

@@ -34,6 +34,10 @@ pub enum Action {
     Lookup(Json),
     Fetch(Json),
     Offer(Json),
+    /// These three need no token, and are passed to the broker. Answered [`Answer::Json`].
+    Challenge,
+    SignIn(Json),
+    Guest,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -94,6 +98,7 @@ pub enum Cause {
     WrongMethod,
     Stalled,
     TooLarge,
+    TooMany,
     /// The box is at fault.
     Unavailable,
 }

@@ -5,18 +5,13 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::sync::Arc;
 
 use nix::libc;
 use nix::unistd::{Group, Uid, User, geteuid};
 use shippy_wire::{Channel, Credentials};
-use tokio::sync::Semaphore;
 
 use crate::Broker;
 use crate::refusal::Refusal;
-
-/// Look-ups block. Bounding them leaves threads to write the tokens file while LDAP is slow.
-static LOOK_UPS: Semaphore = Semaphore::const_new(16);
 
 /// A local account that may use the control socket.
 #[derive(Clone, Debug)]
@@ -32,10 +27,10 @@ pub fn is_operator(uid: u32) -> bool {
 }
 
 impl Account {
-    pub async fn of(
+    pub fn of(
         channel: &Channel,
         Credentials { uid, gid, .. }: Credentials,
-        broker: &Arc<Broker>,
+        broker: &Broker,
     ) -> Result<Self, Refusal> {
         if uid == 0 {
             // Without NSS, so that root gets in while the directory server is down.
@@ -48,13 +43,6 @@ impl Account {
             .map_err(|error| Refusal::unavailable(format!("cannot read your groups: {error}")))?;
         groups.push(gid);
 
-        let _turn = LOOK_UPS.acquire().await;
-        let broker = broker.clone();
-        let look_up = tokio::task::spawn_blocking(move || Self::look_up(uid, &groups, &broker));
-        look_up.await.map_err(Refusal::unavailable)?
-    }
-
-    fn look_up(uid: u32, groups: &[u32], broker: &Broker) -> Result<Self, Refusal> {
         let failed = |error| Refusal::unavailable(format!("cannot look up your account: {error}"));
         let is_member = |group: &str| -> Result<bool, Refusal> {
             let group = Group::from_name(group).map_err(failed)?;

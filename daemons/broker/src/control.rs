@@ -1,4 +1,7 @@
 //! Connections to the control socket, and the limits that keep one account from crowding out another.
+//!
+//! Each has a thread of its own, because a caller can make the broker block: NSS may wait for a
+//! directory server, and closing a descriptor that was sent unasked waits as long as its sender likes.
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
@@ -6,12 +9,12 @@ use std::pin::pin;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use rustix::process::{Resource, Rlimit};
+use rustix::process::Resource;
 use serde_json::Value;
 use shippy_messages::control::{Answer, Request};
 use shippy_wire::{Channel, Credentials, Listener, Received};
+use tokio::runtime::Handle;
 use tokio::sync::{Mutex, Semaphore, watch};
-use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use crate::Broker;
@@ -22,49 +25,50 @@ use crate::requests::Session;
 const MAX_CONNECTIONS_PER_UID: usize = 64;
 
 /// Of all who are not administrators together. Lowered if descriptors are scarce.
-const MAX_ORDINARY_CONNECTIONS: usize = 4096;
+const MAX_ORDINARY_CONNECTIONS: usize = 1024;
 
 /// How long requests that were already sent have to finish when the broker stops.
 const DRAIN: Duration = Duration::from_secs(3);
 
 /// Shared by one uid's connections, so its count of references is their number. Whoever holds it may
-/// look an account up or write the tokens file: a uid has one place in those queues.
+/// write the tokens file or ask the store: a uid has one place in those queues.
 pub type Turn = Arc<Mutex<()>>;
 
 pub async fn serve(mut listener: Listener, broker: Arc<Broker>, stop: impl Future<Output = ()>) {
     let ordinary = Arc::new(Semaphore::new(ordinary_connections()));
-    let (stopping, stopped) = watch::channel(());
+    let stopping = watch::Sender::new(());
     let mut turns: HashMap<u32, Weak<Mutex<()>>> = HashMap::new();
-    let mut connections = JoinSet::new();
     let mut stop = pin!(stop);
     loop {
         let channel = tokio::select! {
             channel = shippy_daemon::accept(&mut listener) => channel,
-            Some(_) = connections.join_next() => continue,
             () = &mut stop => break,
         };
         let Ok(peer) = channel.peer() else { continue };
         turns.retain(|_, turn| turn.strong_count() > 0);
         let turn = turns.get(&peer.uid).and_then(Weak::upgrade).unwrap_or_default();
         turns.insert(peer.uid, Arc::downgrade(&turn));
-        let (broker, ordinary, stopped) = (broker.clone(), ordinary.clone(), stopped.clone());
-        let connection = Connection { channel, peer, turn, broker, stopped };
-        if Arc::strong_count(&connection.turn) > MAX_CONNECTIONS_PER_UID && !is_operator(peer.uid) {
-            let why = format!("an account may have {MAX_CONNECTIONS_PER_UID} connections at once");
-            // A new connection has room for one message, so this does not wait for the caller.
-            connection.send(Refusal::unavailable(why).into(), None).await;
-        } else {
-            connections.spawn(connection.serve(ordinary));
+        let admitted = Arc::strong_count(&turn) <= MAX_CONNECTIONS_PER_UID || is_operator(peer.uid);
+        let turn = admitted.then_some(turn);
+
+        let (runtime, ordinary) = (Handle::current(), ordinary.clone());
+        let (broker, stopped) = (broker.clone(), stopping.subscribe());
+        let serve = move || {
+            let connection = Connection { channel, peer, broker, stopped };
+            runtime.block_on(connection.serve(turn.as_ref(), &ordinary));
+        };
+        if let Err(error) = std::thread::Builder::new().spawn(serve) {
+            log::warn!("cannot serve uid {}: {error}", peer.uid);
         }
+        // Accepting never waits during a flood, and token checks share this thread.
+        tokio::task::yield_now().await;
     }
-    drop(stopping);
-    let _ = timeout(DRAIN, connections.join_all()).await;
+    stopping.send_replace(());
+    let _ = timeout(DRAIN, stopping.closed()).await;
 }
 
-/// Takes all the descriptors allowed, and keeps half of them for administrators and the store.
+/// Half of all descriptors are kept for administrators and the store.
 fn ordinary_connections() -> usize {
-    let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
-    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
     let allowed = rustix::process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
     usize::try_from(allowed / 2).unwrap_or(usize::MAX).min(MAX_ORDINARY_CONNECTIONS)
 }
@@ -72,30 +76,28 @@ fn ordinary_connections() -> usize {
 struct Connection {
     channel: Channel,
     peer: Credentials,
-    turn: Turn,
     broker: Arc<Broker>,
-    /// Closes when the broker stops.
+    /// Changes when the broker stops.
     stopped: watch::Receiver<()>,
 }
 
 impl Connection {
-    async fn serve(self, ordinary: Arc<Semaphore>) {
-        if let Err(refusal) = self.converse(&ordinary).await {
+    /// `turn` is `None` if the uid has too many connections.
+    async fn serve(self, turn: Option<&Turn>, ordinary: &Semaphore) {
+        if let Err(refusal) = self.converse(turn, ordinary).await {
             self.send(refusal.into(), None).await;
         }
     }
 
-    async fn converse(&self, ordinary: &Semaphore) -> Result<(), Refusal> {
-        let account = {
-            let _turn = self.turn.lock().await;
-            Account::of(&self.channel, self.peer, &self.broker).await?
-        };
+    async fn converse(&self, turn: Option<&Turn>, ordinary: &Semaphore) -> Result<(), Refusal> {
+        let too_many = format!("an account may have {MAX_CONNECTIONS_PER_UID} connections at once");
+        let turn = turn.ok_or(Refusal::unavailable(too_many))?;
+        let account = Account::of(&self.channel, self.peer, &self.broker)?;
         let _place = (!account.admin)
             .then(|| ordinary.try_acquire())
             .transpose()
             .map_err(|_| Refusal::unavailable("the control socket has too many connections"))?;
-        let session =
-            Session { broker: &self.broker, account, channel: &self.channel, turn: &self.turn };
+        let session = Session { broker: &self.broker, account, channel: &self.channel, turn };
 
         let mut reply = (session.record(), None);
         while self.send(reply.0, reply.1).await {

@@ -50,10 +50,11 @@ struct Broker {
 
 pub fn main() -> ExitCode {
     shippy_daemon::run(Daemon::Broker, |startup| {
+        shippy_daemon::allow_many_descriptors()?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let outcome = runtime.block_on(serve(startup));
-        // A directory server that hangs an account look-up must not hang the exit as well.
-        runtime.shutdown_timeout(Duration::from_secs(1));
+        // Connections that outlasted the drain still use it, and end with the process.
+        std::mem::forget(runtime);
         outcome
     })
 }

@@ -40,6 +40,7 @@ impl IntoResponse for Refused {
             Cause::WrongMethod => StatusCode::METHOD_NOT_ALLOWED,
             Cause::Stalled => StatusCode::REQUEST_TIMEOUT,
             Cause::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+            Cause::TooMany => StatusCode::TOO_MANY_REQUESTS,
             Cause::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
         };
         let body = ijson::to_vec(&Failure { msg }).unwrap_or_default();

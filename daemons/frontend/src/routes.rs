@@ -9,6 +9,7 @@ use axum::response::Response;
 use axum::routing::{MethodRouter, get, post};
 use shippy_messages::http::{BLOBS, FETCH, HEALTH, LOOKUP, MOST_JSON, OFFER};
 use shippy_messages::principal::Token;
+use shippy_messages::sign_in;
 use shippy_messages::store::{Access, Action, Cause, Json, Refusal};
 use shippy_unit::Digest;
 
@@ -36,6 +37,9 @@ pub fn all(most_blob_bytes: u64) -> Router {
         .route(LOOKUP, post_json(Action::Lookup, Access::Read, MOST_QUESTION))
         .route(FETCH, post_json(Action::Fetch, Access::Read, MOST_QUESTION))
         .route(OFFER, post_json(Action::Offer, Access::Write, MOST_JSON))
+        .route(sign_in::CHALLENGE_PATH, post_without_token(|_| Action::Challenge))
+        .route(sign_in::SSH_PATH, post_without_token(Action::SignIn))
+        .route(sign_in::GUEST_PATH, post_without_token(|_| Action::Guest))
         .fallback(refuse(Cause::Missing, "this box has no such route"))
         .method_not_allowed_fallback(refuse(Cause::WrongMethod, "the route has no such method"))
         .with_state(Arc::new(Frontend { store: Store::new(), most_blob_bytes }))
@@ -65,6 +69,14 @@ fn post_json(
     post(async move |State(frontend): Shared, request: Request| -> Answered {
         let (token, body) = frontend.admit(request, access, limit as u64).await?;
         response::relay(frontend.store.post(token, action, body.whole().await?).await?)
+    })
+}
+
+fn post_without_token(action: fn(Json) -> Action) -> MethodRouter<Arc<Frontend>> {
+    post(async move |State(frontend): Shared, request: Request| -> Answered {
+        let body = LimitedBody::new(request, sign_in::MAX_BODY_BYTES)?;
+        body.check_size()?;
+        response::relay(frontend.store.post(None, action, body.whole().await?).await?)
     })
 }
 

@@ -7,8 +7,9 @@ use anyhow::{Context, anyhow};
 use shippy_daemon::Socket;
 use shippy_messages::broker::{Answer, Request};
 use shippy_messages::principal::{Caller, PrincipalId, Token};
+use shippy_messages::sign_in::{Admission, Application};
 use shippy_messages::store::{Access, Cause};
-use shippy_wire::Pool;
+use shippy_wire::{Pool, ijson};
 
 use crate::requests::Fault;
 
@@ -23,18 +24,37 @@ impl Callers {
 
     /// The bearer of `token`, if it has this access.
     pub async fn admit(&self, token: &Option<Token>, access: Access) -> Result<Caller, Fault> {
-        let request = Request::Identify { token: token.clone() };
-        let answer = tokio::time::timeout(PATIENCE, self.0.call(&request, &[])).await;
-        let answer = answer.context("the broker does not answer")?;
-        match answer.context("cannot ask the broker")?.0 {
+        match self.ask(Request::Identify { token: token.clone() }).await? {
             Answer::Caller(caller) if access == Access::Read || !caller.read_only => Ok(caller),
             Answer::Caller(caller) if caller.id == PrincipalId::ANONYMOUS => {
                 Err(Cause::BadToken.because("writing to this box needs a token").into())
             }
             Answer::Caller(_) => Err(Cause::ReadOnly.because("this token is read-only").into()),
             Answer::Refused { msg } => Err(Cause::BadToken.because(msg).into()),
-            Answer::Admission { .. } => Err(anyhow!("the broker's answer does not fit").into()),
-            Answer::Error { msg } => Err(anyhow!("the broker failed: {msg}").into()),
+            _ => Err(anyhow!("the broker's answer does not fit").into()),
+        }
+    }
+
+    /// The body of the answer to a caller who asks for a token, or for a challenge to sign.
+    pub async fn apply(&self, application: Application) -> Result<Vec<u8>, Fault> {
+        let Answer::Admission { admission } = self.ask(Request::Admit { application }).await?
+        else {
+            return Err(anyhow!("the broker's answer does not fit").into());
+        };
+        let body = match admission {
+            Admission::Challenge(challenge) => ijson::to_vec(&challenge),
+            Admission::Issued(issued) => ijson::to_vec(&issued),
+            Admission::Refused(msg) => return Err(Cause::BadToken.because(msg).into()),
+            Admission::Full(msg) => return Err(Cause::TooMany.because(msg).into()),
+        };
+        Ok(body.context("cannot write an answer")?)
+    }
+
+    async fn ask(&self, request: Request) -> anyhow::Result<Answer> {
+        let answer = tokio::time::timeout(PATIENCE, self.0.call(&request, &[])).await;
+        match answer.context("the broker does not answer")?.context("cannot ask the broker")?.0 {
+            Answer::Error { msg } => Err(anyhow!("the broker failed: {msg}")),
+            answer => Ok(answer),
         }
     }
 }

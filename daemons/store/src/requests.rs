@@ -7,6 +7,7 @@ use anyhow::Context;
 use serde::de::DeserializeOwned;
 use shippy_messages::http::{Fetch, Lookup, MOST_JSON};
 use shippy_messages::principal::PrincipalId;
+use shippy_messages::sign_in::Application;
 use shippy_messages::store::{Access, Action, Answer, Cause, Json, Refusal, Request};
 use shippy_unit::{Digest, Key};
 use shippy_wire::{Channel, document, ijson};
@@ -75,6 +76,11 @@ async fn answer(store: &Arc<Store>, request: Request, attached: Option<OwnedFd>)
             let caller = caller(Access::Read).await?;
             let Fetch { key } = parse(body, attached)?;
             fetch(store, caller.id, key)
+        }
+        Action::Challenge => json(&store.callers.apply(Application::Challenge).await?),
+        Action::Guest => json(&store.callers.apply(Application::Guest).await?),
+        Action::SignIn(body) => {
+            json(&store.callers.apply(Application::Ssh(parse(body, attached)?)).await?)
         }
         Action::Upload(digest) => {
             caller(Access::Write).await?;
