@@ -5,6 +5,7 @@
 //! wrapper uses the local store itself, and asks the agent for the rest.
 
 mod agent;
+mod auth;
 mod process;
 mod protocol;
 mod repository;
@@ -27,6 +28,7 @@ pub fn main() -> ExitCode {
     match arguments.as_slice() {
         [role, script] if role == "--run-build-script" => wrapper::run_script(script.as_ref()),
         [role] if role == WAVE_THROUGH => wrapper::wave_through(),
+        [verb, rest @ ..] if verb == "auth" => auth::run(rest),
         command if is_compiler(command) => wrapper::compile(command),
         _ => agent::run(&arguments),
     }

@@ -1,7 +1,7 @@
 //! The build's agent: runs cargo with shippy as its wrapper, and serves the wrappers until cargo ends.
 
 mod cargo;
-mod remote;
+pub mod remote;
 mod report;
 mod server;
 mod uploads;

@@ -69,7 +69,7 @@ fn local(error: impl Into<anyhow::Error>) -> anyhow::Error {
     Local(error.into()).into()
 }
 
-fn status_of(error: &anyhow::Error) -> Option<StatusCode> {
+pub fn status_of(error: &anyhow::Error) -> Option<StatusCode> {
     error.downcast_ref::<Refusal>().map(|refusal| refusal.status)
 }
 
@@ -115,6 +115,11 @@ impl Remote {
 
     pub fn url(&self) -> &str {
         &self.url
+    }
+
+    /// Whether nobody on the way can read what is sent and answered.
+    pub fn is_private(&self) -> bool {
+        self.url.parse::<Uri>().is_ok_and(|uri| uri.host().is_some_and(is_loopback))
     }
 
     pub fn is_down(&self) -> bool {
@@ -281,7 +286,7 @@ impl Remote {
         json_in(self.send(request.body(body)?, WRITE_PATIENCE, &progress).await?).await.map(drop)
     }
 
-    async fn post(
+    pub async fn post(
         &self,
         route: &str,
         body: &impl Serialize,

@@ -1,0 +1,194 @@
+//! `shippy auth`: obtains a token from the box, by proving an SSH key or as a guest.
+//!
+//! `ssh-keygen` makes the signature, so passphrases, ssh-agent and security keys work as they do for
+//! ssh, and no private key is ever in this process.
+
+use std::ffi::OsString;
+use std::fs::DirBuilder;
+use std::io::Write;
+use std::os::unix::fs::{DirBuilderExt, FileExt};
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode, Stdio};
+use std::rc::Rc;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::Parser;
+use hyper::StatusCode;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use shippy_messages::sign_in::{self, Challenge, Issued, Proof};
+use shippy_wire::ijson;
+use tempfile::NamedTempFile;
+
+use crate::agent::remote::{Remote, status_of};
+use crate::settings::{Settings, TokenSource};
+use crate::{say, store::Store};
+
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Tried, under `~/.ssh`, after the keys in ssh-agent.
+const USUAL_KEYS: [&str; 5] = ["id_ed25519", "id_ecdsa", "id_rsa", "id_ed25519_sk", "id_ecdsa_sk"];
+
+/// Sign in to the box named by SHIPPY_SERVER, and save the token for later builds.
+///
+/// The principal must list your public key: see `shippyctl change --pubkeys`.
+#[derive(Parser)]
+#[command(name = "shippy auth", bin_name = "shippy auth", no_binary_name = true)]
+struct Arguments {
+    /// Who to sign in as [default: your account's name]
+    principal: Option<String>,
+    /// A private key, or the public key of one in ssh-agent [default: each key in ssh-agent, then
+    /// ~/.ssh/id_*]
+    #[arg(long, short = 'i', value_name = "FILE")]
+    key: Option<PathBuf>,
+    /// Become a short-lived guest, if the box admits them; needs no key
+    #[arg(long, conflicts_with_all = ["principal", "key"])]
+    guest: bool,
+    /// Print the token instead of saving it
+    #[arg(long)]
+    print: bool,
+}
+
+pub fn run(arguments: &[OsString]) -> ExitCode {
+    let Err(error) = obtain_token(Arguments::parse_from(arguments)) else {
+        return ExitCode::SUCCESS;
+    };
+    say(format_args!("error: {error:#}"));
+    ExitCode::FAILURE
+}
+
+fn obtain_token(arguments: Arguments) -> Result<()> {
+    let mut settings = Settings::read(&std::env::vars_os().collect(), &std::env::current_dir()?)?;
+    let file = match std::mem::replace(&mut settings.token, TokenSource::None) {
+        _ if arguments.print => None,
+        TokenSource::File(file) | TokenSource::Saved(file) => Some(file),
+        TokenSource::Given(_) => bail!(
+            "SHIPPY_TOKEN, or `token` in your configuration, would hide a saved token: remove it, or \
+             use --print"
+        ),
+        TokenSource::None => bail!("the token has no place: set HOME or SHIPPY_TOKEN_FILE"),
+    };
+    let desk = Desk::open(&settings)?;
+    let issued: Issued = match arguments.guest {
+        true => desk.post(sign_in::GUEST_PATH, &())?,
+        false => desk.sign_in(&arguments.principal.map_or_else(own_name, Ok)?, arguments.key)?,
+    };
+
+    let token = issued.token.reveal();
+    let is_plain = !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic());
+    ensure!(is_plain, "the box sent something that is not a token");
+    let Some(file) = file else { return Ok(writeln!(std::io::stdout(), "{token}")?) };
+    save(token, &file).with_context(|| format!("cannot save the token in {}", file.display()))?;
+    let expires = Duration::from_secs(issued.expires.min(u64::from(u32::MAX)));
+    let until = humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + expires);
+    let (principal, file) = (issued.principal, file.display());
+    say(format_args!("signed in as {principal} until {until}; the token is in {file}"));
+    Ok(())
+}
+
+fn own_name() -> Result<String> {
+    let account = nix::unistd::User::from_uid(nix::unistd::getuid())?;
+    Ok(account.context("your uid has no name: say which principal to sign in as")?.name)
+}
+
+/// A new file takes the old one's place, so the token is never in one that others can read.
+fn save(token: &str, path: &Path) -> Result<()> {
+    let is_special = path.metadata().is_ok_and(|found| !found.is_file());
+    ensure!(!is_special, "it is not a regular file");
+    let folder = path.parent().context("it is not a file")?;
+    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    let mut file = NamedTempFile::new_in(folder)?;
+    writeln!(file, "{token}")?;
+    file.as_file().sync_all()?;
+    file.persist(path)?;
+    Ok(())
+}
+
+/// The box's routes that need no token.
+struct Desk {
+    runtime: tokio::runtime::Runtime,
+    remote: Remote,
+}
+
+impl Desk {
+    fn open(settings: &Settings) -> Result<Self> {
+        let remote = Remote::new(settings, Rc::new(Store::open(&settings.store)?), Rc::default())?;
+        let remote = remote.context("no box is configured: set SHIPPY_SERVER to its URL")?;
+        ensure!(
+            settings.allow_plain_http || remote.is_private(),
+            "the token would come unencrypted from {}; set allow_plain_http in your own \
+             configuration if that is safe",
+            remote.url()
+        );
+        Ok(Self {
+            runtime: tokio::runtime::Builder::new_current_thread().enable_all().build()?,
+            remote,
+        })
+    }
+
+    fn post<T: DeserializeOwned>(&self, route: &str, body: &impl Serialize) -> Result<T> {
+        let answer = self.runtime.block_on(self.remote.post(route, body, PATIENCE));
+        let parsed = answer.and_then(|json| Ok(ijson::from_slice(&json)?));
+        parsed.with_context(|| format!("cannot sign in at {}", self.remote.url()))
+    }
+
+    /// Tries each key until the box takes one.
+    fn sign_in(&self, principal: &str, key: Option<PathBuf>) -> Result<Issued> {
+        let folder = tempfile::tempdir()?;
+        let keys = key.map_or_else(|| find_keys(folder.path()), |key| Ok(vec![key]))?;
+        let mut failures = Vec::new();
+        for key in keys {
+            let Challenge { challenge } = self.post(sign_in::CHALLENGE_PATH, &())?;
+            // The box must not be able to add lines to what is signed.
+            ensure!(!challenge.contains(char::is_control), "the box's challenge is not plain text");
+            let (principal, url) = (principal.to_owned(), self.remote.url().to_owned());
+            let failure = match sign(&key, &sign_in::statement(&principal, &url, &challenge)) {
+                Ok(signature) => {
+                    let proof = Proof { principal, url, challenge, signature };
+                    match self.post(sign_in::SSH_PATH, &proof) {
+                        Err(error) if status_of(&error) == Some(StatusCode::UNAUTHORIZED) => error,
+                        outcome => return outcome,
+                    }
+                }
+                Err(error) => error,
+            };
+            failures.push(failure);
+        }
+        let last = failures.pop();
+        failures.iter().for_each(|failure| say(format_args!("{failure:#}")));
+        Err(last.context("there is no key in ssh-agent or ~/.ssh: name one with --key")?)
+    }
+}
+
+/// Files that `ssh-keygen` can sign with. Those that stand for ssh-agent's keys are put in `folder`.
+fn find_keys(folder: &Path) -> Result<Vec<PathBuf>> {
+    let listed = Command::new("ssh-add").arg("-L").output().ok().filter(|run| run.status.success());
+    let listed =
+        String::from_utf8_lossy(&listed.map(|run| run.stdout).unwrap_or_default()).into_owned();
+    let mut keys = Vec::new();
+    for (number, line) in listed.lines().enumerate() {
+        let path = folder.join(format!("agent-key-{number}.pub"));
+        std::fs::write(&path, format!("{line}\n"))?;
+        keys.push(path);
+    }
+    let ssh = std::env::home_dir().map(|home| home.join(".ssh"));
+    let usual = ssh.iter().flat_map(|ssh| USUAL_KEYS.map(|name| ssh.join(name)));
+    keys.extend(usual.filter(|path| path.exists()));
+    Ok(keys)
+}
+
+fn sign(key: &Path, statement: &str) -> Result<String> {
+    let message = tempfile::tempfile()?;
+    message.write_all_at(statement.as_bytes(), 0)?;
+    let signed = Command::new("ssh-keygen")
+        .args(["-q", "-Y", "sign", "-n", sign_in::NAMESPACE, "-f"])
+        .arg(key)
+        .stdin(message)
+        // It asks for a passphrase or a touch there.
+        .stderr(Stdio::inherit())
+        .output()
+        .context("cannot run ssh-keygen, which comes with the OpenSSH client")?;
+    ensure!(signed.status.success(), "ssh-keygen cannot sign with {}", key.display());
+    Ok(String::from_utf8(signed.stdout)?)
+}
