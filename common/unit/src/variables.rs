@@ -48,6 +48,7 @@ pub fn belongs_to_machine(name: &str) -> bool {
 /// not what it makes. These still count when a macro or a script reads them.
 pub fn is_harmless_to_tools(name: &str) -> bool {
     const NAMES: &[&str] = &[
+        "CI",
         "CLICOLOR",
         "CLICOLOR_FORCE",
         "COLORTERM",
@@ -57,6 +58,7 @@ pub fn is_harmless_to_tools(name: &str) -> bool {
         "LANG",
         "LANGUAGE",
         "LINES",
+        "MALLOC_CONF",
         "NO_COLOR",
         "RUST_BACKTRACE",
         "RUST_LIB_BACKTRACE",
