@@ -155,7 +155,7 @@ fn supervise(helper: &Channel, order: &Order, inherited: &Inheritance) -> ! {
     std::thread::scope(|scope| {
         let observer = std::thread::Builder::new()
             .stack_size(OBSERVER_STACK_BYTES)
-            .spawn_scoped(scope, move || sender.send(observe(order, inherited)));
+            .spawn_scoped(scope, move || drop(sender.send(observe(order, inherited))));
         conclude(helper, observer.map_err(Failure::from).and_then(|_| watch()))
     })
 }

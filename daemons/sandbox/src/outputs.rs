@@ -69,3 +69,43 @@ impl Outputs {
         Ok(rustix::fs::openat2(&self.folder, path.as_str(), flags, Mode::empty(), resolve)?.into())
     }
 }
+
+/// The observer refuses such outputs first, so only a forged record reaches these guards.
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+    use std::path::Path;
+
+    use shippy_unit::{Blob, Digest, Readings, UnitResult};
+
+    use super::*;
+
+    fn check(folder: &Path, output: &str) -> Result<Outputs, Failure> {
+        let path: RelativePath = output.parse().unwrap();
+        let result = UnitResult {
+            folders: path.parent().filter(|parent| !parent.is_empty()).into_iter().collect(),
+            files: [(path, Blob { digest: Digest::of_bytes(b""), executable: false })].into(),
+            ..UnitResult::default()
+        };
+        let record = document::seal(&Record { readings: Readings::default(), result }).unwrap();
+        let area = OutputArea { folder: "target/out".parse().unwrap(), stem: None };
+        let folder = File::open(folder).unwrap().into();
+        Outputs::check(Over::ASSUMED, folder, record, &area, &Limits::default())
+    }
+
+    #[test]
+    fn only_a_regular_file_reached_through_no_link_is_an_output() {
+        let folder = tempfile::tempdir().unwrap();
+        let at = |name| folder.path().join(name);
+        std::fs::create_dir(at("folder")).unwrap();
+        std::fs::write(at("folder/file"), "").unwrap();
+        symlink("folder/file", at("link")).unwrap();
+        symlink("folder", at("linked")).unwrap();
+        nix::unistd::mkfifo(&at("pipe"), nix::sys::stat::Mode::S_IRWXU).unwrap();
+
+        assert!(check(folder.path(), "folder/file").is_ok());
+        for output in ["link", "linked/file", "pipe", "folder", "absent"] {
+            assert!(matches!(check(folder.path(), output), Err(Failure::OfRecipe(_))), "{output}");
+        }
+    }
+}

@@ -56,6 +56,8 @@ pub const RUN: &[Allow] = &[
     OneOf { call: SYS_ioctl, argument: 1, values: &[
         TCGETS as _, TCGETS2 as _, TIOCGWINSZ as _, TIOCGPGRP as _, FIONREAD as _, FIONBIO as _,
         FIOCLEX as _, FIONCLEX as _,
+        // The thread that installs the observing filter asks for quick wake-ups.
+        SECCOMP_IOCTL_NOTIF_SET_FLAGS as _,
     ] },
     // Waiting.
     Calls(&[

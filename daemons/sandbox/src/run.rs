@@ -70,6 +70,11 @@ struct FirstProcess(AsyncFd<OwnedFd>);
 /// Proof that every process of a run is gone.
 pub struct Over(());
 
+#[cfg(test)]
+impl Over {
+    pub const ASSUMED: Self = Self(());
+}
+
 impl FirstProcess {
     fn new(pidfd: OwnedFd) -> io::Result<Self> {
         kernel::watch(pidfd).map(Self)

@@ -1,0 +1,8 @@
+//! `shippy-sandbox` alone, with the tests in the store's place.
+
+mod confinement;
+mod ending;
+mod limits;
+mod start_up;
+mod store_side;
+mod work;
