@@ -1,5 +1,6 @@
 //! What the tests share.
 
+pub mod http;
 pub mod test_box;
 
 pub use test_box::TestBox;

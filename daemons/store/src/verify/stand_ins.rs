@@ -4,7 +4,7 @@
 //! claimant made, other clients will hold the public one, so that is what its dependents must be
 //! built on to be of use to them.
 
-use std::collections::{BTreeMap, HashSet, btree_map};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
@@ -18,7 +18,7 @@ use crate::index::{Snapshot, claims};
 use crate::queue::Artifact;
 
 /// A public result that takes the place of a claim's files.
-#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct StandIn {
     key: Key,
     folder: Place,
@@ -51,21 +51,17 @@ pub(super) fn plan(
     claim: &Offer,
     inputs: &Inputs,
 ) -> Result<Plan, Setback> {
-    let mut replacements = Replacements::default();
-    let mut known = BTreeMap::new();
-    let mut whole = HashSet::new();
+    let mut wanted: BTreeMap<StandIn, BTreeSet<&Place>> = BTreeMap::new();
     for (place, blob) in inputs.files().filter(|(place, _)| place.root == Root::Target) {
-        let artifact = Artifact::new(place, blob.digest);
-        let Some(stand_in) = claims::stand_in(snapshot, principal, artifact)? else { continue };
-        if stand_in.owns_folder && !whole.insert(stand_in.folder.clone()) {
-            continue;
+        let claimed = Artifact::new(place, blob.digest);
+        if let Some(stand_in) = claims::stand_in(snapshot, principal, claimed)? {
+            wanted.entry(stand_in).or_default().insert(place);
         }
-        let public = match known.entry(stand_in.key) {
-            btree_map::Entry::Occupied(known) => known.into_mut(),
-            unknown => unknown
-                .or_insert(results::public(snapshot, stand_in.key)?.context("a stand-in is gone")?),
-        };
-        replacements.add(place, &stand_in, public);
+    }
+    let mut replacements = Replacements::default();
+    for (stand_in, places) in wanted {
+        let public = results::public(snapshot, stand_in.key)?.context("a stand-in is gone")?;
+        replacements.add(&places, &stand_in, &public);
         if replacements.values.len() > Offer::MOST_INPUTS {
             return Err(Setback::Failed("the box's versions of its inputs are too many".into()));
         }
@@ -90,7 +86,7 @@ struct Replacements {
 }
 
 impl Replacements {
-    fn add(&mut self, input: &Place, stand_in: &StandIn, public: &UnitResult) {
+    fn add(&mut self, inputs: &BTreeSet<&Place>, stand_in: &StandIn, public: &UnitResult) {
         let folder = &stand_in.folder;
         let files = public.files.iter().map(|(path, blob)| (folder.join(path), Value::File(*blob)));
         if stand_in.owns_folder {
@@ -98,7 +94,7 @@ impl Replacements {
             self.values.extend(files.chain(folders));
             self.folders.insert(folder.clone());
         } else {
-            self.values.extend(files.filter(|(place, _)| place == input));
+            self.values.extend(files.filter(|(place, _)| inputs.contains(place)));
         }
     }
 

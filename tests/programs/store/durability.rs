@@ -1,0 +1,63 @@
+//! What outlasts a stop or a crash.
+
+use shippy_unit::Digest;
+
+use super::unit::Unit;
+use super::{RUNS_NOTHING, claims, trusted, untrusted};
+use crate::harness::{TestBox, eventually};
+
+#[test]
+fn all_that_was_acknowledged_survives_a_crash_and_pending_claims_then_run() {
+    let mut test_box = TestBox::start_with(RUNS_NOTHING);
+    let [alice, bob] = untrusted(&test_box, ["alice", "bob"]);
+    let public = Unit::script("public", "").makes("file", "public");
+    public.send(&trusted(&test_box, "main"));
+    let claim = Unit::script("claim", "printf true > $OUT_DIR/file").makes("file", "forged");
+    claim.send(&alice);
+    let contents: Vec<_> = (0..200).map(|number| format!("blob {number}").into_bytes()).collect();
+    std::thread::scope(|scope| {
+        for some in contents.chunks(25) {
+            scope.spawn(|| some.iter().map(|content| alice.upload(content)).collect::<Vec<_>>());
+        }
+    });
+
+    test_box.kill();
+    test_box.configure("");
+    test_box.restart();
+    for content in contents {
+        assert_eq!(alice.download(Digest::of_bytes(&content)).expect(200), content);
+    }
+    assert_eq!(public.find(&bob).unwrap().text("file"), "public");
+    test_box.wait();
+    test_box.restart();
+    assert_eq!(claim.find(&alice).unwrap().text("file"), "forged");
+    assert_eq!(claim.find(&bob).unwrap().text("file"), "true");
+    assert_eq!((claims(&test_box, "pending"), claims(&test_box, "differed")), (0, 1));
+}
+
+#[test]
+fn a_run_that_a_crash_interrupts_runs_again() {
+    let mut test_box = TestBox::start();
+    Unit::script("endless", "sleep 1000").send(&untrusted(&test_box, ["alice"])[0]);
+    let stages = test_box.dir().join("stage");
+    eventually("it is staged", || stages.read_dir().unwrap().count() == 1);
+
+    test_box.kill();
+    test_box.configure(RUNS_NOTHING);
+    test_box.restart();
+    assert_eq!((claims(&test_box, "pending"), stages.read_dir().unwrap().count()), (1, 0));
+    test_box.configure("");
+    test_box.restart();
+    eventually("it runs again", || claims(&test_box, "running") == 1);
+}
+
+#[test]
+fn requests_carry_on_after_the_store_or_the_broker_restarts() {
+    let test_box = TestBox::start_with(RUNS_NOTHING);
+    let [alice] = untrusted(&test_box, ["alice"]);
+    let digest = alice.upload(b"kept");
+    for daemon in ["shippy-store", "shippy-broker"] {
+        test_box.kill_daemon(daemon);
+        assert_eq!(alice.download(digest).expect(200), b"kept");
+    }
+}

@@ -1,0 +1,27 @@
+//! The frontend and the store, through raw HTTP and hand-built offers.
+
+mod blobs;
+mod durability;
+mod offers;
+mod requests;
+mod unit;
+mod verification;
+
+use crate::harness::TestBox;
+use crate::harness::http::Client;
+
+/// The configuration of a box whose claims stay pending.
+const RUNS_NOTHING: &str = "exec.local = false\n";
+
+fn untrusted<const N: usize>(test_box: &TestBox, names: [&str; N]) -> [Client; N] {
+    names.map(|name| Client::new(test_box, &test_box.untrusted(name)))
+}
+
+fn trusted(test_box: &TestBox, name: &str) -> Client {
+    Client::new(test_box, &test_box.trusted(name))
+}
+
+/// How many claims are pending, running, matched, differed or failed.
+fn claims(test_box: &TestBox, state: &str) -> u64 {
+    test_box.status()["claims"][state].as_u64().unwrap()
+}

@@ -1,0 +1,189 @@
+//! Offers built by hand, and finding a unit's result as an honest client would.
+
+use std::collections::BTreeMap;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::LazyLock;
+
+use shippy_messages::http::Answer;
+use shippy_run::{Environment, Layout, Memo, Surroundings};
+use shippy_unit::{Action, Blob, Digest, Driver, Key, Offer, Place, Read, Readings, RecipeFields};
+use shippy_unit::{Root, Rooted, UnitResult, Value};
+
+use crate::harness::http::Client;
+
+static SYSROOT: LazyLock<PathBuf> = LazyLock::new(|| {
+    let printed = Command::new("rustc").args(["--print", "sysroot"]).output().unwrap().stdout;
+    String::from_utf8(printed).unwrap().trim_end().into()
+});
+
+/// A unit, what its sender says that it read and made, and the content of all those files.
+#[derive(Clone)]
+pub struct Unit {
+    pub recipe: RecipeFields,
+    pub readings: Readings,
+    pub result: UnitResult,
+    contents: BTreeMap<Digest, Vec<u8>>,
+}
+
+/// A result that a client was served.
+pub struct Served {
+    pub result: UnitResult,
+    pub files: BTreeMap<String, Vec<u8>>,
+}
+
+impl Served {
+    pub fn text(&self, name: &str) -> &str {
+        std::str::from_utf8(&self.files[name]).unwrap()
+    }
+}
+
+impl Unit {
+    fn new(name: &str, action: Action) -> Self {
+        let recipe = RecipeFields {
+            toolchain: Digest::of_bytes(&fs::read(SYSROOT.join("bin/rustc")).unwrap()),
+            action,
+            directory: Root::Source.into(),
+            source_name: None,
+            variables: [("CARGO_PKG_NAME".into(), Rooted(name.into()))].into(),
+            inputs: BTreeMap::new(),
+        };
+        let (readings, result, contents) = Default::default();
+        Self { recipe, readings, result, contents }
+    }
+
+    /// A build script in the shell's language. Its outputs go to `target/NAME/out`.
+    pub fn script(name: &str, commands: &str) -> Self {
+        let program: Place = format!("target/{name}/script").parse().unwrap();
+        let mut unit = Self::new(name, Action::Script { program: program.clone() });
+        unit.recipe.variables.insert("OUT_DIR".into(), Rooted(format!("<~target~>/{name}/out")));
+        let blob = unit.blob(format!("#!/bin/sh -e\n{commands}\n"));
+        unit.recipe.inputs.insert(program, Blob { executable: true, ..blob });
+        unit
+    }
+
+    /// A compilation of `NAME.rs` into `target/deps`.
+    pub fn compilation(name: &str, more_arguments: &str, source: &str) -> Self {
+        let line = format!(
+            "{name}.rs --crate-name {name} --emit dep-info,link --out-dir <~target~>/deps \
+             -L dependency=<~target~>/deps {more_arguments}"
+        );
+        let arguments = line.split_whitespace().map(|word| Rooted(word.into())).collect();
+        let mut unit = Self::new(name, Action::Compile { driver: Driver::Rustc, arguments });
+        unit.result.dep_info = Some(Rooted::default());
+        unit.depends_on(&format!("source/{name}.rs"), source)
+    }
+
+    fn blob(&mut self, content: impl AsRef<[u8]>) -> Blob {
+        let digest = Digest::of_bytes(content.as_ref());
+        self.contents.insert(digest, content.as_ref().into());
+        Blob { digest, executable: false }
+    }
+
+    /// Reads a file that its recipe names.
+    pub fn depends_on(mut self, place: &str, content: impl AsRef<[u8]>) -> Self {
+        let blob = self.blob(&content);
+        self.recipe.inputs.insert(place.parse().unwrap(), blob);
+        self.reads(place, content)
+    }
+
+    pub fn reads(mut self, place: &str, content: impl AsRef<[u8]>) -> Self {
+        let blob = self.blob(content);
+        self.finds(&format!("path:{place}"), Value::File(blob))
+    }
+
+    pub fn reads_variable(self, name: &str, value: &str) -> Self {
+        self.finds(&format!("variable:{name}"), Value::Text(Rooted(value.into())))
+    }
+
+    pub fn finds(mut self, read: &str, value: Value) -> Self {
+        self.readings.0.insert(read.parse().unwrap(), value);
+        self
+    }
+
+    pub fn makes(mut self, name: &str, content: impl AsRef<[u8]>) -> Self {
+        let blob = self.blob(content);
+        self.result.files.insert(name.parse().unwrap(), blob);
+        self
+    }
+
+    pub fn offer(&self) -> Offer {
+        let recipe = self.recipe.clone().try_into().unwrap();
+        Offer { recipe, readings: self.readings.clone(), result: self.result.clone() }
+    }
+
+    pub fn key(&self) -> Key {
+        self.offer().key()
+    }
+
+    pub fn recipe_digest(&self) -> Digest {
+        self.offer().recipe.digest()
+    }
+
+    /// Offers it, uploading what the box asks for.
+    pub fn send(&self, client: &Client) -> Answer {
+        match client.offer(&self.offer()) {
+            Answer::Missing { blobs } => {
+                for digest in blobs {
+                    client.upload(&self.contents[&digest]);
+                }
+                client.offer(&self.offer())
+            }
+            answer => answer,
+        }
+    }
+
+    /// What the box serves to a client that has this unit's files and variables, and no others.
+    pub fn find(&self, client: &Client) -> Option<Served> {
+        let folder = tempfile::tempdir().unwrap();
+        let own = [Root::Source, Root::Target, Root::Home];
+        let own = own.map(|root| (root, folder.path().join(root.name())));
+        own.iter().for_each(|(_, path)| fs::create_dir(path).unwrap());
+        let layout = Layout::new(own.into_iter().chain([(Root::Toolchain, SYSROOT.clone())]));
+        let layout = layout.unwrap();
+        let environment = self.lay_out(&layout);
+        let memo = Memo::over(tempfile::tempfile().unwrap());
+        let here = Surroundings {
+            layout: &layout,
+            environment: &environment,
+            memo: &memo,
+            base: Root::Source,
+        };
+
+        let recipe = self.recipe_digest();
+        client.lookup(recipe).into_iter().find_map(|candidate| {
+            let readings = here.readings(&candidate.manifest).unwrap();
+            let key = Key::new(recipe, &readings);
+            let result =
+                candidate.hints.contains(&key.hint()).then(|| client.fetch(key).unwrap())?;
+            let files = result.files.iter();
+            let files = files
+                .map(|(path, blob)| (path.to_string(), client.download(blob.digest).expect(200)));
+            Some(Served { files: files.collect(), result })
+        })
+    }
+
+    fn lay_out(&self, layout: &Layout) -> Environment {
+        let inputs = self.offer().inputs().unwrap();
+        fs::create_dir_all(layout.path(&self.offer().recipe.outputs().folder).unwrap()).unwrap();
+        for (place, blob) in inputs.files() {
+            let path = layout.path(place).unwrap();
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(&path, &self.contents[&blob.digest]).unwrap();
+            let mode = if blob.executable { 0o755 } else { 0o644 };
+            fs::set_permissions(path, Permissions::from_mode(mode)).unwrap();
+        }
+        for (read, value) in &self.readings.0 {
+            if let (Read::Path(place), Value::Link(text)) = (read, value) {
+                std::os::unix::fs::symlink(layout.expand(text), layout.path(place).unwrap())
+                    .unwrap();
+            }
+        }
+        let variables = inputs.variables.iter().chain(&self.recipe.variables);
+        let variables = variables.map(|(name, value)| (name.into(), layout.expand(value).into()));
+        let path = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+        variables.chain([("PATH".into(), path.into())]).collect()
+    }
+}
