@@ -34,6 +34,10 @@ use crate::{file_access, kernel, limits};
 
 const OBSERVER_STACK_BYTES: usize = 8 << 20;
 
+/// Ubuntu lets a namespace be made, and then refuses the first use of its capabilities.
+const APPARMOR: &str = "if AppArmor restricts user namespaces here, give shippy-sandbox a profile \
+                        with the rule `userns,`";
+
 /// What every first process has from the spawner.
 pub struct Inheritance {
     pub limits: Limits,
@@ -89,10 +93,7 @@ fn map_ids(uid: Uid, gid: Gid) -> anyhow::Result<()> {
     std::fs::write("/proc/self/setgroups", "deny")
         .and_then(|()| std::fs::write("/proc/self/uid_map", format!("{RUN_ID} {uid} 1")))
         .and_then(|()| std::fs::write("/proc/self/gid_map", format!("{RUN_ID} {gid} 1")))
-        .context(
-            "cannot map user ids in a new namespace (if AppArmor restricts user namespaces here, \
-             give shippy-sandbox a profile with the rule `userns,`)",
-        )
+        .with_context(|| format!("cannot map user ids in a new namespace ({APPARMOR})"))
 }
 
 /// After the ids are mapped, because this makes root the owner of `/proc/self/uid_map`.
@@ -113,10 +114,7 @@ fn leave_the_helpers_session() -> io::Result<()> {
 fn name_the_host() -> anyhow::Result<()> {
     rustix::system::sethostname(b"shippy")
         .and_then(|()| rustix::system::setdomainname(b"(none)"))
-        .context(
-            "cannot use a new namespace's capabilities (if AppArmor restricts user namespaces \
-             here, give shippy-sandbox a profile with the rule `userns,`)",
-        )
+        .with_context(|| format!("cannot use a new namespace's capabilities ({APPARMOR})"))
 }
 
 /// Before any thread starts, because each thread has its own.

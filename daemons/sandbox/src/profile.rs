@@ -12,6 +12,12 @@ pub enum Allow {
 }
 use Allow::{Calls, OneOf, Without};
 
+#[cfg(target_arch = "x86_64")]
+const RENAMEAT: c_long = SYS_renameat;
+/// glibc's `rename` uses it, but the `libc` crate does not name it.
+#[cfg(target_arch = "aarch64")]
+const RENAMEAT: c_long = 38;
+
 /// Compilers, linkers, build scripts and the tools that they start.
 ///
 /// Left out on purpose: mounting, namespaces, tracing, `process_vm_*`, `pidfd_getfd`, BPF, perf,
@@ -36,7 +42,7 @@ pub const RUN: &[Allow] = &[
     ]),
     // Making and changing files. `mknodat` is for make's jobserver, which is a FIFO.
     Calls(&[
-        SYS_mkdirat, SYS_mknodat, SYS_unlinkat, SYS_renameat, SYS_renameat2, SYS_linkat,
+        SYS_mkdirat, SYS_mknodat, SYS_unlinkat, RENAMEAT, SYS_renameat2, SYS_linkat,
         SYS_symlinkat, SYS_truncate, SYS_umask,
     ]),
     // `cp -p`, `install`, `tar` and Python's `shutil` copy attributes, and stop at ENOSYS.

@@ -27,7 +27,7 @@ fn a_run_is_held_to_its_processor_time() {
 
 #[test]
 fn a_run_is_held_to_its_elapsed_time() {
-    let reason = Helper::with("limits.run_seconds = 1").script(&["wait"]).fails();
+    let reason = Helper::with("limits.run_seconds = 3").script(&["wait"]).fails();
     assert_eq!(reason, "the run met its limit on elapsed time");
 }
 
