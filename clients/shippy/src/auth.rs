@@ -6,9 +6,9 @@
 use std::ffi::OsString;
 use std::fs::DirBuilder;
 use std::io::Write;
-use std::os::unix::fs::{DirBuilderExt, FileExt};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitCode, Stdio};
+use std::process::{Command, ExitCode};
 use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 
@@ -178,17 +178,18 @@ fn find_keys(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(keys)
 }
 
+/// Through files, because `ssh-keygen` asks for a passphrase on the terminal only if that is its
+/// standard input.
 fn sign(key: &Path, statement: &str) -> Result<String> {
-    let message = tempfile::tempfile()?;
-    message.write_all_at(statement.as_bytes(), 0)?;
-    let signed = Command::new("ssh-keygen")
+    let folder = tempfile::tempdir()?;
+    let message = folder.path().join("statement");
+    std::fs::write(&message, statement)?;
+    let status = Command::new("ssh-keygen")
         .args(["-q", "-Y", "sign", "-n", sign_in::NAMESPACE, "-f"])
-        .arg(key)
-        .stdin(message)
-        // It asks for a passphrase or a touch there.
-        .stderr(Stdio::inherit())
-        .output()
+        .args([key, &message])
+        .stdout(std::io::stderr())
+        .status()
         .context("cannot run ssh-keygen, which comes with the OpenSSH client")?;
-    ensure!(signed.status.success(), "ssh-keygen cannot sign with {}", key.display());
-    Ok(String::from_utf8(signed.stdout)?)
+    ensure!(status.success(), "ssh-keygen cannot sign with {}", key.display());
+    Ok(std::fs::read_to_string(message.with_extension("sig"))?)
 }

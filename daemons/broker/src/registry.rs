@@ -288,3 +288,39 @@ pub fn checked_text(field: &str, text: String, max_bytes: usize) -> Result<Strin
         None => Ok(text),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const NOW: Duration = Duration::from_secs(1_800_000_000);
+
+    fn token() -> TokenRecord {
+        TokenRecord::mint(String::new(), None, false, NOW).unwrap().1
+    }
+
+    #[test]
+    fn an_account_that_deletes_itself_returns_with_a_new_id_and_the_same_share() {
+        let alice = Account { uid: 1000, name: "alice".to_owned(), admin: false };
+        let mut registry = Registry::default();
+        // The second time, the clock has been set back.
+        let [first, second] = [NOW, Duration::ZERO].map(|now| {
+            registry.own_or_new(&alice, now).unwrap().keep(token()).unwrap();
+            let (_, caller) = registry.bearers().next().unwrap();
+            registry.remove("alice").unwrap();
+            caller
+        });
+        assert!(second.id > first.id && second.share == first.share);
+    }
+
+    #[test]
+    fn guests_have_one_share_and_nobody_else_is_in_it() {
+        let mut registry = Registry::default();
+        registry.add("ci", NOW).unwrap().keep(token()).unwrap();
+        registry.add_guest(token(), u64::MAX, NOW);
+        registry.add_guest(token(), u64::MAX, NOW);
+        let callers: Vec<_> = registry.bearers().map(|(_, caller)| caller).collect();
+        let [ci, one, other] = callers.as_slice() else { panic!("{callers:?}") };
+        assert!(one.id != other.id && one.share == other.share && ci.share != one.share);
+    }
+}

@@ -16,6 +16,25 @@ pub fn skip(why: &str) {
     let _ = writeln!(std::io::stderr(), "skipped {test}: {why}");
 }
 
+/// Whether this is root. If not, the calling test is [skipped](skip).
+pub fn is_root() -> bool {
+    let is_root = nix::unistd::geteuid().is_root();
+    if !is_root {
+        skip("it needs root");
+    }
+    is_root
+}
+
+/// Whether `program` is on `PATH`. If not, the calling test is [skipped](skip).
+pub fn has_tool(program: &str) -> bool {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let found = std::env::split_paths(&path).any(|folder| folder.join(program).is_file());
+    if !found {
+        skip(&format!("it needs {program}"));
+    }
+    found
+}
+
 /// Waits for something that another process is about to do. The limit only turns a hang into a
 /// failure.
 pub fn eventually(what: &str, mut has_happened: impl FnMut() -> bool) {

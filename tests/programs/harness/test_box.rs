@@ -34,6 +34,16 @@ impl TestBox {
         test_box
     }
 
+    /// For a test that runs no recipe: an ordinary account would have to copy the whole toolchain.
+    pub fn without_toolchain(config: &str) -> Self {
+        let mut test_box = Self::stopped();
+        test_box.configure(config);
+        let mut command = test_box.command();
+        command.env("PATH", "/nonexistent");
+        test_box.start_by(command);
+        test_box
+    }
+
     /// A box that has never been started.
     pub fn stopped() -> Self {
         let folder = tempfile::Builder::new().prefix("shippy-box-").tempdir().unwrap();
@@ -149,6 +159,17 @@ impl TestBox {
         let pid = self.daemon(name);
         kill(pid, Signal::SIGKILL).unwrap();
         eventually(&format!("{name} is gone"), || is_gone(pid));
+    }
+
+    /// Sends SIGSTOP to a daemon and waits until all its threads have stopped.
+    pub fn freeze(&self, daemon: Pid) {
+        kill(daemon, Signal::SIGSTOP).unwrap();
+        eventually("the daemon has stopped", || {
+            fs::read_dir(format!("/proc/{daemon}/task")).unwrap().all(|thread| {
+                let status = fs::read_to_string(thread.unwrap().path().join("status"));
+                status.is_ok_and(|status| status.contains("State:\tT"))
+            })
+        });
     }
 
     /// `shippyctl` for this box, with no terminal.
