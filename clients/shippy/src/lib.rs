@@ -38,7 +38,11 @@ pub fn main() -> ExitCode {
 fn is_compiler(arguments: &[OsString]) -> bool {
     let Some((first, rest)) = arguments.split_first() else { return false };
     // A workspace wrapper puts the compiler second.
-    let as_cargo_calls_it = rest.iter().take(3).any(|it| it == "--crate-name" || it == "-vV")
+    let as_cargo_calls_it = rest
+        .iter()
+        .take(2)
+        .take_while(|it| *it != "--")
+        .any(|it| it == "--crate-name" || it == "-vV")
         || env::var_os("CARGO_CRATE_NAME").is_some()
             && rest.last().is_some_and(|it| it.as_bytes().starts_with(b"@"));
     let is_a_scripts_probe = || {

@@ -10,7 +10,8 @@ use shippy_observe::{
     Access, CannotObserve, Event, Listener, Network, Observation, Stream, Witness,
 };
 use shippy_unit::{
-    Action, Driver, OutputArea, Read, Recipe, Record, Root, Rooted, UnitResult, Value, variables,
+    Action, Driver, FileName, OutputArea, Read, Recipe, Record, Root, Rooted, UnitResult, Value,
+    variables,
 };
 
 use crate::dep_info::{named_variables, rooted_dep_info};
@@ -143,6 +144,14 @@ impl Execution<'_> {
                 traces.want(value.as_bytes(), Read::Variable(name.clone()));
             }
         }
+        let litter = recorder.take_litter();
+        let litter: Vec<_> = litter
+            .iter()
+            .filter_map(|path| Some((path, Read::Path(layout.place(path)?))))
+            .collect();
+        litter
+            .iter()
+            .for_each(|(path, read)| traces.want(path.as_os_str().as_bytes(), read.clone()));
         Collector {
             folder: &folder,
             memo: self.here.memo,
@@ -155,6 +164,10 @@ impl Execution<'_> {
             .into_iter()
             .chain(&result.dep_info)
             .for_each(|text| traces.search(text.0.as_bytes()));
+
+        if let Some((path, _)) = litter.iter().find(|(_, read)| traces.found.contains(read)) {
+            return Err(Reason(format!("it left {path:?} behind, and its outputs name that")));
+        }
 
         let roots = Root::BUILD
             .into_iter()
@@ -257,6 +270,23 @@ fn read_text(path: &Path) -> Result<String, Reason> {
     }
 }
 
+/// As cargo sets it, for scripts and macros that are linked to shared Rust libraries.
+fn library_path(recipe: &Recipe, toolchain: &str, layout: &Layout) -> String {
+    let mut folders = vec![format!("{toolchain}/lib")];
+    let host = recipe.variables.get("HOST").and_then(|host| host.0.parse::<FileName>().ok());
+    folders.extend(host.map(|host| format!("{toolchain}/lib/rustlib/{host}/lib")));
+    let searched = recipe
+        .arguments()
+        .map(|it| it.search_folders("dependency").filter_map(Rooted::place_in).collect::<Vec<_>>());
+    folders.extend(
+        searched
+            .into_iter()
+            .flatten()
+            .filter_map(|place| Some(layout.path(&place)?.to_str()?.to_owned())),
+    );
+    folders.join(":")
+}
+
 /// The start of a failed run's messages, as much as is worth showing.
 const COMPLAINT: usize = 2000;
 
@@ -275,7 +305,7 @@ pub fn again(
     let machines = [
         ("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin".into()),
         ("HOME", layout.given(Root::Home).ok_or("the run has no home")?.into()),
-        ("LD_LIBRARY_PATH", format!("{toolchain}/lib")),
+        ("LD_LIBRARY_PATH", library_path(recipe, toolchain, layout)),
         ("NUM_JOBS", jobs.to_string()),
         ("CARGO", format!("{toolchain}/bin/cargo")),
         ("RUSTC", rustc.clone()),

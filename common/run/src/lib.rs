@@ -3,10 +3,12 @@
 
 #![forbid(unsafe_code)]
 
+mod crate_search;
 mod dep_info;
 mod execute;
 mod expansion;
 mod harmless;
+mod interpreters;
 mod layout;
 mod memo;
 mod messages;
@@ -15,7 +17,6 @@ mod recorder;
 mod remap;
 mod resolve;
 mod settle;
-mod shell;
 mod surroundings;
 mod table;
 

@@ -1,17 +1,19 @@
 //! Sorts a run's events, as they come, into what it read, what it made, and what it should not have done.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ffi::OsString;
 use std::fs::Metadata;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use shippy_observe::{Access, Event};
-use shippy_unit::{Place, Read, Recipe, Root, Rooted, Value, variables};
+use shippy_unit::{FileName, Place, Read, Recipe, Root, Value, variables};
 
+use crate::crate_search::CrateSearch;
 use crate::harmless::{is_harmless, is_runtime};
+use crate::interpreters::{Language, interpreter_of};
 use crate::resolve::Resolver;
-use crate::{Reason, Surroundings, shell};
+use crate::{Reason, Surroundings};
 
 /// Real runs stay far below this, and it bounds the observer's memory.
 const MOST_PATHS: usize = 200_000;
@@ -24,8 +26,9 @@ pub struct Recorder<'a> {
     /// The folders on `PATH`, and each with its links resolved.
     pub search_path: HashMap<PathBuf, PathBuf>,
     pub scratch: Vec<PathBuf>,
-    compiler: Option<Compiler>,
-    shells: HashSet<u32>,
+    compiler: Option<CrateSearch>,
+    /// The threads that are interpreters.
+    interpreters: HashMap<u32, Language>,
     /// Each read, as it was when the run first made it.
     pub seen: BTreeMap<Read, (Value, Option<Metadata>)>,
     /// Paths that the run wrote and that are its own.
@@ -35,34 +38,6 @@ pub struct Recorder<'a> {
     pub preloaded: bool,
     /// The first thing that keeps the unit from being stored.
     pub fault: Option<Reason>,
-}
-
-/// rustc lists its search folders as it starts. What other units have put there by then is a matter of
-/// timing, and the libraries that it goes on to open are keyed one by one.
-struct Compiler {
-    source: PathBuf,
-    /// Until it opens the source, no macro has been loaded, and every call is rustc's own.
-    starting: bool,
-    library_folders: Vec<Place>,
-    native_folders: Vec<PathBuf>,
-}
-
-impl Compiler {
-    fn of(recipe: &Recipe, here: Surroundings) -> Option<Self> {
-        let arguments = recipe.arguments()?;
-        let start = here.layout.path(&recipe.directory)?;
-        let path = |text: &str| start.join(here.layout.expand(&Rooted(text.into())));
-        let real = |text| path(text).canonicalize().unwrap_or_else(|_| path(text));
-        Some(Self {
-            source: path(arguments.source().ok()?),
-            starting: true,
-            library_folders: arguments
-                .search_folders("dependency")
-                .filter_map(Rooted::place_in)
-                .collect(),
-            native_folders: arguments.search_folders("native").map(real).collect(),
-        })
-    }
 }
 
 impl<'a> Recorder<'a> {
@@ -77,13 +52,16 @@ impl<'a> Recorder<'a> {
             here,
             preload,
             resolver: Resolver::default(),
-            search_path: here.search_path().map(|folder| (folder.clone(), real(folder))).collect(),
+            search_path: here
+                .folders_in("PATH")
+                .map(|folder| (folder.clone(), real(folder)))
+                .collect(),
             scratch: scratch
                 .chain(chosen.filter(|folder| folder.is_absolute()))
                 .map(real)
                 .collect(),
-            compiler: Compiler::of(recipe, here),
-            shells: HashSet::new(),
+            compiler: CrateSearch::of(recipe, here.layout),
+            interpreters: HashMap::new(),
             seen: BTreeMap::new(),
             made: BTreeSet::new(),
             by_effect: BTreeSet::new(),
@@ -111,7 +89,7 @@ impl<'a> Recorder<'a> {
             Event::Network => self.fail("it used the network".into()),
             Event::Unseen(what) => self.fail(what.into()),
         }
-        if self.seen.len() + self.made.len() + self.shells.len() > MOST_PATHS {
+        if self.seen.len() + self.made.len() + self.interpreters.len() > MOST_PATHS {
             self.fail(Reason(format!("it used more than {MOST_PATHS} paths")));
         }
     }
@@ -132,6 +110,10 @@ impl<'a> Recorder<'a> {
     pub fn variable(&mut self, name: &str) {
         if variables::belongs_to_machine(name) {
             self.by_effect.insert(name.into());
+            // With no value to look for in the outputs, nothing shows that one would not end up there.
+            if matches!(name, "HOME" | "TMPDIR") && self.here.variable(name).is_none() {
+                self.note(Read::Variable(name.into()));
+            }
         } else if variables::can_be_keyed(name) && !self.recipe.covers_variable(name) {
             self.note(Read::Variable(name.into()));
         }
@@ -147,41 +129,33 @@ impl<'a> Recorder<'a> {
     }
 
     fn arguments(&mut self, arguments: &[OsString], thread: u32) {
-        if arguments.iter().any(|it| {
-            it.as_bytes().starts_with(b"-")
-                && it.as_bytes().ends_with(b"=native")
-                && !it.as_bytes().starts_with(b"-L")
-        }) || arguments.iter().any(|it| it == "target-cpu=native")
-        {
+        let arguments = arguments.iter().skip(1).map(|it| it.as_bytes());
+        let asks_the_processor = |it: &[u8]| {
+            ["arch", "cpu", "tune"]
+                .iter()
+                .any(|what| it.ends_with(format!("{what}=native").as_bytes()))
+        };
+        if arguments.clone().filter(|it| it.ends_with(b"=native")).any(asks_the_processor) {
             self.note(Read::Processor);
         }
-        let Some((program, rest)) = arguments.split_first() else { return };
-        if self.shells.contains(&thread) {
-            rest.iter()
-                .flat_map(|it| shell::variables_in(it.as_bytes()))
-                .for_each(|name| self.shell_variable(&name));
-        } else if Path::new(program).ends_with("printenv") {
-            rest.iter().filter_map(|name| name.to_str()).for_each(|name| self.variable(name));
+        if let Some(&language) = self.interpreters.get(&thread) {
+            self.interpreted_variables(arguments.flat_map(|it| language.variables_in(it)));
         }
     }
 
-    fn shell_variable(&mut self, name: &str) {
-        // Scripts name these to reset them, and the shell sets the last three itself.
-        if !variables::is_harmless_to_tools(name) && !matches!(name, "PWD" | "SHLVL" | "_") {
-            self.variable(name);
-        }
+    fn interpreted_variables(&mut self, names: impl IntoIterator<Item = String>) {
+        // A shell sets these itself.
+        let counts = |name: &String| !matches!(name.as_str(), "OLDPWD" | "PWD" | "SHLVL" | "_");
+        names.into_iter().filter(counts).for_each(|name| self.variable(&name));
     }
 
     pub fn path(&mut self, given: &Path, access: Access, follow: bool, thread: u32) {
-        if let Some(compiler) =
-            self.compiler.as_mut().filter(|it| it.starting && access == Access::Read)
+        // gcc and shells check whether `PWD` is still the working directory.
+        if given == self.preload
+            || access == Access::Look && self.here.variable("PWD") == Some(given.as_os_str())
         {
-            compiler.starting = compiler.source != given;
-        }
-        if given == self.preload {
             return;
         }
-        // A search of `PATH` counts by what it finds, and not by the folders that it tried.
         let on_path =
             given.parent().and_then(|folder| self.search_path.get(folder)).zip(given.file_name());
         let on_path =
@@ -192,28 +166,17 @@ impl<'a> Recorder<'a> {
             follow,
             thread,
         );
-        if is_harmless(&found.path)
-            || self.search_path.contains_key(given)
-                && access == Access::Look
+        let is_a_folder_on_path = || {
+            access == Access::Look
+                && self.search_path.contains_key(given)
                 && self.is_outside(&found.path)
+        };
+        if is_harmless(&found.path)
+            || is_a_folder_on_path()
+            || on_path.is_some_and(|path| !self.note_program_search(&path, access))
+            || access == Access::Load && !self.note_library_search(given, &found.path)
+            || !self.note_compilers_search(given, &found.path, access)
         {
-            return;
-        }
-        if let Some(path) = &on_path {
-            if let Some(name) = path.file_name().and_then(|name| name.to_str()?.parse().ok()) {
-                self.note(Read::Program(name));
-            }
-            let only_looks = matches!(access, Access::Look | Access::Execute);
-            if only_looks && self.is_outside(path) && path.symlink_metadata().is_err() {
-                return;
-            }
-        }
-        if access == Access::Load
-            && (!found.path.is_file() || is_runtime(given) && self.is_system(&found.path))
-        {
-            return;
-        }
-        if self.is_compilers_search(&found.path, access) {
             return;
         }
         for folder in &found.left {
@@ -232,6 +195,43 @@ impl<'a> Recorder<'a> {
         }
     }
 
+    /// A search of `PATH` counts by what it finds, and not by the folders that it tried. Says whether
+    /// the path itself counts too, as do the next two.
+    fn note_program_search(&mut self, path: &Path, access: Access) -> bool {
+        name_of(path).into_iter().for_each(|name| self.note(Read::Program(name)));
+        !(matches!(access, Access::Look | Access::Execute)
+            && self.is_outside(path)
+            && path.symlink_metadata().is_err())
+    }
+
+    fn note_library_search(&mut self, given: &Path, real: &Path) -> bool {
+        let name =
+            name_of(given).filter(|name| name.as_str().contains(".so") && !is_runtime(given));
+        let Some(name) = name else { return real.is_file() && !self.is_system(real) };
+        let is_built = self
+            .here
+            .layout
+            .place(real)
+            .is_some_and(|place| matches!(place.root, Root::Target | Root::Toolchain));
+        if !is_built {
+            self.note(Read::Library(name));
+        }
+        real.is_file() || self.is_system(real)
+    }
+
+    fn note_compilers_search(&mut self, given: &Path, real: &Path, access: Access) -> bool {
+        let (Some(search), Some(place)) = (&mut self.compiler, self.here.layout.place(real)) else {
+            return true;
+        };
+        let counts = search.counts(given, real, &place, access);
+        if let Some(other) =
+            search.other_form(&place, access).filter(|it| !self.recipe.outputs().holds(it))
+        {
+            self.note(Read::Path(other));
+        }
+        counts
+    }
+
     fn access(&mut self, path: &Path, access: Access, thread: u32) {
         let exists = || path.symlink_metadata().is_ok();
         match access {
@@ -244,23 +244,26 @@ impl<'a> Recorder<'a> {
                 self.read(path, Read::Path)
             }
             Access::Write | Access::MakeFolder | Access::Remove => self.write(path),
-            Access::Read if self.shells.contains(&thread) => {
-                self.read(path, Read::Path);
-                shell::variables_in_file(path).iter().for_each(|name| self.shell_variable(name));
-            }
             _ => self.read(path, Read::Path),
+        }
+        // An interpreter's own library names many variables and uses few.
+        if let Some(&language) = self.interpreters.get(&thread).filter(|_| access == Access::Read)
+            && (language == Language::Shell || !self.is_system(path))
+        {
+            self.interpreted_variables(language.variables_in_file(path));
         }
     }
 
     fn started(&mut self, given: &Path, real: &Path, thread: u32) {
-        self.shells.remove(&thread);
-        let interpreter = shell::interpreter_of(real).filter(|path| path.is_absolute());
+        self.interpreters.remove(&thread);
+        let interpreter = interpreter_of(real).filter(|path| path.is_absolute());
         if let Some(interpreter) = &interpreter {
             self.path(interpreter, Access::Read, true, thread);
         }
-        if shell::is_shell(interpreter.as_deref().unwrap_or(given)) {
-            self.shells.insert(thread);
-        }
+        self.interpreters.extend(
+            Language::of(interpreter.as_deref().unwrap_or(given))
+                .map(|language| (thread, language)),
+        );
     }
 
     fn is_system(&self, path: &Path) -> bool {
@@ -278,33 +281,15 @@ impl<'a> Recorder<'a> {
             .is_some_and(|place| place.is_within(&self.recipe.outputs().folder))
     }
 
-    fn is_compilers_search(&mut self, path: &Path, access: Access) -> bool {
-        let (Some(compiler), Some(place)) = (&self.compiler, self.here.layout.place(path)) else {
-            return false;
+    /// Takes from `made` what the run left in the temporary folder that it asked for.
+    pub fn take_litter(&mut self) -> Vec<PathBuf> {
+        let asked = self.by_effect.contains("TMPDIR");
+        let is_litter = |path: &PathBuf| {
+            asked
+                && self.scratch.iter().any(|folder| path.parent() == Some(folder))
+                && path.exists()
         };
-        if compiler.starting {
-            let is_searched = compiler.library_folders.contains(&place)
-                || compiler.native_folders.iter().any(|it| it == path);
-            return matches!(access, Access::Look | Access::List) && is_searched
-                || access == Access::List && place.root == Root::Toolchain;
-        }
-        let Some((stem, ending @ ("rlib" | "rmeta" | "so"))) = place.path.as_str().rsplit_once('.')
-        else {
-            return false;
-        };
-        if !place.parent().is_some_and(|folder| compiler.library_folders.contains(&folder))
-            || self.recipe.outputs().holds(&place)
-        {
-            return false;
-        }
-        // Whether a library also exists in the other form can decide how it is linked.
-        if access == Access::Read && ending != "rmeta" {
-            let other = format!("{stem}.{}", if ending == "so" { "rlib" } else { "so" });
-            if let Ok(path) = other.parse() {
-                self.note(Read::Path(Place { root: place.root, path }));
-            }
-        }
-        access == Access::Look
+        self.made.extract_if(.., is_litter).collect()
     }
 
     fn is_made(&self, path: &Path) -> bool {
@@ -354,4 +339,8 @@ impl<'a> Recorder<'a> {
 /// Whether a place belongs neither to the build nor to the operating system.
 pub fn is_outside(place: &Place) -> bool {
     matches!(place.root, Root::Home | Root::Machine) && !place.is_system()
+}
+
+fn name_of(path: &Path) -> Option<FileName> {
+    path.file_name()?.to_str()?.parse().ok()
 }

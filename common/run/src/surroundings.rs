@@ -65,6 +65,7 @@ impl Surroundings<'_> {
             }
             Read::Listing(place) => listing(self.layout.path(place)),
             Read::Program(name) => Ok(self.program(name)),
+            Read::Library(name) => Ok(self.library(name)),
             Read::Above(path) => Ok(self.above(path)),
             Read::Variable(name) => {
                 Ok(self.variable(name).map_or(Value::Absent, |value| self.text(value, Value::Text)))
@@ -79,8 +80,9 @@ impl Surroundings<'_> {
         self.environment.get(OsStr::new(name)).map(AsRef::as_ref)
     }
 
-    pub(crate) fn search_path(&self) -> impl Iterator<Item = PathBuf> {
-        self.variable("PATH")
+    /// The folders in a variable such as `PATH`.
+    pub(crate) fn folders_in(&self, name: &str) -> impl Iterator<Item = PathBuf> {
+        self.variable(name)
             .into_iter()
             .flat_map(std::env::split_paths)
             .filter(|folder| folder.is_absolute())
@@ -112,19 +114,36 @@ impl Surroundings<'_> {
             .map_or_else(|| opaque(text.as_bytes()), as_value)
     }
 
-    /// Which file the name leads to. That file's content is an entry of its own.
     fn program(&self, name: &FileName) -> Value {
         let runs = |path: &PathBuf| {
             path.metadata().is_ok_and(|file| file.is_file() && is_executable(&file))
         };
-        match self.search_path().map(|folder| folder.join(name)).find(runs) {
-            None => Value::Absent,
-            Some(path) => {
-                let real = path.canonicalize().unwrap_or(path);
-                let place = self.layout.place(&real).map(|place| place.to_string());
-                opaque(place.as_ref().map_or(real.as_os_str().as_bytes(), String::as_bytes))
-            }
-        }
+        self.whereabouts(self.folders_in("PATH").map(|folder| folder.join(name)).find(runs))
+    }
+
+    fn library(&self, name: &FileName) -> Value {
+        // Cargo and rustup add the rest, and what is found there is keyed as a file of the build.
+        let is_the_users = |folder: &PathBuf| {
+            !self
+                .layout
+                .spellings()
+                .iter()
+                .any(|(root, kind)| *kind != Root::Source && folder.starts_with(root))
+        };
+        self.whereabouts(
+            self.folders_in("LD_LIBRARY_PATH")
+                .filter(is_the_users)
+                .map(|folder| folder.join(name))
+                .find(|path| path.is_file()),
+        )
+    }
+
+    /// Which file a search led to. That file's content is an entry of its own.
+    fn whereabouts(&self, found: Option<PathBuf>) -> Value {
+        let Some(path) = found else { return Value::Absent };
+        let real = path.canonicalize().unwrap_or(path);
+        let place = self.layout.place(&real).map(|place| place.to_string());
+        opaque(place.as_ref().map_or(real.as_os_str().as_bytes(), String::as_bytes))
     }
 
     fn above(&self, path: &RelativePath) -> Value {

@@ -101,7 +101,8 @@ impl Offer {
                     }
                 })
             }
-            (_, Value::Absent) | (Read::Program(_) | Read::Above(_) | Read::Location(_), _) => {
+            (_, Value::Absent)
+            | (Read::Program(_) | Read::Library(_) | Read::Above(_) | Read::Location(_), _) => {
                 Ok(())
             }
             _ => invalid!("{:?} cannot have that value", read.to_string()),

@@ -17,6 +17,8 @@ pub enum Read {
     Listing(Place),
     /// What a search of `PATH` for this name finds.
     Program(FileName),
+    /// What a search of the user's part of `LD_LIBRARY_PATH` for this name finds.
+    Library(FileName),
     /// Whether this path exists from any folder above the source root.
     Above(RelativePath),
     Variable(String),
@@ -32,6 +34,7 @@ impl fmt::Display for Read {
             Self::Path(place) => write!(to, "path:{place}"),
             Self::Listing(place) => write!(to, "listing:{place}"),
             Self::Program(name) => write!(to, "program:{name}"),
+            Self::Library(name) => write!(to, "library:{name}"),
             Self::Above(path) => write!(to, "above:{path}"),
             Self::Variable(name) => write!(to, "variable:{name}"),
             Self::Location(root) => write!(to, "location:{root}"),
@@ -48,6 +51,7 @@ impl FromStr for Read {
             Some(("path", place)) => place.parse().map(Self::Path),
             Some(("listing", place)) => place.parse().map(Self::Listing),
             Some(("program", name)) => name.parse().map(Self::Program),
+            Some(("library", name)) => name.parse().map(Self::Library),
             Some(("above", path)) => path.parse().map(Self::Above),
             Some(("variable", name)) if variables::can_be_keyed(name) => {
                 Ok(Self::Variable(name.into()))
