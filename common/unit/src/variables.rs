@@ -1,12 +1,12 @@
 //! Which environment variables count, and how.
 
-/// Set by cargo for a unit, and so part of its recipe.
+/// Set by cargo for a unit, and so part of its recipe. `CARGO_PRIMARY_PACKAGE` is left to count when it
+/// is read, so that `-p` does not split the cache.
 pub fn is_cargos(name: &str) -> bool {
     const NAMES: &[&str] = &[
         "CARGO_BIN_NAME",
         "CARGO_CRATE_NAME",
         "CARGO_ENCODED_RUSTFLAGS",
-        "CARGO_PRIMARY_PACKAGE",
         "CARGO_TRIM_PATHS",
         "OUT_DIR",
     ];

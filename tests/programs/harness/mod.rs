@@ -1,8 +1,11 @@
 //! What the tests share.
 
+pub mod build;
+pub mod checkout;
 pub mod http;
 pub mod test_box;
 
+pub use checkout::Checkout;
 pub use test_box::TestBox;
 
 /// Says that the calling test cannot run here, after which it should return. In CI, where every
