@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use shippy_wire::blocking::Channel;
 
 use crate::harness::http::Client;
-use crate::harness::test_box::is_gone;
+use crate::harness::test_box::{assert_does_not_start, is_gone};
 use crate::harness::{TestBox, is_root};
 
 const DAEMONS: [&str; 4] = ["shippy-broker", "shippy-frontend", "shippy-sandbox", "shippy-store"];
@@ -29,14 +29,6 @@ fn uid_of(pid: Pid) -> u32 {
 
 fn set_mode(path: &Path, mode: u32) {
     fs::set_permissions(path, PermissionsExt::from_mode(mode)).unwrap();
-}
-
-#[track_caller]
-fn assert_does_not_start(mut command: Command, words: &str) {
-    let output = command.env("PATH", "/nonexistent").output().unwrap();
-    let said = String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.code() == Some(1) && output.stdout.is_empty(), "{said}");
-    assert!(said.contains(words), "{said:?} does not say {words:?}");
 }
 
 /// Installs the box's programs in `folder` with `mode`, and returns a command for a box in `dir`.

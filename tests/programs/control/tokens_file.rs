@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::caller::{Caller, assert_exit};
+use super::caller::Caller;
 use super::web::Web;
 use crate::harness::TestBox;
+use crate::harness::test_box::assert_does_not_start;
 
 fn path(test_box: &TestBox) -> PathBuf {
     test_box.dir().join("broker/tokens.json")
@@ -65,9 +66,8 @@ fn a_damaged_tokens_file_stops_the_box_and_is_not_overwritten() {
         (ids_run_back.to_string(), "ids clash"),
     ] {
         fs::write(path(&test_box), &damaged).unwrap();
-        let output = test_box.command().output().unwrap();
-        assert_exit(&output, 1, "broker/tokens.json is damaged");
-        assert_exit(&output, 1, words);
+        assert_does_not_start(test_box.command(), "broker/tokens.json is damaged");
+        assert_does_not_start(test_box.command(), words);
         assert_eq!(fs::read_to_string(path(&test_box)).unwrap(), damaged);
     }
     fs::write(path(&test_box), good).unwrap();

@@ -223,6 +223,20 @@ impl Drop for TestBox {
     }
 }
 
+/// Runs a `shippy-box` that must refuse to start, and say `words`.
+#[track_caller]
+pub fn assert_does_not_start(mut command: Command, words: &str) {
+    command.env("PATH", "/nonexistent").stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut process = command.spawn().unwrap();
+    if BufReader::new(process.stdout.take().unwrap()).lines().next().is_some() {
+        process.kill().unwrap();
+    }
+    let output = process.wait_with_output().unwrap();
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert_eq!(output.status.code(), Some(1), "the box started: {said}");
+    assert!(said.contains(words), "{said:?} does not say {words:?}");
+}
+
 /// Whether a process has let go of all that it held. Nobody may be left to reap it.
 pub fn is_gone(pid: Pid) -> bool {
     let status = fs::read_to_string(format!("/proc/{pid}/status"));

@@ -14,7 +14,7 @@ use shippy_unit::{Root, Rooted, UnitResult, Value};
 
 use crate::harness::http::Client;
 
-static SYSROOT: LazyLock<PathBuf> = LazyLock::new(|| {
+pub static SYSROOT: LazyLock<PathBuf> = LazyLock::new(|| {
     let printed = Command::new("rustc").args(["--print", "sysroot"]).output().unwrap().stdout;
     String::from_utf8(printed).unwrap().trim_end().into()
 });

@@ -212,3 +212,14 @@ fn dependents_of_a_failed_claim_run_on_the_claimed_bytes_and_are_keyed_by_them()
     assert_eq!(second("claimed").find(&bob).unwrap().text("file"), "claimed");
     assert!(second("true").find(&bob).is_none());
 }
+
+#[test]
+fn a_toolchain_serves_runs_as_soon_as_it_is_added() {
+    let test_box = TestBox::without_toolchain("");
+    let [alice, bob] = untrusted(&test_box, ["alice", "bob"]);
+    test_box.ctl(&["toolchain", "add", super::unit::SYSROOT.to_str().unwrap()]);
+    let unit = Unit::compilation("one", "--crate-type lib", "pub fn one() {}");
+    unit.send(&alice);
+    test_box.wait();
+    assert!(unit.find(&bob).is_some());
+}
