@@ -1,7 +1,7 @@
 //! The box's configuration: one TOML file that every daemon reads. Every key has a default.
 
 use std::num::NonZero;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use bytesize::ByteSize;
@@ -13,6 +13,17 @@ pub struct Config {
     pub access: Access,
     pub exec: Exec,
     pub limits: Limits,
+    pub tls: Option<Tls>,
+}
+
+/// What the frontend proves itself with. Without it, the frontend speaks plain HTTP.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tls {
+    /// The certificate and then its chain, in PEM.
+    pub certificate: PathBuf,
+    /// The private key, in PEM.
+    pub key: PathBuf,
 }
 
 /// Who may use the box.
@@ -77,6 +88,12 @@ impl Default for Exec {
 pub struct Limits {
     /// The size of one uploaded blob.
     pub blob_bytes: ByteSize,
+    /// The size of the store. Past it, what was used least recently goes.
+    pub store_bytes: ByteSize,
+    /// An untrusted principal's share of the store, unless an administrator set another.
+    pub share_bytes: ByteSize,
+    /// The `/v1/exec` requests of one principal that are running or waiting.
+    pub exec_requests: NonZero<usize>,
     /// The memory of one run.
     pub run_memory_bytes: ByteSize,
     /// What one run may write.
@@ -97,6 +114,9 @@ impl Default for Limits {
     fn default() -> Self {
         Self {
             blob_bytes: ByteSize::gib(4),
+            store_bytes: ByteSize::gib(100),
+            share_bytes: ByteSize::gib(10),
+            exec_requests: const { NonZero::new(32).unwrap() },
             run_memory_bytes: ByteSize::gib(8),
             run_write_bytes: ByteSize::gib(4),
             run_seconds: 30 * 60,

@@ -1,7 +1,7 @@
 //! The bodies of the box's HTTP routes. `PROTOCOL.md` describes each route.
 
 use serde::{Deserialize, Serialize};
-use shippy_unit::{Digest, Key, Manifest};
+use shippy_unit::{Digest, Key, Manifest, Readings, Recipe};
 
 pub const HEALTH: &str = "/v1/health";
 /// `GET` and `PUT`, with `/` and a digest appended.
@@ -12,6 +12,10 @@ pub const LOOKUP: &str = "/v1/lookup";
 pub const FETCH: &str = "/v1/fetch";
 /// `POST` an `Offer`, for an [`Answer`].
 pub const OFFER: &str = "/v1/offer";
+/// `POST` an [`Exec`], for an [`ExecAnswer`]. Until that is known, the box sends a space each second.
+pub const EXEC: &str = "/v1/exec";
+/// `POST` a [`Since`], for [`Withdrawals`].
+pub const WITHDRAWALS: &str = "/v1/withdrawals";
 
 /// The largest JSON body, in either direction.
 pub const MOST_JSON: usize = 32 << 20;
@@ -50,6 +54,49 @@ pub enum Answer {
     Published,
     /// The result is kept as the caller's claim.
     Claimed,
+}
+
+/// A run that the caller waits for.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Exec {
+    pub recipe: Recipe,
+    /// What the run may read, declared as in an offer. It need not read all of it.
+    pub readings: Readings,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum ExecAnswer {
+    /// Nothing ran. The caller uploads these blobs and asks again.
+    Missing { blobs: Vec<Digest> },
+    /// The result is public. The caller fetches it if its own key for this manifest has this hint.
+    Finished { manifest: Manifest, hint: Digest },
+    /// There is nothing to publish, and the caller runs the unit itself.
+    Failed { reason: String },
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Since {
+    /// `next` from an earlier answer, or 0.
+    pub after: u64,
+}
+
+/// A page of the results that an administrator has withdrawn, oldest first.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Withdrawals {
+    /// Chosen at random when the store is made. `next` from another store means nothing here.
+    pub store: Digest,
+    pub withdrawn: Vec<Withdrawn>,
+    pub next: u64,
+    pub more: bool,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Withdrawn {
+    pub recipe: Digest,
+    pub hint: Digest,
 }
 
 /// The body of every answer whose status is not 2xx.

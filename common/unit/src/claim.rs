@@ -50,63 +50,7 @@ impl Offer {
     /// The inputs for running this again, or why no run could be given them.
     pub fn inputs(&self) -> Result<Inputs, Invalid> {
         self.result.fits(self.recipe.outputs())?;
-        if let Some(reason) = self.readings.private_because() {
-            return invalid!("the unit cannot be shared: {reason}");
-        }
-        let mut inputs = Inputs::default();
-        inputs.add(&self.recipe.directory, Input::Folder)?;
-        inputs.add(&self.recipe.outputs().folder, Input::Folder)?;
-        for (read, value) in &self.readings.0 {
-            self.declare(&mut inputs, read, value)?;
-        }
-        for (place, blob) in &self.recipe.inputs {
-            // The recipe follows links. The readings hold each link and the file that it led to.
-            let is_link = |place: Place| matches!(inputs.tree.get(&place), Some(Input::Link(_)));
-            if !is_link(place.clone()) && !place.ancestors().any(is_link) {
-                inputs.add(place, Input::File(*blob))?;
-            }
-        }
-        // A script's output folder starts empty, and nothing may stand where a compiler writes.
-        match inputs.tree.keys().find(|place| self.recipe.outputs().holds(place)) {
-            Some(place) => invalid!("{:?} is an input where an output goes", place.to_string()),
-            None => Ok(inputs),
-        }
-    }
-
-    fn declare(&self, inputs: &mut Inputs, read: &Read, value: &Value) -> Result<(), Invalid> {
-        match (read, value) {
-            (Read::Variable(name), Value::Text(text)) => {
-                if self.recipe.covers_variable(name)
-                    || variables::belongs_to_machine(name)
-                    || text.0.contains('\0')
-                {
-                    return invalid!("the variable {name:?} cannot be given to a run");
-                }
-                inputs.variables.insert(name.clone(), text.clone());
-                Ok(())
-            }
-            (Read::Path(place) | Read::Listing(place), _) if !place.root.is_supplied() => Ok(()),
-            (Read::Path(place), Value::File(blob)) => inputs.add(place, Input::File(*blob)),
-            (Read::Path(place), Value::Folder) => inputs.add(place, Input::Folder),
-            (Read::Path(place), Value::Link(text)) => inputs.add(place, Input::Link(text.clone())),
-            (Read::Listing(place), Value::Listing(entries)) => {
-                inputs.add(place, Input::Folder)?;
-                entries.iter().try_for_each(|(name, kind)| {
-                    let entry = place.join(&name.clone().into());
-                    match kind {
-                        _ if inputs.tree.contains_key(&entry) => Ok(()),
-                        EntryKind::Folder => inputs.add(&entry, Input::Folder),
-                        EntryKind::Link => inputs.add(&entry, Input::Link(Rooted("unread".into()))),
-                        EntryKind::File | EntryKind::Other => inputs.add(&entry, Input::Unread),
-                    }
-                })
-            }
-            (_, Value::Absent)
-            | (Read::Program(_) | Read::Library(_) | Read::Above(_) | Read::Location(_), _) => {
-                Ok(())
-            }
-            _ => invalid!("{:?} cannot have that value", read.to_string()),
-        }
+        Inputs::new(&self.recipe, &self.readings)
     }
 
     /// The places in the target directory where this unit's files go.
@@ -123,6 +67,67 @@ impl Offer {
 }
 
 impl Inputs {
+    /// The inputs that these readings declare, or why no run could be given them.
+    pub fn new(recipe: &Recipe, readings: &Readings) -> Result<Self, Invalid> {
+        if let Some(reason) = readings.private_because() {
+            return invalid!("the unit cannot be shared: {reason}");
+        }
+        let mut inputs = Self::default();
+        inputs.add(&recipe.directory, Input::Folder)?;
+        inputs.add(&recipe.outputs().folder, Input::Folder)?;
+        for (read, value) in &readings.0 {
+            inputs.declare(recipe, read, value)?;
+        }
+        for (place, blob) in &recipe.inputs {
+            // The recipe follows links. The readings hold each link and the file that it led to.
+            let is_link = |place: Place| matches!(inputs.tree.get(&place), Some(Input::Link(_)));
+            if !is_link(place.clone()) && !place.ancestors().any(is_link) {
+                inputs.add(place, Input::File(*blob))?;
+            }
+        }
+        // A script's output folder starts empty, and nothing may stand where a compiler writes.
+        match inputs.tree.keys().find(|place| recipe.outputs().holds(place)) {
+            Some(place) => invalid!("{:?} is an input where an output goes", place.to_string()),
+            None => Ok(inputs),
+        }
+    }
+
+    fn declare(&mut self, recipe: &Recipe, read: &Read, value: &Value) -> Result<(), Invalid> {
+        match (read, value) {
+            (Read::Variable(name), Value::Text(text)) => {
+                if recipe.covers_variable(name)
+                    || variables::belongs_to_machine(name)
+                    || text.0.contains('\0')
+                {
+                    return invalid!("the variable {name:?} cannot be given to a run");
+                }
+                self.variables.insert(name.clone(), text.clone());
+                Ok(())
+            }
+            (Read::Path(place) | Read::Listing(place), _) if !place.root.is_supplied() => Ok(()),
+            (Read::Path(place), Value::File(blob)) => self.add(place, Input::File(*blob)),
+            (Read::Path(place), Value::Folder) => self.add(place, Input::Folder),
+            (Read::Path(place), Value::Link(text)) => self.add(place, Input::Link(text.clone())),
+            (Read::Listing(place), Value::Listing(entries)) => {
+                self.add(place, Input::Folder)?;
+                entries.iter().try_for_each(|(name, kind)| {
+                    let entry = place.join(&name.clone().into());
+                    match kind {
+                        _ if self.tree.contains_key(&entry) => Ok(()),
+                        EntryKind::Folder => self.add(&entry, Input::Folder),
+                        EntryKind::Link => self.add(&entry, Input::Link(Rooted("unread".into()))),
+                        EntryKind::File | EntryKind::Other => self.add(&entry, Input::Unread),
+                    }
+                })
+            }
+            (_, Value::Absent)
+            | (Read::Program(_) | Read::Library(_) | Read::Above(_) | Read::Location(_), _) => {
+                Ok(())
+            }
+            _ => invalid!("{:?} cannot have that value", read.to_string()),
+        }
+    }
+
     fn add(&mut self, place: &Place, input: Input) -> Result<(), Invalid> {
         let is_root = place.path.is_empty();
         match self.tree.get(place) {
