@@ -4,6 +4,7 @@ mod client;
 mod control;
 mod faithful;
 mod harness;
+mod manual;
 mod sandbox;
 mod store;
 mod supervision;
