@@ -57,7 +57,7 @@ impl Subject {
         fs::write(path, file.to_string()).unwrap();
         test_box.restart();
 
-        let socket = test_box.dir().join("run/broker.sock");
+        let socket = test_box.dir().join("run/broker");
         let as_the_store = move || {
             let store = rustix::process::Uid::from_raw(socket.metadata().unwrap().uid());
             rustix::thread::set_thread_uid(store).unwrap();

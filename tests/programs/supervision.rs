@@ -153,7 +153,7 @@ fn a_socket_between_daemons_answers_its_one_peer_and_not_even_root() {
         return;
     }
     let test_box = TestBox::without_toolchain("");
-    let socket = test_box.dir().join("run/broker.sock");
+    let socket = test_box.dir().join("run/broker");
     let found = socket.metadata().unwrap();
     assert_eq!(
         (found.uid(), found.mode() & 0o777),

@@ -1,7 +1,9 @@
 //! The command line.
 
 use std::path::PathBuf;
+use std::time::SystemTime;
 
+use bytesize::ByteSize;
 use clap::{Args, Parser, Subcommand};
 
 const EXIT_STATUSES: &str = "\
@@ -48,6 +50,21 @@ pub enum Command {
     /// Manage the toolchains that the box runs recipes with
     #[command(subcommand)]
     Toolchain(ToolchainCommand),
+    /// Show what became of claims
+    #[command(subcommand)]
+    Claim(ClaimCommand),
+    /// List and withdraw public results (administrators)
+    #[command(subcommand)]
+    Result(ResultCommand),
+    /// Show and set untrusted principals' shares of the store (administrators)
+    #[command(subcommand)]
+    Share(ShareCommand),
+    /// Check every stored file against its digest (administrators)
+    Check {
+        /// Drop what is damaged, with the results and claims that hold it
+        #[arg(long)]
+        repair: bool,
+    },
     /// Show what the box holds and is doing (administrators)
     Status,
     /// Wait until no claim is pending (administrators)
@@ -140,6 +157,72 @@ pub enum ToolchainCommand {
     },
 }
 
+#[derive(Subcommand)]
+pub enum ClaimCommand {
+    /// List claims by principal, each with its verdict and the reason
+    List {
+        /// Whose claims [default: everyone's for an administrator, else yours]
+        principal: Option<String>,
+        /// Only those with this verdict
+        #[arg(long, value_parser = ["pending", "matched", "differed", "failed"])]
+        verdict: Option<String>,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum ResultCommand {
+    /// List public results, with who or what made each
+    List(Conditions),
+    /// Withdraw public results and all that was built on them; clients drop their copies
+    Withdraw {
+        #[command(flatten)]
+        conditions: Conditions,
+        /// Withdraw every result
+        #[arg(long, conflicts_with = "Conditions", required_unless_present = "Conditions")]
+        all: bool,
+        #[command(flatten)]
+        confirmation: Confirmation,
+    },
+}
+
+#[derive(Args)]
+pub struct Conditions {
+    /// Only what this trusted principal published
+    #[arg(long, value_name = "NAME", conflicts_with = "by_box")]
+    pub by: Option<String>,
+    /// Only what the box's own sandbox made
+    #[arg(long)]
+    pub by_box: bool,
+    /// Only what was run for this principal's claims and requests
+    #[arg(long, value_name = "NAME")]
+    pub asked_by: Option<String>,
+    /// Only what was published since: a UTC time such as "2026-01-31 14:00:00", or an age such as 2h
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    pub since: Option<u64>,
+    /// Only what was published until then
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    pub until: Option<u64>,
+}
+
+#[derive(Subcommand)]
+pub enum ShareCommand {
+    /// List the shares that are in use or have been set
+    List,
+    /// Set the size of a share
+    Set {
+        /// A principal, or `guests:` for all guests together
+        #[arg(value_name = "NAME")]
+        holder: String,
+        /// Such as 5GiB
+        size: ByteSize,
+    },
+    /// Give a share the size in the box's configuration again
+    Reset {
+        #[arg(value_name = "NAME")]
+        holder: String,
+    },
+}
+
 #[derive(Args)]
 pub struct Details {
     /// The name to show, such as a person's full name
@@ -167,4 +250,15 @@ pub struct Confirmation {
 fn parse_seconds(text: &str) -> Result<u32, String> {
     let duration = humantime::parse_duration(text).map_err(|error| error.to_string())?;
     duration.as_secs().try_into().map_err(|_| "a token can last 136 years at most".to_owned())
+}
+
+/// As seconds since 1970.
+fn parse_time(text: &str) -> Result<u64, &'static str> {
+    let ago = || SystemTime::now().checked_sub(humantime::parse_duration(text).ok()?);
+    let on = |text: &str| humantime::parse_rfc3339_weak(text).ok();
+    let time = on(text.trim()).or_else(|| on(&format!("{} 00:00:00", text.trim()))).or_else(ago);
+    let since = time.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
+    Ok(since
+        .ok_or("expected a UTC date or time such as 2026-01-31 14:00:00, or an age such as 2h")?
+        .as_secs())
 }

@@ -15,10 +15,10 @@ use crate::arguments::{
     Arguments, Command, Confirmation, Details, PrincipalCommand, TokenCommand, ToolchainCommand,
 };
 use crate::connection::{Connection, Failure};
-use crate::output;
+use crate::{output, records};
 
-/// Carries the command out, and returns what to print.
-pub fn run(Arguments { socket, json, command }: Arguments) -> anyhow::Result<String> {
+/// Carries the command out. Returns what to print, and whether all is well.
+pub fn run(Arguments { socket, json, command }: Arguments) -> anyhow::Result<(String, bool)> {
     let connect = || Connection::open(&socket);
     let ask = |request| connect()?.ask(&request);
     let answer = match command {
@@ -29,7 +29,7 @@ pub fn run(Arguments { socket, json, command }: Arguments) -> anyhow::Result<Str
             ask(Request::Change { name, pubkeys })?
         }
         Command::Delete(confirmation) => {
-            confirm(&confirmation, || Ok(connect()?.user.user))?;
+            confirm(&confirmation, || Ok(removing(&connect()?.user.user)))?;
             ask(Request::Delete {})?
         }
         Command::Token(TokenCommand::New { principal, label, expires, read_only }) => {
@@ -39,15 +39,22 @@ pub fn run(Arguments { socket, json, command }: Arguments) -> anyhow::Result<Str
         Command::Token(TokenCommand::Revoke { id }) => ask(Request::RevokeToken { id })?,
         Command::Principal(command) => principal(command, &socket)?,
         Command::Toolchain(command) => toolchain(command, &connect()?)?,
+        Command::Claim(command) => records::claims(command, &connect()?)?,
+        Command::Result(command) => records::results(command, &socket)?,
+        Command::Share(command) => records::shares(command, &connect()?)?,
+        Command::Check { repair } => ask(Request::Check { repair })?,
         Command::Status => ask(Request::Status {})?,
         Command::Wait => ask(Request::Wait {})?,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "shippyctl", &mut script);
-            return Ok(String::from_utf8(script)?);
+            return Ok((String::from_utf8(script)?, true));
         }
     };
-    Ok(if json { serde_json::to_string(&answer)? + "\n" } else { output::for_people(&answer) })
+    let is_damaged = matches!(&answer, Answer::Checked(it) if it.damaged > 0 && !it.repaired);
+    let text =
+        if json { serde_json::to_string(&answer)? + "\n" } else { output::for_people(&answer) };
+    Ok((text, !is_damaged))
 }
 
 const NOTHING_TO_CHANGE: &str =
@@ -74,7 +81,7 @@ fn principal(command: PrincipalCommand, socket: &Path) -> anyhow::Result<Answer>
         PrincipalCommand::Trust { principal } => set_trust(principal, true),
         PrincipalCommand::Untrust { principal } => set_trust(principal, false),
         PrincipalCommand::Remove { principal, confirmation } => {
-            confirm(&confirmation, || Ok(principal.clone()))?;
+            confirm(&confirmation, || Ok(removing(&principal)))?;
             Request::RemovePrincipal { principal }
         }
     };
@@ -148,15 +155,19 @@ fn read_keys(file: &Path) -> anyhow::Result<String> {
     text.context("it is not UTF-8 text: save it as UTF-8")
 }
 
-/// On a terminal, asks whether to remove the principal that `whom` names.
-fn confirm(
+fn removing(principal: &str) -> String {
+    format!("Remove {} with its tokens, claims and private blobs?", Escaped(principal))
+}
+
+/// On a terminal, asks the question first.
+pub fn confirm(
     confirmation: &Confirmation,
-    whom: impl FnOnce() -> Result<String, Failure>,
+    question: impl FnOnce() -> Result<String, Failure>,
 ) -> anyhow::Result<()> {
     if confirmation.yes || !io::stdin().is_terminal() {
         return Ok(());
     }
-    eprint!("Remove {} with its tokens, claims and private blobs? [y/N] ", Escaped(&whom()?));
+    eprint!("{} [y/N] ", question()?);
     let mut reply = String::new();
     io::stdin().read_line(&mut reply)?;
     ensure!(matches!(reply.trim().to_lowercase().as_str(), "y" | "yes"), "nothing was removed");

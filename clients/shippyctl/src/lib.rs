@@ -7,6 +7,7 @@ mod arguments;
 mod commands;
 mod connection;
 mod output;
+mod records;
 
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
@@ -19,13 +20,16 @@ use crate::arguments::Arguments;
 use crate::connection::Failure;
 
 pub fn main() -> ExitCode {
-    let printed = commands::run(Arguments::parse()).and_then(|text| {
+    let printed = commands::run(Arguments::parse()).and_then(|(text, is_well)| {
         match std::io::stdout().write_all(text.as_bytes()) {
             Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
-            _ => Ok(()),
+            _ => Ok(if is_well { ExitCode::SUCCESS } else { ExitCode::FAILURE }),
         }
     });
-    let Err(error) = printed else { return ExitCode::SUCCESS };
+    let error = match printed {
+        Ok(status) => return status,
+        Err(error) => error,
+    };
     eprintln!("shippyctl: {}", Escaped(&format!("{error:#}")));
     // As `arguments::EXIT_STATUSES` lists them. clap itself exits with 2.
     ExitCode::from(match error.downcast_ref::<Failure>().and_then(|failure| failure.code) {

@@ -6,6 +6,9 @@ use std::time::{Duration, SystemTime};
 use bytesize::ByteSize;
 use comfy_table::{Table, presets};
 use shippy_messages::control::{Answer, Origin, PrincipalSummary, TokenSummary, User};
+use shippy_messages::records::{
+    Checked, ClaimSummary, Maker, ResultSummary, ShareSummary, Withdrawn,
+};
 use shippy_messages::store_admin::{ClaimCounts, Status, Toolchain};
 use shippy_wire::text::Escaped;
 
@@ -26,7 +29,55 @@ pub fn for_people(answer: &Answer) -> String {
             ["ID", "VERSION"],
             toolchains.iter().map(|Toolchain { id, version }| [id.clone(), version.clone()]),
         ),
+        Answer::Claims(page) => listing(
+            ["PRINCIPAL", "SENT", "VERDICT", "UNIT", "WHY"],
+            page.rows.iter().map(claim_row),
+        ),
+        Answer::Results(page) => {
+            listing(["PUBLISHED", "MADE BY", "ASKED BY", "UNIT"], page.rows.iter().map(result_row))
+        }
+        Answer::Withdrawn(Withdrawn { results, dependents }) => fields(vec![
+            ("results withdrawn", results.to_string()),
+            ("built on those, and withdrawn too", dependents.to_string()),
+        ]),
+        Answer::Shares(page) => {
+            listing(["HOLDER", "USED", "SHARE"], page.rows.iter().map(share_row))
+        }
+        Answer::Checked(checked) => fields(check_fields(checked)),
     }
+}
+
+fn claim_row(ClaimSummary { principal, unit, time, verdict }: &ClaimSummary) -> [String; 5] {
+    let why = verdict.why().unwrap_or_default().to_owned();
+    [principal.clone(), date(*time), verdict.name().to_owned(), unit.clone(), why]
+}
+
+fn result_row(ResultSummary { unit, maker, asked_by, time }: &ResultSummary) -> [String; 4] {
+    let maker = match maker {
+        Maker::Box {} => "the box".to_owned(),
+        Maker::Principal { name } => name.clone(),
+    };
+    [date(*time), maker, asked_by.clone().unwrap_or_default(), unit.clone()]
+}
+
+fn share_row(share: &ShareSummary) -> [String; 3] {
+    let [used, limit] = [share.used_bytes, share.limit_bytes].map(|it| ByteSize(it).to_string());
+    [share.holder.clone(), used, limit]
+}
+
+fn check_fields(checked: &Checked) -> Vec<(&'static str, String)> {
+    let mut fields = vec![
+        ("blobs checked", checked.blobs.to_string()),
+        ("damaged", checked.damaged.to_string()),
+        ("results and claims that hold one", checked.results.to_string()),
+        ("stray files", checked.strays.to_string()),
+    ];
+    fields.extend(checked.examples.iter().map(|digest| ("damaged blob", digest.to_string())));
+    if checked.damaged + checked.strays > 0 {
+        let done = if checked.repaired { "yes" } else { "no: run `shippyctl check --repair`" };
+        fields.push(("dropped", done.to_owned()));
+    }
+    fields
 }
 
 fn user_fields(user: &User) -> Vec<(&'static str, String)> {
@@ -47,9 +98,11 @@ fn status_fields(status: &Status) -> Vec<(&'static str, String)> {
     let mut fields = vec![
         ("blobs", format!("{} ({})", status.blobs, ByteSize(status.bytes))),
         ("public results", status.public_results.to_string()),
+        ("evictions", status.evictions.to_string()),
         ("claims", format!("{pending} pending, {running} running")),
         ("claims settled", format!("{matched} matched, {differed} differed, {failed} failed")),
         ("sandbox", sandbox.to_owned()),
+        ("system image", status.image.clone()),
     ];
     fields.extend(status.sandbox_lacks.iter().map(|lack| ("sandbox lacks", lack.clone())));
     fields.extend(status.toolchains.iter().map(|each| ("toolchain", each.version.clone())));

@@ -1,11 +1,16 @@
 //! The box's configuration: one TOML file that every daemon reads. Every key has a default.
 
+use std::fs::File;
+use std::io::Read;
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, anyhow, ensure};
 use bytesize::ByteSize;
 use serde::Deserialize;
+
+const MOST_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -39,13 +44,13 @@ pub struct Access {
     /// Whether a caller without a token may obtain a short-lived guest principal.
     pub guests: bool,
     /// How long a guest lasts.
-    pub guest_seconds: NonZero<u32>,
+    pub guest_seconds: Seconds,
     /// How many guests there can be at once.
     pub max_guests: usize,
     /// Each URL by which clients reach this box. A sign-in made out to any other is refused.
     pub urls: Vec<String>,
     /// How long the token from an SSH sign-in lasts.
-    pub sign_in_seconds: NonZero<u32>,
+    pub sign_in_seconds: Seconds,
 }
 
 impl Default for Access {
@@ -55,10 +60,10 @@ impl Default for Access {
             user_group: None,
             anonymous_reads: false,
             guests: false,
-            guest_seconds: const { NonZero::new(2 * 60 * 60).unwrap() },
+            guest_seconds: Seconds(2 * 60 * 60),
             max_guests: 1000,
             urls: Vec::new(),
-            sign_in_seconds: const { NonZero::new(30 * 24 * 60 * 60).unwrap() },
+            sign_in_seconds: Seconds(30 * 24 * 60 * 60),
         }
     }
 }
@@ -92,22 +97,24 @@ pub struct Limits {
     pub store_bytes: ByteSize,
     /// An untrusted principal's share of the store, unless an administrator set another.
     pub share_bytes: ByteSize,
+    /// How long the store keeps what nobody uses.
+    pub unused_seconds: Seconds,
     /// The `/v1/exec` requests of one principal that are running or waiting.
-    pub exec_requests: NonZero<usize>,
+    pub exec_requests: NonZero<u32>,
     /// The memory of one run.
     pub run_memory_bytes: ByteSize,
     /// What one run may write.
     pub run_write_bytes: ByteSize,
     /// The elapsed time of one run.
-    pub run_seconds: u64,
+    pub run_seconds: Seconds,
     /// The processor time of one run.
-    pub run_cpu_seconds: u64,
+    pub run_cpu_seconds: Seconds,
     /// The processes and threads of one run.
     pub run_processes: u64,
     /// The open descriptors of each process of a run.
     pub run_descriptors: u64,
     /// How long a caller on the control socket may stay silent, or leave an answer unread.
-    pub control_idle_seconds: NonZero<u64>,
+    pub control_idle_seconds: Seconds,
 }
 
 impl Default for Limits {
@@ -116,15 +123,46 @@ impl Default for Limits {
             blob_bytes: ByteSize::gib(4),
             store_bytes: ByteSize::gib(100),
             share_bytes: ByteSize::gib(10),
+            unused_seconds: Seconds(14 * 24 * 60 * 60),
             exec_requests: const { NonZero::new(32).unwrap() },
             run_memory_bytes: ByteSize::gib(8),
             run_write_bytes: ByteSize::gib(4),
-            run_seconds: 30 * 60,
-            run_cpu_seconds: 60 * 60,
+            run_seconds: Seconds(30 * 60),
+            run_cpu_seconds: Seconds(60 * 60),
             run_processes: 512,
             run_descriptors: 4096,
-            control_idle_seconds: const { NonZero::new(5 * 60).unwrap() },
+            control_idle_seconds: Seconds(5 * 60),
         }
+    }
+}
+
+/// A time: a number of seconds, or text such as `"30m"` or `"2 hours"`. It is never zero.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "toml::Value")]
+pub struct Seconds(u32);
+
+impl Seconds {
+    pub fn get(self) -> u32 {
+        self.0
+    }
+}
+
+impl From<Seconds> for Duration {
+    fn from(Seconds(seconds): Seconds) -> Self {
+        Self::from_secs(seconds.into())
+    }
+}
+
+impl TryFrom<toml::Value> for Seconds {
+    type Error = &'static str;
+
+    fn try_from(value: toml::Value) -> Result<Self, Self::Error> {
+        let written = |text: &str| humantime::parse_duration(text).ok()?.as_secs().try_into().ok();
+        let seconds = value.as_integer().or_else(|| written(value.as_str()?));
+        let seconds = seconds.and_then(|it| u32::try_from(it).ok()).filter(|it| *it > 0);
+        seconds
+            .map(Self)
+            .ok_or(r#"expected a time of a second or more, such as 90 or "30 minutes""#)
     }
 }
 
@@ -135,12 +173,35 @@ impl Config {
 
     /// The text of the file at `path`.
     pub fn read(path: &Path) -> anyhow::Result<String> {
-        std::fs::read_to_string(path)
-            .with_context(|| format!("cannot read the configuration {}", path.display()))
+        let mut text = String::new();
+        File::open(path)
+            .and_then(|file| file.take(MOST_BYTES + 1).read_to_string(&mut text))
+            .with_context(|| format!("cannot read the configuration {}", path.display()))?;
+        ensure!(text.len() as u64 <= MOST_BYTES, "{} is over {MOST_BYTES} bytes", path.display());
+        Ok(text)
     }
 
-    /// `origin` names the file in errors.
+    /// `origin` names the file in errors, and relative paths start from its folder.
     pub fn parse(text: &str, origin: &Path) -> anyhow::Result<Self> {
-        toml::from_str(text).with_context(|| format!("bad configuration in {}", origin.display()))
+        let mut config: Self = toml::from_str(text).map_err(|error| {
+            let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start)];
+            let line = before.split(|&byte| byte == b'\n').count();
+            let message = nearest_key(error.message()).unwrap_or_else(|| error.message().into());
+            anyhow!("{}, line {line}: {message}", origin.display())
+        })?;
+        for path in config.tls.iter_mut().flat_map(|tls| [&mut tls.certificate, &mut tls.key]) {
+            *path = origin.with_file_name("").join(&path);
+        }
+        Ok(config)
     }
+}
+
+/// Rewrites serde's complaint about an unknown key, in which the valid ones follow it in backticks.
+fn nearest_key(complaint: &str) -> Option<String> {
+    let (unknown, valid) =
+        complaint.strip_prefix("unknown field `")?.rsplit_once("`, expected ")?;
+    let valid = valid.split('`').skip(1).step_by(2);
+    let likeness = |key: &str| strsim::jaro_winkler(unknown, key);
+    let nearest = valid.max_by(|one, other| likeness(one).total_cmp(&likeness(other)))?;
+    Some(format!("unknown key `{unknown}`; the nearest valid key here is `{nearest}`"))
 }

@@ -64,7 +64,8 @@ impl Socket {
     pub fn path(self) -> String {
         match self {
             Self::Control => "control.sock".to_owned(),
-            _ => format!("{RUN}/{}.sock", self.name()),
+            // Short, because the frontend may connect only to an address of under 16 bytes.
+            _ => format!("{RUN}/{}", self.name()),
         }
     }
 

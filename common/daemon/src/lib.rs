@@ -19,6 +19,7 @@
 //! ```
 
 mod accounts;
+mod allowances;
 pub mod config;
 mod inherited;
 pub mod layout;
@@ -33,6 +34,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, FromArgMatches, Parser};
 
 pub use accounts::{Accounts, Daemon};
+pub use allowances::{Allowance, Allowances};
 pub use config::Config;
 pub use inherited::Sockets;
 pub use layout::Socket;
@@ -46,6 +48,9 @@ struct Arguments {
     /// The box's configuration [default: built-in settings]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// Check the configuration, and start nothing
+    #[arg(long, requires = "config")]
+    check: bool,
     /// Log to standard error as well as to syslog
     #[arg(long)]
     foreground: bool,
@@ -72,12 +77,15 @@ pub fn run(daemon: Daemon, serve: impl FnOnce(Startup) -> anyhow::Result<()>) ->
     let arguments = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     // First, while nothing that this process opened can be mistaken for an inherited socket.
     let sockets = Sockets::inherit();
-    logging::start(daemon.program(), arguments.foreground);
+    logging::start(daemon.program(), arguments.foreground || arguments.check);
     let outcome = sockets.and_then(|sockets| {
         // Older kernels name a process that was executed by descriptor after the descriptor.
         rustix::thread::set_name(&CString::new(daemon.program())?)?;
         let file = arguments.config.as_deref();
         let mut config = file.map(Config::load).transpose()?.unwrap_or_default();
+        if arguments.check {
+            return Ok(());
+        }
         config.access.urls.extend(arguments.url);
         serve(Startup {
             config,

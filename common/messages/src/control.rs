@@ -7,6 +7,9 @@
 use serde::{Deserialize, Serialize};
 
 use crate::principal::{PrincipalId, Token};
+use crate::records::{
+    Checked, ClaimSummary, Page, ResultSummary, Selection, ShareSummary, Withdrawn,
+};
 use crate::store_admin::{Status, Toolchain};
 
 /// Requests without fields have braces, because serde would let a unit variant take any fields.
@@ -81,6 +84,41 @@ pub enum Request {
     RemoveToolchain {
         id: String,
     },
+    /// Without `principal`: everyone's for an administrator, else the caller's. Answered
+    /// [`Answer::Claims`].
+    ListClaims {
+        #[serde(skip_serializing_if = "Option::is_none")]
+        principal: Option<String>,
+        #[serde(default)]
+        after: String,
+    },
+    /// Answered [`Answer::Results`].
+    ListResults {
+        #[serde(default)]
+        selection: Selection,
+        #[serde(default)]
+        after: String,
+    },
+    /// Answered [`Answer::Withdrawn`].
+    Withdraw {
+        selection: Selection,
+    },
+    /// Answered [`Answer::Shares`].
+    ListShares {
+        #[serde(default)]
+        after: String,
+    },
+    /// Without `bytes`, the configuration decides again.
+    SetShare {
+        holder: String,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        bytes: Option<u64>,
+    },
+    /// Answered [`Answer::Checked`].
+    Check {
+        #[serde(default)]
+        repair: bool,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -113,6 +151,11 @@ pub enum Answer {
     Toolchains {
         toolchains: Vec<Toolchain>,
     },
+    Claims(Page<ClaimSummary>),
+    Results(Page<ResultSummary>),
+    Withdrawn(Withdrawn),
+    Shares(Page<ShareSummary>),
+    Checked(Checked),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -88,15 +88,10 @@ pub struct Since {
 pub struct Withdrawals {
     /// Chosen at random when the store is made. `next` from another store means nothing here.
     pub store: Digest,
-    pub withdrawn: Vec<Withdrawn>,
+    /// The hint of each one's key.
+    pub withdrawn: Vec<Digest>,
     pub next: u64,
     pub more: bool,
-}
-
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub struct Withdrawn {
-    pub recipe: Digest,
-    pub hint: Digest,
 }
 
 /// The body of every answer whose status is not 2xx.

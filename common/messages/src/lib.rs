@@ -2,6 +2,7 @@ pub mod broker;
 pub mod control;
 pub mod http;
 pub mod principal;
+pub mod records;
 pub mod sandbox;
 pub mod sign_in;
 pub mod store;

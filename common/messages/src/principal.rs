@@ -27,6 +27,10 @@ impl fmt::Display for PrincipalId {
 #[serde(transparent)]
 pub struct ShareId(pub u64);
 
+impl ShareId {
+    pub const GUESTS: Self = Self(1);
+}
+
 /// What the broker says of the bearer of a token.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]

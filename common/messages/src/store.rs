@@ -6,7 +6,7 @@
 use serde::{Deserialize, Serialize};
 use shippy_unit::Digest;
 
-use crate::principal::Token;
+use crate::principal::{ShareId, Token};
 
 /// The longest body that travels inside a message. Escaping at most doubles it.
 const MOST_INLINE: usize = 24 << 10;
@@ -30,10 +30,13 @@ pub enum Action {
     Download(Digest),
     /// Comes with the reading end of a pipe. Answered [`Answer::Done`] once the blob is on disk.
     Upload(Digest),
-    /// This and the next two are answered [`Answer::Json`].
+    /// This and the next three are answered [`Answer::Json`].
     Lookup(Json),
     Fetch(Json),
     Offer(Json),
+    Withdrawals(Json),
+    /// Answered [`Answer::Json`], perhaps after an [`Answer::Waiting`]. Hanging up ends the run.
+    Exec(Json),
     /// These three need no token, and are passed to the broker. Answered [`Answer::Json`].
     Challenge,
     SignIn(Json),
@@ -69,9 +72,19 @@ impl Json {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Reply {
+    pub answer: Answer,
+    /// Present if the token was good. It lets the frontend keep one caller from crowding out others.
+    pub share: Option<ShareId>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Answer {
     Done,
+    /// The request is taken, and another reply follows.
+    Waiting,
     Json(Json),
     /// Comes with the file, open for reading only.
     Blob,
@@ -99,6 +112,8 @@ pub enum Cause {
     Stalled,
     TooLarge,
     TooMany,
+    /// The caller's share, the store or its disk is full.
+    NoRoom,
     /// The box is at fault.
     Unavailable,
 }

@@ -7,7 +7,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::principal::PrincipalId;
+use crate::principal::{PrincipalId, ShareId};
+use crate::records::{
+    Checked, ClaimSummary, Page, ResultSummary, Selection, ShareSummary, Withdrawn,
+};
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case", deny_unknown_fields)]
@@ -27,6 +30,18 @@ pub enum Request {
     AddToolchain {},
     /// Answered [`Answer::Success`].
     RemoveToolchain { id: String },
+    /// One principal's, or everyone's. Answered [`Answer::Claims`].
+    ListClaims { principal: Option<PrincipalId>, after: String },
+    /// Answered [`Answer::Results`].
+    ListResults { selection: Selection, after: String },
+    /// Answered [`Answer::Withdrawn`].
+    Withdraw { selection: Selection },
+    /// Answered [`Answer::Shares`].
+    ListShares { after: String },
+    /// Without `bytes`, the configuration decides again. Answered [`Answer::Success`].
+    SetShare { share: ShareId, holder: String, bytes: Option<u64> },
+    /// Answered [`Answer::Checked`].
+    Check { repair: bool },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -36,6 +51,11 @@ pub enum Answer {
     Error { msg: String },
     Status(Status),
     Toolchains { toolchains: Vec<Toolchain> },
+    Claims(Page<ClaimSummary>),
+    Results(Page<ResultSummary>),
+    Withdrawn(Withdrawn),
+    Shares(Page<ShareSummary>),
+    Checked(Checked),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,6 +65,10 @@ pub struct Status {
     /// The size of all blobs together.
     pub bytes: u64,
     pub public_results: u64,
+    /// Results, claims and uploads that went to make room, or because nobody used them.
+    pub evictions: u64,
+    /// The identity of the system files that runs use.
+    pub image: String,
     pub claims: ClaimCounts,
     pub toolchains: Vec<Toolchain>,
     /// Whether this box can run recipes. If not, it serves as a cache only.

@@ -303,7 +303,7 @@ pub fn again(
     let rustc = format!("{toolchain}/bin/rustc");
     let jobs = std::thread::available_parallelism().map_or(1, usize::from);
     let machines = [
-        ("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin".into()),
+        ("PATH", crate::image::PATH.into()),
         ("HOME", layout.given(Root::Home).ok_or("the run has no home")?.into()),
         ("LD_LIBRARY_PATH", library_path(recipe, toolchain, layout)),
         ("NUM_JOBS", jobs.to_string()),

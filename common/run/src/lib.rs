@@ -8,6 +8,7 @@ mod dep_info;
 mod execute;
 mod expansion;
 mod harmless;
+mod image;
 mod interpreters;
 mod layout;
 mod memo;
@@ -26,6 +27,7 @@ use std::{fmt, io};
 
 pub use dep_info::{named_variables, real_dep_info};
 pub use execute::{Execution, Finished, again, set_script_aside};
+pub use image::system_image;
 pub use layout::Layout;
 pub use memo::Memo;
 pub use remap::{LINKS_FOLDER, Remap};

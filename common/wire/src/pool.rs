@@ -49,6 +49,18 @@ impl Pool {
         Ok(answer)
     }
 
+    /// For a request that is safe to repeat: if the server dies over it, its successor is asked.
+    pub async fn call_until_answered<A: DeserializeOwned>(
+        &self,
+        request: &(impl Serialize + ?Sized),
+        descriptors: &[BorrowedFd<'_>],
+    ) -> Result<Received<A>, Error> {
+        match self.call(request, descriptors).await {
+            Err(Error::NoAnswer | Error::Io(_)) => self.call(request, descriptors).await,
+            answered => answered,
+        }
+    }
+
     fn idle(&self) -> MutexGuard<'_, Vec<Channel>> {
         self.idle.lock().unwrap_or_else(PoisonError::into_inner)
     }

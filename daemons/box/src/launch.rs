@@ -16,7 +16,7 @@ use nix::libc;
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::{self, ForkResult, Gid, Pid, Uid};
-use rustix::thread::{CapabilitiesSecureBits, CapabilitySet, CapabilitySets};
+use rustix::thread::CapabilitiesSecureBits;
 use shippy_daemon::{Daemon, Socket, layout};
 
 use crate::sockets::{self, Sockets};
@@ -136,23 +136,14 @@ fn close_all_on_exec() -> anyhow::Result<()> {
 
 /// Becomes `uid`, with no other group and no capability, now or after `exec`, even as root.
 fn drop_privileges(uid: u32) -> anyhow::Result<()> {
-    for bit in 0..u64::BITS {
-        let capability = CapabilitySet::from_bits_retain(1 << bit);
-        match rustix::thread::remove_capability_from_bounding_set(capability) {
-            // Past the last that this kernel knows.
-            Err(rustix::io::Errno::INVAL) => break,
-            removed => removed?,
-        }
-    }
+    shippy_confine::empty_the_bounding_set()?;
     rustix::thread::set_capabilities_secure_bits(
         CapabilitiesSecureBits::NO_ROOT | CapabilitiesSecureBits::NO_ROOT_LOCKED,
     )?;
     unistd::setgroups(&[])?;
     unistd::setgid(Gid::from_raw(uid))?;
     unistd::setuid(Uid::from_raw(uid))?;
-    let none = CapabilitySet::empty();
-    let sets = CapabilitySets { effective: none, permitted: none, inheritable: none };
-    Ok(rustix::thread::set_capabilities(None, sets)?)
+    Ok(shippy_confine::drop_capabilities()?)
 }
 
 fn c_strings(texts: Vec<String>) -> Result<Vec<CString>, std::ffi::NulError> {

@@ -4,6 +4,7 @@
 //! under its own uid and restarts one that dies. It reads nothing from clients, and of the daemons
 //! only that they are ready. It never starts a thread, which is what makes `launch` sound.
 
+mod certificate;
 mod directory;
 mod launch;
 mod sockets;
@@ -19,6 +20,7 @@ use clap::Parser;
 use rustix::fs::Mode;
 use shippy_daemon::{Config, Daemon, logging};
 
+use crate::certificate::Certificate;
 use crate::directory::StateDirectory;
 use crate::launch::Program;
 use crate::sockets::Sockets;
@@ -31,13 +33,17 @@ use crate::supervisor::Supervisor;
 #[command(name = "shippy-box", version)]
 struct Arguments {
     /// Where the box keeps its state; made if it is missing
-    dir: PathBuf,
-    /// Where to serve HTTP; port 0 takes any free one
+    #[arg(required_unless_present = "check")]
+    dir: Option<PathBuf>,
+    /// Where to serve; port 0 takes any free one
     #[arg(long, value_name = "ADDR:PORT", default_value = "127.0.0.1:7447")]
     listen: SocketAddr,
     /// The box's configuration [default: built-in settings]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// Check the configuration, and start nothing
+    #[arg(long, requires = "config")]
+    check: bool,
 }
 
 pub fn main() -> ExitCode {
@@ -47,13 +53,18 @@ pub fn main() -> ExitCode {
 }
 
 fn run(arguments: &Arguments) -> anyhow::Result<()> {
-    let mut config = String::new();
+    let (mut text, mut config) = (String::new(), Config::default());
     if let Some(path) = &arguments.config {
-        config = Config::read(path)?;
-        Config::parse(&config, path)?;
+        text = Config::read(path)?;
+        config = Config::parse(&text, &std::path::absolute(path)?)?;
+    }
+    let mut certificate = config.tls.map(Certificate::of).transpose()?;
+    let Some(dir) = arguments.dir.as_ref().filter(|_| !arguments.check) else { return Ok(()) };
+    if certificate.is_some() {
+        text = Certificate::name_the_copies(&text)?;
     }
     rustix::process::umask(Mode::from_raw_mode(0o022));
-    let directory = StateDirectory::enter(&arguments.dir, &config)?;
+    let directory = StateDirectory::enter(dir, &text)?;
     let uids = directory.uids();
     if !uids.are_separate() {
         log::warn!(
@@ -63,7 +74,8 @@ fn run(arguments: &Arguments) -> anyhow::Result<()> {
         );
     }
 
-    let sockets = Sockets::bind(arguments.listen, uids)?;
+    certificate.iter_mut().try_for_each(|certificate| certificate.copy_if_changed(uids))?;
+    let sockets = Sockets::bind(arguments.listen, certificate.is_some(), uids)?;
     let mut options = vec!["--foreground".to_owned(), format!("--config={}", directory::CONFIG)];
     options
         .extend(Daemon::ALL.map(|daemon| format!("--uid={}={}", daemon.name(), uids.of(daemon))));
@@ -71,8 +83,13 @@ fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let programs = Daemon::ALL.map(|daemon| Program::find(daemon, uids, &sockets, &options));
 
     let supervisor = Supervisor::new(programs.into_iter().collect::<Result<_, _>>()?)?;
-    supervisor.run(|| {
+    let on_ready = || {
         // A reader that has gone is no reason to stop serving.
         let _ = writeln!(std::io::stdout(), "ready {}", sockets.url());
+    };
+    supervisor.run(on_ready, || {
+        if let Some(Err(error)) = certificate.as_mut().map(|it| it.copy_if_changed(uids)) {
+            log::warn!("keeping the old certificate: {error:#}");
+        }
     })
 }

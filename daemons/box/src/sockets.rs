@@ -18,10 +18,11 @@ pub struct Sockets {
     listening: Vec<(Socket, OwnedFd)>,
     /// Where a client on this machine connects.
     address: SocketAddr,
+    scheme: &'static str,
 }
 
 impl Sockets {
-    pub fn bind(http: SocketAddr, uids: Uids) -> anyhow::Result<Self> {
+    pub fn bind(http: SocketAddr, tls: bool, uids: Uids) -> anyhow::Result<Self> {
         let tcp = TcpListener::bind(http).with_context(|| format!("cannot listen on {http}"))?;
         // The standard library's backlog is short for a fleet of CI jobs.
         rustix::net::listen(&tcp, i32::MAX)?;
@@ -41,16 +42,16 @@ impl Sockets {
             let bound = bind_for(socket.client(), &path, uids, || Address::from(&path).listen())?;
             listening.push((socket, bound));
         }
-        Ok(Self { listening, address })
+        Ok(Self { listening, address, scheme: if tls { "https" } else { "http" } })
     }
 
     pub fn url(&self) -> String {
-        format!("http://{}", self.address)
+        format!("{}://{}", self.scheme, self.address)
     }
 
     /// The URLs that lead here whatever the machine is called.
     pub fn urls(&self) -> Vec<String> {
-        let by_name = format!("http://localhost:{}", self.address.port());
+        let by_name = format!("{}://localhost:{}", self.scheme, self.address.port());
         [self.url()].into_iter().chain(self.address.ip().is_loopback().then_some(by_name)).collect()
     }
 

@@ -18,6 +18,8 @@ use crate::launch::Program;
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
+const BETWEEN_LOOKS: Duration = Duration::from_secs(1);
+
 /// How long a daemon has between SIGTERM and SIGKILL.
 const GRACE: Duration = Duration::from_secs(10);
 
@@ -42,7 +44,8 @@ pub struct Supervisor<'a> {
 
 impl<'a> Supervisor<'a> {
     pub fn new(programs: Vec<Program<'a>>) -> anyhow::Result<Self> {
-        let caught = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGCHLD]);
+        let caught =
+            SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGCHLD, Signal::SIGHUP]);
         caught.thread_block()?;
         let signals =
             SignalFd::with_flags(&caught, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
@@ -57,9 +60,9 @@ impl<'a> Supervisor<'a> {
     }
 
     /// Runs the daemons until told to stop, or until one fails to start. Calls `on_ready` when all
-    /// first serve.
-    pub fn run(mut self, on_ready: impl FnOnce()) -> anyhow::Result<()> {
-        let outcome = self.supervise(on_ready);
+    /// first serve, and `look_around` every second and at SIGHUP.
+    pub fn run(mut self, on_ready: impl FnOnce(), look_around: impl FnMut()) -> anyhow::Result<()> {
+        let outcome = self.supervise(on_ready, look_around);
         // In reverse, so that each can finish its work with those that it depends on.
         for index in (0..self.services.len()).rev() {
             self.stop(index)?;
@@ -67,7 +70,11 @@ impl<'a> Supervisor<'a> {
         outcome
     }
 
-    fn supervise(&mut self, on_ready: impl FnOnce()) -> anyhow::Result<()> {
+    fn supervise(
+        &mut self,
+        on_ready: impl FnOnce(),
+        mut look_around: impl FnMut(),
+    ) -> anyhow::Result<()> {
         let mut on_ready = Some(on_ready);
         while !self.stop_requested {
             for service in &mut self.services {
@@ -78,7 +85,9 @@ impl<'a> Supervisor<'a> {
             {
                 on_ready();
             }
-            self.wait(self.services.iter().filter_map(Service::due).min())?;
+            let next_look = Instant::now() + BETWEEN_LOOKS;
+            self.wait(self.services.iter().filter_map(Service::due).fold(next_look, Ord::min))?;
+            look_around();
         }
         Ok(())
     }
@@ -95,24 +104,24 @@ impl<'a> Supervisor<'a> {
                 waitpid(pid, None)?;
                 break;
             }
-            self.wait(Some(deadline))?;
+            self.wait(deadline)?;
         }
         Ok(())
     }
 
     /// Sleeps until a signal, a daemon's notification or `deadline`, and takes note of what came.
-    fn wait(&mut self, deadline: Option<Instant>) -> anyhow::Result<()> {
+    fn wait(&mut self, deadline: Instant) -> anyhow::Result<()> {
         let notifications = self.services.iter().map(|each| each.program.notifications.as_fd());
         let mut watched: Vec<_> = notifications
             .chain([self.signals.as_fd()])
             .map(|descriptor| PollFd::from_borrowed_fd(descriptor, PollFlags::IN))
             .collect();
-        let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-        let timeout = left.map(Timespec::try_from).transpose()?;
-        rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, timeout.as_ref()))?;
+        let timeout = Timespec::try_from(deadline.saturating_duration_since(Instant::now()))?;
+        rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, Some(&timeout)))?;
 
         while let Some(caught) = self.signals.read_signal()? {
-            self.stop_requested |= caught.ssi_signo != Signal::SIGCHLD as u32;
+            let stops = [Signal::SIGTERM, Signal::SIGINT].map(|signal| signal as u32);
+            self.stop_requested |= stops.contains(&caught.ssi_signo);
         }
         for service in &mut self.services {
             let mut message = [0; 64];

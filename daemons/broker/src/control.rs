@@ -109,7 +109,7 @@ impl Connection {
     }
 
     fn idle_limit(&self) -> Duration {
-        Duration::from_secs(self.broker.config.limits.control_idle_seconds.get())
+        self.broker.config.limits.control_idle_seconds.into()
     }
 
     /// False if the caller stays connected and reads nothing. That it has gone is no failure: what

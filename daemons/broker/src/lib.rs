@@ -13,11 +13,13 @@
 //! | `sign_in` | challenges and SSH signatures |
 //! | `registry`, `token`, `pubkeys` | principals and the rules about them, with no I/O |
 //! | `tokens_file` | keeping the registry on disk |
+//! | `profile` | the files and system calls that it keeps |
 //! | `store` | asking the store, and finishing deletions there |
 
 mod account;
 mod callers;
 mod control;
+pub mod profile;
 mod pubkeys;
 mod refusal;
 mod registry;
@@ -51,6 +53,7 @@ struct Broker {
 pub fn main() -> ExitCode {
     shippy_daemon::run(Daemon::Broker, |startup| {
         shippy_daemon::allow_many_descriptors()?;
+        profile::confinement().apply()?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let outcome = runtime.block_on(serve(startup));
         // Connections that outlasted the drain still use it, and end with the process.

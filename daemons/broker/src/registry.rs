@@ -9,6 +9,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use shippy_messages::control::{Origin, PrincipalSummary};
 use shippy_messages::principal::{Caller, PrincipalId, ShareId};
+use shippy_messages::records::ShareSummary;
 use shippy_wire::text::is_unprintable;
 
 use crate::account::Account;
@@ -20,8 +21,7 @@ const MAX_PRINCIPAL_BYTES: usize = 64;
 const MAX_NAME_BYTES: usize = 256;
 const MAX_TOKENS: usize = 100;
 
-/// Shares are numbered: that of all guests, one for each uid, and then principals' own ids.
-const GUESTS_SHARE: u64 = 1;
+/// Shares are numbered: that of all guests, then one for each uid, then principals' own ids.
 const FIRST_UID_SHARE: u64 = 1 << 32;
 const FIRST_ID: u64 = 1 << 33;
 
@@ -179,27 +179,23 @@ impl Registry {
 
     /// Each token, with what its bearer is.
     pub fn bearers(&self) -> impl Iterator<Item = (&TokenRecord, Caller)> {
-        self.principals.iter().flat_map(
-            |(name, &Principal { id, origin, trusted, ref tokens, .. })| {
-                let share = ShareId(match origin {
-                    Origin::Guest { .. } => GUESTS_SHARE,
-                    Origin::Local { uid } => FIRST_UID_SHARE + u64::from(uid),
-                    Origin::Added {} => id.0,
-                });
-                tokens.iter().map(move |token| {
-                    (
-                        token,
-                        Caller {
-                            id,
-                            name: name.clone(),
-                            trusted,
-                            read_only: token.read_only,
-                            share,
-                        },
-                    )
-                })
-            },
-        )
+        self.principals.iter().flat_map(|(name, principal)| {
+            let (id, trusted, share) = (principal.id, principal.trusted, principal.share());
+            principal.tokens.iter().map(move |token| {
+                (
+                    token,
+                    Caller { id, name: name.clone(), trusted, read_only: token.read_only, share },
+                )
+            })
+        })
+    }
+
+    /// `holder` is a principal, or stands for all guests.
+    pub fn share_of(&self, holder: &str) -> Result<ShareId, Refusal> {
+        match holder {
+            ShareSummary::GUESTS => Ok(ShareId::GUESTS),
+            name => self.get(name).map(Principal::share),
+        }
     }
 
     /// Whether no two principals have one id, and no id would be given out again.
@@ -215,6 +211,14 @@ fn no_such_principal(name: &str) -> Refusal {
 }
 
 impl Principal {
+    fn share(&self) -> ShareId {
+        match self.origin {
+            Origin::Guest { .. } => ShareId::GUESTS,
+            Origin::Local { uid } => ShareId(FIRST_UID_SHARE + u64::from(uid)),
+            Origin::Added {} => ShareId(self.id.0),
+        }
+    }
+
     pub fn live_tokens(&self, now: Duration) -> impl Iterator<Item = &TokenRecord> {
         self.tokens.iter().filter(move |token| token.is_live(now))
     }

@@ -3,6 +3,7 @@
 use std::os::fd::OwnedFd;
 
 use shippy_messages::control::{Answer, Origin, Request, User};
+use shippy_messages::principal::PrincipalId;
 use shippy_messages::store_admin;
 use shippy_wire::Channel;
 
@@ -24,11 +25,13 @@ fn is_allowed(account: &Account, request: &Request) -> bool {
         | Request::Delete {}
         | Request::NewToken { principal: None, .. }
         | Request::ListTokens { principal: None }
+        | Request::ListClaims { principal: None, .. }
         | Request::RevokeToken { .. }
         | Request::ListToolchains {} => true,
 
         // One's own name means oneself, and never another principal that is so called.
         Request::NewToken { principal: Some(principal), .. }
+        | Request::ListClaims { principal: Some(principal), .. }
         | Request::ListTokens { principal: Some(principal) } => {
             account.admin || *principal == account.name
         }
@@ -40,6 +43,11 @@ fn is_allowed(account: &Account, request: &Request) -> bool {
         | Request::ChangePrincipal { .. }
         | Request::RemovePrincipal { .. }
         | Request::ListPrincipals { .. }
+        | Request::ListResults { .. }
+        | Request::Withdraw { .. }
+        | Request::ListShares { .. }
+        | Request::SetShare { .. }
+        | Request::Check { .. }
         | Request::AddToolchain {}
         | Request::RemoveToolchain { .. } => account.admin,
     }
@@ -108,12 +116,54 @@ impl Session<'_> {
             }
             Request::RemoveToolchain { id } => {
                 let done = format!("removed the toolchain {id}");
-                let answer = store::ask(store_admin::Request::RemoveToolchain { id }, &[]).await?;
-                self.log(&done);
-                answer
+                self.change_store(&done, store_admin::Request::RemoveToolchain { id }).await?
+            }
+            Request::ListClaims { principal, after } => self.list_claims(principal, after).await?,
+            Request::ListResults { selection, after } => {
+                store::ask(store_admin::Request::ListResults { selection, after }, &[]).await?
+            }
+            Request::Withdraw { selection } => {
+                let done = format!("withdrew the results {}", serde_json::json!(selection));
+                self.change_store(&done, store_admin::Request::Withdraw { selection }).await?
+            }
+            Request::ListShares { after } => {
+                store::ask(store_admin::Request::ListShares { after }, &[]).await?
+            }
+            Request::SetShare { holder, bytes } => {
+                let share = self.broker.tokens.registry().share_of(&holder)?;
+                let size = bytes.map_or("the default".into(), |bytes| format!("{bytes} bytes"));
+                let done = format!("set the share of {holder} to {size}");
+                self.change_store(&done, store_admin::Request::SetShare { share, holder, bytes })
+                    .await?
+            }
+            Request::Check { repair } => {
+                let done = if repair { "repaired the store" } else { "checked the store" };
+                self.change_store(done, store_admin::Request::Check { repair }).await?
             }
         };
         Ok((answer, None))
+    }
+
+    /// Has the store make a change, and logs that it was `done`.
+    async fn change_store(
+        &self,
+        done: &str,
+        request: store_admin::Request,
+    ) -> Result<Answer, Refusal> {
+        store::ask(request, &[]).await.inspect(|_| self.log(done))
+    }
+
+    async fn list_claims(&self, named: Option<String>, after: String) -> Result<Answer, Refusal> {
+        let registry = self.broker.tokens.registry();
+        let principal = match named {
+            _ if !self.account.admin => {
+                Some(registry.own(&self.account).map_or(PrincipalId::ANONYMOUS, |own| own.id))
+            }
+            Some(name) => Some(registry.get(&name)?.id),
+            None => None,
+        };
+        let _turn = self.turn.lock().await;
+        store::ask(store_admin::Request::ListClaims { principal, after }, &[]).await
     }
 
     /// Whom a request about tokens is for; `None` is the caller's own principal.

@@ -15,7 +15,7 @@ use crate::now;
 use crate::refusal::Refusal;
 use crate::tokens_file::TokensFile;
 
-/// How long the store has to answer anything but a `wait`.
+/// How long the store has to answer anything that does not depend on its size or its queue.
 const PATIENCE: Duration = Duration::from_secs(60);
 
 /// How long the answer to a deletion is held back for the store's part.
@@ -27,7 +27,9 @@ const RETRY_PAUSE: Duration = Duration::from_secs(1);
 pub async fn ask(request: Request, sent: &[BorrowedFd<'_>]) -> Result<control::Answer, Refusal> {
     let call =
         async { Channel::connect(Socket::StoreAdmin.path()).await?.call(&request, sent).await };
-    let patience = if matches!(request, Request::Wait {}) { Duration::MAX } else { PATIENCE };
+    let is_long =
+        matches!(request, Request::Wait {} | Request::Check { .. } | Request::Withdraw { .. });
+    let patience = if is_long { Duration::MAX } else { PATIENCE };
     let (answer, _) = timeout(patience, call)
         .await
         .map_err(|_| Refusal::unavailable(format!("the store did not answer in {PATIENCE:?}")))?
@@ -36,6 +38,11 @@ pub async fn ask(request: Request, sent: &[BorrowedFd<'_>]) -> Result<control::A
         Answer::Success {} => Ok(control::Answer::Success {}),
         Answer::Status(status) => Ok(control::Answer::Status(status)),
         Answer::Toolchains { toolchains } => Ok(control::Answer::Toolchains { toolchains }),
+        Answer::Claims(page) => Ok(control::Answer::Claims(page)),
+        Answer::Results(page) => Ok(control::Answer::Results(page)),
+        Answer::Withdrawn(counts) => Ok(control::Answer::Withdrawn(counts)),
+        Answer::Shares(page) => Ok(control::Answer::Shares(page)),
+        Answer::Checked(findings) => Ok(control::Answer::Checked(findings)),
         Answer::Error { msg } => Err(Refusal::invalid(msg)),
     }
 }

@@ -34,6 +34,11 @@ impl LimitedBody {
         self.rest.is_end_stream() && self.received <= self.limit
     }
 
+    /// The most bytes that it can turn out to have.
+    pub fn most_bytes(&self) -> u64 {
+        self.rest.size_hint().upper().map_or(self.limit, |rest| self.received.saturating_add(rest))
+    }
+
     /// Refuses a body that is, or says that it will be, over the limit.
     pub fn check_size(&self) -> Result<(), Refusal> {
         let limit = self.limit;

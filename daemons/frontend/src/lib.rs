@@ -1,16 +1,20 @@
 //! `shippy-frontend` holds the box's listening socket and speaks HTTP.
 //!
 //! It believes nothing that a caller sends and decides nothing about callers: each request's token
-//! and body go to the store unparsed, and the store's answer comes back. It opens no file. Blobs
-//! pass through it a piece at a time.
+//! and body go to the store unparsed, and the store's answer comes back. It opens no file but its
+//! certificate and key. Blobs pass through it a piece at a time.
 
 #![forbid(unsafe_code)]
 
 mod body;
 mod connections;
+mod crowd;
+mod files;
+pub mod profile;
 mod response;
 mod routes;
 mod store;
+mod tls;
 
 use std::process::ExitCode;
 use std::time::Duration;
@@ -30,13 +34,18 @@ fn serve(mut startup: Startup) -> anyhow::Result<()> {
     listener.set_nonblocking(true)?;
     shippy_daemon::allow_many_descriptors()?;
     let routes = routes::all(startup.config.limits.blob_bytes.as_u64());
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+    let tls = startup.config.tls.clone();
+    profile::confinement(tls.as_ref())?.apply()?;
+    let certificate = tls.map(tls::Certificate::load).transpose()?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(async {
         let listener = tokio::net::TcpListener::from_std(listener)?;
         let terminated = shippy_daemon::termination()?;
+        let tls = certificate.map(tls::Certificate::serve).transpose()?;
         startup.readiness.announce();
-        tokio::select! {
-            outcome = connections::serve(listener, routes) => outcome,
-            () = terminated => Ok(()),
-        }
-    })
+        connections::serve(listener, tls, routes, terminated).await;
+        Ok(())
+    });
+    runtime.shutdown_background();
+    outcome
 }

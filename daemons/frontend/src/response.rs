@@ -1,22 +1,24 @@
 //! The store's answers and refusals, as HTTP.
 
-use std::fs::File;
+use std::convert::Infallible;
 use std::os::fd::OwnedFd;
+use std::time::Duration;
 
 use axum::body::Body;
-use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE, WWW_AUTHENTICATE};
+use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
-use shippy_messages::http::Failure;
-use shippy_messages::store::{Answer, Cause, Json, Refusal};
-use shippy_wire::{Received, ijson};
-use tokio::io::AsyncReadExt;
-use tokio_util::io::ReaderStream;
+use bytes::Bytes;
+use futures_util::stream;
+use shippy_messages::http::{ExecAnswer, Failure, MOST_JSON};
+use shippy_messages::store::{Answer, Cause, Json, Refusal, Reply};
+use shippy_wire::{Channel, Received, document, ijson};
 
+use crate::files::Pieces;
 use crate::store::unavailable;
 
-/// How much of a file is read at a time.
-const PIECE: u64 = 256 << 10;
+/// How often a caller who waits for a run hears that the box is still there.
+const HEARTBEAT: Duration = Duration::from_secs(1);
 const JSON: HeaderValue = HeaderValue::from_static("application/json");
 const BYTES: HeaderValue = HeaderValue::from_static("application/octet-stream");
 
@@ -41,13 +43,16 @@ impl IntoResponse for Refused {
             Cause::Stalled => StatusCode::REQUEST_TIMEOUT,
             Cause::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             Cause::TooMany => StatusCode::TOO_MANY_REQUESTS,
+            Cause::NoRoom => StatusCode::INSUFFICIENT_STORAGE,
             Cause::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
         };
         let body = ijson::to_vec(&Failure { msg }).unwrap_or_default();
         let mut response = (status, [(CONTENT_TYPE, JSON)], body).into_response();
-        if cause == Cause::BadToken {
-            response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
-        }
+        response.headers_mut().extend(match cause {
+            Cause::BadToken => Some((WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))),
+            Cause::TooMany => Some((RETRY_AFTER, HeaderValue::from_static("1"))),
+            _ => None,
+        });
         response
     }
 }
@@ -63,15 +68,39 @@ pub fn relay((answer, mut descriptors): Received<Answer>) -> Result<Response, Re
         (Answer::Json(Json::Attached), Some(file)) => stream(file, JSON),
         (Answer::Blob, Some(file)) => stream(file, BYTES),
         (Answer::Refused(refusal), _) => Err(refusal.into()),
-        (_, None) => Err(unavailable("its answer lacks a descriptor").into()),
+        (Answer::Waiting, _) | (_, None) => Err(unavailable("its answer does not fit").into()),
     }
 }
 
 fn stream(file: OwnedFd, kind: HeaderValue) -> Result<Response, Refused> {
-    let file = File::from(file);
-    let length = file.metadata().map_err(unavailable)?.len();
-    let content = tokio::fs::File::from_std(file).take(length);
-    let pieces = ReaderStream::with_capacity(content, length.clamp(1, PIECE) as usize);
-    let headers = [(CONTENT_TYPE, kind), (CONTENT_LENGTH, length.into())];
-    Ok((headers, Body::from_stream(pieces)).into_response())
+    let pieces = Pieces::of(file).map_err(unavailable)?;
+    let headers = [(CONTENT_TYPE, kind), (CONTENT_LENGTH, pieces.length().into())];
+    Ok((headers, Body::from_stream(pieces.stream())).into_response())
+}
+
+/// A space each second, which JSON allows, and then how the run ended. If the caller hangs up, the
+/// body is dropped, and with it the connection that keeps the run going.
+pub fn when_run(store: Channel) -> Response {
+    json(Body::from_stream(stream::unfold(Some(store), async |store| {
+        let store = store?;
+        Some(match tokio::time::timeout(HEARTBEAT, store.recv()).await {
+            Ok(reply) => (Ok::<_, Infallible>(ending(reply.ok().flatten())), None),
+            Err(_) => (Ok(Bytes::from_static(b" ")), Some(store)),
+        })
+    })))
+}
+
+fn ending(reply: Option<Received<Reply>>) -> Bytes {
+    let reason = match reply.map(|(reply, mut attached)| (reply.answer, attached.pop())) {
+        Some((Answer::Json(Json::Inline(text)), _)) => return text.into(),
+        Some((Answer::Json(Json::Attached), Some(file))) => {
+            match document::read_bytes(file, MOST_JSON) {
+                Ok(json) => return json.into(),
+                Err(error) => unavailable(error).msg,
+            }
+        }
+        Some((Answer::Refused(refusal), _)) => refusal.msg,
+        _ => unavailable("it broke off a run").msg,
+    };
+    ijson::to_vec(&ExecAnswer::Failed { reason }).unwrap_or_default().into()
 }

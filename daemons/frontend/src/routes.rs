@@ -7,23 +7,30 @@ use axum::extract::{Request, State};
 use axum::http::header::AUTHORIZATION;
 use axum::response::Response;
 use axum::routing::{MethodRouter, get, post};
-use shippy_messages::http::{BLOBS, FETCH, HEALTH, LOOKUP, MOST_JSON, OFFER};
-use shippy_messages::principal::Token;
+use shippy_daemon::{Allowance, Allowances};
+use shippy_messages::http::{BLOBS, EXEC, FETCH, HEALTH, LOOKUP, MOST_JSON, OFFER, WITHDRAWALS};
+use shippy_messages::principal::{ShareId, Token};
 use shippy_messages::sign_in;
-use shippy_messages::store::{Access, Action, Cause, Json, Refusal};
+use shippy_messages::store::{Access, Action, Answer, Cause, Json, Refusal};
 use shippy_unit::Digest;
 
 use crate::body::LimitedBody;
+use crate::crowd::Seat;
 use crate::response::{self, Refused};
-use crate::store::Store;
+use crate::store::{Errand, Store};
 
-/// The largest body of a look-up or a fetch, each of which holds one digest.
+/// The largest body of a request that holds one digest or number.
 const MOST_QUESTION: usize = 4 << 10;
 const MOST_AUTHORIZATION: usize = 1024;
+/// What the bodies that one share is still sending may hold in memory. Each counts as its length, or
+/// as this much if it is shorter or is passed on a piece at a time.
+const MOST_BODY_BYTES: u32 = 128 << 20;
+const LEAST_BODY_BYTES: u32 = 256 << 10;
 
 struct Frontend {
     store: Store,
     most_blob_bytes: u64,
+    bodies: Allowances<Option<ShareId>>,
 }
 
 type Shared = State<Arc<Frontend>>;
@@ -31,34 +38,46 @@ type Answered = Result<Response, Refused>;
 
 pub fn all(most_blob_bytes: u64) -> Router {
     let refuse = |cause: Cause, msg: &'static str| async move || Refused::from(cause.because(msg));
+    let (store, bodies) = (Store::new(), Allowances::new(MOST_BODY_BYTES));
     Router::new()
         .route(HEALTH, get(health))
         .route(&format!("{BLOBS}/{{digest}}"), get(download).put(upload))
         .route(LOOKUP, post_json(Action::Lookup, Access::Read, MOST_QUESTION))
         .route(FETCH, post_json(Action::Fetch, Access::Read, MOST_QUESTION))
+        .route(WITHDRAWALS, post_json(Action::Withdrawals, Access::Read, MOST_QUESTION))
         .route(OFFER, post_json(Action::Offer, Access::Write, MOST_JSON))
+        .route(EXEC, post(exec))
         .route(sign_in::CHALLENGE_PATH, post_without_token(|_| Action::Challenge))
         .route(sign_in::SSH_PATH, post_without_token(Action::SignIn))
         .route(sign_in::GUEST_PATH, post_without_token(|_| Action::Guest))
         .fallback(refuse(Cause::Missing, "this box has no such route"))
         .method_not_allowed_fallback(refuse(Cause::WrongMethod, "the route has no such method"))
-        .with_state(Arc::new(Frontend { store: Store::new(), most_blob_bytes }))
+        .with_state(Arc::new(Frontend { store, most_blob_bytes, bodies }))
 }
 
-async fn health(State(frontend): Shared) -> Answered {
-    frontend.store.ask(None, Action::Health).await?;
+async fn health(State(frontend): Shared, request: Request) -> Answered {
+    frontend.store.errand(None, seat_of(&request)).ask(Action::Health).await?;
     Ok(response::json(r#"{"status":"ok"}"#))
 }
 
 async fn download(State(frontend): Shared, request: Request) -> Answered {
-    let (token, digest) = (token_of(&request)?, digest_of(&request)?);
-    response::relay(frontend.store.ask(token, Action::Download(digest)).await?)
+    let (errand, digest) = (frontend.errand(&request)?, digest_of(&request)?);
+    response::relay(errand.ask(Action::Download(digest)).await?)
 }
 
 async fn upload(State(frontend): Shared, request: Request) -> Answered {
-    let digest = digest_of(&request)?;
-    let (token, body) = frontend.admit(request, Access::Write, frontend.most_blob_bytes).await?;
-    response::relay(frontend.store.upload(token, digest, body).await?)
+    let (errand, digest) = (frontend.errand(&request)?, digest_of(&request)?);
+    let body = LimitedBody::new(request, frontend.most_blob_bytes)?;
+    let _room = frontend.admit(&errand, Access::Write, &body, 0).await?;
+    response::relay(errand.upload(digest, body).await?)
+}
+
+async fn exec(State(frontend): Shared, request: Request) -> Answered {
+    let (errand, body, _room) = frontend.receive(request, Access::Write, MOST_JSON).await?;
+    match errand.exec(body).await? {
+        ((Answer::Waiting, _), store) => Ok(response::when_run(store)),
+        (answered, _) => response::relay(answered),
+    }
 }
 
 fn post_json(
@@ -67,36 +86,61 @@ fn post_json(
     limit: usize,
 ) -> MethodRouter<Arc<Frontend>> {
     post(async move |State(frontend): Shared, request: Request| -> Answered {
-        let (token, body) = frontend.admit(request, access, limit as u64).await?;
-        response::relay(frontend.store.post(token, action, body.whole().await?).await?)
+        let (errand, body, _room) = frontend.receive(request, access, limit).await?;
+        response::relay(errand.post(action, body).await?)
     })
 }
 
 fn post_without_token(action: fn(Json) -> Action) -> MethodRouter<Arc<Frontend>> {
     post(async move |State(frontend): Shared, request: Request| -> Answered {
+        let errand = frontend.store.errand(None, seat_of(&request));
         let body = LimitedBody::new(request, sign_in::MAX_BODY_BYTES)?;
         body.check_size()?;
-        response::relay(frontend.store.post(None, action, body.whole().await?).await?)
+        response::relay(errand.post(action, body.whole().await?).await?)
     })
 }
 
 impl Frontend {
-    /// Waits for no body until the store has seen the token. One that came with its head costs
-    /// nothing more to pass on, which saves the common request a round trip.
-    async fn admit(
+    fn errand(&self, request: &Request) -> Result<Errand<'_>, Refusal> {
+        Ok(self.store.errand(token_of(request)?, seat_of(request)))
+    }
+
+    async fn receive(
         &self,
         request: Request,
         access: Access,
-        limit: u64,
-    ) -> Result<(Option<Token>, LimitedBody), Refusal> {
-        let token = token_of(&request)?;
-        let body = LimitedBody::new(request, limit)?;
-        if !body.is_at_hand() {
-            self.store.ask(token.clone(), Action::Admit(access)).await?;
-            body.check_size()?;
-        }
-        Ok((token, body))
+        limit: usize,
+    ) -> Result<(Errand<'_>, Vec<u8>, Option<Allowance>), Refusal> {
+        let (errand, body) = (self.errand(&request)?, LimitedBody::new(request, limit as u64)?);
+        let room = self.admit(&errand, access, &body, body.most_bytes()).await?;
+        Ok((errand, body.whole().await?, room))
     }
+
+    /// Waits for no body until the store has seen the token. One that came with its head costs
+    /// nothing more to pass on, which saves the common request a round trip.
+    fn admit(
+        &self,
+        errand: &Errand<'_>,
+        access: Access,
+        body: &LimitedBody,
+        held_bytes: u64,
+    ) -> impl Future<Output = Result<Option<Allowance>, Refusal>> {
+        let (is_at_hand, size) = (body.is_at_hand(), body.check_size());
+        async move {
+            if is_at_hand {
+                return Ok(None);
+            }
+            let share = errand.admit(access).await?;
+            size?;
+            let bytes = u32::try_from(held_bytes).unwrap_or(u32::MAX).max(LEAST_BODY_BYTES);
+            let full = || Cause::TooMany.because("you are sending too many bodies at once");
+            self.bodies.try_take(share, bytes).map(Some).ok_or_else(full)
+        }
+    }
+}
+
+fn seat_of(request: &Request) -> Option<Seat> {
+    request.extensions().get().cloned()
 }
 
 fn token_of(request: &Request) -> Result<Option<Token>, Refusal> {

@@ -1,18 +1,20 @@
 //! Passing requests to the store.
 
 use std::fmt::Display;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use shippy_daemon::Socket;
-use shippy_messages::principal::Token;
-use shippy_messages::store::{Action, Answer, Cause, Json, Refusal, Request};
+use shippy_messages::principal::{ShareId, Token};
+use shippy_messages::store::{Access, Action, Answer, Cause, Json, Refusal, Reply, Request};
 use shippy_unit::Digest;
-use shippy_wire::{Pool, Received, document};
+use shippy_wire::{Channel, Pool, Received, document};
 use tokio::io::AsyncWriteExt;
 use tokio::net::unix::pipe;
+use tokio::time::timeout;
 
 use crate::body::LimitedBody;
+use crate::crowd::Seat;
 
 /// How long the store may take to answer, once it has the whole request.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -21,70 +23,99 @@ pub type Outcome = Result<Received<Answer>, Refusal>;
 
 pub struct Store(Pool);
 
+/// What is asked on behalf of one HTTP request.
+pub struct Errand<'a> {
+    store: &'a Pool,
+    token: Option<Token>,
+    seat: Option<Seat>,
+}
+
 impl Store {
     pub fn new() -> Self {
         Self(Pool::new(Socket::Store.path()))
     }
 
-    pub async fn ask(&self, token: Option<Token>, action: Action) -> Outcome {
-        self.call(Request { token, action }, &[], async { Ok(()) }).await
+    pub fn errand(&self, token: Option<Token>, seat: Option<Seat>) -> Errand<'_> {
+        Errand { store: &self.0, token, seat }
+    }
+}
+
+/// A body as it travels: in the message, or in the document that this also gives.
+fn pack(body: Vec<u8>) -> Result<(Json, Option<OwnedFd>), Refusal> {
+    let json = Json::carrying(&body);
+    let attached = matches!(json, Json::Attached).then(|| document::seal_bytes(&body));
+    Ok((json, attached.transpose().map_err(unavailable)?))
+}
+
+impl Errand<'_> {
+    pub async fn ask(&self, action: Action) -> Outcome {
+        self.take(self.call(action, None).await?)
     }
 
-    pub async fn post(
-        &self,
-        token: Option<Token>,
-        action: fn(Json) -> Action,
-        body: Vec<u8>,
-    ) -> Outcome {
-        let json = Json::carrying(&body);
-        if matches!(json, Json::Inline(_)) {
-            return self.ask(token, action(json)).await;
-        }
-        let attached = document::seal_bytes(&body).map_err(unavailable)?;
-        drop(body);
-        let request = Request { token, action: action(json) };
-        self.call(request, &[attached.as_fd()], async { Ok(()) }).await
+    /// The caller's share, if its token would do.
+    pub async fn admit(&self, access: Access) -> Result<Option<ShareId>, Refusal> {
+        let received = self.call(Action::Admit(access), None).await?;
+        let share = received.0.share;
+        self.take(received).map(|_| share)
     }
 
-    pub async fn upload(
-        &self,
-        token: Option<Token>,
-        digest: Digest,
-        mut body: LimitedBody,
-    ) -> Outcome {
+    pub async fn post(&self, action: fn(Json) -> Action, body: Vec<u8>) -> Outcome {
+        let (json, attached) = pack(body)?;
+        self.take(self.call(action(json), attached).await?)
+    }
+
+    /// The first answer, and the connection on which another may follow.
+    pub async fn exec(&self, body: Vec<u8>) -> Result<(Received<Answer>, Channel), Refusal> {
+        let (json, attached) = pack(body)?;
+        let channel = Channel::connect(Socket::Store.path()).await.map_err(unavailable)?;
+        let (request, attached) =
+            (self.request(Action::Exec(json)), attached.as_ref().map(AsFd::as_fd));
+        let received = timeout(PATIENCE, channel.call(&request, attached.as_slice())).await;
+        Ok((self.take(received.map_err(unavailable)?.map_err(unavailable)?)?, channel))
+    }
+
+    /// The store may refuse before the whole body has come.
+    pub async fn upload(&self, digest: Digest, mut body: LimitedBody) -> Outcome {
         let (reading, writing) = std::io::pipe().map_err(unavailable)?;
         let mut writing = pipe::Sender::from_owned_fd(writing.into()).map_err(unavailable)?;
         let feed = async move {
             while let Some(bytes) = body.next().await? {
-                let written = tokio::time::timeout(PATIENCE, writing.write_all(&bytes)).await;
+                let written = timeout(PATIENCE, writing.write_all(&bytes)).await;
                 written.map_err(unavailable)?.map_err(unavailable)?;
             }
-            Ok(())
+            drop(writing);
+            tokio::time::sleep(PATIENCE).await;
+            Err(unavailable("it did not answer an upload"))
         };
-        self.call(Request { token, action: Action::Upload(digest) }, &[reading.as_fd()], feed).await
+        let (request, attached) = (self.request(Action::Upload(digest)), [reading.as_fd()]);
+        tokio::select! {
+            biased;
+            received = self.store.call(&request, &attached) => self.take(received.map_err(unavailable)?),
+            failure = feed => failure,
+        }
     }
 
-    /// Waits for the answer while `feed` supplies the rest of the request. The store may refuse
-    /// before that is done.
+    fn request(&self, action: Action) -> Request {
+        Request { token: self.token.clone(), action }
+    }
+
     async fn call(
         &self,
-        request: Request,
-        descriptors: &[BorrowedFd<'_>],
-        feed: impl Future<Output = Result<(), Refusal>>,
-    ) -> Outcome {
-        let overdue = async {
-            feed.await?;
-            tokio::time::sleep(PATIENCE).await;
-            Err(unavailable(format!("no answer within {} seconds", PATIENCE.as_secs())))
-        };
-        let received = tokio::select! {
-            biased;
-            received = self.0.call(&request, descriptors) => received.map_err(unavailable)?,
-            failure = overdue => return failure,
-        };
-        match received {
-            (Answer::Refused(refusal), _) => Err(refusal),
-            received => Ok(received),
+        action: Action,
+        attached: Option<OwnedFd>,
+    ) -> Result<Received<Reply>, Refusal> {
+        let (request, attached) = (self.request(action), attached.as_ref().map(AsFd::as_fd));
+        let call = self.store.call_until_answered(&request, attached.as_slice());
+        timeout(PATIENCE, call).await.map_err(unavailable)?.map_err(unavailable)
+    }
+
+    fn take(&self, (Reply { answer, share }, attached): Received<Reply>) -> Outcome {
+        if let Some((seat, share)) = self.seat.as_ref().zip(share) {
+            seat.was_used_by(share);
+        }
+        match answer {
+            Answer::Refused(refusal) => Err(refusal),
+            answer => Ok((answer, attached)),
         }
     }
 }

@@ -52,9 +52,13 @@ pub const MOUNT_POINTS: [&str; 2] = [NEW_ROOT, SCRATCH];
 const NEW_ROOT: &str = "sandbox/root";
 const SCRATCH: &str = "sandbox/scratch";
 
-/// Makes the run's tree this process's root. Returns the output folder, seen without the inputs
-/// that are mounted in it.
-pub fn build_and_enter(order: &Order, limits: &Limits) -> Result<OwnedFd, Failure> {
+/// Where a run finds it.
+pub fn output_folder(area: &OutputArea) -> String {
+    format!("{}/{}", path_in_run(area.folder.root), area.folder.path)
+}
+
+/// Makes the run's tree this process's root.
+pub fn build_and_enter(order: &Order, limits: &Limits) -> Result<(), Failure> {
     stop_propagation().context("cannot make mounts private")?;
     let root = new_root().context("cannot mount a new root")?;
     add_system(&root)?;
@@ -67,9 +71,8 @@ pub fn build_and_enter(order: &Order, limits: &Limits) -> Result<OwnedFd, Failur
     freeze(&root).context("cannot make the root read-only")?;
     let scratch = new_scratch(limits).context("cannot mount a place to write")?;
     add_temporary_folder(&root, &scratch).context("cannot mount /tmp")?;
-    let output_folder = add_output_folder(&root, &scratch, order.recipe.outputs())?;
-    enter(&root).context("cannot enter the new root")?;
-    Ok(output_folder)
+    add_output_folder(&root, &scratch, order.recipe.outputs())?;
+    Ok(enter(&root).context("cannot enter the new root")?)
 }
 
 /// An absolute path in the run, as a path from the new root.
@@ -170,11 +173,7 @@ fn add_temporary_folder(root: &OwnedFd, scratch: &OwnedFd) -> io::Result<()> {
 
 /// Covers the staged output folder with a writable one, and mounts in that each input that it
 /// hides. A mount point cannot be removed, renamed or replaced.
-fn add_output_folder(
-    root: &OwnedFd,
-    scratch: &OwnedFd,
-    area: &OutputArea,
-) -> Result<OwnedFd, Failure> {
+fn add_output_folder(root: &OwnedFd, scratch: &OwnedFd, area: &OutputArea) -> Result<(), Failure> {
     let target = open_folder(root, inside(&path_in_run(area.folder.root)))?;
     let staged = open_folder(target, area.folder.path.as_str()).map_err(|errno| match errno {
         Errno::LOOP | Errno::NOTDIR | Errno::NAMETOOLONG => {
@@ -199,7 +198,7 @@ fn add_output_folder(
             Err(_) => {}
         }
     }
-    Ok(open_folder(scratch, "out")?)
+    Ok(())
 }
 
 /// Stacks the old root on the new one and detaches it, which needs no folder to put it in.

@@ -19,18 +19,17 @@ use nix::unistd::{Gid, Uid};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::Mode;
 use rustix::process::{DumpableBehavior, PidfdFlags, Signal};
-use rustix::thread::{CapabilitySet, CapabilitySets};
 use shippy_daemon::config::Limits;
-use shippy_messages::sandbox::path_in_run;
+use shippy_messages::sandbox::{FILES_PER_MESSAGE, path_in_run};
 use shippy_run::{Layout, Memo};
 use shippy_unit::{Record, Root};
 use shippy_wire::blocking::Channel;
 use shippy_wire::document;
 
 use crate::file_tree::{self, RUN_ID};
-use crate::filters::Filters;
 use crate::order::{Failure, MOST_DOCUMENT_BYTES, Order, Report, Step};
-use crate::{file_access, kernel, limits};
+use crate::run_profile::{self, Filters};
+use crate::{kernel, limits, outputs};
 
 const OBSERVER_STACK_BYTES: usize = 8 << 20;
 
@@ -59,18 +58,18 @@ pub fn main(helper: &Channel, inherited: &Inheritance) {
 fn set_up(helper: &Channel, inherited: &Inheritance) -> Result<Order, Failure> {
     let Inheritance { limits, filters, uid, gid, .. } = inherited;
     die_with_the_spawner()?;
-    report(helper, Step::Born, own_pidfd()?.as_fd())?;
+    report(helper, Step::Born, &[own_pidfd()?.as_fd()])?;
     let order = receive_order(helper)?;
     map_ids(*uid, *gid)?;
     become_undumpable()?;
     leave_the_helpers_session()?;
     name_the_host()?;
-    let output_folder = file_tree::build_and_enter(&order, limits)?;
+    file_tree::build_and_enter(&order, limits)?;
     limits::impose(limits)?;
-    drop_capabilities().context("cannot drop capabilities")?;
-    file_access::restrict(order.recipe.outputs())?;
+    shippy_confine::drop_capabilities().context("cannot drop capabilities")?;
+    run_profile::files(order.recipe.outputs()).restrict()?;
     filters.first_process.apply().context("cannot install a seccomp filter")?;
-    report(helper, Step::Confined, output_folder.as_fd())?;
+    report(helper, Step::Confined, &[])?;
     Ok(order)
 }
 
@@ -117,22 +116,6 @@ fn name_the_host() -> anyhow::Result<()> {
         .with_context(|| format!("cannot use a new namespace's capabilities ({APPARMOR})"))
 }
 
-/// Before any thread starts, because each thread has its own.
-fn drop_capabilities() -> io::Result<()> {
-    for bit in 0..u64::BITS {
-        let capability = CapabilitySet::from_bits_retain(1 << bit);
-        match rustix::thread::remove_capability_from_bounding_set(capability) {
-            // Past the last one that this kernel knows.
-            Err(rustix::io::Errno::INVAL) => break,
-            outcome => outcome?,
-        }
-    }
-    let none = CapabilitySet::empty();
-    let sets = CapabilitySets { effective: none, permitted: none, inheritable: none };
-    rustix::thread::set_capabilities(None, sets)?;
-    Ok(rustix::thread::set_no_new_privs(true)?)
-}
-
 /// Observes the run on another thread, and on this one holds it to its limits.
 fn supervise(helper: &Channel, order: &Order, inherited: &Inheritance) -> ! {
     let (sender, observed) = mpsc::channel();
@@ -154,7 +137,8 @@ fn supervise(helper: &Channel, order: &Order, inherited: &Inheritance) -> ! {
         let observer = std::thread::Builder::new()
             .stack_size(OBSERVER_STACK_BYTES)
             .spawn_scoped(scope, move || drop(sender.send(observe(order, inherited))));
-        conclude(helper, observer.map_err(Failure::from).and_then(|_| watch()))
+        let record = observer.map_err(Failure::from).and_then(|_| watch());
+        conclude(helper, record.and_then(|record| hand_over(helper, order, &record)))
     })
 }
 
@@ -167,7 +151,7 @@ fn observe(order: &Order, inherited: &Inheritance) -> Result<Record, Failure> {
     let confine = || {
         // Only now, because the C library installs a handler when it starts its first thread.
         kernel::reset_signals()?;
-        file_access::restrict(order.recipe.outputs()).map_err(io::Error::other)?;
+        run_profile::files(order.recipe.outputs()).restrict().map_err(io::Error::other)?;
         inherited.filters.run.apply()
     };
     let preload = Path::new(file_tree::PRELOAD);
@@ -181,18 +165,26 @@ fn has_hung_up(helper: &Channel) -> io::Result<bool> {
     Ok(rustix::event::poll(socket, Some(&Timespec::default()))? > 0)
 }
 
-fn report(helper: &Channel, step: Step, descriptor: BorrowedFd<'_>) -> Result<(), Failure> {
-    Ok(helper.send(&Report::Ok(step), &[descriptor])?)
+fn report(helper: &Channel, step: Step, descriptors: &[BorrowedFd<'_>]) -> Result<(), Failure> {
+    Ok(helper.send(&Report::Ok(step), descriptors)?)
 }
 
-fn conclude(helper: &Channel, outcome: Result<Record, Failure>) -> ! {
-    let reported = outcome.and_then(|record| {
-        let record = document::seal(&record).map_err(|error| {
-            Failure::of_recipe(format!("what the run did cannot be written down: {error}"))
-        })?;
-        report(helper, Step::Recorded, record.as_fd())
-    });
-    if let Err(failure) = reported {
+fn hand_over(helper: &Channel, order: &Order, record: &Record) -> Result<(), Failure> {
+    let document = document::seal(record).map_err(|error| {
+        Failure::of_recipe(format!("what the run did cannot be written down: {error}"))
+    })?;
+    report(helper, Step::Recorded, &[document.as_fd()])?;
+    let folder = File::open(file_tree::output_folder(order.recipe.outputs()))?;
+    for paths in Vec::from_iter(record.result.files.keys()).chunks(FILES_PER_MESSAGE) {
+        let files: Result<Vec<_>, _> =
+            paths.iter().map(|path| outputs::open(&folder, path)).collect();
+        report(helper, Step::Opened, &Vec::from_iter(files?.iter().map(AsFd::as_fd)))?;
+    }
+    Ok(())
+}
+
+fn conclude(helper: &Channel, outcome: Result<(), Failure>) -> ! {
+    if let Err(failure) = outcome {
         // If this fails too, the helper has given the run up.
         let _ = helper.send(&Report::Err(failure), &[]);
     }

@@ -14,8 +14,8 @@ use rustix::mount::MountAttrFlags;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-/// It has no guard page, so a cloned process does on another thread whatever a client can steer.
-const CLONE_STACK_BYTES: usize = 2 << 20;
+/// From `linux/sched.h`. The `libc` crate's constant is too narrow to hold it.
+const CLONE_INTO_CGROUP: u64 = 1 << 33;
 
 /// Proof that this process has one thread, so that a copy of it holds no lock that nobody will
 /// release. Whoever has one starts no thread.
@@ -23,10 +23,8 @@ pub struct OnlyThread(());
 
 impl OnlyThread {
     pub fn check() -> io::Result<Self> {
-        match std::fs::read_dir("/proc/self/task")?.count() {
-            1 => Ok(Self(())),
-            _ => Err(io::Error::other("a thread has already been started")),
-        }
+        let refusal = || io::Error::other("a thread has already been started");
+        shippy_confine::has_one_thread()?.then_some(Self(())).ok_or_else(refusal)
     }
 
     /// Runs `child` in a copy of this process in which only `keep` is open. `child` must use no
@@ -39,20 +37,42 @@ impl OnlyThread {
         }
     }
 
-    /// As [`fork`](Self::fork), into new namespaces.
+    /// As [`fork`](Self::fork), into new namespaces. Starting in a cgroup is much quicker than moving
+    /// there, but needs `clone3`, which containers commonly forbid.
     pub fn clone_into(
         &self,
         namespaces: CloneFlags,
+        cgroup: Option<OwnedFd>,
         keep: &[BorrowedFd<'_>],
-        child: impl Fn(),
+        child: impl FnOnce(),
     ) -> io::Result<()> {
         assert!(!namespaces.intersects(CloneFlags::CLONE_VM | CloneFlags::CLONE_FILES));
-        let mut stack = vec![0; CLONE_STACK_BYTES];
-        let child = Box::new(|| be_child(keep, &child));
-        // SAFETY: without CLONE_VM the child has its own copy of the stack and of all that the
-        // closure borrows, and with one thread no lock in that copy is held.
-        unsafe { nix::sched::clone(child, &mut stack, namespaces, Some(libc::SIGCHLD)) }?;
-        Ok(())
+        let (flags, signal) = (u64::from(namespaces.bits().cast_unsigned()), libc::SIGCHLD as u64);
+        // SAFETY: given no stack and no CLONE_VM, both calls return twice as `fork` does, and the
+        // child has its own copy of all memory. With one thread, no lock in that copy is held.
+        let process = Errno::result(unsafe {
+            match &cgroup {
+                Some(cgroup) => {
+                    let (flags, cgroup) = (flags | CLONE_INTO_CGROUP, cgroup.as_raw_fd() as u64);
+                    let arguments = libc::clone_args {
+                        flags,
+                        exit_signal: signal,
+                        cgroup,
+                        ..std::mem::zeroed()
+                    };
+                    libc::syscall(libc::SYS_clone3, &raw const arguments, size_of_val(&arguments))
+                }
+                None => libc::syscall(
+                    libc::SYS_clone,
+                    flags | signal,
+                    0_usize,
+                    0_usize,
+                    0_usize,
+                    0_usize,
+                ),
+            }
+        })?;
+        if process == 0 { be_child(keep, child) } else { Ok(()) }
     }
 }
 

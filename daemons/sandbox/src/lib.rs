@@ -10,23 +10,23 @@
 //!
 //! | Process | Job | Modules |
 //! |---|---|---|
-//! | helper | answers the store, ends runs, opens their outputs | `serve`, `run`, `outputs`, `self_test` |
+//! | helper | answers the store, and ends runs | `serve`, `run`, `cgroups`, `self_test`, `profile` |
 //! | spawner | has one thread, so that it can clone | `spawner` |
-//! | first process | builds the sandbox, then observes the run | `first_process`, `file_tree`, `mounts`, `limits`, `file_access`, `filters`, `profile` |
+//! | first process | builds the sandbox, then observes the run | `first_process`, `file_tree`, `mounts`, `limits`, `outputs`, `run_profile` |
 //!
 //! `order` is what helper and first process say to each other. All `unsafe` is in `kernel`.
 
-mod file_access;
+mod cgroups;
 mod file_tree;
-mod filters;
 mod first_process;
 mod kernel;
 mod limits;
 mod mounts;
 mod order;
 mod outputs;
-mod profile;
+pub mod profile;
 mod run;
+mod run_profile;
 mod self_test;
 mod serve;
 mod spawner;
@@ -39,8 +39,11 @@ use shippy_daemon::{Daemon, Socket};
 pub fn main() -> ExitCode {
     shippy_daemon::run(Daemon::Sandbox, |mut startup| {
         let socket = startup.sockets.take(Socket::Sandbox)?;
+        // Before the fork, so that the spawner moves out of the subtree's top too.
+        let cgroups = cgroups::Subtree::take();
         let spawner = spawner::fork(&startup.config.limits).context("cannot start the spawner")?;
+        profile::confinement(cgroups.as_ref().ok().map(cgroups::Subtree::path)).apply()?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        runtime.block_on(serve::until_terminated(startup, socket, spawner))
+        runtime.block_on(serve::until_terminated(startup, socket, spawner, cgroups))
     })
 }

@@ -1,4 +1,4 @@
-//! Holding a run to its limits without a cgroup.
+//! Holding a run to its limits, whether or not it also has a cgroup.
 //!
 //! A run that the kernel refuses something may carry on and write a fallback, and rlimits keep no
 //! count of refusals. So the kernel's [`ceiling`] stands above each limit, and the first process
@@ -29,7 +29,9 @@ pub const MOST_INODES: u64 = 2 * Offer::MOST_INPUTS as u64;
 /// Address space that allocators and linkers reserve and never use.
 const RESERVED_BYTES: u64 = 16 << 30;
 /// The first process's threads count against the run's rlimit.
-const OWN_THREADS: u64 = 8;
+pub const OWN_THREADS: u64 = 8;
+/// Serving look-ups and downloads comes before any run.
+const NICENESS: i32 = 15;
 /// `USER_HZ`, on both architectures.
 const MILLISECONDS_PER_TICK: u64 = 10;
 
@@ -44,7 +46,7 @@ pub fn impose(limits: &Limits) -> anyhow::Result<()> {
     let ceilings = [
         (Resource::Data, memory),
         (Resource::As, memory + RESERVED_BYTES),
-        (Resource::Cpu, ceiling(limits.run_cpu_seconds)),
+        (Resource::Cpu, ceiling(limits.run_cpu_seconds.get().into())),
         // The kernel counts these for each user namespace apart.
         (Resource::Nproc, ceiling(limits.run_processes) + OWN_THREADS),
         (Resource::Nofile, ceiling(limits.run_descriptors)),
@@ -56,7 +58,8 @@ pub fn impose(limits: &Limits) -> anyhow::Result<()> {
         rustix::process::setrlimit(resource, Rlimit { current: most, maximum: most })
             .with_context(|| format!("cannot limit {resource:?}"))?;
     }
-    Ok(())
+    let niceness = rustix::process::getpriority_process(None)?.max(NICENESS);
+    Ok(rustix::process::setpriority_process(None, niceness)?)
 }
 
 fn inherited(resource: Resource) -> u64 {
@@ -68,7 +71,7 @@ pub fn check(limits: &Limits) -> Result<(), Failure> {
     let usage = Usage::now().context("cannot measure the run")?;
     let measures = [
         ("memory", usage.memory_bytes, limits.run_memory_bytes.as_u64()),
-        ("processor time", usage.cpu_milliseconds, limits.run_cpu_seconds.saturating_mul(1000)),
+        ("processor time", usage.cpu_milliseconds, u64::from(limits.run_cpu_seconds.get()) * 1000),
         ("processes", usage.threads, limits.run_processes),
         ("descriptors", usage.descriptors, limits.run_descriptors),
         ("bytes written", usage.written_bytes, limits.run_write_bytes.as_u64()),

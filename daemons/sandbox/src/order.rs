@@ -27,16 +27,18 @@ impl From<Job> for Order {
     }
 }
 
-/// How far a first process has come. It reports each step in this order with one descriptor, or
-/// reports a [`Failure`] and exits.
+/// How far a first process has come. It reports each step in this order, or reports a [`Failure`]
+/// and exits.
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Step {
     /// With its pidfd. It now waits for its [`Order`].
     Born,
-    /// With the output folder. No client code has run yet.
+    /// No client code has run yet.
     Confined,
     /// With the `Record`, as a document.
     Recorded,
+    /// With the next few of the record's files, until each has been sent.
+    Opened,
 }
 
 pub type Report = Result<Step, Failure>;

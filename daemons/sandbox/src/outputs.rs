@@ -1,96 +1,56 @@
-//! Taking files out of a run that is over.
+//! Taking files out of a run. Its first process opens them, since the helper can open nothing, and
+//! the helper looks at them only once the run is over.
 
 use std::fs::File;
-use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::MetadataExt;
 
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 use shippy_daemon::config::Limits;
-use shippy_unit::{OutputArea, Record, RelativePath};
-use shippy_wire::document;
+use shippy_unit::RelativePath;
 
 use crate::limits;
-use crate::order::{Failure, MOST_DOCUMENT_BYTES};
+use crate::order::Failure;
 use crate::run::Over;
 
-/// A run's record, and its files: all regular, and with nobody left to change them.
+/// Opens a regular file below `folder`, through no link and no input's mount.
+pub fn open(folder: &File, path: &RelativePath) -> Result<File, Failure> {
+    let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV;
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    let file = rustix::fs::openat2(folder, path.as_str(), flags, Mode::empty(), resolve);
+    let file = file.ok().map(File::from).filter(|it| it.metadata().is_ok_and(|it| it.is_file()));
+    file.ok_or_else(|| Failure::of_recipe(format!("{:?} is not a regular file", path.as_str())))
+}
+
+/// A run's record and its files, with nobody left to change them.
 pub struct Outputs {
     /// The `Record`, as a document.
     pub record: OwnedFd,
     /// In the record's order.
-    pub files: Vec<RelativePath>,
-    folder: OwnedFd,
+    pub files: Vec<File>,
 }
 
 impl Outputs {
-    /// Looks at every file without opening it, so that the store hears of a bad one before it is
-    /// sent any, and no more than a few need be open at once.
-    pub fn check(
-        _: Over,
-        folder: OwnedFd,
-        record: OwnedFd,
-        area: &OutputArea,
-        limits: &Limits,
-    ) -> Result<Self, Failure> {
-        let Record { result, .. } =
-            document::read(&record, MOST_DOCUMENT_BYTES).map_err(|error| {
-                Failure::of_recipe(format!("the run's record is unusable: {error}"))
-            })?;
-        result.fits(area).map_err(Failure::of_recipe)?;
-        let outputs = Self { record, files: result.files.into_keys().collect(), folder };
-        let mut bytes = 0_u64;
-        for path in &outputs.files {
-            match outputs.resolve(path, OFlags::PATH).and_then(|file| file.metadata()) {
-                Ok(file) if file.is_file() && file.mode() & libc::S_IRUSR != 0 => {
-                    bytes = bytes.saturating_add(file.len());
-                }
-                _ => {
-                    let path = path.as_str();
-                    return Err(Failure::of_recipe(format!("{path:?} is not a regular file")));
-                }
-            }
-        }
+    pub fn check(self, _: Over, limits: &Limits) -> Result<Self, Failure> {
+        let mut sizes = self.files.iter().map(|file| file.metadata().map(|file| file.len()));
+        let bytes = sizes.try_fold(0_u64, |sum, size| size.map(|size| sum.saturating_add(size)))?;
         // Holes and hard links take no room in the run, but would in the store.
-        if bytes > limits.run_write_bytes.as_u64() {
-            return Err(limits::met("bytes written"));
+        match bytes > limits.run_write_bytes.as_u64() {
+            true => Err(limits::met("bytes written")),
+            false => Ok(self),
         }
-        Ok(outputs)
-    }
-
-    /// Opens one of [`files`](Self::files) for reading.
-    pub fn open(&self, path: &RelativePath) -> io::Result<File> {
-        self.resolve(path, OFlags::RDONLY)
-    }
-
-    fn resolve(&self, path: &RelativePath, access: OFlags) -> io::Result<File> {
-        let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV;
-        let flags = access | OFlags::CLOEXEC;
-        Ok(rustix::fs::openat2(&self.folder, path.as_str(), flags, Mode::empty(), resolve)?.into())
     }
 }
 
-/// The observer refuses such outputs first, so only a forged record reaches these guards.
+/// The observer refuses such outputs first, so only a race reaches this guard.
 #[cfg(test)]
 mod tests {
     use std::os::unix::fs::symlink;
     use std::path::Path;
 
-    use shippy_unit::{Blob, Digest, Readings, UnitResult};
-
     use super::*;
 
-    fn check(folder: &Path, output: &str) -> Result<Outputs, Failure> {
-        let path: RelativePath = output.parse().unwrap();
-        let result = UnitResult {
-            folders: path.parent().filter(|parent| !parent.is_empty()).into_iter().collect(),
-            files: [(path, Blob { digest: Digest::of_bytes(b""), executable: false })].into(),
-            ..UnitResult::default()
-        };
-        let record = document::seal(&Record { readings: Readings::default(), result }).unwrap();
-        let area = OutputArea { folder: "target/out".parse().unwrap(), stem: None };
-        let folder = File::open(folder).unwrap().into();
-        Outputs::check(Over::ASSUMED, folder, record, &area, &Limits::default())
+    fn check(folder: &Path, output: &str) -> Result<File, Failure> {
+        open(&File::open(folder).unwrap(), &output.parse().unwrap())
     }
 
     #[test]

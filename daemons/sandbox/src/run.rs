@@ -1,67 +1,88 @@
 //! One run as the helper sees it, from asking for its first process until all of it is gone.
 
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use rustix::process::Signal;
 use shippy_daemon::config::Limits;
+use shippy_unit::Record;
 use shippy_wire::{Channel, blocking, document};
 use tokio::io::unix::AsyncFd;
 
-use crate::order::{Failure, Order, Report, Step};
+use crate::cgroups::{Cgroup, Subtree};
+use crate::order::{Failure, MOST_DOCUMENT_BYTES, Order, Report, Step};
 use crate::outputs::Outputs;
 use crate::{kernel, limits};
 
 pub struct Runner {
     pub spawner: Channel,
     pub limits: Limits,
+    pub cgroups: Option<Subtree>,
 }
 
 impl Runner {
     /// Carries out `order`, or kills the run if `abandoned` completes first. Either way, no
     /// process of the run is left when this returns.
     pub async fn run(&self, order: &Order, abandoned: impl Future) -> Result<Outputs, Failure> {
-        let channel = self.spawn().await?;
-        let first_process = FirstProcess::new(expect(&channel, Step::Born).await?)?;
+        let cgroup = self.cgroups.as_ref().map(|subtree| subtree.make(&self.limits)).transpose();
+        let cgroup = cgroup.context("cannot make a cgroup")?;
+        let channel = self.spawn(cgroup.as_ref()).await?;
+        let first_process = FirstProcess::new(only(expect(&channel, Step::Born).await?)?)?;
         let outcome = tokio::select! {
             outcome = follow(&channel, order) => outcome,
-            () = tokio::time::sleep(Duration::from_secs(self.limits.run_seconds)) => {
-                Err(limits::met("elapsed time"))
-            }
+            () = tokio::time::sleep(self.limits.run_seconds.into()) => Err(limits::met("elapsed time")),
             _ = abandoned => Err(anyhow!("the store hung up").into()),
         };
+        // First, because a limit explains a failure and spoils a success.
+        let emptied = match cgroup {
+            Some(cgroup) => cgroup.end().await,
+            None => Ok(()),
+        };
         let over = first_process.end().await?;
-        let (folder, record) = outcome?;
-        Outputs::check(over, folder, record, order.recipe.outputs(), &self.limits)
+        emptied?;
+        outcome?.check(over, &self.limits)
     }
 
-    async fn spawn(&self) -> anyhow::Result<Channel> {
+    async fn spawn(&self, cgroup: Option<&Cgroup>) -> anyhow::Result<Channel> {
         let (ours, theirs) = blocking::Channel::pair()?;
-        self.spawner.send(&(), &[theirs.as_fd()]).await.context("cannot reach the spawner")?;
+        let cgroup = cgroup.map(Cgroup::open).transpose()?;
+        let sent =
+            Vec::from_iter([theirs.as_fd()].into_iter().chain(cgroup.iter().map(AsFd::as_fd)));
+        self.spawner.send(&(), &sent).await.context("cannot reach the spawner")?;
         Ok(Channel::from_fd(ours.into())?)
     }
 }
 
-/// Gives the order, and returns the output folder and the record.
-async fn follow(channel: &Channel, order: &Order) -> Result<(OwnedFd, OwnedFd), Failure> {
+async fn follow(channel: &Channel, order: &Order) -> Result<Outputs, Failure> {
     channel.send(&(), &[document::seal(order)?.as_fd()]).await?;
-    Ok((expect(channel, Step::Confined).await?, expect(channel, Step::Recorded).await?))
+    expect(channel, Step::Confined).await?;
+    let record = only(expect(channel, Step::Recorded).await?)?;
+    let Record { result, .. } = document::read(&record, MOST_DOCUMENT_BYTES)
+        .map_err(|error| Failure::of_recipe(format!("the run's record is unusable: {error}")))?;
+    result.fits(order.recipe.outputs()).map_err(Failure::of_recipe)?;
+    let mut files = Vec::new();
+    while files.len() < result.files.len() {
+        files.extend(expect(channel, Step::Opened).await?.into_iter().map(File::from));
+    }
+    Ok(Outputs { record, files })
 }
 
-async fn expect(channel: &Channel, expected: Step) -> Result<OwnedFd, Failure> {
+async fn expect(channel: &Channel, expected: Step) -> Result<Vec<OwnedFd>, Failure> {
     const DIED: &str = "the run's first process died";
     match channel.recv::<Report>().await? {
-        Some((Ok(step), mut descriptors)) if step == expected && descriptors.len() == 1 => {
-            Ok(descriptors.remove(0))
-        }
+        Some((Ok(step), descriptors)) if step == expected => Ok(descriptors),
         Some((Ok(step), _)) => Err(anyhow!("the run reported {step:?} out of turn").into()),
         Some((Err(failure), _)) => Err(failure),
         // A recipe that can bring this about must not be tried for ever.
-        None if expected == Step::Recorded => Err(Failure::of_recipe(DIED)),
+        None if matches!(expected, Step::Recorded | Step::Opened) => Err(Failure::of_recipe(DIED)),
         None => Err(anyhow!(DIED).into()),
     }
+}
+
+fn only(mut descriptors: Vec<OwnedFd>) -> anyhow::Result<OwnedFd> {
+    descriptors.pop().context("the run's report lacks a descriptor")
 }
 
 /// The pidfd of a run's first process. Dropping it kills the run.
@@ -69,11 +90,6 @@ struct FirstProcess(AsyncFd<OwnedFd>);
 
 /// Proof that every process of a run is gone.
 pub struct Over(());
-
-#[cfg(test)]
-impl Over {
-    pub const ASSUMED: Self = Self(());
-}
 
 impl FirstProcess {
     fn new(pidfd: OwnedFd) -> io::Result<Self> {

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, ensure};
@@ -41,8 +42,9 @@ fn stage() -> anyhow::Result<Order> {
     }
     fs::create_dir_all(stage.join("target/out"))?;
     let program: Place = "target/script".parse()?;
-    fs::write(stage.join(program.to_string()), SCRIPT)?;
-    fs::set_permissions(stage.join(program.to_string()), fs::Permissions::from_mode(0o700))?;
+    let mut options = fs::File::options();
+    let options = options.write(true).create(true).truncate(true).mode(0o700);
+    options.open(stage.join(program.to_string()))?.write_all(SCRIPT.as_bytes())?;
 
     let script = Blob { digest: Digest::of_bytes(SCRIPT.as_bytes()), executable: true };
     let recipe = RecipeFields {

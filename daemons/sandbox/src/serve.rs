@@ -9,18 +9,18 @@ use shippy_messages::sandbox::{FILES_PER_MESSAGE, Job, Reply, Request};
 use shippy_wire::{Channel, blocking, document};
 use tokio::sync::Semaphore;
 
+use crate::cgroups::Subtree;
 use crate::order::{Failure, MOST_DOCUMENT_BYTES};
 use crate::outputs::Outputs;
 use crate::run::Runner;
 use crate::self_test;
-
-const NO_CGROUP: &str = "Runs have no cgroup: their limits rest on rlimits and on sampling.";
 
 struct Helper {
     runner: Runner,
     /// How many runs go at once, or why none does.
     slots: Result<usize, String>,
     free_slots: Semaphore,
+    lacks: Vec<String>,
 }
 
 /// Returning kills every run. The store sees a hang-up, and no verdict on the recipe.
@@ -28,6 +28,7 @@ pub async fn until_terminated(
     startup: Startup,
     socket: OwnedFd,
     spawner: blocking::Channel,
+    cgroups: anyhow::Result<Subtree>,
 ) -> anyhow::Result<()> {
     let Startup { config, accounts, readiness, .. } = startup;
     let mut listener = PeerListener::new(socket, accounts.uid(Daemon::Store)?)?;
@@ -35,7 +36,11 @@ pub async fn until_terminated(
     // Descriptors that are on their way to the store count against the sender's limit.
     shippy_daemon::allow_many_descriptors()?;
 
-    let runner = Runner { spawner: Channel::from_fd(spawner.into())?, limits: config.limits };
+    let lacks = Vec::from_iter(cgroups.as_ref().err().map(|why| {
+        format!("Runs have no cgroup, so their limits rest on rlimits and on sampling: {why:#}.")
+    }));
+    let (spawner, cgroups) = (Channel::from_fd(spawner.into())?, cgroups.ok());
+    let runner = Runner { spawner, limits: config.limits, cgroups };
     let tested = match config.exec.local {
         true => self_test::pass(&runner).await,
         false => Err(anyhow!("exec.local is false")),
@@ -45,7 +50,7 @@ pub async fn until_terminated(
         .map_err(|error| format!("Nothing runs on this machine: {error:#}."))
         .inspect_err(|reason| log::warn!("{reason}"));
     let free_slots = Semaphore::new(*slots.as_ref().unwrap_or(&0));
-    let helper = Arc::new(Helper { runner, slots, free_slots });
+    let helper = Arc::new(Helper { runner, slots, free_slots, lacks });
     readiness.announce();
 
     let mut spawner_gone = std::pin::pin!(helper.runner.spawner.closed());
@@ -78,7 +83,7 @@ impl Helper {
 
     fn status(&self) -> Reply {
         match &self.slots {
-            Ok(slots) => Reply::Status { slots: *slots, lacks: vec![NO_CGROUP.into()] },
+            Ok(slots) => Reply::Status { slots: *slots, lacks: self.lacks.clone() },
             Err(reason) => Reply::Status { slots: 0, lacks: vec![reason.clone()] },
         }
     }
@@ -108,8 +113,7 @@ impl Helper {
 
 async fn send_outputs(store: &Channel, outputs: &Outputs) -> anyhow::Result<()> {
     store.send(&Reply::Finished {}, &[outputs.record.as_fd()]).await?;
-    for paths in outputs.files.chunks(FILES_PER_MESSAGE) {
-        let files = paths.iter().map(|path| outputs.open(path)).collect::<Result<Vec<_>, _>>()?;
+    for files in outputs.files.chunks(FILES_PER_MESSAGE) {
         store.send(&Reply::Files {}, &files.iter().map(AsFd::as_fd).collect::<Vec<_>>()).await?;
     }
     Ok(())

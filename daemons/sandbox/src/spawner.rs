@@ -1,10 +1,10 @@
 //! The spawner: a process with one thread that clones each run's first process.
 //!
 //! Every first process starts as a copy of it, so it never sees a job. All it is sent is the
-//! socket on which the new process will find the helper.
+//! socket on which the new process will find the helper, and its cgroup if it is to have one.
 
 use std::fs::File;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::Context;
 use nix::sched::CloneFlags;
@@ -13,10 +13,10 @@ use rustix::fs::MemfdFlags;
 use shippy_daemon::config::Limits;
 use shippy_wire::blocking;
 
-use crate::filters::Filters;
 use crate::first_process::{self, Inheritance};
 use crate::kernel::{self, OnlyThread};
 use crate::order::Report;
+use crate::run_profile::Filters;
 
 const NAMESPACES: CloneFlags = CloneFlags::CLONE_NEWUSER
     .union(CloneFlags::CLONE_NEWNS)
@@ -36,16 +36,16 @@ pub fn fork(limits: &Limits) -> anyhow::Result<blocking::Channel> {
 fn serve(thread: &OnlyThread, helper: &blocking::Channel, limits: &Limits) {
     // A spawner that could not prepare stays, to give each run the reason.
     let prepared = prepare(limits);
-    while let Ok(Some(((), sockets))) = helper.recv() {
-        for run in sockets.into_iter().flat_map(blocking::Channel::from_fd) {
-            let spawned = match &prepared {
-                Ok(inheritance) => spawn(thread, &run, inheritance),
-                Err(error) => Err(anyhow::anyhow!("{error:#}")),
-            };
-            if let Err(error) = spawned {
-                // If this fails too, the helper has given the run up.
-                let _ = run.send(&Report::Err(error.into()), &[]);
-            }
+    while let Ok(Some(((), descriptors))) = helper.recv() {
+        let mut descriptors = descriptors.into_iter();
+        let Some(Ok(run)) = descriptors.next().map(blocking::Channel::from_fd) else { continue };
+        let spawned = match &prepared {
+            Ok(inheritance) => spawn(thread, &run, descriptors.next(), inheritance),
+            Err(error) => Err(anyhow::anyhow!("{error:#}")),
+        };
+        if let Err(error) = spawned {
+            // If this fails too, the helper has given the run up.
+            let _ = run.send(&Report::Err(error.into()), &[]);
         }
     }
 }
@@ -66,10 +66,11 @@ fn prepare(limits: &Limits) -> anyhow::Result<Inheritance> {
 fn spawn(
     thread: &OnlyThread,
     run: &blocking::Channel,
+    cgroup: Option<OwnedFd>,
     inheritance: &Inheritance,
 ) -> anyhow::Result<()> {
     let keep = [run.as_fd(), inheritance.memo.as_fd()];
-    thread.clone_into(NAMESPACES, &keep, || first_process::main(run, inheritance)).context(
+    thread.clone_into(NAMESPACES, cgroup, &keep, || first_process::main(run, inheritance)).context(
         "cannot make a run's namespaces (allow unprivileged user namespaces: see the sysctls \
          user.max_user_namespaces and kernel.unprivileged_userns_clone, or the container's \
          seccomp profile)",

@@ -10,9 +10,9 @@ use shippy_messages::principal::PrincipalId;
 use shippy_messages::store_admin::{Answer, ClaimCounts, Request, Status, Toolchain};
 use shippy_wire::Channel;
 
-use crate::index::{claims, results, rights};
+use crate::index::{View, claims, eviction, results, rights, shares, withdrawals};
 use crate::queue::Queue;
-use crate::{Store, blocking, lock, verify};
+use crate::{Store, blocking, check, lock, verify};
 
 pub async fn serve(store: Arc<Store>, channel: Channel) {
     loop {
@@ -31,7 +31,7 @@ pub async fn serve(store: Arc<Store>, channel: Channel) {
 }
 
 async fn answer(
-    store: &Store,
+    store: &Arc<Store>,
     channel: &Channel,
     request: Request,
     attached: Option<OwnedFd>,
@@ -39,6 +39,26 @@ async fn answer(
     match request {
         Request::Status {} => return Ok(Answer::Status(status(store).await?)),
         Request::ListToolchains {} => return Ok(Answer::Toolchains { toolchains: list().await? }),
+        Request::ListClaims { principal, after } => {
+            return Ok(Answer::Claims(claims::list(&store.index.read()?, principal, &after)?));
+        }
+        Request::ListResults { selection, after } => {
+            let snapshot = store.index.read()?;
+            let page = blocking(move || withdrawals::list(&snapshot, &selection, &after));
+            return Ok(Answer::Results(page.await?));
+        }
+        Request::Withdraw { selection } => {
+            let withdrawn = store.index.write(move |change| change.withdraw(&selection));
+            return Ok(Answer::Withdrawn(withdrawn.await?));
+        }
+        Request::ListShares { after } => {
+            let page = shares::list(&store.index.read()?, &store.config.limits, &after)?;
+            return Ok(Answer::Shares(page));
+        }
+        Request::SetShare { share, holder, bytes } => {
+            store.index.write(move |change| change.set_share(share, &holder, bytes)).await?;
+        }
+        Request::Check { repair } => return Ok(Answer::Checked(check::all(store, repair).await?)),
         Request::Wait {} => tokio::select! {
             outcome = wait(store) => outcome?,
             _ = channel.closed() => bail!("the broker has hung up"),
@@ -61,6 +81,8 @@ async fn status(store: &Store) -> Result<Status> {
         blobs,
         bytes,
         public_results: results::count_public(&snapshot)?,
+        evictions: snapshot.number(eviction::EVICTIONS)?,
+        image: store.image.current().to_string(),
         claims: ClaimCounts { pending, running, ..claims::count_verdicts(&snapshot)? },
         toolchains,
         sandbox_runs: ability.slots > 0,

@@ -2,20 +2,22 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
 use shippy_daemon::layout;
 use shippy_unit::{Blob, Digest};
-use tempfile::{NamedTempFile, TempPath};
 
 /// How much of a blob is in memory at a time.
 pub const PIECE: usize = 256 << 10;
 
 /// Runs see these files, and must learn nothing from when they were stored.
 const MODIFIED: Duration = Duration::from_secs(1_000_000_000);
+
+const KEEP_EXECUTABLES: Duration = Duration::from_secs(60);
+const MOST_RESERVED_BYTES: u64 = 256 << 20;
 
 fn folder() -> PathBuf {
     Path::new(layout::STORE).join("blobs")
@@ -25,32 +27,73 @@ fn incoming_folder() -> PathBuf {
     Path::new(layout::STORE).join("incoming")
 }
 
+/// Hard links share their mode, so a blob that a run must execute has a second copy here.
+fn executables_folder() -> PathBuf {
+    Path::new(layout::STORE).join("executables")
+}
+
 fn path(digest: Digest, executable: bool) -> PathBuf {
-    folder().join(format!("{digest}{}", if executable { ".x" } else { "" }))
+    if executable { executables_folder() } else { folder() }.join(digest.to_string())
 }
 
 /// Makes the folders, and drops what a crash left half written.
 pub fn prepare() -> anyhow::Result<()> {
-    fs::create_dir_all(folder()).context("cannot make the folder for blobs")?;
-    fs::create_dir_all(incoming_folder()).context("cannot make the folder for uploads")?;
+    for folder in [folder(), incoming_folder(), executables_folder()] {
+        fs::create_dir_all(&folder).with_context(|| format!("cannot make {}", folder.display()))?;
+    }
     for entry in fs::read_dir(incoming_folder())? {
         fs::remove_file(entry?.path()).context("cannot remove an unfinished upload")?;
     }
     Ok(File::open(layout::STORE)?.sync_all()?)
 }
 
+/// Removes the executable copies that no stage has used lately. Linking one renews its ctime.
+pub fn drop_idle_executables() -> io::Result<()> {
+    for entry in fs::read_dir(executables_folder())? {
+        let (file, path) = entry.and_then(|entry| Ok((entry.metadata()?, entry.path())))?;
+        let used = SystemTime::UNIX_EPOCH + Duration::from_secs(file.ctime().unsigned_abs());
+        if file.nlink() == 1 && used.elapsed().is_ok_and(|idle| idle > KEEP_EXECUTABLES) {
+            fs::remove_file(path)?;
+        }
+    }
+    Ok(())
+}
+
+/// The digest of every file that has a blob's name.
+pub fn all() -> io::Result<impl Iterator<Item = Digest>> {
+    Ok(fs::read_dir(folder())?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()))
+}
+
+/// Whether a blob's file is there, and it and any executable copy have its content.
+pub fn is_intact(digest: Digest) -> bool {
+    let hash = |executable| {
+        let file = File::open(path(digest, executable))?;
+        io::Result::Ok(Digest::from(blake3::Hasher::new().update_reader(file)?.finalize()))
+    };
+    hash(false).is_ok_and(|found| found == digest) && hash(true).map_or(true, |it| it == digest)
+}
+
+/// Fails as a full disk would, unless `bytes` more still leave the index room to record a removal.
+pub fn ensure_room(bytes: u64) -> io::Result<()> {
+    let disk = rustix::fs::statvfs(layout::STORE)?;
+    let reserve = MOST_RESERVED_BYTES.min(disk.f_blocks * disk.f_frsize / 8);
+    match disk.f_bavail * disk.f_frsize >= reserve + bytes {
+        true => Ok(()),
+        false => Err(io::ErrorKind::StorageFull.into()),
+    }
+}
+
 pub fn open(digest: Digest) -> io::Result<File> {
     File::open(path(digest, false))
 }
 
-/// A file with the blob's content and mode. Hard links share their mode, so an executable blob has
-/// a second copy, made when it is first wanted.
+/// A file with the blob's content and mode.
 pub fn with_mode(blob: Blob) -> io::Result<PathBuf> {
     let wanted = path(blob.digest, blob.executable);
     if blob.executable && !wanted.exists() {
-        let mut copy = NamedTempFile::new_in(incoming_folder())?;
-        io::copy(&mut open(blob.digest)?, copy.as_file_mut())?;
-        seal(copy, 0o555)?.persist(&wanted)?;
+        let (mut copy, name) = Unfinished::create()?;
+        io::copy(&mut open(blob.digest)?, &mut copy)?;
+        seal(&copy, 0o555).and_then(|()| name.rename(&wanted))?;
     }
     Ok(wanted)
 }
@@ -69,25 +112,48 @@ pub fn sync_names() -> io::Result<()> {
     File::open(folder())?.sync_all()
 }
 
-fn seal(file: NamedTempFile, mode: u32) -> io::Result<TempPath> {
-    file.as_file().set_permissions(Permissions::from_mode(mode))?;
-    file.as_file().set_modified(SystemTime::UNIX_EPOCH + MODIFIED)?;
-    file.as_file().sync_all()?;
-    Ok(file.into_temp_path())
+fn seal(file: &File, mode: u32) -> io::Result<()> {
+    file.set_permissions(Permissions::from_mode(mode))?;
+    file.set_modified(SystemTime::UNIX_EPOCH + MODIFIED)?;
+    file.sync_all()
+}
+
+/// The name of a file that is removed when this is dropped. `tempfile` would make the path absolute,
+/// and the store may be unable to reach its own files from `/`.
+struct Unfinished(PathBuf);
+
+impl Unfinished {
+    fn create() -> io::Result<(File, Self)> {
+        let path = incoming_folder().join(format!("{:x}", fastrand::u128(..)));
+        Ok((File::create_new(&path)?, Self(path)))
+    }
+
+    fn rename(self, to: &Path) -> io::Result<()> {
+        fs::rename(&self.0, to)
+    }
+}
+
+impl Drop for Unfinished {
+    fn drop(&mut self) {
+        // Whatever stays is left to `prepare`.
+        let _ = fs::remove_file(&self.0);
+    }
 }
 
 /// A new file that no other process has had open, hashed as it is written.
 pub struct Incoming {
-    file: NamedTempFile,
+    file: File,
+    name: Unfinished,
     hasher: blake3::Hasher,
 }
 
 impl Incoming {
     pub fn new() -> io::Result<Self> {
-        Ok(Self { file: NamedTempFile::new_in(incoming_folder())?, hasher: blake3::Hasher::new() })
+        Unfinished::create().map(|(file, name)| Self { file, name, hasher: blake3::Hasher::new() })
     }
 
     pub fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
+        ensure_room(bytes.len() as u64)?;
         self.hasher.update(bytes);
         self.file.write_all(bytes)
     }
@@ -101,7 +167,8 @@ impl Incoming {
         if digest != self.hasher.finalize().into() {
             return Ok(None);
         }
-        Ok(Some(Arrival { digest, size: self.size(), file: seal(self.file, 0o444)? }))
+        seal(&self.file, 0o444)?;
+        Ok(Some(Arrival { digest, size: self.size(), name: self.name }))
     }
 }
 
@@ -109,14 +176,18 @@ impl Incoming {
 pub struct Arrival {
     digest: Digest,
     size: u64,
-    file: TempPath,
+    name: Unfinished,
 }
 
 impl Arrival {
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
     /// Gives the file its name, and returns its digest and size. An earlier copy is replaced, so
     /// the work is the same whether or not someone else held the blob.
     pub fn install(self) -> io::Result<(Digest, u64)> {
-        self.file.persist(path(self.digest, false))?;
+        self.name.rename(&path(self.digest, false))?;
         Ok((self.digest, self.size))
     }
 }

@@ -51,7 +51,8 @@ impl Callers {
     }
 
     async fn ask(&self, request: Request) -> anyhow::Result<Answer> {
-        let answer = tokio::time::timeout(PATIENCE, self.0.call(&request, &[])).await;
+        let answer =
+            tokio::time::timeout(PATIENCE, self.0.call_until_answered(&request, &[])).await;
         match answer.context("the broker does not answer")?.context("cannot ask the broker")?.0 {
             Answer::Error { msg } => Err(anyhow!("the broker failed: {msg}")),
             answer => Ok(answer),
@@ -67,7 +68,7 @@ impl TrustedPrincipal {
         caller.trusted.then(|| Self(caller.clone()))
     }
 
-    pub fn into_parts(self) -> (PrincipalId, String) {
-        (self.0.id, self.0.name)
+    pub fn into_caller(self) -> Caller {
+        self.0
     }
 }

@@ -10,9 +10,13 @@
 mod admin;
 mod blobs;
 mod callers;
+mod check;
+mod exec;
 mod grants;
+mod housekeeping;
 mod index;
 mod offers;
+pub mod profile;
 mod queue;
 mod requests;
 mod uploads;
@@ -22,19 +26,21 @@ use std::process::ExitCode;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use shippy_daemon::{Config, Daemon, PeerListener, Socket, Startup, layout};
-use shippy_messages::principal::PrincipalId;
+use shippy_daemon::{Allowances, Config, Daemon, PeerListener, Socket, Startup, layout};
+use shippy_messages::principal::{PrincipalId, ShareId};
 use shippy_unit::Digest;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::{RwLock, Semaphore, watch};
 
 use callers::Callers;
 use grants::Grants;
+use housekeeping::Image;
 use index::{Index, View};
 use queue::Queue;
 
 /// An offer takes several times its size in memory while it is parsed.
 const MOST_OFFERS_PARSED_AT_ONCE: usize = 2;
-/// How long a stop waits for work on files.
+const MOST_COMPARISONS_AT_ONCE: usize = 4;
+/// How long a stop waits for requests, and then for work on files.
 const PATIENCE_AT_STOP: Duration = Duration::from_secs(2);
 
 /// What all of the store's tasks share.
@@ -44,7 +50,34 @@ struct Store {
     callers: Callers,
     grants: Mutex<Grants>,
     queue: watch::Sender<Queue>,
-    parsers: Semaphore,
+    parsers: Turns,
+    comparers: Turns,
+    execs: exec::Waiting,
+    arriving: uploads::Arriving,
+    image: Image,
+    /// Each request holds it for reading, so that a stop can wait for them.
+    under_way: RwLock<()>,
+}
+
+/// Lets a few pieces of costly work go at once, and only one for any share.
+struct Turns {
+    each: Allowances<ShareId>,
+    all: Semaphore,
+}
+
+impl Turns {
+    fn new(at_once: usize) -> Self {
+        Self { each: Allowances::new(1), all: Semaphore::new(at_once) }
+    }
+
+    async fn take<T: Send + 'static>(
+        &self,
+        share: ShareId,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> T {
+        let _turn = (self.each.take(share, 1).await, self.all.acquire().await);
+        blocking(work).await
+    }
 }
 
 impl Store {
@@ -70,18 +103,24 @@ fn serve(startup: Startup) -> anyhow::Result<()> {
     shippy_daemon::allow_many_descriptors()?;
     // Runs read stages and toolchains under another uid. The folders above them keep others out.
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
+    profile::confinement().apply()?;
     // First, because its lock keeps a second store from clearing away this one's files.
-    let index = Index::open()?;
+    let index = Index::open(&config.limits)?;
     blobs::prepare()?;
     verify::clear_stages()?;
     shippy_toolchain::remove_leftovers(layout::TOOLCHAINS.as_ref())?;
     let store = Arc::new(Store {
         queue: watch::Sender::new(verify::restore_queue(&index)?),
+        execs: exec::Waiting::new(config.limits.exec_requests),
         config,
         index,
         callers: Callers::new(),
         grants: Mutex::default(),
-        parsers: Semaphore::new(MOST_OFFERS_PARSED_AT_ONCE),
+        parsers: Turns::new(MOST_OFFERS_PARSED_AT_ONCE),
+        comparers: Turns::new(MOST_COMPARISONS_AT_ONCE),
+        arriving: uploads::Arriving::default(),
+        image: Image::new()?,
+        under_way: RwLock::default(),
     });
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -90,14 +129,17 @@ fn serve(startup: Startup) -> anyhow::Result<()> {
         let mut admin = PeerListener::new(admin, accounts.uid(Daemon::Broker)?)?;
         let mut terminated = std::pin::pin!(shippy_daemon::termination()?);
         tokio::spawn(verify::dispatch(store.clone()));
+        tokio::spawn(housekeeping::run(store.clone()));
         readiness.announce();
         loop {
             tokio::select! {
                 channel = requests.accept() => tokio::spawn(requests::serve(store.clone(), channel)),
                 channel = admin.accept() => tokio::spawn(admin::serve(store.clone(), channel)),
-                () = &mut terminated => return Ok(()),
+                () = &mut terminated => break,
             };
         }
+        let _ = tokio::time::timeout(PATIENCE_AT_STOP, store.under_way.write()).await;
+        Ok(())
     });
     runtime.shutdown_timeout(PATIENCE_AT_STOP);
     store.index.stop_writing();
@@ -116,4 +158,29 @@ async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) 
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn at_most_four_comparisons_are_under_way_and_one_for_any_principal() {
+        let turns = Arc::new(Turns::new(MOST_COMPARISONS_AT_ONCE));
+        let under_way = Arc::new(Mutex::new(Vec::new()));
+        let mut all = tokio::task::JoinSet::new();
+        for share in (0..24).map(|number| ShareId(number / 3)) {
+            let (turns, under_way) = (turns.clone(), under_way.clone());
+            let work = move || {
+                lock(&under_way).push(share);
+                std::thread::sleep(Duration::from_millis(5));
+                let mut under_way = lock(&under_way);
+                let count = under_way.len();
+                under_way.retain(|other| *other != share);
+                (count, count - under_way.len())
+            };
+            all.spawn(async move { turns.take(share, work).await });
+        }
+        assert!(all.join_all().await.iter().all(|&(all, own)| all <= 4 && own == 1));
+    }
 }

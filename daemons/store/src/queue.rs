@@ -1,24 +1,38 @@
-//! Which claim the box runs next. There is no I/O here.
+//! Which job the box runs next: a claim, or a run that a client waits for. There is no I/O here.
 //!
 //! A claim waits while an earlier, unfinished claim of its principal makes one of its inputs, since
 //! the box may have to put its own version in that input's place. Of the claims that are ready, the
 //! next is the oldest of whoever has least running, and among equals of whoever has waited longest.
-//! Principals with one share, such as all guests, take one turn.
+//! Principals with one share, such as all guests, take one turn. In its own turn, a run that a client
+//! waits for goes before claims.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use shippy_messages::principal::{PrincipalId, ShareId};
 use shippy_unit::{Digest, Inputs, Offer, Place, Root};
 
-/// Ordered by age.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct ClaimId {
+pub enum JobKind {
+    Exec,
+    Claim,
+}
+
+/// Ordered by kind, and then by age.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct JobId {
+    pub kind: JobKind,
     pub sequence: u64,
     pub principal: PrincipalId,
 }
 
+impl JobId {
+    pub fn claim(principal: PrincipalId, sequence: u64) -> Self {
+        Self { kind: JobKind::Claim, sequence, principal }
+    }
+}
+
 /// Certain bytes at a certain place: what one unit makes and another reads.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Artifact(Digest);
 
 impl Artifact {
@@ -52,26 +66,31 @@ impl Ticket {
     pub fn new(share: ShareId, offer: &Offer, inputs: &Inputs) -> Self {
         Self { share, needs: Artifact::needed_by(inputs), makes: Artifact::made_by(offer) }
     }
+
+    /// For a job that waits for no other.
+    pub fn independent(share: ShareId) -> Self {
+        Self { share, needs: Vec::new(), makes: Vec::new() }
+    }
 }
 
 struct Unfinished {
     ticket: Ticket,
     /// Claims to look at again when this one finishes. Each watches one other at a time.
-    watchers: Vec<ClaimId>,
+    watchers: Vec<JobId>,
 }
 
 /// The claims of one share that are ready or running.
 #[derive(Default)]
 struct Lane {
-    ready: BTreeSet<ClaimId>,
-    running: BTreeSet<ClaimId>,
+    ready: BTreeSet<JobId>,
+    running: BTreeSet<JobId>,
     waiting_since: u64,
 }
 
 #[derive(Default)]
 pub struct Queue {
-    claims: HashMap<ClaimId, Unfinished>,
-    makers: HashMap<(PrincipalId, Artifact), BTreeSet<ClaimId>>,
+    claims: HashMap<JobId, Unfinished>,
+    makers: HashMap<(PrincipalId, Artifact), BTreeSet<JobId>>,
     lanes: BTreeMap<ShareId, Lane>,
     /// Counts events.
     clock: u64,
@@ -94,7 +113,7 @@ impl Queue {
         self.lanes.values().any(|lane| !lane.ready.is_empty())
     }
 
-    pub fn add(&mut self, claim: ClaimId, ticket: Ticket) {
+    pub fn add(&mut self, claim: JobId, ticket: Ticket) {
         for &artifact in &ticket.makes {
             self.makers.entry((claim.principal, artifact)).or_default().insert(claim);
         }
@@ -103,7 +122,7 @@ impl Queue {
     }
 
     /// The next claim to run, which now counts as running.
-    pub fn start(&mut self) -> Option<ClaimId> {
+    pub fn start(&mut self) -> Option<JobId> {
         let lanes = self.lanes.values_mut().filter(|lane| !lane.ready.is_empty());
         let lane = lanes.min_by_key(|lane| (lane.running.len(), lane.waiting_since))?;
         let claim = lane.ready.pop_first()?;
@@ -114,14 +133,14 @@ impl Queue {
     }
 
     /// Makes a running claim ready again.
-    pub fn put_back(&mut self, claim: ClaimId) {
+    pub fn put_back(&mut self, claim: JobId) {
         if let Some(lane) = self.lanes.values_mut().find(|lane| lane.running.contains(&claim)) {
             lane.running.remove(&claim);
             lane.ready.insert(claim);
         }
     }
 
-    pub fn finish(&mut self, claim: ClaimId) {
+    pub fn finish(&mut self, claim: JobId) {
         let Some(Unfinished { ticket, watchers }) = self.claims.remove(&claim) else { return };
         for made in ticket.makes.into_iter().map(|artifact| (claim.principal, artifact)) {
             if self.makers.get_mut(&made).is_some_and(|all| all.remove(&claim) && all.is_empty()) {
@@ -144,13 +163,14 @@ impl Queue {
     /// Drops a principal's claims, but for those that are running.
     pub fn forget(&mut self, principal: PrincipalId) {
         let is_running = |claim| self.lanes.values().any(|lane| lane.running.contains(claim));
-        let own = self.claims.keys().filter(|claim| claim.principal == principal);
+        let is_own = |job: &&JobId| job.principal == principal && job.kind == JobKind::Claim;
+        let own = self.claims.keys().filter(is_own);
         let dropped: BTreeSet<_> = own.filter(|claim| !is_running(claim)).copied().collect();
         dropped.into_iter().rev().for_each(|claim| self.finish(claim));
     }
 
     /// Makes a claim ready, or has it watch a claim that it must wait for.
-    fn consider(&mut self, claim: ClaimId) {
+    fn consider(&mut self, claim: JobId) {
         let Some(Unfinished { ticket, .. }) = self.claims.get_mut(&claim) else { return };
         while let Some(&needed) = ticket.needs.last() {
             let makers = self.makers.get(&(claim.principal, needed));
@@ -178,13 +198,13 @@ mod tests {
     /// The rules again, the slow and plain way.
     #[derive(Default)]
     struct Model {
-        unfinished: BTreeMap<ClaimId, Ticket>,
-        running: BTreeSet<ClaimId>,
+        unfinished: BTreeMap<JobId, Ticket>,
+        running: BTreeSet<JobId>,
     }
 
     impl Model {
-        fn ready(&self) -> Vec<ClaimId> {
-            let waits = |claim: &ClaimId, ticket: &Ticket| {
+        fn ready(&self) -> Vec<JobId> {
+            let waits = |claim: &JobId, ticket: &Ticket| {
                 self.unfinished.range(..claim).any(|(earlier, other)| {
                     earlier.principal == claim.principal
                         && other.makes.iter().any(|made| ticket.needs.contains(made))
@@ -194,15 +214,15 @@ mod tests {
             idle.filter(|(claim, ticket)| !waits(claim, ticket)).map(|(claim, _)| *claim).collect()
         }
 
-        fn share(&self, claim: &ClaimId) -> ShareId {
+        fn share(&self, claim: &JobId) -> ShareId {
             self.unfinished[claim].share
         }
 
-        fn load(&self, claim: &ClaimId) -> usize {
+        fn load(&self, claim: &JobId) -> usize {
             self.running.iter().filter(|other| self.share(other) == self.share(claim)).count()
         }
 
-        fn check_start(&mut self, started: Option<ClaimId>) {
+        fn check_start(&mut self, started: Option<JobId>) {
             let ready = self.ready();
             let Some(claim) = started else { return assert_eq!(ready, []) };
             let oldest = ready.iter().find(|other| self.share(other) == self.share(&claim));
@@ -224,12 +244,12 @@ mod tests {
                     (..14, _) => {
                         let (needs, makes) = (artifacts(&mut random), artifacts(&mut random));
                         let ticket = Ticket { share: ShareId(principal.0.min(2)), needs, makes };
-                        model.unfinished.insert(ClaimId { sequence, principal }, ticket.clone());
-                        queue.add(ClaimId { sequence, principal }, ticket);
+                        model.unfinished.insert(JobId::claim(principal, sequence), ticket.clone());
+                        queue.add(JobId::claim(principal, sequence), ticket);
                     }
                     (14, _) => {
                         queue.forget(principal);
-                        let stays = |claim: &ClaimId| model.running.contains(claim);
+                        let stays = |claim: &JobId| model.running.contains(claim);
                         model.unfinished.retain(|id, _| id.principal != principal || stays(id));
                     }
                     (15..17, Some(claim)) => {
@@ -259,8 +279,8 @@ mod tests {
     fn with_one_slot_a_flood_costs_another_principal_one_runs_wait() {
         let mut queue = Queue::default();
         let add = |queue: &mut Queue, sequence, sender| {
-            let claim = ClaimId { sequence, principal: PrincipalId(sender) };
-            queue.add(claim, Ticket { share: ShareId(sender), needs: vec![], makes: vec![] });
+            let claim = JobId::claim(PrincipalId(sender), sequence);
+            queue.add(claim, Ticket::independent(ShareId(sender)));
             claim
         };
         for sequence in 0..100 {

@@ -1,19 +1,22 @@
 //! The frontend's socket: what each request needs of its caller, and the requests that only read.
 
+use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::Context;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use shippy_messages::http::{Fetch, Lookup, MOST_JSON};
-use shippy_messages::principal::PrincipalId;
+use shippy_messages::http::{Fetch, Lookup, MOST_JSON, Since};
+use shippy_messages::principal::{PrincipalId, ShareId};
 use shippy_messages::sign_in::Application;
-use shippy_messages::store::{Access, Action, Answer, Cause, Json, Refusal, Request};
+use shippy_messages::store::{Access, Action, Answer, Cause, Json, Refusal, Reply, Request};
 use shippy_unit::{Digest, Key};
 use shippy_wire::{Channel, document, ijson};
 
-use crate::index::{listings, results};
-use crate::{Store, blobs, lock, offers, uploads};
+use crate::index::eviction::Holding;
+use crate::index::{listings, results, withdrawals};
+use crate::{Store, blobs, exec, lock, offers, uploads};
 
 /// Why a request was not carried out.
 pub enum Fault {
@@ -38,31 +41,54 @@ type Answered = Result<(Answer, Option<OwnedFd>), Fault>;
 
 pub async fn serve(store: Arc<Store>, channel: Channel) {
     loop {
-        let answered = match channel.recv().await {
-            Ok(Some((request, mut attached))) => answer(&store, request, attached.pop()).await,
+        let share = OnceLock::new();
+        let received = channel.recv().await;
+        let _under_way = store.under_way.read().await;
+        let answered = match received {
+            Ok(Some((request, mut attached))) => {
+                answer(&store, &channel, request, attached.pop(), &share).await
+            }
             Err(error) if error.is_bad_message() => Err(Cause::Malformed.because(error).into()),
             Ok(None) | Err(_) => return,
         };
         let (answer, file) = answered.unwrap_or_else(|fault| (refusal(fault), None));
-        if channel.send(&answer, file.as_ref().map(AsFd::as_fd).as_slice()).await.is_err() {
+        let reply = Reply { answer, share: share.into_inner() };
+        if channel.send(&reply, file.as_ref().map(AsFd::as_fd).as_slice()).await.is_err() {
             return;
         }
     }
 }
 
 fn refusal(fault: Fault) -> Answer {
+    let is_full = |error: &io::Error| {
+        matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
+    };
     Answer::Refused(match fault {
         Fault::Refused(refusal) => refusal,
         Fault::Internal(error) => {
             log::error!("cannot serve a request: {error:#}");
-            Cause::Unavailable.because("the box failed; its log says why")
+            match error.downcast_ref().is_some_and(is_full) {
+                true => Cause::NoRoom.because("the box's disk is full"),
+                false => Cause::Unavailable.because("the box failed; its log says why"),
+            }
         }
     })
 }
 
-async fn answer(store: &Arc<Store>, request: Request, attached: Option<OwnedFd>) -> Answered {
-    let Request { token, action } = request;
-    let caller = |access| store.callers.admit(&token, access);
+/// `share` is set once the token has been found good.
+async fn answer(
+    store: &Arc<Store>,
+    channel: &Channel,
+    Request { token, action }: Request,
+    attached: Option<OwnedFd>,
+    share: &OnceLock<ShareId>,
+) -> Answered {
+    let token = &token;
+    let caller = |access| async move {
+        let caller = store.callers.admit(token, access).await?;
+        share.get_or_init(|| caller.share);
+        Ok::<_, Fault>(caller)
+    };
     match action {
         Action::Health => Ok((Answer::Done, None)),
         Action::Admit(access) => caller(access).await.map(|_| (Answer::Done, None)),
@@ -77,38 +103,58 @@ async fn answer(store: &Arc<Store>, request: Request, attached: Option<OwnedFd>)
             let Fetch { key } = parse(body, attached)?;
             fetch(store, caller.id, key)
         }
+        Action::Withdrawals(body) => {
+            caller(Access::Read).await?;
+            let Since { after } = parse(body, attached)?;
+            json_of(&withdrawals::since(&store.index.read()?, after)?)
+        }
         Action::Challenge => json(&store.callers.apply(Application::Challenge).await?),
         Action::Guest => json(&store.callers.apply(Application::Guest).await?),
         Action::SignIn(body) => {
             json(&store.callers.apply(Application::Ssh(parse(body, attached)?)).await?)
         }
         Action::Upload(digest) => {
-            caller(Access::Write).await?;
-            let arrival = uploads::receive(attached, digest, &store.config.limits).await?;
+            let sender = caller(Access::Write).await?;
+            let (arrival, _room) = uploads::receive(store, &sender, attached, digest).await?;
             // An upload can take long, and the token may have been revoked meanwhile.
-            uploads::keep(store, caller(Access::Write).await?.id, arrival).await?;
+            let sender = caller(Access::Write).await?;
+            store.index.write(move |change| change.upload(&sender, arrival)).await??;
             Ok((Answer::Done, None))
         }
         Action::Offer(body) => {
-            let answer = offers::take(store, caller(Access::Write).await?, body, attached).await?;
-            json(&ijson::to_vec(&answer).context("cannot write an answer")?)
+            json_of(&offers::take(store, caller(Access::Write).await?, body, attached).await?)
+        }
+        Action::Exec(body) => {
+            let caller = caller(Access::Write).await?;
+            json_of(&exec::serve(store, channel, (caller, token), body, attached).await?)
         }
     }
 }
 
 fn download(store: &Store, caller: PrincipalId, digest: Digest) -> Answered {
+    let missing = || Err(Cause::Missing.because("no such blob, or it is not yours").into());
     if !store.lacking(&store.index.read()?, caller, &[digest])?.is_empty() {
-        return Err(Cause::Missing.because("no such blob, or it is not yours").into());
+        return missing();
     }
-    let file = blobs::open(digest).with_context(|| format!("cannot open the blob {digest}"))?;
+    store.index.touch(Holding::Right(caller, digest));
+    let file = match blobs::open(digest) {
+        // It has just been evicted.
+        Err(error) if error.kind() == ErrorKind::NotFound => return missing(),
+        file => file.with_context(|| format!("cannot open the blob {digest}"))?,
+    };
     Ok((Answer::Blob, Some(file.into())))
 }
 
 fn fetch(store: &Store, caller: PrincipalId, key: Key) -> Answered {
-    let found = results::fetch(&store.index.read()?, caller, key)?;
+    let found = results::fetch(&store.index.read()?, caller, key, store.image.current())?;
     let found = found.ok_or_else(|| Cause::Missing.because("no result has this key"))?;
+    store.index.touch(found.holding);
     lock(&store.grants).add(caller, &found.files);
     json(&found.json)
+}
+
+fn json_of(value: &impl Serialize) -> Answered {
+    json(&ijson::to_vec(value).context("cannot write an answer")?)
 }
 
 pub fn parse<T: DeserializeOwned>(body: Json, attached: Option<OwnedFd>) -> Result<T, Refusal> {

@@ -132,7 +132,7 @@ fn the_store_hears_no_request_from_anyone_but_the_frontend() {
         return skip("only root can give the frontend a uid of its own");
     }
     let test_box = TestBox::start_with(RUNS_NOTHING);
-    let channel = Channel::connect(test_box.dir().join("run/store.sock")).unwrap();
+    let channel = Channel::connect(test_box.dir().join("run/store")).unwrap();
     let request = json!({ "token": null, "action": "health" });
     assert!(channel.call::<serde_json::Value>(&request, &[]).is_err());
     assert!(test_box.log().contains("shippy-store: refused uid 0"));

@@ -4,49 +4,61 @@
 use anyhow::Result;
 use redb::ReadableTable;
 use serde::{Deserialize, Serialize};
-use shippy_messages::principal::{PrincipalId, ShareId};
+use shippy_messages::principal::{Caller, PrincipalId};
+use shippy_messages::records::{ClaimSummary, Page, Verdict};
+use shippy_messages::store::Refusal;
 use shippy_messages::store_admin::ClaimCounts;
-use shippy_unit::{Digest, Offer};
+use shippy_unit::{Digest, Key, Offer};
 
+use super::eviction::Holding;
 use super::listings::Listing;
 use super::results::{Entry, now};
-use super::{CLAIMS, Change, FORGOTTEN, GREATEST, LEAST, PENDING, STAND_INS, VERDICTS, View};
-use crate::queue::{Artifact, ClaimId};
-use crate::verify::{StandIn, Verdict};
+use super::shares::{Cost, payer};
+use super::{CLAIM_RECORDS, CLAIMS, Change, FORGOTTEN, GREATEST, LEAST, PENDING, STAND_INS};
+use super::{View, cursor, page, resume};
+use crate::queue::{Artifact, JobId};
+use crate::verify::{MOST_REASON_BYTES, StandIn};
 
 /// A claim that the box has yet to run again.
 #[derive(Serialize, Deserialize)]
 pub struct Pending {
-    /// The principal's name, for the log.
-    pub sender: String,
-    pub share: ShareId,
+    pub sender: Caller,
     pub offer: Offer,
 }
 
+/// All about a claim but its result.
 #[derive(Serialize, Deserialize)]
-struct Settled {
-    unit: String,
-    /// Seconds since 1970.
-    time: u64,
-    verdict: Verdict,
+struct Record {
+    summary: ClaimSummary,
+    recipe: Digest,
+    /// The sender's rights to these stay for as long as the claim does.
+    outputs: Vec<Digest>,
+    cost: Cost,
+    until_settled: Option<UntilSettled>,
+    /// What has a stand-in.
+    replaced: Vec<Artifact>,
 }
 
-fn row(claim: ClaimId) -> (u64, u64) {
-    (claim.principal.0, claim.sequence)
+#[derive(Serialize, Deserialize)]
+struct UntilSettled {
+    sequence: u64,
+    /// The sender's rights to these stay too.
+    inputs: Vec<Digest>,
+    cost: Cost,
 }
 
-pub fn pending(view: &impl View, claim: ClaimId) -> Result<Option<Pending>> {
+pub fn pending(view: &impl View, claim: JobId) -> Result<Option<Pending>> {
     let table = view.table(PENDING)?;
-    let stored = table.get(row(claim))?;
+    let stored = table.get((claim.principal.0, claim.sequence))?;
     Ok(stored.map(|json| serde_json::from_slice(json.value())).transpose()?)
 }
 
 /// Every pending claim, oldest first.
-pub fn all_pending(view: &impl View) -> Result<Vec<ClaimId>> {
+pub fn all_pending(view: &impl View) -> Result<Vec<JobId>> {
     let mut claims = Vec::new();
     for stored in view.table(PENDING)?.iter()? {
         let (principal, sequence) = stored?.0.value();
-        claims.push(ClaimId { sequence, principal: PrincipalId(principal) });
+        claims.push(JobId::claim(PrincipalId(principal), sequence));
     }
     claims.sort();
     Ok(claims)
@@ -58,58 +70,148 @@ pub fn stand_in(view: &impl View, of: PrincipalId, claimed: Artifact) -> Result<
     Ok(stored.map(|json| serde_json::from_slice(json.value())).transpose()?)
 }
 
-/// How the settled claims came out.
+/// How all claims that were ever settled came out.
 pub fn count_verdicts(view: &impl View) -> Result<ClaimCounts> {
+    let count = |verdict: Verdict| view.number(verdict.name());
     Ok(ClaimCounts {
-        matched: view.number(Verdict::MATCHED)?,
-        differed: view.number(Verdict::DIFFERED)?,
-        failed: view.number(Verdict::FAILED)?,
+        matched: count(Verdict::Matched)?,
+        differed: count(Verdict::Differed(String::new()))?,
+        failed: count(Verdict::Failed(String::new()))?,
         ..ClaimCounts::default()
     })
 }
 
-impl Change {
-    /// Keeps a claim, and makes the sender's rights to its blobs last. `pending` is the JSON of its
-    /// [`Pending`]. Gives `None` if the sender has made this very claim before.
-    pub fn claim(
-        &self,
-        principal: PrincipalId,
-        entry: &Entry,
-        blobs: &[Digest],
-        pending: &[u8],
-    ) -> Result<Option<ClaimId>> {
-        self.give_rights(principal, blobs)?;
-        self.list(Listing::Claims(principal), entry)?;
-        let mut claims = self.transaction.open_table(CLAIMS)?;
-        let earlier = claims.insert((principal.0, &entry.key.0.0), entry.stored())?;
-        if earlier.is_some_and(|earlier| earlier.value().1 == entry.result_json) {
-            return Ok(None);
+/// One principal's claims, or everyone's.
+pub fn list(view: &impl View, of: Option<PrincipalId>, after: &str) -> Result<Page<ClaimSummary>> {
+    let (table, (first, start)) = (view.table(CLAIM_RECORDS)?, resume(after));
+    let (first, last) = of.map_or((first, u64::MAX), |only| (only.0, only.0));
+    page(table.range((first, &start.0)..=(last, GREATEST))?.map(|row| {
+        let (name, record) = row?;
+        let Record { summary, .. } = serde_json::from_slice(record.value())?;
+        Ok((cursor(name.value().0, name.value().1), summary))
+    }))
+}
+
+/// The claims that need a blob which is `wanted`.
+pub(super) fn resting_on(
+    view: &impl View,
+    wanted: impl Fn(Digest) -> bool,
+) -> Result<Vec<Holding>> {
+    let mut found = Vec::new();
+    for row in view.table(CLAIM_RECORDS)?.iter()? {
+        let (name, record) = row?;
+        let Record { outputs, until_settled, .. } = serde_json::from_slice(record.value())?;
+        let inputs = until_settled.into_iter().flat_map(|pending| pending.inputs);
+        if outputs.into_iter().chain(inputs).any(&wanted) {
+            found.push(Holding::Claim(PrincipalId(name.value().0), Key(Digest(*name.value().1))));
         }
-        let claim = ClaimId { sequence: self.next_sequence()?, principal };
-        self.transaction.open_table(PENDING)?.insert(row(claim), pending)?;
-        Ok(Some(claim))
+    }
+    Ok(found)
+}
+
+impl Change {
+    /// Keeps a claim in place of any earlier one of its sender's under that key, and makes the
+    /// sender's rights to its blobs last. `pending` is the JSON of its [`Pending`]. Gives `None` if
+    /// this very claim is pending already.
+    pub fn claim(
+        &mut self,
+        sender: &Caller,
+        entry: &Entry,
+        inputs: Vec<Digest>,
+        pending: &[u8],
+    ) -> Result<Result<Option<JobId>, Refusal>> {
+        let (principal, key) = (sender.id, entry.key);
+        let claims = self.table(CLAIMS)?;
+        let earlier = claims.get((principal.0, &key.0.0))?;
+        let is_same = earlier.is_some_and(|earlier| earlier.value().2 == entry.result_json);
+        drop(claims);
+        if is_same && self.record(principal, key)?.is_some_and(|it| it.until_settled.is_some()) {
+            return self.list(Listing::Claims(principal), entry).map(|()| Ok(None));
+        }
+        let outputs = Vec::from_iter(entry.files.iter().copied());
+        let blobs = [outputs.as_slice(), &inputs].concat();
+        let rows = |rows| Cost { payer: payer(sender), rows, blobs: 0 };
+        // A verdict and stand-ins are added later, when there is no refusing them.
+        let cost = rows(entry.row_bytes() + (MOST_REASON_BYTES + entry.result_json.len()) as u64);
+        let pending_cost = rows((pending.len() + 70 * inputs.len()) as u64);
+        let total = cost.total() + pending_cost.total() + self.cost_of_rights(principal, &blobs)?;
+        if let Some(refusal) = self.admit(sender, total)? {
+            return Ok(Err(refusal));
+        }
+
+        self.charge(cost)?;
+        self.charge(pending_cost)?;
+        blobs.into_iter().try_for_each(|digest| self.give_right(sender, digest, 1))?;
+        let holding = Holding::Claim(principal, key);
+        self.remove(holding)?;
+        self.track(holding)?;
+        self.set_evictable(holding, false)?;
+        self.list(Listing::Claims(principal), entry)?;
+        let sequence = self.next_sequence()?;
+        self.transaction.open_table(CLAIMS)?.insert((principal.0, &key.0.0), entry.stored(None))?;
+        self.transaction.open_table(PENDING)?.insert((principal.0, sequence), pending)?;
+        let summary = ClaimSummary {
+            principal: sender.name.clone(),
+            unit: entry.unit.clone(),
+            time: now(),
+            verdict: Verdict::Pending,
+        };
+        let until_settled = Some(UntilSettled { sequence, inputs, cost: pending_cost });
+        let (recipe, replaced) = (entry.recipe, Vec::new());
+        let record = Record { summary, recipe, outputs, cost, until_settled, replaced };
+        self.put_record(principal, key, &record)?;
+        Ok(Ok(Some(JobId::claim(principal, sequence))))
     }
 
-    pub fn is_pending(&self, claim: ClaimId) -> Result<bool> {
-        Ok(self.table(PENDING)?.get(row(claim))?.is_some())
+    fn record(&self, principal: PrincipalId, key: Key) -> Result<Option<Record>> {
+        let table = self.table(CLAIM_RECORDS)?;
+        let stored = table.get((principal.0, &key.0.0))?;
+        Ok(stored.map(|json| serde_json::from_slice(json.value())).transpose()?)
     }
 
-    pub fn settle(&self, claim: ClaimId, unit: String, verdict: Verdict) -> Result<()> {
-        self.add(verdict.name(), 1)?;
-        let settled = serde_json::to_vec(&Settled { unit, time: now(), verdict })?;
-        self.transaction.open_table(VERDICTS)?.insert(row(claim), settled.as_slice())?;
-        self.transaction.open_table(PENDING)?.remove(row(claim))?;
+    fn put_record(&self, principal: PrincipalId, key: Key, record: &Record) -> Result<()> {
+        let (json, mut table) =
+            (serde_json::to_vec(record)?, self.transaction.open_table(CLAIM_RECORDS)?);
+        table.insert((principal.0, &key.0.0), json.as_slice())?;
         Ok(())
     }
 
-    /// Says what takes the place of these claimed files from now on, if anything does.
-    pub fn set_stand_in(
+    /// Records how a claim came out, and what takes the place of its files from now on, if anything
+    /// does. False if the claim has been replaced or dropped meanwhile.
+    pub fn settle(
+        &self,
+        (claim, key): (JobId, Key),
+        verdict: Verdict,
+        claimed: Vec<Artifact>,
+        stand_in: Option<&StandIn>,
+    ) -> Result<bool> {
+        let principal = claim.principal;
+        let Some(mut record) = self.record(principal, key)? else { return Ok(false) };
+        let Some(pending) = record.until_settled.take_if(|it| it.sequence == claim.sequence) else {
+            return Ok(false);
+        };
+        self.end_pending(principal, &pending)?;
+        self.set_evictable(Holding::Claim(principal, key), true)?;
+        self.set_stand_in(principal, &claimed, stand_in)?;
+        self.add(verdict.name(), 1)?;
+        record.summary.verdict = verdict;
+        record.replaced = if stand_in.is_some() { claimed } else { Vec::new() };
+        self.put_record(principal, key, &record).map(|()| true)
+    }
+
+    fn end_pending(&self, principal: PrincipalId, pending: &UntilSettled) -> Result<()> {
+        self.transaction.open_table(PENDING)?.remove((principal.0, pending.sequence))?;
+        self.loosen_rights(principal, &pending.inputs)?;
+        self.refund(pending.cost)
+    }
+
+    fn set_stand_in(
         &self,
         of: PrincipalId,
         claimed: &[Artifact],
-        stand_in: Option<&StandIn>,
+        to: Option<&StandIn>,
     ) -> Result<()> {
-        let json = stand_in.map(serde_json::to_vec).transpose()?;
+        let json = to.map(serde_json::to_vec).transpose()?;
         let mut table = self.transaction.open_table(STAND_INS)?;
         for artifact in claimed {
             match &json {
@@ -120,20 +222,25 @@ impl Change {
         Ok(())
     }
 
-    /// Drops all that is a principal's own. Public results stay, whoever caused them.
+    pub(super) fn drop_claim(&self, principal: PrincipalId, key: Key) -> Result<()> {
+        let Some(record) = self.record(principal, key)? else { return Ok(()) };
+        self.transaction.open_table(CLAIM_RECORDS)?.remove((principal.0, &key.0.0))?;
+        self.transaction.open_table(CLAIMS)?.remove((principal.0, &key.0.0))?;
+        record.until_settled.iter().try_for_each(|it| self.end_pending(principal, it))?;
+        self.set_stand_in(principal, &record.replaced, None)?;
+        self.loosen_rights(principal, &record.outputs)?;
+        self.refund(record.cost)?;
+        self.unlist(Some(principal), record.recipe, key)
+    }
+
+    /// Drops all that is a principal's own. Public results stay, and so does their cost to its share.
     pub fn forget(&mut self, principal: PrincipalId) -> Result<()> {
+        let all = (principal.0, LEAST)..=(principal.0, GREATEST);
+        let keys: Result<Vec<_>> =
+            self.table(CLAIMS)?.range(all)?.map(|row| Ok(Key(Digest(*row?.0.value().1)))).collect();
+        keys?.into_iter().try_for_each(|key| self.remove(Holding::Claim(principal, key)))?;
         self.drop_rights(principal)?;
-        self.unlist_claims(principal)?;
-        let (id, transaction) = (principal.0, &self.transaction);
-        let (by_hash, by_sequence) = ((id, LEAST)..=(id, GREATEST), (id, 0)..=(id, u64::MAX));
-        transaction.open_table(CLAIMS)?.retain_in(&by_hash, |_, _| false)?;
-        transaction.open_table(STAND_INS)?.retain_in(&by_hash, |_, _| false)?;
-        transaction.open_table(PENDING)?.retain_in(&by_sequence, |_, _| false)?;
-        for removed in transaction.open_table(VERDICTS)?.extract_if(&by_sequence, |_, _| true)? {
-            let settled: Settled = serde_json::from_slice(removed?.1.value())?;
-            self.add(settled.verdict.name(), -1)?;
-        }
-        transaction.open_table(FORGOTTEN)?.insert(id, ())?;
+        self.transaction.open_table(FORGOTTEN)?.insert(principal.0, ())?;
         Ok(())
     }
 }

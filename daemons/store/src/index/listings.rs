@@ -6,14 +6,15 @@
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 use std::io::Write;
+use std::ops::RangeInclusive;
 
 use anyhow::{Context, Result};
 use redb::ReadableTable;
 use shippy_messages::principal::PrincipalId;
-use shippy_unit::Digest;
+use shippy_unit::{Digest, Key};
 
 use super::results::Entry;
-use super::{Change, GREATEST, LEAST, LISTINGS, MANIFESTS, Principal, View};
+use super::{Change, LISTINGS, MANIFEST_USES, MANIFESTS, Principal, View};
 
 const MOST_MANIFESTS_IN_A_LISTING: usize = 16;
 const MOST_HINTS_OF_A_MANIFEST: usize = 64;
@@ -34,6 +35,17 @@ pub(super) enum Listing {
     Verified(PrincipalId),
 }
 
+/// Manifests, each with its hints.
+type Lines = Vec<([u8; 32], Vec<[u8; 32]>)>;
+
+fn owned(lines: Vec<(&[u8; 32], Vec<&[u8; 32]>)>) -> Lines {
+    lines.into_iter().map(|(name, hints)| (*name, hints.into_iter().copied().collect())).collect()
+}
+
+fn borrowed(lines: &Lines) -> Vec<(&[u8; 32], Vec<&[u8; 32]>)> {
+    lines.iter().map(|(manifest, hints)| (manifest, hints.iter().collect())).collect()
+}
+
 impl Change {
     /// Puts an entry first in a listing.
     pub(super) fn list(&self, listing: Listing, entry: &Entry) -> Result<()> {
@@ -42,35 +54,81 @@ impl Change {
             Listing::Uploaded(by) | Listing::Verified(by) => (EVERYONE, &entry.recipe.0, by.0),
         };
         let mut listings = self.transaction.open_table(LISTINGS)?;
-        let mut manifests = self.transaction.open_table(MANIFESTS)?;
-        let hint = entry.key.hint();
-        let mut lines = vec![(entry.manifest.0, vec![hint.0])];
-        if let Some(old) = listings.get(name)? {
-            for (manifest, hints) in old.value().2 {
-                let hints = hints.into_iter().copied();
-                if *manifest == entry.manifest.0 {
-                    let others = hints.filter(|other| *other != hint.0);
-                    lines[0].1.extend(others.take(MOST_HINTS_OF_A_MANIFEST - 1));
-                } else if lines.len() < MOST_MANIFESTS_IN_A_LISTING {
-                    lines.push((*manifest, hints.collect()));
-                } else {
-                    manifests.remove((name, manifest))?;
-                }
-            }
+        let mut lines = listings.get(name)?.map(|old| owned(old.value().2)).unwrap_or_default();
+        let (manifest, hint) = (entry.manifest.0, entry.key.hint().0);
+        let mut hints = match lines.iter().position(|line| line.0 == manifest) {
+            Some(position) => lines.remove(position).1,
+            None => self.use_manifest(entry).map(|()| Vec::new())?,
+        };
+        hints.retain(|other| *other != hint);
+        hints.insert(0, hint);
+        hints.truncate(MOST_HINTS_OF_A_MANIFEST);
+        lines.insert(0, (manifest, hints));
+        for (oldest, _) in lines.split_off(lines.len().min(MOST_MANIFESTS_IN_A_LISTING)) {
+            self.release_manifest(&oldest)?;
         }
-        manifests.insert((name, &entry.manifest.0), entry.manifest_json.as_slice())?;
-        let lines = lines.iter().map(|(manifest, hints)| (manifest, hints.iter().collect()));
         let trusted = matches!(listing, Listing::Uploaded(_));
-        listings.insert(name, (trusted, self.next_sequence()?, lines.collect::<Vec<_>>()))?;
+        listings.insert(name, (trusted, self.next_sequence()?, borrowed(&lines)))?;
         Ok(())
     }
 
-    pub(super) fn unlist_claims(&self, owner: PrincipalId) -> Result<()> {
-        let (first, last) = ((owner.0, LEAST, owner.0), (owner.0, GREATEST, owner.0));
-        self.transaction.open_table(LISTINGS)?.retain_in(first..=last, |_, _| false)?;
-        let mut manifests = self.transaction.open_table(MANIFESTS)?;
-        Ok(manifests.retain_in((first, LEAST)..=(last, GREATEST), |_, _| false)?)
+    /// Takes a key out of one principal's listing of claims, or with `None` out of all public ones.
+    pub(super) fn unlist(
+        &self,
+        owner: Option<PrincipalId>,
+        recipe: Digest,
+        key: Key,
+    ) -> Result<()> {
+        let (audience, hint) = (owner.map_or(EVERYONE, |owner| owner.0), key.hint().0);
+        let mut listings = self.transaction.open_table(LISTINGS)?;
+        let mut changed = Vec::new();
+        for row in listings.range(all_listings(audience, &recipe))? {
+            let (name, row) = row?;
+            let (trusted, sequence, lines) = row.value();
+            if lines.iter().any(|(_, hints)| hints.contains(&&hint)) {
+                changed.push((name.value().2, trusted, sequence, owned(lines)));
+            }
+        }
+        for (by, trusted, sequence, mut lines) in changed {
+            lines.iter_mut().for_each(|(_, hints)| hints.retain(|other| *other != hint));
+            for (manifest, _) in lines.extract_if(.., |(_, hints)| hints.is_empty()) {
+                self.release_manifest(&manifest)?;
+            }
+            let name = (audience, &recipe.0, by);
+            match lines.is_empty() {
+                true => listings.remove(name)?,
+                false => listings.insert(name, (trusted, sequence, borrowed(&lines)))?,
+            };
+        }
+        Ok(())
     }
+
+    fn use_manifest(&self, entry: &Entry) -> Result<()> {
+        let (name, mut uses) = (&entry.manifest.0, self.transaction.open_table(MANIFEST_USES)?);
+        let count = uses.get(name)?.map_or(0, |count| count.value());
+        uses.insert(name, count + 1)?;
+        if count == 0 {
+            self.transaction.open_table(MANIFESTS)?.insert(name, entry.manifest_json.as_slice())?;
+        }
+        Ok(())
+    }
+
+    fn release_manifest(&self, name: &[u8; 32]) -> Result<()> {
+        let mut uses = self.transaction.open_table(MANIFEST_USES)?;
+        let count = uses.remove(name)?.map_or(0, |count| count.value());
+        match count {
+            ..=1 => drop(self.transaction.open_table(MANIFESTS)?.remove(name)?),
+            _ => drop(uses.insert(name, count - 1)?),
+        }
+        Ok(())
+    }
+}
+
+fn all_listings(
+    audience: Principal,
+    recipe: &Digest,
+) -> RangeInclusive<(Principal, &[u8; 32], Principal)> {
+    (audience, &recipe.0, Principal::MIN)..=(audience, &recipe.0, Principal::MAX)
 }
 
 /// The answer to a look-up, as the JSON of `Candidates`: the caller's claims, then what trusted
@@ -79,8 +137,8 @@ pub fn candidates(view: &impl View, caller: PrincipalId, recipe: Digest) -> Resu
     let (listings, manifests) = (view.table(LISTINGS)?, view.table(MANIFESTS)?);
     let mut rows = Vec::new();
     for audience in [caller.0, EVERYONE] {
-        let all = (audience, &recipe.0, Principal::MIN)..=(audience, &recipe.0, Principal::MAX);
-        rows.extend(listings.range(all)?.collect::<Result<Vec<_>, _>>()?);
+        let listed = listings.range(all_listings(audience, &recipe))?;
+        rows.extend(listed.collect::<Result<Vec<_>, _>>()?);
     }
     let mut rows: Vec<_> = rows.iter().map(|(name, row)| (name.value(), row.value())).collect();
     rows.sort_by_key(|&((audience, ..), (trusted, changed, _))| {
@@ -91,12 +149,12 @@ pub fn candidates(view: &impl View, caller: PrincipalId, recipe: Digest) -> Resu
     let parts = rows.len().max(1);
     let mut found = Vec::new();
     let mut positions = HashMap::new();
-    for (name, (_, _, lines)) in rows {
+    for (_, (_, _, lines)) in rows {
         let mut room = MOST_IN_AN_ANSWER / parts;
         let mut bytes = MOST_MANIFEST_BYTES_IN_AN_ANSWER / parts;
         for (manifest, hints) in lines {
             if !positions.contains_key(manifest) {
-                let json = manifests.get((name, manifest))?.context("a listed manifest is gone")?;
+                let json = manifests.get(manifest)?.context("a listed manifest is gone")?;
                 if room == 0 || json.value().len() > bytes {
                     continue;
                 }

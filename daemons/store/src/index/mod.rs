@@ -1,9 +1,12 @@
 //! The redb index: its tables, and reading them. [`Change`] writes them.
 
 pub mod claims;
+pub mod eviction;
 pub mod listings;
 pub mod results;
 pub mod rights;
+pub mod shares;
+pub mod withdrawals;
 mod writer;
 
 use std::path::Path;
@@ -11,8 +14,13 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use redb::{Database, ReadTransaction, ReadableDatabase, ReadableTable, TableDefinition};
+use serde::Serialize;
+use shippy_daemon::config::Limits;
 use shippy_daemon::layout;
+use shippy_messages::records::Page;
+use shippy_unit::Digest;
 
+use eviction::{Holding, Uses};
 pub use writer::Change;
 use writer::Writer;
 
@@ -28,26 +36,46 @@ type Principal = u64;
 type Sequence = u64;
 type Json = &'static [u8];
 type Table<K, V> = TableDefinition<'static, K, V>;
-/// The digests of a result's files, and the result.
-type StoredResult = (Vec<Hash>, Json);
+/// The system image that it was made with, if the box made it; its files; and the result.
+type StoredResult = (Option<Hash>, Vec<Hash>, Json);
 /// Who is shown it, the recipe, and the principal that it counts against.
 type ListingName = (Principal, Hash, Principal);
 /// Whether that principal was trusted, when it last changed, and manifests with their hints.
 type StoredListing = (bool, Sequence, Vec<(Hash, Vec<Hash>)>);
+type Share = u64;
+/// A [`Holding`]: its kind, its principal, and its digest or key.
+type HoldingName = (u8, Principal, Hash);
+/// Microseconds since 1970, never the same twice.
+type Stamp = u64;
 
 const NUMBERS: Table<&str, u64> = Table::new("numbers");
 /// Each blob's size, and how many rights and public results hold it.
 const BLOBS: Table<Hash, (u64, u64)> = Table::new("blobs");
-const RIGHTS: Table<(Principal, Hash), ()> = Table::new("rights");
+/// The share that pays for each, and how many claims rest on it.
+const RIGHTS: Table<(Principal, Hash), (Option<Share>, u64)> = Table::new("rights");
 const PUBLIC: Table<Hash, StoredResult> = Table::new("public results");
 const PROVENANCE: Table<Hash, Json> = Table::new("provenance");
 const CLAIMS: Table<(Principal, Hash), StoredResult> = Table::new("claims");
+const CLAIM_RECORDS: Table<(Principal, Hash), Json> = Table::new("claim records");
 const PENDING: Table<(Principal, Sequence), Json> = Table::new("pending claims");
-const VERDICTS: Table<(Principal, Sequence), Json> = Table::new("verdicts");
 const STAND_INS: Table<(Principal, Hash), Json> = Table::new("stand-ins");
 const LISTINGS: Table<ListingName, StoredListing> = Table::new("listings");
-const MANIFESTS: Table<(ListingName, Hash), Json> = Table::new("manifests");
+const MANIFESTS: Table<Hash, Json> = Table::new("manifests");
+/// How many listings have each manifest.
+const MANIFEST_USES: Table<Hash, u64> = Table::new("manifest uses");
 const FORGOTTEN: Table<Principal, ()> = Table::new("forgotten principals");
+/// Whose it is, the bytes used, and the limit that an administrator set.
+const SHARES: Table<Share, (&str, u64, Option<u64>)> = Table::new("shares");
+const LAST_USED: Table<HoldingName, Stamp> = Table::new("last used");
+/// What may be evicted, least recently used first.
+const BY_AGE: Table<(Stamp, HoldingName), ()> = Table::new("by age");
+/// The hints of the keys.
+const WITHDRAWN: Table<Sequence, Hash> = Table::new("withdrawn");
+
+/// What a row costs beyond its JSON, with the rows that index it. For a blob, its inode too.
+const ROW_BYTES: u64 = 512;
+/// A page of a list must fit a datagram.
+const PAGE_BYTES: usize = 48 << 10;
 
 const LEAST: Hash = &[0; 32];
 const GREATEST: Hash = &[0xff; 32];
@@ -55,17 +83,30 @@ const GREATEST: Hash = &[0xff; 32];
 pub struct Index {
     database: Arc<Database>,
     writer: Writer,
+    uses: Arc<Uses>,
 }
 
 impl Index {
-    pub fn open() -> Result<Self> {
+    pub fn open(limits: &Limits) -> Result<Self> {
         let path = Path::new(layout::STORE).join("index.redb");
         let open = || {
             let database = Database::builder().set_cache_size(CACHE_BYTES).create(&path)?;
             prepare(&database).map(|()| Arc::new(database))
         };
         let database = open().with_context(|| format!("cannot open {}", path.display()))?;
-        Ok(Self { writer: Writer::start(database.clone())?, database })
+        let uses = Arc::new(Uses::after(&Snapshot(database.begin_read()?))?);
+        let writer = Writer::start(database.clone(), limits.clone(), uses.clone())?;
+        Ok(Self { writer, database, uses })
+    }
+
+    /// Counts as a use, for eviction. It is written with the next change.
+    pub fn touch(&self, holding: Holding) {
+        self.uses.note(holding);
+    }
+
+    /// Whether a change that does nothing else would record uses, or evict.
+    pub fn needs_tidying(&self, limits: &Limits) -> Result<bool> {
+        Ok(self.uses.are_waiting() || eviction::next(&self.read()?, limits)?.is_some())
     }
 
     /// The index as of the last commit. It waits for no writer.
@@ -88,24 +129,53 @@ impl Index {
     }
 }
 
+/// Writes nothing to an index that exists, so that a store can start on a full disk.
 fn prepare(database: &Database) -> Result<()> {
     let transaction = database.begin_write()?;
-    let found = transaction.open_table(NUMBERS)?.insert("format", FORMAT)?.map(|old| old.value());
-    if let Some(other) = found.filter(|&found| found != FORMAT) {
-        bail!("it has format {other}, and this version of shippy reads only format {FORMAT}");
+    let found = transaction.open_table(NUMBERS)?.get("format")?.map(|format| format.value());
+    match found {
+        Some(FORMAT) => return Ok(transaction.abort()?),
+        Some(other) => {
+            bail!("it has format {other}, and this version of shippy reads only format {FORMAT}")
+        }
+        None => {}
     }
-    transaction.open_table(BLOBS)?;
-    transaction.open_table(RIGHTS)?;
-    transaction.open_table(PUBLIC)?;
-    transaction.open_table(PROVENANCE)?;
-    transaction.open_table(CLAIMS)?;
-    transaction.open_table(PENDING)?;
-    transaction.open_table(VERDICTS)?;
-    transaction.open_table(STAND_INS)?;
-    transaction.open_table(LISTINGS)?;
-    transaction.open_table(MANIFESTS)?;
-    transaction.open_table(FORGOTTEN)?;
+    transaction.open_table(NUMBERS)?.insert("format", FORMAT)?;
+    transaction.open_table(NUMBERS)?.insert(withdrawals::STORE_ID, fastrand::u64(..))?;
+    macro_rules! create {
+        ($($table:ident)*) => { $(transaction.open_table($table)?;)* };
+    }
+    create!(BLOBS RIGHTS PUBLIC PROVENANCE CLAIMS CLAIM_RECORDS PENDING STAND_INS LISTINGS);
+    create!(MANIFESTS MANIFEST_USES FORGOTTEN SHARES LAST_USED BY_AGE WITHDRAWN);
     Ok(transaction.commit()?)
+}
+
+/// Where a list goes on from. A key is the right to fetch its result, so this shows only half of one.
+fn cursor(principal: Principal, key: &[u8; 32]) -> String {
+    format!("{principal}/{}", &Digest(*key).to_string()[..32])
+}
+
+/// What comes just before the rows that follow a [`cursor`], or before all rows.
+fn resume(cursor: &str) -> (Principal, Digest) {
+    let parsed = cursor.split_once('/').and_then(|(principal, key)| {
+        Some((principal.parse().ok()?, format!("{key:f<64}").parse().ok()?))
+    });
+    parsed.unwrap_or((0, Digest(*LEAST)))
+}
+
+/// As many rows as fit. Each comes with the text that asks for those after it.
+fn page<T: Serialize>(rows: impl Iterator<Item = Result<(String, T)>>) -> Result<Page<T>> {
+    let (mut page, mut bytes) = (Page { rows: Vec::new(), next: None }, 0);
+    for row in rows {
+        let (after, row) = row?;
+        bytes += serde_json::to_vec(&row)?.len() + 1;
+        if bytes > PAGE_BYTES {
+            return Ok(page);
+        }
+        page.rows.push(row);
+        page.next = Some(after);
+    }
+    Ok(Page { next: None, ..page })
 }
 
 pub struct Snapshot(ReadTransaction);

@@ -5,37 +5,50 @@ use std::time::SystemTime;
 
 use anyhow::Result;
 use redb::{ReadableTable, ReadableTableMetadata};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use shippy_messages::principal::PrincipalId;
-use shippy_unit::{Digest, Key, Readings, Recipe, UnitResult};
+use shippy_messages::records::{Maker, ResultSummary};
+use shippy_messages::store::Refusal;
+use shippy_unit::{Digest, Key, Read, Readings, Recipe, Root, UnitResult, Value};
 
+use super::eviction::Holding;
 use super::listings::Listing;
-use super::{CLAIMS, Change, PROVENANCE, PUBLIC, View};
+use super::shares::{Cost, payer};
+use super::{CLAIMS, Change, PROVENANCE, PUBLIC, ROW_BYTES, View, rights};
 use crate::callers::TrustedPrincipal;
-use crate::verify::FinishedRun;
+use crate::verify::{FinishedRun, describe};
 
 /// A result as the index keeps it. Making one is the costly part, and is done before the writer is
 /// asked.
 pub struct Entry {
     pub(super) recipe: Digest,
     pub(super) key: Key,
+    pub(super) unit: String,
     pub(super) manifest: Digest,
     pub(super) manifest_json: Vec<u8>,
     pub(super) result_json: Vec<u8>,
-    files: BTreeSet<Digest>,
+    pub(super) files: BTreeSet<Digest>,
+    built_on: BTreeSet<Digest>,
 }
 
 impl Entry {
     /// The key is computed here, and never taken from anyone.
     pub fn new(recipe: &Recipe, readings: &Readings, result: &UnitResult) -> Result<Self> {
-        let (recipe, manifest) = (recipe.digest(), readings.manifest());
+        let (digest, manifest) = (recipe.digest(), readings.manifest());
+        let read = readings.0.iter().filter_map(|reading| match reading {
+            (Read::Path(place), Value::File(blob)) => Some((place, blob)),
+            _ => None,
+        });
+        let built = read.chain(&recipe.inputs).filter(|(place, _)| place.root == Root::Target);
         Ok(Self {
-            recipe,
-            key: Key::new(recipe, readings),
+            recipe: digest,
+            key: Key::new(digest, readings),
+            unit: describe(recipe),
             manifest: manifest.digest(),
             manifest_json: serde_json::to_vec(&manifest)?,
             result_json: serde_json::to_vec(result)?,
             files: result.files.values().map(|blob| blob.digest).collect(),
+            built_on: built.map(|(_, blob)| blob.digest).collect(),
         })
     }
 
@@ -43,8 +56,18 @@ impl Entry {
         self.key
     }
 
-    pub(super) fn stored(&self) -> (Vec<&[u8; 32]>, &[u8]) {
-        (self.files.iter().map(|digest| &digest.0).collect(), &self.result_json)
+    /// The room that it takes in the index, at most.
+    pub(super) fn row_bytes(&self) -> u64 {
+        let digests = 3 * self.files.len() + self.built_on.len();
+        4 * ROW_BYTES + (self.manifest_json.len() + self.result_json.len() + 70 * digests) as u64
+    }
+
+    pub(super) fn stored<'a>(
+        &'a self,
+        image: Option<&'a Digest>,
+    ) -> (Option<&'a [u8; 32]>, Vec<&'a [u8; 32]>, &'a [u8]) {
+        let files = self.files.iter().map(|digest| &digest.0).collect();
+        (image.map(|image| &image.0), files, &self.result_json)
     }
 }
 
@@ -54,19 +77,13 @@ pub enum Warrant {
     Uploader(TrustedPrincipal, Entry),
 }
 
-#[derive(Serialize)]
-struct Provenance {
-    maker: Maker,
-    /// Seconds since 1970.
-    time: u64,
+#[derive(Serialize, Deserialize)]
+pub(super) struct Provenance {
+    pub summary: ResultSummary,
+    /// The files of other units that it read.
+    pub built_on: BTreeSet<Digest>,
     recipe: Digest,
-}
-
-#[derive(Serialize)]
-#[serde(rename_all = "snake_case")]
-enum Maker {
-    Sandbox { claimed_by: PrincipalId },
-    Uploader { id: PrincipalId, name: String },
+    cost: Cost,
 }
 
 pub(super) fn now() -> u64 {
@@ -74,63 +91,137 @@ pub(super) fn now() -> u64 {
 }
 
 impl Change {
-    /// The first result under a key stays.
-    pub fn publish(&mut self, warrant: Warrant) -> Result<()> {
-        let (entry, files, listing, maker) = match warrant {
+    /// The first result under a key stays, for as long as it is served. `image` is the box's now.
+    pub fn publish(&mut self, warrant: Warrant, image: Digest) -> Result<Result<(), Refusal>> {
+        let (entry, arrivals, caller, maker, made_with) = match warrant {
             Warrant::Sandbox(run) => {
-                let (entry, files, claimed_by) = run.into_parts();
-                (entry, files, Listing::Verified(claimed_by), Maker::Sandbox { claimed_by })
+                let (entry, arrivals, asked_by, maker, image) = run.into_parts();
+                (entry, arrivals, asked_by, maker, Some(image))
             }
             Warrant::Uploader(principal, entry) => {
-                let (id, name) = principal.into_parts();
-                (entry, Vec::new(), Listing::Uploaded(id), Maker::Uploader { id, name })
+                let caller = principal.into_caller();
+                let maker = Maker::Principal { name: caller.name.clone() };
+                (entry, Vec::new(), caller, maker, None)
             }
         };
-        let key = &entry.key.0.0;
-        if self.table(PUBLIC)?.get(key)?.is_none() {
-            files.into_iter().try_for_each(|file| self.install(file).map(drop))?;
-            entry.files.iter().try_for_each(|&digest| self.hold(digest))?;
-            self.transaction.open_table(PUBLIC)?.insert(key, entry.stored())?;
-            let provenance = Provenance { maker, time: now(), recipe: entry.recipe };
-            let provenance = serde_json::to_vec(&provenance)?;
-            self.transaction.open_table(PROVENANCE)?.insert(key, provenance.as_slice())?;
+        let key = entry.key;
+        if !is_served(self, key, image)? {
+            let blobs = arrivals.iter().map(|arrival| ROW_BYTES + arrival.size()).sum();
+            let cost = Cost { payer: payer(&caller), rows: entry.row_bytes(), blobs };
+            if let Some(refusal) = self.admit(&caller, cost.total())? {
+                return Ok(Err(refusal));
+            }
+            self.charge(cost)?;
+            arrivals.into_iter().try_for_each(|arrival| self.install(arrival).map(drop))?;
+            entry.files.iter().try_for_each(|&digest| self.hold(digest).map(drop))?;
+            // Only now, since one that another image made may be all that holds those blobs.
+            self.unpublish(key)?;
+            self.transaction
+                .open_table(PUBLIC)?
+                .insert(&key.0.0, entry.stored(made_with.as_ref()))?;
+            let asked_by = made_with.map(|_| caller.name);
+            let summary = ResultSummary { unit: entry.unit.clone(), maker, asked_by, time: now() };
+            let (built_on, recipe) = (entry.built_on.clone(), entry.recipe);
+            let provenance = serde_json::to_vec(&Provenance { summary, built_on, recipe, cost })?;
+            self.transaction.open_table(PROVENANCE)?.insert(&key.0.0, provenance.as_slice())?;
         }
-        self.list(listing, &entry)
+        self.track(Holding::Public(key))?;
+        let listing = if made_with.is_some() { Listing::Verified } else { Listing::Uploaded };
+        self.list(listing(caller.id), &entry).map(Ok)
     }
 
     /// Lists a key that is already public once more, since newer ones may have pushed it out.
-    pub fn list_again(&self, claimed_by: PrincipalId, entry: &Entry) -> Result<()> {
+    pub fn list_again(&mut self, claimed_by: PrincipalId, entry: &Entry) -> Result<()> {
         if self.table(PUBLIC)?.get(&entry.key.0.0)?.is_some() {
+            self.track(Holding::Public(entry.key))?;
             self.list(Listing::Verified(claimed_by), entry)?;
         }
         Ok(())
     }
+
+    pub(super) fn unpublish(&mut self, key: Key) -> Result<()> {
+        let Some(Provenance { recipe, cost, .. }) = provenance(self, key)? else { return Ok(()) };
+        for digest in files_of(self, key)? {
+            self.release(digest)?;
+        }
+        self.transaction.open_table(PUBLIC)?.remove(&key.0.0)?;
+        self.transaction.open_table(PROVENANCE)?.remove(&key.0.0)?;
+        self.refund(cost)?;
+        self.unlist(None, recipe, key)
+    }
+}
+
+fn provenance(view: &impl View, key: Key) -> Result<Option<Provenance>> {
+    let table = view.table(PROVENANCE)?;
+    Ok(table.get(&key.0.0)?.map(|json| serde_json::from_slice(json.value())).transpose()?)
+}
+
+pub(super) fn files_of(view: &impl View, key: Key) -> Result<Vec<Digest>> {
+    Ok(view.table(PUBLIC)?.get(&key.0.0)?.map(|row| digests(row.value().1)).unwrap_or_default())
+}
+
+fn digests(hashes: Vec<&[u8; 32]>) -> Vec<Digest> {
+    hashes.into_iter().map(|hash| Digest(*hash)).collect()
 }
 
 /// A result as JSON, and the digests of its files.
 pub struct Fetched {
+    pub holding: Holding,
     pub json: Vec<u8>,
     pub files: Vec<Digest>,
 }
 
 /// The caller's own claim under this key, or else the public result.
-pub fn fetch(view: &impl View, caller: PrincipalId, key: Key) -> Result<Option<Fetched>> {
-    let copy = |(files, json): (Vec<&[u8; 32]>, &[u8])| Fetched {
-        json: json.to_vec(),
-        files: files.into_iter().map(|digest| Digest(*digest)).collect(),
+pub fn fetch(
+    view: &impl View,
+    caller: PrincipalId,
+    key: Key,
+    image: Digest,
+) -> Result<Option<Fetched>> {
+    let Some(claim) = view.table(CLAIMS)?.get((caller.0, &key.0.0))?.map(|claim| {
+        let (_, files, json) = claim.value();
+        Fetched { holding: Holding::Claim(caller, key), json: json.into(), files: digests(files) }
+    }) else {
+        return fetch_public(view, key, image);
     };
-    if let Some(claim) = view.table(CLAIMS)?.get((caller.0, &key.0.0))? {
-        return Ok(Some(copy(claim.value())));
-    }
-    Ok(view.table(PUBLIC)?.get(&key.0.0)?.map(|result| copy(result.value())))
+    Ok(Some(claim))
 }
 
-pub fn public(view: &impl View, key: Key) -> Result<Option<UnitResult>> {
-    let table = view.table(PUBLIC)?;
-    let stored = table.get(&key.0.0)?;
-    Ok(stored.map(|result| serde_json::from_slice(result.value().1)).transpose()?)
+/// What the box made with other system files than it has now is not served.
+pub fn fetch_public(view: &impl View, key: Key, image: Digest) -> Result<Option<Fetched>> {
+    Ok(view.table(PUBLIC)?.get(&key.0.0)?.and_then(|result| {
+        let (made_with, files, json) = result.value();
+        made_with.is_none_or(|made_with| *made_with == image.0).then(|| Fetched {
+            holding: Holding::Public(key),
+            json: json.into(),
+            files: digests(files),
+        })
+    }))
+}
+
+fn is_served(view: &impl View, key: Key, image: Digest) -> Result<bool> {
+    Ok(fetch_public(view, key, image)?.is_some())
+}
+
+pub fn public(view: &impl View, key: Key, image: Digest) -> Result<Option<UnitResult>> {
+    let found = fetch_public(view, key, image)?;
+    Ok(found.map(|found| serde_json::from_slice(&found.json)).transpose()?)
 }
 
 pub fn count_public(view: &impl View) -> Result<u64> {
     Ok(view.table(PUBLIC)?.len()?)
+}
+
+/// Every public result, claim and right that holds a blob which is `wanted`, in the order that they
+/// can be removed.
+pub fn holders_of(view: &impl View, wanted: impl Fn(Digest) -> bool) -> Result<Vec<Holding>> {
+    let mut found = super::claims::resting_on(view, &wanted)?;
+    for row in view.table(PUBLIC)?.iter()? {
+        let (key, result) = row?;
+        if digests(result.value().1).into_iter().any(&wanted) {
+            found.push(Holding::Public(Key(Digest(*key.value()))));
+        }
+    }
+    found.extend(rights::rights_to(view, wanted)?);
+    Ok(found)
 }

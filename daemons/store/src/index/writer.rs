@@ -1,14 +1,17 @@
 //! The one thread that writes the index. A commit costs a sync, so it takes all the changes that
 //! are waiting in one transaction.
 
+use std::collections::HashSet;
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread::JoinHandle;
 
 use anyhow::{Context, Result};
 use redb::{Database, ReadableDatabase, ReadableTable, WriteTransaction};
+use shippy_daemon::config::Limits;
 use shippy_unit::Digest;
 use tokio::sync::oneshot;
 
+use super::eviction::{Holding, Uses};
 use super::{BLOBS, NUMBERS, Sequence, Table, View};
 use crate::{blobs, lock};
 
@@ -25,6 +28,10 @@ pub struct Change {
     pub(super) named_a_file: bool,
     /// Blobs that lost their last holder. Their files go after the commit.
     pub(super) unheld: Vec<Digest>,
+    pub(super) limits: Limits,
+    pub(super) uses: Arc<Uses>,
+    /// What this transaction stored or used, and so must not evict.
+    pub(super) fresh: HashSet<Holding>,
 }
 
 impl Change {
@@ -55,10 +62,10 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub fn start(database: Arc<Database>) -> Result<Self> {
+    pub fn start(database: Arc<Database>, limits: Limits, uses: Arc<Uses>) -> Result<Self> {
         let (jobs, waiting) = mpsc::channel();
         let thread = std::thread::Builder::new().name("index".into());
-        let thread = thread.spawn(move || work(&database, &waiting))?;
+        let thread = thread.spawn(move || work(&database, &limits, &uses, &waiting))?;
         Ok(Self { jobs, thread: Mutex::new(Some(thread)) })
     }
 
@@ -83,13 +90,35 @@ impl Writer {
     }
 }
 
-fn work(database: &Database, waiting: &mpsc::Receiver<Option<Job>>) {
+fn work(
+    database: &Database,
+    limits: &Limits,
+    uses: &Arc<Uses>,
+    waiting: &mpsc::Receiver<Option<Job>>,
+) {
+    let begin = || {
+        database.begin_write().map(|transaction| Change {
+            transaction,
+            named_a_file: false,
+            unheld: Vec::new(),
+            limits: limits.clone(),
+            uses: uses.clone(),
+            fresh: HashSet::new(),
+        })
+    };
     while let Ok(first) = waiting.recv() {
         let batch: Vec<_> =
             [first].into_iter().chain(waiting.try_iter()).take(MOST_IN_A_BATCH).collect();
         let is_last = batch.iter().any(Option::is_none);
-        if let Err(error) = commit(database, batch.into_iter().flatten()) {
+        let jobs = batch.into_iter().flatten();
+        let committed = begin().map_err(Into::into).and_then(|it| commit(database, it, jobs));
+        if let Err(error) = committed {
             log::error!("cannot write the index: {error:#}");
+            // After an error of the disk's, redb does nothing more until it is opened again.
+            if begin().is_err() {
+                log::error!("the store stops, to be started again from its last commit");
+                std::process::exit(1);
+            }
         }
         if is_last {
             return;
@@ -97,10 +126,11 @@ fn work(database: &Database, waiting: &mpsc::Receiver<Option<Job>>) {
     }
 }
 
-fn commit(database: &Database, batch: impl Iterator<Item = Job>) -> Result<()> {
-    let transaction = database.begin_write()?;
-    let mut change = Change { transaction, named_a_file: false, unheld: Vec::new() };
+fn commit(database: &Database, mut change: Change, batch: impl Iterator<Item = Job>) -> Result<()> {
+    change.record_uses()?;
+    change.evict()?;
     let acknowledgements = batch.map(|job| job(&mut change)).collect::<Result<Vec<_>>>()?;
+    change.evict()?;
     if change.named_a_file {
         blobs::sync_names()?;
     }

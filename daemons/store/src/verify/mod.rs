@@ -1,5 +1,6 @@
 //! Running claims again, and publishing what the sandbox makes of them.
 
+mod archives;
 mod rules;
 mod sandbox;
 mod stage;
@@ -10,18 +11,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use shippy_messages::principal::PrincipalId;
-use shippy_unit::{Invalid, Offer, UnitResult};
+use shippy_messages::principal::{Caller, PrincipalId};
+use shippy_unit::{Inputs, Invalid, Key, Offer, Recipe, UnitResult};
 
 pub use sandbox::{FinishedRun, ability};
 pub use stage::clear as clear_stages;
 pub use stand_ins::StandIn;
-pub use verdict::Verdict;
+pub use verdict::{MOST_REASON_BYTES, describe};
 
 use crate::index::claims::{self, Pending};
 use crate::index::results::{self, Entry, Warrant};
-use crate::queue::{Artifact, ClaimId, Queue, Ticket};
-use crate::{Store, blocking, index::Index};
+use crate::queue::{Artifact, JobId, JobKind, Queue, Ticket};
+use crate::{Store, blocking, index::Index, offers};
 use sandbox::Run;
 use stage::Stage;
 use stand_ins::Plan;
@@ -34,8 +35,8 @@ const PAUSES: [Duration; 3] =
 /// How often a sandbox that runs nothing is asked again.
 pub const ASK_AGAIN: Duration = Duration::from_secs(2);
 
-/// Why a claim led to no public result.
-enum Setback {
+/// Why a job led to no public result.
+pub enum Setback {
     /// Trying again would not help.
     Failed(String),
     /// The box's own trouble.
@@ -54,20 +55,14 @@ impl From<Invalid> for Setback {
     }
 }
 
-/// The box's own result for a claim's unit.
-enum Source {
-    Run(FinishedRun),
-    AlreadyPublic(Entry),
-}
-
 /// The queue as the last process left it. What was running then is waiting now.
 pub fn restore_queue(index: &Index) -> anyhow::Result<Queue> {
     let (snapshot, mut queue) = (index.read()?, Queue::default());
     for claim in claims::all_pending(&snapshot)? {
-        let Pending { share, offer, .. } =
+        let Pending { sender, offer } =
             claims::pending(&snapshot, claim)?.context("a pending claim is gone")?;
         // One that the rules now refuse gets its verdict when its turn comes.
-        queue.add(claim, Ticket::new(share, &offer, &offer.inputs().unwrap_or_default()));
+        queue.add(claim, Ticket::new(sender.share, &offer, &offer.inputs().unwrap_or_default()));
     }
     Ok(queue)
 }
@@ -88,16 +83,16 @@ pub async fn dispatch(store: Arc<Store>) {
             tokio::time::sleep(ASK_AGAIN).await;
             continue;
         }
-        store.queue.send_modify(|queue| {
-            if let Some(claim) = queue.start() {
-                tokio::spawn(attend(store.clone(), claim));
-            }
+        store.queue.send_modify(|queue| match queue.start() {
+            Some(job) if job.kind == JobKind::Exec => store.execs.give_turn(job),
+            Some(claim) => drop(tokio::spawn(attend(store.clone(), claim))),
+            None => {}
         });
     }
 }
 
 /// Sees one claim through, outlasting the box's passing troubles.
-async fn attend(store: Arc<Store>, claim: ClaimId) {
+async fn attend(store: Arc<Store>, claim: JobId) {
     for attempt in 0..=PAUSES.len() {
         let pause = PAUSES.get(attempt);
         let Err(error) = verify(&store, claim, pause.is_none()).await else { break };
@@ -110,50 +105,89 @@ async fn attend(store: Arc<Store>, claim: ClaimId) {
     store.queue.send_modify(|queue| queue.finish(claim));
 }
 
-async fn verify(store: &Arc<Store>, claim: ClaimId, is_last_try: bool) -> anyhow::Result<()> {
+async fn verify(store: &Arc<Store>, claim: JobId, is_last_try: bool) -> anyhow::Result<()> {
     let snapshot = store.index.read()?;
     let pending = blocking(move || claims::pending(&snapshot, claim)).await?;
-    let Some(Pending { sender, offer, .. }) = pending else { return Ok(()) };
+    let Some(Pending { sender, offer }) = pending else { return Ok(()) };
     let offer = Arc::new(offer);
-    let outcome = match reproduce(store, claim, offer.clone()).await {
-        Ok(source) => Ok(source),
-        Err(Setback::Failed(reason)) => Err(reason),
+    let (verdict, stand_in) = match reproduce(store, claim, &sender, offer.clone()).await {
+        Ok((key, public)) => {
+            let (stand_in, claimed) = (StandIn::needed(&offer, key, &public), offer.clone());
+            let compare = move || verdict::compare(&claimed.result, &public);
+            (store.comparers.take(sender.share, compare).await, stand_in)
+        }
+        Err(Setback::Failed(reason)) => (verdict::failed(&reason), None),
         Err(Setback::Unavailable(error)) if is_last_try => {
-            Err(format!("the box could not run it: {error:#}"))
+            (verdict::failed(&format!("the box could not run it: {error:#}")), None)
         }
         Err(Setback::Unavailable(error)) => return Err(error),
     };
-    let unit = verdict::describe(&offer.recipe);
-    if let Some(verdict) = settle(store, claim, offer, outcome).await? {
-        log::info!("claim {} of {sender} for {unit} {verdict}", claim.sequence);
+    let why = verdict.why().map(|why| format!(": {why}")).unwrap_or_default();
+    let outcome = format!("{} {}{why}", describe(&offer.recipe), verdict.name());
+    let (key, claimed) = (offer.key(), Artifact::made_by(&offer));
+    let settle = store
+        .index
+        .write(move |change| change.settle((claim, key), verdict, claimed, stand_in.as_ref()));
+    if settle.await? {
+        log::info!("claim {} of {} for {outcome}", claim.sequence, sender.name);
     }
     Ok(())
 }
 
+/// Sees to it that a claim's unit has a public result, and returns that.
 async fn reproduce(
     store: &Arc<Store>,
-    claim: ClaimId,
+    claim: JobId,
+    sender: &Caller,
     offer: Arc<Offer>,
-) -> Result<Source, Setback> {
+) -> Result<(Key, UnitResult), Setback> {
     let shared = store.clone();
     let Plan { recipe, inputs, expected, is_public } =
         blocking(move || plan(&shared, claim.principal, &offer)).await?;
-    if is_public {
-        return Ok(Source::AlreadyPublic(expected));
+    let key = match is_public {
+        true => list_again(store, claim.principal, expected).await?,
+        false => publish(store, run(store, claim, sender, &recipe, inputs).await?).await?,
+    };
+    // Not always this run's: the first result under a key stays.
+    let public = results::public(&store.index.read()?, key, store.image.current())?;
+    Ok((key, public.context("its result went as soon as it was public")?))
+}
+
+fn plan(store: &Store, principal: PrincipalId, offer: &Offer) -> Result<Plan, Setback> {
+    let (snapshot, inputs) = (store.index.read()?, offer.inputs()?);
+    if let Some(digest) = store.lacking(&snapshot, principal, &offers::blobs_of(&inputs))?.first() {
+        return Err(Setback::Failed(format!("its sender has no right to the input {digest}")));
     }
-    rules::may_run(&recipe)?;
-    if !sandbox::has_toolchain(recipe.toolchain) {
-        return Err(Setback::Failed(format!(
-            "its toolchain {} is not installed",
-            recipe.toolchain
-        )));
+    stand_ins::plan(&snapshot, store.image.current(), principal, offer, &inputs)
+}
+
+async fn list_again(store: &Store, sender: PrincipalId, entry: Entry) -> anyhow::Result<Key> {
+    store.index.write(move |change| change.list_again(sender, &entry).map(|()| entry.key())).await
+}
+
+/// Why the box does not run a recipe, if it does not.
+pub fn check_runnable(recipe: &Recipe) -> Result<(), Invalid> {
+    rules::may_run(recipe)?;
+    match sandbox::has_toolchain(recipe.toolchain) {
+        true => Ok(()),
+        false => Err(Invalid(format!("its toolchain {} is not installed", recipe.toolchain))),
     }
-    let mut variables = inputs.variables;
-    let stage = blocking(move || Stage::new(claim, &inputs.tree)).await?;
+}
+
+/// Runs a recipe on inputs to which `asked_by` has just been seen to have a right.
+pub async fn run(
+    store: &Store,
+    job: JobId,
+    asked_by: &Caller,
+    recipe: &Recipe,
+    Inputs { tree, mut variables }: Inputs,
+) -> Result<FinishedRun, Setback> {
+    check_runnable(recipe)?;
+    let stage = blocking(move || Stage::new(job, &tree)).await?;
     let runs = async {
         for _ in 0..MOST_RUNS {
-            match sandbox::run(&store.config, claim.principal, &recipe, &variables, &stage).await? {
-                Run::Finished(run) => return Ok(Source::Run(*run)),
+            match sandbox::run(store, asked_by, recipe, &variables, &stage).await? {
+                Run::Finished(run) => return Ok(*run),
                 Run::LeftUnread(names) => variables.retain(|name, _| !names.contains(name)),
             }
         }
@@ -164,49 +198,8 @@ async fn reproduce(
     outcome
 }
 
-fn plan(store: &Store, principal: PrincipalId, offer: &Offer) -> Result<Plan, Setback> {
-    let (snapshot, inputs) = (store.index.read()?, offer.inputs()?);
-    let files: Vec<_> = inputs.files().map(|(_, blob)| blob.digest).collect();
-    if let Some(digest) = store.lacking(&snapshot, principal, &files)?.first() {
-        return Err(Setback::Failed(format!("its sender has no right to the input {digest}")));
-    }
-    stand_ins::plan(&snapshot, principal, offer, &inputs)
-}
-
-/// Publishes, compares and records in one change. Gives `None` if the claim's principal is gone.
-async fn settle(
-    store: &Store,
-    claim: ClaimId,
-    offer: Arc<Offer>,
-    outcome: Result<Source, String>,
-) -> anyhow::Result<Option<Verdict>> {
-    let claimed = Artifact::made_by(&offer);
-    let settled = store.index.write(move |change| {
-        if !change.is_pending(claim)? {
-            return Ok(None);
-        }
-        let key = match outcome {
-            Ok(Source::Run(run)) => {
-                let key = run.key();
-                change.publish(Warrant::Sandbox(run)).map(|()| Ok(key))?
-            }
-            Ok(Source::AlreadyPublic(entry)) => {
-                change.list_again(claim.principal, &entry).map(|()| Ok(entry.key()))?
-            }
-            Err(reason) => Err(reason),
-        };
-        let (verdict, stand_in) = match key {
-            Ok(key) => {
-                // Not always this run's: the first result under a key stays.
-                let public: UnitResult =
-                    results::public(change, key)?.context("a result is gone")?;
-                (Verdict::compare(&offer.result, &public), StandIn::needed(&offer, key, &public))
-            }
-            Err(reason) => (Verdict::failed(&reason), None),
-        };
-        change.set_stand_in(claim.principal, &claimed, stand_in.as_ref())?;
-        change.settle(claim, verdict::describe(&offer.recipe), verdict.clone())?;
-        Ok(Some(verdict))
-    });
-    settled.await
+pub async fn publish(store: &Store, run: FinishedRun) -> Result<Key, Setback> {
+    let (key, image) = (run.key(), store.image.current());
+    let published = store.index.write(move |change| change.publish(Warrant::Sandbox(run), image));
+    published.await?.map(|()| key).map_err(|refusal| Setback::Failed(refusal.msg))
 }

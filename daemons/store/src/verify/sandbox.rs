@@ -10,16 +10,17 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail, ensure};
 use shippy_daemon::{Config, Socket, layout};
 use shippy_messages::http::MOST_JSON;
-use shippy_messages::principal::PrincipalId;
+use shippy_messages::principal::Caller;
+use shippy_messages::records::Maker;
 use shippy_messages::sandbox::{Job, Reply, Request};
-use shippy_unit::{Digest, Key, Recipe, Record, Rooted};
+use shippy_unit::{Digest, Key, Manifest, Recipe, Record, Rooted};
 use shippy_wire::{Channel, document};
 
 use super::stage::Stage;
 use super::{Setback, rules};
 use crate::blobs::{Arrival, Incoming, PIECE};
-use crate::blocking;
 use crate::index::results::Entry;
+use crate::{Store, blocking};
 
 /// How long the helper may take over its status.
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -37,7 +38,9 @@ pub struct Ability {
 pub struct FinishedRun {
     entry: Entry,
     files: Vec<Arrival>,
-    claimed_by: PrincipalId,
+    asked_by: Caller,
+    image: Digest,
+    pub manifest: Manifest,
 }
 
 impl FinishedRun {
@@ -45,8 +48,9 @@ impl FinishedRun {
         self.entry.key()
     }
 
-    pub fn into_parts(self) -> (Entry, Vec<Arrival>, PrincipalId) {
-        (self.entry, self.files, self.claimed_by)
+    /// The last is the system image that it ran on.
+    pub fn into_parts(self) -> (Entry, Vec<Arrival>, Caller, Maker, Digest) {
+        (self.entry, self.files, self.asked_by, Maker::Box {}, self.image)
     }
 }
 
@@ -82,17 +86,21 @@ async fn connect() -> anyhow::Result<Channel> {
 }
 
 pub(super) async fn run(
-    config: &Config,
-    claimed_by: PrincipalId,
+    store: &Store,
+    asked_by: &Caller,
     recipe: &Recipe,
     variables: &BTreeMap<String, Rooted>,
     stage: &Stage,
 ) -> Result<Run, Setback> {
     let job =
         Job { recipe: recipe.clone(), variables: variables.clone(), stage: stage.name().clone() };
+    let (config, image) = (&store.config, store.image.current());
     let conversation = async {
         let channel = connect().await?;
         let record = start(&channel, &job).await?;
+        if store.image.look_again().await != image {
+            return Err(anyhow!("the system's files changed during the run").into());
+        }
         let unread = rules::unread(variables, &record.readings);
         if !unread.is_empty() {
             return Ok(Run::LeftUnread(unread));
@@ -100,9 +108,10 @@ pub(super) async fn run(
         rules::may_publish(recipe, &record)?;
         let files = take_files(&channel, &record, config.limits.run_write_bytes.as_u64()).await?;
         let entry = Entry::new(recipe, &record.readings, &record.result)?;
-        Ok(Run::Finished(Box::new(FinishedRun { entry, files, claimed_by })))
+        let (asked_by, manifest) = (asked_by.clone(), record.readings.manifest());
+        Ok(Run::Finished(Box::new(FinishedRun { entry, files, asked_by, image, manifest })))
     };
-    let limit = Duration::from_secs(config.limits.run_seconds).saturating_add(GRACE);
+    let limit = Duration::from(config.limits.run_seconds) + GRACE;
     let outcome = tokio::time::timeout(limit, conversation).await;
     outcome.context("the sandbox helper did not end the run")?
 }

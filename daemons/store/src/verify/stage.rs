@@ -12,7 +12,7 @@ use shippy_unit::{FileName, Input, Place, Root};
 
 use super::Setback;
 use crate::blobs;
-use crate::queue::ClaimId;
+use crate::queue::JobId;
 
 /// Dropping it removes the folder.
 pub struct Stage {
@@ -27,8 +27,8 @@ pub fn clear() -> anyhow::Result<()> {
 }
 
 impl Stage {
-    pub(super) fn new(claim: ClaimId, tree: &BTreeMap<Place, Input>) -> Result<Self, Setback> {
-        let name: FileName = format!("claim-{}", claim.sequence).parse()?;
+    pub(super) fn new(job: JobId, tree: &BTreeMap<Place, Input>) -> Result<Self, Setback> {
+        let name: FileName = format!("{:?}-{}", job.kind, job.sequence).parse()?;
         let stage = Self { path: Path::new(layout::STAGE).join(&name), name };
         fs::create_dir(&stage.path).context("cannot make a stage")?;
         for root in Root::BUILD.into_iter().filter(|root| root.is_supplied()) {
@@ -41,6 +41,10 @@ impl Stage {
             put(&stage.path.join(&place), input).map_err(|error| {
                 let reason = format!("cannot stage {place:?}: {error}");
                 match error.kind() {
+                    // It was evicted this very moment, and the next try will find that out.
+                    ErrorKind::NotFound if matches!(input, Input::File(_)) => {
+                        Setback::Unavailable(anyhow::Error::msg(reason))
+                    }
                     ErrorKind::InvalidFilename
                     | ErrorKind::InvalidInput
                     | ErrorKind::NotFound

@@ -6,11 +6,10 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use anyhow::Context;
 use serde::{Deserialize, Serialize};
 use shippy_messages::principal::PrincipalId;
+use shippy_unit::{Digest, Root, UnitResult, Value};
 use shippy_unit::{EntryKind, Inputs, Key, Offer, Place, Read, Readings, Recipe, RecipeFields};
-use shippy_unit::{Root, UnitResult, Value};
 
 use super::Setback;
 use crate::index::results::{self, Entry};
@@ -47,6 +46,7 @@ pub(super) struct Plan {
 
 pub(super) fn plan(
     snapshot: &Snapshot,
+    image: Digest,
     principal: PrincipalId,
     claim: &Offer,
     inputs: &Inputs,
@@ -60,7 +60,8 @@ pub(super) fn plan(
     }
     let mut replacements = Replacements::default();
     for (stand_in, places) in wanted {
-        let public = results::public(snapshot, stand_in.key)?.context("a stand-in is gone")?;
+        // Once it is gone, the claimed bytes are used, and the key covers them.
+        let Some(public) = results::public(snapshot, stand_in.key, image)? else { continue };
         replacements.add(&places, &stand_in, &public);
         if replacements.values.len() > Offer::MOST_INPUTS {
             return Err(Setback::Failed("the box's versions of its inputs are too many".into()));
@@ -69,7 +70,7 @@ pub(super) fn plan(
 
     let mut offer = replacements.apply(claim)?;
     let expected = Entry::new(&offer.recipe, &offer.readings, &UnitResult::default())?;
-    let is_public = results::public(snapshot, expected.key())?.is_some();
+    let is_public = results::fetch_public(snapshot, expected.key(), image)?.is_some();
     // The run gets all of a replaced folder: the box's files may name others than the claim's did.
     // Going through `inputs` again holds them to the same rules as a client's.
     let replaced = replacements.values.into_iter();

@@ -1,77 +1,63 @@
 //! How a claim compares with the box's result. It is for the record: a difference is no proof of a
 //! lie, and nothing is published or withheld because of one.
 
-use std::fmt;
+use shippy_messages::records::Verdict;
+use shippy_unit::{Blob, Recipe, RelativePath, UnitResult};
 
-use serde::{Deserialize, Serialize};
-use shippy_unit::{Recipe, UnitResult};
+use super::archives;
+use crate::blobs;
 
 /// Reasons and names quote what a client or its code wrote, so they are cut short.
-const MOST_REASON: usize = 2000;
-const MOST_NAME: usize = 200;
+pub const MOST_REASON_BYTES: usize = 2000;
+const MOST_NAME_BYTES: usize = 200;
 const MOST_FILES_NAMED: usize = 3;
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Verdict {
-    Matched,
-    Differed(String),
-    Failed(String),
+pub(super) fn failed(reason: &str) -> Verdict {
+    Verdict::Failed(cut(reason, MOST_REASON_BYTES))
 }
 
-impl Verdict {
-    pub const MATCHED: &str = "matched";
-    pub const DIFFERED: &str = "differed";
-    pub const FAILED: &str = "failed";
-
-    pub(super) fn failed(reason: &str) -> Self {
-        Self::Failed(cut(reason, MOST_REASON))
-    }
-
-    pub(super) fn compare(claimed: &UnitResult, public: &UnitResult) -> Self {
-        let only_public = public.files.keys().filter(|path| !claimed.files.contains_key(path));
-        let paths = claimed.files.keys().chain(only_public);
-        let mut paths = paths.filter(|path| claimed.files.get(path) != public.files.get(path));
-        let named = paths.by_ref().take(MOST_FILES_NAMED);
-        let mut parts: Vec<_> = named.map(|path| cut(path.as_str(), MOST_NAME)).collect();
-        let more = paths.count();
-        let others = [
-            (more > 0, &*format!("{more} more files")),
-            (claimed.folders != public.folders, "its folders"),
-            (claimed.dep_info != public.dep_info, "its dep-info"),
-            (claimed.stdout != public.stdout, "its standard output"),
-            (claimed.stderr != public.stderr, "its standard error"),
-        ]
-        .map(|(differs, part)| differs.then(|| part.to_owned()));
-        parts.extend(others.into_iter().flatten());
-        if parts.is_empty() { Self::Matched } else { Self::Differed(parts.join(", ")) }
-    }
-
-    pub fn name(&self) -> &'static str {
-        match self {
-            Self::Matched => Self::MATCHED,
-            Self::Differed(_) => Self::DIFFERED,
-            Self::Failed(_) => Self::FAILED,
-        }
+/// Reads the first few files that differ.
+pub(super) fn compare(claimed: &UnitResult, public: &UnitResult) -> Verdict {
+    let only_public = public.files.keys().filter(|path| !claimed.files.contains_key(path));
+    let paths = claimed.files.keys().chain(only_public);
+    let mut paths = paths.filter(|path| claimed.files.get(path) != public.files.get(path));
+    let named = paths.by_ref().take(MOST_FILES_NAMED);
+    let mut parts: Vec<_> =
+        named.map(|path| name(path, claimed.files.get(path).zip(public.files.get(path)))).collect();
+    let more = paths.count();
+    let others = [
+        (more > 0, &*format!("{more} more files")),
+        (claimed.folders != public.folders, "its folders"),
+        (claimed.dep_info != public.dep_info, "its dep-info"),
+        (claimed.stdout != public.stdout, "its standard output"),
+        (claimed.stderr != public.stderr, "its standard error"),
+    ]
+    .map(|(differs, part)| differs.then(|| part.to_owned()));
+    parts.extend(others.into_iter().flatten());
+    match parts.is_empty() {
+        true => Verdict::Matched,
+        false => Verdict::Differed(cut(&parts.join(", "), MOST_REASON_BYTES)),
     }
 }
 
-impl fmt::Display for Verdict {
-    fn fmt(&self, to: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::Matched => to.write_str(self.name()),
-            Self::Differed(why) | Self::Failed(why) => write!(to, "{}: {why}", self.name()),
-        }
-    }
+/// A file that differs and, if both versions are archives, where.
+fn name(path: &RelativePath, versions: Option<(&Blob, &Blob)>) -> String {
+    let members = versions.and_then(|(claimed, public)| {
+        let [claimed, public] = [claimed, public].map(|blob| blobs::open(blob.digest).ok());
+        archives::differences(&claimed?, &public?).ok()
+    });
+    let path = cut(path.as_str(), MOST_NAME_BYTES);
+    members.map_or_else(|| path.clone(), |members| format!("{path} ({members})"))
 }
 
 /// A unit's name for people, such as `serde (build script)`.
-pub(super) fn describe(recipe: &Recipe) -> String {
+pub fn describe(recipe: &Recipe) -> String {
     let stem = recipe.outputs().stem.as_ref();
     let part = stem.map_or("build script", |stem| stem.as_str());
-    format!("{} ({part})", cut(recipe.package(), MOST_NAME))
+    format!("{} ({part})", cut(recipe.package(), MOST_NAME_BYTES))
 }
 
-fn cut(text: &str, most: usize) -> String {
-    text.chars().take(most).collect()
+fn cut(text: &str, most_bytes: usize) -> String {
+    let fits = |(at, character): &(usize, char)| at + character.len_utf8() <= most_bytes;
+    text.char_indices().take_while(fits).map(|(_, character)| character).collect()
 }

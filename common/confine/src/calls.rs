@@ -1,4 +1,4 @@
-//! Turns the lists of [`profile`](crate::profile) into seccomp filters.
+//! Turns lists of allowed system calls into seccomp filters.
 //!
 //! A call that is not listed, or not with these arguments, fails with `ENOSYS`: C libraries keep
 //! adopting new calls, and fall back on that answer. An x32 call has another number, so it is not
@@ -12,30 +12,32 @@ use seccompiler::{
     SeccompRule,
 };
 
-use crate::profile::{Allow, FIRST_PROCESS, OLDER_FORMS, RUN, SPAWNER};
+use libc::{c_int, c_long};
 
-/// Filters are inherited, so each allows all that the next one does.
-pub struct Filters {
-    pub spawner: Filter,
-    pub first_process: Filter,
-    pub run: Filter,
+pub enum Allow {
+    /// These calls, with any arguments.
+    Calls(&'static [c_long]),
+    /// This call, if that argument has one of these values.
+    OneOf { call: c_long, argument: u8, values: &'static [c_int] },
+    /// This call, if that argument has none of these flags.
+    Without { call: c_long, argument: u8, flags: c_int },
+    /// This call, if that argument has all of these flags.
+    With { call: c_long, argument: u8, flags: c_int },
+    /// This call, if that argument is less than the limit.
+    Below { call: c_long, argument: u8, limit: c_int },
 }
 
-impl Filters {
-    pub fn compile() -> anyhow::Result<Self> {
-        Ok(Self {
-            spawner: Filter::allowing(&[RUN, OLDER_FORMS, FIRST_PROCESS, SPAWNER])?,
-            first_process: Filter::allowing(&[RUN, OLDER_FORMS, FIRST_PROCESS])?,
-            run: Filter::allowing(&[RUN, OLDER_FORMS])?,
-        })
-    }
-}
+#[cfg(target_arch = "x86_64")]
+pub const RENAMEAT: c_long = libc::SYS_renameat;
+/// glibc's `rename` uses it, but the `libc` crate does not name it.
+#[cfg(target_arch = "aarch64")]
+pub const RENAMEAT: c_long = 38;
 
 pub struct Filter(BpfProgram);
 
 impl Filter {
     /// Where two lists name one call, the later decides.
-    fn allowing(lists: &[&[Allow]]) -> anyhow::Result<Self> {
+    pub fn allowing(lists: &[&[Allow]]) -> anyhow::Result<Self> {
         let mut calls = BTreeMap::new();
         for allow in lists.iter().copied().flatten() {
             match *allow {
@@ -47,6 +49,13 @@ impl Filter {
                 Allow::Without { call, argument, flags } => {
                     let masked = SeccompCmpOp::MaskedEq(flags.cast_unsigned().into());
                     calls.insert(call, vec![rule(argument, masked, 0)?]);
+                }
+                Allow::With { call, argument, flags } => {
+                    let masked = SeccompCmpOp::MaskedEq(flags.cast_unsigned().into());
+                    calls.insert(call, vec![rule(argument, masked, flags)?]);
+                }
+                Allow::Below { call, argument, limit } => {
+                    calls.insert(call, vec![rule(argument, SeccompCmpOp::Lt, limit)?]);
                 }
             }
         }
@@ -63,7 +72,7 @@ impl Filter {
     }
 }
 
-/// Compares 32 bits, since the kernel reads no more of any argument that the profile names.
+/// Compares 32 bits, since the kernel reads no more of any argument that a profile names.
 fn rule(argument: u8, test: SeccompCmpOp, value: i32) -> anyhow::Result<SeccompRule> {
     let value = value.cast_unsigned().into();
     let condition = SeccompCondition::new(argument, SeccompCmpArgLen::Dword, test, value)?;

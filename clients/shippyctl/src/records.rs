@@ -1,0 +1,80 @@
+//! The commands about claims, public results and shares.
+
+use std::path::Path;
+
+use shippy_messages::control::{Answer, Request};
+use shippy_messages::records::{Maker, Page, ResultSummary, Selection};
+
+use crate::arguments::{ClaimCommand, Conditions, ResultCommand, ShareCommand};
+use crate::commands::confirm;
+use crate::connection::{Connection, Failure};
+
+/// A whole list as one page. `ask` gives `None` for an answer of another type.
+fn all<T>(ask: impl Fn(String) -> Result<Option<Page<T>>, Failure>) -> Result<Page<T>, Failure> {
+    let mut whole = Page { rows: Vec::new(), next: Some(String::new()) };
+    while let Some(after) = whole.next {
+        let page = ask(after)?.ok_or_else(Failure::unexpected)?;
+        whole.rows.extend(page.rows);
+        whole.next = page.next;
+    }
+    Ok(whole)
+}
+
+pub fn claims(command: ClaimCommand, broker: &Connection) -> Result<Answer, Failure> {
+    let ClaimCommand::List { principal, verdict } = command;
+    let mut claims = all(|after| {
+        let answer = broker.ask(&Request::ListClaims { principal: principal.clone(), after })?;
+        Ok(if let Answer::Claims(page) = answer { Some(page) } else { None })
+    })?;
+    claims.rows.retain(|claim| verdict.as_ref().is_none_or(|only| only == claim.verdict.name()));
+    claims.rows.sort_by_cached_key(|it| (it.principal.clone(), it.time, it.unit.clone()));
+    Ok(Answer::Claims(claims))
+}
+
+fn picked(selection: &Selection, broker: &Connection) -> Result<Page<ResultSummary>, Failure> {
+    all(|after| {
+        let answer = broker.ask(&Request::ListResults { selection: selection.clone(), after })?;
+        Ok(if let Answer::Results(page) = answer { Some(page) } else { None })
+    })
+}
+
+impl From<Conditions> for Selection {
+    fn from(Conditions { by, by_box, asked_by, since, until }: Conditions) -> Self {
+        let maker = by.map(|name| Maker::Principal { name }).or(by_box.then_some(Maker::Box {}));
+        Self { maker, asked_by, since, until }
+    }
+}
+
+pub fn results(command: ResultCommand, socket: &Path) -> anyhow::Result<Answer> {
+    match command {
+        ResultCommand::List(conditions) => {
+            let mut results = picked(&conditions.into(), &Connection::open(socket)?)?;
+            results.rows.sort_by_cached_key(|result| (result.time, result.unit.clone()));
+            Ok(Answer::Results(results))
+        }
+        ResultCommand::Withdraw { conditions, confirmation, .. } => {
+            let selection = conditions.into();
+            confirm(&confirmation, || {
+                let count = picked(&selection, &Connection::open(socket)?)?.rows.len();
+                Ok(format!("Withdraw {count} results, and all that was built on them?"))
+            })?;
+            Ok(Connection::open(socket)?.ask(&Request::Withdraw { selection })?)
+        }
+    }
+}
+
+pub fn shares(command: ShareCommand, broker: &Connection) -> Result<Answer, Failure> {
+    let (holder, bytes) = match command {
+        ShareCommand::Set { holder, size } => (holder, Some(size.as_u64())),
+        ShareCommand::Reset { holder } => (holder, None),
+        ShareCommand::List => {
+            let mut shares = all(|after| {
+                let answer = broker.ask(&Request::ListShares { after })?;
+                Ok(if let Answer::Shares(page) = answer { Some(page) } else { None })
+            })?;
+            shares.rows.sort_by(|one, other| one.holder.cmp(&other.holder));
+            return Ok(Answer::Shares(shares));
+        }
+    };
+    broker.ask(&Request::SetShare { holder, bytes })
+}

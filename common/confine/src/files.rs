@@ -1,0 +1,99 @@
+//! Landlock: which files a process can open, and no TCP where the kernel can refuse that too.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, ensure};
+use landlock::{
+    ABI, Access, AccessFs, AccessNet, BitFlags, CompatLevel, Compatible, PathBeneath, PathFd,
+    Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetStatus, Scope,
+};
+
+/// The first that lets a file move between folders, as rustc's outputs and the store's blobs do.
+const REQUIRED: ABI = ABI::V2;
+/// Adds truncation, TCP, device ioctls, signals and abstract sockets, where the kernel has them.
+const WANTED: ABI = ABI::V6;
+
+/// What may be done with a path, and with all below it.
+#[derive(Clone, Copy)]
+pub enum Use {
+    /// Reading files whose names are known.
+    Open,
+    Read,
+    Execute,
+    /// Keeping files, folders and links there.
+    Keep,
+    /// Anything but making a device.
+    Work,
+    Device,
+}
+
+impl Use {
+    fn rights(self) -> BitFlags<AccessFs> {
+        use AccessFs::*;
+        let work = AccessFs::from_all(WANTED) & !(MakeChar | MakeBlock);
+        match self {
+            Self::Open => ReadFile.into(),
+            Self::Read => ReadFile | ReadDir,
+            Self::Execute => AccessFs::from_read(WANTED),
+            Self::Keep => work & !(Execute | MakeFifo | MakeSock | IoctlDev),
+            Self::Work => work,
+            Self::Device => AccessFs::from_file(WANTED),
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Files {
+    paths: Vec<(PathBuf, Use)>,
+    reaches_out: Reach,
+}
+
+#[derive(Default, PartialEq, Eq)]
+enum Reach {
+    #[default]
+    Nothing,
+    /// It may signal processes that are not confined with it.
+    Signals,
+    /// It may connect over TCP.
+    Network,
+}
+
+impl Files {
+    /// A path that does not exist gives no right, also if it comes to exist later.
+    pub fn allow<P: Into<PathBuf>>(mut self, to: Use, paths: impl IntoIterator<Item = P>) -> Self {
+        let paths = paths.into_iter().map(Into::into).filter(|path: &PathBuf| path.exists());
+        self.paths.extend(paths.map(|path| (path, to)));
+        self
+    }
+
+    pub fn allow_signals(self) -> Self {
+        Self { reaches_out: Reach::Signals, ..self }
+    }
+
+    pub fn allow_connecting(self) -> Self {
+        Self { reaches_out: Reach::Network, ..self }
+    }
+
+    /// Puts this thread, and all that it starts, in a new domain. Nothing in a domain can trace or
+    /// look into a thread outside it.
+    pub fn restrict(&self) -> anyhow::Result<()> {
+        let (mut network, mut scopes) = (AccessNet::from_all(WANTED), Scope::from_all(WANTED));
+        network.set(AccessNet::ConnectTcp, self.reaches_out != Reach::Network);
+        scopes.set(Scope::Signal, self.reaches_out != Reach::Signals);
+        let mut ruleset = Ruleset::default()
+            .set_compatibility(CompatLevel::HardRequirement)
+            .handle_access(AccessFs::from_all(REQUIRED))
+            .context("Landlock ABI 2 is missing (it needs Linux 5.19, with landlock in `lsm=`)")?
+            .set_compatibility(CompatLevel::BestEffort)
+            .handle_access(AccessFs::from_all(WANTED))?
+            .handle_access(network)?
+            .scope(scopes)?
+            .create()?;
+        for (path, to) in &self.paths {
+            ruleset = ruleset.add_rule(PathBeneath::new(PathFd::new(path)?, to.rights()))?;
+        }
+        let status = ruleset.restrict_self().context("cannot enforce Landlock's rules")?;
+        ensure!(status.ruleset != RulesetStatus::NotEnforced, "Landlock enforces nothing here");
+        Ok(())
+    }
+}

@@ -1,0 +1,48 @@
+//! A bounded amount of something for each caller, so that one who wants more waits only for itself.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+pub struct Allowances<K> {
+    each: u32,
+    /// An entry is dead once its caller holds and awaits nothing.
+    callers: Mutex<HashMap<K, Weak<Semaphore>>>,
+}
+
+/// Given back when it is dropped.
+pub struct Allowance {
+    _permit: OwnedSemaphorePermit,
+}
+
+impl<K: Hash + Eq> Allowances<K> {
+    pub fn new(each: u32) -> Self {
+        Self { each, callers: Mutex::default() }
+    }
+
+    fn of(&self, caller: K) -> Arc<Semaphore> {
+        let mut callers = self.callers.lock().unwrap_or_else(PoisonError::into_inner);
+        callers.get(&caller).and_then(Weak::upgrade).unwrap_or_else(|| {
+            if callers.len() == callers.capacity() {
+                callers.retain(|_, allowance| allowance.strong_count() > 0);
+            }
+            let allowance = Arc::new(Semaphore::new(self.each as usize));
+            callers.insert(caller, Arc::downgrade(&allowance));
+            allowance
+        })
+    }
+
+    /// Waits until the caller has `amount` left, or its whole allowance if that is less.
+    pub async fn take(&self, caller: K, amount: u32) -> Allowance {
+        let permit = self.of(caller).acquire_many_owned(amount.min(self.each)).await;
+        Allowance { _permit: permit.expect("no semaphore is ever closed") }
+    }
+
+    /// The same, or `None` in place of waiting.
+    pub fn try_take(&self, caller: K, amount: u32) -> Option<Allowance> {
+        let permit = self.of(caller).try_acquire_many_owned(amount.min(self.each));
+        permit.ok().map(|permit| Allowance { _permit: permit })
+    }
+}

@@ -1,0 +1,129 @@
+//! What the store can tell an administrator about claims, results, shares and its own health.
+//!
+//! A list comes a page at a time. While a page has a `next`, ask again `after` it.
+
+use serde::{Deserialize, Serialize};
+use shippy_unit::Digest;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Page<T> {
+    pub rows: Vec<T>,
+    pub next: Option<String>,
+}
+
+/// How a claim compares with the box's result. A difference is no proof of a lie.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "verdict", content = "why", rename_all = "snake_case")]
+pub enum Verdict {
+    Pending,
+    Matched,
+    Differed(String),
+    Failed(String),
+}
+
+impl Verdict {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Pending => "pending",
+            Self::Matched => "matched",
+            Self::Differed(_) => "differed",
+            Self::Failed(_) => "failed",
+        }
+    }
+
+    pub fn why(&self) -> Option<&str> {
+        match self {
+            Self::Pending | Self::Matched => None,
+            Self::Differed(why) | Self::Failed(why) => Some(why),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ClaimSummary {
+    pub principal: String,
+    pub unit: String,
+    /// When it was sent.
+    pub time: u64,
+    #[serde(flatten)]
+    pub verdict: Verdict,
+}
+
+/// Who or what made a public result.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case", deny_unknown_fields)]
+pub enum Maker {
+    /// The box's own sandbox.
+    Box {},
+    /// A trusted principal, by the name that it had then.
+    Principal { name: String },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ResultSummary {
+    pub unit: String,
+    pub maker: Maker,
+    /// The principal whose claim or request led to the run.
+    pub asked_by: Option<String>,
+    /// When it was published.
+    pub time: u64,
+}
+
+/// Picks the public results that meet every condition given.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Selection {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub maker: Option<Maker>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub asked_by: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub since: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub until: Option<u64>,
+}
+
+impl Selection {
+    pub fn picks(&self, result: &ResultSummary) -> bool {
+        self.maker.as_ref().is_none_or(|maker| *maker == result.maker)
+            && (self.asked_by.is_none() || self.asked_by == result.asked_by)
+            && (self.since.unwrap_or(0)..=self.until.unwrap_or(u64::MAX)).contains(&result.time)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Withdrawn {
+    /// Those that were picked.
+    pub results: u64,
+    /// Those that were built on them.
+    pub dependents: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ShareSummary {
+    /// A principal's name, or [`ShareSummary::GUESTS`].
+    pub holder: String,
+    pub used_bytes: u64,
+    pub limit_bytes: u64,
+}
+
+impl ShareSummary {
+    /// No principal has this name.
+    pub const GUESTS: &str = "guests:";
+}
+
+/// What a check of the whole store found.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Checked {
+    pub blobs: u64,
+    /// Blobs whose file is missing, unreadable or has other content.
+    pub damaged: u64,
+    /// The first few of those.
+    pub examples: Vec<Digest>,
+    /// The public results and claims that hold one.
+    pub results: u64,
+    /// Files that the index does not know, as a crash can leave.
+    pub strays: u64,
+    /// Whether all that has been dropped.
+    pub repaired: bool,
+}

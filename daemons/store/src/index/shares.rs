@@ -1,0 +1,129 @@
+//! How much of the store is used, and how much by each untrusted principal.
+//!
+//! A principal pays for a blob whether or not another holds it too, so no refusal shows that one does.
+
+use std::ops::Bound;
+
+use anyhow::Result;
+use bytesize::ByteSize;
+use redb::ReadableTable;
+use shippy_daemon::config::Limits;
+use shippy_messages::principal::{Caller, ShareId};
+use shippy_messages::records::{Page, ShareSummary};
+use shippy_messages::store::{Cause, Refusal};
+
+use super::{Change, SHARES, View, page, rights};
+
+/// The size of everything but the blobs' content.
+const ROWS: &str = "row bytes";
+
+/// The share that pays for what a caller stores. A trusted one has none.
+pub fn payer(caller: &Caller) -> Option<ShareId> {
+    (!caller.trusted).then_some(caller.share)
+}
+
+pub(super) fn total_bytes(view: &impl View) -> Result<u64> {
+    Ok(rights::totals(view)?.1 + view.number(ROWS)?)
+}
+
+/// The bytes used, and the limit that an administrator set.
+fn usage(view: &impl View, share: ShareId) -> Result<(u64, Option<u64>)> {
+    Ok(view.table(SHARES)?.get(share.0)?.map_or((0, None), |row| (row.value().1, row.value().2)))
+}
+
+/// Why a caller cannot store this much more, if it cannot.
+pub fn refusal(
+    view: &impl View,
+    limits: &Limits,
+    caller: &Caller,
+    bytes: u64,
+) -> Result<Option<Refusal>> {
+    let refuse = |why| Ok(Some(Cause::NoRoom.because(why)));
+    if let Some(share) = payer(caller) {
+        let (used, limit) = usage(view, share)?;
+        let limit = limit.map_or(limits.share_bytes, ByteSize);
+        if used.saturating_add(bytes) > limit.as_u64() {
+            return refuse(format!("the share of {} is full: it is {limit}", holder(caller)));
+        }
+    }
+    match bytes > limits.store_bytes.as_u64() {
+        true => refuse(format!("the whole store is only {}", limits.store_bytes)),
+        false => Ok(None),
+    }
+}
+
+fn holder(caller: &Caller) -> &str {
+    if caller.share == ShareId::GUESTS { ShareSummary::GUESTS } else { &caller.name }
+}
+
+pub fn list(view: &impl View, limits: &Limits, after: &str) -> Result<Page<ShareSummary>> {
+    let start = after.parse::<u64>().map_or(Bound::Unbounded, Bound::Excluded);
+    page(view.table(SHARES)?.range((start, Bound::Unbounded))?.map(|row| {
+        let (share, row) = row?;
+        let (holder, used_bytes, limit) = row.value();
+        let limit_bytes = limit.unwrap_or(limits.share_bytes.as_u64());
+        let summary = ShareSummary { holder: holder.into(), used_bytes, limit_bytes };
+        Ok((share.value().to_string(), summary))
+    }))
+}
+
+impl Change {
+    /// Lets a caller go on to store this much, or refuses and changes nothing.
+    pub(super) fn admit(&self, caller: &Caller, bytes: u64) -> Result<Option<Refusal>> {
+        if rights::is_forgotten(self, caller.id)? {
+            return Ok(Some(Cause::BadToken.because("the token's principal has been removed")));
+        }
+        // Eviction has just done what it could.
+        if self.fresh.is_empty() && total_bytes(self)? > self.limits.store_bytes.as_u64() {
+            return Ok(Some(Cause::NoRoom.because("the store is full of pending claims")));
+        }
+        let refusal = refusal(self, &self.limits, caller, bytes)?;
+        if let (None, Some(share)) = (&refusal, payer(caller)) {
+            self.set_share(share, holder(caller), usage(self, share)?.1)?;
+        }
+        Ok(refusal)
+    }
+
+    pub fn set_share(&self, share: ShareId, holder: &str, limit: Option<u64>) -> Result<()> {
+        let (used, _) = usage(self, share)?;
+        self.transaction.open_table(SHARES)?.insert(share.0, (holder, used, limit))?;
+        Ok(())
+    }
+
+    pub(super) fn charge(&self, cost: Cost) -> Result<()> {
+        self.account(cost, 1)
+    }
+
+    pub(super) fn refund(&self, cost: Cost) -> Result<()> {
+        self.account(cost, -1)
+    }
+
+    fn account(&self, cost: Cost, sign: i64) -> Result<()> {
+        self.add(ROWS, sign * i64::try_from(cost.rows)?)?;
+        let Some(share) = cost.payer else { return Ok(()) };
+        let mut shares = self.transaction.open_table(SHARES)?;
+        let row = shares.remove(share.0)?;
+        let row = row.map(|row| (row.value().0.to_owned(), row.value().1, row.value().2));
+        let (holder, used, limit) = row.unwrap_or_default();
+        let used = used.saturating_add_signed(sign * i64::try_from(cost.total())?);
+        if used > 0 || limit.is_some() {
+            shares.insert(share.0, (holder.as_str(), used, limit))?;
+        }
+        Ok(())
+    }
+}
+
+/// What one thing in the store costs, in bytes.
+#[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
+pub(super) struct Cost {
+    pub payer: Option<ShareId>,
+    pub rows: u64,
+    /// The store counts each blob once. A share counts it each time.
+    pub blobs: u64,
+}
+
+impl Cost {
+    pub fn total(self) -> u64 {
+        self.rows + self.blobs
+    }
+}
