@@ -9,7 +9,6 @@ use std::io::Write;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
-use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -18,12 +17,11 @@ use hyper::StatusCode;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use shippy_messages::sign_in::{self, Challenge, Issued, Proof};
-use shippy_wire::ijson;
 use tempfile::NamedTempFile;
 
-use crate::agent::remote::{Remote, status_of};
+use crate::connection::{Connection, status_of};
+use crate::say;
 use crate::settings::{Settings, TokenSource};
-use crate::{say, store::Store};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -108,12 +106,12 @@ fn save(token: &str, path: &Path) -> Result<()> {
 /// The box's routes that need no token.
 struct Desk {
     runtime: tokio::runtime::Runtime,
-    remote: Remote,
+    remote: Connection,
 }
 
 impl Desk {
     fn open(settings: &Settings) -> Result<Self> {
-        let remote = Remote::new(settings, Rc::new(Store::open(&settings.store)?), Rc::default())?;
+        let remote = Connection::new(settings)?;
         let remote = remote.context("no box is configured: set SHIPPY_SERVER to its URL")?;
         ensure!(
             settings.allow_plain_http || remote.is_private(),
@@ -128,8 +126,8 @@ impl Desk {
     }
 
     fn post<T: DeserializeOwned>(&self, route: &str, body: &impl Serialize) -> Result<T> {
-        let answer = self.runtime.block_on(self.remote.post(route, body, PATIENCE));
-        let parsed = answer.and_then(|json| Ok(ijson::from_slice(&json)?));
+        let ask = async { self.remote.post(route, body, PATIENCE).await?.json().await };
+        let parsed = self.runtime.block_on(ask);
         parsed.with_context(|| format!("cannot sign in at {}", self.remote.url()))
     }
 

@@ -6,6 +6,7 @@
 
 mod agent;
 mod auth;
+mod connection;
 mod process;
 mod protocol;
 mod repository;

@@ -4,15 +4,22 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
-use shippy_unit::{Digest, Key, Offer};
+use shippy_messages::http::Exec;
+use shippy_unit::{Digest, Key, Offer, OutputArea};
 
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Request {
+    /// Answered with [`Reply::CaughtUp`], once nothing that the box has withdrawn is left here.
+    CatchUp {},
     /// Answered with the box's `Candidates`.
     Lookup { recipe: Digest },
     /// Answered with the `UnitResult`, once its blobs are in the local store.
-    Fetch { key: Key },
+    Fetch { key: Key, area: OutputArea },
+    /// Answered with nothing, once no upload is under way.
+    Flush {},
+    /// Comes with an [`Errand`] as a document. Answered with the box's `ExecAnswer`.
+    Exec {},
     /// Cargo would keep and replay anything that a wrapper printed, so the agent prints it.
     Warn { fault: Fault, text: String },
     /// The unit is over. Comes with an [`Upload`] as a document, if it has something for the box.
@@ -26,6 +33,10 @@ pub enum Request {
 pub enum Reply {
     /// Comes with a document.
     Found {},
+    /// `remote` stands for the box in marks.
+    CaughtUp {
+        remote: Digest,
+    },
     Nothing {},
 }
 
@@ -56,6 +67,8 @@ pub enum Kind {
 pub enum Outcome {
     Local,
     Box,
+    /// The box ran it just now.
+    Remote,
     Ran,
     Bypassed,
 }
@@ -70,14 +83,23 @@ pub struct UnitReport {
     pub seconds: f64,
 }
 
+/// Where each blob that is declared to the box is on this machine.
+pub type Paths = BTreeMap<Digest, PathBuf>;
+
+/// A unit for the box to run.
+#[derive(Serialize, Deserialize)]
+pub struct Errand {
+    pub exec: Exec,
+    pub paths: Paths,
+}
+
 /// A unit that may go to the box once all that it was built from has.
 #[derive(Serialize, Deserialize)]
 pub struct Upload {
     pub offer: Offer,
-    /// Where each blob that the offer names is on this machine.
-    pub paths: BTreeMap<Digest, PathBuf>,
+    pub paths: Paths,
     pub needs: Vec<Need>,
-    /// The marks to set when the box has answered.
+    /// The marks to set, to the recipe's digest, when the box has answered.
     pub gives: Vec<Digest>,
 }
 

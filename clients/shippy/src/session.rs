@@ -7,7 +7,6 @@ use std::{fs, path::PathBuf};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use shippy_run::Environment;
-use shippy_unit::Digest;
 
 use crate::{repository::Repository, settings::Settings};
 
@@ -23,8 +22,9 @@ pub struct Session {
     pub uncached: Vec<String>,
     /// The abstract name of the agent's socket.
     pub agent: Option<String>,
-    /// Stands for the box's address, if there is a box.
-    pub remote: Option<Digest>,
+    pub has_box: bool,
+    /// The project's folder, if misses run on the box.
+    pub exec: Option<PathBuf>,
 }
 
 impl Session {
@@ -35,7 +35,8 @@ impl Session {
             cargo_home: settings.cargo_home.clone(),
             uncached: repository.uncached.clone(),
             agent: None,
-            remote: None,
+            has_box: false,
+            exec: None,
         }
     }
 

@@ -4,7 +4,7 @@ use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
 use std::{ffi::OsStr, fs::File};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytesize::ByteSize;
 use serde::{Deserialize, de::DeserializeOwned};
 use shippy_run::Environment;
@@ -21,8 +21,18 @@ struct UserFile {
     server: Option<String>,
     token: Option<String>,
     token_file: Option<PathBuf>,
+    ca_file: Option<PathBuf>,
     #[serde(default)]
     allow_plain_http: bool,
+    exec: Option<Exec>,
+}
+
+/// Whether a miss runs on the box.
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Exec {
+    Off,
+    Always,
 }
 
 pub struct Settings {
@@ -32,7 +42,10 @@ pub struct Settings {
     pub server: Option<String>,
     /// Whether the token may go unencrypted to a host that is not this one.
     pub allow_plain_http: bool,
+    /// Takes the place of the system's roots.
+    pub ca_file: Option<PathBuf>,
     pub token: TokenSource,
+    pub exec: Exec,
     pub report: Option<PathBuf>,
 }
 
@@ -70,6 +83,12 @@ impl Settings {
                 anyhow!("SHIPPY_MAX_SIZE is {size:?}, which is not a size such as \"20 GiB\"")
             })
         });
+        let exec = match text("SHIPPY_EXEC").as_deref().map(str::trim) {
+            None => file.exec.unwrap_or(Exec::Off),
+            Some("off") => Exec::Off,
+            Some("always") => Exec::Always,
+            Some(other) => bail!("SHIPPY_EXEC is {other:?}, which is neither off nor always"),
+        };
         let token = (text("SHIPPY_TOKEN").map(TokenSource::Given))
             .or(path("SHIPPY_TOKEN_FILE").map(TokenSource::File))
             .or(file.token.map(TokenSource::Given))
@@ -89,7 +108,9 @@ impl Settings {
                 .map(|url| url.trim().to_owned())
                 .filter(|url| !url.is_empty()),
             allow_plain_http: file.allow_plain_http,
+            ca_file: path("SHIPPY_CA_FILE").or(from_file(file.ca_file)),
             token: token.unwrap_or(TokenSource::None),
+            exec,
             report: path("SHIPPY_REPORT"),
         })
     }

@@ -11,6 +11,7 @@ use shippy_unit::{
 };
 
 use crate::memo::is_executable;
+use crate::recorder::is_outside;
 use crate::{Environment, Layout, Memo, Reason};
 
 /// What one unit would find if it ran now.
@@ -51,6 +52,21 @@ impl Surroundings<'_> {
     pub fn readings(&self, manifest: &Manifest) -> Result<Readings, Reason> {
         let values = manifest.0.iter().map(|read| Ok((read.clone(), self.value(read)?)));
         values.collect::<Result<_, _>>().map(Readings)
+    }
+
+    /// The same for a stranger's manifest: `None` if it names something private that exists. What lies
+    /// outside the build is not opened, however large it is.
+    pub fn shareable_readings(&self, manifest: &Manifest) -> Option<Readings> {
+        let is_outside_and_exists = |read: &Read| match read {
+            Read::Path(place) | Read::Listing(place) if is_outside(place) => {
+                self.layout.path(place).is_some_and(|path| path.symlink_metadata().is_ok())
+            }
+            _ => false,
+        };
+        if manifest.0.iter().any(is_outside_and_exists) {
+            return None;
+        }
+        self.readings(manifest).ok().filter(|readings| readings.private_because().is_none())
     }
 
     pub fn value(&self, read: &Read) -> Result<Value, Reason> {

@@ -55,7 +55,7 @@ pub struct Recipe {
 }
 
 /// Where a unit may leave files.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct OutputArea {
     /// Always below the target root.
     pub folder: Place,

@@ -81,13 +81,15 @@ fn stream(file: OwnedFd, kind: HeaderValue) -> Result<Response, Refused> {
 /// A space each second, which JSON allows, and then how the run ended. If the caller hangs up, the
 /// body is dropped, and with it the connection that keeps the run going.
 pub fn when_run(store: Channel) -> Response {
-    json(Body::from_stream(stream::unfold(Some(store), async |store| {
+    let body = json(Body::from_stream(stream::unfold(Some(store), async |store| {
         let store = store?;
         Some(match tokio::time::timeout(HEARTBEAT, store.recv()).await {
             Ok(reply) => (Ok::<_, Infallible>(ending(reply.ok().flatten())), None),
             Err(_) => (Ok(Bytes::from_static(b" ")), Some(store)),
         })
-    })))
+    })));
+    // Or nginx would hold the spaces back.
+    ([("x-accel-buffering", "no")], body).into_response()
 }
 
 fn ending(reply: Option<Received<Reply>>) -> Bytes {

@@ -1,26 +1,26 @@
 //! The build's agent: runs cargo with shippy as its wrapper, and serves the wrappers until cargo ends.
 
 mod cargo;
-pub mod remote;
+mod remote;
 mod report;
 mod server;
 mod uploads;
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::{Command, ExitCode, ExitStatus};
 use std::{env, rc::Rc};
 
 use anyhow::{Context, Result};
 use shippy_run::Environment;
-use shippy_unit::Digest;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::LocalSet;
 
 use crate::session::{self, Session};
-use crate::{
-    process, protocol::Fault, repository::Repository, say, settings::Settings, store::Store,
-};
+use crate::settings::{Exec, Settings};
+use crate::{connection::Connection, process, protocol::Fault, repository::Repository};
+use crate::{say, store::Store};
 use remote::Remote;
 use report::Report;
 use server::Server;
@@ -34,8 +34,9 @@ pub fn run(arguments: &[OsString]) -> ExitCode {
     let wrapper = env::current_exe();
     process::hide_token();
     let directory = env::current_dir().unwrap_or_default();
+    let project = cargo::project_folder(arguments, &directory);
     // It can change what is built, so going on without it could give a wrong result.
-    let repository = match Repository::find(&cargo::project_folder(arguments, &directory)) {
+    let repository = match Repository::find(&project) {
         Ok(repository) => repository,
         Err(error) => {
             say(format_args!("error: {error:#}"));
@@ -57,7 +58,8 @@ pub fn run(arguments: &[OsString]) -> ExitCode {
         let mut cargo = cargo();
         cargo.env("RUSTC_WRAPPER", wrapper.context("cannot find shippy's own path")?);
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let agent = Agent { settings, repository: &repository, quiet: cargo::is_quiet(arguments) };
+        let agent =
+            Agent { settings, repository: &repository, project, quiet: cargo::is_quiet(arguments) };
         let ended = LocalSet::new().block_on(&runtime, agent.attend(cargo));
         // A name look-up that hangs must not hold the exit.
         runtime.shutdown_background();
@@ -78,6 +80,7 @@ pub fn run(arguments: &[OsString]) -> ExitCode {
 struct Agent<'a> {
     settings: Settings,
     repository: &'a Repository,
+    project: PathBuf,
     quiet: bool,
 }
 
@@ -101,21 +104,21 @@ impl Agent<'_> {
     async fn attend(self, mut cargo: Command) -> Result<std::io::Result<ExitStatus>> {
         let report = Rc::new(Report::default());
         let store = Rc::new(Store::open(&self.settings.store)?);
+        let connection = Connection::new(&self.settings).unwrap_or_else(|error| {
+            report.warn(Fault::Box, format_args!("{error:#}; building without the box"));
+            None
+        });
+        let max_bytes = self.settings.max_size.as_u64();
         let remote =
-            Remote::new(&self.settings, store.clone(), report.clone()).unwrap_or_else(|error| {
-                report.warn(Fault::Box, format_args!("{error:#}; building without the box"));
-                None
-            });
-        let remote = remote.map(Rc::new);
-        let uploads = remote
-            .clone()
-            .map(|remote| Uploads::start(remote, &store, report.clone()))
-            .transpose()?;
+            connection.map(|it| Rc::new(Remote::new(it, store.clone(), max_bytes, report.clone())));
+        let start_uploads = |remote| Uploads::start(remote, &store, report.clone());
+        let uploads = remote.clone().map(start_uploads).transpose()?;
         let server =
-            Server::start(remote.clone(), uploads.as_ref().map(Uploads::sender), report.clone())?;
+            Server::start(remote.zip(uploads.as_ref().map(Uploads::sender)), report.clone())?;
         let session = Session {
             agent: Some(server.name().into()),
-            remote: remote.map(|remote| Digest::of_bytes(remote.url().as_bytes())),
+            has_box: uploads.is_some(),
+            exec: (self.settings.exec == Exec::Always).then_some(self.project),
             ..Session::new(&self.settings, self.repository)
         };
         cargo.env(session::VARIABLE, serde_json::to_string(&session)?);

@@ -57,13 +57,16 @@ impl Report {
         if units.is_empty() || quiet && self.dropped.get() == 0 {
             return;
         }
-        let [local, from_box, ran, bypassed] =
-            [Outcome::Local, Outcome::Box, Outcome::Ran, Outcome::Bypassed]
+        let [local, from_box, remote, ran, bypassed] =
+            [Outcome::Local, Outcome::Box, Outcome::Remote, Outcome::Ran, Outcome::Bypassed]
                 .map(|outcome| units.iter().filter(|unit| unit.outcome == outcome).count());
         let mut line = format!(
             "{}: {local} local, {from_box} from the box, {ran} ran",
             counted(units.len(), "unit")
         );
+        if remote > 0 {
+            line += &format!(", {remote} ran on the box");
+        }
         if bypassed > 0 {
             line += &format!(", {bypassed} bypassed");
         }

@@ -11,7 +11,7 @@ use tokio::task::{JoinHandle, JoinSet, spawn_local};
 use tokio::time::{sleep, timeout};
 
 use super::{remote::Remote, report::Report, uploads};
-use crate::protocol::{Reply, Request};
+use crate::protocol::{Outcome, Reply, Request, UnitReport};
 
 /// How long a wrapper that outlives cargo is waited for.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -22,8 +22,7 @@ pub struct Server {
 }
 
 struct Services {
-    remote: Option<Rc<Remote>>,
-    uploads: Option<uploads::Sender>,
+    remote: Option<(Rc<Remote>, uploads::Sender)>,
     report: Rc<Report>,
     last: Notify,
 }
@@ -31,14 +30,13 @@ struct Services {
 impl Server {
     /// The socket is abstract: it has no path to be too long, and none to be left behind.
     pub fn start(
-        remote: Option<Rc<Remote>>,
-        uploads: Option<uploads::Sender>,
+        remote: Option<(Rc<Remote>, uploads::Sender)>,
         report: Rc<Report>,
     ) -> Result<Self> {
         let name = format!("shippy-agent-{}-{:016x}", std::process::id(), fastrand::u64(..));
         let mut listener = Listener::bind(Address::named(name.clone()))
             .context("cannot make the agent's socket")?;
-        let services = Rc::new(Services { remote, uploads, report, last: Notify::new() });
+        let services = Rc::new(Services { remote, report, last: Notify::new() });
         let task = spawn_local(async move {
             let mut wrappers = JoinSet::new();
             loop {
@@ -82,23 +80,42 @@ impl Services {
         if !channel.peer().is_ok_and(|peer| peer.uid == nix::unistd::geteuid().as_raw()) {
             return;
         }
-        while let Ok(Some((request, documents))) = channel.recv().await {
+        while let Ok(Some((request, mut documents))) = channel.recv().await {
             let found = match (request, &self.remote) {
-                (Request::Lookup { recipe }, Some(remote)) => {
-                    remote.lookup(recipe).await.map(|json| document::seal_bytes(&json))
-                }
-                (Request::Fetch { key }, Some(remote)) => {
-                    remote.fetch(key).await.map(|result| document::seal(&result))
-                }
-                (Request::Lookup { .. } | Request::Fetch { .. }, None) => None,
                 (Request::Warn { fault, text }, _) => {
                     self.report.warn(fault, text);
                     continue;
                 }
-                (Request::Done { unit }, _) => {
-                    return self.queue(self.report.add(unit), documents.first());
-                }
+                (Request::Done { unit }, _) => return self.done(unit, documents.pop()),
                 (Request::Last {}, _) => return self.last.notify_one(),
+                (_, None) => None,
+                (Request::CatchUp {}, Some((remote, _))) => {
+                    let _ = channel
+                        .send(&Reply::CaughtUp { remote: remote.catch_up().await }, &[])
+                        .await;
+                    continue;
+                }
+                (Request::Lookup { recipe }, Some((remote, _))) => {
+                    remote.lookup(recipe).await.map(|json| document::seal_bytes(&json))
+                }
+                (Request::Fetch { key, area }, Some((remote, _))) => {
+                    remote.fetch(key, &area).await.map(|result| document::seal(&result))
+                }
+                (Request::Flush {}, Some((_, uploads))) => {
+                    uploads.flush().await;
+                    None
+                }
+                (Request::Exec {}, Some((remote, _))) => {
+                    let Some(Ok(errand)) = documents.pop().map(|it| document::read(it, MOST_JSON))
+                    else {
+                        return;
+                    };
+                    // Hanging up on the box frees the run's slot.
+                    tokio::select! {
+                        answer = remote.exec(&errand) => Some(document::seal(&answer)),
+                        _ = channel.closed() => return,
+                    }
+                }
             };
             let _ = match found {
                 Some(Ok(document)) => channel.send(&Reply::Found {}, &[document.as_fd()]).await,
@@ -107,12 +124,17 @@ impl Services {
         }
     }
 
-    fn queue(&self, unit: super::report::UnitId, upload: Option<&OwnedFd>) {
-        if let Some((uploads, upload)) = self.uploads.as_ref().zip(upload) {
-            match document::read(upload, MOST_JSON) {
-                Ok(upload) => drop(uploads.send((unit, upload))),
-                Err(error) => self.report.drop_upload(unit, error),
-            }
+    fn done(&self, unit: UnitReport, upload: Option<OwnedFd>) {
+        let was_fetched = matches!(unit.outcome, Outcome::Box | Outcome::Remote);
+        let unit = self.report.add(unit);
+        let Some((remote, uploads)) = &self.remote else { return };
+        if was_fetched {
+            remote.keep_bookmark();
+        }
+        match upload.map(|upload| document::read(upload, MOST_JSON)) {
+            Some(Ok(upload)) => uploads.send(unit, upload),
+            Some(Err(error)) => self.report.drop_upload(unit, error),
+            None => {}
         }
     }
 }

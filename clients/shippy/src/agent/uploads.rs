@@ -6,7 +6,7 @@ use std::{cell::RefCell, rc::Rc};
 use anyhow::Result;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use shippy_unit::Digest;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 use tokio::task::{JoinHandle, spawn_local};
 
 use super::remote::Remote;
@@ -16,7 +16,27 @@ use crate::store::{Marks, Store};
 
 const AT_ONCE: usize = 4;
 
-pub type Sender = mpsc::UnboundedSender<(UnitId, Upload)>;
+enum Message {
+    Send(UnitId, Box<Upload>),
+    /// Dropped when nothing is being sent.
+    Flush(oneshot::Sender<()>),
+}
+
+#[derive(Clone)]
+pub struct Sender(mpsc::UnboundedSender<Message>);
+
+impl Sender {
+    pub fn send(&self, unit: UnitId, upload: Box<Upload>) {
+        let _ = self.0.send(Message::Send(unit, upload));
+    }
+
+    /// Returns once all that can be sent has been.
+    pub async fn flush(&self) {
+        let (busy, idle) = oneshot::channel();
+        let _ = self.0.send(Message::Flush(busy));
+        let _ = idle.await;
+    }
+}
 
 pub struct Uploads {
     sender: Sender,
@@ -52,7 +72,7 @@ impl Queue {
     }
 
     fn sent(&mut self, upload: &Upload) {
-        self.marks.set(&upload.gives);
+        self.marks.set(&upload.gives, upload.offer.recipe.digest());
         let woken: Vec<_> =
             upload.gives.iter().filter_map(|mark| self.waiting.remove(mark)).flatten().collect();
         woken.into_iter().for_each(|number| self.consider(number));
@@ -70,7 +90,7 @@ impl Uploads {
         };
         let queue = Rc::new(RefCell::new(queue));
         let task = spawn_local(send_all(receiver, queue.clone(), remote.clone(), report.clone()));
-        Ok(Self { sender, task, queue, remote, report })
+        Ok(Self { sender: Sender(sender), task, queue, remote, report })
     }
 
     pub fn sender(&self) -> Sender {
@@ -81,7 +101,7 @@ impl Uploads {
     pub async fn finish(mut self, give_up: impl Future<Output = ()>) {
         drop(self.sender);
         let failure = tokio::select! {
-            _ = &mut self.task => self.remote.is_down().then_some("the box cannot be used"),
+            _ = &mut self.task => self.remote.takes_nothing().then_some("the box cannot be used"),
             () = give_up => Some("the build was interrupted"),
         };
         self.task.abort();
@@ -106,12 +126,12 @@ impl Uploads {
 }
 
 async fn send_all(
-    mut receiver: mpsc::UnboundedReceiver<(UnitId, Upload)>,
+    mut receiver: mpsc::UnboundedReceiver<Message>,
     queue: Rc<RefCell<Queue>>,
     remote: Rc<Remote>,
     report: Rc<Report>,
 ) {
-    let (mut sending, mut numbers) = (FuturesUnordered::new(), 0..);
+    let (mut sending, mut numbers, mut flushing) = (FuturesUnordered::new(), 0.., Vec::new());
     loop {
         while sending.len() < AT_ONCE {
             let mut queue = queue.borrow_mut();
@@ -121,12 +141,18 @@ async fn send_all(
                 sending.push(async move { (number, remote.offer(&upload).await) });
             }
         }
+        if sending.is_empty() {
+            flushing.clear();
+        }
         tokio::select! {
-            Some((unit, upload)) = receiver.recv() => {
-                let (mut queue, number) = (queue.borrow_mut(), numbers.next().unwrap_or_default());
-                queue.open.insert(number, (unit, Rc::new(upload)));
-                queue.consider(number);
-            }
+            Some(message) = receiver.recv() => match message {
+                Message::Flush(busy) => flushing.push(busy),
+                Message::Send(unit, upload) => {
+                    let (mut queue, number) = (queue.borrow_mut(), numbers.next().unwrap_or_default());
+                    queue.open.insert(number, (unit, upload.into()));
+                    queue.consider(number);
+                }
+            },
             Some((number, sent)) = sending.next() => {
                 let mut queue = queue.borrow_mut();
                 match (queue.open.remove(&number), sent) {

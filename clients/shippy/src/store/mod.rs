@@ -26,6 +26,7 @@ const FORMAT: &str = "v1";
 const BLOBS: &str = "blobs";
 const RECIPES: &str = "recipes";
 const RESULTS: &str = "results";
+const BOOKMARKS: &str = "bookmarks";
 const TEMPORARY: &str = "tmp";
 /// A recipe keeps this many manifests, newest first.
 const MOST_MANIFESTS: usize = 16;
@@ -38,7 +39,23 @@ pub struct Store {
 #[derive(Serialize, Deserialize)]
 struct Entry<R> {
     recipe: Digest,
+    origin: Origin,
     result: R,
+}
+
+/// Only what ran here is ever offered to a box, or declared to one.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Origin {
+    Here,
+    Box,
+}
+
+/// How far a box's list of withdrawn results has been read.
+#[derive(Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Bookmark {
+    pub store: Option<Digest>,
+    pub after: u64,
 }
 
 fn open_shared(path: &Path) -> io::Result<File> {
@@ -66,13 +83,14 @@ impl Store {
         self.folder.join(format!("{kind}/{name}"))
     }
 
-    pub fn manifests(&self, recipe: Digest) -> Result<Vec<Manifest>> {
+    pub fn manifests(&self, recipe: Digest) -> Result<Vec<(Manifest, Origin)>> {
         Ok(read_record(&self.path(RECIPES, recipe))?.unwrap_or_default())
     }
 
-    /// Also counts as a use, for eviction.
-    pub fn result(&self, key: Key) -> Result<Option<UnitResult>> {
-        let path = self.path(RESULTS, key.0);
+    /// Also counts as a use, for eviction. A result is filed by its key's hint, which is how a box
+    /// names one that it withdraws.
+    pub fn result(&self, key: Key) -> Result<Option<(UnitResult, Origin)>> {
+        let path = self.path(RESULTS, key.hint());
         let entry: Option<Entry<UnitResult>> = read_record(&path)?;
         let now = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
         let _ = rustix::fs::utimensat(
@@ -81,7 +99,7 @@ impl Store {
             &Timestamps { last_access: now, last_modification: now },
             AtFlags::empty(),
         );
-        Ok(entry.map(|entry| entry.result))
+        Ok(entry.map(|entry| (entry.result, entry.origin)))
     }
 
     /// The result's blobs are in the store already.
@@ -91,16 +109,37 @@ impl Store {
         manifest: Manifest,
         key: Key,
         result: &UnitResult,
+        origin: Origin,
     ) -> Result<()> {
-        self.write_record(&self.path(RESULTS, key.0), &Entry { recipe, result })?;
-        let mut manifests = self.manifests(recipe).unwrap_or_default();
-        if manifests.first() != Some(&manifest) {
-            manifests.retain(|known| *known != manifest);
-            manifests.insert(0, manifest);
+        self.write_record(&self.path(RESULTS, key.hint()), &Entry { recipe, origin, result })?;
+        let (mut manifests, new) = (self.manifests(recipe).unwrap_or_default(), (manifest, origin));
+        if manifests.first() != Some(&new) {
+            manifests.retain(|(known, _)| *known != new.0);
+            manifests.insert(0, new);
             manifests.truncate(MOST_MANIFESTS);
             self.write_record(&self.path(RECIPES, recipe), &manifests)?;
         }
         Ok(())
+    }
+
+    /// Their blobs go with the next sweep.
+    pub fn withdraw(&self, hints: &[Digest]) -> Result<()> {
+        hints.iter().map(|hint| self.path(RESULTS, *hint)).try_for_each(
+            |path| match fs::remove_file(&path) {
+                Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+                removed => removed.with_context(|| format!("cannot remove {}", path.display())),
+            },
+        )
+    }
+
+    /// A lost one only has the list read again.
+    pub fn bookmark(&self, url: &str) -> Bookmark {
+        let path = self.path(BOOKMARKS, Digest::of_bytes(url.as_bytes()));
+        read_record(&path).ok().flatten().unwrap_or_default()
+    }
+
+    pub fn set_bookmark(&self, url: &str, bookmark: &Bookmark) -> Result<()> {
+        self.write_record(&self.path(BOOKMARKS, Digest::of_bytes(url.as_bytes())), bookmark)
     }
 
     /// A record is the digest of its name and its JSON, on a line, and then that JSON.
@@ -142,21 +181,27 @@ fn discard_damaged<T>(path: &Path) -> Result<T> {
     bail!("{} in the local store was damaged, and has been removed", path.display())
 }
 
-/// Flags that may be forgotten. A forgotten one costs an upload, or keeps a unit on this machine.
+/// Flags that may be forgotten, each with the recipe of the unit that set it. A forgotten one costs an
+/// upload, or keeps a unit on this machine.
 pub struct Marks(Table);
 
 impl Marks {
-    const SET: Digest = Digest([1; 32]);
+    const CLEAR: Digest = Digest([0; 32]);
 
-    pub fn has(&self, mark: Digest) -> bool {
-        self.0.get(mark) == Some(Self::SET)
+    pub fn setter(&self, mark: Digest) -> Option<Digest> {
+        self.0.get(mark).filter(|recipe| *recipe != Self::CLEAR)
     }
 
-    pub fn set(&self, marks: &[Digest]) {
-        marks.iter().filter(|mark| !self.has(**mark)).for_each(|mark| self.0.set(*mark, Self::SET));
+    pub fn has(&self, mark: Digest) -> bool {
+        self.setter(mark).is_some()
+    }
+
+    pub fn set(&self, marks: &[Digest], recipe: Digest) {
+        let new = marks.iter().filter(|mark| self.setter(**mark) != Some(recipe));
+        new.for_each(|mark| self.0.set(*mark, recipe));
     }
 
     pub fn clear(&self, mark: Digest) {
-        self.0.set(mark, Digest([0; 32]));
+        self.0.set(mark, Self::CLEAR);
     }
 }

@@ -1,13 +1,14 @@
 //! A wrapper's connection to its build's agent. Without one, every question is answered with nothing.
 
 use std::fmt::Display;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 
 use serde::de::DeserializeOwned;
-use shippy_messages::http::MOST_JSON;
+use shippy_messages::http::{ExecAnswer, MOST_JSON};
+use shippy_unit::Digest;
 use shippy_wire::{Address, blocking::Channel, document};
 
-use crate::protocol::{Fault, Reply, Request, UnitReport, Upload};
+use crate::protocol::{Errand, Fault, Reply, Request, UnitReport, Upload};
 use crate::session::Session;
 
 /// A reason or a warning is cut here, so that its message fits a datagram.
@@ -29,8 +30,24 @@ impl AgentLink {
         }))
     }
 
+    /// What stands for the box in marks.
+    pub fn catch_up(&self) -> Option<Digest> {
+        match self.0.as_ref()?.call(&Request::CatchUp {}, &[]).ok()?.0 {
+            Reply::CaughtUp { remote } => Some(remote),
+            _ => None,
+        }
+    }
+
     pub fn ask<T: DeserializeOwned>(&self, request: &Request) -> Option<T> {
-        let (_, documents) = self.0.as_ref()?.call::<Reply>(request, &[]).ok()?;
+        self.call(request, &[])
+    }
+
+    pub fn exec(&self, errand: &Errand) -> Option<ExecAnswer> {
+        self.call(&Request::Exec {}, &[document::seal(errand).ok()?.as_fd()])
+    }
+
+    fn call<T: DeserializeOwned>(&self, request: &Request, sent: &[BorrowedFd]) -> Option<T> {
+        let (_, documents) = self.0.as_ref()?.call::<Reply>(request, sent).ok()?;
         document::read(documents.first()?, MOST_JSON).ok()
     }
 

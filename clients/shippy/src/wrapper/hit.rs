@@ -5,12 +5,13 @@ use std::io::{self, Write};
 use std::process::ExitStatus;
 
 use anyhow::{Context, Result, ensure};
-use shippy_messages::http::Candidates;
+use shippy_messages::http::{Candidate, Candidates};
 use shippy_run::{named_variables, real_dep_info};
 use shippy_unit::{Key, Record, UnitResult};
 
 use super::{Ending, Work};
 use crate::protocol::{Fault, Outcome, Request};
+use crate::store::Origin;
 
 impl Work<'_> {
     /// Turns a fault into a warning and a miss.
@@ -21,44 +22,43 @@ impl Work<'_> {
     pub(super) fn local_hit(&self) -> Option<Ending> {
         let manifests =
             self.unless_faulty(Fault::LocalStore, self.store.manifests(self.recipe_digest))?;
-        manifests.iter().find_map(|manifest| {
+        manifests.iter().find_map(|(manifest, _)| {
             let readings = self.here().readings(manifest).ok()?;
             let key = Key::new(self.recipe_digest, &readings);
-            let result = self.unless_faulty(Fault::LocalStore, self.store.result(key))??;
+            let (result, origin) =
+                self.unless_faulty(Fault::LocalStore, self.store.result(key))??;
             self.unless_faulty(Fault::LocalStore, self.check(&result))?;
             self.unless_faulty(Fault::LocalStore, self.restore(&result))?.then_some(())?;
             let record = Record { readings, result };
-            let ending = self.ending(Outcome::Local, "", key, &record);
+            let ending = self.ending(Outcome::Local, origin, "", key, &record);
             self.replay(&record.result, ending)
         })
     }
 
     pub(super) fn box_hit(&self) -> Option<Ending> {
-        self.session.remote?;
+        self.remote?;
         let found: Candidates = self.agent.ask(&Request::Lookup { recipe: self.recipe_digest })?;
-        found.candidates.into_iter().find_map(|candidate| {
-            // No honest result rests on something private, and a key could confirm a guess at it.
-            let readings = self
-                .here()
-                .readings(&candidate.manifest)
-                .ok()
-                .filter(|it| it.private_because().is_none())?;
-            let key = Some(Key::new(self.recipe_digest, &readings))
-                .filter(|key| candidate.hints.contains(&key.hint()))?;
-            let result: UnitResult = self.agent.ask(&Request::Fetch { key })?;
-            self.unless_faulty(
-                Fault::Box,
-                self.check(&result).context("refused a result from the box"),
-            )?;
-            self.unless_faulty(Fault::LocalStore, self.restore(&result))?.then_some(())?;
-            self.unless_faulty(
-                Fault::LocalStore,
-                self.store.insert(self.recipe_digest, candidate.manifest, key, &result),
-            );
-            let record = Record { readings, result };
-            let ending = self.ending(Outcome::Box, "", key, &record);
-            self.replay(&record.result, ending)
-        })
+        found.candidates.into_iter().find_map(|candidate| self.take(candidate, Outcome::Box))
+    }
+
+    /// Fetches the result that a manifest from the box leads to here, if it has one.
+    pub(super) fn take(&self, candidate: Candidate, outcome: Outcome) -> Option<Ending> {
+        // No honest result rests on something private, and a key could confirm a guess at it.
+        let readings = self.here().shareable_readings(&candidate.manifest)?;
+        let key = Key::new(self.recipe_digest, &readings);
+        candidate.hints.contains(&key.hint()).then_some(())?;
+        let area = self.unit.recipe.outputs().clone();
+        let result: UnitResult = self.agent.ask(&Request::Fetch { key, area })?;
+        self.unless_faulty(
+            Fault::Box,
+            self.check(&result).context("refused a result from the box"),
+        )?;
+        self.unless_faulty(Fault::LocalStore, self.restore(&result))?.then_some(())?;
+        let kept =
+            self.store.insert(self.recipe_digest, candidate.manifest, key, &result, Origin::Box);
+        self.unless_faulty(Fault::LocalStore, kept);
+        let record = Record { readings, result };
+        self.replay(&record.result, self.ending(outcome, Origin::Box, "", key, &record))
     }
 
     /// Whatever led to a result, it must be this unit's and agree with this machine's variables.

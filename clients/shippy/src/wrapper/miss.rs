@@ -14,8 +14,11 @@ use shippy_unit::{Key, Record};
 
 use super::{Ending, Work};
 use crate::protocol::{Fault, Outcome};
+use crate::store::Origin;
 
 const MISSED: &str = "it was not in the cache";
+/// How rustc tells cargo that an output is ready. Cargo takes the compiler's exit as the same news.
+const ARTIFACT_NOTICE: &[u8] = br#"{"$message_type":"artifact""#;
 
 impl Work<'_> {
     pub(super) fn miss(&self) -> Ending {
@@ -34,8 +37,13 @@ impl Work<'_> {
         if let Some(ending) = self.local_hit() {
             return ending;
         }
+        let reason = match self.run_on_box() {
+            Some(Ok(ending)) => return ending,
+            Some(Err(why)) => format!("{MISSED}, and did not run on the box: {why}"),
+            None => MISSED.into(),
+        };
         match self.observed() {
-            Ok(finished) => self.keep(finished),
+            Ok(finished) => self.keep(finished, &reason),
             Err(error) => {
                 self.agent.warn(
                     Fault::Observing,
@@ -69,13 +77,18 @@ impl Work<'_> {
         let mut echo = |stream, bytes: &[u8]| {
             let _ = match stream {
                 Stream::Stdout => io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()),
+                // A dependent can run on the box only once this unit is there.
+                Stream::Stderr if self.session.exec.is_some() => bytes
+                    .split_inclusive(|&byte| byte == b'\n')
+                    .filter(|line| !line.starts_with(ARTIFACT_NOTICE))
+                    .try_for_each(|line| io::stderr().write_all(line)),
                 Stream::Stderr => io::stderr().write_all(bytes),
             };
         };
         execution.run(&mut echo).map_err(|error| error.to_string())
     }
 
-    fn keep(&self, Finished { status, record, left_behind }: Finished) -> Ending {
+    fn keep(&self, Finished { status, record, left_behind }: Finished, reason: &str) -> Ending {
         if let Some(listener) = left_behind {
             hand_over(listener);
         }
@@ -91,14 +104,14 @@ impl Work<'_> {
         };
         let key = Key::new(self.recipe_digest, &record.readings);
         match self.unless_faulty(Fault::LocalStore, self.store(key, &record)) {
-            Some(()) => self.ending(Outcome::Ran, MISSED, key, &record),
+            Some(()) => self.ending(Outcome::Ran, Origin::Here, reason, key, &record),
             None => unstored("the local store could not take it"),
         }
     }
 
     fn store(&self, key: Key, Record { readings, result }: &Record) -> anyhow::Result<()> {
         self.store.ingest(&self.unit.path(&self.unit.recipe.outputs().folder), result)?;
-        self.store.insert(self.recipe_digest, readings.manifest(), key, result)
+        self.store.insert(self.recipe_digest, readings.manifest(), key, result, Origin::Here)
     }
 
     /// Runs cargo's own command. Its messages can still name remapped sources of its dependencies.

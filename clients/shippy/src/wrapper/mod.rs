@@ -3,9 +3,11 @@
 
 mod agent_link;
 mod describe;
+mod errand;
 mod hit;
 mod launcher;
 mod miss;
+mod public;
 mod roots;
 mod sharing;
 mod toolchain;
@@ -42,6 +44,8 @@ struct Work<'a> {
     agent: &'a AgentLink,
     unit: &'a Unit,
     recipe_digest: Digest,
+    /// Stands for the box in marks, if there is a box.
+    remote: Option<Digest>,
 }
 
 /// How a unit ended.
@@ -117,6 +121,7 @@ impl<'a> Call<'a> {
                         agent: &agent,
                         unit: &unit,
                         recipe_digest,
+                        remote: session.has_box.then(|| agent.catch_up()).flatten(),
                     }
                     .settle()
                 }

@@ -4,22 +4,26 @@
 //! kept as marks: one for each file that the box has from a shared unit, and one for each shared script
 //! run, since a script also reaches its dependents through variables and flags.
 
-use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::process::ExitStatus;
 
 use serde::Serialize;
-use shippy_unit::{Action, Digest, Key, Offer, Record, Root, Rooted};
+use shippy_unit::{Action, Blob, Digest, Inputs, Key, Offer, Place, Record, Root, Rooted};
 
 use super::{Ending, Work};
-use crate::protocol::{Need, Outcome, Upload};
+use crate::protocol::{Need, Outcome, Paths, Upload};
+use crate::store::Origin;
 
 impl Work<'_> {
     fn mark(&self, purpose: &str, subject: impl Serialize) -> Digest {
-        Digest::of_value(purpose, &(self.session.remote, subject))
+        Digest::of_value(purpose, &(self.remote, subject))
     }
 
-    fn is_script(&self) -> bool {
+    pub(super) fn file_mark(&self, content: Digest) -> Digest {
+        self.mark("file", content)
+    }
+
+    pub(super) fn is_script(&self) -> bool {
         matches!(self.unit.recipe.action, Action::Script { .. })
     }
 
@@ -55,7 +59,7 @@ impl Work<'_> {
 
     pub(super) fn forget_earlier_run(&self) {
         if let Some(Ok(marks)) =
-            self.session.remote.filter(|_| self.is_script()).map(|_| self.store.marks())
+            self.remote.filter(|_| self.is_script()).map(|_| self.store.marks())
         {
             self.run_marks().for_each(|mark| marks.clear(mark));
         }
@@ -65,6 +69,7 @@ impl Work<'_> {
     pub(super) fn ending(
         &self,
         outcome: Outcome,
+        origin: Origin,
         reason: &str,
         key: Key,
         record: &Record,
@@ -77,7 +82,7 @@ impl Work<'_> {
         }
         let upload = match record.readings.private_because() {
             Some(why) => Err(why),
-            None => self.upload(outcome, key, record),
+            None => self.upload(outcome, origin, key, record),
         };
         clauses.extend(upload.as_ref().err().map(|why| format!("it stays on this machine: {why}")));
         Ending {
@@ -88,37 +93,44 @@ impl Work<'_> {
         }
     }
 
-    /// `None` if there is no box, or it has this result.
+    /// `None` if there is no box, or it has this result. One that came from a box is never offered: a
+    /// trusted principal would vouch for it, and its manifest would decide what is sent.
     fn upload(
         &self,
         outcome: Outcome,
+        origin: Origin,
         key: Key,
         record: &Record,
     ) -> Result<Option<Upload>, String> {
-        let Some(marks) = self.session.remote.and_then(|_| self.store.marks().ok()) else {
+        let Some(marks) = self.remote.and_then(|_| self.store.marks().ok()) else {
             return Ok(None);
         };
-        let files = record.result.files.values().map(|blob| self.mark("file", blob.digest));
+        let files = record.result.files.values().map(|blob| self.file_mark(blob.digest));
         let gives: Vec<_> = files.chain(self.run_marks()).chain([self.mark("key", key)]).collect();
-        if outcome == Outcome::Box || outcome == Outcome::Local && marks.has(self.mark("key", key))
-        {
-            marks.set(&gives);
+        if origin == Origin::Box || outcome == Outcome::Local && marks.has(self.mark("key", key)) {
+            marks.set(&gives, self.recipe_digest);
             return Ok(None);
         }
         let Record { readings, result } = record.clone();
         let offer = Offer { recipe: self.unit.recipe.clone(), readings, result };
         let inputs = offer.inputs().map_err(|invalid| invalid.0)?;
+        let files = inputs.files().map(|(place, blob)| (place.clone(), blob));
+        let (paths, needs) = (self.paths(files.chain(offer.outputs())), self.needs(&inputs));
+        Ok(Some(Upload { offer, paths, needs, gives }))
+    }
+
+    pub(super) fn paths(&self, files: impl Iterator<Item = (Place, Blob)>) -> Paths {
+        files.map(|(place, blob)| (blob.digest, self.unit.path(&place))).collect()
+    }
+
+    /// What must have gone to the box before a unit with these inputs may.
+    pub(super) fn needs(&self, inputs: &Inputs) -> Vec<Need> {
         let built = inputs.files().filter(|(place, _)| place.root == Root::Target);
         let built = built.map(|(place, blob)| Need {
             name: place.path.name().into(),
-            marks: vec![self.mark("file", blob.digest)],
+            marks: vec![self.file_mark(blob.digest)],
         });
-        let needs = self.needs_of_scripts().into_iter().chain(built).collect();
-        let places =
-            inputs.files().map(|(place, blob)| (place.clone(), blob)).chain(offer.outputs());
-        let paths: BTreeMap<_, _> =
-            places.map(|(place, blob)| (blob.digest, self.unit.path(&place))).collect();
-        Ok(Some(Upload { offer, paths, needs, gives }))
+        self.needs_of_scripts().into_iter().chain(built).collect()
     }
 
     fn needs_of_scripts(&self) -> Vec<Need> {

@@ -1,0 +1,66 @@
+//! Finding results on the box, and downloading their files.
+
+use std::collections::BTreeSet;
+use std::io::Write;
+
+use anyhow::{Context, Result, ensure};
+use futures_util::stream::{self, StreamExt, TryStreamExt};
+use hyper::StatusCode;
+use shippy_messages::http::{self, Fetch, Lookup, MOST_JSON};
+use shippy_unit::{Blob, Digest, Key, OutputArea, UnitResult};
+
+use super::{BLOBS_AT_ONCE, Local, READ_PATIENCE, Remote, local};
+use crate::connection::status_of;
+use crate::protocol::Fault;
+
+impl Remote {
+    /// The box's `Candidates`, still as JSON.
+    pub async fn lookup(&self, recipe: Digest) -> Option<Vec<u8>> {
+        let found = self.while_up(async {
+            let answer =
+                self.connection.post(http::LOOKUP, &Lookup { recipe }, READ_PATIENCE).await;
+            answer?.bytes(MOST_JSON as u64).await
+        });
+        found.await.inspect_err(|error| self.give_up(error)).ok()
+    }
+
+    /// The result, once all its blobs are in the local store.
+    pub async fn fetch(&self, key: Key, area: &OutputArea) -> Option<UnitResult> {
+        let fetched = self.while_up(async {
+            let answer = self.connection.post(http::FETCH, &Fetch { key }, READ_PATIENCE).await?;
+            let result: UnitResult = answer.json().await?;
+            result.fits(area)?;
+            let mut wanted = BTreeSet::from_iter(result.files.values().copied());
+            wanted.retain(|blob| !self.store.holds(*blob).unwrap_or(false));
+            let wanted = stream::iter(wanted).map(Ok);
+            wanted.try_for_each_concurrent(BLOBS_AT_ONCE, |blob| self.download(blob)).await?;
+            Ok(result)
+        });
+        match fetched.await {
+            Ok(result) => return Some(result),
+            Err(error) if status_of(&error) == Some(StatusCode::NOT_FOUND) => {}
+            Err(error) if error.is::<Local>() => self.report.warn(Fault::LocalStore, error),
+            Err(error) => self.give_up(&error),
+        }
+        None
+    }
+
+    async fn download(&self, blob: Blob) -> Result<()> {
+        let route = format!("{}/{}", http::BLOBS, blob.digest);
+        let answer = self.connection.get(&route, READ_PATIENCE).await?;
+        let length = answer.length().context("it sent a blob without its length")?;
+        if length > self.most_blob_bytes {
+            return Err(local(anyhow::anyhow!("a file of {length} bytes exceeds the local store")));
+        }
+        let mut file = self.store.temporary(blob.executable).map_err(local)?;
+        let mut hasher = blake3::Hasher::new();
+        let keep = |bytes: &[u8]| {
+            hasher.update(bytes);
+            file.write_all(bytes).map_err(local)
+        };
+        answer.pieces(length, keep).await?;
+        let matches = Digest::from(hasher.finalize()) == blob.digest;
+        ensure!(matches, "it sent a blob that does not match its digest");
+        self.store.put_blob(file, blob).map_err(local)
+    }
+}

@@ -1,0 +1,143 @@
+//! Sending the box results and runs, with the files that it asks for.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use futures_util::stream::{self, StreamExt, TryStreamExt};
+use hyper::StatusCode;
+use shippy_messages::http::{self, Answer, ExecAnswer};
+use shippy_unit::{Blob, Digest};
+use tokio::time::{sleep, timeout};
+
+use super::{BLOBS_AT_ONCE, Local, Remote, WRITE_PATIENCE, local};
+use crate::connection::{Refusal, status_of};
+use crate::protocol::{Errand, Fault, Paths, Upload};
+
+/// After this long, in the queue and running, the unit runs here.
+const LONGEST_RUN: Duration = Duration::from_secs(15 * 60);
+/// The least that a 429 holds the next request back.
+const LEAST_PAUSE: Duration = Duration::from_millis(100);
+
+/// How long the box has asked to be left alone, if that is what went wrong.
+fn pause_after(error: &anyhow::Error) -> Option<Duration> {
+    let refusal = error.downcast_ref::<Refusal>()?;
+    (refusal.status == StatusCode::TOO_MANY_REQUESTS)
+        .then(|| refusal.retry_after.unwrap_or_default().max(LEAST_PAUSE))
+}
+
+/// Repeats a request for as long as the box says to wait, within the patience for a write.
+async fn persisting<T>(request: impl AsyncFn() -> Result<T>) -> Result<T> {
+    let start = Instant::now();
+    loop {
+        let outcome = request().await;
+        match outcome.as_ref().err().and_then(pause_after) {
+            Some(pause) if start.elapsed() + pause < WRITE_PATIENCE => sleep(pause).await,
+            _ => return outcome,
+        }
+    }
+}
+
+impl Remote {
+    pub async fn offer(&self, Upload { offer, paths, .. }: &Upload) -> Result<()> {
+        let ask =
+            async || self.connection.post(http::OFFER, offer, WRITE_PATIENCE).await?.json().await;
+        let offered = self.write(async {
+            if let Answer::Missing { blobs } = persisting(ask).await? {
+                self.upload_all(blobs, paths).await?;
+                let is_taken = !matches!(persisting(ask).await?, Answer::Missing { .. });
+                ensure!(is_taken, "it lost blobs that it had just taken");
+            }
+            Ok(())
+        });
+        offered
+            .await
+            .inspect_err(|error| pause_after(error).iter().for_each(|_| self.give_up(error)))
+    }
+
+    /// Has the box run a recipe. It never answers `Missing`.
+    pub async fn exec(&self, Errand { exec, paths }: &Errand) -> ExecAnswer {
+        let ask = async || {
+            self.connection.post(http::EXEC, exec, WRITE_PATIENCE).await?.awaited_json().await
+        };
+        let run = async {
+            let mut answer = ask().await?;
+            if let ExecAnswer::Missing { blobs } = answer {
+                self.upload_all(blobs, paths).await?;
+                answer = ask().await?;
+            }
+            if matches!(answer, ExecAnswer::Missing { .. }) {
+                bail!("it lost blobs that it had just taken");
+            }
+            Ok(answer)
+        };
+        let failed = |reason: String| ExecAnswer::Failed { reason };
+        if Instant::now() < self.busy_until.get() {
+            return failed("the box is busy".into());
+        }
+        match timeout(LONGEST_RUN, self.write(run)).await {
+            Ok(Ok(answer)) => answer,
+            Ok(Err(error)) => {
+                self.busy_until.set(Instant::now() + pause_after(&error).unwrap_or_default());
+                failed(format!("{error:#}"))
+            }
+            Err(_) => failed(format!("it took over {} minutes", LONGEST_RUN.as_secs() / 60)),
+        }
+    }
+
+    /// Decides what a failure means for the rest of the build.
+    async fn write<T>(&self, requests: impl Future<Output = Result<T>>) -> Result<T> {
+        ensure!(!self.refuses_writes.get(), "the box takes no uploads from this token");
+        self.while_up(requests).await.inspect_err(|error| match status_of(error) {
+            // These concern this one unit.
+            Some(
+                StatusCode::BAD_REQUEST
+                | StatusCode::PAYLOAD_TOO_LARGE
+                | StatusCode::TOO_MANY_REQUESTS,
+            ) => {}
+            None if error.is::<Local>() => {}
+            // A read-only token, or none: that is how some jobs are meant to run.
+            Some(StatusCode::FORBIDDEN) => self.refuses_writes.set(true),
+            Some(StatusCode::UNAUTHORIZED) if !self.connection.has_token() => {
+                self.refuses_writes.set(true)
+            }
+            Some(StatusCode::INSUFFICIENT_STORAGE) => {
+                self.refuses_writes.set(true);
+                let url = self.connection.url();
+                self.report
+                    .warn(Fault::Box, format!("the box at {url} takes no more uploads: {error}"));
+            }
+            _ => self.give_up(error),
+        })
+    }
+
+    /// The box can ask only for what was declared to it.
+    async fn upload_all(&self, blobs: Vec<Digest>, paths: &Paths) -> Result<()> {
+        let upload = async |digest| {
+            let path = paths.get(&digest).context("it asked for a file that was not offered")?;
+            let (_turn, route) =
+                (self.uploading.acquire().await?, format!("{}/{digest}", http::BLOBS));
+            persisting(async || {
+                self.connection.put(&route, self.open(digest, path)?, WRITE_PATIENCE).await
+            })
+            .await
+        };
+        let blobs = stream::iter(BTreeSet::from_iter(blobs)).map(Ok);
+        blobs.try_for_each_concurrent(BLOBS_AT_ONCE, upload).await
+    }
+
+    /// The stored copy if there is one, since the file in the build may have been replaced by now.
+    fn open(&self, digest: Digest, path: &Path) -> Result<File> {
+        let stored =
+            [false, true].map(|executable| self.store.blob_path(Blob { digest, executable }));
+        let is_intact = |path: &&Path| {
+            let blob = path.metadata().and_then(|it| self.store.memo.blob(path, &it));
+            blob.is_ok_and(|blob| blob.digest == digest)
+        };
+        let source = stored.iter().map(AsRef::as_ref).chain([path]).find(is_intact);
+        File::open(source.ok_or_else(|| local(anyhow!("{path:?} has changed since")))?)
+            .map_err(local)
+    }
+}

@@ -1,0 +1,274 @@
+//! HTTP to the box: the address, the token, TLS, and how long and how much an answer may be.
+
+use std::cell::OnceCell;
+use std::io::{self, Write};
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use bytes::Bytes;
+use futures_util::stream::TryStreamExt;
+use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
+use hyper::body::{Body as _, Frame, Incoming};
+use hyper::header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, HeaderValue, RETRY_AFTER};
+use hyper::{Method, Request, StatusCode, Uri};
+use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
+use hyper_util::client::legacy::{Client, connect::HttpConnector};
+use hyper_util::rt::TokioExecutor;
+use rustls::pki_types::{CertificateDer, pem::PemObject};
+use rustls::{ClientConfig, RootCertStore};
+use serde::{Serialize, de::DeserializeOwned};
+use shippy_messages::http::{Failure, MOST_JSON};
+use shippy_wire::ijson;
+use tokio::time::timeout_at;
+use tokio_util::io::ReaderStream;
+
+use crate::settings::Settings;
+
+/// A trickle is no progress: this much is, and so is the end of an answer.
+const PROGRESS_BYTES: usize = 16 << 10;
+const CHUNK: usize = 256 << 10;
+const MOST_REFUSAL_BYTES: u64 = 16 << 10;
+
+type Body = UnsyncBoxBody<Bytes, io::Error>;
+
+pub struct Connection {
+    url: String,
+    is_encrypted: bool,
+    is_loopback: bool,
+    authorization: Option<HeaderValue>,
+    ca_file: Option<PathBuf>,
+    /// Made when it is first needed, because reading the system's roots takes milliseconds.
+    client: OnceCell<Client<HttpsConnector<HttpConnector>, Body>>,
+    progress: Progress,
+}
+
+/// An answer whose status is not a success.
+#[derive(Debug, thiserror::Error)]
+#[error("it answered {status}{detail}")]
+pub struct Refusal {
+    pub status: StatusCode,
+    pub retry_after: Option<Duration>,
+    detail: String,
+}
+
+pub fn status_of(error: &anyhow::Error) -> Option<StatusCode> {
+    error.downcast_ref::<Refusal>().map(|refusal| refusal.status)
+}
+
+/// A successful answer, with its body still to come.
+pub struct Answer<'a> {
+    body: Incoming,
+    progress: &'a Progress,
+    patience: Duration,
+}
+
+impl Connection {
+    /// `None` if no box is configured.
+    pub fn new(settings: &Settings) -> Result<Option<Self>> {
+        let Some(url) = &settings.server else { return Ok(None) };
+        let uri = url.parse::<Uri>().ok().filter(|uri| {
+            matches!(uri.scheme_str(), Some("http" | "https")) && !url.contains(['@', '?', '#'])
+        });
+        let uri =
+            uri.context("the box's address is not of the form http://HOST:PORT or https://HOST")?;
+        let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
+        let token = settings.token.read()?.map(|it| HeaderValue::try_from(format!("Bearer {it}")));
+        let mut authorization = token.transpose().context("the token is not one line of text")?;
+        authorization.iter_mut().for_each(|header| header.set_sensitive(true));
+        let connection = Self {
+            url: url.trim_end_matches('/').into(),
+            is_encrypted: uri.scheme_str() == Some("https"),
+            is_loopback: host == "localhost"
+                || host.parse().is_ok_and(|it: IpAddr| it.is_loopback()),
+            authorization,
+            ca_file: settings.ca_file.clone(),
+            client: OnceCell::new(),
+            progress: Progress(Arc::new(Mutex::new((Instant::now(), 0)))),
+        };
+        ensure!(
+            !connection.has_token() || connection.is_private() || settings.allow_plain_http,
+            "the token would go unencrypted to {url}; use https, or set allow_plain_http in your \
+             own configuration if that is safe"
+        );
+        Ok(Some(connection))
+    }
+
+    pub fn url(&self) -> &str {
+        &self.url
+    }
+
+    pub fn has_token(&self) -> bool {
+        self.authorization.is_some()
+    }
+
+    /// Whether nobody on the way can read what is sent and answered.
+    pub fn is_private(&self) -> bool {
+        self.is_encrypted || self.is_loopback
+    }
+
+    /// `patience` is how long the box may make no progress, on this request or any other.
+    pub async fn get(&self, route: &str, patience: Duration) -> Result<Answer<'_>> {
+        self.send(self.request(Method::GET, route).body(Body::default())?, patience).await
+    }
+
+    pub async fn post(
+        &self,
+        route: &str,
+        body: &impl Serialize,
+        patience: Duration,
+    ) -> Result<Answer<'_>> {
+        let body = Full::from(ijson::to_vec(body)?).map_err(|never| match never {}).boxed_unsync();
+        let request = self.request(Method::POST, route).header(CONTENT_TYPE, "application/json");
+        self.send(request.body(body)?, patience).await
+    }
+
+    pub async fn put(&self, route: &str, file: std::fs::File, patience: Duration) -> Result<()> {
+        let (length, progress) = (file.metadata()?.len(), self.progress.clone());
+        let chunks = ReaderStream::with_capacity(
+            tokio::fs::File::from_std(file),
+            CHUNK.min(length as usize + 1),
+        );
+        let chunks = chunks.inspect_ok(move |chunk| progress.add(chunk.len()));
+        let body = StreamBody::new(chunks.map_ok(Frame::data)).boxed_unsync();
+        let request = self.request(Method::PUT, route).header(CONTENT_LENGTH, length);
+        self.send(request.body(body)?, patience).await?.bytes(MOST_REFUSAL_BYTES).await.map(drop)
+    }
+
+    fn request(&self, method: Method, route: &str) -> hyper::http::request::Builder {
+        let request = Request::builder().method(method).uri(format!("{}{route}", self.url));
+        self.authorization.iter().fold(request, |it, token| it.header(AUTHORIZATION, token))
+    }
+
+    async fn send(&self, request: Request<Body>, patience: Duration) -> Result<Answer<'_>> {
+        let (client, progress) = (self.client()?, &self.progress);
+        let response = progress.watch(Instant::now(), patience, client.request(request)).await??;
+        let (head, body) = response.into_parts();
+        let answer = Answer { body, progress, patience };
+        if head.status.is_success() {
+            return Ok(answer);
+        }
+        let failure = answer.bytes(MOST_REFUSAL_BYTES).await.ok();
+        let failure = failure.and_then(|json| ijson::from_slice::<Failure>(&json).ok());
+        let detail = failure.map(|it| format!(": {:.300}", it.msg)).unwrap_or_default();
+        let seconds = head.headers.get(RETRY_AFTER).and_then(|it| it.to_str().ok()?.parse().ok());
+        let retry_after = seconds.map(|seconds: u32| Duration::from_secs(seconds.into()));
+        bail!(Refusal { status: head.status, retry_after, detail })
+    }
+
+    fn client(&self) -> Result<&Client<HttpsConnector<HttpConnector>, Body>> {
+        if let Some(client) = self.client.get() {
+            return Ok(client);
+        }
+        let roots = self.is_encrypted.then(|| roots(self.ca_file.as_deref())).transpose()?;
+        #[allow(deprecated, reason = "it has no post-quantum key exchange, as SECURITY.md says")]
+        let provider = rustls::crypto::ring::default_provider();
+        let tls = ClientConfig::builder_with_provider(provider.into())
+            .with_safe_default_protocol_versions()?
+            .with_root_certificates(roots.unwrap_or_else(RootCertStore::empty))
+            .with_no_client_auth();
+        let mut tcp = HttpConnector::new();
+        tcp.set_nodelay(true);
+        tcp.enforce_http(false);
+        let connector = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http();
+        let mut client = Client::builder(TokioExecutor::new());
+        client.pool_idle_timeout(Duration::from_secs(10)).http2_adaptive_window(true);
+        Ok(self
+            .client
+            .get_or_init(|| client.build(connector.enable_all_versions().wrap_connector(tcp))))
+    }
+}
+
+/// The named CA alone, or else the system's.
+fn roots(ca_file: Option<&Path>) -> Result<RootCertStore> {
+    let certificates = match ca_file {
+        Some(path) => CertificateDer::pem_file_iter(path)
+            .and_then(Iterator::collect)
+            .map_err(|error| anyhow::anyhow!("cannot read {}: {error}", path.display()))?,
+        None => rustls_native_certs::load_native_certs().certs,
+    };
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(certificates);
+    let source = ca_file.map_or("this system".into(), |path| path.display().to_string());
+    ensure!(!roots.is_empty(), "{source} has no CA certificate in PEM");
+    Ok(roots)
+}
+
+impl Answer<'_> {
+    /// What `Content-Length` promises.
+    pub fn length(&self) -> Option<u64> {
+        self.body.size_hint().exact()
+    }
+
+    pub async fn pieces(
+        mut self,
+        most: u64,
+        mut keep: impl FnMut(&[u8]) -> Result<()>,
+    ) -> Result<()> {
+        let (start, mut length) = (Instant::now(), 0);
+        while let Some(frame) = self.progress.watch(start, self.patience, self.body.frame()).await?
+        {
+            let bytes = frame?.into_data().unwrap_or_default();
+            length += bytes.len() as u64;
+            ensure!(length <= most, "its answer is longer than {most} bytes");
+            keep(&bytes)?;
+            self.progress.add(bytes.len());
+        }
+        self.progress.add(PROGRESS_BYTES);
+        Ok(())
+    }
+
+    pub async fn bytes(self, most: u64) -> Result<Vec<u8>> {
+        let mut all = Vec::new();
+        self.pieces(most, |bytes| Ok(all.write_all(bytes)?)).await.map(|()| all)
+    }
+
+    pub async fn json<T: DeserializeOwned>(self) -> Result<T> {
+        Ok(ijson::from_slice(&self.bytes(MOST_JSON as u64).await?)?)
+    }
+
+    /// For an answer that the box fills with spaces until it knows it. Each of those is progress.
+    pub async fn awaited_json<T: DeserializeOwned>(mut self) -> Result<T> {
+        let mut all = Vec::new();
+        while let Some(frame) =
+            self.progress.watch(Instant::now(), self.patience, self.body.frame()).await?
+        {
+            all.extend(frame?.into_data().unwrap_or_default());
+            ensure!(all.len() <= MOST_JSON, "its answer is longer than {MOST_JSON} bytes");
+        }
+        Ok(ijson::from_slice(&all)?)
+    }
+}
+
+/// When the box last made progress, and the bytes that have moved since. All requests share it, so
+/// that one does not seem stalled while others take the bandwidth.
+#[derive(Clone)]
+struct Progress(Arc<Mutex<(Instant, usize)>>);
+
+impl Progress {
+    fn add(&self, bytes: usize) {
+        let mut state = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        state.1 += bytes;
+        if state.1 >= PROGRESS_BYTES {
+            *state = (Instant::now(), 0);
+        }
+    }
+
+    async fn watch<T>(
+        &self,
+        start: Instant,
+        patience: Duration,
+        wanted: impl Future<Output = T>,
+    ) -> Result<T> {
+        let mut wanted = std::pin::pin!(wanted);
+        loop {
+            let last = start.max(self.0.lock().unwrap_or_else(PoisonError::into_inner).0);
+            ensure!(last.elapsed() < patience, "it made no progress for {patience:?}");
+            if let Ok(value) = timeout_at((last + patience).into(), &mut wanted).await {
+                return Ok(value);
+            }
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! Having the box run a unit that missed, when its inputs are known beforehand.
+//!
+//! They are if its package is public and may go whole, or if this recipe has run here before. A wrong
+//! guess costs only time: the box keys what its run read, and that key must be this machine's too.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::Path;
+
+use shippy_messages::http::{Candidate, Exec, ExecAnswer};
+use shippy_run::Reason;
+use shippy_unit::{Inputs, Manifest, Place, Read, Readings, Root, Rooted, Value};
+
+use super::{Ending, Work};
+use crate::protocol::{Errand, Outcome, Request};
+use crate::store::{Marks, Origin};
+
+impl Work<'_> {
+    /// `None` unless misses are to run on the box.
+    pub(super) fn run_on_box(&self) -> Option<Result<Ending, Reason>> {
+        let project = self.session.exec.as_ref().filter(|_| self.remote.is_some())?;
+        Some(self.errand(project).and_then(|errand| {
+            match self.agent.exec(&errand) {
+                Some(ExecAnswer::Finished { manifest, hint }) => self
+                    .take(Candidate { manifest, hints: vec![hint] }, Outcome::Remote)
+                    .ok_or("its run there read something that differs here".into()),
+                Some(ExecAnswer::Failed { reason }) => Err(Reason(format!("{reason:.300}"))),
+                _ => Err("the box cannot be used".into()),
+            }
+        }))
+    }
+
+    fn errand(&self, project: &Path) -> Result<Errand, Reason> {
+        let marks = self.store.marks()?;
+        let known = self.store.manifests(self.recipe_digest).unwrap_or_default();
+        let seen = known.into_iter().find(|(_, origin)| *origin == Origin::Here);
+        let readings = match (seen, self.public_files(project)) {
+            (Some((manifest, _)), _) => self.here().readings(&manifest)?,
+            (None, Some(files)) => {
+                // What it is built from must be on the box before it can be named.
+                self.shared_inputs(&Readings::default(), &marks)?;
+                self.guess(files, &marks)?
+            }
+            (None, None) => return Err("what it reads is not known beforehand".into()),
+        };
+        if let Some(root) = readings.bound_to() {
+            return Err(Reason(format!("it depends on the path of the {root} folder")));
+        }
+        let inputs = self.shared_inputs(&readings, &marks)?;
+        let paths = self.paths(inputs.files().map(|(place, blob)| (place.clone(), blob)));
+        Ok(Errand { exec: Exec { recipe: self.unit.recipe.clone(), readings }, paths })
+    }
+
+    /// Waits for uploads, if those of what the unit is built from may be among them.
+    fn shared_inputs(&self, readings: &Readings, marks: &Marks) -> Result<Inputs, Reason> {
+        let inputs = Inputs::new(&self.unit.recipe, readings)?;
+        let needs = self.needs(&inputs);
+        let unmet = || needs.iter().find(|need| !need.marks.iter().any(|mark| marks.has(*mark)));
+        if unmet().is_some() {
+            self.agent.ask::<()>(&Request::Flush {});
+        }
+        match unmet() {
+            Some(need) => {
+                Err(Reason(format!("it is built from {}, which is not shared", need.name)))
+            }
+            None => Ok(inputs),
+        }
+    }
+
+    /// A public package's files, and what the units before it made for it.
+    fn guess(&self, package: Vec<Place>, marks: &Marks) -> Result<Readings, Reason> {
+        let generated = self.folders_from_scripts().flat_map(|folder| self.files_below(&folder));
+        let places = package.into_iter().chain(generated).chain(self.libraries(marks));
+        let mut readings = Readings::default();
+        for read in places.map(Read::Path).chain(self.variables_from_script().map(Read::Variable)) {
+            let one = self.here().readings(&Manifest([read].into()))?;
+            // A link would lead out of the package, and an unshared file is nothing to guess at.
+            let may_go = |(read, value): (&Read, &Value)| match (read, value) {
+                (Read::Path(Place { root: Root::Target, .. }), Value::File(blob)) => {
+                    marks.has(self.file_mark(blob.digest))
+                }
+                _ => matches!(value, Value::File(_) | Value::Folder | Value::Text(_)),
+            };
+            if one.private_because().is_none() && one.0.iter().all(may_go) {
+                readings.0.extend(one.0);
+            }
+        }
+        Ok(readings)
+    }
+
+    /// A compilation's `OUT_DIR`, or the folders that a script hears of through `DEP_` variables.
+    fn folders_from_scripts(&self) -> impl Iterator<Item = Place> {
+        let from_script = |name: &str| {
+            if self.is_script() { name.starts_with("DEP_") } else { name == "OUT_DIR" }
+        };
+        let variables =
+            self.unit.recipe.variables.iter().filter(move |(name, _)| from_script(name));
+        variables.filter_map(|(_, value)| value.place()).filter(|place| place.root == Root::Target)
+    }
+
+    /// Those that the package's script set with `rustc-env`. Cargo keeps what a script printed.
+    fn variables_from_script(&self) -> impl Iterator<Item = String> {
+        let folder = self.unit.recipe.variables.get("OUT_DIR").and_then(Rooted::place);
+        let folder = folder.filter(|_| !self.is_script()).map(|folder| self.unit.path(&folder));
+        let files = folder
+            .iter()
+            .flat_map(|it| ["output", "run/stdout"].map(|name| it.with_file_name(name)));
+        let printed: String = files.filter_map(|file| fs::read_to_string(file).ok()).collect();
+        let names = printed.lines().filter_map(|line| {
+            let set =
+                line.strip_prefix("cargo:")?.trim_start_matches(':').strip_prefix("rustc-env=")?;
+            Some(set.split_once('=')?.0.to_owned())
+        });
+        let can_be_given = |name: &String| {
+            shippy_unit::variables::can_be_keyed(name) && !self.unit.recipe.covers_variable(name)
+        };
+        Vec::from_iter(names.filter(can_be_given)).into_iter()
+    }
+
+    /// The libraries that the direct dependencies loaded, in the form that this compilation needs.
+    fn libraries(&self, marks: &Marks) -> BTreeSet<Place> {
+        let direct = self.unit.recipe.inputs.iter().filter(|_| !self.is_script());
+        let makers =
+            direct.clone().filter_map(|(_, blob)| marks.setter(self.file_mark(blob.digest)));
+        let manifests = makers.flat_map(|recipe| self.store.manifests(recipe).unwrap_or_default());
+        let loaded = manifests.flat_map(|(manifest, _)| manifest.0).filter_map(|read| match read {
+            Read::Path(place) if place.root == Root::Target => Some(place),
+            _ => None,
+        });
+        let links = direct.clone().any(|(place, _)| place.path.name().ends_with(".rlib"));
+        let endings = if links { &["so", "rmeta", "rlib"][..] } else { &["so", "rmeta"] };
+        let forms = loaded.chain(direct.map(|(place, _)| place.clone())).flat_map(|place| {
+            let text = place.to_string();
+            let stem = ["so", "rmeta", "rlib"]
+                .iter()
+                .find_map(|it| text.strip_suffix(it)?.strip_suffix('.'));
+            let forms =
+                endings.iter().filter_map(|ending| format!("{}.{ending}", stem?).parse().ok());
+            Vec::from_iter(forms)
+        });
+        forms.collect()
+    }
+}
