@@ -14,6 +14,7 @@ use shippy_wire::blocking::Channel;
 use crate::harness::http::Client;
 use crate::harness::test_box::{assert_does_not_start, is_gone};
 use crate::harness::{TestBox, is_root};
+use crate::store::unit::{SYSROOT, Unit};
 
 const DAEMONS: [&str; 4] = ["shippy-broker", "shippy-frontend", "shippy-sandbox", "shippy-store"];
 
@@ -91,7 +92,9 @@ fn a_second_box_on_the_same_directory_is_refused() {
 fn a_bad_configuration_is_refused_with_its_file_line_and_key() {
     let test_box = TestBox::stopped();
     test_box.configure("[exec]\nlocl = false\n");
-    for words in ["config.toml", "line 2", "unknown field `locl`"] {
+    for words in
+        ["config.toml", "line 2", "unknown key `locl`", "nearest valid key here is `local`"]
+    {
         assert_does_not_start(test_box.command(), words);
     }
     assert!(!test_box.dir().exists());
@@ -116,10 +119,12 @@ fn the_box_works_from_private_folders_and_a_path_too_long_for_a_socket() {
     set_mode(&private, 0o700);
     set_mode(&dir, 0o700);
     test_box.start_by(box_installed_in(&private.join("bin"), "700", &dir));
-    let mut ctl = Command::new(env!("CARGO_BIN_EXE_shippyctl"));
-    ctl.args(["--json", "status", "--socket"]).arg(dir.join("control.sock"));
-    let status: Value = serde_json::from_slice(&ctl.output().unwrap().stdout).unwrap();
-    assert_eq!(status["blobs"], 0);
+    std::os::unix::fs::symlink(dir, test_box.dir()).unwrap();
+    test_box.ctl(&["toolchain", "add", SYSROOT.to_str().unwrap()]);
+    Unit::script("one", "echo made > $OUT_DIR/file")
+        .send(&Client::new(&test_box, &test_box.untrusted("ci")));
+    test_box.wait();
+    assert_eq!(test_box.status()["public_results"], 1);
 }
 
 #[test]

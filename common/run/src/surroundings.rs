@@ -1,5 +1,6 @@
 //! The present value of each name in a manifest.
 
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::fs::{self, FileType, Metadata};
 use std::io::{self, ErrorKind};
@@ -57,13 +58,19 @@ impl Surroundings<'_> {
     /// The same for a stranger's manifest: `None` if it names something private that exists. What lies
     /// outside the build is not opened, however large it is.
     pub fn shareable_readings(&self, manifest: &Manifest) -> Option<Readings> {
-        let is_outside_and_exists = |read: &Read| match read {
-            Read::Path(place) | Read::Listing(place) if is_outside(place) => {
-                self.layout.path(place).is_some_and(|path| path.symlink_metadata().is_ok())
+        let mut folders = BTreeSet::new();
+        for read in &manifest.0 {
+            let (Read::Path(place) | Read::Listing(place)) = read else { continue };
+            let exists = || self.layout.path(place).is_some_and(|it| it.symlink_metadata().is_ok());
+            if is_outside(place) && exists() {
+                return None;
             }
-            _ => false,
-        };
-        if manifest.0.iter().any(is_outside_and_exists) {
+            let listed = matches!(read, Read::Listing(_)).then(|| place.clone());
+            folders.extend(place.ancestors().chain(listed).filter(|it| it.root.is_supplied()));
+        }
+        // A run's own manifest names what a link led to, and never a path through one.
+        let is_link = |place| self.layout.path(place).is_some_and(|path| path.is_symlink());
+        if folders.iter().any(is_link) {
             return None;
         }
         self.readings(manifest).ok().filter(|readings| readings.private_because().is_none())
@@ -215,7 +222,7 @@ fn processor() -> io::Result<Value> {
         "Features",
     ];
     let text = fs::read_to_string("/proc/cpuinfo")?;
-    let lines: std::collections::BTreeSet<_> =
+    let lines: BTreeSet<_> =
         text.lines().filter(|line| FIELDS.iter().any(|field| line.starts_with(field))).collect();
     Ok(Value::Opaque(Digest::of_value("processor", &lines)))
 }

@@ -1,9 +1,13 @@
 //! `shippy` as its users run it, alone and with a box.
 
+mod dishonest_box;
 mod editing;
+mod exec;
 mod faults;
 mod kinds;
 mod local_store;
 mod privacy;
 mod settings;
 mod sharing;
+mod tls;
+mod withdrawal;

@@ -1,16 +1,8 @@
 //! What stays on the machine.
 
-use std::process::Command;
-
 use crate::harness::{Checkout, TestBox};
 
 const SECRET: &str = "a-value-that-must-not-leave";
-
-fn holds(test_box: &TestBox, text: &str) -> bool {
-    let search =
-        Command::new("grep").args(["-rqF", text]).arg(test_box.dir().join("store")).status();
-    search.unwrap().success()
-}
 
 #[test]
 fn a_unit_that_read_something_private_stays_and_so_do_its_dependents() {
@@ -30,7 +22,7 @@ fn a_unit_that_read_something_private_stays_and_so_do_its_dependents() {
         build.assert_reason("app", "binary", "stays on this machine: it is built from libdep");
         w.hits();
     }
-    assert!(!holds(&test_box, SECRET) && !holds(&test_box, "the library's source"));
+    assert!(!test_box.holds(SECRET) && !test_box.holds("the library's source"));
     assert_eq!(test_box.status()["blobs"], 0);
 }
 
@@ -46,7 +38,7 @@ fn what_a_private_script_prints_keeps_its_readers_on_the_machine() {
     let build = w.build();
     build.assert_reason("dep", "library", "built from its build script's run");
     build.assert_reason("app", "build-script-run", "built from DEP_MY_DB_PASS_ON");
-    assert!(holds(&test_box, "DB_PASSWORD") && !holds(&test_box, SECRET));
+    assert!(test_box.holds("DB_PASSWORD") && !test_box.holds(SECRET));
 }
 
 #[test]
@@ -68,7 +60,7 @@ fn a_file_that_no_unit_read_is_not_sent() {
     w.macro_gives(r#"fs::read_dir("notes").unwrap().count()"#);
     w.write("notes/unread", SECRET);
     w.build();
-    assert!(holds(&test_box, "mac::text!()") && !holds(&test_box, SECRET));
+    assert!(test_box.holds("mac::text!()") && !test_box.holds(SECRET));
 }
 
 #[test]

@@ -92,8 +92,16 @@ impl Behaviour {
     /// `printed` is the built program's output, if cargo did not run it.
     pub fn new(output: &Output, printed: Option<String>) -> Self {
         const PROGRESS: &[&str] = &[
-            "shippy:", "Blocking", "Finished", "Locking", "Updating", "Adding", "Summary", "PASS",
+            "shippy:",
+            "Blocking",
+            "Finished",
+            "Locking",
+            "Updating",
+            "Adding",
+            "Summary",
+            "PASS",
             "Nextest",
+            "Unpacking",
         ];
         let stdout = String::from_utf8_lossy(&output.stdout);
         let untimed = stdout.lines().map(|line| line.split("; finished in").next().unwrap_or(line));

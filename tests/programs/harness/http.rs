@@ -1,6 +1,6 @@
 //! An HTTP client that sends exactly what it is told to, one request a connection.
 
-use std::io::{Read, Write};
+use std::io::{BufRead, Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
@@ -11,6 +11,7 @@ use shippy_unit::{Digest, Key, Offer, UnitResult};
 use super::TestBox;
 
 /// The bearer of one token, or of none.
+#[derive(Clone)]
 pub struct Client {
     address: String,
     authorization: String,
@@ -24,6 +25,16 @@ pub struct Response {
     pub body: Vec<u8>,
 }
 
+fn unchunked(mut rest: &[u8]) -> Vec<u8> {
+    let (mut whole, mut line) = (Vec::new(), String::new());
+    while rest.read_line(&mut line).unwrap() > 0 {
+        let length = usize::from_str_radix(std::mem::take(&mut line).trim(), 16).unwrap();
+        whole.extend(&rest[..length]);
+        rest = &rest[length + 2..];
+    }
+    whole
+}
+
 impl Response {
     /// Reads until the box closes the connection.
     pub fn read(mut stream: TcpStream) -> Self {
@@ -32,10 +43,11 @@ impl Response {
         let end = bytes.windows(4).position(|four| four == b"\r\n\r\n").expect("no answer");
         let head = String::from_utf8_lossy(&bytes[..end]).to_lowercase();
         let headers = head.lines().skip(1).filter(|line| !line.starts_with("date:"));
+        let body = &bytes[end + 4..];
         Self {
             status: head.split(' ').nth(1).unwrap().parse().unwrap(),
             headers: headers.map(String::from).collect(),
-            body: bytes.split_off(end + 4),
+            body: if head.contains("chunked") { unchunked(body) } else { body.into() },
         }
     }
 

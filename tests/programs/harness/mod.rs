@@ -3,6 +3,7 @@
 pub mod build;
 pub mod checkout;
 pub mod http;
+pub mod stand_in;
 pub mod test_box;
 
 pub use checkout::Checkout;

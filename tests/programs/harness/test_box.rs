@@ -18,6 +18,7 @@ pub struct TestBox {
     folder: TempDir,
     /// Port 0 until the first start.
     address: String,
+    scheme: String,
     process: Option<Child>,
 }
 
@@ -49,7 +50,8 @@ impl TestBox {
         let folder = tempfile::Builder::new().prefix("shippy-box-").tempdir().unwrap();
         // Some tests reach the control socket as other accounts.
         fs::set_permissions(&folder, Permissions::from_mode(0o755)).unwrap();
-        let test_box = Self { folder, address: "127.0.0.1:0".to_owned(), process: None };
+        let (address, scheme) = ("127.0.0.1:0".into(), "http".into());
+        let test_box = Self { folder, address, scheme, process: None };
         test_box.configure("");
         test_box
     }
@@ -73,6 +75,14 @@ impl TestBox {
         command
     }
 
+    /// The same command, in a mount namespace of its own where root has first run `script`.
+    pub fn command_after(&self, script: &str) -> Command {
+        let (plain, mut command) = (self.command(), Command::new("unshare"));
+        command.args(["--mount", "sh", "-ec", &format!("{script}\nexec \"$@\""), "sh"]);
+        command.arg(plain.get_program()).args(plain.get_args());
+        command
+    }
+
     /// Starts the box with a variant of [`command`](Self::command), and waits until it serves.
     pub fn start_by(&mut self, mut command: Command) {
         let log = File::options().create(true).append(true).open(self.scratch("log")).unwrap();
@@ -80,8 +90,9 @@ impl TestBox {
         let process = self.process.insert(command.spawn().unwrap());
         let mut line = String::new();
         BufReader::new(process.stdout.take().unwrap()).read_line(&mut line).unwrap();
-        let address = line.trim_end().strip_prefix("ready http://");
-        self.address = address.expect("the box did not start").to_owned();
+        let url = line.trim_end().strip_prefix("ready ").and_then(|url| url.split_once("://"));
+        let (scheme, address) = url.expect("the box did not start");
+        (self.scheme, self.address) = (scheme.into(), address.into());
     }
 
     /// Stops the box with SIGTERM, if it runs, and checks that it exits cleanly.
@@ -106,7 +117,7 @@ impl TestBox {
 
     /// `http://127.0.0.1:PORT`
     pub fn url(&self) -> String {
-        format!("http://{}", self.address)
+        format!("{}://{}", self.scheme, self.address)
     }
 
     /// `127.0.0.1:PORT`
@@ -206,6 +217,17 @@ impl TestBox {
     /// Returns when no claim is pending.
     pub fn wait(&self) {
         self.ctl(&["wait"]);
+    }
+
+    /// The rows of a command that lists claims, results or shares.
+    pub fn rows(&self, arguments: &[&str]) -> Vec<Value> {
+        self.ctl_json(arguments)["rows"].as_array().unwrap().clone()
+    }
+
+    /// Whether any file of the store has this text in it.
+    pub fn holds(&self, text: &str) -> bool {
+        let mut grep = Command::new("grep");
+        grep.args(["-rqF", text]).arg(self.dir().join("store")).status().unwrap().success()
     }
 
     /// What `shippyctl --json status` prints.

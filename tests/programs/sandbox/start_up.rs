@@ -47,13 +47,15 @@ fn only_the_stores_uid_is_answered() {
 }
 
 #[test]
-fn without_landlock_nothing_runs() {
-    runs_nothing(&helper_without(libc::SYS_landlock_create_ruleset), "Landlock ABI 2 is missing");
-}
-
-#[test]
-fn without_seccomp_nothing_runs() {
-    runs_nothing(&helper_without(libc::SYS_seccomp), "cannot install a seccomp filter");
+fn without_landlock_or_seccomp_the_helper_stops_and_says_why() {
+    for (call, why) in [
+        (libc::SYS_landlock_create_ruleset, "Landlock ABI 2 is missing"),
+        (libc::SYS_seccomp, "cannot install a seccomp filter"),
+    ] {
+        let mut helper = helper_without(call);
+        assert_eq!(helper.process.wait().unwrap().code(), Some(1));
+        assert!(helper.log().contains("cannot confine itself") && helper.log().contains(why));
+    }
 }
 
 #[test]

@@ -1,10 +1,16 @@
 //! The frontend and the store, through raw HTTP and hand-built offers.
 
 mod blobs;
+mod comparing;
+mod crowding;
 mod durability;
+mod eviction;
+mod exec;
 mod offers;
+mod provenance;
 mod requests;
-mod unit;
+mod shares;
+pub mod unit;
 mod verification;
 
 use crate::harness::TestBox;

@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
+use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::LazyLock;
 
-use shippy_messages::http::Answer;
+use serde_json::json;
+use shippy_messages::http::{Answer, EXEC};
 use shippy_run::{Environment, Layout, Memo, Surroundings};
 use shippy_unit::{Action, Blob, Digest, Driver, Key, Offer, Place, Read, Readings, RecipeFields};
 use shippy_unit::{Root, Rooted, UnitResult, Value};
@@ -135,6 +137,18 @@ impl Unit {
         }
     }
 
+    /// Uploads every file that it reads or makes.
+    pub fn upload(&self, client: &Client) -> &Self {
+        self.contents.values().for_each(|content| _ = client.upload(content));
+        self
+    }
+
+    /// Asks the box to run it. Dropping the connection hangs up.
+    pub fn ask(&self, client: &Client) -> TcpStream {
+        let body = json!({ "recipe": self.recipe, "readings": self.readings }).to_string();
+        client.begin("POST", EXEC, &format!("Content-Length: {}", body.len()), body.as_bytes())
+    }
+
     /// What the box serves to a client that has this unit's files and variables, and no others.
     pub fn find(&self, client: &Client) -> Option<Served> {
         let folder = tempfile::tempdir().unwrap();
@@ -156,8 +170,7 @@ impl Unit {
         client.lookup(recipe).into_iter().find_map(|candidate| {
             let readings = here.readings(&candidate.manifest).unwrap();
             let key = Key::new(recipe, &readings);
-            let result =
-                candidate.hints.contains(&key.hint()).then(|| client.fetch(key).unwrap())?;
+            let result = candidate.hints.contains(&key.hint()).then(|| client.fetch(key))??;
             let files = result.files.iter();
             let files = files
                 .map(|(path, blob)| (path.to_string(), client.download(blob.digest).expect(200)));

@@ -1,0 +1,150 @@
+//! `SHIPPY_EXEC=always`: a miss runs on the box whenever it can.
+
+use serde_json::json;
+use shippy_messages::http::EXEC;
+
+use crate::harness::build::Build;
+use crate::harness::http::Client;
+use crate::harness::stand_in::StandIn;
+use crate::harness::{Checkout, TestBox};
+
+const SECRET: &str = "a-value-that-must-not-leave";
+const REPLACES_THE_PUBLIC: &str = "source.crates-io.replace-with = 'local'";
+
+/// Packs a package from the checkout's `packages` folder into the registry in its `registry` folder.
+fn publish(w: &Checkout, name: &str, dependency: Option<&str>, more: &str) {
+    let head = format!("[package]\nname = '{name}'\nversion = '1.0.0'\nedition = '2021'\n");
+    let uses = dependency.map(|it| format!("[dependencies]\n{it} = '1'\n")).unwrap_or_default();
+    w.write(format!("packages/{name}-1.0.0/Cargo.toml"), format!("{head}{uses}{more}"));
+    let archive = format!("registry/{name}-1.0.0.crate");
+    let pack = format!(
+        "mkdir -p registry && tar -czf {archive} -C packages {name}-1.0.0 && sha256sum {archive}"
+    );
+    let sum =
+        String::from_utf8(w.command("sh").args(["-c", &pack]).output().unwrap().stdout).unwrap();
+    let dependencies = Vec::from_iter(dependency.map(|it| {
+        json!({ "name": it, "req": "1", "features": [], "optional": false, "default_features": true })
+    }));
+    let entry = json!({ "name": name, "vers": "1.0.0", "deps": dependencies, "cksum": sum[..64], "features": {} });
+    w.write(format!("registry/index/{}/{}/{name}", &name[..2], &name[2..4]), entry.to_string());
+}
+
+/// `app` uses a macro, which uses `upper`, which uses `lower`, which has a script.
+fn with_registry_packages() -> Checkout {
+    let w = Checkout::new();
+    w.script_in(
+        "packages/lower-1.0.0",
+        r#"fs::copy("data/word", format!("{out}/word")).unwrap(); println!("cargo:rustc-env=SET=set");"#,
+    );
+    w.write("packages/lower-1.0.0/data/word", "word");
+    w.write("packages/lower-1.0.0/src/lib.rs", "mod inner; pub use inner::get;");
+    w.write(
+        "packages/lower-1.0.0/src/inner.rs",
+        r#"pub fn get() -> String { let unused = 1; include_str!(concat!(env!("OUT_DIR"), "/word")).to_owned() + env!("SET") }"#,
+    );
+    w.write(
+        "packages/upper-1.0.0/src/lib.rs",
+        r#"pub fn get() -> String { lower::get() + option_env!("FLAVOUR").unwrap_or("") }"#,
+    );
+    w.write(
+        "packages/macros-1.0.0/src/lib.rs",
+        r#"#[proc_macro] pub fn text(_: proc_macro::TokenStream) -> proc_macro::TokenStream {
+            format!("{:?}", upper::get()).parse().unwrap() }"#,
+    );
+    publish(&w, "lower", None, "");
+    publish(&w, "upper", Some("lower"), "");
+    publish(&w, "macros", Some("upper"), "[lib]\nproc-macro = true");
+    w.write(
+        ".cargo/config.toml",
+        format!("{REPLACES_THE_PUBLIC}\nsource.local.local-registry = 'registry'"),
+    );
+    w.package("app", &[], "[dependencies]\nmacros = '1'");
+    w.prints("macros::text!()");
+    w.write("notes", SECRET);
+    w.with("CARGO_HOME", w.scratch("cargo")).with("SHIPPY_EXEC", "always")
+}
+
+#[track_caller]
+fn assert_only_these_ran_here(build: &Build, expected: &[&str]) {
+    let here = build.units.iter().filter(|unit| unit.outcome != "remote").map(|unit| &unit.package);
+    assert_eq!(Vec::from_iter(here), expected, "{:#?}", build.units);
+}
+
+#[test]
+fn with_an_empty_cache_registry_dependencies_are_compiled_on_the_box() {
+    let (w, test_box) = (with_registry_packages(), TestBox::start());
+    let build = w.using(&test_box, &test_box.untrusted("laptop")).same();
+    assert_only_these_ran_here(&build, &["app"]);
+    build.assert_reason("app", "binary", "not known beforehand");
+    assert!(
+        build.stderr().ends_with("0 from the box, 1 ran, 5 ran on the box\n"),
+        "{}",
+        build.stderr()
+    );
+    assert!(!test_box.holds(SECRET));
+    test_box.wait();
+    w.copy().using(&test_box, &test_box.untrusted("next")).build().assert_all("box");
+}
+
+#[test]
+fn vendored_public_packages_run_on_the_box_without_what_was_put_beside_them() {
+    let (w, test_box) = (with_registry_packages(), TestBox::start());
+    assert!(w.cargo("vendor --respect-source-config").status.success());
+    w.write(
+        ".cargo/config.toml",
+        format!("{REPLACES_THE_PUBLIC}\nsource.local.directory = 'vendor'"),
+    );
+    w.write("vendor/lower/notes", SECRET);
+    let build = w.using(&test_box, &test_box.untrusted("laptop")).doing("build -vv").build();
+    assert_only_these_ran_here(&build, &["app"]);
+    let warning = format!("--> {}/vendor/lower/src/inner.rs", w.root.display());
+    assert!(build.stderr().contains(&warning), "{}", build.stderr());
+    assert!(!test_box.holds(SECRET));
+}
+
+#[test]
+fn a_private_registrys_package_does_not_go_whole() {
+    let (w, test_box) = (with_registry_packages(), TestBox::start());
+    w.write("packages/private-1.0.0/src/lib.rs", "");
+    w.write("packages/private-1.0.0/notes", SECRET);
+    publish(&w, "private", None, "");
+    let config = "registries.own.index = 'file:///own'\nsource.local.local-registry = 'registry'\n\
+                  source.own = { registry = 'file:///own', replace-with = 'local' }";
+    w.write(".cargo/config.toml", config);
+    w.package("app", &[], "[dependencies]\nprivate = { version = '1', registry = 'own' }");
+    w.prints("1");
+    w.using(&test_box, &test_box.untrusted("laptop")).build().assert_all("ran");
+    assert!(!test_box.holds(SECRET));
+}
+
+#[test]
+fn a_unit_whose_run_on_the_box_would_differ_runs_here_and_its_dependents_run_there() {
+    let (w, test_box) = (with_registry_packages().with("FLAVOUR", "mint"), TestBox::start());
+    let build = w.using(&test_box, &test_box.untrusted("laptop")).same();
+    assert_only_these_ran_here(&build, &["upper", "app"]);
+    build.assert_reason("upper", "library", "read something that differs here");
+}
+
+#[test]
+fn a_workspace_crate_runs_on_the_box_once_its_reads_are_known_and_an_error_reads_as_usual() {
+    let (w, test_box) = (Checkout::new().with("SHIPPY_EXEC", "always"), TestBox::start());
+    let w = w.using(&test_box, &test_box.untrusted("laptop"));
+    w.prints_with("mod inner;", "inner::get()");
+    w.write("src/inner.rs", "pub fn get() -> u8 { 1 }");
+    w.build().assert_all("ran");
+    w.write("src/inner.rs", "pub fn get() -> u8 { let unused = 1; 2 }");
+    w.same().assert_all("remote");
+    w.write("src/inner.rs", "pub fn get() -> u8 { \"text\" }");
+    w.fails_alike();
+}
+
+#[test]
+fn a_busy_box_is_left_alone_for_as_long_as_it_asks_and_units_run_here() {
+    let (w, test_box) = (with_registry_packages(), TestBox::without_toolchain(""));
+    let real = Client::new(&test_box, &test_box.untrusted("laptop"));
+    let stand_in = StandIn::start(real, EXEC, |it| it.head(429, "Retry-After: 1000\r\n"));
+    let build = w.with("SHIPPY_SERVER", &stand_in.url).same();
+    build.assert_all("ran");
+    assert_eq!(build.warnings(), [""; 0]);
+    assert_eq!(stand_in.heard().iter().filter(|request| request.path == EXEC).count(), 1);
+}

@@ -1,0 +1,62 @@
+//! One principal that floods the frontend.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::process::Command;
+
+use shippy_unit::Digest;
+
+use super::untrusted;
+use crate::harness::http::{Client, Response, blob_path};
+use crate::harness::{TestBox, eventually};
+
+/// Begins an upload of `xy`, and returns once the box waits for the second byte.
+fn half_sent(client: &Client) -> TcpStream {
+    let headers = "Content-Length: 2\r\nExpect: 100-continue";
+    let mut stream = client.begin("PUT", &blob_path(Digest::of_bytes(b"xy")), headers, b"");
+    let mut leave = [0; 25];
+    stream.read_exact(&mut leave).unwrap();
+    assert_eq!(&leave, b"HTTP/1.1 100 Continue\r\n\r\n");
+    stream.write_all(b"x").unwrap();
+    stream
+}
+
+#[test]
+fn a_flood_of_connections_pushes_out_only_its_senders_own() {
+    let mut test_box = TestBox::stopped();
+    // So few descriptors leave room for 50 connections.
+    let (plain, mut command) = (test_box.command(), Command::new("/bin/sh"));
+    command.args(["-c", r#"ulimit -n 300; exec "$0" "$@""#]).env("PATH", "/nonexistent");
+    command.arg(plain.get_program()).args(plain.get_args());
+    test_box.start_by(command);
+    let [greedy, modest] = untrusted(&test_box, ["greedy", "modest"]);
+    let mut oldest = half_sent(&modest);
+    let mut with_a_token = Vec::from_iter((0..80).map(|_| half_sent(&greedy)));
+    let mut silent =
+        Vec::from_iter((0..80).map(|_| TcpStream::connect(test_box.address()).unwrap()));
+
+    modest.upload(b"a new connection");
+    oldest.write_all(b"y").unwrap();
+    Response::read(oldest).expect(204);
+    for flood in [&mut with_a_token, &mut silent] {
+        flood[0].set_nonblocking(true).unwrap();
+        eventually("the oldest of the flood is closed", || {
+            !flood[0].read(&mut [0]).is_err_and(|it| it.kind() == std::io::ErrorKind::WouldBlock)
+        });
+    }
+}
+
+#[test]
+fn a_principal_can_have_only_so_many_bytes_of_bodies_under_way() {
+    let test_box = TestBox::without_toolchain("");
+    let [greedy, modest] = untrusted(&test_box, ["greedy", "modest"]);
+    let begin = |client: &Client| {
+        let headers = format!("Content-Length: {}\r\nExpect: 100-continue", 32 << 20);
+        let (mut stream, mut start) = (client.begin("POST", "/v1/offer", &headers, b""), [0; 12]);
+        stream.read_exact(&mut start).unwrap();
+        (String::from_utf8_lossy(&start[9..]).into_owned(), stream)
+    };
+    let flood = [(); 5].map(|()| begin(&greedy));
+    assert_eq!(flood.each_ref().map(|(status, _)| status), ["100", "100", "100", "100", "429"]);
+    assert_eq!(begin(&modest).0, "100");
+}

@@ -1,0 +1,99 @@
+//! Each untrusted principal's share of the store.
+
+use serde_json::json;
+use shippy_messages::http::OFFER;
+use shippy_messages::sign_in::GUEST_PATH;
+use shippy_unit::{Digest, Rooted, Value};
+
+use super::unit::Unit;
+use super::{RUNS_NOTHING, trusted, untrusted};
+use crate::harness::TestBox;
+use crate::harness::http::{Client, Response, blob_path};
+
+const SHARE: &str = "limits.share_bytes = '100 kB'\n";
+
+fn put(client: &Client, fill: u8, length: usize) -> Response {
+    let content = vec![fill; length];
+    client.request("PUT", &blob_path(Digest::of_bytes(&content)), &content)
+}
+
+fn makes_60_kb(name: &str) -> Unit {
+    Unit::script(name, &format!("yes {name} | head -c 60000 > $OUT_DIR/file"))
+}
+
+#[test]
+fn past_its_share_a_principal_is_answered_507_and_nobody_else_is() {
+    let test_box = TestBox::without_toolchain(SHARE);
+    let [alice, bob] = untrusted(&test_box, ["alice", "bob"]);
+    put(&alice, 1, 60_000).expect(204);
+    let while_nobody_holds_it = put(&alice, 2, 60_000);
+    put(&bob, 2, 60_000).expect(204);
+    assert_eq!(put(&alice, 2, 60_000), while_nobody_holds_it);
+    assert!(while_nobody_holds_it.refusal(507).contains("the share of alice is full"));
+    put(&trusted(&test_box, "main"), 3, 500_000).expect(204);
+    alice.download(Digest::of_bytes(&[1; 60_000])).expect(200);
+
+    test_box.ctl(&["share", "set", "alice", "200kB"]);
+    put(&alice, 2, 60_000).expect(204);
+    let row = &test_box.rows(&["share", "list"])[0];
+    assert_eq!((&row["holder"], &row["limit_bytes"]), (&json!("alice"), &json!(200_000)));
+    test_box.ctl(&["share", "reset", "alice"]);
+    put(&alice, 4, 1).refusal(507);
+}
+
+#[test]
+fn manifests_results_and_the_files_that_a_claim_lists_count_against_a_share() {
+    let test_box = TestBox::start_with(&format!("{SHARE}{RUNS_NOTHING}"));
+    let [alice] = untrusted(&test_box, ["alice"]);
+    let plain = Unit::script("one", "");
+    let absent =
+        |unit: Unit, number| unit.finds(&format!("path:source/{number:0100}"), Value::Absent);
+    let mut talkative = plain.clone();
+    talkative.result.stdout = Rooted("x".repeat(100_000));
+    let public = Unit::script("public", "").makes("file", [0; 100_000]);
+    public.send(&trusted(&test_box, "main"));
+    alice.fetch(public.key()).unwrap();
+
+    plain.upload(&alice);
+    for unit in [
+        (0..1000).fold(plain.clone(), absent),
+        talkative,
+        plain.clone().makes("file", [0; 100_000]),
+    ] {
+        alice.post(OFFER, &json!(unit.offer())).refusal(507);
+    }
+    alice.post(OFFER, &json!(plain.offer())).expect(200);
+}
+
+#[test]
+fn what_the_box_makes_counts_against_whoever_asked_and_deleting_oneself_resets_no_debt() {
+    let test_box = TestBox::start_with(SHARE);
+    let own = || Client::new(&test_box, &test_box.ctl(&["token", "new"]));
+    let first = own();
+    for name in ["one", "two"] {
+        makes_60_kb(name).send(&first);
+        test_box.wait();
+    }
+    let failed = test_box.rows(&["claim", "list", "--verdict", "failed"]);
+    assert!(failed[0]["why"].as_str().unwrap().contains("is full"), "{failed:?}");
+    assert_eq!(test_box.status()["public_results"], 1);
+
+    test_box.ctl(&["delete"]);
+    put(&own(), 1, 60_000).refusal(507);
+    test_box.ctl(&["result", "withdraw", "--all"]);
+    put(&own(), 1, 60_000).expect(204);
+}
+
+#[test]
+fn guests_together_have_one_share() {
+    let test_box = TestBox::without_toolchain(&format!("{SHARE}access.guests = true"));
+    let [first, second] = [(); 2].map(|()| {
+        let issued = Client::anonymous(&test_box).request("POST", GUEST_PATH, b"").expect(200);
+        let issued: serde_json::Value = serde_json::from_slice(&issued).unwrap();
+        Client::new(&test_box, issued["token"].as_str().unwrap())
+    });
+    put(&first, 1, 60_000).expect(204);
+    assert!(put(&second, 2, 60_000).refusal(507).contains("guests"));
+    test_box.ctl(&["share", "set", "guests:", "1MB"]);
+    put(&second, 2, 60_000).expect(204);
+}
