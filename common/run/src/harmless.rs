@@ -55,7 +55,6 @@ const OF_A_PROCESS: &[&str] = &[
     "stat",
     "statm",
     "status",
-    "task",
 ];
 
 /// Every program loads these, and they differ between systems that build the same code.
@@ -71,10 +70,9 @@ pub fn is_harmless(path: &Path) -> bool {
     let of_a_process = || {
         let mut names = text.strip_prefix("/proc/")?.split('/');
         names.next().filter(|id| id.parse::<u32>().is_ok())?;
-        Some(
-            names.next().is_none_or(|name| OF_A_PROCESS.contains(&name))
-                && !text.ends_with("/environ"),
-        )
+        let name = names.next();
+        let name = if name == Some("task") { names.nth(1) } else { name };
+        Some(name.is_none_or(|name| OF_A_PROCESS.contains(&name)))
     };
     PATHS.iter().any(is_within)
         || matches!(text, "/dev" | "/proc" | "/sys")

@@ -1,5 +1,6 @@
 //! Sorts a run's events, as they come, into what it read, what it made, and what it should not have done.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ffi::OsString;
 use std::fs::Metadata;
@@ -13,7 +14,7 @@ use crate::crate_search::CrateSearch;
 use crate::harmless::{is_harmless, is_runtime};
 use crate::interpreters::{Language, interpreter_of};
 use crate::resolve::Resolver;
-use crate::{Reason, Surroundings};
+use crate::{Layout, Reason, Surroundings};
 
 /// Real runs stay far below this, and it bounds the observer's memory.
 const MOST_PATHS: usize = 200_000;
@@ -171,24 +172,27 @@ impl<'a> Recorder<'a> {
                 && self.search_path.contains_key(given)
                 && self.is_outside(&found.path)
         };
-        if is_harmless(&found.path)
+        let is_ignored = is_harmless(&found.path)
             || is_a_folder_on_path()
             || on_path.is_some_and(|path| !self.note_program_search(&path, access))
             || access == Access::Load && !self.note_library_search(given, &found.path)
-            || !self.note_compilers_search(given, &found.path, access)
-        {
-            return;
-        }
-        for folder in &found.left {
+            || !self.note_compilers_search(given, &found.path, access);
+        // Wherever a client's link leads, another machine may have something else in its place.
+        let layout = self.here.layout;
+        let counts = |path: &&PathBuf| !is_ignored || is_supplied(layout, path);
+        for folder in found.left.iter().filter(counts) {
             // What lies above a root depends on where the root is.
-            match self.here.layout.place(folder) {
+            match layout.place(folder) {
                 Some(place) if place.path.is_empty() && place.root.is_supplied() => {
                     self.note(Read::Location(place.root))
                 }
                 _ => self.read(folder, Read::Path),
             }
         }
-        found.links.iter().for_each(|link| self.read(link, Read::Path));
+        found.links.iter().filter(counts).for_each(|link| self.read(link, Read::Path));
+        if is_ignored {
+            return;
+        }
         self.access(&found.path, access, thread);
         if access == Access::Execute {
             self.started(given, &found.path, thread);
@@ -207,7 +211,11 @@ impl<'a> Recorder<'a> {
     fn note_library_search(&mut self, given: &Path, real: &Path) -> bool {
         let name =
             name_of(given).filter(|name| name.as_str().contains(".so") && !is_runtime(given));
-        let Some(name) = name else { return real.is_file() && !self.is_system(real) };
+        let is_sought_by_path =
+            is_supplied(self.here.layout, real) && !self.is_on_loaders_path(given);
+        let Some(name) = name else {
+            return is_sought_by_path || real.is_file() && !self.is_system(real);
+        };
         let is_built = self
             .here
             .layout
@@ -216,7 +224,16 @@ impl<'a> Recorder<'a> {
         if !is_built {
             self.note(Read::Library(name));
         }
-        real.is_file() || self.is_system(real)
+        is_sought_by_path || real.is_file() || self.is_system(real)
+    }
+
+    /// Whether the loader tried this for `LD_LIBRARY_PATH`, which `Read::Library` stands for. It also
+    /// tries subfolders that are named for the processor, and never exist.
+    fn is_on_loaders_path(&self, given: &Path) -> bool {
+        self.here.folders_in("LD_LIBRARY_PATH").any(|folder| {
+            let first = given.strip_prefix(&folder).map(|rest| rest.iter().next());
+            first.is_ok_and(|first| first.is_none_or(|first| !folder.join(first).is_dir()))
+        })
     }
 
     fn note_compilers_search(&mut self, given: &Path, real: &Path, access: Access) -> bool {
@@ -320,16 +337,22 @@ impl<'a> Recorder<'a> {
     fn write(&mut self, path: &Path) {
         self.resolver.forget(path);
         let (place, outputs) = (self.here.layout.place(path), self.recipe.outputs());
-        let is_output =
-            place.as_ref().is_some_and(|place| outputs.holds(place) || *place == outputs.folder);
-        if is_output && outputs.stem.is_none() || self.is_made(path) {
+        let is_output = place.as_ref().is_some_and(|place| outputs.holds(place));
+        let is_the_folder = place.as_ref() == Some(&outputs.folder);
+        if is_the_folder || is_output && outputs.stem.is_none() || self.is_made(path) {
             return;
         }
         let in_scratch = self.is_in_outputs_folder(path)
             || self.is_outside(path) && self.scratch.iter().any(|folder| path.starts_with(folder));
         if is_output || in_scratch && path.symlink_metadata().is_err() {
             self.made.insert(path.into());
-            place.and_then(|place| self.seen.remove(&Read::Path(place)));
+            // Its search for a free name is no input.
+            if let Some(Entry::Occupied(seen)) =
+                place.map(|place| self.seen.entry(Read::Path(place)))
+                && seen.get().0 == Value::Absent
+            {
+                seen.remove();
+            }
         } else {
             self.fail(Reason(format!("it wrote to {path:?}, outside its outputs")));
         }
@@ -339,6 +362,10 @@ impl<'a> Recorder<'a> {
 /// Whether a place belongs neither to the build nor to the operating system.
 pub fn is_outside(place: &Place) -> bool {
     matches!(place.root, Root::Home | Root::Machine) && !place.is_system()
+}
+
+fn is_supplied(layout: &Layout, path: &Path) -> bool {
+    layout.place(path).is_some_and(|place| place.root.is_supplied())
 }
 
 fn name_of(path: &Path) -> Option<FileName> {

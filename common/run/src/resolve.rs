@@ -50,8 +50,11 @@ impl Resolver {
                 at.pop();
                 continue;
             }
-            let is_self = at.as_os_str() == "/proc" && (name == "self" || name == "thread-self");
-            at.push(if is_self { thread.to_string().into() } else { name });
+            match name.to_str().filter(|_| at.as_os_str() == "/proc") {
+                Some("self") => at.push(thread.to_string()),
+                Some("thread-self") => at.push(format!("{thread}/task/{thread}")),
+                _ => at.push(name),
+            }
             if self.folders.contains(at.as_os_str()) || pending.is_empty() && !follow {
                 continue;
             }
@@ -77,6 +80,13 @@ impl Resolver {
                         (at, rest) = layout.anchor(&target);
                     }
                     push_names(&mut pending, rest);
+                }
+                // A file is in the way. What lies just behind it says which file that is.
+                Ok(found) if found.is_file() => {
+                    at.extend(
+                        pending.pop().map(|name| if name == ".." { "behind".into() } else { name }),
+                    );
+                    break;
                 }
                 // The walk ends here. The whole path is absent, which stays true on a machine that has
                 // more of its folders.

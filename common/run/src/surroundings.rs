@@ -1,6 +1,6 @@
 //! The present value of each name in a manifest.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::ffi::OsStr;
 use std::fs::{self, FileType, Metadata};
 use std::io::{self, ErrorKind};
@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use shippy_unit::{
-    Digest, EntryKind, FileName, Manifest, Read, Readings, RelativePath, Root, Value,
+    Digest, EntryKind, FileName, Manifest, Place, Read, Readings, RelativePath, Root, Value,
 };
 
 use crate::memo::is_executable;
@@ -45,12 +45,32 @@ fn kind_of(kind: FileType) -> EntryKind {
     }
 }
 
+fn parent(path: &str) -> &str {
+    path.rsplit_once('/').unwrap_or_default().0
+}
+
 fn opaque(bytes: &[u8]) -> Value {
     Value::Opaque(Digest::of_bytes(bytes))
 }
 
 impl Surroundings<'_> {
+    /// Fails if the manifest has a path that here goes through a link. A run names what its links led
+    /// to, so that one saw a folder there, which differs in where `..` leads.
     pub fn readings(&self, manifest: &Manifest) -> Result<Readings, Reason> {
+        let mut folders = HashSet::new();
+        for read in &manifest.0 {
+            let (mut folder, root) = match read {
+                Read::Path(place) => (parent(place.path.as_str()), place.root),
+                Read::Listing(place) => (place.path.as_str(), place.root),
+                _ => continue,
+            };
+            while root.is_supplied() && !folder.is_empty() && folders.insert((root, folder)) {
+                if self.layout.real(root).is_some_and(|top| top.join(folder).is_symlink()) {
+                    return Err(Reason(format!("{folder:?} is a link here")));
+                }
+                folder = parent(folder);
+            }
+        }
         let values = manifest.0.iter().map(|read| Ok((read.clone(), self.value(read)?)));
         values.collect::<Result<_, _>>().map(Readings)
     }
@@ -58,19 +78,13 @@ impl Surroundings<'_> {
     /// The same for a stranger's manifest: `None` if it names something private that exists. What lies
     /// outside the build is not opened, however large it is.
     pub fn shareable_readings(&self, manifest: &Manifest) -> Option<Readings> {
-        let mut folders = BTreeSet::new();
-        for read in &manifest.0 {
-            let (Read::Path(place) | Read::Listing(place)) = read else { continue };
-            let exists = || self.layout.path(place).is_some_and(|it| it.symlink_metadata().is_ok());
-            if is_outside(place) && exists() {
-                return None;
+        let is_outside_and_exists = |read: &Read| match read {
+            Read::Path(place) | Read::Listing(place) if is_outside(place) => {
+                self.layout.path(place).is_some_and(|path| path.symlink_metadata().is_ok())
             }
-            let listed = matches!(read, Read::Listing(_)).then(|| place.clone());
-            folders.extend(place.ancestors().chain(listed).filter(|it| it.root.is_supplied()));
-        }
-        // A run's own manifest names what a link led to, and never a path through one.
-        let is_link = |place| self.layout.path(place).is_some_and(|path| path.is_symlink());
-        if folders.iter().any(is_link) {
+            _ => false,
+        };
+        if manifest.0.iter().any(is_outside_and_exists) {
             return None;
         }
         self.readings(manifest).ok().filter(|readings| readings.private_because().is_none())
@@ -84,7 +98,7 @@ impl Surroundings<'_> {
     pub(crate) fn inspect(&self, read: &Read) -> Result<(Value, Option<Metadata>), Reason> {
         let value = match read {
             Read::Path(place) => {
-                return self.at(self.layout.path(place)).map_err(|error| unreadable(read, error));
+                return self.at(place).map_err(|error| unreadable(read, error));
             }
             Read::Listing(place) => listing(self.layout.path(place)),
             Read::Program(name) => Ok(self.program(name)),
@@ -111,16 +125,22 @@ impl Surroundings<'_> {
             .filter(|folder| folder.is_absolute())
     }
 
-    fn at(&self, path: Option<PathBuf>) -> io::Result<(Value, Option<Metadata>)> {
-        let Some(path) = path else { return Ok((Value::Absent, None)) };
-        let metadata = match unless_absent(path.symlink_metadata()) {
-            Ok(Some(metadata)) => metadata,
-            Ok(None) => return Ok((Value::Absent, None)),
-            // A search that may not enter a folder finds nothing there.
-            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-                return Ok((Value::Absent, None));
+    fn at(&self, place: &Place) -> io::Result<(Value, Option<Metadata>)> {
+        let Some(path) = self.layout.path(place) else { return Ok((Value::Absent, None)) };
+        let metadata = match path.symlink_metadata() {
+            Ok(metadata) => metadata,
+            Err(error) => {
+                return match error.kind() {
+                    ErrorKind::NotADirectory if place.root.is_supplied() => {
+                        Ok((Value::BehindAFile, None))
+                    }
+                    // A search that may not enter a folder finds nothing there.
+                    ErrorKind::NotFound
+                    | ErrorKind::NotADirectory
+                    | ErrorKind::PermissionDenied => Ok((Value::Absent, None)),
+                    _ => Err(error),
+                };
             }
-            Err(error) => return Err(error),
         };
         let value = match kind_of(metadata.file_type()) {
             EntryKind::File => Value::File(self.memo.blob(&path, &metadata)?),
@@ -145,20 +165,15 @@ impl Surroundings<'_> {
     }
 
     fn library(&self, name: &FileName) -> Value {
-        // Cargo and rustup add the rest, and what is found there is keyed as a file of the build.
-        let is_the_users = |folder: &PathBuf| {
-            !self
-                .layout
-                .spellings()
+        // What is found in the toolchain is keyed as one of its files.
+        let spellings = self.layout.spellings();
+        let is_the_toolchains = |folder: &PathBuf| {
+            spellings
                 .iter()
-                .any(|(root, kind)| *kind != Root::Source && folder.starts_with(root))
+                .any(|(root, kind)| *kind == Root::Toolchain && folder.starts_with(root))
         };
-        self.whereabouts(
-            self.folders_in("LD_LIBRARY_PATH")
-                .filter(is_the_users)
-                .map(|folder| folder.join(name))
-                .find(|path| path.is_file()),
-        )
+        let folders = self.folders_in("LD_LIBRARY_PATH").filter(|it| !is_the_toolchains(it));
+        self.whereabouts(folders.map(|folder| folder.join(name)).find(|path| path.is_file()))
     }
 
     /// Which file a search led to. That file's content is an entry of its own.

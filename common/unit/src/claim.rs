@@ -26,8 +26,10 @@ pub enum Input {
     Folder,
     /// A symbolic link with this text, to be expanded with the sandbox's own paths.
     Link(Rooted),
-    /// A file that was listed and never read. An empty one stands for it.
+    /// A file that was listed or in the way, and never read. An empty one stands for it.
     Unread,
+    /// A link that was listed and never followed. One that leads to itself stands for it.
+    UnreadLink,
 }
 
 /// All that a client supplies to a run besides its recipe.
@@ -107,6 +109,10 @@ impl Inputs {
             (Read::Path(place) | Read::Listing(place), _) if !place.root.is_supplied() => Ok(()),
             (Read::Path(place), Value::File(blob)) => self.add(place, Input::File(*blob)),
             (Read::Path(place), Value::Folder) => self.add(place, Input::Folder),
+            (Read::Path(place), Value::BehindAFile) => match place.parent() {
+                Some(file) if matches!(self.tree.get(&file), Some(Input::File(_))) => Ok(()),
+                file => self.add(&file.unwrap_or(place.clone()), Input::Unread),
+            },
             (Read::Path(place), Value::Link(text)) => self.add(place, Input::Link(text.clone())),
             (Read::Listing(place), Value::Listing(entries)) => {
                 self.add(place, Input::Folder)?;
@@ -115,7 +121,7 @@ impl Inputs {
                     match kind {
                         _ if self.tree.contains_key(&entry) => Ok(()),
                         EntryKind::Folder => self.add(&entry, Input::Folder),
-                        EntryKind::Link => self.add(&entry, Input::Link(Rooted("unread".into()))),
+                        EntryKind::Link => self.add(&entry, Input::UnreadLink),
                         EntryKind::File | EntryKind::Other => self.add(&entry, Input::Unread),
                     }
                 })

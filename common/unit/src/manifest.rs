@@ -17,7 +17,7 @@ pub enum Read {
     Listing(Place),
     /// What a search of `PATH` for this name finds.
     Program(FileName),
-    /// What a search of the user's part of `LD_LIBRARY_PATH` for this name finds.
+    /// What a search of `LD_LIBRARY_PATH` for this name finds, outside the toolchain.
     Library(FileName),
     /// Whether this path exists from any folder above the source root.
     Above(RelativePath),
@@ -80,6 +80,8 @@ pub enum EntryKind {
 pub enum Value {
     /// No such file, or an unset variable.
     Absent,
+    /// A file stands where the path has a folder.
+    BehindAFile,
     Folder,
     File(Blob),
     Link(Rooted),
@@ -126,7 +128,7 @@ impl Readings {
 
 fn private_because(read: &Read, value: &Value) -> Option<String> {
     match (read, value) {
-        (_, Value::Absent) => None,
+        (_, Value::Absent | Value::BehindAFile) => None,
         (Read::Path(place) | Read::Listing(place), _) => {
             let path = place.path.as_str().escape_debug();
             match place.root {

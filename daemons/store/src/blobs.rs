@@ -14,7 +14,9 @@ use shippy_unit::{Blob, Digest};
 pub const PIECE: usize = 256 << 10;
 
 /// Runs see these files, and must learn nothing from when they were stored.
-const MODIFIED: Duration = Duration::from_secs(1_000_000_000);
+pub fn modified() -> SystemTime {
+    SystemTime::UNIX_EPOCH + Duration::from_secs(1_000_000_000)
+}
 
 const KEEP_EXECUTABLES: Duration = Duration::from_secs(60);
 const MOST_RESERVED_BYTES: u64 = 256 << 20;
@@ -99,12 +101,14 @@ pub fn with_mode(blob: Blob) -> io::Result<PathBuf> {
 }
 
 pub fn remove(digest: Digest) -> io::Result<()> {
-    [true, false].into_iter().try_for_each(|executable| {
-        match fs::remove_file(path(digest, executable)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-            outcome => outcome,
-        }
-    })
+    remove_copy(digest, true).and_then(|()| remove_copy(digest, false))
+}
+
+fn remove_copy(digest: Digest, executable: bool) -> io::Result<()> {
+    match fs::remove_file(path(digest, executable)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        outcome => outcome,
+    }
 }
 
 /// Makes the names given by [`Arrival::install`] durable.
@@ -114,7 +118,7 @@ pub fn sync_names() -> io::Result<()> {
 
 fn seal(file: &File, mode: u32) -> io::Result<()> {
     file.set_permissions(Permissions::from_mode(mode))?;
-    file.set_modified(SystemTime::UNIX_EPOCH + MODIFIED)?;
+    file.set_modified(modified())?;
     file.sync_all()
 }
 
@@ -184,10 +188,11 @@ impl Arrival {
         self.size
     }
 
-    /// Gives the file its name, and returns its digest and size. An earlier copy is replaced, so
-    /// the work is the same whether or not someone else held the blob.
+    /// Gives the file its name, and returns its digest and size. Earlier copies go, so neither
+    /// the work nor the age of a run's input shows whether someone else held the blob.
     pub fn install(self) -> io::Result<(Digest, u64)> {
         self.name.rename(&path(self.digest, false))?;
+        remove_copy(self.digest, true)?;
         Ok((self.digest, self.size))
     }
 }

@@ -83,7 +83,7 @@ fn with_an_empty_cache_registry_dependencies_are_compiled_on_the_box() {
     );
     assert!(!test_box.holds(SECRET));
     test_box.wait();
-    w.copy().using(&test_box, &test_box.untrusted("next")).build().assert_all("box");
+    w.using(&test_box, &test_box.untrusted("next")).build().assert_all("box");
 }
 
 #[test]

@@ -304,3 +304,26 @@ fn a_script_finds_a_file_through_the_users_working_directory() {
         w.with("PWD", w.root.join(name)).same();
     }
 }
+
+#[test]
+fn a_library_appears_in_a_folder_that_cargo_puts_on_the_loaders_path() {
+    let w = Checkout::new();
+    w.package("app", &[], "[build-dependencies]\ndep = { path = 'dep' }");
+    w.package("dep", &[], "");
+    w.write("dep/src/lib.rs", "");
+    w.script_in(
+        "dep",
+        r#"println!("cargo:rustc-link-search=native={out}");
+        if Path::new("wanted").exists() {
+            run(&["cc", "-shared", "-xc", "/dev/null", "-o", &format!("{out}/libplug.so")]);
+        }"#,
+    );
+    w.script_gives(
+        r#"extern "C" { fn dlopen(name: *const u8, flags: i32) -> usize; }
+        unsafe { dlopen(b"libplug.so\0".as_ptr(), 2) != 0 }"#,
+    );
+    w.same();
+    w.write("dep/wanted", "");
+    w.same();
+    assert_eq!(w.app_prints(), "\"true\"\n");
+}

@@ -6,6 +6,7 @@ mod crowding;
 mod durability;
 mod eviction;
 mod exec;
+mod misleading;
 mod offers;
 mod provenance;
 mod requests;

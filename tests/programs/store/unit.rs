@@ -168,7 +168,7 @@ impl Unit {
 
         let recipe = self.recipe_digest();
         client.lookup(recipe).into_iter().find_map(|candidate| {
-            let readings = here.readings(&candidate.manifest).unwrap();
+            let readings = here.readings(&candidate.manifest).ok()?;
             let key = Key::new(recipe, &readings);
             let result = candidate.hints.contains(&key.hint()).then(|| client.fetch(key))??;
             let files = result.files.iter();

@@ -35,8 +35,18 @@ pub fn unread(given: &BTreeMap<String, Rooted>, readings: &Readings) -> BTreeSet
     given.keys().filter(|name| !is_keyed(name)).cloned().collect()
 }
 
-/// Refuses a run whose result would be wrong on another machine, or is not the unit's own.
-pub fn may_publish(recipe: &Recipe, record: &Record) -> Result<(), Invalid> {
+/// Refuses a run whose result would be wrong on another machine, or is not the unit's own. `links` are
+/// those among its inputs. One that the key lacks may have led the run past its observer.
+pub fn may_publish(recipe: &Recipe, links: &[Place], record: &Record) -> Result<(), Invalid> {
+    let is_keyed = |link: &&Place| {
+        matches!(record.readings.0.get(&Read::Path((*link).clone())), Some(Value::Link(_)))
+    };
+    if let Some(link) = links.iter().find(|link| !is_keyed(link)) {
+        return Err(Invalid(format!(
+            "it was given the link {:?}, and did not read it",
+            link.to_string()
+        )));
+    }
     if let Some(reason) = record.readings.private_because() {
         return Err(Invalid(format!("the box's run cannot be shared: {reason}")));
     }

@@ -105,7 +105,7 @@ pub(super) async fn run(
         if !unread.is_empty() {
             return Ok(Run::LeftUnread(unread));
         }
-        rules::may_publish(recipe, &record)?;
+        rules::may_publish(recipe, &stage.links, &record)?;
         let files = take_files(&channel, &record, config.limits.run_write_bytes.as_u64()).await?;
         let entry = Entry::new(recipe, &record.readings, &record.result)?;
         let (asked_by, manifest) = (asked_by.clone(), record.readings.manifest());

@@ -18,6 +18,7 @@ use crate::queue::JobId;
 pub struct Stage {
     name: FileName,
     path: PathBuf,
+    pub links: Vec<Place>,
 }
 
 /// Removes the stages of runs that a stop or a crash interrupted.
@@ -29,7 +30,9 @@ pub fn clear() -> anyhow::Result<()> {
 impl Stage {
     pub(super) fn new(job: JobId, tree: &BTreeMap<Place, Input>) -> Result<Self, Setback> {
         let name: FileName = format!("{:?}-{}", job.kind, job.sequence).parse()?;
-        let stage = Self { path: Path::new(layout::STAGE).join(&name), name };
+        let links = tree.iter().filter(|(_, input)| matches!(input, Input::Link(_)));
+        let links = links.map(|(place, _)| place.clone()).collect();
+        let stage = Self { path: Path::new(layout::STAGE).join(&name), name, links };
         fs::create_dir(&stage.path).context("cannot make a stage")?;
         for root in Root::BUILD.into_iter().filter(|root| root.is_supplied()) {
             fs::create_dir(stage.path.join(root.name())).context("cannot make a stage")?;
@@ -64,7 +67,8 @@ impl Stage {
 fn put(path: &Path, input: &Input) -> io::Result<()> {
     match input {
         Input::Folder => fs::create_dir(path),
-        Input::Unread => File::create_new(path).map(drop),
+        Input::Unread => File::create_new(path)?.set_modified(blobs::modified()),
+        Input::UnreadLink => std::os::unix::fs::symlink(path.file_name().unwrap_or_default(), path),
         Input::Link(text) => std::os::unix::fs::symlink(text.expand(path_in_run), path),
         Input::File(blob) => fs::hard_link(blobs::with_mode(*blob)?, path),
     }
