@@ -5,6 +5,7 @@ mod control;
 mod faithful;
 mod harness;
 mod manual;
+mod profiles;
 mod sandbox;
 mod store;
 mod supervision;

@@ -1,7 +1,12 @@
-//! The manual names only what exists.
+//! The manual names what exists, and nothing else.
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use shippy_daemon::Config;
+
+use crate::harness::has_tool;
 
 fn top() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR"))
@@ -49,5 +54,116 @@ fn the_threat_model_names_only_files_and_tests_that_exist() {
         let is_a_sentence = name.matches('_').count() >= 3 && !name.contains(['.', '/', ' ']);
         assert!(!is_a_sentence || tests.contains(&&*name), "there is no test {name}");
         assert!(!name.ends_with(".rs") || top().join(&name).is_file(), "there is no file {name}");
+    }
+}
+
+/// Every flag and command in a program's help, and in that of its commands.
+fn words_in_help(program: &Path, commands: &[&str]) -> Vec<String> {
+    let help = Command::new(program).args(commands).arg("--help").output().unwrap().stdout;
+    let help = String::from_utf8(help).unwrap();
+    let options = help.lines().map(str::trim).filter(|line| line.starts_with('-'));
+    let flags = options.filter_map(|line| line.split(' ').find(|word| word.starts_with("--")));
+    let mut words = Vec::from_iter(flags.filter(|flag| *flag != "--help").map(String::from));
+    let listed = help.lines().skip_while(|line| *line != "Commands:").skip(1);
+    for command in
+        listed.map_while(|line| line.split_whitespace().next()).filter(|it| *it != "help")
+    {
+        let commands = [commands, &[command]].concat();
+        words.push(format!("`{}", commands.join(" ")));
+        words.extend(words_in_help(program, &commands));
+    }
+    words
+}
+
+#[test]
+fn every_program_has_a_page_with_all_its_flags() {
+    let shippy = Path::new(crate::harness::checkout::SHIPPY);
+    let daemons = ["broker", "frontend", "sandbox", "store"].map(|name| format!("shippy-{name}.8"));
+    for page in
+        daemons.iter().map(String::as_str).chain(["shippy.1", "shippyctl.1", "shippy-box.8"])
+    {
+        let (name, text) = (&page[..page.len() - 2], read(format!("man/{page}.md")));
+        let commands: &[&str] = if name == "shippy" { &["auth"] } else { &[] };
+        let words = words_in_help(&shippy.with_file_name(name), commands);
+        assert!(words.len() > 2, "{name}");
+        for word in words {
+            assert!(text.contains(&word), "{page} lacks {word}");
+        }
+    }
+}
+
+/// The fields of a struct, as a source file declares them.
+fn fields(file: &str, name: &str) -> Vec<String> {
+    let source = read(file);
+    let body =
+        source.split_once(&format!("struct {name} {{")).unwrap().1.split_once("\n}").unwrap().0;
+    let lines = body.lines().map(str::trim).filter(|line| !line.starts_with(['/', '#']));
+    lines
+        .filter_map(|line| Some(line.trim_start_matches("pub ").split_once(": ")?.0.into()))
+        .collect()
+}
+
+#[test]
+fn every_setting_of_the_box_is_in_its_page_and_in_the_example() {
+    const SOURCE: &str = "common/daemon/src/config.rs";
+    let (page, example) = (read("man/shippy-box.toml.5.md"), read("systemd/shippy-box.toml"));
+    for table in fields(SOURCE, "Config") {
+        for key in fields(SOURCE, &(table[..1].to_uppercase() + &table[1..])) {
+            assert!(page.contains(&format!("`{table}.{key}`")), "the page lacks {key}");
+            assert!(example.contains(&format!("\n#{key} = ")), "the example lacks {key}");
+        }
+    }
+    let lines = example
+        .lines()
+        .map(|line| line.strip_prefix('#').filter(|it| !it.starts_with(' ')).unwrap_or(line));
+    let mut shown = Config::parse(&Vec::from_iter(lines).join("\n"), "example".as_ref()).unwrap();
+    let defaults = Config::default();
+    (shown.access.user_group, shown.access.urls, shown.tls) = Default::default();
+    shown.exec.slots = defaults.exec.slots;
+    assert_eq!(format!("{shown:?}"), format!("{defaults:?}"));
+}
+
+#[test]
+fn every_setting_of_the_client_is_in_its_page() {
+    const SOURCE: &str = "clients/shippy/src/settings.rs";
+    let (source, own) = (read(SOURCE), read("man/shippy-config.toml.5.md"));
+    let variables =
+        source.split('"').filter(|text| text.starts_with("SHIPPY_") && !text.contains(' '));
+    for name in fields(SOURCE, "UserFile").iter().map(String::as_str).chain(variables) {
+        assert!(own.contains(&format!("`{name}`")), "{name}");
+    }
+    const REPOSITORY: &str = "clients/shippy/src/repository.rs";
+    let keys = [fields(REPOSITORY, "Fields"), fields(REPOSITORY, "Package")].concat();
+    for key in keys.iter().filter(|key| *key != "others") {
+        assert!(read("man/shippy.toml.5.md").contains(key), "{key}");
+    }
+}
+
+#[test]
+fn the_manual_renders_as_roff_that_mandoc_finds_clean() {
+    if !has_tool("lowdown") || !has_tool("mandoc") {
+        return;
+    }
+    let folder = tempfile::tempdir().unwrap();
+    assert!(Command::new(top().join("man/render")).arg(folder.path()).status().unwrap().success());
+    let lint = Command::new("mandoc")
+        .args(["-T", "lint"])
+        .args(files_below(folder.path()))
+        .output()
+        .unwrap();
+    assert!(lint.status.success(), "{}", String::from_utf8_lossy(&lint.stdout));
+}
+
+#[test]
+fn each_service_is_as_hardened_as_the_manual_says() {
+    if !has_tool("systemd-analyze") {
+        return;
+    }
+    for (name, tenths) in [("frontend", 12), ("broker", 10), ("store", 10), ("sandbox", 20)] {
+        let mut analyze = Command::new("systemd-analyze");
+        analyze.args(["security", "--offline=true", &format!("--threshold={tenths}")]);
+        let found =
+            analyze.arg(top().join(format!("systemd/shippy-{name}.service"))).output().unwrap();
+        assert!(found.status.success(), "{}", String::from_utf8_lossy(&found.stdout));
     }
 }

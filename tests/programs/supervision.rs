@@ -101,6 +101,28 @@ fn a_bad_configuration_is_refused_with_its_file_line_and_key() {
 }
 
 #[test]
+fn a_configuration_can_be_checked_without_starting_anything() {
+    let test_box = TestBox::stopped();
+    let checks = |text: &str| {
+        test_box.configure(text);
+        let output = test_box.command().arg("--check").output().unwrap();
+        (output.status.success(), String::from_utf8(output.stderr).unwrap())
+    };
+    let as_people_write =
+        "\u{feff}[limits] \r\n\r\n run_seconds = '1h 30m'\r\nshare_bytes = '1.5 GB' ";
+    assert_eq!(checks(as_people_write), (true, String::new()));
+    for (mistake, words) in [
+        ("limits.run_seconds = 'soon'", "line 1: expected a time"),
+        ("\n[limit]", "line 2: unknown key `limit`; the nearest valid key here is `limits`"),
+        ("tls = { certificate = 'absent', key = 'absent' }", "cannot read"),
+    ] {
+        let (passes, said) = checks(mistake);
+        assert!(!passes && said.contains(words), "{said}");
+    }
+    assert!(!test_box.dir().exists());
+}
+
+#[test]
 fn a_directory_that_is_not_the_boxs_own_is_left_alone() {
     let test_box = TestBox::stopped();
     fs::create_dir_all(test_box.dir().join("run/precious")).unwrap();

@@ -13,7 +13,7 @@ pub const TOKENS: &str = "broker/tokens.json";
 pub const STORE: &str = "store";
 
 /// A folder of inputs for each run, as hard links into [`STORE`]. The store owns it, and its group
-/// is the sandbox helper's, mode 2750: what the store makes inside has that group too.
+/// is the sandbox helper's, mode 0750.
 pub const STAGE: &str = "stage";
 
 /// A folder for each toolchain, named by the BLAKE3 digest of its `bin/rustc`. The store owns it and

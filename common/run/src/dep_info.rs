@@ -8,7 +8,8 @@ fn escaped(path: &str) -> String {
     path.replace(' ', "\\ ")
 }
 
-pub(crate) fn rooted_dep_info(layout: &Layout, text: &str) -> Option<Rooted> {
+/// `None` if it has something like a mark already.
+pub fn rooted_dep_info(layout: &Layout, text: &str) -> Option<Rooted> {
     let mut text = text.to_owned();
     for (spelling, _) in layout.spellings().iter().filter(|(spelling, _)| spelling.contains(' ')) {
         replace_path(&mut text, &escaped(spelling), spelling);

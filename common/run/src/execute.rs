@@ -218,10 +218,7 @@ impl Execution<'_> {
     fn note_what_the_script_named(&self, recorder: &mut Recorder, stdout: &str) {
         let target = self.recipe.variables.get("TARGET").map_or("", AsRef::as_ref);
         variables::of_the_c_toolchain(target).iter().for_each(|name| recorder.variable(name));
-        let instructions = stdout.lines().filter_map(|line| line.trim().strip_prefix("cargo:"));
-        for instruction in
-            instructions.filter_map(|line| line.trim_start_matches(':').split_once('='))
-        {
+        for instruction in crate::instructions(stdout) {
             match instruction {
                 ("rerun-if-env-changed", name) if !variables::belongs_to_machine(name) => {
                     recorder.variable(name)

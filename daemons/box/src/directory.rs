@@ -27,7 +27,7 @@ const FOLDERS: [(&str, Daemon, Daemon, u32); 6] = [
     (layout::RUN, Broker, Broker, 0o755),
     (layout::BROKER, Broker, Broker, 0o700),
     (layout::STORE, Store, Store, 0o700),
-    (layout::STAGE, Store, Sandbox, 0o2750),
+    (layout::STAGE, Store, Sandbox, 0o750),
     (layout::SANDBOX, Sandbox, Sandbox, 0o700),
     (layout::TOOLCHAINS, Store, Store, 0o755),
 ];

@@ -34,8 +34,8 @@ use crate::{kernel, limits, outputs};
 const OBSERVER_STACK_BYTES: usize = 8 << 20;
 
 /// Ubuntu lets a namespace be made, and then refuses the first use of its capabilities.
-const APPARMOR: &str = "if AppArmor restricts user namespaces here, give shippy-sandbox a profile \
-                        with the rule `userns,`";
+const APPARMOR: &str =
+    "if AppArmor restricts user namespaces here, load the profile: see shippy-sandbox(8)";
 
 /// What every first process has from the spawner.
 pub struct Inheritance {

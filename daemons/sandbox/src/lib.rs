@@ -41,9 +41,10 @@ pub fn main() -> ExitCode {
         let socket = startup.sockets.take(Socket::Sandbox)?;
         // Before the fork, so that the spawner moves out of the subtree's top too.
         let cgroups = cgroups::Subtree::take();
+        let hindrance = self_test::hindrance();
         let spawner = spawner::fork(&startup.config.limits).context("cannot start the spawner")?;
         profile::confinement(cgroups.as_ref().ok().map(cgroups::Subtree::path)).apply()?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        runtime.block_on(serve::until_terminated(startup, socket, spawner, cgroups))
+        runtime.block_on(serve::until_terminated(startup, socket, spawner, cgroups, hindrance))
     })
 }

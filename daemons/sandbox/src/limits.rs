@@ -58,8 +58,10 @@ pub fn impose(limits: &Limits) -> anyhow::Result<()> {
         rustix::process::setrlimit(resource, Rlimit { current: most, maximum: most })
             .with_context(|| format!("cannot limit {resource:?}"))?;
     }
-    let niceness = rustix::process::getpriority_process(None)?.max(NICENESS);
-    Ok(rustix::process::setpriority_process(None, niceness)?)
+    if rustix::process::getpriority_process(None)? < NICENESS {
+        rustix::process::setpriority_process(None, NICENESS)?;
+    }
+    Ok(())
 }
 
 fn inherited(resource: Resource) -> u64 {

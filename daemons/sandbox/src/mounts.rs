@@ -1,9 +1,11 @@
 //! Mounting by descriptor, so that no path is resolved twice and no link is followed by surprise.
 
+use std::ffi::OsStr;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
 
-use rustix::fs::{Mode, OFlags, ResolveFlags};
+use rustix::fs::{Mode, OFlags};
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags};
 use rustix::path::Arg;
 
@@ -65,8 +67,21 @@ pub fn make_folder(parent: impl AsFd, path: impl Arg) -> io::Result<()> {
 }
 
 /// Opens a folder below `top`, and fails if any part of `path` is a link.
-pub fn open_folder(top: impl AsFd, path: impl Arg) -> rustix::io::Result<OwnedFd> {
-    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
-    let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
-    rustix::fs::openat2(top, path, flags, Mode::empty(), resolve)
+pub fn open_folder(top: impl AsFd, path: impl AsRef<Path>) -> rustix::io::Result<OwnedFd> {
+    open_below(top, path.as_ref(), OFlags::DIRECTORY)
+}
+
+/// `path` is relative and does not climb. It is walked by hand, since systemd's `RestrictSUIDSGID`
+/// takes `openat2` away.
+pub fn open_below(top: impl AsFd, path: &Path, last: OFlags) -> rustix::io::Result<OwnedFd> {
+    let open = |from: BorrowedFd, name: &OsStr, flags| {
+        rustix::fs::openat(from, name, flags | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())
+    };
+    let (mut names, mut folder) = (path.iter(), None::<OwnedFd>);
+    let name = names.next_back().unwrap_or(".".as_ref());
+    for step in names {
+        let from = folder.as_ref().map_or(top.as_fd(), AsFd::as_fd);
+        folder = Some(open(from, step, OFlags::PATH | OFlags::DIRECTORY)?);
+    }
+    open(folder.as_ref().map_or(top.as_fd(), AsFd::as_fd), name, OFlags::RDONLY | last)
 }

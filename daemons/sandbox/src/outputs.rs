@@ -3,21 +3,23 @@
 
 use std::fs::File;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
 
-use rustix::fs::{Mode, OFlags, ResolveFlags};
+use rustix::fs::OFlags;
 use shippy_daemon::config::Limits;
 use shippy_unit::RelativePath;
 
 use crate::limits;
+use crate::mounts::open_below;
 use crate::order::Failure;
 use crate::run::Over;
 
 /// Opens a regular file below `folder`, through no link and no input's mount.
 pub fn open(folder: &File, path: &RelativePath) -> Result<File, Failure> {
-    let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV;
-    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-    let file = rustix::fs::openat2(folder, path.as_str(), flags, Mode::empty(), resolve);
-    let file = file.ok().map(File::from).filter(|it| it.metadata().is_ok_and(|it| it.is_file()));
+    let device = folder.metadata()?.dev();
+    let is_own = |file: &File| file.metadata().is_ok_and(|it| it.is_file() && it.dev() == device);
+    let file =
+        open_below(folder, path.as_ref(), OFlags::NONBLOCK).ok().map(File::from).filter(is_own);
     file.ok_or_else(|| Failure::of_recipe(format!("{:?} is not a regular file", path.as_str())))
 }
 

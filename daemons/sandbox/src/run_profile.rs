@@ -161,8 +161,8 @@ const OLDER_FORMS: &[Allow] = &[];
 const FIRST_PROCESS: &[Allow] = &[
     // Receiving and answering the observing filter's notifications.
     Calls(&[SYS_ioctl, SYS_seccomp]),
-    // Reading the paths that the run names, and opening them without following links.
-    Calls(&[SYS_process_vm_readv, SYS_openat2]),
+    // Reading the paths that the run names.
+    Calls(&[SYS_process_vm_readv]),
     // Confining the run.
     Calls(&[SYS_landlock_create_ruleset, SYS_landlock_add_rule, SYS_landlock_restrict_self]),
     // Sealing the record.

@@ -7,6 +7,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, ensure};
+use rustix::net::{AddressFamily, SocketType};
 use shippy_daemon::layout;
 use shippy_unit::{Action, Blob, Digest, Place, RecipeFields, Root, Rooted};
 
@@ -16,13 +17,20 @@ use crate::run::Runner;
 
 const SCRIPT: &str = "#!/bin/sh\necho passed > \"$OUT_DIR/self-test\"\n";
 
+/// What would make runs unsafe although they work. Ask before the helper confines itself.
+pub fn hindrance() -> Option<&'static str> {
+    // Root's runs would own the machine's files, and be exempt from the limit on processes.
+    if nix::unistd::geteuid().is_root() {
+        return Some("the helper was started as root (give it an account of its own)");
+    }
+    // Another filter's refusal comes before the observer, so a fallback would be published.
+    rustix::net::socket(AddressFamily::INET, SocketType::STREAM, None).is_err().then_some(
+        "a run's try at the network would fail unseen (add AF_INET to RestrictAddressFamilies)",
+    )
+}
+
 /// The error says what is wrong and, where that is known, what to do.
 pub async fn pass(runner: &Runner) -> anyhow::Result<()> {
-    // Root's runs would own the machine's files, and be exempt from the limit on processes.
-    ensure!(
-        !nix::unistd::geteuid().is_root(),
-        "the helper was started as root (give it an account of its own)"
-    );
     let state = std::env::current_dir()?;
     if let Some(shared) = SYSTEM.iter().find(|shared| state.starts_with(shared)) {
         anyhow::bail!("runs see {shared}, and the state directory is in it (move it elsewhere)");

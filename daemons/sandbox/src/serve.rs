@@ -29,6 +29,7 @@ pub async fn until_terminated(
     socket: OwnedFd,
     spawner: blocking::Channel,
     cgroups: anyhow::Result<Subtree>,
+    hindrance: Option<&'static str>,
 ) -> anyhow::Result<()> {
     let Startup { config, accounts, readiness, .. } = startup;
     let mut listener = PeerListener::new(socket, accounts.uid(Daemon::Store)?)?;
@@ -41,9 +42,9 @@ pub async fn until_terminated(
     }));
     let (spawner, cgroups) = (Channel::from_fd(spawner.into())?, cgroups.ok());
     let runner = Runner { spawner, limits: config.limits, cgroups };
-    let tested = match config.exec.local {
-        true => self_test::pass(&runner).await,
-        false => Err(anyhow!("exec.local is false")),
+    let tested = match (!config.exec.local).then_some("exec.local is false").or(hindrance) {
+        None => self_test::pass(&runner).await,
+        Some(why) => Err(anyhow!(why)),
     };
     let slots = tested
         .map(|()| config.exec.slots.get().min(Semaphore::MAX_PERMITS))

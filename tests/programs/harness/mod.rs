@@ -48,3 +48,22 @@ pub fn eventually(what: &str, mut has_happened: impl FnMut() -> bool) {
         std::thread::sleep(std::time::Duration::from_millis(10));
     }
 }
+
+/// Does `work` on a kernel that seems not to have `call`, or not with the arguments that `rules` name.
+pub fn refusing<T: Send>(
+    call: nix::libc::c_long,
+    rules: Vec<seccompiler::SeccompRule>,
+    work: impl FnOnce() -> T + Send,
+) -> T {
+    use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+
+    let missing = SeccompAction::Errno(nix::libc::ENOSYS.cast_unsigned());
+    let architecture = std::env::consts::ARCH.try_into().unwrap();
+    let filter =
+        SeccompFilter::new([(call, rules)].into(), SeccompAction::Allow, missing, architecture);
+    let filtered = || {
+        seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
+        work()
+    };
+    std::thread::scope(|scope| scope.spawn(filtered).join().unwrap())
+}

@@ -1,12 +1,11 @@
 //! Whom the helper serves, and what it does on a machine that cannot confine a run.
 
-use std::collections::BTreeMap;
-
 use nix::libc::{self, c_long};
-use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+use seccompiler::{SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, SeccompCondition, SeccompRule};
 use shippy_messages::sandbox::{Reply, Request};
 
 use super::store_side::{Helper, Launch, is_root};
+use crate::harness::refusing;
 
 #[track_caller]
 fn runs_nothing(helper: &Helper, because: &str) {
@@ -16,17 +15,8 @@ fn runs_nothing(helper: &Helper, because: &str) {
     assert!(matches!(&reply, Reply::Unavailable { reason } if *reason == lacks), "{reply:?}");
 }
 
-/// A helper on a kernel that seems not to have `call`.
 fn helper_without(call: c_long) -> Helper {
-    let missing = SeccompAction::Errno(libc::ENOSYS.cast_unsigned());
-    let (calls, architecture) =
-        (BTreeMap::from([(call, vec![])]), std::env::consts::ARCH.try_into().unwrap());
-    let filter = SeccompFilter::new(calls, SeccompAction::Allow, missing, architecture).unwrap();
-    let start = || {
-        seccompiler::apply_filter(&BpfProgram::try_from(filter).unwrap()).unwrap();
-        Helper::start()
-    };
-    std::thread::spawn(start).join().unwrap()
+    refusing(call, Vec::new(), Helper::start)
 }
 
 #[test]
@@ -61,6 +51,13 @@ fn without_landlock_or_seccomp_the_helper_stops_and_says_why() {
 #[test]
 fn without_the_means_to_mount_nothing_runs() {
     runs_nothing(&helper_without(libc::SYS_fsopen), "cannot mount a new root");
+}
+
+#[test]
+fn where_a_try_at_the_network_would_fail_unseen_nothing_runs() {
+    let internet = SeccompCondition::new(0, Dword, Eq, libc::AF_INET as u64).unwrap();
+    let rules = vec![SeccompRule::new(vec![internet]).unwrap()];
+    runs_nothing(&refusing(libc::SYS_socket, rules, Helper::start), "RestrictAddressFamilies");
 }
 
 #[test]

@@ -61,3 +61,31 @@ fn requests_carry_on_after_the_store_or_the_broker_restarts() {
         assert_eq!(alice.download(digest).expect(200), b"kept");
     }
 }
+
+#[test]
+fn a_backup_restores_tokens_and_results_and_later_withdrawals_still_reach_clients() {
+    let mut test_box = TestBox::without_toolchain("");
+    let main = super::trusted(&test_box, "main");
+    let unit = Unit::script("one", "").makes("file", "kept");
+    let (dir, backup) = (test_box.dir(), test_box.scratch("backup.tar"));
+    let while_stopped = |test_box: &mut TestBox, script: &str| {
+        test_box.stop();
+        let mut shell = std::process::Command::new("sh");
+        assert!(
+            shell.args(["-ec", script]).arg(&backup).current_dir(&dir).status().unwrap().success()
+        );
+        test_box.restart();
+    };
+    let withdraw = |test_box: &TestBox, after: u64| -> shippy_messages::http::Withdrawals {
+        test_box.ctl(&["result", "withdraw", "--all"]);
+        let page = main.post("/v1/withdrawals", &serde_json::json!({ "after": after }));
+        serde_json::from_slice(&page.expect(200)).unwrap()
+    };
+    unit.send(&main);
+    while_stopped(&mut test_box, "tar -cf $0 broker store toolchains");
+    let read_so_far = withdraw(&test_box, 0).next;
+    while_stopped(&mut test_box, "rm -rf broker store toolchains; tar -xpf $0");
+
+    assert_eq!(unit.find(&main).unwrap().text("file"), "kept");
+    assert_eq!(withdraw(&test_box, read_so_far).withdrawn, [unit.key().hint()]);
+}

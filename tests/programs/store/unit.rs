@@ -21,13 +21,16 @@ pub static SYSROOT: LazyLock<PathBuf> = LazyLock::new(|| {
     String::from_utf8(printed).unwrap().trim_end().into()
 });
 
+static TOOLCHAIN: LazyLock<Digest> =
+    LazyLock::new(|| Digest::of_bytes(&fs::read(SYSROOT.join("bin/rustc")).unwrap()));
+
 /// A unit, what its sender says that it read and made, and the content of all those files.
 #[derive(Clone)]
 pub struct Unit {
     pub recipe: RecipeFields,
     pub readings: Readings,
     pub result: UnitResult,
-    contents: BTreeMap<Digest, Vec<u8>>,
+    pub contents: BTreeMap<Digest, Vec<u8>>,
 }
 
 /// A result that a client was served.
@@ -45,7 +48,7 @@ impl Served {
 impl Unit {
     fn new(name: &str, action: Action) -> Self {
         let recipe = RecipeFields {
-            toolchain: Digest::of_bytes(&fs::read(SYSROOT.join("bin/rustc")).unwrap()),
+            toolchain: *TOOLCHAIN,
             action,
             directory: Root::Source.into(),
             source_name: None,

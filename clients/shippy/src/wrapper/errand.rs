@@ -106,11 +106,8 @@ impl Work<'_> {
             .iter()
             .flat_map(|it| ["output", "run/stdout"].map(|name| it.with_file_name(name)));
         let printed: String = files.filter_map(|file| fs::read_to_string(file).ok()).collect();
-        let names = printed.lines().filter_map(|line| {
-            let set =
-                line.strip_prefix("cargo:")?.trim_start_matches(':').strip_prefix("rustc-env=")?;
-            Some(set.split_once('=')?.0.to_owned())
-        });
+        let set = shippy_run::instructions(&printed).filter(|(name, _)| *name == "rustc-env");
+        let names = set.filter_map(|(_, set)| Some(set.split_once('=')?.0.to_owned()));
         let can_be_given = |name: &String| {
             shippy_unit::variables::can_be_keyed(name) && !self.unit.recipe.covers_variable(name)
         };

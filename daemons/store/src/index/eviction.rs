@@ -49,7 +49,7 @@ impl Holding {
     }
 }
 
-fn now() -> Stamp {
+pub(super) fn now() -> Stamp {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_micros() as Stamp)
 }
 

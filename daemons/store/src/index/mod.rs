@@ -70,7 +70,7 @@ const LAST_USED: Table<HoldingName, Stamp> = Table::new("last used");
 /// What may be evicted, least recently used first.
 const BY_AGE: Table<(Stamp, HoldingName), ()> = Table::new("by age");
 /// The hints of the keys.
-const WITHDRAWN: Table<Sequence, Hash> = Table::new("withdrawn");
+const WITHDRAWN: Table<Stamp, Hash> = Table::new("withdrawn");
 
 /// What a row costs beyond its JSON, with the rows that index it. For a blob, its inode too.
 const ROW_BYTES: u64 = 512;

@@ -9,7 +9,7 @@ use shippy_messages::http::Withdrawals;
 use shippy_messages::records::{Page, ResultSummary, Selection, Withdrawn};
 use shippy_unit::{Digest, Key};
 
-use super::eviction::Holding;
+use super::eviction::{Holding, now};
 use super::results::{Provenance, files_of};
 use super::{Change, PROVENANCE, View, WITHDRAWN, cursor, page, resume};
 
@@ -69,8 +69,10 @@ impl Change {
         for &key in &keys {
             files.extend(files_of(self, key)?);
             self.remove(Holding::Public(key))?;
-            let sequence = self.next_sequence()?;
-            self.transaction.open_table(WITHDRAWN)?.insert(sequence, &key.hint().0)?;
+            // By the clock, so that a store restored from a backup goes on past what clients have read.
+            let mut withdrawn = self.transaction.open_table(WITHDRAWN)?;
+            let last = withdrawn.last()?.map_or(0, |(last, _)| last.value());
+            withdrawn.insert(now().max(last + 1), &key.hint().0)?;
         }
         // Many units make an empty file, and reading one is being built on none of them.
         files.remove(&Digest::of_bytes(&[]));
