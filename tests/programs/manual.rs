@@ -28,7 +28,7 @@ fn the_threat_model_names_only_files_and_tests_that_exist() {
     let sources = folders.iter().flat_map(|folder| files_below(folder));
     let sources: String =
         sources.filter(|path| path.extension().is_some_and(|it| it == "rs")).map(read).collect();
-    let tests = sources.split("#[test]").skip(1);
+    let tests = sources.split("test]\n").skip(1);
     let tests: Vec<_> =
         tests.filter_map(|rest| rest.split_once("fn ")?.1.split('(').next()).collect();
 

@@ -112,6 +112,7 @@ fn a_configuration_can_be_checked_without_starting_anything() {
         "\u{feff}[limits] \r\n\r\n run_seconds = '1h 30m'\r\nshare_bytes = '1.5 GB' ";
     assert_eq!(checks(as_people_write), (true, String::new()));
     for (mistake, words) in [
+        ("limits.share_bytes = 'lots'", "expected a size"),
         ("limits.run_seconds = 'soon'", "line 1: expected a time"),
         ("\n[limit]", "line 2: unknown key `limit`; the nearest valid key here is `limits`"),
         ("tls = { certificate = 'absent', key = 'absent' }", "cannot read"),

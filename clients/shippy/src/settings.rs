@@ -158,7 +158,9 @@ pub fn read_toml<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
             "{}, line {}: {}",
             path.display(),
             before.split(|&byte| byte == b'\n').count(),
-            error.message()
+            error
+                .message()
+                .replace("expected parsable string", r#"expected a size such as "8 GiB""#)
         )
     })
 }

@@ -186,7 +186,11 @@ impl Config {
         let mut config: Self = toml::from_str(text).map_err(|error| {
             let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start)];
             let line = before.split(|&byte| byte == b'\n').count();
-            let message = nearest_key(error.message()).unwrap_or_else(|| error.message().into());
+            let message = nearest_key(error.message()).unwrap_or_else(|| {
+                error
+                    .message()
+                    .replace("expected parsable string", r#"expected a size such as "8 GiB""#)
+            });
             anyhow!("{}, line {line}: {message}", origin.display())
         })?;
         for path in config.tls.iter_mut().flat_map(|tls| [&mut tls.certificate, &mut tls.key]) {

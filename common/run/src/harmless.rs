@@ -22,6 +22,13 @@ const PATHS: &[&str] = &[
     "/sys/devices/system/node",
     "/sys/fs/cgroup",
     "/sys/kernel/mm",
+    // The kernel's limits, which `sysconf` and shells ask for.
+    "/proc/sys/fs/nr_open",
+    "/proc/sys/fs/pipe-max-size",
+    "/proc/sys/kernel/cap_last_cap",
+    "/proc/sys/kernel/ngroups_max",
+    "/proc/sys/kernel/pid_max",
+    "/proc/sys/kernel/threads-max",
     // libselinux and libgcrypt, as they start.
     "/etc/selinux",
     "/proc/filesystems",

@@ -327,3 +327,11 @@ fn a_library_appears_in_a_folder_that_cargo_puts_on_the_loaders_path() {
     w.same();
     assert_eq!(w.app_prints(), "\"true\"\n");
 }
+
+#[test]
+fn a_script_that_asks_for_the_kernels_limits_is_stored() {
+    let w = Checkout::new();
+    w.script_gives(r#"run(&["getconf", "NGROUPS_MAX"]).is_empty()"#);
+    w.same();
+    w.copy().hits();
+}
