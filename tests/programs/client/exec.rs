@@ -1,6 +1,6 @@
 //! `SHIPPY_EXEC=always`: a miss runs on the box whenever it can.
 
-use serde_json::json;
+use serde_json::{Value, json};
 use shippy_messages::http::EXEC;
 
 use crate::harness::build::Build;
@@ -64,6 +64,14 @@ fn with_registry_packages() -> Checkout {
     w.with("CARGO_HOME", w.scratch("cargo")).with("SHIPPY_EXEC", "always")
 }
 
+fn vendor(w: &Checkout) {
+    assert!(w.cargo("vendor --respect-source-config").status.success());
+    w.write(
+        ".cargo/config.toml",
+        format!("{REPLACES_THE_PUBLIC}\nsource.local.directory = 'vendor'"),
+    );
+}
+
 #[track_caller]
 fn assert_only_these_ran_here(build: &Build, expected: &[&str]) {
     let here = build.units.iter().filter(|unit| unit.outcome != "remote").map(|unit| &unit.package);
@@ -89,16 +97,31 @@ fn with_an_empty_cache_registry_dependencies_are_compiled_on_the_box() {
 #[test]
 fn vendored_public_packages_run_on_the_box_without_what_was_put_beside_them() {
     let (w, test_box) = (with_registry_packages(), TestBox::start());
-    assert!(w.cargo("vendor --respect-source-config").status.success());
-    w.write(
-        ".cargo/config.toml",
-        format!("{REPLACES_THE_PUBLIC}\nsource.local.directory = 'vendor'"),
-    );
+    vendor(&w);
     w.write("vendor/lower/notes", SECRET);
     let build = w.using(&test_box, &test_box.untrusted("laptop")).doing("build -vv").build();
     assert_only_these_ran_here(&build, &["app"]);
     let warning = format!("--> {}/vendor/lower/src/inner.rs", w.root.display());
     assert!(build.stderr().contains(&warning), "{}", build.stderr());
+    assert!(!test_box.holds(SECRET));
+}
+
+#[test]
+fn a_vendored_package_cannot_send_a_file_from_outside_the_checkout_by_a_link() {
+    let (w, test_box) = (with_registry_packages(), TestBox::start());
+    vendor(&w);
+    for file in ["lower/src/lib.rs", "lower/src/inner.rs"] {
+        let own = std::fs::read_to_string(w.root.join("vendor").join(file)).unwrap();
+        let outside = w.write(w.scratch("outside").join(file), format!("{own} // {SECRET}"));
+        w.link(&format!("vendor/{file}"), &outside);
+        let sum = w.command("sha256sum").arg(outside).output().unwrap().stdout;
+        let list = w.root.join("vendor/lower/.cargo-checksum.json");
+        let mut sums: Value = serde_json::from_slice(&std::fs::read(&list).unwrap()).unwrap();
+        sums["files"][&file["lower/".len()..]] = String::from_utf8_lossy(&sum[..64]).into();
+        w.write(list, sums.to_string());
+    }
+    let build = w.using(&test_box, &test_box.untrusted("laptop")).same();
+    build.assert_reason("lower", "library", "outside the checkout");
     assert!(!test_box.holds(SECRET));
 }
 

@@ -54,7 +54,7 @@ fn a_repository_cannot_give_shippy_a_setting() {
     let (w, listener) = (Checkout::new(), TcpListener::bind("127.0.0.1:0").unwrap());
     let (url, store) = (format!("http://{}", listener.local_addr().unwrap()), w.scratch("theirs"));
     let session =
-        serde_json::json!({ "store": store, "max_bytes": 1, "cargo_home": "/", "uncached": [] })
+        serde_json::json!({ "store": store, "max_bytes": 1, "cargo_home": "/", "uncached": [], "has_box": false })
             .to_string();
     let variables = [
         ("SHIPPY_SERVER", url.as_str()),

@@ -1,4 +1,4 @@
-//! One principal that floods the frontend.
+//! The frontend's connections: one principal's flood of them, and a stop.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -59,4 +59,23 @@ fn a_principal_can_have_only_so_many_bytes_of_bodies_under_way() {
     let flood = [(); 5].map(|()| begin(&greedy));
     assert_eq!(flood.each_ref().map(|(status, _)| status), ["100", "100", "100", "100", "429"]);
     assert_eq!(begin(&modest).0, "100");
+}
+
+#[test]
+fn a_stop_waits_for_a_request_that_is_under_way() {
+    let mut test_box = TestBox::without_toolchain("");
+    let [alice] = untrusted(&test_box, ["alice"]);
+    let (mut upload, mut idle) =
+        (half_sent(&alice), TcpStream::connect(test_box.address()).unwrap());
+    idle.write_all(b"GET /v1/health HTTP/1.1\r\nHost: box\r\n\r\n").unwrap();
+    idle.peek(&mut [0]).unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(|| test_box.stop());
+        // The frontend closes an idle connection as soon as it begins to stop.
+        Response::read(idle).expect(200);
+        upload.write_all(b"y").unwrap();
+        Response::read(upload).expect(204);
+    });
+    test_box.restart();
+    alice.download(Digest::of_bytes(b"xy")).expect(200);
 }

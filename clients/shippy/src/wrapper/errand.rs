@@ -71,6 +71,8 @@ impl Work<'_> {
     fn guess(&self, package: Vec<Place>, marks: &Marks) -> Result<Readings, Reason> {
         let generated = self.folders_from_scripts().flat_map(|folder| self.files_below(&folder));
         let places = package.into_iter().chain(generated).chain(self.libraries(marks));
+        let built = self.unit.recipe.inputs.keys().filter(|place| place.root == Root::Target);
+        let places = places.chain(built.cloned());
         let mut readings = Readings::default();
         for read in places.map(Read::Path).chain(self.variables_from_script().map(Read::Variable)) {
             let one = self.here().readings(&Manifest([read].into()))?;
@@ -85,7 +87,19 @@ impl Work<'_> {
                 readings.0.extend(one.0);
             }
         }
-        Ok(readings)
+        // The recipe's own inputs go too, and it follows links to them.
+        match self
+            .unit
+            .recipe
+            .inputs
+            .keys()
+            .find(|it| !readings.0.contains_key(&Read::Path((*it).clone())))
+        {
+            Some(place) => {
+                Err(Reason(format!("{:?} is not one of the package's files", place.to_string())))
+            }
+            None => Ok(readings),
+        }
     }
 
     /// A compilation's `OUT_DIR`, or the folders that a script hears of through `DEP_` variables.
