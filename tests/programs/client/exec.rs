@@ -37,14 +37,14 @@ fn with_registry_packages() -> Checkout {
         r#"fs::copy("data/word", format!("{out}/word")).unwrap(); println!("cargo:rustc-env=SET=set");"#,
     );
     w.write("packages/lower-1.0.0/data/word", "word");
-    w.write("packages/lower-1.0.0/src/lib.rs", "mod inner; pub use inner::get;");
+    w.write("packages/lower-1.0.0/src/lib.rs", "mod inner; pub use inner::get; #[macro_export] macro_rules! call { () => { $crate::get() } }");
     w.write(
         "packages/lower-1.0.0/src/inner.rs",
         r#"pub fn get() -> String { let unused = 1; include_str!(concat!(env!("OUT_DIR"), "/word")).to_owned() + env!("SET") }"#,
     );
     w.write(
         "packages/upper-1.0.0/src/lib.rs",
-        r#"pub fn get() -> String { lower::get() + option_env!("FLAVOUR").unwrap_or("") }"#,
+        r#"pub fn get() -> String { lower::call!() + option_env!("FLAVOUR").unwrap_or("") }"#,
     );
     w.write(
         "packages/macros-1.0.0/src/lib.rs",

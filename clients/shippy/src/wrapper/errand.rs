@@ -9,9 +9,11 @@ use std::path::Path;
 
 use shippy_messages::http::{Candidate, Exec, ExecAnswer};
 use shippy_run::Reason;
-use shippy_unit::{Inputs, Manifest, Place, Read, Readings, Root, Rooted, Value};
+use shippy_unit::{
+    Blob, Inputs, Manifest, Place, Read, Readings, RelativePath, Root, Rooted, Value,
+};
 
-use super::{Ending, Work};
+use super::{Ending, Work, public::Public};
 use crate::protocol::{Errand, Outcome, Request};
 use crate::store::{Marks, Origin};
 
@@ -34,14 +36,9 @@ impl Work<'_> {
         let marks = self.store.marks()?;
         let known = self.store.manifests(self.recipe_digest).unwrap_or_default();
         let seen = known.into_iter().find(|(_, origin)| *origin == Origin::Here);
-        let readings = match (seen, self.public_files(project)) {
-            (Some((manifest, _)), _) => self.here().readings(&manifest)?,
-            (None, Some(files)) => {
-                // What it is built from must be on the box before it can be named.
-                self.shared_inputs(&Readings::default(), &marks)?;
-                self.guess(files, &marks)?
-            }
-            (None, None) => return Err("what it reads is not known beforehand".into()),
+        let readings = match seen {
+            Some((manifest, _)) => self.here().readings(&manifest)?,
+            None => self.guess(Public::new(self.unit, project), &marks)?,
         };
         if let Some(root) = readings.bound_to() {
             return Err(Reason(format!("it depends on the path of the {root} folder")));
@@ -68,11 +65,32 @@ impl Work<'_> {
     }
 
     /// A public package's files, and what the units before it made for it.
-    fn guess(&self, package: Vec<Place>, marks: &Marks) -> Result<Readings, Reason> {
+    fn guess(&self, mut public: Public, marks: &Marks) -> Result<Readings, Reason> {
+        let package = self.unit.recipe.variables.get("CARGO_MANIFEST_DIR").and_then(Rooted::place);
+        let manifest: RelativePath = "Cargo.toml".parse()?;
+        let package = package.filter(|package| public.holds(&package.join(&manifest)));
+        let package = package.ok_or("what it reads is not known beforehand")?;
+        // What it is built from must be on the box before it can be named.
+        self.shared_inputs(&Readings::default(), marks)?;
+
+        let libraries = self.libraries(marks);
+        let loaded =
+            self.here().readings(&Manifest(libraries.iter().cloned().map(Read::Path).collect()))?;
+        let loaded = loaded.0.into_values().filter_map(|value| match value {
+            Value::File(blob) => Some(blob),
+            _ => None,
+        });
+        // rustc reads a dependency's source when it expands a macro from there.
+        let sources =
+            self.files_below(&package).into_iter().chain(self.read_in_making(loaded, marks));
         let generated = self.folders_from_scripts().flat_map(|folder| self.files_below(&folder));
-        let places = package.into_iter().chain(generated).chain(self.libraries(marks));
-        let built = self.unit.recipe.inputs.keys().filter(|place| place.root == Root::Target);
-        let places = places.chain(built.cloned());
+        let built =
+            self.unit.recipe.inputs.keys().filter(|place| place.root == Root::Target).cloned();
+        let places = sources
+            .filter(|place| public.holds(place))
+            .chain(generated)
+            .chain(built)
+            .chain(libraries);
         let mut readings = Readings::default();
         for read in places.map(Read::Path).chain(self.variables_from_script().map(Read::Variable)) {
             let one = self.here().readings(&Manifest([read].into()))?;
@@ -128,16 +146,38 @@ impl Work<'_> {
         Vec::from_iter(names.filter(can_be_given)).into_iter()
     }
 
+    /// Every file and folder, following no link.
+    fn files_below(&self, top: &Place) -> Vec<Place> {
+        let (mut found, mut folders) = (Vec::new(), vec![top.clone()]);
+        while let Some(folder) = folders.pop() {
+            for entry in self.unit.path(&folder).read_dir().into_iter().flatten().flatten() {
+                let name = entry.file_name().to_str().and_then(|name| name.parse().ok());
+                let (Some(name), Ok(kind)) = (name, entry.file_type()) else { continue };
+                folders.extend(kind.is_dir().then(|| folder.join(&name)));
+                found.push(folder.join(&name));
+            }
+        }
+        found
+    }
+
+    /// The paths in the manifests of the units that made these files.
+    fn read_in_making(&self, files: impl Iterator<Item = Blob>, marks: &Marks) -> BTreeSet<Place> {
+        let makers =
+            BTreeSet::from_iter(files.filter_map(|blob| marks.setter(self.file_mark(blob.digest))));
+        let manifests =
+            makers.into_iter().flat_map(|it| self.store.manifests(it).unwrap_or_default());
+        let paths = manifests.flat_map(|(manifest, _)| manifest.0).filter_map(|read| match read {
+            Read::Path(place) => Some(place),
+            _ => None,
+        });
+        paths.collect()
+    }
+
     /// The libraries that the direct dependencies loaded, in the form that this compilation needs.
     fn libraries(&self, marks: &Marks) -> BTreeSet<Place> {
         let direct = self.unit.recipe.inputs.iter().filter(|_| !self.is_script());
-        let makers =
-            direct.clone().filter_map(|(_, blob)| marks.setter(self.file_mark(blob.digest)));
-        let manifests = makers.flat_map(|recipe| self.store.manifests(recipe).unwrap_or_default());
-        let loaded = manifests.flat_map(|(manifest, _)| manifest.0).filter_map(|read| match read {
-            Read::Path(place) if place.root == Root::Target => Some(place),
-            _ => None,
-        });
+        let read = self.read_in_making(direct.clone().map(|(_, blob)| *blob), marks);
+        let loaded = read.into_iter().filter(|place| place.root == Root::Target);
         let links = direct.clone().any(|(place, _)| place.path.name().ends_with(".rlib"));
         let endings = if links { &["so", "rmeta", "rlib"][..] } else { &["so", "rmeta"] };
         let forms = loaded.chain(direct.map(|(place, _)| place.clone())).flat_map(|place| {
