@@ -1,8 +1,9 @@
 //! 200 honest clients, first alone and then beside one principal who floods the box with claims, slow
 //! bodies and connections. Then the memory that comparing huge archives takes.
 //!
-//!     cargo bench --bench load [-- SECONDS]
+//!     cargo bench --bench load [-- SECONDS [PAUSE]]
 //!
+//! A client's hit is three requests. Between two it waits PAUSE milliseconds on average, by default none.
 //! The flood's threads have the lowest priority, since a real one would not use the box's processors.
 
 use std::collections::VecDeque;
@@ -31,8 +32,6 @@ use unit::Unit;
 
 const CLIENTS: usize = 200;
 const UNITS: usize = 100;
-/// Between one client's hits, on average. A hit is three requests.
-const PAUSE_MILLISECONDS: u64 = 500;
 const SLOW_BODIES: usize = 1000;
 const IDLE_CONNECTIONS: usize = 3000;
 
@@ -51,11 +50,12 @@ fn kibibytes(process: Pid, field: &str) -> u64 {
 fn honest(
     mut caller: Caller,
     hits: &[[(&str, String, String); 3]],
+    pause: u64,
     stop: &AtomicBool,
 ) -> Vec<Duration> {
     let mut times = Vec::new();
     while !stop.load(Ordering::Relaxed) {
-        sleep(Duration::from_millis(fastrand::u64(..2 * PAUSE_MILLISECONDS)));
+        sleep(Duration::from_millis(fastrand::u64(..=2 * pause)));
         for (method, path, body) in fastrand::choice(hits).unwrap() {
             let start = Instant::now();
             caller.ask(method, path, body.as_bytes()).unwrap();
@@ -102,7 +102,12 @@ fn flood(address: &str, token: &str, stop: &AtomicBool) {
 }
 
 /// Returns the 99th percentile.
-fn phase(test_box: &TestBox, tokens: &[String], flooder: Option<&str>, seconds: u64) -> Duration {
+fn phase(
+    test_box: &TestBox,
+    tokens: &[String],
+    flooder: Option<&str>,
+    (seconds, pause): (u64, u64),
+) -> Duration {
     let hits = Vec::from_iter((0..UNITS).map(public).map(|unit| {
         let blob = unit.result.files.values().next().unwrap().digest;
         [
@@ -115,7 +120,7 @@ fn phase(test_box: &TestBox, tokens: &[String], flooder: Option<&str>, seconds: 
     let mut times: Vec<_> = scope(|threads| {
         let clients = tokens
             .iter()
-            .map(|token| threads.spawn(|| honest(Caller::new(address, token), &hits, stop)));
+            .map(|token| threads.spawn(|| honest(Caller::new(address, token), &hits, pause, stop)));
         let clients = Vec::from_iter(clients);
         flooder.map(|token| threads.spawn(move || flood(address, token, stop)));
         for _ in 0..5 {
@@ -164,14 +169,15 @@ fn compare(members: usize, member_bytes: usize) {
 
 fn main() {
     shippy_daemon::allow_many_descriptors().unwrap();
-    let seconds = std::env::args().find_map(|argument| argument.parse().ok()).unwrap_or(300);
+    let mut numbers = std::env::args().filter_map(|argument| argument.parse().ok());
+    let (seconds, pause) = (numbers.next().unwrap_or(300), numbers.next().unwrap_or(0));
     let test_box = TestBox::start();
     let mut main = Caller::new(test_box.address(), &test_box.trusted("main"));
     (0..UNITS).for_each(|number| main.send(&public(number)).unwrap());
     let tokens =
         Vec::from_iter((0..CLIENTS).map(|number| test_box.untrusted(&format!("honest{number}"))));
-    let quiet = phase(&test_box, &tokens, None, seconds / 5);
-    let flooded = phase(&test_box, &tokens, Some(&test_box.untrusted("greedy")), seconds);
+    let quiet = phase(&test_box, &tokens, None, (seconds / 5, pause));
+    let flooded = phase(&test_box, &tokens, Some(&test_box.untrusted("greedy")), (seconds, pause));
     println!(
         "p99 under the flood: {:.2} times the quiet figure\n",
         flooded.div_duration_f64(quiet)

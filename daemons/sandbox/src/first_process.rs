@@ -62,7 +62,7 @@ fn set_up(helper: &Channel, inherited: &Inheritance) -> Result<Order, Failure> {
     let order = receive_order(helper)?;
     map_ids(*uid, *gid)?;
     become_undumpable()?;
-    leave_the_helpers_session()?;
+    leave_the_spawners_group()?;
     name_the_host()?;
     file_tree::build_and_enter(&order, limits)?;
     limits::impose(limits)?;
@@ -100,9 +100,9 @@ fn become_undumpable() -> io::Result<()> {
     Ok(rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
 }
 
-/// Gives up the helper's terminal, process group, standard streams and umask.
-fn leave_the_helpers_session() -> io::Result<()> {
-    rustix::process::setsid()?;
+/// Gives up the spawner's process group, standard streams and umask.
+fn leave_the_spawners_group() -> io::Result<()> {
+    rustix::process::setpgid(None, None)?;
     rustix::process::umask(Mode::from_raw_mode(0o022));
     let null = File::options().read(true).write(true).open("/dev/null")?;
     rustix::stdio::dup2_stdin(&null)?;

@@ -31,7 +31,7 @@ const RESERVED_BYTES: u64 = 16 << 30;
 /// The first process's threads count against the run's rlimit.
 pub const OWN_THREADS: u64 = 8;
 /// Serving look-ups and downloads comes before any run.
-const NICENESS: i32 = 15;
+pub const NICENESS: i32 = 15;
 /// `USER_HZ`, on both architectures.
 const MILLISECONDS_PER_TICK: u64 = 10;
 

@@ -15,6 +15,7 @@ use shippy_wire::blocking;
 
 use crate::first_process::{self, Inheritance};
 use crate::kernel::{self, OnlyThread};
+use crate::limits;
 use crate::order::Report;
 use crate::run_profile::Filters;
 
@@ -56,11 +57,20 @@ fn prepare(limits: &Limits) -> anyhow::Result<Inheritance> {
     // A signal to the whole process group is for the helper to act on.
     kernel::ignore(Signal::SIGTERM)?;
     kernel::ignore(Signal::SIGINT)?;
+    leave_the_helpers_session()?;
     let memo = File::from(rustix::fs::memfd_create(c"shippy-memo", MemfdFlags::CLOEXEC)?);
     let filters = Filters::compile().context("cannot compile the seccomp filters")?;
     filters.spawner.apply().context("cannot install a seccomp filter")?;
     let (uid, gid) = (nix::unistd::geteuid(), nix::unistd::getegid());
     Ok(Inheritance { limits: limits.clone(), filters, memo, uid, gid })
+}
+
+/// Gives up the helper's terminal. Without a cgroup, the kernel may share processors out by session,
+/// and heed a process's niceness only within its own. So all runs have one session, and that is nice.
+fn leave_the_helpers_session() -> std::io::Result<()> {
+    rustix::process::setsid()?;
+    let _ = std::fs::write("/proc/self/autogroup", limits::NICENESS.to_string());
+    Ok(())
 }
 
 fn spawn(

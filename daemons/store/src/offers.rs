@@ -35,6 +35,9 @@ pub async fn take(
     body: Json,
     attached: Option<OwnedFd>,
 ) -> Result<Answer, Fault> {
+    if !sender.trusted && store.queue.borrow().is_full_for(sender.share) {
+        return Err(Cause::NoRoom.because("too many of your claims are waiting to be run").into());
+    }
     let (shared, caller) = (store.clone(), sender.clone());
     let checked = store.parsers.take(sender.share, move || {
         let checked = check(&caller, requests::parse(body, attached)?)?;

@@ -54,22 +54,31 @@ impl Artifact {
     }
 }
 
+/// What one share's jobs may weigh together: 10,000 small claims, in at most about 128 MiB of memory.
+const MOST_WEIGHT: usize = 4_000_000;
+const LEAST_WEIGHT: usize = 400;
+
 /// What the queue knows of a claim.
 #[derive(Debug, Clone)]
 pub struct Ticket {
     share: ShareId,
     needs: Vec<Artifact>,
     makes: Vec<Artifact>,
+    weight: usize,
 }
 
 impl Ticket {
     pub fn new(share: ShareId, offer: &Offer, inputs: &Inputs) -> Self {
-        Self { share, needs: Artifact::needed_by(inputs), makes: Artifact::made_by(offer) }
+        Self::of(share, Artifact::needed_by(inputs), Artifact::made_by(offer))
     }
 
     /// For a job that waits for no other.
     pub fn independent(share: ShareId) -> Self {
-        Self { share, needs: Vec::new(), makes: Vec::new() }
+        Self::of(share, Vec::new(), Vec::new())
+    }
+
+    fn of(share: ShareId, needs: Vec<Artifact>, makes: Vec<Artifact>) -> Self {
+        Self { share, weight: LEAST_WEIGHT.max(needs.len() + 12 * makes.len()), needs, makes }
     }
 }
 
@@ -92,6 +101,7 @@ pub struct Queue {
     claims: HashMap<JobId, Unfinished>,
     makers: HashMap<(PrincipalId, Artifact), BTreeSet<JobId>>,
     lanes: BTreeMap<ShareId, Lane>,
+    weights: HashMap<ShareId, usize>,
     /// Counts events.
     clock: u64,
 }
@@ -113,7 +123,12 @@ impl Queue {
         self.lanes.values().any(|lane| !lane.ready.is_empty())
     }
 
+    pub fn is_full_for(&self, share: ShareId) -> bool {
+        self.weights.get(&share).is_some_and(|weight| *weight >= MOST_WEIGHT)
+    }
+
     pub fn add(&mut self, claim: JobId, ticket: Ticket) {
+        *self.weights.entry(ticket.share).or_default() += ticket.weight;
         for &artifact in &ticket.makes {
             self.makers.entry((claim.principal, artifact)).or_default().insert(claim);
         }
@@ -142,6 +157,8 @@ impl Queue {
 
     pub fn finish(&mut self, claim: JobId) {
         let Some(Unfinished { ticket, watchers }) = self.claims.remove(&claim) else { return };
+        let left = self.weights.remove(&ticket.share).unwrap_or(0) - ticket.weight;
+        self.weights.extend((left > 0).then_some((ticket.share, left)));
         for made in ticket.makes.into_iter().map(|artifact| (claim.principal, artifact)) {
             if self.makers.get_mut(&made).is_some_and(|all| all.remove(&claim) && all.is_empty()) {
                 self.makers.remove(&made);
@@ -243,7 +260,7 @@ mod tests {
                 match (random.u8(..40), random.choice(&model.running).copied()) {
                     (..14, _) => {
                         let (needs, makes) = (artifacts(&mut random), artifacts(&mut random));
-                        let ticket = Ticket { share: ShareId(principal.0.min(2)), needs, makes };
+                        let ticket = Ticket::of(ShareId(principal.0.min(2)), needs, makes);
                         model.unfinished.insert(JobId::claim(principal, sequence), ticket.clone());
                         queue.add(JobId::claim(principal, sequence), ticket);
                     }
@@ -272,6 +289,7 @@ mod tests {
                 queue.finish(claim);
             }
             assert!(queue.is_empty() && queue.makers.is_empty() && queue.lanes.is_empty());
+            assert!(queue.weights.is_empty());
         }
     }
 

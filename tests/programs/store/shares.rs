@@ -97,3 +97,21 @@ fn guests_together_have_one_share() {
     test_box.ctl(&["share", "set", "guests:", "1MB"]);
     put(&second, 2, 60_000).expect(204);
 }
+
+#[test]
+fn a_principal_can_have_only_so_much_waiting_in_the_queue() {
+    let test_box = TestBox::without_toolchain(RUNS_NOTHING);
+    let [greedy, modest] = untrusted(&test_box, ["greedy", "modest"]);
+    let small = |name: &str| Unit::script(name, "").makes("file", "");
+    let mut large = small("large");
+    let blob = large.result.files.pop_first().unwrap().1;
+    large
+        .result
+        .files
+        .extend((0..20_000).map(|number: u32| (number.to_string().parse().unwrap(), blob)));
+    for number in 0..17 {
+        large.clone().reads_variable("NUMBER", &number.to_string()).send(&greedy);
+    }
+    assert!(greedy.post(OFFER, &json!(small("one").offer())).refusal(507).contains("waiting"));
+    small("one").send(&modest);
+}
