@@ -151,9 +151,15 @@ impl<'a> Recorder<'a> {
     }
 
     pub fn path(&mut self, given: &Path, access: Access, follow: bool, thread: u32) {
-        // gcc and shells check whether `PWD` is still the working directory.
+        // gcc and shells check whether `PWD` is still the working directory, and bash that `OLDPWD` exists.
+        let is_named_by = |name| self.here.variable(name) == Some(given.as_os_str());
+        let is_shells_last_folder = || {
+            is_named_by("OLDPWD")
+                && self.interpreters.contains_key(&thread)
+                && self.is_outside(given)
+        };
         if given == self.preload
-            || access == Access::Look && self.here.variable("PWD") == Some(given.as_os_str())
+            || access == Access::Look && (is_named_by("PWD") || is_shells_last_folder())
         {
             return;
         }

@@ -335,3 +335,14 @@ fn a_script_that_asks_for_the_kernels_limits_is_stored() {
     w.same();
     w.copy().hits();
 }
+
+#[test]
+fn the_folder_that_the_user_came_from_is_no_input_of_a_shell() {
+    let w = Checkout::new();
+    w.script_gives(r#"run(&["bash", "-c", "echo same"])"#);
+    let came_from =
+        |name: &str| w.write(w.scratch(name).join("file"), "").parent().unwrap().to_owned();
+    let build = w.with("OLDPWD", came_from("one")).same();
+    assert_eq!(build.unit("app", "build-script-run").reason, "it was not in the cache");
+    w.copy().with("OLDPWD", came_from("two")).hits();
+}
