@@ -79,7 +79,7 @@ fn a_full_disk_under_the_store_costs_one_warning_and_leaves_no_wrong_entry() {
     fs::create_dir(w.scratch("small")).unwrap();
     // The libraries fit and the program does not. The second build has room.
     let script = r#"mount -t tmpfs -o size=1m none "$SHIPPY_DIR" && "$0" "$@" && rm -r target &&
-        mount -o remount,size=100m "$SHIPPY_DIR" && "$0" "$@""#;
+        mount --options-mode ignore -o remount,size=100m "$SHIPPY_DIR" && "$0" "$@""#;
     let mut unshare = w.with("SHIPPY_DIR", w.scratch("small")).command("unshare");
     unshare.args(["--map-root-user", "--mount", "sh", "-c", script, SHIPPY]);
     let build = w.attempt_by(unshare, "run");

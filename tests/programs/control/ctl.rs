@@ -18,9 +18,9 @@ fn the_exit_status_tells_what_went_wrong() {
         (&["token", "new", "--label", "a\nb"], 1, "control character"),
         (&["change", "--pubkeys", "/nonexistent"], 1, "/nonexistent"),
         (&["token", "new", "--expires", "30"], 2, "unit"),
-        (&["token", "new", "nobody"], 5, r#"no principal "nobody""#),
+        (&["token", "new", "absent"], 5, r#"no principal "absent""#),
         (&["token", "revoke", "0123"], 5, "no token"),
-        (&["principal", "remove", "nobody"], 5, "no principal"),
+        (&["principal", "remove", "absent"], 5, "no principal"),
         (&["toolchain", "remove", "0123"], 5, "no toolchain"),
     ];
     for (arguments, status, words) in cases {

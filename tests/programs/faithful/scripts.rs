@@ -338,7 +338,8 @@ fn a_script_that_asks_for_the_kernels_limits_is_stored() {
 
 #[test]
 fn the_folder_that_the_user_came_from_is_no_input_of_a_shell() {
-    let w = Checkout::new();
+    // Without SHELL, bash looks the user up.
+    let w = Checkout::new().with("SHELL", "/bin/sh");
     w.script_gives(r#"run(&["bash", "-c", "echo same"])"#);
     let came_from =
         |name: &str| w.write(w.scratch(name).join("file"), "").parent().unwrap().to_owned();
