@@ -5,14 +5,10 @@
 use std::sync::LazyLock;
 
 use shippy_run::{Layout, named_variables, real_dep_info, rooted_dep_info};
-use shippy_unit::Root;
 
-static LAYOUTS: LazyLock<[Layout; 2]> = LazyLock::new(|| {
-    ["/no", "/no app"].map(|top| {
-        Layout::new([(Root::Source, top.into()), (Root::Target, format!("{top}/target").into())])
-            .unwrap()
-    })
-});
+mod layouts;
+
+static LAYOUTS: LazyLock<[Layout; 2]> = LazyLock::new(|| ["/no", "/no app"].map(layouts::at));
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let [plain, spaced] = &*LAYOUTS;

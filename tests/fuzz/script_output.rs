@@ -6,14 +6,11 @@
 use std::sync::LazyLock;
 
 use shippy_run::{Layout, instructions};
-use shippy_unit::Root;
 
-static LAYOUTS: LazyLock<[Layout; 2]> = LazyLock::new(|| {
-    ["/no-app", "/else/where"].map(|top| {
-        Layout::new([(Root::Source, top.into()), (Root::Target, format!("{top}/target").into())])
-            .unwrap()
-    })
-});
+mod layouts;
+
+static LAYOUTS: LazyLock<[Layout; 2]> =
+    LazyLock::new(|| ["/no-app", "/else/where"].map(layouts::at));
 
 libfuzzer_sys::fuzz_target!(|printed: &str| {
     let [here, there] = &*LAYOUTS;

@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 use shippy_messages::http::Exec;
 use shippy_unit::{Digest, Key, Offer, OutputArea};
 
+use crate::store::Marks;
+
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Request {
@@ -110,4 +112,10 @@ pub struct Need {
     pub name: String,
     /// It is shared if any one of these marks is set.
     pub marks: Vec<Digest>,
+}
+
+impl Need {
+    pub fn is_met(&self, marks: &Marks) -> bool {
+        self.marks.iter().any(|mark| marks.has(*mark))
+    }
 }

@@ -45,17 +45,8 @@ impl Use {
 #[derive(Default)]
 pub struct Files {
     paths: Vec<(PathBuf, Use)>,
-    reaches_out: Reach,
-}
-
-#[derive(Default, PartialEq, Eq)]
-enum Reach {
-    #[default]
-    Nothing,
-    /// It may signal processes that are not confined with it.
-    Signals,
-    /// It may connect over TCP.
-    Network,
+    /// Whether it may signal processes that are not confined with it.
+    signals: bool,
 }
 
 impl Files {
@@ -67,26 +58,21 @@ impl Files {
     }
 
     pub fn allow_signals(self) -> Self {
-        Self { reaches_out: Reach::Signals, ..self }
-    }
-
-    pub fn allow_connecting(self) -> Self {
-        Self { reaches_out: Reach::Network, ..self }
+        Self { signals: true, ..self }
     }
 
     /// Puts this thread, and all that it starts, in a new domain. Nothing in a domain can trace or
     /// look into a thread outside it.
     pub fn restrict(&self) -> anyhow::Result<()> {
-        let (mut network, mut scopes) = (AccessNet::from_all(WANTED), Scope::from_all(WANTED));
-        network.set(AccessNet::ConnectTcp, self.reaches_out != Reach::Network);
-        scopes.set(Scope::Signal, self.reaches_out != Reach::Signals);
+        let mut scopes = Scope::from_all(WANTED);
+        scopes.set(Scope::Signal, !self.signals);
         let mut ruleset = Ruleset::default()
             .set_compatibility(CompatLevel::HardRequirement)
             .handle_access(AccessFs::from_all(REQUIRED))
             .context("Landlock ABI 2 is missing (it needs Linux 5.19, with landlock in `lsm=`)")?
             .set_compatibility(CompatLevel::BestEffort)
             .handle_access(AccessFs::from_all(WANTED))?
-            .handle_access(network)?
+            .handle_access(AccessNet::from_all(WANTED))?
             .scope(scopes)?
             .create()?;
         for (path, to) in &self.paths {

@@ -57,7 +57,7 @@ struct Queue {
 
 impl Queue {
     fn unmet<'a>(&self, upload: &'a Upload) -> Option<&'a Need> {
-        upload.needs.iter().find(|need| !need.marks.iter().any(|mark| self.marks.has(*mark)))
+        upload.needs.iter().find(|need| !need.is_met(&self.marks))
     }
 
     fn consider(&mut self, number: usize) {

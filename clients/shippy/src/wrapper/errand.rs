@@ -52,7 +52,7 @@ impl Work<'_> {
     fn shared_inputs(&self, readings: &Readings, marks: &Marks) -> Result<Inputs, Reason> {
         let inputs = Inputs::new(&self.unit.recipe, readings)?;
         let needs = self.needs(&inputs);
-        let unmet = || needs.iter().find(|need| !need.marks.iter().any(|mark| marks.has(*mark)));
+        let unmet = || needs.iter().find(|need| !need.is_met(marks));
         if unmet().is_some() {
             self.agent.ask::<()>(&Request::Flush {});
         }
