@@ -158,6 +158,8 @@ fn an_offer_that_no_run_could_be_given_is_refused() {
             (script.clone().reads("target/one/out/planted", ""), "where an output goes"),
             (library.clone().reads("target/deps/libone.rlib", ""), "where an output goes"),
             (library.clone().makes("libother.rlib", ""), "not one of this unit's outputs"),
+            (script.clone().reads_variable("DEPLOY_TOKEN", "x"), "named like a secret"),
+            (script.clone().reads("source/.env", "x"), "may hold secrets"),
             (script.clone().reads_variable("LD_PRELOAD", "x"), "LD_PRELOAD"),
             (
                 script

@@ -93,6 +93,10 @@ fn a_claim_that_the_box_may_not_run_or_publish_fails_with_the_reason() {
     let cases = [
         (foreign, "is not installed"),
         (Unit::compilation("linker", linker, ""), "neither a bare name nor a system path"),
+        (
+            Unit::compilation("native", "--crate-type lib -Ctarget-cpu=native", ""),
+            r#""processor:" cannot be keyed"#,
+        ),
         (Unit::script("broken", "echo oops >&2; exit 3"), "oops"),
         (Unit::script("bound", "echo $OUT_DIR > $OUT_DIR/file"), "where the target folder is"),
         (Unit::script("nosy", "cat /etc/passwd > $OUT_DIR/file"), "outside the checkout"),
