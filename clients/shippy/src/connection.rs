@@ -1,7 +1,7 @@
 //! HTTP to the box: the address, the token, TLS, and how long and how much an answer may be.
 
 use std::cell::OnceCell;
-use std::io::{self, Write};
+use std::io;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -61,6 +61,10 @@ pub fn status_of(error: &anyhow::Error) -> Option<StatusCode> {
 /// A successful answer, with its body still to come.
 pub struct Answer<'a> {
     body: Incoming,
+    /// What has come and not been asked for.
+    unread: Bytes,
+    /// Since when the caller has been waiting.
+    since: Instant,
     progress: &'a Progress,
     patience: Duration,
 }
@@ -146,7 +150,8 @@ impl Connection {
         let (client, progress) = (self.client()?, &self.progress);
         let response = progress.watch(Instant::now(), patience, client.request(request)).await??;
         let (head, body) = response.into_parts();
-        let answer = Answer { body, progress, patience };
+        let answer =
+            Answer { body, unread: Bytes::new(), since: Instant::now(), progress, patience };
         if head.status.is_success() {
             return Ok(answer);
         }
@@ -202,27 +207,48 @@ impl Answer<'_> {
         self.body.size_hint().exact()
     }
 
-    pub async fn pieces(
-        mut self,
-        most: u64,
+    /// The next bytes, up to `most` and at least one; or `None` at the end.
+    async fn piece(&mut self, most: u64) -> Result<Option<Bytes>> {
+        while self.unread.is_empty() {
+            let frame = self.progress.watch(self.since, self.patience, self.body.frame()).await?;
+            let Some(frame) = frame else {
+                self.progress.add(PROGRESS_BYTES);
+                return Ok(None);
+            };
+            self.unread = frame?.into_data().unwrap_or_default();
+            self.progress.add(self.unread.len());
+        }
+        Ok(Some(self.unread.split_to(most.min(self.unread.len() as u64) as usize)))
+    }
+
+    pub async fn exactly(
+        &mut self,
+        mut length: u64,
         mut keep: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<()> {
-        let (start, mut length) = (Instant::now(), 0);
-        while let Some(frame) = self.progress.watch(start, self.patience, self.body.frame()).await?
-        {
-            let bytes = frame?.into_data().unwrap_or_default();
-            length += bytes.len() as u64;
-            ensure!(length <= most, "its answer is longer than {most} bytes");
+        while length > 0 {
+            let bytes = self.piece(length).await?.context("its answer broke off")?;
+            length -= bytes.len() as u64;
             keep(&bytes)?;
-            self.progress.add(bytes.len());
         }
-        self.progress.add(PROGRESS_BYTES);
         Ok(())
     }
 
-    pub async fn bytes(self, most: u64) -> Result<Vec<u8>> {
+    /// The time for which the caller has not been reading does not count against the box.
+    pub fn resume(&mut self) {
+        self.since = Instant::now();
+    }
+
+    pub async fn bytes(mut self, most: u64) -> Result<Vec<u8>> {
         let mut all = Vec::new();
-        self.pieces(most, |bytes| Ok(all.write_all(bytes)?)).await.map(|()| all)
+        while let Some(bytes) = self.piece(u64::MAX).await? {
+            ensure!(
+                (all.len() + bytes.len()) as u64 <= most,
+                "its answer is longer than {most} bytes"
+            );
+            all.extend(bytes);
+        }
+        Ok(all)
     }
 
     pub async fn json<T: DeserializeOwned>(self) -> Result<T> {

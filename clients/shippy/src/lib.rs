@@ -1,12 +1,14 @@
-//! `shippy`: one program in three roles.
+//! `shippy`: one program in several roles.
 //!
 //! Started by a user it is the build's *agent*, which runs cargo and alone talks to the box. Started by
 //! cargo it is the *wrapper* of one compilation, and by a launcher that of one build script's run. A
-//! wrapper uses the local store itself, and asks the agent for the rest.
+//! wrapper uses the local store itself, and asks the agent for the rest. After a build, a *primer* makes
+//! incremental state.
 
 mod agent;
 mod auth;
 mod connection;
+mod primer;
 mod process;
 mod protocol;
 mod repository;
@@ -29,6 +31,7 @@ pub fn main() -> ExitCode {
     match arguments.as_slice() {
         [role, script] if role == "--run-build-script" => wrapper::run_script(script.as_ref()),
         [role] if role == WAVE_THROUGH => wrapper::wave_through(),
+        [role, store] if role == primer::ROLE => primer::run(store.as_ref()),
         [verb, rest @ ..] if verb == "auth" => auth::run(rest),
         command if is_compiler(command) => wrapper::compile(command),
         _ => agent::run(&arguments),

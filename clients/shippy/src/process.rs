@@ -2,10 +2,16 @@
 
 #![allow(unsafe_code)]
 
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::PathBuf;
 use std::process::{Command, ExitCode, ExitStatus};
 
+use nix::libc;
 use nix::sys::signal::{SigHandler, Signal, raise, signal};
+use rustix::fs::MemfdFlags;
 use rustix::process::{DumpableBehavior, set_dumpable_behavior, set_parent_process_death_signal};
 
 /// Keeps the token from whoever reads this process's `/proc` entry. Call it before any thread starts.
@@ -14,9 +20,9 @@ pub fn hide_token() {
     // Root can read it all the same, and many CI jobs run as root.
     // SAFETY: `getenv` gives null or a C string in the writable environment, which no other thread reads.
     unsafe {
-        let token = nix::libc::getenv(c"SHIPPY_TOKEN".as_ptr());
+        let token = libc::getenv(c"SHIPPY_TOKEN".as_ptr());
         if !token.is_null() {
-            token.write_bytes(b'x', nix::libc::strlen(token));
+            token.write_bytes(b'x', libc::strlen(token));
         }
     }
 }
@@ -40,4 +46,31 @@ pub fn end_like(status: ExitStatus) -> ExitCode {
         let _ = raise(fatal);
     }
     ExitCode::from(status.code().or(status.signal().map(|number| 128 + number)).unwrap_or(1) as u8)
+}
+
+/// For a process that outlives its build. It lets go of the terminal and of all that it inherited, such
+/// as make's jobserver, and runs only when processor and disk have nothing else to do.
+pub fn retire_to_the_background() {
+    const IOPRIO_WHO_PROCESS: libc::c_int = 1;
+    const IOPRIO_IDLE: libc::c_int = 3 << 13;
+    // SAFETY: nothing owns a descriptor yet, and the one pointer is to a live value of the right type.
+    unsafe {
+        libc::syscall(libc::SYS_close_range, 3, libc::c_uint::MAX, 0);
+        libc::sched_setscheduler(0, libc::SCHED_IDLE, &std::mem::zeroed());
+        libc::syscall(libc::SYS_ioprio_set, IOPRIO_WHO_PROCESS, 0, IOPRIO_IDLE);
+    }
+    let _ = rustix::process::setpriority_process(None, 19);
+    // The kernel may weigh whole sessions against each other, whatever their processes' priorities.
+    if rustix::process::setsid().is_ok() {
+        let _ = fs::write("/proc/self/autogroup", "19");
+    }
+}
+
+/// A library in a memory file, and a path to it. A path in the store could have a space in it, which
+/// the loader would take for a separator, or be on a file system that allows no execution.
+pub fn memory_file(library: &[u8]) -> io::Result<(File, PathBuf)> {
+    let mut file = File::from(rustix::fs::memfd_create(c"shippy-preload", MemfdFlags::CLOEXEC)?);
+    file.write_all(library)?;
+    let path = format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd());
+    Ok((file, path.into()))
 }

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
-use shippy_messages::http::Exec;
-use shippy_unit::{Digest, Key, Offer, OutputArea};
+use shippy_messages::http::{Exec, Found, Keyed};
+use shippy_unit::{Digest, Key, Manifest, Offer, OutputArea, Place};
 
 use crate::store::Marks;
 
@@ -13,7 +13,9 @@ use crate::store::Marks;
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Request {
     /// Answered with [`Reply::CaughtUp`], once nothing that the box has withdrawn is left here.
-    CatchUp {},
+    CatchUp { toolchain: Toolchain },
+    /// Answered with what was [`Foreseen`], once its blobs are in the local store.
+    Foreseen { recipe: Digest },
     /// Answered with the box's `Candidates`.
     Lookup { recipe: Digest },
     /// Answered with the `UnitResult`, once its blobs are in the local store.
@@ -24,7 +26,7 @@ pub enum Request {
     Exec {},
     /// Cargo would keep and replay anything that a wrapper printed, so the agent prints it.
     Warn { fault: Fault, text: String },
-    /// The unit is over. Comes with an [`Upload`] as a document, if it has something for the box.
+    /// The unit is over. Comes with its [`Sharing`] as a document, if it is or may be on the box.
     Done { unit: UnitReport },
     /// From the agent to itself: every wrapper that connected before this has been accepted.
     Last {},
@@ -49,6 +51,7 @@ pub enum Fault {
     LocalStore,
     Box,
     Observing,
+    Priming,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -83,6 +86,45 @@ pub struct UnitReport {
     pub outcome: Outcome,
     pub reason: String,
     pub seconds: f64,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Toolchain {
+    /// `None` for a compiler that is part of the operating system.
+    pub root: Option<PathBuf>,
+    pub digest: Digest,
+}
+
+/// A result that was fetched ahead. It is a unit's only if the unit's own key has this hint.
+#[derive(Serialize, Deserialize)]
+pub struct Foreseen<M = Manifest> {
+    pub hint: Digest,
+    pub found: Found<M>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Sharing {
+    pub trace: Trace,
+    /// `None` if the box has it.
+    pub upload: Option<Box<Upload>>,
+}
+
+/// What it takes to make a unit a step of a plan.
+#[derive(Serialize, Deserialize)]
+pub struct Trace {
+    pub unit: Keyed,
+    /// The digest of its manifest, which is in the local store.
+    pub manifest: Digest,
+    /// Its source root, if it has one.
+    pub source: Option<PathBuf>,
+    pub package: Place,
+    /// The mark that is set once the box has it.
+    pub shared: Digest,
+    /// What it is directly built from, and the marks by which others need it.
+    pub needs: Vec<Need>,
+    pub gives: Vec<Digest>,
+    /// Whether the box's plan may lack it.
+    pub is_news: bool,
 }
 
 /// Where each blob that is declared to the box is on this machine.

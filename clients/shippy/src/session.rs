@@ -23,6 +23,8 @@ pub struct Session {
     /// The abstract name of the agent's socket.
     pub agent: Option<String>,
     pub has_box: bool,
+    /// Whether a primer follows this build.
+    pub prime: bool,
     /// The project's folder, if misses run on the box.
     pub exec: Option<PathBuf>,
 }
@@ -36,6 +38,7 @@ impl Session {
             uncached: repository.uncached.clone(),
             agent: None,
             has_box: false,
+            prime: false,
             exec: None,
         }
     }

@@ -25,6 +25,7 @@ struct UserFile {
     #[serde(default)]
     allow_plain_http: bool,
     exec: Option<Exec>,
+    prime: Option<bool>,
 }
 
 /// Whether a miss runs on the box.
@@ -46,6 +47,7 @@ pub struct Settings {
     pub ca_file: Option<PathBuf>,
     pub token: TokenSource,
     pub exec: Exec,
+    pub prime: bool,
     pub report: Option<PathBuf>,
 }
 
@@ -89,6 +91,12 @@ impl Settings {
             Some("always") => Exec::Always,
             Some(other) => bail!("SHIPPY_EXEC is {other:?}, which is neither off nor always"),
         };
+        let prime = match text("SHIPPY_PRIME").as_deref().map(str::trim) {
+            None => file.prime.unwrap_or(true),
+            Some("on") => true,
+            Some("off") => false,
+            Some(other) => bail!("SHIPPY_PRIME is {other:?}, which is neither on nor off"),
+        };
         let token = (text("SHIPPY_TOKEN").map(TokenSource::Given))
             .or(path("SHIPPY_TOKEN_FILE").map(TokenSource::File))
             .or(file.token.map(TokenSource::Given))
@@ -111,6 +119,7 @@ impl Settings {
             ca_file: path("SHIPPY_CA_FILE").or(from_file(file.ca_file)),
             token: token.unwrap_or(TokenSource::None),
             exec,
+            prime: prime && variable("CI").is_none(),
             report: path("SHIPPY_REPORT"),
         })
     }

@@ -33,6 +33,8 @@ pub const RENAMEAT: c_long = libc::SYS_renameat;
 #[cfg(target_arch = "aarch64")]
 pub const RENAMEAT: c_long = 38;
 
+const NO_SUCH_CALL: SeccompAction = SeccompAction::Errno(libc::ENOSYS.cast_unsigned());
+
 pub struct Filter(BpfProgram);
 
 impl Filter {
@@ -59,11 +61,24 @@ impl Filter {
                 }
             }
         }
-        let otherwise = SeccompAction::Errno(libc::ENOSYS.cast_unsigned());
+        Self::new(calls, NO_SUCH_CALL, SeccompAction::Allow)
+    }
+
+    /// Allows all but making a socket, by any means.
+    pub fn without_sockets() -> anyhow::Result<Self> {
+        const X32: c_long = 0x4000_0000;
+        let calls = [libc::SYS_socket, libc::SYS_io_uring_setup].into_iter();
+        let calls = calls.flat_map(|call| [call, call | X32]).map(|call| (call, vec![]));
+        Self::new(calls.collect(), SeccompAction::Allow, NO_SUCH_CALL)
+    }
+
+    fn new(
+        calls: BTreeMap<c_long, Vec<SeccompRule>>,
+        otherwise: SeccompAction,
+        if_listed: SeccompAction,
+    ) -> anyhow::Result<Self> {
         let architecture = std::env::consts::ARCH.try_into()?;
-        Ok(Self(
-            SeccompFilter::new(calls, otherwise, SeccompAction::Allow, architecture)?.try_into()?,
-        ))
+        Ok(Self(SeccompFilter::new(calls, otherwise, if_listed, architecture)?.try_into()?))
     }
 
     /// Binds this thread and all that it starts, and sets `no_new_privs`.

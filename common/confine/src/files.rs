@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, ensure};
 use landlock::{
     ABI, Access, AccessFs, AccessNet, BitFlags, CompatLevel, Compatible, PathBeneath, PathFd,
-    Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetStatus, Scope,
+    Ruleset, RulesetAttr, RulesetCreated, RulesetCreatedAttr, RulesetStatus, Scope,
 };
 
 /// The first that lets a file move between folders, as rustc's outputs and the store's blobs do.
@@ -18,6 +18,8 @@ const WANTED: ABI = ABI::V6;
 pub enum Use {
     /// Reading files whose names are known.
     Open,
+    /// Seeing what is in folders, and opening no file.
+    List,
     Read,
     Execute,
     /// Keeping files, folders and links there.
@@ -33,6 +35,7 @@ impl Use {
         let work = AccessFs::from_all(WANTED) & !(MakeChar | MakeBlock);
         match self {
             Self::Open => ReadFile.into(),
+            Self::List => ReadDir.into(),
             Self::Read => ReadFile | ReadDir,
             Self::Execute => AccessFs::from_read(WANTED),
             Self::Keep => work & !(Execute | MakeFifo | MakeSock | IoctlDev),
@@ -61,12 +64,15 @@ impl Files {
         Self { signals: true, ..self }
     }
 
-    /// Puts this thread, and all that it starts, in a new domain. Nothing in a domain can trace or
-    /// look into a thread outside it.
-    pub fn restrict(&self) -> anyhow::Result<()> {
+    /// Fails where [`Self::restrict`] would, for want of Landlock.
+    pub fn can_restrict() -> anyhow::Result<()> {
+        Self::default().ruleset().map(drop)
+    }
+
+    fn ruleset(&self) -> anyhow::Result<RulesetCreated> {
         let mut scopes = Scope::from_all(WANTED);
         scopes.set(Scope::Signal, !self.signals);
-        let mut ruleset = Ruleset::default()
+        Ok(Ruleset::default()
             .set_compatibility(CompatLevel::HardRequirement)
             .handle_access(AccessFs::from_all(REQUIRED))
             .context("Landlock ABI 2 is missing (it needs Linux 5.19, with landlock in `lsm=`)")?
@@ -74,7 +80,13 @@ impl Files {
             .handle_access(AccessFs::from_all(WANTED))?
             .handle_access(AccessNet::from_all(WANTED))?
             .scope(scopes)?
-            .create()?;
+            .create()?)
+    }
+
+    /// Puts this thread, and all that it starts, in a new domain. Nothing in a domain can trace or
+    /// look into a thread outside it.
+    pub fn restrict(&self) -> anyhow::Result<()> {
+        let mut ruleset = self.ruleset()?;
         for (path, to) in &self.paths {
             ruleset = ruleset.add_rule(PathBeneath::new(PathFd::new(path)?, to.rights()))?;
         }

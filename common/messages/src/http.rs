@@ -1,7 +1,7 @@
 //! The bodies of the box's HTTP routes. `PROTOCOL.md` describes each route.
 
 use serde::{Deserialize, Serialize};
-use shippy_unit::{Digest, Key, Manifest, Readings, Recipe};
+use shippy_unit::{Digest, Key, Manifest, Read, Readings, Recipe, UnitResult};
 
 pub const HEALTH: &str = "/v1/health";
 /// `GET` and `PUT`, with `/` and a digest appended.
@@ -10,6 +10,14 @@ pub const BLOBS: &str = "/v1/blobs";
 pub const LOOKUP: &str = "/v1/lookup";
 /// `POST` a [`Fetch`], for a `UnitResult`. The key is in the body, so that no proxy logs it.
 pub const FETCH: &str = "/v1/fetch";
+/// `POST` a [`FetchMany`], for [`Founds`].
+pub const FETCH_MANY: &str = "/v1/fetch-many";
+/// `POST` a [`Bundle`], for each blob's length in eight bytes, highest first, and then its content.
+pub const BUNDLE: &str = "/v1/bundle";
+/// `POST` a [`FindPlan`], for a [`Plan`].
+pub const FIND_PLAN: &str = "/v1/find-plan";
+/// `POST` a [`KeepPlan`].
+pub const KEEP_PLAN: &str = "/v1/keep-plan";
 /// `POST` an `Offer`, for an [`Answer`].
 pub const OFFER: &str = "/v1/offer";
 /// `POST` an [`Exec`], for an [`ExecAnswer`]. Until that is known, the box sends a space each second.
@@ -19,6 +27,7 @@ pub const WITHDRAWALS: &str = "/v1/withdrawals";
 
 /// The largest JSON body, in either direction.
 pub const MOST_JSON: usize = 32 << 20;
+pub const MOST_PLAN_BYTES: usize = 8 << 20;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -43,6 +52,83 @@ pub struct Candidates {
 #[serde(deny_unknown_fields)]
 pub struct Fetch {
     pub key: Key,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct FetchMany {
+    pub units: Vec<Keyed>,
+}
+
+impl FetchMany {
+    pub const MOST: usize = 256;
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Keyed {
+    pub recipe: Digest,
+    pub key: Key,
+}
+
+/// A result, and the manifest that led to its key. `M` lets one that is only passed on stay text.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Found<M = Manifest> {
+    pub manifest: M,
+    pub result: UnitResult,
+}
+
+/// In the order asked. `None` for one that is missing, or for which the answer had no room.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Founds<M = Manifest> {
+    pub found: Vec<Option<Found<M>>>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Bundle {
+    pub blobs: Vec<Digest>,
+}
+
+impl Bundle {
+    pub const MOST: usize = 1024;
+    /// In place of the length of a blob that is missing, or not the caller's.
+    pub const MISSING: u64 = u64::MAX;
+}
+
+/// The units of one build, as a client saw them, for the next client to fetch ahead. It is only advice.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Plan {
+    /// All that its steps read outside the target directory, each once.
+    pub reads: Vec<Read>,
+    pub steps: Vec<Step>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Step {
+    pub recipe: Digest,
+    pub hint: Digest,
+    /// The key. Opening it takes the values of its reads, and the keys of the steps that it comes after.
+    pub sealed: Digest,
+    /// Positions in the plan's reads.
+    pub reads: Vec<usize>,
+    /// Positions of earlier steps.
+    pub after: Vec<usize>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct FindPlan {
+    pub name: Digest,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct KeepPlan {
+    pub name: Digest,
+    pub plan: Plan,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

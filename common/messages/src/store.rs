@@ -30,9 +30,13 @@ pub enum Action {
     Download(Digest),
     /// Comes with the reading end of a pipe. Answered [`Answer::Done`] once the blob is on disk.
     Upload(Digest),
-    /// This and the next three are answered [`Answer::Json`].
+    /// Answered [`Answer::Done`].
+    KeepPlan(Json),
+    /// This and the next five are answered [`Answer::Json`].
     Lookup(Json),
     Fetch(Json),
+    FetchMany(Json),
+    FindPlan(Json),
     Offer(Json),
     Withdrawals(Json),
     /// Answered [`Answer::Json`], perhaps after an [`Answer::Waiting`]. Hanging up ends the run.

@@ -89,12 +89,7 @@ impl Execution<'_> {
     /// The program with its environment, and none of the recipe's arguments.
     fn command(&self) -> Command {
         let mut command = match &self.recipe.action {
-            Action::Compile { driver: Driver::Rustc, .. } => Command::new(self.rustc),
-            Action::Compile { driver: Driver::Clippy, .. } => {
-                let mut clippy = Command::new(self.rustc.with_file_name("clippy-driver"));
-                clippy.arg(self.rustc);
-                clippy
-            }
+            Action::Compile { driver, .. } => compiler(self.rustc, *driver),
             Action::Script { program } => Command::new(self.path(program)),
         };
         command
@@ -248,6 +243,18 @@ impl Execution<'_> {
             }
         }
         Ok(())
+    }
+}
+
+/// The command that starts a toolchain's compiler, so far without its arguments.
+pub fn compiler(rustc: &Path, driver: Driver) -> Command {
+    match driver {
+        Driver::Rustc => Command::new(rustc),
+        Driver::Clippy => {
+            let mut clippy = Command::new(rustc.with_file_name("clippy-driver"));
+            clippy.arg(rustc);
+            clippy
+        }
     }
 }
 

@@ -27,7 +27,7 @@ use std::ffi::OsString;
 use std::{fmt, io};
 
 pub use dep_info::{named_variables, real_dep_info, rooted_dep_info};
-pub use execute::{Execution, Finished, again, set_script_aside};
+pub use execute::{Execution, Finished, again, compiler, set_script_aside};
 pub use image::system_image;
 pub use instructions::instructions;
 pub use layout::Layout;

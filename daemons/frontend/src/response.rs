@@ -1,6 +1,7 @@
 //! The store's answers and refusals, as HTTP.
 
 use std::convert::Infallible;
+use std::io;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTI
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
-use futures_util::stream;
+use futures_util::stream::{self, Stream};
 use shippy_messages::http::{ExecAnswer, Failure, MOST_JSON};
 use shippy_messages::store::{Answer, Cause, Json, Refusal, Reply};
 use shippy_wire::{Channel, Received, document, ijson};
@@ -59,6 +60,10 @@ impl IntoResponse for Refused {
 
 pub fn json(text: impl Into<Body>) -> Response {
     ([(CONTENT_TYPE, JSON)], text.into()).into_response()
+}
+
+pub fn bytes(pieces: impl Stream<Item = io::Result<Bytes>> + Send + 'static) -> Response {
+    ([(CONTENT_TYPE, BYTES)], Body::from_stream(pieces)).into_response()
 }
 
 pub fn relay((answer, mut descriptors): Received<Answer>) -> Result<Response, Refused> {

@@ -8,19 +8,23 @@ use axum::http::header::AUTHORIZATION;
 use axum::response::Response;
 use axum::routing::{MethodRouter, get, post};
 use shippy_daemon::{Allowance, Allowances};
-use shippy_messages::http::{BLOBS, EXEC, FETCH, HEALTH, LOOKUP, MOST_JSON, OFFER, WITHDRAWALS};
+use shippy_messages::http::{BLOBS, BUNDLE, EXEC, FETCH, FETCH_MANY, FIND_PLAN, HEALTH, KEEP_PLAN};
+use shippy_messages::http::{LOOKUP, MOST_JSON, MOST_PLAN_BYTES, OFFER, WITHDRAWALS};
 use shippy_messages::principal::{ShareId, Token};
 use shippy_messages::sign_in;
 use shippy_messages::store::{Access, Action, Answer, Cause, Json, Refusal};
 use shippy_unit::Digest;
 
 use crate::body::LimitedBody;
+use crate::bundle;
 use crate::crowd::Seat;
 use crate::response::{self, Refused};
 use crate::store::{Errand, Store};
 
 /// The largest body of a request that holds one digest or number.
 const MOST_QUESTION: usize = 4 << 10;
+/// The same for a list of digests.
+const MOST_LIST: usize = 96 << 10;
 const MOST_AUTHORIZATION: usize = 1024;
 /// What the bodies that one share is still sending may hold in memory. Each counts as its length, or
 /// as this much if it is shorter or is passed on a piece at a time.
@@ -44,6 +48,10 @@ pub fn all(most_blob_bytes: u64) -> Router {
         .route(&format!("{BLOBS}/{{digest}}"), get(download).put(upload))
         .route(LOOKUP, post_json(Action::Lookup, Access::Read, MOST_QUESTION))
         .route(FETCH, post_json(Action::Fetch, Access::Read, MOST_QUESTION))
+        .route(FETCH_MANY, post_json(Action::FetchMany, Access::Read, MOST_LIST))
+        .route(BUNDLE, post(download_many))
+        .route(FIND_PLAN, post_json(Action::FindPlan, Access::Read, MOST_QUESTION))
+        .route(KEEP_PLAN, post_json(Action::KeepPlan, Access::Write, MOST_PLAN_BYTES))
         .route(WITHDRAWALS, post_json(Action::Withdrawals, Access::Read, MOST_QUESTION))
         .route(OFFER, post_json(Action::Offer, Access::Write, MOST_JSON))
         .route(EXEC, post(exec))
@@ -63,6 +71,12 @@ async fn health(State(frontend): Shared, request: Request) -> Answered {
 async fn download(State(frontend): Shared, request: Request) -> Answered {
     let (errand, digest) = (frontend.errand(&request)?, digest_of(&request)?);
     response::relay(errand.ask(Action::Download(digest)).await?)
+}
+
+async fn download_many(State(frontend): Shared, request: Request) -> Answered {
+    let (errand, body, _room) = frontend.receive(request, Access::Read, MOST_LIST).await?;
+    errand.admit(Access::Read).await?;
+    Ok(response::bytes(bundle::stream(errand, &body)?))
 }
 
 async fn upload(State(frontend): Shared, request: Request) -> Answered {
@@ -101,7 +115,7 @@ fn post_without_token(action: fn(Json) -> Action) -> MethodRouter<Arc<Frontend>>
 }
 
 impl Frontend {
-    fn errand(&self, request: &Request) -> Result<Errand<'_>, Refusal> {
+    fn errand(&self, request: &Request) -> Result<Errand, Refusal> {
         Ok(self.store.errand(token_of(request)?, seat_of(request)))
     }
 
@@ -110,7 +124,7 @@ impl Frontend {
         request: Request,
         access: Access,
         limit: usize,
-    ) -> Result<(Errand<'_>, Vec<u8>, Option<Allowance>), Refusal> {
+    ) -> Result<(Errand, Vec<u8>, Option<Allowance>), Refusal> {
         let (errand, body) = (self.errand(&request)?, LimitedBody::new(request, limit as u64)?);
         let room = self.admit(&errand, access, &body, body.most_bytes()).await?;
         Ok((errand, body.whole().await?, room))
@@ -120,7 +134,7 @@ impl Frontend {
     /// nothing more to pass on, which saves the common request a round trip.
     fn admit(
         &self,
-        errand: &Errand<'_>,
+        errand: &Errand,
         access: Access,
         body: &LimitedBody,
         held_bytes: u64,

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
 use shippy_daemon::Socket;
@@ -21,22 +22,22 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 pub type Outcome = Result<Received<Answer>, Refusal>;
 
-pub struct Store(Pool);
+pub struct Store(Arc<Pool>);
 
 /// What is asked on behalf of one HTTP request.
-pub struct Errand<'a> {
-    store: &'a Pool,
+pub struct Errand {
+    store: Arc<Pool>,
     token: Option<Token>,
     seat: Option<Seat>,
 }
 
 impl Store {
     pub fn new() -> Self {
-        Self(Pool::new(Socket::Store.path()))
+        Self(Arc::new(Pool::new(Socket::Store.path())))
     }
 
-    pub fn errand(&self, token: Option<Token>, seat: Option<Seat>) -> Errand<'_> {
-        Errand { store: &self.0, token, seat }
+    pub fn errand(&self, token: Option<Token>, seat: Option<Seat>) -> Errand {
+        Errand { store: self.0.clone(), token, seat }
     }
 }
 
@@ -47,7 +48,7 @@ fn pack(body: Vec<u8>) -> Result<(Json, Option<OwnedFd>), Refusal> {
     Ok((json, attached.transpose().map_err(unavailable)?))
 }
 
-impl Errand<'_> {
+impl Errand {
     pub async fn ask(&self, action: Action) -> Outcome {
         self.take(self.call(action, None).await?)
     }

@@ -13,6 +13,7 @@ mod callers;
 mod check;
 mod exec;
 mod grants;
+mod hits;
 mod housekeeping;
 mod index;
 mod offers;

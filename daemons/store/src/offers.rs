@@ -1,11 +1,12 @@
 //! Taking an offer: a trusted principal's is published, and anyone else's is kept as a claim.
+//! And taking a plan, which is only advice.
 
 use std::collections::BTreeSet;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use anyhow::Context;
-use shippy_messages::http::Answer;
+use shippy_messages::http::{Answer, KeepPlan};
 use shippy_messages::principal::Caller;
 use shippy_messages::store::{Cause, Json};
 use shippy_unit::{Digest, Inputs, Offer};
@@ -71,6 +72,21 @@ pub async fn take(
         store.queue.send_modify(|queue| queue.add(claim, ticket));
     }
     Ok(answer)
+}
+
+pub async fn take_plan(
+    store: &Store,
+    author: Caller,
+    body: Json,
+    attached: Option<OwnedFd>,
+) -> Result<(), Fault> {
+    let parsed = store.parsers.take(author.share, move || {
+        let KeepPlan { name, plan } = requests::parse(body, attached)?;
+        blobs::ensure_room(0).context("cannot take a plan")?;
+        Ok::<_, Fault>((name, serde_json::to_vec(&plan).context("cannot write a plan")?))
+    });
+    let (name, json) = parsed.await?;
+    Ok(store.index.write(move |change| change.keep_plan(&author, name, &json)).await??)
 }
 
 /// Each blob among a run's inputs, once.

@@ -1,4 +1,4 @@
-//! The frontend's socket: what each request needs of its caller, and the requests that only read.
+//! The frontend's socket: what each request needs of its caller.
 
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, OwnedFd};
@@ -7,16 +7,14 @@ use std::sync::{Arc, OnceLock};
 use anyhow::Context;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use shippy_messages::http::{Fetch, Lookup, MOST_JSON, Since};
-use shippy_messages::principal::{PrincipalId, ShareId};
+use shippy_messages::http::{Fetch, FindPlan, Lookup, MOST_JSON, Since};
+use shippy_messages::principal::ShareId;
 use shippy_messages::sign_in::Application;
 use shippy_messages::store::{Access, Action, Answer, Cause, Json, Refusal, Reply, Request};
-use shippy_unit::{Digest, Key};
 use shippy_wire::{Channel, document, ijson};
 
-use crate::index::eviction::Holding;
-use crate::index::{listings, results, withdrawals};
-use crate::{Store, blobs, exec, lock, offers, uploads};
+use crate::index::{listings, withdrawals};
+use crate::{Store, exec, hits, offers, uploads};
 
 /// Why a request was not carried out.
 pub enum Fault {
@@ -92,7 +90,10 @@ async fn answer(
     match action {
         Action::Health => Ok((Answer::Done, None)),
         Action::Admit(access) => caller(access).await.map(|_| (Answer::Done, None)),
-        Action::Download(digest) => download(store, caller(Access::Read).await?.id, digest),
+        Action::Download(digest) => {
+            let file = hits::download(store, caller(Access::Read).await?.id, digest)?;
+            Ok((Answer::Blob, Some(file.into())))
+        }
         Action::Lookup(body) => {
             let caller = caller(Access::Read).await?;
             let Lookup { recipe } = parse(body, attached)?;
@@ -101,7 +102,20 @@ async fn answer(
         Action::Fetch(body) => {
             let caller = caller(Access::Read).await?;
             let Fetch { key } = parse(body, attached)?;
-            fetch(store, caller.id, key)
+            json(&hits::fetch(store, caller.id, key)?)
+        }
+        Action::FetchMany(body) => {
+            let caller = caller(Access::Read).await?;
+            json(&hits::fetch_many(store, caller.id, parse(body, attached)?).await?)
+        }
+        Action::FindPlan(body) => {
+            let caller = caller(Access::Read).await?;
+            let FindPlan { name } = parse(body, attached)?;
+            json(&hits::find_plan(store, caller.id, name)?)
+        }
+        Action::KeepPlan(body) => {
+            offers::take_plan(store, caller(Access::Write).await?, body, attached).await?;
+            Ok((Answer::Done, None))
         }
         Action::Withdrawals(body) => {
             caller(Access::Read).await?;
@@ -129,28 +143,6 @@ async fn answer(
             json_of(&exec::serve(store, channel, (caller, token), body, attached).await?)
         }
     }
-}
-
-fn download(store: &Store, caller: PrincipalId, digest: Digest) -> Answered {
-    let missing = || Err(Cause::Missing.because("no such blob, or it is not yours").into());
-    if !store.lacking(&store.index.read()?, caller, &[digest])?.is_empty() {
-        return missing();
-    }
-    store.index.touch(Holding::Right(caller, digest));
-    let file = match blobs::open(digest) {
-        // It has just been evicted.
-        Err(error) if error.kind() == ErrorKind::NotFound => return missing(),
-        file => file.with_context(|| format!("cannot open the blob {digest}"))?,
-    };
-    Ok((Answer::Blob, Some(file.into())))
-}
-
-fn fetch(store: &Store, caller: PrincipalId, key: Key) -> Answered {
-    let found = results::fetch(&store.index.read()?, caller, key, store.image.current())?;
-    let found = found.ok_or_else(|| Cause::Missing.because("no result has this key"))?;
-    store.index.touch(found.holding);
-    lock(&store.grants).add(caller, &found.files);
-    json(&found.json)
 }
 
 fn json_of(value: &impl Serialize) -> Answered {

@@ -44,6 +44,7 @@ impl Checkout {
         checkout.package("app", &[], "");
         checkout
             .with("SHIPPY_DIR", checkout.scratch("store"))
+            .with("SHIPPY_PRIME", "off")
             .with("XDG_CONFIG_HOME", checkout.scratch("config"))
     }
 

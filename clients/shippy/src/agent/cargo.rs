@@ -34,20 +34,26 @@ pub fn project_folder(arguments: &[OsString], directory: &Path) -> PathBuf {
         .unwrap_or_else(|| directory.into())
 }
 
+/// Cargo's configuration files, the one that decides first.
+pub fn configuration(
+    directory: &Path,
+    cargo_home: &Path,
+) -> impl Iterator<Item = (PathBuf, toml::Table)> {
+    let above = directory.ancestors().map(|folder| folder.join(".cargo"));
+    let folders = above.filter(move |folder| folder != cargo_home).chain([cargo_home.into()]);
+    let files = folders.flat_map(|folder| ["config", "config.toml"].map(|name| folder.join(name)));
+    files.filter_map(|path| read_toml(&path).ok()?.map(|table| (path, table)))
+}
+
 /// Cargo has room for one wrapper. The user's may change what is built, so it keeps its place.
 pub fn refuse_another_wrapper(directory: &Path, cargo_home: &Path) -> Result<()> {
     let variables = ["RUSTC_WRAPPER", "CARGO_BUILD_RUSTC_WRAPPER"].into_iter();
     let variables =
         variables.filter_map(|name| Some((name.to_owned(), PathBuf::from(env::var_os(name)?))));
-    let folders =
-        directory.ancestors().map(|folder| folder.join(".cargo")).chain([cargo_home.into()]);
-    let files = folders
-        .flat_map(|folder| ["config", "config.toml"].map(|name| folder.join(name)))
-        .filter_map(|path| {
-            let table: toml::Table = read_toml(&path).ok()??;
-            let wrapper = table.get("build")?.get("rustc-wrapper")?.as_str()?.into();
-            Some((format!("build.rustc-wrapper in {}", path.display()), wrapper))
-        });
+    let files = configuration(directory, cargo_home).filter_map(|(path, table)| {
+        let wrapper = table.get("build")?.get("rustc-wrapper")?.as_str()?.into();
+        Some((format!("build.rustc-wrapper in {}", path.display()), wrapper))
+    });
     match variables.chain(files).next() {
         Some((setting, wrapper))
             if !wrapper.as_os_str().is_empty() && !wrapper.ends_with("shippy") =>

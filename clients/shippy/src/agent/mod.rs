@@ -1,5 +1,6 @@
 //! The build's agent: runs cargo with shippy as its wrapper, and serves the wrappers until cargo ends.
 
+mod ahead;
 mod cargo;
 mod remote;
 mod report;
@@ -8,7 +9,6 @@ mod uploads;
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
 use std::process::{Command, ExitCode, ExitStatus};
 use std::{env, rc::Rc};
 
@@ -20,10 +20,11 @@ use tokio::task::LocalSet;
 use crate::session::{self, Session};
 use crate::settings::{Exec, Settings};
 use crate::{connection::Connection, process, protocol::Fault, repository::Repository};
-use crate::{say, store::Store};
+use crate::{primer, say, store::Store};
+use ahead::{Ahead, Invocation};
 use remote::Remote;
 use report::Report;
-use server::Server;
+use server::{Server, WithBox};
 use uploads::Uploads;
 
 /// As cargo's own, for a build that could not start.
@@ -58,8 +59,11 @@ pub fn run(arguments: &[OsString]) -> ExitCode {
         let mut cargo = cargo();
         cargo.env("RUSTC_WRAPPER", wrapper.context("cannot find shippy's own path")?);
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let agent =
-            Agent { settings, repository: &repository, project, quiet: cargo::is_quiet(arguments) };
+        let mut environment = environment.clone();
+        environment.extend(repository.env.iter().map(|(name, value)| (name.into(), value.into())));
+        let (arguments, cargo_home) = (arguments.into(), settings.cargo_home.clone());
+        let invocation = Invocation { arguments, environment, directory, project, cargo_home };
+        let agent = Agent { settings, repository: &repository, invocation };
         let ended = LocalSet::new().block_on(&runtime, agent.attend(cargo));
         // A name look-up that hangs must not hold the exit.
         runtime.shutdown_background();
@@ -80,8 +84,7 @@ pub fn run(arguments: &[OsString]) -> ExitCode {
 struct Agent<'a> {
     settings: Settings,
     repository: &'a Repository,
-    project: PathBuf,
-    quiet: bool,
+    invocation: Invocation,
 }
 
 /// The signals that stop a build.
@@ -109,16 +112,20 @@ impl Agent<'_> {
             None
         });
         let max_bytes = self.settings.max_size.as_u64();
-        let remote =
-            connection.map(|it| Rc::new(Remote::new(it, store.clone(), max_bytes, report.clone())));
-        let start_uploads = |remote| Uploads::start(remote, &store, report.clone());
-        let uploads = remote.clone().map(start_uploads).transpose()?;
-        let server =
-            Server::start(remote.zip(uploads.as_ref().map(Uploads::sender)), report.clone())?;
+        let (mut with_box, mut afterwards) = (None, None);
+        if let Some(connection) = connection {
+            let remote = Rc::new(Remote::new(connection, store.clone(), max_bytes, report.clone()));
+            let uploads = Uploads::start(remote.clone(), &store, report.clone())?;
+            let ahead = Rc::new(Ahead::new(remote.clone(), store.clone(), self.invocation.clone()));
+            with_box = Some(WithBox { remote, ahead: ahead.clone(), uploads: uploads.sender() });
+            afterwards = Some((uploads, ahead));
+        }
+        let server = Server::start(with_box, report.clone())?;
         let session = Session {
             agent: Some(server.name().into()),
-            has_box: uploads.is_some(),
-            exec: (self.settings.exec == Exec::Always).then_some(self.project),
+            has_box: afterwards.is_some(),
+            prime: self.settings.prime,
+            exec: (self.settings.exec == Exec::Always).then_some(self.invocation.project),
             ..Session::new(&self.settings, self.repository)
         };
         cargo.env(session::VARIABLE, serde_json::to_string(&session)?);
@@ -132,16 +139,28 @@ impl Agent<'_> {
             Err(error) => return Ok(Err(error)),
         };
         server.finish().await;
-        if let Some(uploads) = uploads {
-            uploads
-                .finish(async {
-                    if !was_stopped {
-                        stops.next().await;
-                    }
-                })
-                .await;
+        if let Some((uploads, ahead)) = afterwards {
+            ahead.stop_fetching();
+            let stop = async {
+                if !was_stopped {
+                    stops.next().await;
+                }
+            };
+            if uploads.finish(stop).await && !was_stopped {
+                tokio::select! {
+                    _ = ahead.leave_plan() => {}
+                    _ = stops.next() => {}
+                }
+            }
         }
-        report.close(self.settings.report.as_deref(), self.quiet);
+        if self.settings.prime
+            && !was_stopped
+            && let Err(error) = primer::start(&store, &self.settings.store)
+        {
+            let advice = "SHIPPY_PRIME=off turns priming off";
+            report.warn(Fault::Priming, format_args!("cannot prime: {error:#}; {advice}"));
+        }
+        report.close(self.settings.report.as_deref(), cargo::is_quiet(&self.invocation.arguments));
         Ok(Ok(status))
     }
 }

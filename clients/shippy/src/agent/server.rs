@@ -10,8 +10,8 @@ use tokio::sync::Notify;
 use tokio::task::{JoinHandle, JoinSet, spawn_local};
 use tokio::time::{sleep, timeout};
 
-use super::{remote::Remote, report::Report, uploads};
-use crate::protocol::{Outcome, Reply, Request, UnitReport};
+use super::{ahead::Ahead, remote::Remote, report::Report, uploads};
+use crate::protocol::{Outcome, Reply, Request, Sharing, UnitReport};
 
 /// How long a wrapper that outlives cargo is waited for.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -21,28 +21,32 @@ pub struct Server {
     task: JoinHandle<()>,
 }
 
+/// What a build with a box has.
+pub struct WithBox {
+    pub remote: Rc<Remote>,
+    pub ahead: Rc<Ahead>,
+    pub uploads: uploads::Sender,
+}
+
 struct Services {
-    remote: Option<(Rc<Remote>, uploads::Sender)>,
+    remote: Option<WithBox>,
     report: Rc<Report>,
     last: Notify,
 }
 
 impl Server {
     /// The socket is abstract: it has no path to be too long, and none to be left behind.
-    pub fn start(
-        remote: Option<(Rc<Remote>, uploads::Sender)>,
-        report: Rc<Report>,
-    ) -> Result<Self> {
+    pub fn start(remote: Option<WithBox>, report: Rc<Report>) -> Result<Self> {
         let name = format!("shippy-agent-{}-{:016x}", std::process::id(), fastrand::u64(..));
         let mut listener = Listener::bind(Address::named(name.clone()))
             .context("cannot make the agent's socket")?;
         let services = Rc::new(Services { remote, report, last: Notify::new() });
         let task = spawn_local(async move {
             let mut wrappers = JoinSet::new();
-            loop {
+            for number in 0.. {
                 tokio::select! {
                     accepted = listener.accept() => match accepted {
-                        Ok(channel) => drop(wrappers.spawn_local(services.clone().serve(channel))),
+                        Ok(channel) => drop(wrappers.spawn_local(services.clone().serve(channel, number))),
                         Err(_) => sleep(Duration::from_millis(10)).await,
                     },
                     Some(_) = wrappers.join_next() => {}
@@ -75,7 +79,8 @@ impl Server {
 }
 
 impl Services {
-    async fn serve(self: Rc<Self>, channel: Channel) {
+    /// `number` is greater for a unit that started later.
+    async fn serve(self: Rc<Self>, channel: Channel, number: usize) {
         // One user's build must never reach another's agent, which holds a token.
         if !channel.peer().is_ok_and(|peer| peer.uid == nix::unistd::geteuid().as_raw()) {
             return;
@@ -86,26 +91,30 @@ impl Services {
                     self.report.warn(fault, text);
                     continue;
                 }
-                (Request::Done { unit }, _) => return self.done(unit, documents.pop()),
+                (Request::Done { unit }, _) => return self.done(number, unit, documents.pop()),
                 (Request::Last {}, _) => return self.last.notify_one(),
                 (_, None) => None,
-                (Request::CatchUp {}, Some((remote, _))) => {
+                (Request::CatchUp { toolchain }, Some(WithBox { remote, ahead, .. })) => {
+                    ahead.note_toolchain(toolchain);
                     let _ = channel
                         .send(&Reply::CaughtUp { remote: remote.catch_up().await }, &[])
                         .await;
                     continue;
                 }
-                (Request::Lookup { recipe }, Some((remote, _))) => {
+                (Request::Foreseen { recipe }, Some(WithBox { ahead, .. })) => {
+                    ahead.take(recipe).await.map(|foreseen| document::seal(&foreseen))
+                }
+                (Request::Lookup { recipe }, Some(WithBox { remote, .. })) => {
                     remote.lookup(recipe).await.map(|json| document::seal_bytes(&json))
                 }
-                (Request::Fetch { key, area }, Some((remote, _))) => {
+                (Request::Fetch { key, area }, Some(WithBox { remote, .. })) => {
                     remote.fetch(key, &area).await.map(|result| document::seal(&result))
                 }
-                (Request::Flush {}, Some((_, uploads))) => {
+                (Request::Flush {}, Some(WithBox { uploads, .. })) => {
                     uploads.flush().await;
                     None
                 }
-                (Request::Exec {}, Some((remote, _))) => {
+                (Request::Exec {}, Some(WithBox { remote, .. })) => {
                     let Some(Ok(errand)) = documents.pop().map(|it| document::read(it, MOST_JSON))
                     else {
                         return;
@@ -124,15 +133,18 @@ impl Services {
         }
     }
 
-    fn done(&self, unit: UnitReport, upload: Option<OwnedFd>) {
+    fn done(&self, number: usize, unit: UnitReport, sharing: Option<OwnedFd>) {
         let was_fetched = matches!(unit.outcome, Outcome::Box | Outcome::Remote);
         let unit = self.report.add(unit);
-        let Some((remote, uploads)) = &self.remote else { return };
+        let Some(WithBox { remote, ahead, uploads }) = &self.remote else { return };
         if was_fetched {
             remote.keep_bookmark();
         }
-        match upload.map(|upload| document::read(upload, MOST_JSON)) {
-            Some(Ok(upload)) => uploads.send(unit, upload),
+        match sharing.map(|sharing| document::read(sharing, MOST_JSON)) {
+            Some(Ok(Sharing { trace, upload })) => {
+                ahead.note_unit(number, trace);
+                upload.into_iter().for_each(|upload| uploads.send(unit, upload));
+            }
             Some(Err(error)) => self.report.drop_upload(unit, error),
             None => {}
         }

@@ -97,8 +97,9 @@ impl Uploads {
         self.sender.clone()
     }
 
-    /// Waits until nothing more can be sent, or for `give_up`, and reports what is left.
-    pub async fn finish(mut self, give_up: impl Future<Output = ()>) {
+    /// Waits until nothing more can be sent, or for `give_up`, and reports what is left. Says
+    /// whether it got to the end.
+    pub async fn finish(mut self, give_up: impl Future<Output = ()>) -> bool {
         drop(self.sender);
         let failure = tokio::select! {
             _ = &mut self.task => self.remote.takes_nothing().then_some("the box cannot be used"),
@@ -122,6 +123,7 @@ impl Uploads {
                 ),
             }
         }
+        failure.is_none()
     }
 }
 

@@ -125,14 +125,8 @@ impl Store {
             let (folder, stored) = (inner.as_ref().unwrap_or(folder), self.blob_path(blob));
             let linked =
                 can_link(path, result).then(|| folder.link(&stored, path.name()).ok()).flatten();
-            let placed = linked.map_or_else(
-                || {
-                    folder.write(path.name(), blob.executable, |file| {
-                        io::copy(&mut File::open(&stored)?, file).map(drop)
-                    })
-                },
-                Ok,
-            );
+            let placed =
+                linked.map_or_else(|| folder.copy(&stored, path.name(), blob.executable), Ok);
             match placed {
                 Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
                 placed => self

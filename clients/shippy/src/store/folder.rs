@@ -5,7 +5,8 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::{io, path::Path};
 
 use rustix::fs::{
-    AtFlags, CWD, Mode, OFlags, linkat, mkdirat, openat, readlinkat, renameat, symlinkat, unlinkat,
+    AtFlags, CWD, Mode, OFlags, linkat, mkdirat, openat, readlinkat, renameat, statat, symlinkat,
+    unlinkat,
 };
 use rustix::io::Errno;
 use shippy_unit::RelativePath;
@@ -45,6 +46,10 @@ impl Folder {
             Err(Errno::EXIST) => Ok(()),
             made => Ok(made?),
         }
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        statat(&self.0, name, AtFlags::SYMLINK_NOFOLLOW).is_ok()
     }
 
     pub fn empty(&self) -> io::Result<()> {
@@ -89,6 +94,32 @@ impl Folder {
             Ok(linkat(CWD, file, &self.0, temporary, AtFlags::empty())?)
         })?;
         file.symlink_metadata()
+    }
+
+    /// Gives this folder a copy of `tree`, which appears whole. Only folders and files are copied.
+    pub fn adopt(&self, tree: &Path, name: &str) -> io::Result<()> {
+        self.replace(name, |temporary| self.copy_tree(tree, temporary))
+    }
+
+    fn copy_tree(&self, tree: &Path, name: &str) -> io::Result<()> {
+        let name = name.parse().map_err(io::Error::other)?;
+        let copy = self.make(&name).and_then(|()| self.open(&name))?;
+        for entry in tree.read_dir()? {
+            let entry = entry?;
+            let (path, kind, name) = (entry.path(), entry.file_type()?, entry.file_name());
+            let name = name.to_string_lossy();
+            if kind.is_dir() {
+                copy.copy_tree(&path, &name)?;
+            } else if kind.is_file() && copy.link(&path, &name).is_err() {
+                copy.copy(&path, &name, false)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A clone, where the file system has those.
+    pub fn copy(&self, file: &Path, name: &str, executable: bool) -> io::Result<Metadata> {
+        self.write(name, executable, |copy| io::copy(&mut File::open(file)?, copy).map(drop))
     }
 
     pub fn symlink(&self, target: &str, name: &str) -> io::Result<()> {

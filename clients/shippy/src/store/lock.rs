@@ -22,17 +22,14 @@ fn is_stopped(process: libc::pid_t) -> bool {
     status.rsplit_once(") ").is_some_and(|(_, rest)| rest.starts_with('T'))
 }
 
+pub(super) fn byte_at(start: i64, kind: libc::c_int) -> flock {
+    flock { l_type: kind as _, l_whence: libc::SEEK_SET as _, l_start: start, l_len: 1, l_pid: 0 }
+}
+
 impl Store {
     fn lock_file(&self, name: Digest) -> Option<(File, flock)> {
         let start = i64::from_le_bytes(*name.0.first_chunk()?) & (i64::MAX >> 1);
-        let byte = flock {
-            l_type: libc::F_WRLCK as _,
-            l_whence: libc::SEEK_SET as _,
-            l_start: start,
-            l_len: 1,
-            l_pid: 0,
-        };
-        Some((open_shared(&self.folder.join("locks")).ok()?, byte))
+        Some((open_shared(&self.folder.join("locks")).ok()?, byte_at(start, libc::F_WRLCK)))
     }
 
     /// A process holds one lock at a time: closing the file releases them all.

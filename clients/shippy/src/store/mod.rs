@@ -6,6 +6,7 @@
 mod blobs;
 mod folder;
 mod lock;
+mod orders;
 mod sweep;
 
 use std::fs::{self, DirBuilder, File};
@@ -20,6 +21,7 @@ use shippy_run::{Memo, Table};
 use shippy_unit::{Digest, Key, Manifest, UnitResult};
 
 pub use folder::Folder;
+pub use orders::{Order, OrderFile};
 
 /// The format's version is the name of the folder that holds everything.
 const FORMAT: &str = "v1";
@@ -72,6 +74,15 @@ impl Store {
         let memo =
             memo.with_context(|| format!("cannot open the local store in {}", root.display()))?;
         Ok(Self { folder, memo: Memo::over(memo) })
+    }
+
+    /// The same store, for another thread.
+    pub fn reopen(&self) -> Result<Self> {
+        Self::open(self.folder.parent().unwrap_or(&self.folder))
+    }
+
+    pub fn has_result(&self, key: Key) -> bool {
+        self.path(RESULTS, key.hint()).exists()
     }
 
     /// Remembers what a box has been given, or gave.

@@ -37,7 +37,7 @@ impl Store {
         self.folder.join(USAGE).metadata().map_or(0, |usage| usage.len())
     }
 
-    fn files(&self, kind: &str) -> impl Iterator<Item = (PathBuf, Metadata)> {
+    pub(super) fn files(&self, kind: &str) -> impl Iterator<Item = (PathBuf, Metadata)> {
         let entries = self.folder.join(kind).read_dir().into_iter().flatten().flatten();
         entries.filter_map(|entry| Some((entry.path(), entry.metadata().ok()?)))
     }

@@ -5,10 +5,11 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use serde::de::DeserializeOwned;
 use shippy_messages::http::{ExecAnswer, MOST_JSON};
-use shippy_unit::Digest;
+use shippy_unit::{Digest, Root};
 use shippy_wire::{Address, blocking::Channel, document};
 
-use crate::protocol::{Errand, Fault, Reply, Request, UnitReport, Upload};
+use super::describe::Unit;
+use crate::protocol::{Errand, Fault, Reply, Request, Sharing, Toolchain, UnitReport};
 use crate::session::Session;
 
 /// A reason or a warning is cut here, so that its message fits a datagram.
@@ -31,8 +32,10 @@ impl AgentLink {
     }
 
     /// What stands for the box in marks.
-    pub fn catch_up(&self) -> Option<Digest> {
-        match self.0.as_ref()?.call(&Request::CatchUp {}, &[]).ok()?.0 {
+    pub fn catch_up(&self, unit: &Unit) -> Option<Digest> {
+        let root = unit.layout.given(Root::Toolchain).map(Into::into);
+        let toolchain = Toolchain { root, digest: unit.recipe.toolchain };
+        match self.0.as_ref()?.call(&Request::CatchUp { toolchain }, &[]).ok()?.0 {
             Reply::CaughtUp { remote } => Some(remote),
             _ => None,
         }
@@ -57,14 +60,14 @@ impl AgentLink {
         }
     }
 
-    pub fn done(&self, mut unit: UnitReport, upload: Option<Upload>) {
+    pub fn done(&self, mut unit: UnitReport, sharing: Option<Sharing>) {
         let Some(channel) = &self.0 else { return };
-        let upload =
-            upload.map(|upload| document::seal(&upload)).transpose().unwrap_or_else(|error| {
+        let sharing =
+            sharing.map(|sharing| document::seal(&sharing)).transpose().unwrap_or_else(|error| {
                 unit.reason += &format!("; it cannot be sent to the box: {error}");
                 None
             });
         unit.reason = shortened(&unit.reason);
-        let _ = channel.send(&Request::Done { unit }, upload.as_ref().map(AsFd::as_fd).as_slice());
+        let _ = channel.send(&Request::Done { unit }, sharing.as_ref().map(AsFd::as_fd).as_slice());
     }
 }

@@ -20,8 +20,8 @@ pub struct Unit {
     pub rustc: PathBuf,
     /// Arguments that change only how messages look. Cargo too replays messages at their old width.
     pub cosmetic: Vec<String>,
-    /// Whether cargo asked for an incremental compilation.
-    pub incremental: bool,
+    /// Where cargo asked for incremental state to be kept.
+    pub incremental: Option<String>,
 }
 
 fn is_clippy(call: &Call) -> bool {
@@ -94,7 +94,7 @@ pub fn compilation(call: &Call, session: &Session, store: &Store) -> Result<Unit
             .without(|item| item.option != "--diagnostic-width")
             .map(|it| it.to_string())
             .collect(),
-        incremental: given.codegen("incremental").is_some(),
+        incremental: given.codegen("incremental").map(String::from),
         ..draft.finish(Action::Compile { driver, arguments }, inputs)?
     })
 }
@@ -176,7 +176,7 @@ impl Draft<'_> {
             environment,
             rustc,
             cosmetic: Vec::new(),
-            incremental: false,
+            incremental: None,
         })
     }
 }
@@ -184,6 +184,12 @@ impl Draft<'_> {
 impl Unit {
     pub fn path(&self, place: &Place) -> PathBuf {
         self.layout.path(place).unwrap_or_default()
+    }
+
+    /// It exists once the target directory has held this compilation.
+    pub fn dep_info(&self) -> Option<PathBuf> {
+        let outputs = self.recipe.outputs();
+        Some(self.path(&outputs.folder).join(outputs.dep_info()?))
     }
 
     fn target(&self) -> io::Result<Folder> {

@@ -24,7 +24,7 @@ impl Work<'_> {
         Some(self.errand(project).and_then(|errand| {
             match self.agent.exec(&errand) {
                 Some(ExecAnswer::Finished { manifest, hint }) => self
-                    .take(Candidate { manifest, hints: vec![hint] }, Outcome::Remote)
+                    .fetch(Candidate { manifest, hints: vec![hint] }, Outcome::Remote)
                     .ok_or("its run there read something that differs here".into()),
                 Some(ExecAnswer::Failed { reason }) => Err(Reason(format!("{reason:.300}"))),
                 _ => Err("the box cannot be used".into()),
@@ -51,7 +51,7 @@ impl Work<'_> {
     /// Waits for uploads, if those of what the unit is built from may be among them.
     fn shared_inputs(&self, readings: &Readings, marks: &Marks) -> Result<Inputs, Reason> {
         let inputs = Inputs::new(&self.unit.recipe, readings)?;
-        let needs = self.needs(&inputs);
+        let needs = self.needs(inputs.files());
         let unmet = || needs.iter().find(|need| !need.is_met(marks));
         if unmet().is_some() {
             self.agent.ask::<()>(&Request::Flush {});

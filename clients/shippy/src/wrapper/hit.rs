@@ -5,12 +5,12 @@ use std::io::{self, Write};
 use std::process::ExitStatus;
 
 use anyhow::{Context, Result, ensure};
-use shippy_messages::http::{Candidate, Candidates};
+use shippy_messages::http::{Candidate, Candidates, Found};
 use shippy_run::{named_variables, real_dep_info};
 use shippy_unit::{Key, Record, UnitResult};
 
 use super::{Ending, Work};
-use crate::protocol::{Fault, Outcome, Request};
+use crate::protocol::{Fault, Foreseen, Outcome, Request};
 use crate::store::Origin;
 
 impl Work<'_> {
@@ -37,18 +37,41 @@ impl Work<'_> {
 
     pub(super) fn box_hit(&self) -> Option<Ending> {
         self.remote?;
-        let found: Candidates = self.agent.ask(&Request::Lookup { recipe: self.recipe_digest })?;
-        found.candidates.into_iter().find_map(|candidate| self.take(candidate, Outcome::Box))
+        self.foreseen_hit().or_else(|| {
+            let found: Candidates =
+                self.agent.ask(&Request::Lookup { recipe: self.recipe_digest })?;
+            found.candidates.into_iter().find_map(|candidate| self.fetch(candidate, Outcome::Box))
+        })
+    }
+
+    fn foreseen_hit(&self) -> Option<Ending> {
+        // No plan has what is being edited.
+        let asked =
+            (!self.is_edit()).then_some(Request::Foreseen { recipe: self.recipe_digest })?;
+        let Foreseen { hint, found: Found { manifest, result } } = self.agent.ask(&asked)?;
+        let candidate = Candidate { manifest, hints: vec![hint] };
+        let mut ending = self.take(candidate, Outcome::Box, |_| Some(result))?;
+        ending.sharing.iter_mut().for_each(|sharing| sharing.trace.is_news = false);
+        Some(ending)
     }
 
     /// Fetches the result that a manifest from the box leads to here, if it has one.
-    pub(super) fn take(&self, candidate: Candidate, outcome: Outcome) -> Option<Ending> {
+    pub(super) fn fetch(&self, candidate: Candidate, outcome: Outcome) -> Option<Ending> {
+        let area = self.unit.recipe.outputs().clone();
+        self.take(candidate, outcome, |key| self.agent.ask(&Request::Fetch { key, area }))
+    }
+
+    fn take(
+        &self,
+        candidate: Candidate,
+        outcome: Outcome,
+        result_of: impl FnOnce(Key) -> Option<UnitResult>,
+    ) -> Option<Ending> {
         // No honest result rests on something private, and a key could confirm a guess at it.
         let readings = self.here().shareable_readings(&candidate.manifest)?;
         let key = Key::new(self.recipe_digest, &readings);
         candidate.hints.contains(&key.hint()).then_some(())?;
-        let area = self.unit.recipe.outputs().clone();
-        let result: UnitResult = self.agent.ask(&Request::Fetch { key, area })?;
+        let result = result_of(key)?;
         self.unless_faulty(
             Fault::Box,
             self.check(&result).context("refused a result from the box"),

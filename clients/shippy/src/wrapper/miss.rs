@@ -1,18 +1,16 @@
 //! Running a unit that no store has.
 
-use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
-use std::process::{self, Command, ExitStatus, Stdio};
+use std::process::{Command, ExitStatus, Stdio};
 
-use rustix::fs::MemfdFlags;
 use shippy_observe::{Listener, Network, Observation, PRELOAD, Stream};
 use shippy_run::{Execution, Finished, Remap, set_script_aside};
 use shippy_unit::{Key, Record};
 
 use super::{Ending, Work};
+use crate::process;
 use crate::protocol::{Fault, Outcome};
 use crate::store::Origin;
 
@@ -22,11 +20,9 @@ const ARTIFACT_NOTICE: &[u8] = br#"{"$message_type":"artifact""#;
 
 impl Work<'_> {
     pub(super) fn miss(&self) -> Ending {
-        let outputs = self.unit.recipe.outputs();
-        let was_held = outputs
-            .dep_info()
-            .is_some_and(|name| self.unit.path(&outputs.folder).join(name).exists());
-        if self.unit.incremental && was_held {
+        let _busy = self.store.be_busy();
+        if self.is_edit() {
+            self.cancel_priming();
             return self.unobserved(
                 Outcome::Ran,
                 "it was edited, so it is compiled incrementally and not stored".into(),
@@ -61,8 +57,8 @@ impl Work<'_> {
             let emptied = self.unit.outputs_folder().and_then(|folder| folder.empty());
             emptied.map_err(|error| format!("cannot empty a script's output folder: {error}"))?;
         }
-        let (_library, preload) =
-            preload().map_err(|error| format!("reads cannot be observed here: {error}"))?;
+        let (_library, preload) = process::memory_file(PRELOAD)
+            .map_err(|error| format!("reads cannot be observed here: {error}"))?;
         let execution = Execution {
             recipe: &self.unit.recipe,
             here: self.here(),
@@ -96,7 +92,7 @@ impl Work<'_> {
             status: Ok(status),
             outcome: Outcome::Ran,
             reason: format!("not stored: {why}"),
-            upload: None,
+            sharing: None,
         };
         let record = match record {
             Ok(record) => record,
@@ -130,17 +126,8 @@ impl Work<'_> {
         if status.as_ref().is_ok_and(ExitStatus::success) {
             set_script_aside(&self.unit.recipe, &self.unit.layout);
         }
-        Ending { status, outcome, reason, upload: None }
+        Ending { status, outcome, reason, sharing: None }
     }
-}
-
-/// The library in a memory file, and a path to it. A path in the store could have a space in it, which
-/// the loader would take for a separator, or be on a file system that allows no execution.
-fn preload() -> io::Result<(File, PathBuf)> {
-    let mut file = File::from(rustix::fs::memfd_create(c"shippy-preload", MemfdFlags::CLOEXEC)?);
-    file.write_all(PRELOAD)?;
-    let path = format!("/proc/{}/fd/{}", process::id(), file.as_raw_fd());
-    Ok((file, path.into()))
 }
 
 /// A process that outlives its unit, such as a compiler's server, keeps the filter. Someone has to go on

@@ -3,6 +3,7 @@
 
 mod agent_link;
 mod describe;
+mod editing;
 mod errand;
 mod hit;
 mod launcher;
@@ -23,10 +24,11 @@ use shippy_observe::Listener;
 use shippy_run::{Environment, Reason, Surroundings};
 use shippy_unit::{Digest, variables};
 
-use crate::protocol::{Fault, Kind, Outcome, UnitReport, Upload};
+use crate::protocol::{Fault, Kind, Outcome, Sharing, UnitReport};
 use crate::{process, say, session::Session, store::Store};
 use agent_link::AgentLink;
 use describe::Unit;
+pub use roots::package_roots;
 
 /// What cargo asked for.
 struct Call<'a> {
@@ -44,6 +46,8 @@ struct Work<'a> {
     agent: &'a AgentLink,
     unit: &'a Unit,
     recipe_digest: Digest,
+    /// Whether the target directory has held this compilation before.
+    was_held: bool,
     /// Stands for the box in marks, if there is a box.
     remote: Option<Digest>,
 }
@@ -53,7 +57,7 @@ struct Ending {
     status: io::Result<ExitStatus>,
     outcome: Outcome,
     reason: String,
-    upload: Option<Upload>,
+    sharing: Option<Sharing>,
 }
 
 impl<'a> Call<'a> {
@@ -82,7 +86,7 @@ impl<'a> Call<'a> {
             status: self.plain().status(),
             outcome: Outcome::Bypassed,
             reason: reason.0,
-            upload: None,
+            sharing: None,
         }
     }
 
@@ -121,16 +125,17 @@ impl<'a> Call<'a> {
                         agent: &agent,
                         unit: &unit,
                         recipe_digest,
-                        remote: session.has_box.then(|| agent.catch_up()).flatten(),
+                        was_held: unit.dep_info().is_some_and(|path| path.exists()),
+                        remote: session.has_box.then(|| agent.catch_up(&unit)).flatten(),
                     }
                     .settle()
                 }
             },
         };
-        let Ending { status, outcome, reason, upload } = ending;
+        let Ending { status, outcome, reason, sharing } = ending;
         agent.done(
             UnitReport { package, kind, outcome, reason, seconds: start.elapsed().as_secs_f64() },
-            upload,
+            sharing,
         );
         status.map_or_else(|error| self.cannot_start(error), process::end_like)
     }

@@ -11,6 +11,11 @@ use crate::session::Session;
 /// Cargo keeps one of these in each profile's folder, whatever the layout below it.
 const PROFILE_SIGNS: &[&str] = &[".fingerprint", ".cargo-build-lock", ".cargo-lock"];
 
+pub fn package_roots(cargo_home: &Path) -> [(Root, PathBuf); 2] {
+    [(Root::Registry, "registry/src"), (Root::Git, "git/checkouts")]
+        .map(|(root, folder)| (root, cargo_home.join(folder)))
+}
+
 pub struct Clues<'a> {
     /// The workspace's root, if the package is in it.
     pub checkout: Option<&'a Path>,
@@ -29,8 +34,7 @@ impl Clues<'_> {
         session: &Session,
         toolchain: &Toolchain,
     ) -> Result<(Layout, Option<FileName>), Reason> {
-        let packages = [(Root::Registry, "registry/src"), (Root::Git, "git/checkouts")];
-        let packages = packages.map(|(root, folder)| (root, session.cargo_home.join(folder)));
+        let packages = package_roots(&session.cargo_home);
         let manifest_folder = Path::new(
             call.variable("CARGO_MANIFEST_DIR").ok_or("the package's path is not UTF-8")?,
         );

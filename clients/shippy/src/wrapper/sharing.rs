@@ -8,10 +8,11 @@ use std::os::unix::fs::MetadataExt;
 use std::process::ExitStatus;
 
 use serde::Serialize;
-use shippy_unit::{Action, Blob, Digest, Inputs, Key, Offer, Place, Record, Root, Rooted};
+use shippy_messages::http::Keyed;
+use shippy_unit::{Action, Blob, Digest, Key, Offer, Place, Record, Root, Rooted};
 
 use super::{Ending, Work};
-use crate::protocol::{Need, Outcome, Paths, Upload};
+use crate::protocol::{Need, Outcome, Paths, Sharing, Trace, Upload};
 use crate::store::Origin;
 
 impl Work<'_> {
@@ -74,49 +75,69 @@ impl Work<'_> {
         key: Key,
         record: &Record,
     ) -> Ending {
+        self.order_priming(key, &record.readings);
         let mut clauses = Vec::from_iter((!reason.is_empty()).then(|| reason.to_owned()));
         if let Some(root) = record.readings.bound_to() {
             clauses.push(format!(
                 "it depends on the path of the {root} folder, so it is reused only at that path"
             ));
         }
-        let upload = match record.readings.private_because() {
+        let sharing = match record.readings.private_because() {
             Some(why) => Err(why),
-            None => self.upload(outcome, origin, key, record),
+            None => self.sharing(outcome, origin, key, record),
         };
-        clauses.extend(upload.as_ref().err().map(|why| format!("it stays on this machine: {why}")));
+        clauses
+            .extend(sharing.as_ref().err().map(|why| format!("it stays on this machine: {why}")));
         Ending {
             status: Ok(ExitStatus::default()),
             outcome,
             reason: clauses.join("; "),
-            upload: upload.ok().flatten(),
+            sharing: sharing.ok().flatten(),
         }
     }
 
-    /// `None` if there is no box, or it has this result. One that came from a box is never offered: a
-    /// trusted principal would vouch for it, and its manifest would decide what is sent.
-    fn upload(
+    /// `None` if there is no box. A result that came from a box is never offered: a trusted principal
+    /// would vouch for it, and its manifest would decide what is sent.
+    fn sharing(
         &self,
         outcome: Outcome,
         origin: Origin,
         key: Key,
         record: &Record,
-    ) -> Result<Option<Upload>, String> {
+    ) -> Result<Option<Sharing>, String> {
         let Some(marks) = self.remote.and_then(|_| self.store.marks().ok()) else {
             return Ok(None);
         };
+        let mut trace = self.trace(key, record);
         let files = record.result.files.values().map(|blob| self.file_mark(blob.digest));
-        let gives: Vec<_> = files.chain(self.run_marks()).chain([self.mark("key", key)]).collect();
-        if origin == Origin::Box || outcome == Outcome::Local && marks.has(self.mark("key", key)) {
+        let gives: Vec<_> = files.chain(self.run_marks()).chain([trace.shared]).collect();
+        if origin == Origin::Box || outcome == Outcome::Local && marks.has(trace.shared) {
             marks.set(&gives, self.recipe_digest);
-            return Ok(None);
+            trace.is_news = outcome != Outcome::Local;
+            return Ok(Some(Sharing { trace, upload: None }));
         }
         let Record { readings, result } = record.clone();
         let offer = Offer { recipe: self.unit.recipe.clone(), readings, result };
         let inputs = offer.inputs().map_err(|invalid| invalid.0)?;
         let files = inputs.files().map(|(place, blob)| (place.clone(), blob));
-        let (paths, needs) = (self.paths(files.chain(offer.outputs())), self.needs(&inputs));
-        Ok(Some(Upload { offer, paths, needs, gives }))
+        let (paths, needs) = (self.paths(files.chain(offer.outputs())), self.needs(inputs.files()));
+        Ok(Some(Sharing { trace, upload: Some(Box::new(Upload { offer, paths, needs, gives })) }))
+    }
+
+    fn trace(&self, key: Key, Record { readings, result }: &Record) -> Trace {
+        let recipe = &self.unit.recipe;
+        let package = recipe.variables.get("CARGO_MANIFEST_DIR").and_then(Rooted::place);
+        let files = result.files.values().filter(|_| !self.is_script());
+        Trace {
+            unit: Keyed { recipe: self.recipe_digest, key },
+            manifest: readings.manifest().digest(),
+            source: self.unit.layout.real(Root::Source).map(Into::into),
+            package: package.unwrap_or_else(|| recipe.directory.clone()),
+            shared: self.mark("key", key),
+            needs: self.needs(recipe.inputs.iter().map(|(place, blob)| (place, *blob))),
+            gives: files.map(|blob| self.file_mark(blob.digest)).chain(self.run_marks()).collect(),
+            is_news: true,
+        }
     }
 
     pub(super) fn paths(&self, files: impl Iterator<Item = (Place, Blob)>) -> Paths {
@@ -124,8 +145,8 @@ impl Work<'_> {
     }
 
     /// What must have gone to the box before a unit with these inputs may.
-    pub(super) fn needs(&self, inputs: &Inputs) -> Vec<Need> {
-        let built = inputs.files().filter(|(place, _)| place.root == Root::Target);
+    pub(super) fn needs<'p>(&self, inputs: impl Iterator<Item = (&'p Place, Blob)>) -> Vec<Need> {
+        let built = inputs.filter(|(place, _)| place.root == Root::Target);
         let built = built.map(|(place, blob)| Need {
             name: place.path.name().into(),
             marks: vec![self.file_mark(blob.digest)],

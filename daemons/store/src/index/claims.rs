@@ -240,6 +240,7 @@ impl Change {
             self.table(CLAIMS)?.range(all)?.map(|row| Ok(Key(Digest(*row?.0.value().1)))).collect();
         keys?.into_iter().try_for_each(|key| self.remove(Holding::Claim(principal, key)))?;
         self.drop_rights(principal)?;
+        self.drop_plans(principal)?;
         self.transaction.open_table(FORGOTTEN)?.insert(principal.0, ())?;
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! What goes when the store is full: whatever was used longest ago.
 //!
-//! Results, claims and rights are evicted, never blobs. A blob goes with the last of them that holds
+//! Results, claims, plans and rights are evicted, never blobs. A blob goes with the last of them that holds
 //! it, so none is left without its files. A pending claim, and the rights that a claim rests on, are
 //! out of the order altogether.
 
@@ -29,6 +29,7 @@ pub enum Holding {
     Right(PrincipalId, Digest),
     Claim(PrincipalId, Key),
     Public(Key),
+    Plan(PrincipalId, Digest),
 }
 
 impl Holding {
@@ -37,6 +38,7 @@ impl Holding {
             Self::Right(principal, digest) => (0, principal.0, &digest.0),
             Self::Claim(principal, key) => (1, principal.0, &key.0.0),
             Self::Public(key) => (2, 0, &key.0.0),
+            Self::Plan(author, name) => (3, author.0, &name.0),
         }
     }
 
@@ -44,7 +46,8 @@ impl Holding {
         match kind {
             0 => Self::Right(PrincipalId(principal), Digest(*hash)),
             1 => Self::Claim(PrincipalId(principal), Key(Digest(*hash))),
-            _ => Self::Public(Key(Digest(*hash))),
+            2 => Self::Public(Key(Digest(*hash))),
+            _ => Self::Plan(PrincipalId(principal), Digest(*hash)),
         }
     }
 }
@@ -169,6 +172,7 @@ impl Change {
             Holding::Right(principal, digest) => self.drop_right(principal, digest),
             Holding::Claim(principal, key) => self.drop_claim(principal, key),
             Holding::Public(key) => self.unpublish(key),
+            Holding::Plan(author, name) => self.drop_plan(author, name),
         }
     }
 }

@@ -10,6 +10,7 @@ use std::ops::RangeInclusive;
 
 use anyhow::{Context, Result};
 use redb::ReadableTable;
+use shippy_messages::http::Keyed;
 use shippy_messages::principal::PrincipalId;
 use shippy_unit::{Digest, Key};
 
@@ -129,6 +130,25 @@ fn all_listings(
     recipe: &Digest,
 ) -> RangeInclusive<(Principal, &[u8; 32], Principal)> {
     (audience, &recipe.0, Principal::MIN)..=(audience, &recipe.0, Principal::MAX)
+}
+
+/// The JSON of the manifest that led to a key, if the caller's look-up could show it.
+pub fn manifest_of(
+    view: &impl View,
+    caller: PrincipalId,
+    Keyed { recipe, key }: Keyed,
+) -> Result<Option<Vec<u8>>> {
+    let (listings, hint) = (view.table(LISTINGS)?, key.hint().0);
+    for audience in [EVERYONE, caller.0] {
+        for row in listings.range(all_listings(audience, &recipe))? {
+            let (_, row) = row?;
+            if let Some((name, _)) = row.value().2.iter().find(|(_, hints)| hints.contains(&&hint))
+            {
+                return Ok(view.table(MANIFESTS)?.get(*name)?.map(|json| json.value().into()));
+            }
+        }
+    }
+    Ok(None)
 }
 
 /// The answer to a look-up, as the JSON of `Candidates`: the caller's claims, then what trusted

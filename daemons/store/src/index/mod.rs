@@ -3,6 +3,7 @@
 pub mod claims;
 pub mod eviction;
 pub mod listings;
+pub mod plans;
 pub mod results;
 pub mod rights;
 pub mod shares;
@@ -63,6 +64,9 @@ const LISTINGS: Table<ListingName, StoredListing> = Table::new("listings");
 const MANIFESTS: Table<Hash, Json> = Table::new("manifests");
 /// How many listings have each manifest.
 const MANIFEST_USES: Table<Hash, u64> = Table::new("manifest uses");
+/// By name and author: whether that was trusted, when it was written, the share that pays, and its size.
+const PLANS: Table<(Hash, Principal), (bool, Sequence, Option<Share>, u64)> = Table::new("plans");
+const PLAN_TEXTS: Table<(Principal, Hash), Json> = Table::new("plan texts");
 const FORGOTTEN: Table<Principal, ()> = Table::new("forgotten principals");
 /// Whose it is, the bytes used, and the limit that an administrator set.
 const SHARES: Table<Share, (&str, u64, Option<u64>)> = Table::new("shares");
@@ -147,6 +151,7 @@ fn prepare(database: &Database) -> Result<()> {
     }
     create!(BLOBS RIGHTS PUBLIC PROVENANCE CLAIMS CLAIM_RECORDS PENDING STAND_INS LISTINGS);
     create!(MANIFESTS MANIFEST_USES FORGOTTEN SHARES LAST_USED BY_AGE WITHDRAWN);
+    create!(PLANS PLAN_TEXTS);
     Ok(transaction.commit()?)
 }
 

@@ -1,5 +1,6 @@
 //! The box, as a build uses it. Its first fault is a warning, after which the build goes on without it.
 
+mod batches;
 mod reading;
 mod withdrawals;
 mod writing;
@@ -11,6 +12,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use hyper::StatusCode;
 use tokio::sync::{OnceCell, Semaphore, watch};
+
+pub use batches::Pace;
 
 use super::report::Report;
 use crate::connection::{Connection, status_of};

@@ -10,7 +10,7 @@ use shippy_messages::http::{self, Fetch, Lookup, MOST_JSON};
 use shippy_unit::{Blob, Digest, Key, OutputArea, UnitResult};
 
 use super::{BLOBS_AT_ONCE, Local, READ_PATIENCE, Remote, local};
-use crate::connection::status_of;
+use crate::connection::{Answer, status_of};
 use crate::protocol::Fault;
 
 impl Remote {
@@ -36,8 +36,13 @@ impl Remote {
             wanted.try_for_each_concurrent(BLOBS_AT_ONCE, |blob| self.download(blob)).await?;
             Ok(result)
         });
-        match fetched.await {
-            Ok(result) => return Some(result),
+        self.unless_failed(fetched.await)
+    }
+
+    /// What is missing is no fault.
+    pub(super) fn unless_failed<T>(&self, outcome: Result<T>) -> Option<T> {
+        match outcome {
+            Ok(value) => return Some(value),
             Err(error) if status_of(&error) == Some(StatusCode::NOT_FOUND) => {}
             Err(error) if error.is::<Local>() => self.report.warn(Fault::LocalStore, error),
             Err(error) => self.give_up(&error),
@@ -47,8 +52,19 @@ impl Remote {
 
     async fn download(&self, blob: Blob) -> Result<()> {
         let route = format!("{}/{}", http::BLOBS, blob.digest);
-        let answer = self.connection.get(&route, READ_PATIENCE).await?;
+        let mut answer = self.connection.get(&route, READ_PATIENCE).await?;
         let length = answer.length().context("it sent a blob without its length")?;
+        self.receive(&mut answer, blob, length).await?;
+        answer.bytes(0).await.map(drop)
+    }
+
+    /// Stores the next `length` bytes of an answer, which must be this blob.
+    pub(super) async fn receive(
+        &self,
+        answer: &mut Answer<'_>,
+        blob: Blob,
+        length: u64,
+    ) -> Result<()> {
         if length > self.most_blob_bytes {
             return Err(local(anyhow::anyhow!("a file of {length} bytes exceeds the local store")));
         }
@@ -58,7 +74,7 @@ impl Remote {
             hasher.update(bytes);
             file.write_all(bytes).map_err(local)
         };
-        answer.pieces(length, keep).await?;
+        answer.exactly(length, keep).await?;
         let matches = Digest::from(hasher.finalize()) == blob.digest;
         ensure!(matches, "it sent a blob that does not match its digest");
         self.store.put_blob(file, blob).map_err(local)

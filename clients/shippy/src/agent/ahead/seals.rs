@@ -1,0 +1,140 @@
+//! Writing a plan, and opening one.
+//!
+//! A key is the right to fetch its result, and anyone may read a plan. So each key is sealed with what
+//! its unit read outside the target directory, and with the keys of the units that it was built from.
+//! Whoever can open a step could have built it.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use shippy_messages::http::{Keyed, Plan, Step};
+use shippy_run::{Environment, Layout, Surroundings};
+use shippy_unit::{Digest, Key, Manifest, Place, Read, RelativePath, Root};
+
+use super::Invocation;
+use crate::protocol::{Toolchain, Trace};
+use crate::store::Store;
+
+/// A stranger's plan can name every file of the system. Steps that are not open by then stay shut.
+const LONGEST_OPENING: Duration = Duration::from_secs(3);
+
+/// The values that plans are sealed with here.
+pub struct Seals {
+    pub name: Digest,
+    store: Store,
+    /// Its source root is the workspace's.
+    layout: Layout,
+    environment: Environment,
+    /// The digest of each value that has been needed.
+    values: HashMap<Read, Digest>,
+}
+
+fn xor(one: Digest, other: Digest) -> Digest {
+    Digest(std::array::from_fn(|at| one.0[at] ^ other.0[at]))
+}
+
+impl Seals {
+    pub fn new(
+        invocation: &Invocation,
+        toolchain: &Toolchain,
+        store: Store,
+    ) -> Result<Option<Self>> {
+        let Some((name, workspace)) = invocation.name(toolchain.digest) else { return Ok(None) };
+        let environment = invocation.environment.clone();
+        let others = [
+            (Root::Source, Some(workspace)),
+            (Root::Toolchain, toolchain.root.clone()),
+            (Root::Home, environment.get(std::ffi::OsStr::new("HOME")).map(PathBuf::from)),
+        ];
+        let others = others.into_iter().filter_map(|(root, path)| Some((root, path?)));
+        let layout =
+            Layout::new(others.chain(crate::wrapper::package_roots(&invocation.cargo_home)))?;
+        Ok(Some(Self { name, store, layout, environment, values: HashMap::new() }))
+    }
+
+    /// `None` if one of the reads is of something private, so that no plan confirms a guess at that.
+    fn pad(&mut self, hint: Digest, reads: &[&Read], after: &[Key]) -> Option<Digest> {
+        let (layout, environment, memo) = (&self.layout, &self.environment, &self.store.memo);
+        let new = reads.iter().copied().filter(|read| !self.values.contains_key(read)).cloned();
+        let here = Surroundings { layout, environment, memo, base: Root::Source };
+        let found = here.shareable_readings(&Manifest(new.collect()))?.0.into_iter();
+        self.values.extend(found.map(|(read, value)| (read, Digest::of_value("value", &value))));
+        let mut hasher = blake3::Hasher::new_derive_key("shippy seal 1");
+        let values = reads.iter().map(|read| self.values[read]);
+        for digest in [self.name, hint].into_iter().chain(values).chain(after.iter().map(|it| it.0))
+        {
+            hasher.update(&digest.0);
+        }
+        Some(hasher.finalize().into())
+    }
+
+    /// The steps that would come out the same here, in order.
+    pub fn open(&mut self, plan: &Plan) -> Vec<Keyed> {
+        let (start, mut opened) = (Instant::now(), Vec::<Option<Keyed>>::new());
+        for step in plan.steps.iter().take_while(|_| start.elapsed() < LONGEST_OPENING) {
+            let after = step.after.iter().map(|&at| Some((*opened.get(at)?)?.key));
+            let after: Option<Vec<_>> = after.collect();
+            let reads: Option<Vec<_>> = step.reads.iter().map(|&at| plan.reads.get(at)).collect();
+            let pad =
+                reads.zip(after).and_then(|(reads, after)| self.pad(step.hint, &reads, &after));
+            let key =
+                pad.map(|pad| Key(xor(pad, step.sealed))).filter(|key| key.hint() == step.hint);
+            opened.push(key.map(|key| Keyed { recipe: step.recipe, key }));
+        }
+        opened.into_iter().flatten().collect()
+    }
+
+    /// `traces` are of shared units, in the order that they started. One that is built on a unit
+    /// which is not among them is left out.
+    pub fn write(&mut self, traces: &[Trace]) -> Plan {
+        let (mut steps, mut keys) = (Vec::new(), Vec::new());
+        let (mut givers, mut positions) = (HashMap::new(), BTreeMap::new());
+        for trace in traces {
+            let giver = |marks: &[Digest]| marks.iter().find_map(|mark| givers.get(mark).copied());
+            let after: Option<Vec<usize>> = trace.needs.iter().map(|it| giver(&it.marks)).collect();
+            let Some((after, reads)) = after.and_then(|it| Some((it, self.reads_of(trace)?)))
+            else {
+                continue;
+            };
+            let (Keyed { recipe, key }, earlier) =
+                (trace.unit, Vec::from_iter(after.iter().map(|&at| keys[at])));
+            let hint = key.hint();
+            let Some(pad) = self.pad(hint, &Vec::from_iter(&reads), &earlier) else { continue };
+            let mut step = Step { recipe, hint, sealed: xor(pad, key.0), reads: Vec::new(), after };
+            for read in reads {
+                let next = positions.len();
+                step.reads.push(*positions.entry(read).or_insert(next));
+            }
+            givers.extend(trace.gives.iter().map(|mark| (*mark, steps.len())));
+            keys.push(key);
+            steps.push(step);
+        }
+        let reads = BTreeMap::from_iter(positions.into_iter().map(|(read, at)| (at, read)));
+        Plan { reads: reads.into_values().collect(), steps }
+    }
+
+    /// `None` for a package that is neither cargo's nor in the workspace's folder.
+    fn reads_of(&self, trace: &Trace) -> Option<Vec<Read>> {
+        let manifests = self.store.manifests(trace.unit.recipe).ok()?;
+        let (manifest, _) = manifests.into_iter().find(|(it, _)| it.digest() == trace.manifest)?;
+        let source = trace.source.as_ref().map(|source| self.layout.place(source));
+        let source =
+            source.map(|it| it.filter(|it| it.root == Root::Source).ok_or(())).transpose().ok()?;
+        let moved = |place: Place| match (place.root, &source) {
+            (Root::Target, _) => None,
+            (Root::Source, Some(source)) => Some(source.join(&place.path)),
+            _ => Some(place),
+        };
+        // Cargo takes a unit's features and variables from it.
+        let description = trace.package.join(&"Cargo.toml".parse::<RelativePath>().ok()?);
+        let reads = manifest.0.into_iter().chain([Read::Path(description)]);
+        let reads = reads.filter_map(|read| match read {
+            Read::Path(place) => moved(place).map(Read::Path),
+            Read::Listing(place) => moved(place).map(Read::Listing),
+            other => Some(other),
+        });
+        Some(reads.collect())
+    }
+}

@@ -1,0 +1,84 @@
+//! The requests by which a build fetches ahead: for a plan, for many results, and for many blobs.
+
+use anyhow::Result;
+use serde_json::value::RawValue;
+use shippy_messages::http::{self, Bundle, FetchMany, FindPlan, Founds, KeepPlan, Keyed, Plan};
+use shippy_unit::{Blob, Digest};
+use shippy_wire::ijson;
+
+use super::{READ_PATIENCE, Remote};
+
+/// Decides how fast a bundle is read.
+pub trait Pace {
+    fn has_room(&self, length: u64) -> bool;
+    /// False to give up.
+    async fn wait_for_room(&self, length: u64) -> bool;
+    /// One more blob is behind, and took this much room.
+    fn passed(&mut self, length: u64);
+}
+
+impl Remote {
+    pub async fn find_plan(&self, name: Digest) -> Option<Plan> {
+        let found = self.while_up(async {
+            let asked = FindPlan { name };
+            let answer = self.connection.post(http::FIND_PLAN, &asked, READ_PATIENCE).await?;
+            let json = answer.bytes(http::MOST_PLAN_BYTES as u64).await?;
+            Ok(ijson::from_slice(&json)?)
+        });
+        self.unless_failed(found.await)
+    }
+
+    /// A plan that the box does not take costs later builds some round trips, and nothing else.
+    pub async fn keep_plan(&self, plan: &KeepPlan) {
+        if !self.takes_nothing() {
+            let _ = self.connection.post(http::KEEP_PLAN, plan, READ_PATIENCE).await;
+        }
+    }
+
+    pub async fn fetch_many(&self, units: Vec<Keyed>) -> Option<Founds<Box<RawValue>>> {
+        let found = self.while_up(async {
+            let asked = FetchMany { units };
+            self.connection.post(http::FETCH_MANY, &asked, READ_PATIENCE).await?.json().await
+        });
+        self.unless_failed(found.await)
+    }
+
+    /// Downloads blobs in order, passing over those that are missing. `None` if it did not get to the end.
+    pub async fn download_many(&self, blobs: &[Blob], pace: &mut impl Pace) -> Option<()> {
+        let downloaded = self.while_up(async {
+            for blobs in blobs.chunks(Bundle::MOST) {
+                if !self.bundle(blobs, pace).await? {
+                    return Ok(None);
+                }
+            }
+            Ok(Some(()))
+        });
+        self.unless_failed(downloaded.await)?
+    }
+
+    async fn bundle(&self, blobs: &[Blob], pace: &mut impl Pace) -> Result<bool> {
+        let asked = Bundle { blobs: blobs.iter().map(|blob| blob.digest).collect() };
+        let mut answer = self.connection.post(http::BUNDLE, &asked, READ_PATIENCE).await?;
+        for &blob in blobs {
+            let mut length = 0;
+            let push = |bytes: &[u8]| {
+                length = bytes.iter().fold(length, |sum, &byte| sum << 8 | u64::from(byte));
+                Ok(())
+            };
+            answer.exactly(8, push).await?;
+            if length != Bundle::MISSING {
+                if !pace.has_room(length) {
+                    if !pace.wait_for_room(length).await {
+                        return Ok(false);
+                    }
+                    answer.resume();
+                }
+                self.receive(&mut answer, blob, length).await?;
+            }
+            pace.passed(if length == Bundle::MISSING { 0 } else { length });
+            // The wrappers that wait for it are served on this thread.
+            tokio::task::yield_now().await;
+        }
+        answer.bytes(0).await.map(|_| true)
+    }
+}

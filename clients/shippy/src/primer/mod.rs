@@ -1,0 +1,91 @@
+//! Makes the incremental state that a restored build lacks, so that its first edit is fast.
+//!
+//! One process for each local store works through that store's orders, at idle priority, and ends when
+//! none is left. It reads no command from a target directory, and never has the token.
+
+mod compiler;
+
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, ExitCode, Stdio};
+use std::{fs, io};
+
+use anyhow::{Context, Result, ensure};
+use shippy_confine::Files;
+use shippy_run::{Environment, Layout, Surroundings};
+use shippy_unit::{Key, Root};
+
+use crate::process;
+use crate::store::{Folder, Order, OrderFile, Store};
+use compiler::Compilation;
+
+pub const ROLE: &str = "--prime-incremental-state";
+
+/// Starts a primer for the store in `root`, if it has orders.
+pub fn start(store: &Store, root: &Path) -> Result<()> {
+    if store.has_orders() {
+        Files::can_restrict()?;
+        let mut primer = Command::new("/proc/self/exe");
+        primer.arg0("shippy").arg(ROLE).arg(root).env_clear().current_dir("/");
+        primer.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+    }
+    Ok(())
+}
+
+pub fn run(root: &Path) -> ExitCode {
+    process::retire_to_the_background();
+    work(root).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+fn work(root: &Path) -> Result<()> {
+    let store = Store::open(root)?;
+    let Some((workshop, _lock)) = store.workshop() else { return Ok(()) };
+    while store.has_orders() {
+        for file in store.orders() {
+            // A failure costs the first edit its speed, and nothing else.
+            let _ = file.read().map(|order| carry_out(&store, &file, &order, &workshop));
+            let _ = fs::remove_dir_all(&workshop);
+            match file.remove() {
+                Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error.into()),
+                _ => {}
+            }
+        }
+    }
+    Ok(())
+}
+
+fn carry_out(store: &Store, file: &OrderFile, order: &Order, workshop: &Path) -> Result<()> {
+    let layout = Layout::new(order.roots.clone())?;
+    let environment: Environment =
+        order.variables.iter().map(|(name, value)| (name.into(), value.into())).collect();
+    let here = Surroundings {
+        layout: &layout,
+        environment: &environment,
+        memo: &store.memo,
+        base: order.base,
+    };
+    // The compiler loads macros from the target directory. They must be the ones that were keyed.
+    let manifests = store.manifests(order.recipe)?;
+    let mut readings = manifests.iter().filter_map(|(manifest, _)| here.readings(manifest).ok());
+    let readings = readings.find(|it| Key::new(order.recipe, it) == order.key);
+    let readings = readings.context("its inputs have changed")?;
+
+    let outputs = layout.path(&order.outputs.folder).context("it has no target directory")?;
+    let dep_info = outputs.join(order.outputs.dep_info().context("it is no compilation")?);
+    let is_wanted = || file.exists() && dep_info.exists();
+    let _ = fs::remove_dir_all(workshop);
+    let state = Compilation { order, here, readings: &readings, workshop }.run(store, is_wanted)?;
+    ensure!(is_wanted(), "it has been compiled or cleaned away meanwhile");
+
+    let target = Folder::at(layout.real(Root::Target).context("it has no target directory")?)?;
+    target.make(&order.incremental)?;
+    let incremental = target.open(&order.incremental)?;
+    for entry in state.read_dir()? {
+        let entry = entry?;
+        let name = entry.file_name().into_string().ok().context("its state has an odd name")?;
+        if entry.file_type()?.is_dir() && !incremental.has(&name) {
+            incremental.adopt(&entry.path(), &name)?;
+        }
+    }
+    Ok(())
+}
