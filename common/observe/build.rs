@@ -1,5 +1,5 @@
 mod freestanding;
 
 fn main() {
-    freestanding::compile("preload/lib.rs", "cdylib", "preload.so");
+    freestanding::compile("preload/lib.rs", "cdylib", "preload.so", &[]);
 }

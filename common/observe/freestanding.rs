@@ -4,11 +4,11 @@
 use std::{env, path::Path, process::Command};
 
 /// Compiles `source` to `OUT_DIR/output`.
-pub fn compile(source: &str, crate_type: &str, output: &str) {
+pub fn compile(source: &str, crate_type: &str, output: &str, flags: &[&str]) {
     let variable = |name| env::var_os(name).unwrap_or_else(|| panic!("cargo sets {name}"));
     let mut rustc = Command::new(variable("RUSTC"));
     rustc.args([source, "--edition=2024", "--crate-type", crate_type, "-Dwarnings"]);
-    rustc.args(["-Cpanic=abort", "-Copt-level=s", "-Clto", "-Cstrip=symbols"]);
+    rustc.args(["-Cpanic=abort", "-Copt-level=s", "-Clto", "-Cstrip=symbols"]).args(flags);
     rustc.arg("--target").arg(variable("TARGET"));
     if let Ok(linker) = env::var("RUSTC_LINKER") {
         rustc.arg(format!("-Clinker={linker}"));

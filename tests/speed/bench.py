@@ -50,6 +50,8 @@ class Builder:
             **{f"XDG_{kind}_HOME": home / kind for kind in ("CACHE", "CONFIG", "DATA", "STATE")},
             "SCCACHE_SERVER_UDS": home / "socket",
             "SHIPPY_PRIME": "off",
+            # As in CI. A script that runs git would read the user's own files, and so not be shared.
+            **dict.fromkeys(("GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM"), os.devnull),
             **variables,
         }
 

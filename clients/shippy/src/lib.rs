@@ -2,7 +2,8 @@
 //!
 //! Started by a user it is the build's *agent*, which runs cargo and alone talks to the box. Started by
 //! cargo it is the *wrapper* of one compilation, and by a launcher that of one build script's run. A
-//! wrapper uses the local store itself, and asks the agent for the rest. After a build, a *primer* makes
+//! wrapper uses the local store itself, and asks the agent for the rest. In a build with an agent, cargo
+//! starts the small *relay* first, and the agent serves hits in the wrapper's stead. After a build, a *primer* makes
 //! incremental state.
 
 mod agent;
@@ -11,6 +12,7 @@ mod connection;
 mod primer;
 mod process;
 mod protocol;
+mod relay;
 mod repository;
 mod session;
 mod settings;
@@ -23,17 +25,19 @@ use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::{env, process::ExitCode};
 
+/// How a launcher starts its script's wrapper.
+const RUN_SCRIPT: &str = "--run-build-script";
 /// How a wrapper starts a stand-in for itself, to serve the processes that its unit left behind.
 const WAVE_THROUGH: &str = "--serve-left-processes";
 
 pub fn main() -> ExitCode {
     let arguments: Vec<OsString> = env::args_os().skip(1).collect();
     match arguments.as_slice() {
-        [role, script] if role == "--run-build-script" => wrapper::run_script(script.as_ref()),
+        [role, _] if role == RUN_SCRIPT => wrapper::run(&arguments),
         [role] if role == WAVE_THROUGH => wrapper::wave_through(),
         [role, store] if role == primer::ROLE => primer::run(store.as_ref()),
         [verb, rest @ ..] if verb == "auth" => auth::run(rest),
-        command if is_compiler(command) => wrapper::compile(command),
+        command if is_compiler(command) => wrapper::run(command),
         _ => agent::run(&arguments),
     }
 }
@@ -60,8 +64,11 @@ fn is_compiler(arguments: &[OsString]) -> bool {
         && (first.as_bytes().contains(&b'/') || as_cargo_calls_it || is_a_scripts_probe())
 }
 
-/// Prints one of shippy's own lines. Control characters in it stay text.
-fn say(line: impl Display) {
-    let line = format!("shippy: {}\n", shippy_wire::text::Escaped(&line.to_string()));
-    let _ = std::io::stderr().write_all(line.as_bytes());
+/// One of shippy's own lines. Control characters in it stay text.
+fn line(text: impl Display) -> String {
+    format!("shippy: {}\n", shippy_wire::text::Escaped(&text.to_string()))
+}
+
+fn say(text: impl Display) {
+    let _ = std::io::stderr().write_all(line(text).as_bytes());
 }

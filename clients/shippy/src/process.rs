@@ -1,18 +1,21 @@
-//! This process and its child, where the standard library has no safe word for it.
+//! This process and others, where the standard library has no safe word for it.
 
 #![allow(unsafe_code)]
 
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, ExitStatus};
 
 use nix::libc;
 use nix::sys::signal::{SigHandler, Signal, raise, signal};
 use rustix::fs::MemfdFlags;
 use rustix::process::{DumpableBehavior, set_dumpable_behavior, set_parent_process_death_signal};
+use shippy_run::Environment;
 
 /// Keeps the token from whoever reads this process's `/proc` entry. Call it before any thread starts.
 pub fn hide_token() {
@@ -73,4 +76,22 @@ pub fn memory_file(library: &[u8]) -> io::Result<(File, PathBuf)> {
     file.write_all(library)?;
     let path = format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd());
     Ok((file, path.into()))
+}
+
+/// A file such as `cmdline`, in a process's folder in `/proc`.
+pub fn strings_in(file: &Path) -> io::Result<Vec<OsString>> {
+    let mut bytes = Vec::with_capacity(16 << 10);
+    File::open(file)?.read_to_end(&mut bytes)?;
+    let strings = bytes.strip_suffix(b"\0").unwrap_or(&bytes).split(|&byte| byte == 0);
+    Ok(strings.map(|it| OsStr::from_bytes(it).into()).collect())
+}
+
+/// The variables that a process started with, by its folder in `/proc`.
+pub fn environment_of(process: &Path) -> io::Result<Environment> {
+    let entries = strings_in(&process.join("environ"))?;
+    let variables = entries.iter().map(|it| it.as_bytes()).filter_map(|entry| {
+        let (name, value) = entry.split_at(entry.iter().position(|&byte| byte == b'=')?);
+        Some((OsStr::from_bytes(name).into(), OsStr::from_bytes(&value[1..]).into()))
+    });
+    Ok(variables.collect())
 }

@@ -12,6 +12,8 @@ use crate::store::Marks;
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Request {
+    /// From the relay, with its standard output and error. After [`Reply::Nothing`] it becomes a wrapper.
+    Relay {},
     /// Answered with [`Reply::CaughtUp`], once nothing that the box has withdrawn is left here.
     CatchUp { toolchain: Toolchain },
     /// Answered with what was [`Foreseen`], once its blobs are in the local store.
@@ -42,6 +44,11 @@ pub enum Reply {
         remote: Digest,
     },
     Nothing {},
+    /// These three are for the relay, which reads only their first letter.
+    Served {},
+    Missed {},
+    /// The reason has been printed.
+    Failed {},
 }
 
 /// Each kind of fault is reported once in a build.

@@ -2,13 +2,12 @@
 
 use std::ffi::OsStr;
 use std::os::unix::{ffi::OsStrExt, process::parent_id};
-use std::{fs, path::PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use shippy_run::Environment;
 
-use crate::{repository::Repository, settings::Settings};
+use crate::{process, repository::Repository, settings::Settings};
 
 /// The agent puts the session in this variable of cargo's.
 pub const VARIABLE: &str = "SHIPPY_SESSION";
@@ -47,16 +46,10 @@ impl Session {
     /// configuration can put anything in the wrapper's.
     pub fn of_cargo() -> Result<Self> {
         let cargo = PathBuf::from(format!("/proc/{}", parent_id()));
-        let entries = fs::read(cargo.join("environ"))?;
-        let variables = entries.split(|&byte| byte == 0).filter_map(|entry| {
-            let (name, value) = entry.split_at(entry.iter().position(|&byte| byte == b'=')?);
-            Some((OsStr::from_bytes(name), OsStr::from_bytes(&value[1..])))
-        });
-        if let Some((_, session)) = variables.clone().find(|(name, _)| *name == VARIABLE) {
+        let environment = process::environment_of(&cargo)?;
+        if let Some(session) = environment.get(OsStr::new(VARIABLE)) {
             return Ok(serde_json::from_slice(session.as_bytes())?);
         }
-        let environment: Environment =
-            variables.map(|(name, value)| (name.into(), value.into())).collect();
         let directory = cargo.join("cwd").read_link()?;
         Ok(Self::new(&Settings::read(&environment, &directory)?, &Repository::find(&directory)?))
     }

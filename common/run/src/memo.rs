@@ -2,6 +2,7 @@
 
 use std::fs::{File, Metadata};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::sync::Mutex;
 use std::time::{Duration, SystemTime};
 use std::{io, path::Path};
 
@@ -14,6 +15,8 @@ use crate::Table;
 const TICK: Duration = Duration::from_millis(20);
 /// The same, on a file system that keeps whole seconds.
 const COARSE_TICK: Duration = Duration::from_secs(2);
+
+const LARGE: u64 = 1 << 20;
 
 pub struct Memo(Table);
 
@@ -56,6 +59,13 @@ impl Memo {
     pub fn blob(&self, path: &Path, metadata: &Metadata) -> io::Result<Blob> {
         let executable = is_executable(metadata);
         if let Some(digest) = self.0.get(stamp(metadata)) {
+            return Ok(Blob { digest, executable });
+        }
+        // Threads that need the same large file hash it once.
+        static TURNS: [Mutex<()>; 64] = [const { Mutex::new(()) }; 64];
+        let turn =
+            (metadata.len() > LARGE).then(|| TURNS[metadata.ino() as usize % TURNS.len()].lock());
+        if let Some(digest) = turn.as_ref().and_then(|_| self.0.get(stamp(metadata))) {
             return Ok(Blob { digest, executable });
         }
         let (file, before) = open_regular(path)?;

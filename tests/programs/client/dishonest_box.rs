@@ -6,7 +6,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use shippy_messages::http::{BLOBS, FETCH, LOOKUP, OFFER, WITHDRAWALS};
+use shippy_messages::http::{
+    BLOBS, BUNDLE, FETCH, FETCH_MANY, FIND_PLAN, LOOKUP, OFFER, WITHDRAWALS,
+};
 use shippy_unit::{Digest, Key, Readings};
 
 use crate::harness::build::Build;
@@ -40,7 +42,13 @@ impl Scene {
         route: &'static str,
         answer: impl Fn(&mut Exchange) -> io::Result<()> + Send + Sync + 'static,
     ) -> (Build, StandIn) {
-        let stand_in = StandIn::start(Client::new(&self.test_box, &self.token), route, answer);
+        let follows_plans = [BUNDLE, FETCH_MANY, FIND_PLAN].contains(&route);
+        let answer = move |it: &mut Exchange| match &*it.request.path {
+            FIND_PLAN if !follows_plans => it.answer(404, b""),
+            path if path.starts_with(route) => answer(it),
+            _ => it.pass_on(),
+        };
+        let stand_in = StandIn::start(Client::new(&self.test_box, &self.token), "/", answer);
         let w = self.w.using(&self.test_box, "any").with("SHIPPY_SERVER", &stand_in.url);
         let build = w.build();
         assert_eq!(w.app_prints(), "\"true\"\n");
@@ -177,4 +185,52 @@ fn an_offer_that_is_answered_429_is_made_again() {
         });
     assert!(build.stderr().ends_with("3 from the box, 1 ran\n"), "{}", build.stderr());
     assert_eq!(stand_in.heard().iter().filter(|request| request.path == OFFER).count(), 3);
+}
+
+#[test]
+fn what_is_fetched_ahead_is_checked_like_all_else() {
+    let scene = Scene::new();
+    let warns = |route, answer: fn(&mut Exchange) -> io::Result<()>, about| {
+        scene.build(route, answer).0.assert_warns_once(about);
+    };
+    fn flip(it: &mut Exchange, at: usize) -> io::Result<()> {
+        it.honest.body[at] ^= 1;
+        it.pass_on()
+    }
+    warns(BUNDLE, |it| flip(it, 8), "does not match its digest");
+    warns(BUNDLE, |it| it.answer(200, &[0; 4]), "broke off");
+    let reverse = |all: &mut Value| {
+        let found = all["found"].as_array_mut().unwrap();
+        let last = found.last().unwrap()["result"].clone();
+        found[0]["result"] = last;
+    };
+    scene.build(FETCH_MANY, move |it| it.pass_on_changed(reverse)).0.assert_warns_once("outputs");
+}
+
+#[test]
+fn a_wrong_plan_costs_round_trips_and_nothing_else() {
+    let scene = Scene::new();
+    let other = json!(Digest::of_bytes(b"other"));
+    let changes = [
+        ("after", json!([1, 999])),
+        ("reads", json!([99_999])),
+        ("sealed", other.clone()),
+        ("recipe", other),
+    ];
+    for (field, value) in changes {
+        let (build, _) = scene.build(FIND_PLAN, move |it| {
+            it.pass_on_changed(|plan| {
+                plan["steps"]
+                    .as_array_mut()
+                    .unwrap()
+                    .iter_mut()
+                    .for_each(|it| it[field] = value.clone())
+            })
+        });
+        build.assert_all("box");
+        assert_eq!(build.warnings(), [""; 0]);
+    }
+    // A blob that is too large to wait for its taker ends the fetching ahead.
+    let (build, _) = scene.build(BUNDLE, |it| it.answer(200, &(1u64 << 30).to_be_bytes()));
+    build.assert_all("box");
 }

@@ -1,5 +1,6 @@
 //! The frontend and the store, through raw HTTP and hand-built offers.
 
+mod batches;
 mod blobs;
 mod comparing;
 mod crowding;

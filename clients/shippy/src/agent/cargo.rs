@@ -8,6 +8,7 @@ use std::{env, fs::File, io};
 use anyhow::{Result, bail};
 use nix::sys::signal::{SIGINT, kill};
 use nix::unistd::{Pid, getpgrp, tcgetpgrp};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::Stops;
 use crate::{process, settings::read_toml};
@@ -76,6 +77,9 @@ fn is_in_foreground() -> bool {
 pub(super) async fn run(mut command: Command, stops: &mut Stops) -> io::Result<(ExitStatus, bool)> {
     process::tie_to_this_thread(&mut command);
     let mut cargo = tokio::process::Command::from(command).spawn()?;
+    // Each unit under way takes a dozen here. Cargo has started with the user's own limit.
+    let most = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
     let mut was_stopped = false;
     loop {
         tokio::select! {

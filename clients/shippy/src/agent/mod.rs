@@ -20,7 +20,7 @@ use tokio::task::LocalSet;
 use crate::session::{self, Session};
 use crate::settings::{Exec, Settings};
 use crate::{connection::Connection, process, protocol::Fault, repository::Repository};
-use crate::{primer, say, store::Store};
+use crate::{primer, relay, say, store::Store};
 use ahead::{Ahead, Invocation};
 use remote::Remote;
 use report::Report;
@@ -57,7 +57,12 @@ pub fn run(arguments: &[OsString]) -> ExitCode {
     let cached = Settings::read(&environment, &directory).and_then(|settings| {
         cargo::refuse_another_wrapper(&directory, &settings.cargo_home)?;
         let mut cargo = cargo();
-        cargo.env("RUSTC_WRAPPER", wrapper.context("cannot find shippy's own path")?);
+        let wrapper = wrapper.context("cannot find shippy's own path")?;
+        // Without the relay, each hit takes two milliseconds more.
+        cargo.env(
+            "RUSTC_WRAPPER",
+            relay::install(&settings.cargo_home, &wrapper).unwrap_or(wrapper),
+        );
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let mut environment = environment.clone();
         environment.extend(repository.env.iter().map(|(name, value)| (name.into(), value.into())));
@@ -120,15 +125,18 @@ impl Agent<'_> {
             with_box = Some(WithBox { remote, ahead: ahead.clone(), uploads: uploads.sender() });
             afterwards = Some((uploads, ahead));
         }
-        let server = Server::start(with_box, report.clone())?;
+        let name = Server::new_name();
         let session = Session {
-            agent: Some(server.name().into()),
+            agent: Some(name.clone()),
             has_box: afterwards.is_some(),
             prime: self.settings.prime,
             exec: (self.settings.exec == Exec::Always).then_some(self.invocation.project),
             ..Session::new(&self.settings, self.repository)
         };
-        cargo.env(session::VARIABLE, serde_json::to_string(&session)?);
+        cargo
+            .env(session::VARIABLE, serde_json::to_string(&session)?)
+            .env(relay::agreed::VARIABLE, &name);
+        let server = Server::start(name, session, with_box, report.clone())?;
         let mut stops = Stops {
             interrupt: signal(SignalKind::interrupt())?,
             terminate: signal(SignalKind::terminate())?,

@@ -1,17 +1,18 @@
 //! The agent's socket, on which wrappers ask for the box and say how they ended.
 
 use std::os::fd::{AsFd, OwnedFd};
-use std::{rc::Rc, time::Duration};
+use std::{rc::Rc, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use shippy_messages::http::MOST_JSON;
 use shippy_wire::{Address, Channel, Listener, document};
 use tokio::sync::Notify;
-use tokio::task::{JoinHandle, JoinSet, spawn_local};
+use tokio::task::{JoinHandle, JoinSet, spawn_blocking, spawn_local};
 use tokio::time::{sleep, timeout};
 
 use super::{ahead::Ahead, remote::Remote, report::Report, uploads};
 use crate::protocol::{Outcome, Reply, Request, Sharing, UnitReport};
+use crate::{session::Session, wrapper};
 
 /// How long a wrapper that outlives cargo is waited for.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -29,6 +30,7 @@ pub struct WithBox {
 }
 
 struct Services {
+    session: Arc<Session>,
     remote: Option<WithBox>,
     report: Rc<Report>,
     last: Notify,
@@ -36,11 +38,20 @@ struct Services {
 
 impl Server {
     /// The socket is abstract: it has no path to be too long, and none to be left behind.
-    pub fn start(remote: Option<WithBox>, report: Rc<Report>) -> Result<Self> {
-        let name = format!("shippy-agent-{}-{:016x}", std::process::id(), fastrand::u64(..));
+    pub fn new_name() -> String {
+        format!("shippy-agent-{}-{:016x}", std::process::id(), fastrand::u64(..))
+    }
+
+    pub fn start(
+        name: String,
+        session: Session,
+        remote: Option<WithBox>,
+        report: Rc<Report>,
+    ) -> Result<Self> {
         let mut listener = Listener::bind(Address::named(name.clone()))
             .context("cannot make the agent's socket")?;
-        let services = Rc::new(Services { remote, report, last: Notify::new() });
+        let services =
+            Rc::new(Services { session: session.into(), remote, report, last: Notify::new() });
         let task = spawn_local(async move {
             let mut wrappers = JoinSet::new();
             for number in 0.. {
@@ -56,10 +67,6 @@ impl Server {
             wrappers.join_all().await;
         });
         Ok(Self { name, task })
-    }
-
-    pub fn name(&self) -> &str {
-        &self.name
     }
 
     /// Returns once everything that the wrappers sent has been heard.
@@ -82,9 +89,8 @@ impl Services {
     /// `number` is greater for a unit that started later.
     async fn serve(self: Rc<Self>, channel: Channel, number: usize) {
         // One user's build must never reach another's agent, which holds a token.
-        if !channel.peer().is_ok_and(|peer| peer.uid == nix::unistd::geteuid().as_raw()) {
-            return;
-        }
+        let peer = channel.peer().ok().filter(|peer| peer.uid == nix::unistd::geteuid().as_raw());
+        let Some(peer) = peer else { return };
         while let Ok(Some((request, mut documents))) = channel.recv().await {
             let found = match (request, &self.remote) {
                 (Request::Warn { fault, text }, _) => {
@@ -92,6 +98,13 @@ impl Services {
                     continue;
                 }
                 (Request::Done { unit }, _) => return self.done(number, unit, documents.pop()),
+                (Request::Relay {}, _) => {
+                    let session = self.session.clone();
+                    let reply =
+                        spawn_blocking(move || wrapper::relayed(&session, peer.pid, documents));
+                    let reply = reply.await.ok().flatten().unwrap_or(Reply::Nothing {});
+                    return drop(channel.send(&reply, &[]).await);
+                }
                 (Request::Last {}, _) => return self.last.notify_one(),
                 (_, None) => None,
                 (Request::CatchUp { toolchain }, Some(WithBox { remote, ahead, .. })) => {

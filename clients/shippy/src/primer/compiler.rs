@@ -45,6 +45,8 @@ impl Compilation<'_> {
         let (files, (tell, started)) = (self.files(), mpsc::channel());
         let starter = thread::spawn(move || {
             files.restrict()?;
+            // With them, root could read any process's variables, Landlock or not.
+            shippy_confine::drop_capabilities()?;
             Filter::without_sockets()?.apply()?;
             process::tie_to_this_thread(&mut command);
             let mut compiler = command.process_group(0).spawn()?;

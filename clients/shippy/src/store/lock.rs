@@ -32,13 +32,14 @@ impl Store {
         Some((open_shared(&self.folder.join("locks")).ok()?, byte_at(start, libc::F_WRLCK)))
     }
 
-    /// A process holds one lock at a time: closing the file releases them all.
+    /// It also keeps out this process's other threads.
     pub(super) fn try_lock(&self, name: Digest) -> Option<Lock> {
         let (file, byte) = self.lock_file(name)?;
-        fcntl(&file, FcntlArg::F_SETLK(&byte)).ok().map(|_| Lock { _file: file })
+        fcntl(&file, FcntlArg::F_OFD_SETLK(&byte)).ok().map(|_| Lock { _file: file })
     }
 
-    /// Waits for whoever is running this recipe. `None` means going ahead without the lock.
+    /// Waits for whoever is running this recipe. `None` means going ahead without the lock. Any
+    /// other lock that this process closes releases it.
     pub fn lock(&self, recipe: Digest) -> Option<Lock> {
         let (file, byte) = self.lock_file(recipe)?;
         loop {

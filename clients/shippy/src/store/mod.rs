@@ -25,6 +25,7 @@ pub use orders::{Order, OrderFile};
 
 /// The format's version is the name of the folder that holds everything.
 const FORMAT: &str = "v1";
+const ANSWERS: &str = "answers";
 const BLOBS: &str = "blobs";
 const RECIPES: &str = "recipes";
 const RESULTS: &str = "results";
@@ -141,6 +142,15 @@ impl Store {
                 removed => removed.with_context(|| format!("cannot remove {}", path.display())),
             },
         )
+    }
+
+    /// What a compiler said to a question.
+    pub fn answer(&self, question: Digest) -> Option<String> {
+        read_record(&self.path(ANSWERS, question)).ok().flatten()
+    }
+
+    pub fn keep_answer(&self, question: Digest, answer: &str) {
+        let _ = self.write_record(&self.path(ANSWERS, question), &answer);
     }
 
     /// A lost one only has the list read again.

@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime};
 
 use shippy_unit::{Digest, UnitResult};
 
-use super::{BLOBS, Entry, RECIPES, RESULTS, Store, TEMPORARY, open_shared, read_record};
+use super::{ANSWERS, BLOBS, Entry, RECIPES, RESULTS, Store, TEMPORARY, open_shared, read_record};
 
 /// The store's size is the length of this file, in blocks. Appending adds to it without a lock.
 const USAGE: &str = "usage";
@@ -56,8 +56,10 @@ impl Store {
 
     /// Returns how many blocks are left in use.
     fn sweep(&self, most: u64) -> u64 {
-        let parts: HashMap<_, _> =
-            [BLOBS, RECIPES, TEMPORARY].into_iter().flat_map(|kind| self.files(kind)).collect();
+        let parts: HashMap<_, _> = [ANSWERS, BLOBS, RECIPES, TEMPORARY]
+            .into_iter()
+            .flat_map(|kind| self.files(kind))
+            .collect();
         let mut results: Vec<_> = self.files(RESULTS).collect();
         results.sort_by_key(|(_, file)| Reverse((file.mtime(), file.mtime_nsec())));
         let (mut kept, mut evicted, mut used, mut is_full) =

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
+use std::io;
 use std::path::{Path, PathBuf};
-use std::{env, io};
 
 use shippy_run::{Environment, LINKS_FOLDER, Layout, Reason, Remap};
 use shippy_unit::rustc::Arguments;
@@ -35,6 +35,7 @@ pub fn kind(call: &Call) -> Kind {
     let is_named_as_script =
         call.variable("CARGO_CRATE_NAME").is_some_and(|name| name.starts_with("build_script_"));
     match emits {
+        _ if call.is_script => Kind::BuildScriptRun,
         _ if is_named_as_script && call.variable("CARGO_BIN_NAME").is_none() => Kind::BuildScript,
         Some(list) if !list.contains("link") && is_clippy(call) => Kind::Clippy,
         Some(list) if !list.contains("link") => Kind::Check,
@@ -61,7 +62,8 @@ pub fn compilation(call: &Call, session: &Session, store: &Store) -> Result<Unit
     }
     let toolchain = Toolchain::of(rustc, call, &store.memo)?;
     if driver == Driver::Clippy
-        && Path::new(&call.command[0]).canonicalize()?.parent() != toolchain.rustc.parent()
+        && call.directory.join(&call.command[0]).canonicalize()?.parent()
+            != toolchain.rustc.parent()
     {
         return Err("clippy is from another toolchain than rustc".into());
     }
@@ -71,7 +73,7 @@ pub fn compilation(call: &Call, session: &Session, store: &Store) -> Result<Unit
         .collect::<Option<_>>()
         .ok_or("an argument is not UTF-8")?;
     let given = Arguments::parse(&given)?;
-    let (directory, source) = (env::current_dir()?, Path::new(given.source()?));
+    let (directory, source) = (call.directory.clone(), Path::new(given.source()?));
     // Cargo names a source by a relative path exactly when it runs rustc from the workspace's root.
     let checkout = source.is_relative().then_some(directory.as_path());
     let outputs = Path::new(given.only("--out-dir")?);
@@ -103,7 +105,7 @@ pub fn script_run(call: &Call, session: &Session, store: &Store) -> Result<Unit,
     let needed = |name| {
         call.variable(name).ok_or_else(|| Reason(format!("{name} is not set, or not UTF-8")))
     };
-    let (script, directory) = (Path::new(&call.command[0]), env::current_dir()?);
+    let (script, directory) = (Path::new(&call.command[0]), call.directory.clone());
     let toolchain = Toolchain::of(needed("RUSTC")?.as_ref(), call, &store.memo)?;
     let checkout = launcher::checkout_of(script, Path::new(needed("CARGO_MANIFEST_DIR")?));
     let clues = Clues {
@@ -123,7 +125,7 @@ pub fn script_run(call: &Call, session: &Session, store: &Store) -> Result<Unit,
 
 /// What both kinds of unit have in common.
 struct Draft<'a> {
-    call: &'a Call<'a>,
+    call: &'a Call,
     store: &'a Store,
     toolchain: Toolchain,
     layout: Layout,
@@ -147,6 +149,7 @@ impl Draft<'_> {
         let mut inputs = BTreeMap::new();
         // A file that has no place is still keyed, when the run reads it.
         for (place, path) in files.filter_map(|path| Some((self.place(path)?, path))) {
+            let path = &self.directory.join(path);
             let blob = path.metadata().and_then(|metadata| self.store.memo.blob(path, &metadata));
             inputs.insert(
                 place,

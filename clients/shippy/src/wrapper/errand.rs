@@ -38,7 +38,7 @@ impl Work<'_> {
         let seen = known.into_iter().find(|(_, origin)| *origin == Origin::Here);
         let readings = match seen {
             Some((manifest, _)) => self.here().readings(&manifest)?,
-            None => self.guess(Public::new(self.unit, project), &marks)?,
+            None => self.guess(Public::new(&self.unit, project), &marks)?,
         };
         if let Some(root) = readings.bound_to() {
             return Err(Reason(format!("it depends on the path of the {root} folder")));

@@ -1,7 +1,7 @@
 //! Finding a unit's result, here or on the box, and putting it in place.
 
 use std::ffi::OsStr;
-use std::io::{self, Write};
+use std::io::Write;
 use std::process::ExitStatus;
 
 use anyhow::{Context, Result, ensure};
@@ -120,11 +120,9 @@ impl Work<'_> {
 
     /// Comes last: one of the messages tells cargo that dependents can start.
     fn replay(&self, result: &UnitResult, ending: Ending) -> Option<Ending> {
-        let printed = (io::stdout().write_all(self.unit.layout.expand(&result.stdout).as_bytes()))
-            .and_then(|()| io::stdout().flush())
-            .and_then(|()| {
-                io::stderr().write_all(self.unit.layout.expand(&result.stderr).as_bytes())
-            });
+        let [stdout, stderr] =
+            [&result.stdout, &result.stderr].map(|it| self.unit.layout.expand(it));
+        let printed = self.call.print(&stdout, &stderr);
         Some(Ending { status: printed.map(|()| ExitStatus::default()), ..ending })
     }
 }

@@ -2,6 +2,7 @@
 //! result is what cargo gets.
 
 mod agent_link;
+mod call;
 mod describe;
 mod editing;
 mod errand;
@@ -9,42 +10,36 @@ mod hit;
 mod launcher;
 mod miss;
 mod public;
+mod questions;
 mod roots;
 mod sharing;
 mod toolchain;
 
 use std::ffi::OsString;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
-use std::path::Path;
-use std::process::{Command, ExitCode, ExitStatus};
+use std::process::{ExitCode, ExitStatus};
 use std::{env, io, time::Instant};
 
 use shippy_observe::Listener;
-use shippy_run::{Environment, Reason, Surroundings};
-use shippy_unit::{Digest, variables};
+use shippy_run::{Reason, Surroundings};
+use shippy_unit::Digest;
 
-use crate::protocol::{Fault, Kind, Outcome, Sharing, UnitReport};
-use crate::{process, say, session::Session, store::Store};
+use crate::protocol::{Fault, Outcome, Reply, Sharing, UnitReport};
+use crate::relay::agreed::AFTER_A_MISS;
+use crate::{process, session::Session, store::Store};
 use agent_link::AgentLink;
+use call::Call;
 use describe::Unit;
 pub use roots::package_roots;
 
-/// What cargo asked for.
-struct Call<'a> {
-    /// The program and its arguments.
-    command: &'a [OsString],
-    /// As the program would have had it without shippy.
-    environment: Environment,
-}
-
 /// A unit, with all that it takes to find, run and store it.
 struct Work<'a> {
-    call: &'a Call<'a>,
+    call: &'a Call,
     session: &'a Session,
-    store: &'a Store,
+    store: Store,
     agent: &'a AgentLink,
-    unit: &'a Unit,
+    unit: Unit,
     recipe_digest: Digest,
     /// Whether the target directory has held this compilation before.
     was_held: bool,
@@ -60,99 +55,49 @@ struct Ending {
     sharing: Option<Sharing>,
 }
 
-impl<'a> Call<'a> {
-    fn new(command: &'a [OsString]) -> Self {
-        let is_ours = |name: &str| variables::is_shippys(name) || name == "RUSTC_WRAPPER";
-        Self {
-            command,
-            environment: env::vars_os()
-                .filter(|(name, _)| !name.to_str().is_some_and(is_ours))
-                .collect(),
-        }
-    }
-
-    fn variable(&self, name: &str) -> Option<&str> {
-        self.environment.get(std::ffi::OsStr::new(name))?.to_str()
-    }
-
-    fn plain(&self) -> Command {
-        let mut command = Command::new(&self.command[0]);
-        command.args(&self.command[1..]).env_clear().envs(&self.environment);
-        command
-    }
-
-    fn bypass(&self, reason: Reason) -> Ending {
-        Ending {
-            status: self.plain().status(),
-            outcome: Outcome::Bypassed,
-            reason: reason.0,
-            sharing: None,
-        }
-    }
-
-    fn cannot_start(&self, error: io::Error) -> ExitCode {
-        say(format_args!("cannot run {}: {error}", self.command[0].display()));
-        ExitCode::from(127)
-    }
-
-    fn carry_out(
-        &self,
-        kind: Kind,
-        describe: impl FnOnce(&Session, &Store) -> Result<Unit, Reason>,
-    ) -> ExitCode {
-        let start = Instant::now();
-        let Ok(session) = Session::of_cargo() else {
-            return self.cannot_start(self.plain().exec());
-        };
-        let agent = AgentLink::connect(&session);
-        let package = self.variable("CARGO_PKG_NAME").unwrap_or_default().to_owned();
-        let ending = match Store::open(&session.store) {
-            _ if session.uncached.contains(&package) => {
-                self.bypass("shippy.toml opts this package out".into())
-            }
-            Err(error) => {
-                agent.warn(Fault::LocalStore, format_args!("{error:#}"));
-                self.bypass("the local store cannot be opened".into())
-            }
-            Ok(store) => match describe(&session, &store) {
-                Err(reason) => self.bypass(reason),
-                Ok(unit) => {
-                    let recipe_digest = unit.recipe.digest();
-                    Work {
-                        call: self,
-                        session: &session,
-                        store: &store,
-                        agent: &agent,
-                        unit: &unit,
-                        recipe_digest,
-                        was_held: unit.dep_info().is_some_and(|path| path.exists()),
-                        remote: session.has_box.then(|| agent.catch_up(&unit)).flatten(),
-                    }
-                    .settle()
-                }
-            },
-        };
-        let Ending { status, outcome, reason, sharing } = ending;
-        agent.done(
-            UnitReport { package, kind, outcome, reason, seconds: start.elapsed().as_secs_f64() },
-            sharing,
-        );
-        status.map_or_else(|error| self.cannot_start(error), process::end_like)
+impl Ending {
+    fn report(self, call: &Call, agent: &AgentLink, start: Instant) -> io::Result<ExitStatus> {
+        let Self { status, outcome, reason, sharing } = self;
+        let (package, kind, seconds) =
+            (call.package(), describe::kind(call), start.elapsed().as_secs_f64());
+        agent.done(UnitReport { package, kind, outcome, reason, seconds }, sharing);
+        status
     }
 }
 
-impl Work<'_> {
+impl<'a> Work<'a> {
+    /// An error is the reason to bypass the unit.
+    fn new(call: &'a Call, session: &'a Session, agent: &'a AgentLink) -> Result<Self, Reason> {
+        if session.uncached.contains(&call.package()) {
+            return Err("shippy.toml opts this package out".into());
+        }
+        let store = Store::open(&session.store).map_err(|error| {
+            agent.warn(Fault::LocalStore, format_args!("{error:#}"));
+            "the local store cannot be opened"
+        })?;
+        let describe = if call.is_script { describe::script_run } else { describe::compilation };
+        let unit = describe(call, session, &store)?;
+        let (recipe_digest, was_held) =
+            (unit.recipe.digest(), unit.dep_info().is_some_and(|it| it.exists()));
+        let remote = session.has_box.then(|| agent.catch_up(&unit)).flatten();
+        let work = Self { call, session, store, agent, unit, recipe_digest, was_held, remote };
+        work.unit.link_roots();
+        work.forget_earlier_run();
+        Ok(work)
+    }
+
     fn here(&self) -> Surroundings<'_> {
-        let Unit { layout, environment, recipe, .. } = self.unit;
+        let Unit { layout, environment, recipe, .. } = &self.unit;
         Surroundings { layout, environment, memo: &self.store.memo, base: recipe.directory.root }
     }
 
-    fn settle(&self) -> Ending {
-        self.unit.link_roots();
-        self.forget_earlier_run();
-        let mut ending = self.local_hit().or_else(|| self.box_hit()).unwrap_or_else(|| self.miss());
+    fn hit(&self) -> Option<Ending> {
+        self.local_hit().or_else(|| self.box_hit())
+    }
+
+    fn tidy_after(&self, mut ending: Ending) -> Ending {
         if ending.status.as_ref().is_ok_and(ExitStatus::success)
-            && let Err(error) = launcher::install(self.unit)
+            && let Err(error) = launcher::install(&self.unit)
         {
             ending.status = Err(error);
         }
@@ -166,24 +111,46 @@ impl Work<'_> {
     }
 }
 
-pub fn compile(command: &[OsString]) -> ExitCode {
-    let call = Call::new(command);
-    // Cargo's questions about the compiler, and build scripts' probes, are no units.
-    if call.variable("CARGO_CRATE_NAME").is_none()
-        || command.iter().any(|it| it == "-vV" || it == "___")
-    {
+/// This process is the wrapper.
+pub fn run(arguments: &[OsString]) -> ExitCode {
+    let (start, call) = (Instant::now(), Call::own(arguments));
+    let Some(Ok(session)) = call.is_a_unit().then(Session::of_cargo) else {
         return call.cannot_start(call.plain().exec());
-    }
-    call.carry_out(describe::kind(&call), |session, store| {
-        describe::compilation(&call, session, store)
-    })
+    };
+    let agent = AgentLink::connect(&session);
+    let has_missed =
+        env::args_os().next().is_some_and(|it| it.as_encoded_bytes() == AFTER_A_MISS.to_bytes());
+    let ending = match Work::new(&call, &session, &agent) {
+        Ok(work) => {
+            let hit = (!has_missed).then(|| work.hit()).flatten();
+            work.tidy_after(hit.unwrap_or_else(|| work.miss()))
+        }
+        Err(Reason(reason)) => Ending {
+            status: call.plain().status(),
+            outcome: Outcome::Bypassed,
+            reason,
+            sharing: None,
+        },
+    };
+    ending
+        .report(&call, &agent, start)
+        .map_or_else(|error| call.cannot_start(error), process::end_like)
 }
 
-pub fn run_script(script: &Path) -> ExitCode {
-    let command = [script.into()];
-    let call = Call::new(&command);
-    call.carry_out(Kind::BuildScriptRun, |session, store| {
-        describe::script_run(&call, session, store)
+/// A thread of the agent does for a relay what takes no run. `None` leaves everything to a wrapper.
+pub fn relayed(session: &Session, relay: i32, streams: Vec<OwnedFd>) -> Option<Reply> {
+    let (start, call) = (Instant::now(), Call::of_relay(relay, streams)?);
+    let served = if call.is_a_unit() {
+        let agent = AgentLink::connect(session);
+        let work = Work::new(&call, session, &agent).ok()?;
+        let Some(ending) = work.hit() else { return Some(Reply::Missed {}) };
+        work.tidy_after(ending).report(&call, &agent, start).map(drop)
+    } else {
+        call.print(&questions::answer(&call, session)?, "")
+    };
+    Some(match served.map_err(|error| call.cannot_start(error)) {
+        Ok(()) => Reply::Served {},
+        Err(_) => Reply::Failed {},
     })
 }
 

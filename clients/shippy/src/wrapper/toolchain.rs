@@ -23,9 +23,9 @@ impl Toolchain {
         let unknown = || Reason(format!("the compiler {program:?} is not a toolchain's own rustc"));
         let found = match Path::new(program).components().count() {
             1 => std::env::split_paths(call.variable("PATH").unwrap_or_default())
-                .map(|folder| folder.join(program))
+                .map(|folder| call.directory.join(folder).join(program))
                 .find(|path| path.is_file()),
-            _ => Some(program.into()),
+            _ => Some(call.directory.join(program)),
         };
         let found = found.ok_or_else(unknown)?;
         let rustc = if is_rustups_proxy(&found) { behind_proxy(&found, call)? } else { found }
@@ -48,8 +48,9 @@ fn is_rustups_proxy(path: &Path) -> bool {
 
 /// Cargo goes past the proxy itself whenever rustup started it, so this is rarely needed.
 fn behind_proxy(proxy: &Path, call: &Call) -> Result<PathBuf, Reason> {
-    let answer =
-        Command::new(proxy).arg("--print=sysroot").env_clear().envs(&call.environment).output()?;
+    let mut command = Command::new(proxy);
+    command.arg("--print=sysroot").current_dir(&call.directory).env_clear().envs(&call.environment);
+    let answer = command.output()?;
     let sysroot = String::from_utf8(answer.stdout).ok().filter(|_| answer.status.success());
     Ok(Path::new(sysroot.ok_or("rustup does not say which compiler it starts")?.trim_end())
         .join("bin/rustc"))

@@ -44,6 +44,8 @@ type ListingName = (Principal, Hash, Principal);
 /// Whether that principal was trusted, when it last changed, and manifests with their hints.
 type StoredListing = (bool, Sequence, Vec<(Hash, Vec<Hash>)>);
 type Share = u64;
+/// Whether its author was trusted, when it was written, the share that pays, and its size.
+type StoredPlan = (bool, Sequence, Option<Share>, u64);
 /// A [`Holding`]: its kind, its principal, and its digest or key.
 type HoldingName = (u8, Principal, Hash);
 /// Microseconds since 1970, never the same twice.
@@ -64,8 +66,8 @@ const LISTINGS: Table<ListingName, StoredListing> = Table::new("listings");
 const MANIFESTS: Table<Hash, Json> = Table::new("manifests");
 /// How many listings have each manifest.
 const MANIFEST_USES: Table<Hash, u64> = Table::new("manifest uses");
-/// By name and author: whether that was trusted, when it was written, the share that pays, and its size.
-const PLANS: Table<(Hash, Principal), (bool, Sequence, Option<Share>, u64)> = Table::new("plans");
+/// By name and author.
+const PLANS: Table<(Hash, Principal), StoredPlan> = Table::new("plans");
 const PLAN_TEXTS: Table<(Principal, Hash), Json> = Table::new("plan texts");
 const FORGOTTEN: Table<Principal, ()> = Table::new("forgotten principals");
 /// Whose it is, the bytes used, and the limit that an administrator set.

@@ -124,6 +124,8 @@ impl Seals {
             source.map(|it| it.filter(|it| it.root == Root::Source).ok_or(())).transpose().ok()?;
         let moved = |place: Place| match (place.root, &source) {
             (Root::Target, _) => None,
+            // The name stands for these, so that downloads need not wait until they are hashed.
+            (Root::Toolchain, _) if !place.path.is_within("lib/rustlib/src") => None,
             (Root::Source, Some(source)) => Some(source.join(&place.path)),
             _ => Some(place),
         };
@@ -136,5 +138,31 @@ impl Seals {
             other => Some(other),
         });
         Some(reads.collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_plan_confirms_no_guess_at_something_private() {
+        let folder = tempfile::tempdir().unwrap();
+        for name in [".env", "notes"] {
+            std::fs::write(folder.path().join(name), "guessed").unwrap();
+        }
+        let mut seals = Seals {
+            name: Digest([0; 32]),
+            store: Store::open(folder.path()).unwrap(),
+            layout: Layout::new([(Root::Source, folder.path().into())]).unwrap(),
+            environment: [("DEPLOY_TOKEN".into(), "guessed".into())].into(),
+            values: HashMap::new(),
+        };
+        let mut opens =
+            |read: &str| seals.pad(Digest([0; 32]), &[&read.parse().unwrap()], &[]).is_some();
+        assert!(opens("path:source/notes"));
+        for read in ["path:source/.env", "variable:DEPLOY_TOKEN", "path:machine/etc/passwd"] {
+            assert!(!opens(read), "{read}");
+        }
     }
 }

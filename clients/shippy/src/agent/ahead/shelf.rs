@@ -19,7 +19,9 @@ const MEMORY_WEIGHT: u64 = 32;
 /// After this long without a taker, fetching ahead ends. The box would soon close the connection.
 const LONGEST_PAUSE: Duration = Duration::from_secs(20);
 
-type Item = Foreseen<Box<RawValue>>;
+/// The agent only passes a manifest on.
+type Manifest = Box<RawValue>;
+type Item = Foreseen<Manifest>;
 
 #[derive(Default)]
 pub struct Shelf(watch::Sender<State>);
@@ -86,7 +88,7 @@ impl Shelf {
 struct Filling<'a> {
     shelf: &'a Shelf,
     /// Each with the number of blobs after which it is whole.
-    queue: VecDeque<(usize, Keyed, Option<Found<Box<RawValue>>>)>,
+    queue: VecDeque<(usize, Keyed, Option<Found<Manifest>>)>,
     passed: usize,
     /// What the blobs of the first in the queue take so far.
     room: u64,

@@ -1,0 +1,40 @@
+//! Gives the relay a path, for cargo to start it by.
+//!
+//! That path is in cargo's home. It must stay the same from build to build, or scripts that watch
+//! `RUSTC_WRAPPER` would run again; and losing the local store must not break a build that is under way.
+
+use std::fs::{self, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::Access;
+use shippy_unit::Digest;
+
+#[path = "../relay/agreed.rs"]
+pub mod agreed;
+
+const RELAY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/relay"));
+
+/// `shippy` is this program's own path.
+pub fn install(cargo_home: &Path, shippy: &Path) -> io::Result<PathBuf> {
+    let name =
+        Digest::of_value("relay", &(shippy.as_os_str(), Digest::of_bytes(RELAY))).to_string();
+    let folder = cargo_home.join("shippy").join(&name[..16]);
+    let [relay, whole] = [agreed::RELAY, agreed::WHOLE].map(|ending| folder.join(ending));
+    if !whole.read_link().is_ok_and(|it| it == shippy) {
+        fs::create_dir_all(whole.with_file_name(""))?;
+        symlink(shippy, &whole)?;
+    }
+    if !fs::read(&relay).is_ok_and(|it| it == RELAY) {
+        fs::create_dir_all(relay.with_file_name(""))?;
+        let mut file = tempfile::NamedTempFile::new_in(&folder)?;
+        file.write_all(RELAY)?;
+        file.as_file().set_permissions(Permissions::from_mode(0o755))?;
+        // It is closed first: a file that is open for writing cannot be started.
+        file.into_temp_path().persist(&relay)?;
+    }
+    // The file system may allow no execution.
+    rustix::fs::access(&relay, Access::EXEC_OK)?;
+    Ok(relay)
+}

@@ -1,0 +1,96 @@
+//! What cargo asked for, of this process or of a relay.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+use std::{env, fmt::Display};
+
+use shippy_run::Environment;
+use shippy_unit::variables;
+
+use crate::{RUN_SCRIPT, line, process};
+
+pub struct Call {
+    /// The program and its arguments.
+    pub command: Vec<OsString>,
+    pub is_script: bool,
+    /// As the program would have had it without shippy.
+    pub environment: Environment,
+    pub directory: PathBuf,
+    /// A relay's standard output and error.
+    streams: Option<[File; 2]>,
+}
+
+impl Call {
+    /// `arguments` are the wrapper's, and are not empty.
+    pub fn own(arguments: &[OsString]) -> Self {
+        Self::new(arguments, env::vars_os().collect(), env::current_dir().unwrap_or_default())
+    }
+
+    /// `None` unless paths mean the same to the relay as to this process.
+    pub fn of_relay(id: i32, streams: Vec<OwnedFd>) -> Option<Self> {
+        let relay = PathBuf::from(format!("/proc/{id}"));
+        let view = |process: &Path| ["ns/mnt", "root"].map(|it| process.join(it).read_link().ok());
+        (view(&relay) == view("/proc/self".as_ref())).then_some(())?;
+        let arguments = process::strings_in(&relay.join("cmdline")).ok()?;
+        let arguments = arguments.get(1..).filter(|it| !it.is_empty())?;
+        let environment = process::environment_of(&relay).ok()?;
+        let streams = Some(<[OwnedFd; 2]>::try_from(streams).ok()?.map(File::from));
+        Some(Self {
+            streams,
+            ..Self::new(arguments, environment, relay.join("cwd").read_link().ok()?)
+        })
+    }
+
+    fn new(arguments: &[OsString], mut environment: Environment, directory: PathBuf) -> Self {
+        let is_ours = |name: &str| variables::is_shippys(name) || name == "RUSTC_WRAPPER";
+        environment.retain(|name, _| !name.to_str().is_some_and(is_ours));
+        let is_script = matches!(arguments, [role, _] if role == RUN_SCRIPT);
+        let command = arguments[usize::from(is_script)..].into();
+        Self { command, is_script, environment, directory, streams: None }
+    }
+
+    /// Cargo's questions about the compiler, and build scripts' probes, are no units.
+    pub fn is_a_unit(&self) -> bool {
+        self.is_script
+            || self.variable("CARGO_CRATE_NAME").is_some()
+                && !self.command.iter().any(|it| it == "-vV" || it == "___")
+    }
+
+    pub fn variable(&self, name: &str) -> Option<&str> {
+        self.environment.get(OsStr::new(name))?.to_str()
+    }
+
+    pub fn package(&self) -> String {
+        self.variable("CARGO_PKG_NAME").unwrap_or_default().into()
+    }
+
+    pub fn plain(&self) -> Command {
+        let mut command = Command::new(&self.command[0]);
+        command.args(&self.command[1..]).env_clear().envs(&self.environment);
+        command
+    }
+
+    pub fn print(&self, stdout: &str, stderr: &str) -> io::Result<()> {
+        let write = |to: &mut dyn Write, text: &str| {
+            to.write_all(text.as_bytes()).and_then(|()| to.flush())
+        };
+        match &self.streams {
+            Some([out, error]) => {
+                write(&mut &*out, stdout).and_then(|()| write(&mut &*error, stderr))
+            }
+            None => {
+                write(&mut io::stdout(), stdout).and_then(|()| write(&mut io::stderr(), stderr))
+            }
+        }
+    }
+
+    pub fn cannot_start(&self, error: impl Display) -> ExitCode {
+        let _ = self
+            .print("", &line(format_args!("cannot run {}: {error}", self.command[0].display())));
+        ExitCode::from(127)
+    }
+}
