@@ -12,6 +12,7 @@ use std::{fs, thread};
 
 use serde_json::json;
 use shippy_messages::http::{LOOKUP, OFFER};
+use shippy_messages::sandbox::Reply;
 use shippy_unit::{Digest, Value};
 
 #[allow(dead_code, reason = "other benchmarks use the rest")]
@@ -23,9 +24,13 @@ mod harness;
 #[path = "../programs/store/unit.rs"]
 mod unit;
 
+#[allow(dead_code, reason = "most of it is for the tests")]
+#[path = "../programs/sandbox/store_side.rs"]
+mod store_side;
+
 use caller::Caller;
 use harness::TestBox;
-use harness::http::{Client, blob_path};
+use harness::http::blob_path;
 use unit::Unit;
 
 const SPELL: Duration = Duration::from_secs(4);
@@ -144,20 +149,17 @@ fn downloads() {
     nginx.kill().and_then(|()| nginx.wait()).unwrap();
 }
 
-/// One at a time, from the request to the published result.
+/// One at a time, from the store's request until the helper has seen the last process end.
 fn empty_runs() {
-    let test_box = TestBox::start();
-    let client = Client::new(&test_box, &test_box.untrusted("fork"));
-    let mut times = Vec::from_iter((0..200).map(|number| {
-        let unit = Unit::script(&format!("run{number}"), "");
-        unit.upload(&client);
-        let (body, start) = (json!({ "recipe": unit.recipe, "readings": {} }), Instant::now());
-        let answer = client.post("/v1/exec", &body);
-        assert!(answer.expect(200).starts_with(br#"{"type":"finished""#));
+    let helper = store_side::Helper::start();
+    let run = helper.script(&["pid"]);
+    let mut times = Vec::from_iter((0..200).map(|_| {
+        let start = Instant::now();
+        assert!(matches!(run.reply(), Reply::Finished {}));
         start.elapsed()
     }));
     times.sort();
-    println!("a run of an empty script: {:.1?}", times[times.len() / 2]);
+    println!("a whole run of a program that does nothing: {:.1?}", times[times.len() / 2]);
 }
 
 fn main() {

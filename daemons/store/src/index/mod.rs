@@ -27,8 +27,8 @@ use writer::Writer;
 
 /// Raised whenever a table's meaning changes.
 const FORMAT: u64 = 1;
-/// The kernel caches the file as well.
-const CACHE_BYTES: usize = 8 << 20;
+/// Enough for the inner pages of a million results. The kernel caches the rest.
+const CACHE_BYTES: usize = 96 << 20;
 
 /// A digest or a key.
 type Hash = &'static [u8; 32];
