@@ -4,7 +4,7 @@
 
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
-use shippy_messages::{broker, control, http, store, store_admin};
+use shippy_messages::{broker, control, http, store, store_admin, work};
 use shippy_wire::ijson;
 
 fn survives_a_round_trip<T: Serialize + DeserializeOwned>(bytes: &[u8]) {
@@ -25,5 +25,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         survives_a_round_trip::<store::Request>(bytes);
         survives_a_round_trip::<store_admin::Request>(bytes);
         survives_a_round_trip::<http::Candidates>(bytes);
+        survives_a_round_trip::<http::KeepPlan>(bytes);
+        survives_a_round_trip::<work::Finish>(bytes);
     }
 });

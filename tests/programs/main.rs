@@ -3,6 +3,7 @@
 mod client;
 mod control;
 mod faithful;
+mod fleet;
 mod harness;
 mod manual;
 mod profiles;

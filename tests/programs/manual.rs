@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use shippy_daemon::Config;
+use shippy_daemon::config::{Config, Pool};
 
 use crate::harness::has_tool;
 
@@ -78,7 +78,8 @@ fn words_in_help(program: &Path, commands: &[&str]) -> Vec<String> {
 #[test]
 fn every_program_has_a_page_with_all_its_flags() {
     let shippy = Path::new(crate::harness::checkout::SHIPPY);
-    let daemons = ["broker", "frontend", "sandbox", "store"].map(|name| format!("shippy-{name}.8"));
+    let daemons = ["broker", "frontend", "overflow", "sandbox", "store", "worker"]
+        .map(|name| format!("shippy-{name}.8"));
     for page in
         daemons.iter().map(String::as_str).chain(["shippy.1", "shippyctl.1", "shippy-box.8"])
     {
@@ -108,7 +109,10 @@ fn every_setting_of_the_box_is_in_its_page_and_in_the_example() {
     const SOURCE: &str = "common/daemon/src/config.rs";
     let (page, example) = (read("man/shippy-box.toml.5.md"), read("systemd/shippy-box.toml"));
     for table in fields(SOURCE, "Config") {
-        for key in fields(SOURCE, &(table[..1].to_uppercase() + &table[1..])) {
+        let name = table[..1].to_uppercase() + &table[1..];
+        let (table, name) =
+            if table == "pools" { ("pools.NAME", "Pool") } else { (&*table, &*name) };
+        for key in fields(SOURCE, name) {
             assert!(page.contains(&format!("`{table}.{key}`")), "the page lacks {key}");
             assert!(example.contains(&format!("\n#{key} = ")), "the example lacks {key}");
         }
@@ -116,9 +120,15 @@ fn every_setting_of_the_box_is_in_its_page_and_in_the_example() {
     let lines = example
         .lines()
         .map(|line| line.strip_prefix('#').filter(|it| !it.starts_with(' ')).unwrap_or(line));
+    // It cannot stand beside the default of `exec.local`.
+    let lines = lines.filter(|line| !line.starts_with("image = "));
     let mut shown = Config::parse(&Vec::from_iter(lines).join("\n"), "example".as_ref()).unwrap();
     let defaults = Config::default();
     (shown.access.user_group, shown.access.urls, shown.tls) = Default::default();
+    let example = shown.pools.remove(Pool::DEFAULT).unwrap();
+    assert_eq!(Pool { sees: None, ..example }, Pool::default());
+    (shown.overflow, shown.worker.url, shown.worker.token_file, shown.worker.ca_file) =
+        Default::default();
     shown.exec.slots = defaults.exec.slots;
     assert_eq!(format!("{shown:?}"), format!("{defaults:?}"));
 }
@@ -159,7 +169,15 @@ fn each_service_is_as_hardened_as_the_manual_says() {
     if !has_tool("systemd-analyze") {
         return;
     }
-    for (name, tenths) in [("frontend", 12), ("broker", 10), ("store", 10), ("sandbox", 20)] {
+    for (name, tenths) in [
+        ("frontend", 12),
+        ("broker", 10),
+        ("store", 10),
+        ("sandbox", 20),
+        ("worker", 15),
+        ("worker-sandbox", 20),
+        ("overflow", 15),
+    ] {
         let mut analyze = Command::new("systemd-analyze");
         analyze.args(["security", "--offline=true", &format!("--threshold={tenths}")]);
         let found =

@@ -103,6 +103,16 @@ fn the_sandbox_helper_cannot_see_the_store_tokens_or_the_network() {
 }
 
 #[test]
+fn a_worker_and_the_overflow_daemon_reach_out_and_have_nothing_of_the_boxs() {
+    for profile in [shippy_worker::profile::confinement, shippy_overflow::profile::confinement] {
+        // Before Linux 6.7, Landlock governs no ports.
+        let mut acts = possible(|| Some(profile(1)));
+        acts.retain(|act| !act.starts_with("connect"));
+        assert_eq!(acts, ["read accounts"]);
+    }
+}
+
+#[test]
 fn the_frontend_cannot_say_who_a_caller_is_or_ask_any_daemon_but_the_store() {
     if !is_root() {
         return;

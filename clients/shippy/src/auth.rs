@@ -13,13 +13,12 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Parser;
-use hyper::StatusCode;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use shippy_http::{Connection, StatusCode, status_of};
 use shippy_messages::sign_in::{self, Challenge, Issued, Proof};
 use tempfile::NamedTempFile;
 
-use crate::connection::{Connection, status_of};
 use crate::say;
 use crate::settings::{Settings, TokenSource};
 
@@ -111,10 +110,10 @@ struct Desk {
 
 impl Desk {
     fn open(settings: &Settings) -> Result<Self> {
-        let remote = Connection::new(settings)?;
+        let remote = settings.connection()?;
         let remote = remote.context("no box is configured: set SHIPPY_SERVER to its URL")?;
         ensure!(
-            settings.allow_plain_http || remote.is_private(),
+            settings.allow_plain_http || remote.address().is_private(),
             "the token would come unencrypted from {}; set allow_plain_http in your own \
              configuration if that is safe",
             remote.url()

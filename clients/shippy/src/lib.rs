@@ -8,7 +8,6 @@
 
 mod agent;
 mod auth;
-mod connection;
 mod primer;
 mod process;
 mod protocol;

@@ -7,6 +7,7 @@ use std::{ffi::OsStr, fs::File};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytesize::ByteSize;
 use serde::{Deserialize, de::DeserializeOwned};
+use shippy_http::Connection;
 use shippy_run::Environment;
 
 const DEFAULT_MAX_SIZE: ByteSize = ByteSize::gib(20);
@@ -60,6 +61,13 @@ pub enum TokenSource {
 }
 
 impl Settings {
+    /// `None` if no box is configured.
+    pub fn connection(&self) -> Result<Option<Connection>> {
+        let Some(url) = &self.server else { return Ok(None) };
+        let (token, ca_file) = (self.token.read()?, self.ca_file.clone());
+        Connection::new(url, token.as_deref(), ca_file, self.allow_plain_http).map(Some)
+    }
+
     /// Relative paths in variables start from `directory`, and those in the file from its own folder.
     pub fn read(environment: &Environment, directory: &Path) -> Result<Self> {
         let variable =

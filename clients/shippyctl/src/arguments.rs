@@ -13,7 +13,7 @@ Exit status:
   2  the command line is wrong
   3  the box cannot be reached, or cannot do it now
   4  you are not allowed to do that
-  5  there is no such principal, token or toolchain";
+  5  there is no such principal, worker, pool, token or toolchain";
 
 /// Manage your account on a shippy box, or administer the box.
 ///
@@ -47,6 +47,9 @@ pub enum Command {
     /// Manage principals (administrators)
     #[command(subcommand)]
     Principal(PrincipalCommand),
+    /// Manage the machines that run recipes for the box (administrators)
+    #[command(subcommand)]
+    Worker(WorkerCommand),
     /// Manage the toolchains that the box runs recipes with
     #[command(subcommand)]
     Toolchain(ToolchainCommand),
@@ -142,6 +145,25 @@ pub enum PrincipalCommand {
 }
 
 #[derive(Subcommand)]
+pub enum WorkerCommand {
+    /// Add a worker and print its token; that cannot be shown again
+    Add {
+        name: String,
+        /// One of the pools in the box's configuration [default: default]
+        #[arg(long)]
+        pool: Option<String>,
+    },
+    /// List workers, each with its pool, load and audit record
+    List,
+    /// Let a worker finish its runs, and give it no more
+    Drain { name: String },
+    /// Give a drained or suspended worker runs again
+    Resume { name: String },
+    /// Remove a worker and end its runs; its results stay
+    Revoke { name: String },
+}
+
+#[derive(Subcommand)]
 pub enum ToolchainCommand {
     /// Copy a toolchain into the box, or refresh its copy (administrators)
     Add {
@@ -188,8 +210,11 @@ pub enum ResultCommand {
 #[derive(Args)]
 pub struct Conditions {
     /// Only what this trusted principal published
-    #[arg(long, value_name = "NAME", conflicts_with = "by_box")]
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["by_box", "by_worker"])]
     pub by: Option<String>,
+    /// Only what this worker made, or agreed with
+    #[arg(long, value_name = "NAME", conflicts_with = "by_box")]
+    pub by_worker: Option<String>,
     /// Only what the box's own sandbox made
     #[arg(long)]
     pub by_box: bool,

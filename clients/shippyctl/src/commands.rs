@@ -39,6 +39,7 @@ pub fn run(Arguments { socket, json, command }: Arguments) -> anyhow::Result<(St
         Command::Token(TokenCommand::Revoke { id }) => ask(Request::RevokeToken { id })?,
         Command::Principal(command) => principal(command, &socket)?,
         Command::Toolchain(command) => toolchain(command, &connect()?)?,
+        Command::Worker(command) => records::workers(command, &connect()?)?,
         Command::Claim(command) => records::claims(command, &connect()?)?,
         Command::Result(command) => records::results(command, &socket)?,
         Command::Share(command) => records::shares(command, &connect()?)?,

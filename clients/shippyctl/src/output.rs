@@ -7,7 +7,8 @@ use bytesize::ByteSize;
 use comfy_table::{Table, presets};
 use shippy_messages::control::{Answer, Origin, PrincipalSummary, TokenSummary, User};
 use shippy_messages::records::{
-    Checked, ClaimSummary, Maker, ResultSummary, ShareSummary, Withdrawn,
+    AuditRecord, Checked, ClaimSummary, Maker, ResultSummary, ShareSummary, Withdrawn,
+    WorkerSummary,
 };
 use shippy_messages::store_admin::{ClaimCounts, Status, Toolchain};
 use shippy_wire::text::Escaped;
@@ -43,6 +44,21 @@ pub fn for_people(answer: &Answer) -> String {
         Answer::Shares(page) => {
             listing(["HOLDER", "USED", "SHARE"], page.rows.iter().map(share_row))
         }
+        Answer::Workers(page) => listing(
+            [
+                "WORKER",
+                "POOL",
+                "STATE",
+                "LOAD",
+                "RUNS",
+                "AGREED",
+                "OVERRULED",
+                "UNSETTLED",
+                "LOST",
+                "WHY NO WORK",
+            ],
+            page.rows.iter().map(worker_row),
+        ),
         Answer::Checked(checked) => fields(check_fields(checked)),
     }
 }
@@ -52,12 +68,30 @@ fn claim_row(ClaimSummary { principal, unit, time, verdict }: &ClaimSummary) -> 
     [principal.clone(), date(*time), verdict.name().to_owned(), unit.clone(), why]
 }
 
-fn result_row(ResultSummary { unit, maker, asked_by, time }: &ResultSummary) -> [String; 4] {
-    let maker = match maker {
+fn result_row(
+    ResultSummary { unit, maker, seconded_by, asked_by, time }: &ResultSummary,
+) -> [String; 4] {
+    let makers = [maker].into_iter().chain(seconded_by).map(|maker| match maker {
         Maker::Box {} => "the box".to_owned(),
         Maker::Principal { name } => name.clone(),
-    };
-    [date(*time), maker, asked_by.clone().unwrap_or_default(), unit.clone()]
+        Maker::Worker { name } => format!("worker {name}"),
+    });
+    [
+        date(*time),
+        Vec::from_iter(makers).join(" and "),
+        asked_by.clone().unwrap_or_default(),
+        unit.clone(),
+    ]
+}
+
+fn worker_row(it: &WorkerSummary) -> [String; 10] {
+    let AuditRecord { agreed, overruled, unsettled, lost } = it.record;
+    let [runs, agreed, overruled, unsettled, lost] =
+        [it.runs, agreed, overruled, unsettled, lost].map(|it| it.to_string());
+    let (state, load) =
+        (format!("{:?}", it.state).to_lowercase(), format!("{}/{}", it.running, it.slots));
+    let why = it.why.clone().unwrap_or_default();
+    [it.worker.clone(), it.pool.clone(), state, load, runs, agreed, overruled, unsettled, lost, why]
 }
 
 fn share_row(share: &ShareSummary) -> [String; 3] {
@@ -94,7 +128,7 @@ fn user_fields(user: &User) -> Vec<(&'static str, String)> {
 
 fn status_fields(status: &Status) -> Vec<(&'static str, String)> {
     let ClaimCounts { pending, running, matched, differed, failed } = status.claims;
-    let sandbox = if status.sandbox_runs { "runs recipes" } else { "runs nothing: cache only" };
+    let sandbox = if status.sandbox_runs { "runs recipes" } else { "runs nothing" };
     let mut fields = vec![
         ("blobs", format!("{} ({})", status.blobs, ByteSize(status.bytes))),
         ("public results", status.public_results.to_string()),
@@ -102,9 +136,18 @@ fn status_fields(status: &Status) -> Vec<(&'static str, String)> {
         ("claims", format!("{pending} pending, {running} running")),
         ("claims settled", format!("{matched} matched, {differed} differed, {failed} failed")),
         ("sandbox", sandbox.to_owned()),
+        ("workers connected", status.workers.to_string()),
         ("system image", status.image.clone()),
     ];
     fields.extend(status.sandbox_lacks.iter().map(|lack| ("sandbox lacks", lack.clone())));
+    let stranded =
+        status.stranded.iter().map(|it| format!("{} of {}: {}", it.runs, it.holder, it.why));
+    fields.extend(stranded.map(|it| ("runs with no runner", it)));
+    if let Some(overflow) = &status.overflow {
+        let [all, only] = [overflow.bytes, overflow.only_there_bytes].map(ByteSize);
+        fields.push(("object storage", format!("{all}, of which {only} is only there")));
+        fields.extend(overflow.trouble.clone().map(|why| ("object storage fails", why)));
+    }
     fields.extend(status.toolchains.iter().map(|each| ("toolchain", each.version.clone())));
     if status.toolchains.is_empty() {
         fields.push(("toolchain", "none: add one with `shippyctl toolchain add`".to_owned()));
@@ -121,6 +164,7 @@ fn token_row(token: &TokenSummary) -> [String; 5] {
 fn principal_row(principal: &PrincipalSummary) -> [String; 6] {
     let origin = match principal.origin {
         Origin::Added {} => "added".to_owned(),
+        Origin::Worker {} => "worker".to_owned(),
         Origin::Local { uid } => format!("uid {uid}"),
         Origin::Guest { expires } => format!("guest until {}", date(expires)),
     };

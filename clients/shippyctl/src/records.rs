@@ -1,11 +1,11 @@
-//! The commands about claims, public results and shares.
+//! The commands about claims, public results, shares and workers.
 
 use std::path::Path;
 
 use shippy_messages::control::{Answer, Request};
 use shippy_messages::records::{Maker, Page, ResultSummary, Selection};
 
-use crate::arguments::{ClaimCommand, Conditions, ResultCommand, ShareCommand};
+use crate::arguments::{ClaimCommand, Conditions, ResultCommand, ShareCommand, WorkerCommand};
 use crate::commands::confirm;
 use crate::connection::{Connection, Failure};
 
@@ -39,8 +39,9 @@ fn picked(selection: &Selection, broker: &Connection) -> Result<Page<ResultSumma
 }
 
 impl From<Conditions> for Selection {
-    fn from(Conditions { by, by_box, asked_by, since, until }: Conditions) -> Self {
+    fn from(Conditions { by, by_worker, by_box, asked_by, since, until }: Conditions) -> Self {
         let maker = by.map(|name| Maker::Principal { name }).or(by_box.then_some(Maker::Box {}));
+        let maker = maker.or(by_worker.map(|name| Maker::Worker { name }));
         Self { maker, asked_by, since, until }
     }
 }
@@ -77,4 +78,18 @@ pub fn shares(command: ShareCommand, broker: &Connection) -> Result<Answer, Fail
         }
     };
     broker.ask(&Request::SetShare { holder, bytes })
+}
+
+pub fn workers(command: WorkerCommand, broker: &Connection) -> Result<Answer, Failure> {
+    match command {
+        WorkerCommand::Add { name, pool } => broker.ask(&Request::AddWorker { worker: name, pool }),
+        WorkerCommand::Drain { name } => broker.ask(&Request::DrainWorker { worker: name }),
+        WorkerCommand::Resume { name } => broker.ask(&Request::ResumeWorker { worker: name }),
+        WorkerCommand::Revoke { name } => broker.ask(&Request::RevokeWorker { worker: name }),
+        WorkerCommand::List => all(|after| {
+            let answer = broker.ask(&Request::ListWorkers { after })?;
+            Ok(if let Answer::Workers(page) = answer { Some(page) } else { None })
+        })
+        .map(Answer::Workers),
+    }
 }

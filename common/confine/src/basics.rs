@@ -72,6 +72,20 @@ pub const DAEMON: &[Allow] = &[
 pub const CONNECTS_ONLY_LOCALLY: Allow =
     Below { call: SYS_connect, argument: 2, limit: size_of::<sockaddr_in>() as c_int };
 
+/// Connecting to another machine, which the C library finds by name. Landlock decides the port.
+#[rustfmt::skip]
+pub const REACHES_OUT: &[Allow] = &[
+    OneOf { call: SYS_socket, argument: 0, values: &[AF_UNIX, AF_INET, AF_INET6] },
+    // A connection's delay and keep-alive, and its other end.
+    Calls(&[SYS_setsockopt, SYS_getpeername]),
+    // Asking a name server.
+    Calls(&[SYS_ppoll, SYS_sendmmsg, SYS_uname]),
+    OneOf { call: SYS_ioctl, argument: 1, values: &[FIONBIO as _, FIONREAD as _] },
+    // It does what one above does, and only x86-64 has it.
+    #[cfg(target_arch = "x86_64")]
+    Calls(&[SYS_poll]),
+];
+
 /// Opening and listing files. Landlock decides which.
 #[rustfmt::skip]
 pub const READS_FILES: &[Allow] = &[

@@ -1,11 +1,11 @@
-//! Landlock: which files a process can open, and no TCP where the kernel can refuse that too.
+//! Landlock: which files a process can open, and which TCP ports it can reach where the kernel governs that.
 
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use landlock::{
-    ABI, Access, AccessFs, AccessNet, BitFlags, CompatLevel, Compatible, PathBeneath, PathFd,
-    Ruleset, RulesetAttr, RulesetCreated, RulesetCreatedAttr, RulesetStatus, Scope,
+    ABI, Access, AccessFs, AccessNet, BitFlags, CompatLevel, Compatible, NetPort, PathBeneath,
+    PathFd, Ruleset, RulesetAttr, RulesetCreated, RulesetCreatedAttr, RulesetStatus, Scope,
 };
 
 /// The first that lets a file move between folders, as rustc's outputs and the store's blobs do.
@@ -50,6 +50,8 @@ pub struct Files {
     paths: Vec<(PathBuf, Use)>,
     /// Whether it may signal processes that are not confined with it.
     signals: bool,
+    /// The TCP ports that it may connect to.
+    ports: Vec<u16>,
 }
 
 impl Files {
@@ -58,6 +60,17 @@ impl Files {
         let paths = paths.into_iter().map(Into::into).filter(|path: &PathBuf| path.exists());
         self.paths.extend(paths.map(|path| (path, to)));
         self
+    }
+
+    /// One port on any host, and finding that host by its name.
+    pub fn allow_reaching(mut self, port: u16) -> Self {
+        const DNS: u16 = 53;
+        self.ports.extend([port, DNS]);
+        // Whole folders, because `resolv.conf` is replaced as the network changes.
+        self.allow(
+            Use::Open,
+            ["/etc", "/run/NetworkManager", "/run/resolvconf", "/run/systemd/resolve"],
+        )
     }
 
     pub fn allow_signals(self) -> Self {
@@ -89,6 +102,9 @@ impl Files {
         let mut ruleset = self.ruleset()?;
         for (path, to) in &self.paths {
             ruleset = ruleset.add_rule(PathBeneath::new(PathFd::new(path)?, to.rights()))?;
+        }
+        for port in &self.ports {
+            ruleset = ruleset.add_rule(NetPort::new(*port, AccessNet::ConnectTcp))?;
         }
         let status = ruleset.restrict_self().context("cannot enforce Landlock's rules")?;
         ensure!(status.ruleset != RulesetStatus::NotEnforced, "Landlock enforces nothing here");

@@ -10,11 +10,14 @@ pub enum Daemon {
     Sandbox,
     Store,
     Frontend,
+    Overflow,
+    Worker,
 }
 
 impl Daemon {
     /// Each comes after those that it connects to at start-up.
-    pub const ALL: [Self; 4] = [Self::Broker, Self::Sandbox, Self::Store, Self::Frontend];
+    pub const ALL: [Self; 6] =
+        [Self::Broker, Self::Sandbox, Self::Overflow, Self::Store, Self::Frontend, Self::Worker];
 
     /// The name of its executable and, but for the broker, of its account.
     pub const fn program(self) -> &'static str {
@@ -23,6 +26,8 @@ impl Daemon {
             Self::Sandbox => "shippy-sandbox",
             Self::Store => "shippy-store",
             Self::Frontend => "shippy-frontend",
+            Self::Overflow => "shippy-overflow",
+            Self::Worker => "shippy-worker",
         }
     }
 
@@ -34,7 +39,10 @@ impl Daemon {
 
 pub(crate) fn parse_assignment(text: &str) -> Result<(Daemon, u32), String> {
     let (daemon, uid) = text.split_once('=').ok_or("expected DAEMON=UID")?;
-    Ok((Daemon::from_str(daemon, false)?, uid.parse().map_err(|_| "the uid is not a number")?))
+    let named = || Some(User::from_name(uid).ok()??.uid.as_raw());
+    let uid =
+        uid.parse().ok().or_else(named).ok_or("the uid is neither a number nor an account")?;
+    Ok((Daemon::from_str(daemon, false)?, uid))
 }
 
 /// Which uid each daemon has. Under a `shippy-box` that root did not start, all have the same.

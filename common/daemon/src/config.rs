@@ -1,5 +1,6 @@
 //! The box's configuration: one TOML file that every daemon reads. Every key has a default.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
 use std::num::NonZero;
@@ -9,6 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, ensure};
 use bytesize::ByteSize;
 use serde::Deserialize;
+use shippy_unit::Digest;
 
 const MOST_BYTES: u64 = 1 << 20;
 
@@ -18,7 +20,87 @@ pub struct Config {
     pub access: Access,
     pub exec: Exec,
     pub limits: Limits,
+    pub pools: BTreeMap<String, Pool>,
+    pub worker: Worker,
+    pub overflow: Option<Overflow>,
     pub tls: Option<Tls>,
+}
+
+/// How far the workers in a pool are believed.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Pool {
+    /// The principals whose work they get, with `guests:` for all guests. By default, everyone.
+    pub sees: Option<Vec<String>>,
+    /// If not, a second runner must agree.
+    pub publishes_alone: bool,
+    /// How many of their runs are repeated elsewhere.
+    pub audit_percent: Percent,
+    /// A mismatch is settled by runners with more. The box's own sandbox has most.
+    pub trust: u8,
+}
+
+impl Pool {
+    /// It exists without being configured.
+    pub const DEFAULT: &str = "default";
+}
+
+impl Default for Pool {
+    fn default() -> Self {
+        Self { sees: None, publishes_alone: true, audit_percent: Percent(5), trust: 1 }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "i64")]
+pub struct Percent(pub u8);
+
+impl TryFrom<i64> for Percent {
+    type Error = &'static str;
+
+    fn try_from(number: i64) -> Result<Self, Self::Error> {
+        let percent = u8::try_from(number).ok().filter(|it| *it <= 100);
+        percent.map(Self).ok_or("expected a whole number from 0 to 100")
+    }
+}
+
+/// For a machine that works for a box.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Worker {
+    /// The box.
+    pub url: Option<String>,
+    pub token_file: Option<PathBuf>,
+    /// Takes the place of the system's roots.
+    pub ca_file: Option<PathBuf>,
+    /// Whether the token may go unencrypted to a host that is not this one.
+    pub allow_plain_http: bool,
+    /// The inputs that it keeps between runs.
+    pub cache_bytes: ByteSize,
+}
+
+impl Default for Worker {
+    fn default() -> Self {
+        let cache_bytes = ByteSize::gib(20);
+        Self { url: None, token_file: None, ca_file: None, allow_plain_http: false, cache_bytes }
+    }
+}
+
+/// The S3-compatible storage that takes public blobs for which the disk has no room.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Overflow {
+    pub endpoint: String,
+    pub bucket: String,
+    pub region: Option<String>,
+    /// Begins every object's name.
+    #[serde(default)]
+    pub prefix: String,
+    /// TOML, with `access_key_id` and `secret_access_key`.
+    pub credentials_file: PathBuf,
+    /// Whether blobs may go unencrypted to a host that is not this one.
+    #[serde(default)]
+    pub allow_plain_http: bool,
 }
 
 /// What the frontend proves itself with. Without it, the frontend speaks plain HTTP.
@@ -76,6 +158,10 @@ pub struct Exec {
     pub local: bool,
     /// How many runs this machine has under way at once. The default is one for each core.
     pub slots: NonZero<usize>,
+    /// How long a worker may stay silent before it loses a run.
+    pub lease_seconds: Seconds,
+    /// The system image that runs must have, if it is not this machine's.
+    pub image: Option<Digest>,
 }
 
 impl Default for Exec {
@@ -83,6 +169,8 @@ impl Default for Exec {
         Self {
             local: true,
             slots: std::thread::available_parallelism().unwrap_or(NonZero::<usize>::MIN),
+            lease_seconds: Seconds(15),
+            image: None,
         }
     }
 }
@@ -95,6 +183,8 @@ pub struct Limits {
     pub blob_bytes: ByteSize,
     /// The size of the store. Past it, what was used least recently goes.
     pub store_bytes: ByteSize,
+    /// What object storage holds, if there is any.
+    pub overflow_bytes: ByteSize,
     /// An untrusted principal's share of the store, unless an administrator set another.
     pub share_bytes: ByteSize,
     /// How long the store keeps what nobody uses.
@@ -122,6 +212,7 @@ impl Default for Limits {
         Self {
             blob_bytes: ByteSize::gib(4),
             store_bytes: ByteSize::gib(100),
+            overflow_bytes: ByteSize::tib(1),
             share_bytes: ByteSize::gib(10),
             unused_seconds: Seconds(14 * 24 * 60 * 60),
             exec_requests: const { NonZero::new(32).unwrap() },
@@ -176,7 +267,7 @@ impl Config {
         let mut text = String::new();
         File::open(path)
             .and_then(|file| file.take(MOST_BYTES + 1).read_to_string(&mut text))
-            .with_context(|| format!("cannot read the configuration {}", path.display()))?;
+            .with_context(|| format!("cannot read {}", path.display()))?;
         ensure!(text.len() as u64 <= MOST_BYTES, "{} is over {MOST_BYTES} bytes", path.display());
         Ok(text)
     }
@@ -193,10 +284,22 @@ impl Config {
             });
             anyhow!("{}, line {line}: {message}", origin.display())
         })?;
-        for path in config.tls.iter_mut().flat_map(|tls| [&mut tls.certificate, &mut tls.key]) {
+        let tls = config.tls.iter_mut().flat_map(|tls| [&mut tls.certificate, &mut tls.key]);
+        let credentials = config.overflow.iter_mut().map(|it| &mut it.credentials_file);
+        let Worker { token_file, ca_file, .. } = &mut config.worker;
+        for path in tls.chain(credentials).chain(token_file).chain(ca_file) {
             *path = origin.with_file_name("").join(&path);
         }
+        ensure!(
+            config.exec.image.is_none() || !config.exec.local,
+            "{}: exec.image needs exec.local = false, since this machine's runs have its own image",
+            origin.display()
+        );
         Ok(config)
+    }
+
+    pub fn pool(&self, name: &str) -> Option<Pool> {
+        self.pools.get(name).cloned().or_else(|| (name == Pool::DEFAULT).then(Pool::default))
     }
 }
 

@@ -27,7 +27,10 @@ impl Sockets {
         }
         let count: usize = variable("LISTEN_FDS").parse().context("LISTEN_FDS is not a number")?;
         let names = variable("LISTEN_FDNAMES");
-        ensure!(names.split(':').count() == count, "LISTEN_FDNAMES must name {count} sockets");
+        ensure!(
+            names.split_terminator(':').count() == count,
+            "LISTEN_FDNAMES must name {count} sockets"
+        );
         let adopt = |(name, number): (&str, RawFd)| {
             // SAFETY: F_SETFD touches no memory, and fails if the number is not open.
             let open = unsafe { libc::fcntl(number, libc::F_SETFD, libc::FD_CLOEXEC) } == 0;
@@ -36,7 +39,12 @@ impl Sockets {
             // TAKEN keeps it from being adopted twice.
             Ok((name.to_owned(), unsafe { OwnedFd::from_raw_fd(number) }))
         };
-        names.split(':').zip(Self::FIRST..).map(adopt).collect::<Result<_, _>>().map(Self)
+        names
+            .split_terminator(':')
+            .zip(Self::FIRST..)
+            .map(adopt)
+            .collect::<Result<_, _>>()
+            .map(Self)
     }
 
     /// Takes one out. It is close-on-exec, and may still be blocking.

@@ -23,6 +23,9 @@ pub const TOOLCHAINS: &str = "toolchains";
 /// The sandbox helper's alone, mode 0700: for mount points and its self-test.
 pub const SANDBOX: &str = "sandbox";
 
+/// A worker's cache of inputs, in place of [`STORE`]. The worker's alone, mode 0700.
+pub const WORKER: &str = "worker";
+
 /// Sockets between daemons, and whatever else lasts only until the next start.
 pub const RUN: &str = "run";
 
@@ -40,13 +43,22 @@ pub enum Socket {
     Store,
     /// The broker passes administrators' requests to the store.
     StoreAdmin,
-    /// The store asks the sandbox helper for runs.
+    /// The store, or a worker in its place, asks the sandbox helper for runs.
     Sandbox,
+    /// The store has blobs sent to object storage, and fetched from there.
+    Overflow,
 }
 
 impl Socket {
-    pub const ALL: [Self; 6] =
-        [Self::Http, Self::Control, Self::Broker, Self::Store, Self::StoreAdmin, Self::Sandbox];
+    pub const ALL: [Self; 7] = [
+        Self::Http,
+        Self::Control,
+        Self::Broker,
+        Self::Store,
+        Self::StoreAdmin,
+        Self::Sandbox,
+        Self::Overflow,
+    ];
 
     /// Its name in `LISTEN_FDNAMES`.
     pub const fn name(self) -> &'static str {
@@ -57,6 +69,7 @@ impl Socket {
             Self::Store => "store",
             Self::StoreAdmin => "store-admin",
             Self::Sandbox => "sandbox",
+            Self::Overflow => "overflow",
         }
     }
 
@@ -76,6 +89,7 @@ impl Socket {
             Self::Control | Self::Broker => Daemon::Broker,
             Self::Store | Self::StoreAdmin => Daemon::Store,
             Self::Sandbox => Daemon::Sandbox,
+            Self::Overflow => Daemon::Overflow,
         }
     }
 
@@ -83,7 +97,7 @@ impl Socket {
     pub const fn client(self) -> Option<Daemon> {
         match self {
             Self::Http | Self::Control => None,
-            Self::Broker | Self::Sandbox => Some(Daemon::Store),
+            Self::Broker | Self::Sandbox | Self::Overflow => Some(Daemon::Store),
             Self::Store => Some(Daemon::Frontend),
             Self::StoreAdmin => Some(Daemon::Broker),
         }

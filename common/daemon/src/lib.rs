@@ -31,7 +31,7 @@ use std::ffi::CString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{CommandFactory, FromArgMatches, Parser};
+use clap::{Args, Command, FromArgMatches, Parser};
 
 pub use accounts::{Accounts, Daemon};
 pub use allowances::{Allowance, Allowances};
@@ -54,7 +54,7 @@ struct Arguments {
     /// Log to standard error as well as to syslog
     #[arg(long)]
     foreground: bool,
-    /// The uid of a daemon [default: root for the broker, else the account shippy-DAEMON]
+    /// The uid or account of a daemon [default: root for the broker, else the account shippy-DAEMON]
     #[arg(long, value_name = "DAEMON=UID", value_parser = accounts::parse_assignment)]
     uid: Vec<(Daemon, u32)>,
     /// A URL of this box, besides those in the configuration's access.urls
@@ -73,8 +73,22 @@ pub struct Startup {
 /// Reads the arguments and the configuration, starts logging and calls `serve`, whose error is
 /// logged and becomes the exit status. No thread or runtime has been started when `serve` begins.
 pub fn run(daemon: Daemon, serve: impl FnOnce(Startup) -> anyhow::Result<()>) -> ExitCode {
-    let matches = Arguments::command().name(daemon.program()).get_matches();
-    let arguments = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    #[derive(Args)]
+    struct Nothing {}
+    run_with(daemon, |startup, Nothing {}| serve(startup))
+}
+
+/// The same, for a daemon with options of its own.
+pub fn run_with<More: Args>(
+    daemon: Daemon,
+    serve: impl FnOnce(Startup, More) -> anyhow::Result<()>,
+) -> ExitCode {
+    let command = Command::new(daemon.program());
+    let matches =
+        Arguments::augment_args(More::augment_args(command)).name(daemon.program()).get_matches();
+    let parsed = Arguments::from_arg_matches(&matches)
+        .and_then(|it| Ok((it, More::from_arg_matches(&matches)?)));
+    let (arguments, more) = parsed.unwrap_or_else(|error| error.exit());
     // First, while nothing that this process opened can be mistaken for an inherited socket.
     let sockets = Sockets::inherit();
     logging::start(daemon.program(), arguments.foreground || arguments.check);
@@ -87,12 +101,8 @@ pub fn run(daemon: Daemon, serve: impl FnOnce(Startup) -> anyhow::Result<()>) ->
             return Ok(());
         }
         config.access.urls.extend(arguments.url);
-        serve(Startup {
-            config,
-            accounts: Accounts::resolve(&arguments.uid)?,
-            sockets,
-            readiness: Readiness::connect()?,
-        })
+        let (accounts, readiness) = (Accounts::resolve(&arguments.uid)?, Readiness::connect()?);
+        serve(Startup { config, accounts, sockets, readiness }, more)
     });
     logging::exit_status(outcome)
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::principal::{PrincipalId, Token};
 use crate::records::{
-    Checked, ClaimSummary, Page, ResultSummary, Selection, ShareSummary, Withdrawn,
+    Checked, ClaimSummary, Page, ResultSummary, Selection, ShareSummary, Withdrawn, WorkerSummary,
 };
 use crate::store_admin::{Status, Toolchain};
 
@@ -72,6 +72,26 @@ pub enum Request {
     ListPrincipals {
         #[serde(default)]
         after: String,
+    },
+    /// Answered [`Answer::Token`].
+    AddWorker {
+        worker: String,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pool: Option<String>,
+    },
+    /// Answered [`Answer::Workers`].
+    ListWorkers {
+        #[serde(default)]
+        after: String,
+    },
+    DrainWorker {
+        worker: String,
+    },
+    ResumeWorker {
+        worker: String,
+    },
+    RevokeWorker {
+        worker: String,
     },
     /// Answered [`Answer::Status`].
     Status {},
@@ -156,6 +176,7 @@ pub enum Answer {
     Withdrawn(Withdrawn),
     Shares(Page<ShareSummary>),
     Checked(Checked),
+    Workers(Page<WorkerSummary>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -212,4 +233,6 @@ pub enum Origin {
     Local { uid: u32 },
     /// A caller without a token asked for it.
     Guest { expires: u64 },
+    /// An administrator added it as a worker.
+    Worker {},
 }

@@ -1,9 +1,11 @@
 pub mod broker;
 pub mod control;
 pub mod http;
+pub mod overflow;
 pub mod principal;
 pub mod records;
 pub mod sandbox;
 pub mod sign_in;
 pub mod store;
 pub mod store_admin;
+pub mod work;

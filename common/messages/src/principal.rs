@@ -42,6 +42,20 @@ pub struct Caller {
     /// It may look up and download, and nothing else.
     pub read_only: bool,
     pub share: ShareId,
+    /// Present if it is a worker.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pool: Option<String>,
+}
+
+impl Caller {
+    /// The name by which an administrator knows its share.
+    pub fn holder(&self) -> &str {
+        if self.share == ShareId::GUESTS {
+            crate::records::ShareSummary::GUESTS
+        } else {
+            &self.name
+        }
+    }
 }
 
 /// A bearer token, or what a caller offered as one. It has no `Display`, and `Debug` hides it.

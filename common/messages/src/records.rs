@@ -1,4 +1,4 @@
-//! What the store can tell an administrator about claims, results, shares and its own health.
+//! What the store can tell an administrator about claims, results, shares, workers and its own health.
 //!
 //! A list comes a page at a time. While a page has a `next`, ask again `after` it.
 
@@ -56,13 +56,21 @@ pub enum Maker {
     /// The box's own sandbox.
     Box {},
     /// A trusted principal, by the name that it had then.
-    Principal { name: String },
+    Principal {
+        name: String,
+    },
+    Worker {
+        name: String,
+    },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ResultSummary {
     pub unit: String,
     pub maker: Maker,
+    /// The runner that repeated it, and agreed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub seconded_by: Option<Maker>,
     /// The principal whose claim or request led to the run.
     pub asked_by: Option<String>,
     /// When it was published.
@@ -85,7 +93,9 @@ pub struct Selection {
 
 impl Selection {
     pub fn picks(&self, result: &ResultSummary) -> bool {
-        self.maker.as_ref().is_none_or(|maker| *maker == result.maker)
+        self.maker
+            .as_ref()
+            .is_none_or(|it| *it == result.maker || Some(it) == result.seconded_by.as_ref())
             && (self.asked_by.is_none() || self.asked_by == result.asked_by)
             && (self.since.unwrap_or(0)..=self.until.unwrap_or(u64::MAX)).contains(&result.time)
     }
@@ -110,6 +120,42 @@ pub struct ShareSummary {
 impl ShareSummary {
     /// No principal has this name.
     pub const GUESTS: &str = "guests:";
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct WorkerSummary {
+    pub worker: String,
+    pub pool: String,
+    pub state: WorkerState,
+    /// Its runs under way, and how many it takes at once.
+    pub running: usize,
+    pub slots: usize,
+    /// Since the store started.
+    pub runs: u64,
+    pub record: AuditRecord,
+    /// What keeps it from getting work.
+    pub why: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum WorkerState {
+    Connected,
+    Away,
+    Drained,
+    Suspended,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct AuditRecord {
+    /// Another runner made the same.
+    pub agreed: u64,
+    /// Runners with more trust made something else, twice.
+    pub overruled: u64,
+    /// Another runner made something else, and nothing showed which was right.
+    pub unsettled: u64,
+    /// Leases that it let expire, or gave back.
+    pub lost: u64,
 }
 
 /// What a check of the whole store found.

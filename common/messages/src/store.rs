@@ -41,6 +41,21 @@ pub enum Action {
     Withdrawals(Json),
     /// Answered [`Answer::Json`], perhaps after an [`Answer::Waiting`]. Hanging up ends the run.
     Exec(Json),
+    /// This and the next four take a worker's token. It is answered [`Answer::Json`], and hanging up
+    /// takes it back.
+    Lease(Json),
+    /// This and the next are answered [`Answer::Done`].
+    Heartbeat(Json),
+    Finish(Json),
+    /// As [`Action::Download`] and [`Action::Upload`], within a lease.
+    DownloadInput {
+        lease: Digest,
+        blob: Digest,
+    },
+    UploadOutput {
+        lease: Digest,
+        blob: Digest,
+    },
     /// These three need no token, and are passed to the broker. Answered [`Answer::Json`].
     Challenge,
     SignIn(Json),
@@ -52,6 +67,8 @@ pub enum Action {
 pub enum Access {
     Read,
     Write,
+    /// A worker's, which has no other.
+    Work,
 }
 
 /// An HTTP body, which the frontend passes on without parsing it.
@@ -109,7 +126,8 @@ pub struct Refusal {
 pub enum Cause {
     Malformed,
     BadToken,
-    ReadOnly,
+    /// The token is good, but not for this.
+    Forbidden,
     /// It does not exist, or the caller has no right to it.
     Missing,
     WrongMethod,

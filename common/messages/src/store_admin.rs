@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::principal::{PrincipalId, ShareId};
 use crate::records::{
-    Checked, ClaimSummary, Page, ResultSummary, Selection, ShareSummary, Withdrawn,
+    Checked, ClaimSummary, Page, ResultSummary, Selection, ShareSummary, Withdrawn, WorkerSummary,
 };
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -18,8 +18,12 @@ pub enum Request {
     /// Answered [`Answer::Status`].
     Status {},
     /// Answered [`Answer::Success`] once no claim is pending or running. The broker hangs up if its
-    /// own caller does.
-    Wait {},
+    /// own caller does. A box that can run nothing itself waits only if it `has_workers`.
+    Wait { has_workers: bool },
+    /// Each id with its name and pool. Answered [`Answer::Workers`].
+    DescribeWorkers { workers: Vec<(PrincipalId, String, String)> },
+    /// Otherwise it takes work again, also after a suspension. Answered [`Answer::Success`].
+    SetWorker { worker: PrincipalId, drained: bool },
     /// Drops a principal's claims, manifests and private blobs. Answered [`Answer::Success`] only
     /// once that would survive a crash. The broker asks until then, so it must be safe to repeat.
     Forget { principal: PrincipalId },
@@ -56,6 +60,7 @@ pub enum Answer {
     Withdrawn(Withdrawn),
     Shares(Page<ShareSummary>),
     Checked(Checked),
+    Workers { workers: Vec<WorkerSummary> },
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -75,6 +80,31 @@ pub struct Status {
     pub sandbox_runs: bool,
     /// What the sandbox lacks here, a sentence each.
     pub sandbox_lacks: Vec<String>,
+    /// How many are connected.
+    pub workers: u64,
+    /// The first few kinds of run that no runner can take.
+    pub stranded: Vec<Stranded>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub overflow: Option<OverflowStatus>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Stranded {
+    pub holder: String,
+    /// Those that are ready. More may wait behind them.
+    pub runs: u64,
+    pub why: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct OverflowStatus {
+    /// What object storage holds, and how much of that is not on the disk as well.
+    pub bytes: u64,
+    pub only_there_bytes: u64,
+    /// Why its last use failed, if that did.
+    pub trouble: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -8,10 +8,12 @@
 #![forbid(unsafe_code)]
 
 mod installed;
+mod inventory;
 mod sysroot;
 mod transfer;
 
 pub use installed::{install, list, remove, remove_leftovers};
+pub use inventory::Inventory;
 pub use sysroot::Sysroot;
 pub use transfer::{receive, send};
 

@@ -20,7 +20,8 @@ pub struct Offer {
 }
 
 /// One entry of the tree that a run is given.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Input {
     File(Blob),
     Folder,
@@ -33,7 +34,7 @@ pub enum Input {
 }
 
 /// All that a client supplies to a run besides its recipe.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Inputs {
     /// Every entry's parent is in here as a folder, and sorts before it. All roots are supplied ones.
     pub tree: BTreeMap<Place, Input>,

@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::{Context, bail, ensure};
 use nix::unistd::geteuid;
 use serde::{Deserialize, Serialize};
-use shippy_daemon::Daemon::{Broker, Sandbox, Store};
+use shippy_daemon::Daemon::{Broker, Sandbox, Store, Worker};
 use shippy_daemon::{Daemon, Socket, layout};
 use shippy_toolchain::Sysroot;
 use shippy_wire::ijson;
@@ -23,10 +23,11 @@ const RECORD: &str = "box.json";
 const FORMAT: u32 = 1;
 
 /// Each folder with its owner, group and mode.
-const FOLDERS: [(&str, Daemon, Daemon, u32); 6] = [
+const FOLDERS: [(&str, Daemon, Daemon, u32); 7] = [
     (layout::RUN, Broker, Broker, 0o755),
     (layout::BROKER, Broker, Broker, 0o700),
     (layout::STORE, Store, Store, 0o700),
+    (layout::WORKER, Worker, Worker, 0o700),
     (layout::STAGE, Store, Sandbox, 0o750),
     (layout::SANDBOX, Sandbox, Sandbox, 0o700),
     (layout::TOOLCHAINS, Store, Store, 0o755),

@@ -1,12 +1,13 @@
-//! `shippy-box`: runs the box's four daemons without systemd.
+//! `shippy-box`: runs the daemons of a box, or of a worker, without systemd.
 //!
 //! It does what systemd would: prepares the state directory, binds every socket, starts each daemon
 //! under its own uid and restarts one that dies. It reads nothing from clients, and of the daemons
 //! only that they are ready. It never starts a thread, which is what makes `launch` sound.
 
-mod certificate;
 mod directory;
 mod launch;
+mod role;
+mod secrets;
 mod sockets;
 mod supervisor;
 mod uids;
@@ -20,9 +21,9 @@ use clap::Parser;
 use rustix::fs::Mode;
 use shippy_daemon::{Config, Daemon, logging};
 
-use crate::certificate::Certificate;
 use crate::directory::StateDirectory;
 use crate::launch::Program;
+use crate::role::Role;
 use crate::sockets::Sockets;
 use crate::supervisor::Supervisor;
 
@@ -38,6 +39,9 @@ struct Arguments {
     /// Where to serve; port 0 takes any free one
     #[arg(long, value_name = "ADDR:PORT", default_value = "127.0.0.1:7447")]
     listen: SocketAddr,
+    /// Start a worker for the box at URL, with the token in SHIPPY_TOKEN
+    #[arg(long, value_name = "URL", conflicts_with = "listen")]
+    worker_of: Option<String>,
     /// The box's configuration [default: built-in settings]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -58,13 +62,17 @@ fn run(arguments: &Arguments) -> anyhow::Result<()> {
         text = Config::read(path)?;
         config = Config::parse(&text, &std::path::absolute(path)?)?;
     }
-    let mut certificate = config.tls.map(Certificate::of).transpose()?;
+    let role = if arguments.worker_of.is_some() { Role::of_a_worker } else { Role::of_a_box };
+    let (has_tls, Role { daemons, mut secrets }) = (config.tls.is_some(), role(config)?);
     let Some(dir) = arguments.dir.as_ref().filter(|_| !arguments.check) else { return Ok(()) };
-    if certificate.is_some() {
-        text = Certificate::name_the_copies(&text)?;
-    }
+    let mut table: toml::Table = text.parse()?;
+    secrets.iter().for_each(|secret| secret.name_the_copy(&mut table));
+    arguments
+        .worker_of
+        .iter()
+        .for_each(|url| secrets::set(&mut table, ["worker", "url"], url.clone()));
     rustix::process::umask(Mode::from_raw_mode(0o022));
-    let directory = StateDirectory::enter(dir, &text)?;
+    let directory = StateDirectory::enter(dir, &table.to_string())?;
     let uids = directory.uids();
     if !uids.are_separate() {
         log::warn!(
@@ -74,22 +82,23 @@ fn run(arguments: &Arguments) -> anyhow::Result<()> {
         );
     }
 
-    certificate.iter_mut().try_for_each(|certificate| certificate.copy_if_changed(uids))?;
-    let sockets = Sockets::bind(arguments.listen, certificate.is_some(), uids)?;
+    secrets.iter().try_for_each(|secret| secret.copy(uids))?;
+    let sockets = Sockets::bind(&daemons, arguments.listen, has_tls, uids)?;
     let mut options = vec!["--foreground".to_owned(), format!("--config={}", directory::CONFIG)];
     options
         .extend(Daemon::ALL.map(|daemon| format!("--uid={}={}", daemon.name(), uids.of(daemon))));
-    options.extend(sockets.urls().iter().map(|url| format!("--url={url}")));
-    let programs = Daemon::ALL.map(|daemon| Program::find(daemon, uids, &sockets, &options));
+    options.extend(sockets.urls.iter().map(|url| format!("--url={url}")));
+    let programs = daemons.iter().map(|daemon| Program::find(*daemon, uids, &sockets, &options));
 
-    let supervisor = Supervisor::new(programs.into_iter().collect::<Result<_, _>>()?)?;
+    let supervisor = Supervisor::new(programs.collect::<Result<_, _>>()?)?;
     let on_ready = || {
         // A reader that has gone is no reason to stop serving.
-        let _ = writeln!(std::io::stdout(), "ready {}", sockets.url());
+        let url = sockets.urls.first().or(arguments.worker_of.as_ref());
+        let _ = url.map(|url| writeln!(std::io::stdout(), "ready {url}"));
     };
     supervisor.run(on_ready, || {
-        if let Some(Err(error)) = certificate.as_mut().map(|it| it.copy_if_changed(uids)) {
-            log::warn!("keeping the old certificate: {error:#}");
+        for error in secrets.iter_mut().filter_map(|secret| secret.copy_if_changed(uids).err()) {
+            log::warn!("keeping the old copy: {error:#}");
         }
     })
 }

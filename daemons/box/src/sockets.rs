@@ -16,13 +16,31 @@ use crate::uids::Uids;
 
 pub struct Sockets {
     listening: Vec<(Socket, OwnedFd)>,
-    /// Where a client on this machine connects.
-    address: SocketAddr,
-    scheme: &'static str,
+    /// Those that lead here from this machine, whatever it is called. A worker has none.
+    pub urls: Vec<String>,
 }
 
 impl Sockets {
-    pub fn bind(http: SocketAddr, tls: bool, uids: Uids) -> anyhow::Result<Self> {
+    /// Those that `daemons` serve.
+    pub fn bind(
+        daemons: &[Daemon],
+        http: SocketAddr,
+        tls: bool,
+        uids: Uids,
+    ) -> anyhow::Result<Self> {
+        let mut sockets = Self { listening: Vec::new(), urls: Vec::new() };
+        for socket in Socket::ALL.into_iter().filter(|socket| daemons.contains(&socket.server())) {
+            let path = socket.path();
+            let bound = match socket {
+                Socket::Http => sockets.bind_tcp(http, if tls { "https" } else { "http" })?,
+                _ => bind_for(socket.client(), &path, uids, || Address::from(&path).listen())?,
+            };
+            sockets.listening.push((socket, bound));
+        }
+        Ok(sockets)
+    }
+
+    fn bind_tcp(&mut self, http: SocketAddr, scheme: &str) -> anyhow::Result<OwnedFd> {
         let tcp = TcpListener::bind(http).with_context(|| format!("cannot listen on {http}"))?;
         // The standard library's backlog is short for a fleet of CI jobs.
         rustix::net::listen(&tcp, i32::MAX)?;
@@ -35,24 +53,11 @@ impl Sockets {
                 Ipv6Addr::LOCALHOST.into()
             });
         }
-
-        let mut listening = vec![(Socket::Http, tcp.into())];
-        for socket in Socket::ALL.into_iter().filter(|&socket| socket != Socket::Http) {
-            let path = socket.path();
-            let bound = bind_for(socket.client(), &path, uids, || Address::from(&path).listen())?;
-            listening.push((socket, bound));
-        }
-        Ok(Self { listening, address, scheme: if tls { "https" } else { "http" } })
-    }
-
-    pub fn url(&self) -> String {
-        format!("{}://{}", self.scheme, self.address)
-    }
-
-    /// The URLs that lead here whatever the machine is called.
-    pub fn urls(&self) -> Vec<String> {
-        let by_name = format!("{}://localhost:{}", self.scheme, self.address.port());
-        [self.url()].into_iter().chain(self.address.ip().is_loopback().then_some(by_name)).collect()
+        self.urls.push(format!("{scheme}://{address}"));
+        self.urls.extend(
+            address.ip().is_loopback().then(|| format!("{scheme}://localhost:{}", address.port())),
+        );
+        Ok(tcp.into())
     }
 
     pub fn served_by(&self, daemon: Daemon) -> Vec<(Socket, BorrowedFd<'_>)> {

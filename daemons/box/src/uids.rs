@@ -15,8 +15,8 @@ const UNALLOCATED: Range<u32> = 60708..61184;
 #[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Uids {
-    /// The broker is root, and the others have these.
-    Separate { frontend: u32, store: u32, sandbox: u32 },
+    /// The broker is root, and the others have these. A worker has the store's.
+    Separate { frontend: u32, store: u32, sandbox: u32, overflow: u32 },
     /// All are the account that started the box.
     Shared,
 }
@@ -31,7 +31,12 @@ impl Uids {
         fastrand::shuffle(&mut candidates);
         let mut free = candidates.into_iter().filter(|&id| is_free(id));
         let mut next = || free.next().with_context(|| format!("no uid in {UNALLOCATED:?} is free"));
-        Ok(Self::Separate { frontend: next()?, store: next()?, sandbox: next()? })
+        Ok(Self::Separate {
+            frontend: next()?,
+            store: next()?,
+            sandbox: next()?,
+            overflow: next()?,
+        })
     }
 
     /// Checks uids that an earlier start chose.
@@ -41,8 +46,8 @@ impl Uids {
             "a box that root made can only be started by root, and one that another account made \
              only by that account"
         );
-        if let Self::Separate { frontend, store, sandbox } = self {
-            for id in [frontend, store, sandbox] {
+        if let Self::Separate { frontend, store, sandbox, overflow } = self {
+            for id in [frontend, store, sandbox, overflow] {
                 ensure!(is_free(id), "a daemon's id {id} now belongs to an account or a group");
             }
         }
@@ -57,7 +62,8 @@ impl Uids {
         match (self, daemon) {
             (Self::Shared, _) | (_, Daemon::Broker) => geteuid().as_raw(),
             (Self::Separate { frontend, .. }, Daemon::Frontend) => frontend,
-            (Self::Separate { store, .. }, Daemon::Store) => store,
+            (Self::Separate { store, .. }, Daemon::Store | Daemon::Worker) => store,
+            (Self::Separate { overflow, .. }, Daemon::Overflow) => overflow,
             (Self::Separate { sandbox, .. }, Daemon::Sandbox) => sandbox,
         }
     }

@@ -48,6 +48,7 @@ fn identify(broker: &Broker, token: Option<Token>) -> Answer {
             trusted: false,
             read_only: true,
             share: ShareId(PrincipalId::ANONYMOUS.0),
+            pool: None,
         }),
         None => refused("this box needs a token"),
     }

@@ -28,6 +28,7 @@ mod sign_in;
 mod store;
 mod token;
 mod tokens_file;
+mod workers;
 
 use std::process::ExitCode;
 use std::sync::Arc;

@@ -44,6 +44,9 @@ pub struct Principal {
     pub trusted: bool,
     pub name: String,
     pub pubkeys: Vec<String>,
+    /// A worker's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pool: Option<String>,
     /// Oldest first.
     tokens: Vec<TokenRecord>,
 }
@@ -116,7 +119,15 @@ impl Registry {
         let Entry::Vacant(place) = self.principals.entry(name.to_owned()) else { return None };
         self.last_id = id;
         let (id, name, pubkeys, tokens) = (PrincipalId(id), String::new(), Vec::new(), Vec::new());
-        Some(place.insert(Principal { id, origin, trusted: false, name, pubkeys, tokens }))
+        Some(place.insert(Principal {
+            id,
+            origin,
+            trusted: false,
+            name,
+            pubkeys,
+            pool: None,
+            tokens,
+        }))
     }
 
     pub fn remove(&mut self, name: &str) -> Result<PrincipalId, Refusal> {
@@ -143,7 +154,7 @@ impl Registry {
     pub fn guests(&self) -> impl Iterator<Item = u64> {
         self.principals.values().filter_map(|principal| match principal.origin {
             Origin::Guest { expires } => Some(expires),
-            Origin::Added {} | Origin::Local { .. } => None,
+            Origin::Added {} | Origin::Local { .. } | Origin::Worker {} => None,
         })
     }
 
@@ -177,15 +188,23 @@ impl Registry {
         })
     }
 
+    /// Each with its name and pool.
+    pub fn workers_after(
+        &self,
+        after: &str,
+    ) -> impl Iterator<Item = (PrincipalId, String, String)> {
+        let following = self.principals.range::<str, _>((Bound::Excluded(after), Bound::Unbounded));
+        following.filter_map(|(name, it)| it.pool.clone().map(|pool| (it.id, name.clone(), pool)))
+    }
+
     /// Each token, with what its bearer is.
     pub fn bearers(&self) -> impl Iterator<Item = (&TokenRecord, Caller)> {
         self.principals.iter().flat_map(|(name, principal)| {
             let (id, trusted, share) = (principal.id, principal.trusted, principal.share());
             principal.tokens.iter().map(move |token| {
-                (
-                    token,
-                    Caller { id, name: name.clone(), trusted, read_only: token.read_only, share },
-                )
+                let (name, pool, read_only) =
+                    (name.clone(), principal.pool.clone(), token.read_only);
+                (token, Caller { id, name, trusted, read_only, share, pool })
             })
         })
     }
@@ -215,7 +234,7 @@ impl Principal {
         match self.origin {
             Origin::Guest { .. } => ShareId::GUESTS,
             Origin::Local { uid } => ShareId(FIRST_UID_SHARE + u64::from(uid)),
-            Origin::Added {} => ShareId(self.id.0),
+            Origin::Added {} | Origin::Worker {} => ShareId(self.id.0),
         }
     }
 

@@ -43,6 +43,11 @@ fn is_allowed(account: &Account, request: &Request) -> bool {
         | Request::ChangePrincipal { .. }
         | Request::RemovePrincipal { .. }
         | Request::ListPrincipals { .. }
+        | Request::AddWorker { .. }
+        | Request::ListWorkers { .. }
+        | Request::DrainWorker { .. }
+        | Request::ResumeWorker { .. }
+        | Request::RevokeWorker { .. }
         | Request::ListResults { .. }
         | Request::Withdraw { .. }
         | Request::ListShares { .. }
@@ -100,9 +105,17 @@ impl Session<'_> {
             }
             Request::RemovePrincipal { principal } => self.remove(Some(principal)).await?,
             Request::ListPrincipals { after } => self.list_principals(&after),
+            Request::AddWorker { worker, pool } => self.add_worker(worker, pool).await?,
+            Request::ListWorkers { after } => self.list_workers(&after).await?,
+            Request::DrainWorker { worker } => self.set_worker(&worker, true).await?,
+            Request::ResumeWorker { worker } => self.set_worker(&worker, false).await?,
+            Request::RevokeWorker { worker } => {
+                self.worker(&worker)?;
+                self.remove(Some(worker)).await?
+            }
             Request::Status {} => store::ask(store_admin::Request::Status {}, &[]).await?,
             Request::Wait {} => tokio::select! {
-                answer = store::ask(store_admin::Request::Wait {}, &[]) => answer?,
+                answer = store::ask(store_admin::Request::Wait { has_workers: self.has_workers() }, &[]) => answer?,
                 Ok(()) = self.channel.closed() => return Err(Refusal::unavailable("you have gone")),
             },
             Request::ListToolchains {} => {
@@ -145,7 +158,7 @@ impl Session<'_> {
     }
 
     /// Has the store make a change, and logs that it was `done`.
-    async fn change_store(
+    pub async fn change_store(
         &self,
         done: &str,
         request: store_admin::Request,
@@ -182,7 +195,12 @@ impl Session<'_> {
         let changes = Changes::checked(trusted, name, pubkeys)?;
         let done = format!("changed {}: {changes}", self.describe(other.as_deref()));
         self.update(&done, move |registry, account| {
-            subject(registry, account, other.as_deref())?.apply(changes);
+            match subject(registry, account, other.as_deref())? {
+                Principal { pool: Some(_), .. } => {
+                    return Err(Refusal::invalid("a worker has no trust, name or keys to change"));
+                }
+                principal => principal.apply(changes),
+            }
             Ok(())
         })
         .await?;
@@ -253,7 +271,7 @@ impl Session<'_> {
     }
 
     /// Changes the registry durably, and logs that it was `done`.
-    async fn update<T: Send + 'static>(
+    pub async fn update<T: Send + 'static>(
         &self,
         done: &str,
         change: impl FnOnce(&mut Registry, &Account) -> Result<T, Refusal> + Send + 'static,

@@ -7,6 +7,7 @@ use std::time::Duration;
 use shippy_daemon::Socket;
 use shippy_messages::control;
 use shippy_messages::principal::PrincipalId;
+use shippy_messages::records::Page;
 use shippy_messages::store_admin::{Answer, Request};
 use shippy_wire::{Channel, blocking};
 use tokio::time::{sleep, timeout};
@@ -28,7 +29,7 @@ pub async fn ask(request: Request, sent: &[BorrowedFd<'_>]) -> Result<control::A
     let call =
         async { Channel::connect(Socket::StoreAdmin.path()).await?.call(&request, sent).await };
     let is_long =
-        matches!(request, Request::Wait {} | Request::Check { .. } | Request::Withdraw { .. });
+        matches!(request, Request::Wait { .. } | Request::Check { .. } | Request::Withdraw { .. });
     let patience = if is_long { Duration::MAX } else { PATIENCE };
     let (answer, _) = timeout(patience, call)
         .await
@@ -43,6 +44,9 @@ pub async fn ask(request: Request, sent: &[BorrowedFd<'_>]) -> Result<control::A
         Answer::Withdrawn(counts) => Ok(control::Answer::Withdrawn(counts)),
         Answer::Shares(page) => Ok(control::Answer::Shares(page)),
         Answer::Checked(findings) => Ok(control::Answer::Checked(findings)),
+        Answer::Workers { workers } => {
+            Ok(control::Answer::Workers(Page { rows: workers, next: None }))
+        }
         Answer::Error { msg } => Err(Refusal::invalid(msg)),
     }
 }

@@ -38,7 +38,7 @@ impl IntoResponse for Refused {
         let status = match cause {
             Cause::Malformed => StatusCode::BAD_REQUEST,
             Cause::BadToken => StatusCode::UNAUTHORIZED,
-            Cause::ReadOnly => StatusCode::FORBIDDEN,
+            Cause::Forbidden => StatusCode::FORBIDDEN,
             Cause::Missing => StatusCode::NOT_FOUND,
             Cause::WrongMethod => StatusCode::METHOD_NOT_ALLOWED,
             Cause::Stalled => StatusCode::REQUEST_TIMEOUT,

@@ -11,8 +11,8 @@ use shippy_daemon::{Allowance, Allowances};
 use shippy_messages::http::{BLOBS, BUNDLE, EXEC, FETCH, FETCH_MANY, FIND_PLAN, HEALTH, KEEP_PLAN};
 use shippy_messages::http::{LOOKUP, MOST_JSON, MOST_PLAN_BYTES, OFFER, WITHDRAWALS};
 use shippy_messages::principal::{ShareId, Token};
-use shippy_messages::sign_in;
 use shippy_messages::store::{Access, Action, Answer, Cause, Json, Refusal};
+use shippy_messages::{sign_in, work};
 use shippy_unit::Digest;
 
 use crate::body::LimitedBody;
@@ -55,6 +55,10 @@ pub fn all(most_blob_bytes: u64) -> Router {
         .route(WITHDRAWALS, post_json(Action::Withdrawals, Access::Read, MOST_QUESTION))
         .route(OFFER, post_json(Action::Offer, Access::Write, MOST_JSON))
         .route(EXEC, post(exec))
+        .route(work::LEASE, post_json(Action::Lease, Access::Work, MOST_LIST))
+        .route(work::HEARTBEAT, post_json(Action::Heartbeat, Access::Work, MOST_QUESTION))
+        .route(work::FINISH, post_json(Action::Finish, Access::Work, MOST_JSON))
+        .route(&format!("{}/{{lease}}/{{digest}}", work::FILES), get(download).put(upload))
         .route(sign_in::CHALLENGE_PATH, post_without_token(|_| Action::Challenge))
         .route(sign_in::SSH_PATH, post_without_token(Action::SignIn))
         .route(sign_in::GUEST_PATH, post_without_token(|_| Action::Guest))
@@ -69,8 +73,10 @@ async fn health(State(frontend): Shared, request: Request) -> Answered {
 }
 
 async fn download(State(frontend): Shared, request: Request) -> Answered {
-    let (errand, digest) = (frontend.errand(&request)?, digest_of(&request)?);
-    response::relay(errand.ask(Action::Download(digest)).await?)
+    let (errand, (lease, blob)) = (frontend.errand(&request)?, blob_of(&request)?);
+    let action =
+        lease.map_or(Action::Download(blob), |lease| Action::DownloadInput { lease, blob });
+    response::relay(errand.ask(action).await?)
 }
 
 async fn download_many(State(frontend): Shared, request: Request) -> Answered {
@@ -80,10 +86,14 @@ async fn download_many(State(frontend): Shared, request: Request) -> Answered {
 }
 
 async fn upload(State(frontend): Shared, request: Request) -> Answered {
-    let (errand, digest) = (frontend.errand(&request)?, digest_of(&request)?);
+    let errand = frontend.errand(&request)?;
+    let (access, action) = match blob_of(&request)? {
+        (None, blob) => (Access::Write, Action::Upload(blob)),
+        (Some(lease), blob) => (Access::Work, Action::UploadOutput { lease, blob }),
+    };
     let body = LimitedBody::new(request, frontend.most_blob_bytes)?;
-    let _room = frontend.admit(&errand, Access::Write, &body, 0).await?;
-    response::relay(errand.upload(digest, body).await?)
+    let _room = frontend.admit(&errand, access, &body, 0).await?;
+    response::relay(errand.upload(action, body).await?)
 }
 
 async fn exec(State(frontend): Shared, request: Request) -> Answered {
@@ -168,7 +178,12 @@ fn token_of(request: &Request) -> Result<Option<Token>, Refusal> {
     }
 }
 
-fn digest_of(request: &Request) -> Result<Digest, Refusal> {
-    let name = request.uri().path().rsplit('/').next().unwrap_or_default();
-    name.parse().map_err(|error| Cause::Malformed.because(error))
+/// The blob that a path names, after its lease if the route is a worker's.
+fn blob_of(request: &Request) -> Result<(Option<Digest>, Digest), Refusal> {
+    let path = request.uri().path();
+    let mut names = path.rsplit('/');
+    let mut digest =
+        || names.next().unwrap_or_default().parse().map_err(|it| Cause::Malformed.because(it));
+    let blob = digest()?;
+    Ok((path.starts_with(work::FILES).then(digest).transpose()?, blob))
 }

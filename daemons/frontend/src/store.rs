@@ -8,7 +8,6 @@ use std::time::Duration;
 use shippy_daemon::Socket;
 use shippy_messages::principal::{ShareId, Token};
 use shippy_messages::store::{Access, Action, Answer, Cause, Json, Refusal, Reply, Request};
-use shippy_unit::Digest;
 use shippy_wire::{Channel, Pool, Received, document};
 use tokio::io::AsyncWriteExt;
 use tokio::net::unix::pipe;
@@ -76,7 +75,7 @@ impl Errand {
     }
 
     /// The store may refuse before the whole body has come.
-    pub async fn upload(&self, digest: Digest, mut body: LimitedBody) -> Outcome {
+    pub async fn upload(&self, action: Action, mut body: LimitedBody) -> Outcome {
         let (reading, writing) = std::io::pipe().map_err(unavailable)?;
         let mut writing = pipe::Sender::from_owned_fd(writing.into()).map_err(unavailable)?;
         let feed = async move {
@@ -88,7 +87,7 @@ impl Errand {
             tokio::time::sleep(PATIENCE).await;
             Err(unavailable("it did not answer an upload"))
         };
-        let (request, attached) = (self.request(Action::Upload(digest)), [reading.as_fd()]);
+        let (request, attached) = (self.request(action), [reading.as_fd()]);
         tokio::select! {
             biased;
             received = self.store.call(&request, &attached) => self.take(received.map_err(unavailable)?),

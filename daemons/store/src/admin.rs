@@ -7,12 +7,14 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail};
 use shippy_daemon::layout;
 use shippy_messages::principal::PrincipalId;
-use shippy_messages::store_admin::{Answer, ClaimCounts, Request, Status, Toolchain};
+use shippy_messages::store_admin::{Answer, ClaimCounts, Request, Status, Stranded, Toolchain};
 use shippy_wire::Channel;
 
 use crate::index::{View, claims, eviction, results, rights, shares, withdrawals};
 use crate::queue::Queue;
-use crate::{Store, blocking, check, lock, verify};
+use crate::{Store, blocking, check, fleet, lock, overflow};
+
+const MOST_STRANDED: usize = 20;
 
 pub async fn serve(store: Arc<Store>, channel: Channel) {
     loop {
@@ -59,8 +61,15 @@ async fn answer(
             store.index.write(move |change| change.set_share(share, &holder, bytes)).await?;
         }
         Request::Check { repair } => return Ok(Answer::Checked(check::all(store, repair).await?)),
-        Request::Wait {} => tokio::select! {
-            outcome = wait(store) => outcome?,
+        Request::DescribeWorkers { workers } => {
+            let workers = workers.into_iter().map(|it| store.fleet.summary(it)).collect();
+            return Ok(Answer::Workers { workers });
+        }
+        Request::SetWorker { worker, drained } => {
+            store.fleet.set_drained(&store.index, worker, drained).await?
+        }
+        Request::Wait { has_workers } => tokio::select! {
+            outcome = wait(store, has_workers) => outcome?,
             _ = channel.closed() => bail!("the broker has hung up"),
         },
         Request::Forget { principal } => forget(store, principal).await?,
@@ -73,7 +82,15 @@ async fn answer(
 }
 
 async fn status(store: &Store) -> Result<Status> {
-    let (ability, toolchains) = (verify::ability(&store.config).await, list().await?);
+    let (ability, toolchains) = (store.fleet.look_at_sandbox(&store.config).await, list().await?);
+    let ready =
+        Vec::from_iter(store.queue.borrow().ready().map(|(class, runs)| (class.clone(), runs)));
+    let stranded = ready.into_iter().filter_map(|(class, runs)| {
+        let why = store.fleet.why_stranded(&class)?.into();
+        Some(Stranded { holder: class.holder.to_string(), runs: runs as u64, why })
+    });
+    let (stranded, workers) =
+        (stranded.take(MOST_STRANDED).collect(), store.fleet.connected_workers() as u64);
     let (queue, snapshot) = (store.queue.borrow(), store.index.read()?);
     let (blobs, bytes) = rights::totals(&snapshot)?;
     let (pending, running) = (queue.waiting() as u64, queue.running() as u64);
@@ -87,18 +104,21 @@ async fn status(store: &Store) -> Result<Status> {
         toolchains,
         sandbox_runs: ability.slots > 0,
         sandbox_lacks: ability.lacks,
+        workers,
+        stranded,
+        overflow: overflow::status(store, &snapshot)?,
     })
 }
 
 /// Returns once the queue is empty, or fails once it is plain that it never will be.
-async fn wait(store: &Store) -> Result<()> {
+async fn wait(store: &Store, has_workers: bool) -> Result<()> {
     let stuck = async {
         loop {
-            let ability = verify::ability(&store.config).await;
-            if ability.slots == 0 {
+            let ability = store.fleet.look_at_sandbox(&store.config).await;
+            if ability.slots == 0 && !has_workers {
                 return ability.lacks.join(" ");
             }
-            tokio::time::sleep(verify::ASK_AGAIN).await;
+            tokio::time::sleep(fleet::ASK_AGAIN).await;
         }
     };
     let mut changes = store.queue.subscribe();
@@ -114,6 +134,7 @@ async fn forget(store: &Store, principal: PrincipalId) -> Result<()> {
     store.index.write(move |change| change.forget(principal)).await?;
     store.queue.send_modify(|queue| queue.forget(principal));
     lock(&store.grants).forget(principal);
+    store.fleet.forget(principal);
     Ok(())
 }
 

@@ -8,15 +8,11 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
 use shippy_daemon::layout;
+use shippy_stage::modified;
 use shippy_unit::{Blob, Digest};
 
 /// How much of a blob is in memory at a time.
 pub const PIECE: usize = 256 << 10;
-
-/// Runs see these files, and must learn nothing from when they were stored.
-pub fn modified() -> SystemTime {
-    SystemTime::UNIX_EPOCH + Duration::from_secs(1_000_000_000)
-}
 
 const KEEP_EXECUTABLES: Duration = Duration::from_secs(60);
 const MOST_RESERVED_BYTES: u64 = 256 << 20;

@@ -25,11 +25,19 @@ impl Callers {
     /// The bearer of `token`, if it has this access.
     pub async fn admit(&self, token: &Option<Token>, access: Access) -> Result<Caller, Fault> {
         match self.ask(Request::Identify { token: token.clone() }).await? {
+            Answer::Caller(caller) if caller.pool.is_some() != (access == Access::Work) => {
+                let why = if access == Access::Work {
+                    "is not a worker's"
+                } else {
+                    "is a worker's, for its leases alone"
+                };
+                Err(Cause::Forbidden.because(format!("this token {why}")).into())
+            }
             Answer::Caller(caller) if access == Access::Read || !caller.read_only => Ok(caller),
             Answer::Caller(caller) if caller.id == PrincipalId::ANONYMOUS => {
                 Err(Cause::BadToken.because("writing to this box needs a token").into())
             }
-            Answer::Caller(_) => Err(Cause::ReadOnly.because("this token is read-only").into()),
+            Answer::Caller(_) => Err(Cause::Forbidden.because("this token is read-only").into()),
             Answer::Refused { msg } => Err(Cause::BadToken.because(msg).into()),
             _ => Err(anyhow!("the broker's answer does not fit").into()),
         }

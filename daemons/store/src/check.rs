@@ -8,7 +8,7 @@ use shippy_messages::records::Checked;
 use shippy_unit::Digest;
 
 use crate::index::eviction::Holding;
-use crate::index::{results, rights};
+use crate::index::{overflow, results, rights};
 use crate::{Store, blobs, blocking};
 
 const MOST_EXAMPLES: usize = 10;
@@ -19,7 +19,7 @@ pub async fn all(store: &Arc<Store>, repair: bool) -> Result<Checked> {
     let settle = store.index.write(move |change| {
         // One that was evicted or uploaded again since is not damaged. Nothing changes them now.
         damaged.retain(|&digest| {
-            matches!(rights::size(change, digest), Ok(Some(_))) && !blobs::is_intact(digest)
+            overflow::is_on_disk(change, digest).unwrap_or(false) && !blobs::is_intact(digest)
         });
         let is_stray = |digest: &Digest| matches!(rights::size(change, *digest), Ok(None));
         let strays = strays.into_iter().filter(is_stray).filter(|it| blobs::open(*it).is_ok());

@@ -5,6 +5,7 @@ use std::num::NonZero;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use anyhow::Context;
 use shippy_daemon::Allowances;
@@ -17,15 +18,17 @@ use tokio::sync::oneshot;
 
 use crate::index::eviction::Holding;
 use crate::index::shares;
-use crate::queue::{JobId, JobKind, Ticket};
+use crate::queue::{Class, JobId, JobKind, Ticket};
 use crate::requests::{self, Fault};
-use crate::verify::{self, Setback};
+use crate::verify::{self, Setback, Turn};
 use crate::{Store, lock, offers};
+
+const NO_RUNNER: &str = "the runners that could take it have gone";
 
 /// The requests that are running or waiting.
 pub struct Waiting {
     places: Allowances<ShareId>,
-    turns: Mutex<HashMap<JobId, oneshot::Sender<()>>>,
+    turns: Mutex<HashMap<JobId, oneshot::Sender<Turn>>>,
     count: AtomicU64,
 }
 
@@ -34,29 +37,42 @@ impl Waiting {
         Self { places: Allowances::new(each.get()), turns: Mutex::default(), count: 0.into() }
     }
 
-    pub fn give_turn(&self, job: JobId) {
-        if let Some(turn) = lock(&self.turns).remove(&job) {
-            let _ = turn.send(());
-        }
+    pub fn give_turn(&self, turn: Turn) {
+        let waiting = lock(&self.turns).remove(&turn.job);
+        let _ = waiting.map(|waiting| waiting.send(turn));
     }
 }
 
-/// A job's place in the queue, and then its slot. Dropping it gives up either.
+/// A job's place in the queue, waiting or running. Dropping it gives that up.
 struct Place<'a> {
     store: &'a Store,
     job: JobId,
 }
 
 impl<'a> Place<'a> {
-    async fn wait_for_turn(store: &'a Store, caller: &Caller) -> Self {
+    /// `None` once the runners that could take it have gone.
+    async fn wait_for_turn(
+        store: &'a Store,
+        caller: &Caller,
+        class: &Class,
+    ) -> Option<(Self, Turn)> {
         let sequence = store.execs.count.fetch_add(1, Ordering::Relaxed);
         let place =
             Self { store, job: JobId { kind: JobKind::Exec, sequence, principal: caller.id } };
         let (give, turn) = oneshot::channel();
         lock(&store.execs.turns).insert(place.job, give);
-        store.queue.send_modify(|queue| queue.add(place.job, Ticket::independent(caller.share)));
-        let _ = turn.await;
-        place
+        store.queue.send_modify(|queue| {
+            queue.add(place.job, Ticket::independent(caller.share, class.clone()))
+        });
+        let stranded = async {
+            while store.fleet.why_stranded(class).is_none() {
+                tokio::time::sleep(Duration::from_millis(500)).await;
+            }
+        };
+        tokio::select! {
+            turn = turn => Some((place, turn.ok()?)),
+            () = stranded => None,
+        }
     }
 }
 
@@ -86,9 +102,10 @@ pub async fn serve(
     if let Err(Invalid(reason)) = verify::check_runnable(&recipe) {
         return Ok(ExecAnswer::Failed { reason });
     }
-    let ability = verify::ability(&store.config).await;
-    if ability.slots == 0 {
-        return Ok(ExecAnswer::Failed { reason: ability.lacks.join(" ") });
+    let (ability, class) =
+        (store.fleet.look_at_sandbox(&store.config).await, verify::class(&caller, &recipe));
+    if let Some(why) = store.fleet.why_stranded(&class) {
+        return Ok(ExecAnswer::Failed { reason: format!("{} {why}", ability.lacks.join(" ")) });
     }
     let blobs = offers::blobs_of(&inputs);
     if let Some(missing) = missing(store, &caller, &blobs)? {
@@ -98,12 +115,14 @@ pub async fn serve(
     let waiting = Reply { answer: Answer::Waiting, share: Some(caller.share) };
     frontend.send(&waiting, &[]).await.context("the frontend has gone")?;
     let run = async {
-        let place = Place::wait_for_turn(store, &caller).await;
+        let Some((_place, turn)) = Place::wait_for_turn(store, &caller, &class).await else {
+            return Ok(ExecAnswer::Failed { reason: NO_RUNNER.into() });
+        };
         // The token and the rights may both have lapsed during the wait.
         let caller = store.callers.admit(token, Access::Write).await?;
         match missing(store, &caller, &blobs)? {
             Some(missing) => Ok(missing),
-            None => carry_out(store, place.job, &caller, &recipe, inputs).await,
+            None => carry_out(store, turn, &caller, &recipe, inputs).await,
         }
     };
     tokio::select! {
@@ -125,20 +144,21 @@ fn missing(store: &Store, caller: &Caller, blobs: &[Digest]) -> Result<Option<Ex
 }
 
 async fn carry_out(
-    store: &Store,
-    job: JobId,
+    store: &Arc<Store>,
+    turn: Turn,
     caller: &Caller,
     recipe: &Recipe,
     inputs: Inputs,
 ) -> Result<ExecAnswer, Fault> {
     let published = async {
-        let mut run = verify::run(store, job, caller, recipe, inputs).await?;
-        let manifest = std::mem::take(&mut run.manifest);
+        let run = verify::run(store, turn, caller, recipe, inputs).await?;
+        let manifest = run.manifest().clone();
         Ok(ExecAnswer::Finished { manifest, hint: verify::publish(store, run).await?.hint() })
     };
     match published.await {
         Ok(answer) => Ok(answer),
         Err(Setback::Failed(reason)) => Ok(ExecAnswer::Failed { reason }),
+        Err(Setback::NoRunner(_)) => Ok(ExecAnswer::Failed { reason: NO_RUNNER.into() }),
         Err(Setback::Unavailable(error)) => Err(error.into()),
     }
 }

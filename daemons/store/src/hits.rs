@@ -1,7 +1,9 @@
-//! Giving out plans, results and blobs. None of it writes to the disk.
+//! Giving out plans, results and blobs.
 
 use std::fs::File;
 use std::io::ErrorKind;
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Context;
 use shippy_messages::http::FetchMany;
@@ -12,46 +14,76 @@ use shippy_unit::{Digest, Key};
 use crate::index::eviction::Holding;
 use crate::index::{View, listings, plans, results};
 use crate::requests::Fault;
-use crate::{Store, blobs, lock};
+use crate::{Store, blobs, lock, overflow};
 
 /// Once an answer is this long, the results that are left count as missing.
 const FULL_ANSWER: usize = 8 << 20;
 
-pub fn download(store: &Store, caller: PrincipalId, digest: Digest) -> Result<File, Fault> {
-    let missing = || Err(Cause::Missing.because("no such blob, or it is not yours").into());
+/// A client gives the box up after 2.5 seconds. A blob that takes longer to come back from object
+/// storage is missed, and is there for the next.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+fn missing() -> Fault {
+    Cause::Missing.because("no such blob, or it is not yours").into()
+}
+
+pub async fn download(
+    store: &Arc<Store>,
+    caller: PrincipalId,
+    digest: Digest,
+) -> Result<File, Fault> {
     if !store.lacking(&store.index.read()?, caller, &[digest])?.is_empty() {
-        return missing();
+        return Err(missing());
     }
     store.index.touch(Holding::Right(caller, digest));
+    store.config.overflow.iter().for_each(|_| store.index.touch(Holding::Copy(digest)));
+    open(store, digest).await
+}
+
+/// For a caller who has the right to it.
+pub async fn open(store: &Arc<Store>, digest: Digest) -> Result<File, Fault> {
+    if let Ok(file) = blobs::open(digest) {
+        return Ok(file);
+    }
+    let coming = overflow::bring_back(store, &store.index.read()?, &[digest], None)?;
+    if let Some(coming) = coming {
+        let _ = tokio::time::timeout(PATIENCE, coming).await;
+    }
     match blobs::open(digest) {
-        // It has just been evicted.
-        Err(error) if error.kind() == ErrorKind::NotFound => missing(),
+        Err(error) if error.kind() == ErrorKind::NotFound => Err(missing()),
         file => Ok(file.with_context(|| format!("cannot open the blob {digest}"))?),
     }
 }
 
 /// The result's JSON. The caller gains the right to its files.
 fn grant(
-    store: &Store,
+    store: &Arc<Store>,
     view: &impl View,
     caller: PrincipalId,
     key: Key,
 ) -> anyhow::Result<Option<Vec<u8>>> {
-    Ok(results::fetch(view, caller, key, store.image.current())?.map(|found| {
-        store.index.touch(found.holding);
-        lock(&store.grants).add(caller, &found.files);
-        found.json
-    }))
+    let Some(found) = results::fetch(view, caller, key, store.image.current())? else {
+        return Ok(None);
+    };
+    store.index.touch(found.holding);
+    lock(&store.grants).add(caller, &found.files);
+    overflow::bring_back(
+        store,
+        view,
+        &found.files,
+        (found.holding == Holding::Public(key)).then_some(key),
+    )?;
+    Ok(Some(found.json))
 }
 
-pub fn fetch(store: &Store, caller: PrincipalId, key: Key) -> Result<Vec<u8>, Fault> {
+pub fn fetch(store: &Arc<Store>, caller: PrincipalId, key: Key) -> Result<Vec<u8>, Fault> {
     let found = grant(store, &store.index.read()?, caller, key)?;
     Ok(found.ok_or_else(|| Cause::Missing.because("no result has this key"))?)
 }
 
 /// The JSON of `Founds`.
 pub async fn fetch_many(
-    store: &Store,
+    store: &Arc<Store>,
     caller: PrincipalId,
     FetchMany { units }: FetchMany,
 ) -> Result<Vec<u8>, Fault> {

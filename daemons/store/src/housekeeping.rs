@@ -1,28 +1,28 @@
 //! What the store does unasked: noticing that the system's files have changed, and tidying.
 
-use std::fs::File;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use rustix::fs::MemfdFlags;
-use shippy_run::{Memo, system_image};
 use shippy_unit::Digest;
 
 use crate::{Store, blobs, blocking, lock};
 
 const PAUSE: Duration = Duration::from_secs(1);
 
-/// The identity of the system files that runs use.
+/// The identity of the system files that runs must use.
 pub struct Image {
-    memo: Arc<Memo>,
+    /// `None` if the configuration names the image.
+    own: Option<shippy_stage::Image>,
     current: Mutex<Digest>,
 }
 
 impl Image {
-    pub fn new() -> anyhow::Result<Self> {
-        let table = rustix::fs::memfd_create(c"shippy-memo", MemfdFlags::CLOEXEC)?;
-        let memo = Arc::new(Memo::over(File::from(table)));
-        Ok(Self { current: Mutex::new(system_image(&memo)), memo })
+    pub async fn new(configured: Option<Digest>) -> anyhow::Result<Self> {
+        if let Some(image) = configured {
+            return Ok(Self { own: None, current: Mutex::new(image) });
+        }
+        let own = shippy_stage::Image::new()?;
+        Ok(Self { current: Mutex::new(own.look().await), own: Some(own) })
     }
 
     /// As of a second ago at most.
@@ -31,8 +31,8 @@ impl Image {
     }
 
     pub async fn look_again(&self) -> Digest {
-        let memo = self.memo.clone();
-        let now = blocking(move || system_image(&memo)).await;
+        let Some(own) = &self.own else { return self.current() };
+        let now = own.look().await;
         if std::mem::replace(&mut *lock(&self.current), now) != now {
             log::warn!("the system's files have changed: what the box made before is not served");
         }

@@ -2,7 +2,7 @@
 //! alone decides what becomes public.
 //!
 //! It believes the broker about who a caller is and what an administrator asked, and the sandbox
-//! helper about what a run read and made. It believes the frontend about nothing: every request
+//! helper about what a run read and made, and a worker as far as its pool allows. It believes the frontend about nothing: every request
 //! brings a token. It executes nothing and has no network.
 
 #![forbid(unsafe_code)]
@@ -12,11 +12,13 @@ mod blobs;
 mod callers;
 mod check;
 mod exec;
+mod fleet;
 mod grants;
 mod hits;
 mod housekeeping;
 mod index;
 mod offers;
+mod overflow;
 pub mod profile;
 mod queue;
 mod requests;
@@ -29,13 +31,16 @@ use std::time::Duration;
 
 use shippy_daemon::{Allowances, Config, Daemon, PeerListener, Socket, Startup, layout};
 use shippy_messages::principal::{PrincipalId, ShareId};
+use shippy_stage::blocking;
 use shippy_unit::Digest;
 use tokio::sync::{RwLock, Semaphore, watch};
 
 use callers::Callers;
+use fleet::Fleet;
 use grants::Grants;
 use housekeeping::Image;
 use index::{Index, View};
+use overflow::Overflow;
 use queue::Queue;
 
 /// An offer takes several times its size in memory while it is parsed.
@@ -51,6 +56,8 @@ struct Store {
     callers: Callers,
     grants: Mutex<Grants>,
     queue: watch::Sender<Queue>,
+    fleet: Arc<Fleet>,
+    overflow: Overflow,
     parsers: Turns,
     comparers: Turns,
     execs: exec::Waiting,
@@ -108,28 +115,32 @@ fn serve(startup: Startup) -> anyhow::Result<()> {
     // First, because its lock keeps a second store from clearing away this one's files.
     let index = Index::open(&config.limits)?;
     blobs::prepare()?;
-    verify::clear_stages()?;
+    shippy_stage::clear()?;
     shippy_toolchain::remove_leftovers(layout::TOOLCHAINS.as_ref())?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let store = Arc::new(Store {
         queue: watch::Sender::new(verify::restore_queue(&index)?),
+        fleet: Arc::new(Fleet::new(&config, &index)?),
         execs: exec::Waiting::new(config.limits.exec_requests),
+        image: runtime.block_on(Image::new(config.exec.image))?,
         config,
         index,
         callers: Callers::new(),
         grants: Mutex::default(),
+        overflow: Overflow::new(),
         parsers: Turns::new(MOST_OFFERS_PARSED_AT_ONCE),
         comparers: Turns::new(MOST_COMPARISONS_AT_ONCE),
         arriving: uploads::Arriving::default(),
-        image: Image::new()?,
         under_way: RwLock::default(),
     });
 
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(async {
         let mut requests = PeerListener::new(requests, accounts.uid(Daemon::Frontend)?)?;
         let mut admin = PeerListener::new(admin, accounts.uid(Daemon::Broker)?)?;
         let mut terminated = std::pin::pin!(shippy_daemon::termination()?);
-        tokio::spawn(verify::dispatch(store.clone()));
+        tokio::spawn(fleet::dispatch(store.clone()));
+        tokio::spawn(fleet::watch_sandbox(store.clone()));
+        tokio::spawn(overflow::send(store.clone()));
         tokio::spawn(housekeeping::run(store.clone()));
         readiness.announce();
         loop {
@@ -145,16 +156,6 @@ fn serve(startup: Startup) -> anyhow::Result<()> {
     runtime.shutdown_timeout(PATIENCE_AT_STOP);
     store.index.stop_writing();
     outcome
-}
-
-/// Does work that waits for the disk, or is long, where it holds up no look-up.
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    match tokio::task::spawn_blocking(work).await.map_err(|error| error.try_into_panic()) {
-        Ok(value) => value,
-        Err(Ok(panic)) => std::panic::resume_unwind(panic),
-        // The runtime is stopping, and is about to drop this task.
-        Err(Err(_)) => std::future::pending().await,
-    }
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -16,7 +16,7 @@ use crate::index::claims::Pending;
 use crate::index::results::{Entry, Warrant};
 use crate::queue::Ticket;
 use crate::requests::{self, Fault};
-use crate::{Store, blobs};
+use crate::{Store, blobs, verify};
 
 /// A well-formed offer.
 struct Checked {
@@ -103,7 +103,10 @@ fn check(caller: &Caller, offer: Offer) -> Result<Checked, Fault> {
     let purpose = match TrustedPrincipal::new(caller) {
         Some(trusted) => Purpose::Publish(Warrant::Uploader(trusted, entry)),
         None => {
-            let (ticket, inputs) = (Ticket::new(caller.share, &offer, &inputs), blobs_of(&inputs));
+            let (ticket, inputs) = (
+                Ticket::new(caller.share, verify::class(caller, &offer.recipe), &offer, &inputs),
+                blobs_of(&inputs),
+            );
             blobs.extend(&inputs);
             let pending = Pending { sender: caller.clone(), offer };
             let pending = serde_json::to_vec(&pending).context("cannot write a claim")?;

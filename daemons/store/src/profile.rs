@@ -22,6 +22,8 @@ const STORE: &[Allow] = &[
     Calls(&[SYS_copy_file_range, SYS_sendfile]),
     // The same as for any daemon, and cloning a toolchain's files where the file system can.
     OneOf { call: SYS_ioctl, argument: 1, values: &[FIONBIO as _, FICLONE as _] },
+    // A blob comes back from object storage through a pipe.
+    Calls(&[SYS_pipe2]),
     // Whether the disk is full.
     Calls(&[SYS_statfs]),
     // Each does what one above does, and only x86-64 has them.

@@ -4,9 +4,10 @@
 //! the box may have to put its own version in that input's place. Of the claims that are ready, the
 //! next is the oldest of whoever has least running, and among equals of whoever has waited longest.
 //! Principals with one share, such as all guests, take one turn. In its own turn, a run that a client
-//! waits for goes before claims.
+//! waits for goes before claims. A job that no free runner can take is passed over.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
 
 use shippy_messages::principal::{PrincipalId, ShareId};
 use shippy_unit::{Digest, Inputs, Offer, Place, Root};
@@ -58,27 +59,43 @@ impl Artifact {
 const MOST_WEIGHT: usize = 4_000_000;
 const LEAST_WEIGHT: usize = 400;
 
+/// What decides which runners may have a job.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Class {
+    /// Whose share it uses.
+    pub holder: Arc<str>,
+    /// `None` if the box does not have it. Such a job needs only a turn, in which to fail.
+    pub toolchain: Option<Digest>,
+}
+
 /// What the queue knows of a claim.
 #[derive(Debug, Clone)]
 pub struct Ticket {
     share: ShareId,
+    class: Class,
     needs: Vec<Artifact>,
     makes: Vec<Artifact>,
     weight: usize,
 }
 
 impl Ticket {
-    pub fn new(share: ShareId, offer: &Offer, inputs: &Inputs) -> Self {
-        Self::of(share, Artifact::needed_by(inputs), Artifact::made_by(offer))
+    pub fn new(share: ShareId, class: Class, offer: &Offer, inputs: &Inputs) -> Self {
+        Self::of(share, class, Artifact::needed_by(inputs), Artifact::made_by(offer))
     }
 
     /// For a job that waits for no other.
-    pub fn independent(share: ShareId) -> Self {
-        Self::of(share, Vec::new(), Vec::new())
+    pub fn independent(share: ShareId, class: Class) -> Self {
+        Self::of(share, class, Vec::new(), Vec::new())
     }
 
-    fn of(share: ShareId, needs: Vec<Artifact>, makes: Vec<Artifact>) -> Self {
-        Self { share, weight: LEAST_WEIGHT.max(needs.len() + 12 * makes.len()), needs, makes }
+    fn of(share: ShareId, class: Class, needs: Vec<Artifact>, makes: Vec<Artifact>) -> Self {
+        Self {
+            share,
+            class,
+            weight: LEAST_WEIGHT.max(needs.len() + 12 * makes.len()),
+            needs,
+            makes,
+        }
     }
 }
 
@@ -86,14 +103,29 @@ struct Unfinished {
     ticket: Ticket,
     /// Claims to look at again when this one finishes. Each watches one other at a time.
     watchers: Vec<JobId>,
+    /// How many workers have lost it.
+    losses: usize,
 }
 
 /// The claims of one share that are ready or running.
 #[derive(Default)]
 struct Lane {
-    ready: BTreeSet<JobId>,
+    /// No set is empty.
+    ready: BTreeMap<Class, BTreeSet<JobId>>,
     running: BTreeSet<JobId>,
     waiting_since: u64,
+}
+
+impl Lane {
+    fn make_ready(&mut self, job: JobId, class: &Class) {
+        self.ready.entry(class.clone()).or_default().insert(job);
+    }
+
+    fn take_out(&mut self, job: JobId, class: &Class) {
+        if self.ready.get_mut(class).is_some_and(|jobs| jobs.remove(&job) && jobs.is_empty()) {
+            self.ready.remove(class);
+        }
+    }
 }
 
 #[derive(Default)]
@@ -119,8 +151,9 @@ impl Queue {
         self.claims.len() - self.running()
     }
 
-    pub fn has_ready(&self) -> bool {
-        self.lanes.values().any(|lane| !lane.ready.is_empty())
+    /// Each class that has ready jobs, with their number.
+    pub fn ready(&self) -> impl Iterator<Item = (&Class, usize)> {
+        self.lanes.values().flat_map(|lane| &lane.ready).map(|(class, jobs)| (class, jobs.len()))
     }
 
     pub fn is_full_for(&self, share: ShareId) -> bool {
@@ -132,31 +165,50 @@ impl Queue {
         for &artifact in &ticket.makes {
             self.makers.entry((claim.principal, artifact)).or_default().insert(claim);
         }
-        self.claims.insert(claim, Unfinished { ticket, watchers: Vec::new() });
+        self.claims.insert(claim, Unfinished { ticket, watchers: Vec::new(), losses: 0 });
         self.consider(claim);
     }
 
-    /// The next claim to run, which now counts as running.
-    pub fn start(&mut self) -> Option<JobId> {
-        let lanes = self.lanes.values_mut().filter(|lane| !lane.ready.is_empty());
-        let lane = lanes.min_by_key(|lane| (lane.running.len(), lane.waiting_since))?;
-        let claim = lane.ready.pop_first()?;
-        lane.running.insert(claim);
+    /// The next job that `can_run`, which now counts as running.
+    pub fn start(&mut self, can_run: impl Fn(&Class) -> bool) -> Option<(JobId, Class)> {
+        let mut lanes =
+            Vec::from_iter(self.lanes.values_mut().filter(|lane| !lane.ready.is_empty()));
+        lanes.sort_by_key(|lane| (lane.running.len(), lane.waiting_since));
+        let (lane, job, class) = lanes.into_iter().find_map(|lane| {
+            let runnable = lane.ready.iter().filter(|(class, _)| can_run(class));
+            let (job, class) =
+                runnable.filter_map(|(class, jobs)| Some((*jobs.first()?, class.clone()))).min()?;
+            Some((lane, job, class))
+        })?;
+        lane.take_out(job, &class);
+        lane.running.insert(job);
         self.clock += 1;
         lane.waiting_since = self.clock;
-        Some(claim)
+        Some((job, class))
     }
 
-    /// Makes a running claim ready again.
-    pub fn put_back(&mut self, claim: JobId) {
-        if let Some(lane) = self.lanes.values_mut().find(|lane| lane.running.contains(&claim)) {
+    /// Makes a running claim ready again. The box may have been given its toolchain since it came.
+    pub fn put_back(&mut self, claim: JobId, class: Class) {
+        let Some(Unfinished { ticket, .. }) = self.claims.get_mut(&claim) else { return };
+        if let Some(lane) =
+            self.lanes.get_mut(&ticket.share).filter(|it| it.running.contains(&claim))
+        {
             lane.running.remove(&claim);
-            lane.ready.insert(claim);
+            lane.make_ready(claim, &class);
+            ticket.class = class;
         }
     }
 
+    /// Returns how many workers have now lost this job.
+    pub fn count_loss(&mut self, job: JobId) -> usize {
+        self.claims.get_mut(&job).map_or(usize::MAX, |job| {
+            job.losses += 1;
+            job.losses
+        })
+    }
+
     pub fn finish(&mut self, claim: JobId) {
-        let Some(Unfinished { ticket, watchers }) = self.claims.remove(&claim) else { return };
+        let Some(Unfinished { ticket, watchers, .. }) = self.claims.remove(&claim) else { return };
         let left = self.weights.remove(&ticket.share).unwrap_or(0) - ticket.weight;
         self.weights.extend((left > 0).then_some((ticket.share, left)));
         for made in ticket.makes.into_iter().map(|artifact| (claim.principal, artifact)) {
@@ -165,7 +217,7 @@ impl Queue {
             }
         }
         if let Some(lane) = self.lanes.get_mut(&ticket.share) {
-            lane.ready.remove(&claim);
+            lane.take_out(claim, &ticket.class);
             if lane.running.remove(&claim) {
                 self.clock += 1;
                 lane.waiting_since = self.clock;
@@ -199,7 +251,7 @@ impl Queue {
         }
         self.clock += 1;
         let new_lane = || Lane { waiting_since: self.clock, ..Lane::default() };
-        self.lanes.entry(ticket.share).or_insert_with(new_lane).ready.insert(claim);
+        self.lanes.entry(ticket.share).or_insert_with(new_lane).make_ready(claim, &ticket.class);
     }
 }
 
@@ -210,6 +262,10 @@ mod tests {
     fn artifacts(random: &mut fastrand::Rng) -> Vec<Artifact> {
         let count = random.usize(..3);
         (0..count).map(|_| Artifact(Digest([random.u8(..6); 32]))).collect()
+    }
+
+    fn class(toolchain: u8) -> Class {
+        Class { holder: "".into(), toolchain: Some(Digest([toolchain; 32])) }
     }
 
     /// The rules again, the slow and plain way.
@@ -239,8 +295,9 @@ mod tests {
             self.running.iter().filter(|other| self.share(other) == self.share(claim)).count()
         }
 
-        fn check_start(&mut self, started: Option<JobId>) {
-            let ready = self.ready();
+        fn check_start(&mut self, started: Option<JobId>, lacking: &Class) {
+            let mut ready = self.ready();
+            ready.retain(|claim| self.unfinished[claim].class != *lacking);
             let Some(claim) = started else { return assert_eq!(ready, []) };
             let oldest = ready.iter().find(|other| self.share(other) == self.share(&claim));
             assert_eq!(oldest, Some(&claim));
@@ -260,7 +317,12 @@ mod tests {
                 match (random.u8(..40), random.choice(&model.running).copied()) {
                     (..14, _) => {
                         let (needs, makes) = (artifacts(&mut random), artifacts(&mut random));
-                        let ticket = Ticket::of(ShareId(principal.0.min(2)), needs, makes);
+                        let ticket = Ticket::of(
+                            ShareId(principal.0.min(2)),
+                            class(random.u8(..3)),
+                            needs,
+                            makes,
+                        );
                         model.unfinished.insert(JobId::claim(principal, sequence), ticket.clone());
                         queue.add(JobId::claim(principal, sequence), ticket);
                     }
@@ -270,7 +332,7 @@ mod tests {
                         model.unfinished.retain(|id, _| id.principal != principal || stays(id));
                     }
                     (15..17, Some(claim)) => {
-                        queue.put_back(claim);
+                        queue.put_back(claim, model.unfinished[&claim].class.clone());
                         model.running.remove(&claim);
                     }
                     (17..27, Some(claim)) => {
@@ -278,14 +340,23 @@ mod tests {
                         model.running.remove(&claim);
                         model.unfinished.remove(&claim);
                     }
-                    _ => model.check_start(queue.start()),
+                    _ => {
+                        let lacking = class(random.u8(..6));
+                        model.check_start(
+                            queue.start(|it| *it != lacking).map(|(claim, _)| claim),
+                            &lacking,
+                        );
+                    }
                 }
                 assert_eq!(queue.running(), model.running.len());
                 assert_eq!(queue.waiting(), model.unfinished.len() - model.running.len());
-                assert_eq!(queue.has_ready(), !model.ready().is_empty());
+                assert_eq!(
+                    queue.ready().map(|(_, count)| count).sum::<usize>(),
+                    model.ready().len()
+                );
             }
             model.running.into_iter().for_each(|claim| queue.finish(claim));
-            while let Some(claim) = queue.start() {
+            while let Some((claim, _)) = queue.start(|_| true) {
                 queue.finish(claim);
             }
             assert!(queue.is_empty() && queue.makers.is_empty() && queue.lanes.is_empty());
@@ -298,15 +369,15 @@ mod tests {
         let mut queue = Queue::default();
         let add = |queue: &mut Queue, sequence, sender| {
             let claim = JobId::claim(PrincipalId(sender), sequence);
-            queue.add(claim, Ticket::independent(ShareId(sender)));
+            queue.add(claim, Ticket::independent(ShareId(sender), class(0)));
             claim
         };
         for sequence in 0..100 {
             add(&mut queue, sequence, 1);
         }
-        let running = queue.start().unwrap();
+        let (running, _) = queue.start(|_| true).unwrap();
         let modest = add(&mut queue, 100, 2);
         queue.finish(running);
-        assert_eq!(queue.start(), Some(modest));
+        assert_eq!(queue.start(|_| true), Some((modest, class(0))));
     }
 }

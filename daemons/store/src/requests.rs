@@ -11,8 +11,10 @@ use shippy_messages::http::{Fetch, FindPlan, Lookup, MOST_JSON, Since};
 use shippy_messages::principal::ShareId;
 use shippy_messages::sign_in::Application;
 use shippy_messages::store::{Access, Action, Answer, Cause, Json, Refusal, Reply, Request};
+use shippy_messages::work::Heartbeat;
 use shippy_wire::{Channel, document, ijson};
 
+use crate::fleet::routes;
 use crate::index::{listings, withdrawals};
 use crate::{Store, exec, hits, offers, uploads};
 
@@ -41,7 +43,9 @@ pub async fn serve(store: Arc<Store>, channel: Channel) {
     loop {
         let share = OnceLock::new();
         let received = channel.recv().await;
-        let _under_way = store.under_way.read().await;
+        // A stop does not wait for a worker that waits for work.
+        let is_idle = matches!(received, Ok(Some((Request { action: Action::Lease(_), .. }, _))));
+        let _under_way = if is_idle { None } else { Some(store.under_way.read().await) };
         let answered = match received {
             Ok(Some((request, mut attached))) => {
                 answer(&store, &channel, request, attached.pop(), &share).await
@@ -91,7 +95,7 @@ async fn answer(
         Action::Health => Ok((Answer::Done, None)),
         Action::Admit(access) => caller(access).await.map(|_| (Answer::Done, None)),
         Action::Download(digest) => {
-            let file = hits::download(store, caller(Access::Read).await?.id, digest)?;
+            let file = hits::download(store, caller(Access::Read).await?.id, digest).await?;
             Ok((Answer::Blob, Some(file.into())))
         }
         Action::Lookup(body) => {
@@ -121,6 +125,28 @@ async fn answer(
             caller(Access::Read).await?;
             let Since { after } = parse(body, attached)?;
             json_of(&withdrawals::since(&store.index.read()?, after)?)
+        }
+        Action::Lease(body) => {
+            let worker = caller(Access::Work).await?;
+            json_of(&routes::lease(store, channel, (worker, token), parse(body, attached)?).await?)
+        }
+        Action::Heartbeat(body) => {
+            let worker = caller(Access::Work).await?;
+            let Heartbeat { lease } = parse(body, attached)?;
+            store.fleet.heartbeat(&worker, lease)?;
+            Ok((Answer::Done, None))
+        }
+        Action::DownloadInput { lease, blob } => {
+            let file = routes::input(store, &caller(Access::Work).await?, lease, blob).await?;
+            Ok((Answer::Blob, Some(file.into())))
+        }
+        Action::UploadOutput { lease, blob } => {
+            routes::output(store, &caller(Access::Work).await?, (lease, blob), attached).await?;
+            Ok((Answer::Done, None))
+        }
+        Action::Finish(body) => {
+            routes::finish(store, &caller(Access::Work).await?, body, attached).await?;
+            Ok((Answer::Done, None))
         }
         Action::Challenge => json(&store.callers.apply(Application::Challenge).await?),
         Action::Guest => json(&store.callers.apply(Application::Guest).await?),

@@ -4,8 +4,9 @@ use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 
+use crate::harness::network::Running;
 use crate::harness::{Checkout, TestBox, eventually, has_tool};
 
 const TLS: &str = "tls = { certificate = 'box.pem', key = 'box.key' }";
@@ -35,15 +36,6 @@ fn program() -> Checkout {
     w.library("pub fn get() -> u8 { 1 }");
     w.prints("dep::get()");
     w
-}
-
-/// Killed when it is dropped.
-struct Running(Child);
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        let _ = self.0.kill().and_then(|()| self.0.wait());
-    }
 }
 
 #[test]

@@ -3,6 +3,7 @@
 pub mod build;
 pub mod checkout;
 pub mod http;
+pub mod network;
 pub mod stand_in;
 pub mod test_box;
 

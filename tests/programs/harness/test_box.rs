@@ -45,6 +45,27 @@ impl TestBox {
         test_box
     }
 
+    /// A worker for the box at `url`. `launcher` is what starts it, if anything does.
+    pub fn worker(url: &str, token: &str, config: &str, launcher: &[String]) -> Self {
+        let mut worker = Self::stopped();
+        worker.configure(config);
+        let mut command = Command::new("env");
+        command.args(launcher).arg(env!("CARGO_BIN_EXE_shippy-box")).arg(worker.dir());
+        command.args(["--worker-of", url, "--config"]).arg(worker.scratch("config.toml"));
+        command.env("SHIPPY_TOKEN", token);
+        worker.start_by(command);
+        worker
+    }
+
+    /// Only for a test that has a network of its own.
+    pub fn on_every_address(config: &str) -> Self {
+        let mut test_box = Self::stopped();
+        test_box.address = "0.0.0.0:0".into();
+        test_box.configure(config);
+        test_box.restart();
+        test_box
+    }
+
     /// A box that has never been started.
     pub fn stopped() -> Self {
         let folder = tempfile::Builder::new().prefix("shippy-box-").tempdir().unwrap();

@@ -19,8 +19,8 @@ use tokio::task::LocalSet;
 
 use crate::session::{self, Session};
 use crate::settings::{Exec, Settings};
-use crate::{connection::Connection, process, protocol::Fault, repository::Repository};
 use crate::{primer, relay, say, store::Store};
+use crate::{process, protocol::Fault, repository::Repository};
 use ahead::{Ahead, Invocation};
 use remote::Remote;
 use report::Report;
@@ -112,7 +112,7 @@ impl Agent<'_> {
     async fn attend(self, mut cargo: Command) -> Result<std::io::Result<ExitStatus>> {
         let report = Rc::new(Report::default());
         let store = Rc::new(Store::open(&self.settings.store)?);
-        let connection = Connection::new(&self.settings).unwrap_or_else(|error| {
+        let connection = self.settings.connection().unwrap_or_else(|error| {
             report.warn(Fault::Box, format_args!("{error:#}; building without the box"));
             None
         });

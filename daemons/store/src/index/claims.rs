@@ -241,6 +241,7 @@ impl Change {
         keys?.into_iter().try_for_each(|key| self.remove(Holding::Claim(principal, key)))?;
         self.drop_rights(principal)?;
         self.drop_plans(principal)?;
+        self.transaction.open_table(super::WORKERS)?.remove(principal.0)?;
         self.transaction.open_table(FORGOTTEN)?.insert(principal.0, ())?;
         Ok(())
     }

@@ -14,7 +14,7 @@ use shippy_daemon::config::Limits;
 use shippy_messages::principal::PrincipalId;
 use shippy_unit::{Digest, Key};
 
-use super::{BY_AGE, Change, LAST_USED, Stamp, View, shares};
+use super::{BY_AGE, COLD, Change, LAST_USED, Stamp, View, overflow, shares};
 use crate::lock;
 
 pub const EVICTIONS: &str = "evictions";
@@ -30,24 +30,28 @@ pub enum Holding {
     Claim(PrincipalId, Key),
     Public(Key),
     Plan(PrincipalId, Digest),
+    /// The place on the disk of a blob that came back from object storage.
+    Copy(Digest),
 }
 
 impl Holding {
-    fn name(&self) -> (u8, u64, &[u8; 32]) {
+    pub(super) fn name(&self) -> (u8, u64, &[u8; 32]) {
         match self {
             Self::Right(principal, digest) => (0, principal.0, &digest.0),
             Self::Claim(principal, key) => (1, principal.0, &key.0.0),
             Self::Public(key) => (2, 0, &key.0.0),
             Self::Plan(author, name) => (3, author.0, &name.0),
+            Self::Copy(digest) => (4, 0, &digest.0),
         }
     }
 
-    fn named((kind, principal, hash): (u8, u64, &[u8; 32])) -> Self {
+    pub(super) fn named((kind, principal, hash): (u8, u64, &[u8; 32])) -> Self {
         match kind {
             0 => Self::Right(PrincipalId(principal), Digest(*hash)),
             1 => Self::Claim(PrincipalId(principal), Key(Digest(*hash))),
             2 => Self::Public(Key(Digest(*hash))),
-            _ => Self::Plan(PrincipalId(principal), Digest(*hash)),
+            3 => Self::Plan(PrincipalId(principal), Digest(*hash)),
+            _ => Self::Copy(Digest(*hash)),
         }
     }
 }
@@ -91,15 +95,38 @@ impl Uses {
     }
 }
 
-/// What should go now, if anything, and whether that is for lack of room.
-pub(super) fn next(view: &impl View, limits: &Limits) -> Result<Option<(Holding, bool)>> {
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Why {
+    Unused,
+    DiskIsFull,
+    /// There is no room for it in object storage, or in the index.
+    Coldest,
+}
+
+/// What should go now, if anything.
+pub(super) fn next(view: &impl View, limits: &Limits) -> Result<Option<(Holding, Why)>> {
+    let room = limits.store_bytes.as_u64();
+    let is_full = shares::total_bytes(view)? > room;
+    let is_old = |stamp: Stamp| {
+        Duration::from_micros(now().saturating_sub(stamp)).as_secs()
+            >= limits.unused_seconds.get().into()
+    };
+    if let Some((coldest, _)) = view.table(COLD)?.first()? {
+        let (stamp, key) = coldest.value();
+        let is_crowded = view.number(overflow::SENT_BYTES)? > limits.overflow_bytes.as_u64()
+            || is_full && view.number(shares::ROWS)? > room / 2;
+        if is_crowded || is_old(stamp) {
+            return Ok(Some((
+                Holding::Public(Key(Digest(*key))),
+                if is_crowded { Why::Coldest } else { Why::Unused },
+            )));
+        }
+    }
     let order = view.table(BY_AGE)?;
     let Some((oldest, _)) = order.first()? else { return Ok(None) };
     let (stamp, name) = oldest.value();
-    let is_full = shares::total_bytes(view)? > limits.store_bytes.as_u64();
-    let unused = Duration::from_micros(now().saturating_sub(stamp));
-    let is_old = unused.as_secs() >= limits.unused_seconds.get().into();
-    Ok((is_full || is_old).then(|| (Holding::named(name), is_full)))
+    Ok((is_full || is_old(stamp))
+        .then(|| (Holding::named(name), if is_full { Why::DiskIsFull } else { Why::Unused })))
 }
 
 impl Change {
@@ -116,7 +143,9 @@ impl Change {
         let mut stamps = self.transaction.open_table(LAST_USED)?;
         let before = stamps.insert(holding.name(), stamp)?.map(|before| before.value());
         let was_evictable = match before {
-            Some(before) => order.remove((before, holding.name()))?.is_some(),
+            Some(before) => {
+                order.remove((before, holding.name()))?.is_some() || self.thaw(holding, before)?
+            }
             None => true,
         };
         if was_evictable {
@@ -138,8 +167,9 @@ impl Change {
 
     pub(super) fn untrack(&self, holding: Holding) -> Result<()> {
         self.set_evictable(holding, false)?;
-        self.transaction.open_table(LAST_USED)?.remove(holding.name())?;
-        Ok(())
+        let stamp =
+            self.transaction.open_table(LAST_USED)?.remove(holding.name())?.map(|it| it.value());
+        stamp.into_iter().try_for_each(|stamp| self.thaw(holding, stamp).map(drop))
     }
 
     pub(super) fn record_uses(&mut self) -> Result<()> {
@@ -155,12 +185,16 @@ impl Change {
 
     pub(super) fn evict(&mut self) -> Result<()> {
         for count in 0.. {
-            let Some((holding, is_full)) = next(self, &self.limits)? else { break };
-            if self.fresh.contains(&holding) || !is_full && count >= MOST_EXPIRED_AT_ONCE {
+            let Some((holding, why)) = next(self, &self.limits)? else { break };
+            if self.fresh.contains(&holding) || why == Why::Unused && count >= MOST_EXPIRED_AT_ONCE
+            {
                 break;
             }
-            self.remove(holding)?;
-            self.add(EVICTIONS, 1)?;
+            match holding {
+                Holding::Public(key) if why == Why::DiskIsFull && self.cool(key)? => {}
+                Holding::Copy(_) => self.remove(holding)?,
+                _ => self.remove(holding).and_then(|()| self.add(EVICTIONS, 1).map(drop))?,
+            }
         }
         Ok(())
     }
@@ -173,6 +207,7 @@ impl Change {
             Holding::Claim(principal, key) => self.drop_claim(principal, key),
             Holding::Public(key) => self.unpublish(key),
             Holding::Plan(author, name) => self.drop_plan(author, name),
+            Holding::Copy(digest) => self.put_away(digest),
         }
     }
 }

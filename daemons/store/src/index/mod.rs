@@ -3,11 +3,13 @@
 pub mod claims;
 pub mod eviction;
 pub mod listings;
+pub mod overflow;
 pub mod plans;
 pub mod results;
 pub mod rights;
 pub mod shares;
 pub mod withdrawals;
+pub mod workers;
 mod writer;
 
 use std::path::Path;
@@ -49,7 +51,7 @@ type StoredPlan = (bool, Sequence, Option<Share>, u64);
 /// A [`Holding`]: its kind, its principal, and its digest or key.
 type HoldingName = (u8, Principal, Hash);
 /// Microseconds since 1970, never the same twice.
-type Stamp = u64;
+pub type Stamp = u64;
 
 const NUMBERS: Table<&str, u64> = Table::new("numbers");
 /// Each blob's size, and how many rights and public results hold it.
@@ -75,6 +77,13 @@ const SHARES: Table<Share, (&str, u64, Option<u64>)> = Table::new("shares");
 const LAST_USED: Table<HoldingName, Stamp> = Table::new("last used");
 /// What may be evicted, least recently used first.
 const BY_AGE: Table<(Stamp, HoldingName), ()> = Table::new("by age");
+/// Public results whose files are only in object storage, least recently used first.
+const COLD: Table<(Stamp, Hash), ()> = Table::new("cold results");
+/// The blobs that have been sent to object storage, each with its [`overflow::Whereabouts`].
+const OVERFLOWN: Table<Hash, u8> = Table::new("overflown blobs");
+/// Objects that may exist, and should not.
+const UNWANTED: Table<Hash, ()> = Table::new("unwanted objects");
+const WORKERS: Table<Principal, Json> = Table::new("workers");
 /// The hints of the keys.
 const WITHDRAWN: Table<Stamp, Hash> = Table::new("withdrawn");
 
@@ -135,26 +144,29 @@ impl Index {
     }
 }
 
-/// Writes nothing to an index that exists, so that a store can start on a full disk.
+/// Writes nothing to an index that has every table, so that a store can start on a full disk.
 fn prepare(database: &Database) -> Result<()> {
     let transaction = database.begin_write()?;
     let found = transaction.open_table(NUMBERS)?.get("format")?.map(|format| format.value());
+    let tables = transaction.list_tables()?.count();
     match found {
-        Some(FORMAT) => return Ok(transaction.abort()?),
+        Some(FORMAT) => {}
         Some(other) => {
             bail!("it has format {other}, and this version of shippy reads only format {FORMAT}")
         }
-        None => {}
+        None => {
+            transaction.open_table(NUMBERS)?.insert("format", FORMAT)?;
+            transaction.open_table(NUMBERS)?.insert(withdrawals::STORE_ID, fastrand::u64(..))?;
+        }
     }
-    transaction.open_table(NUMBERS)?.insert("format", FORMAT)?;
-    transaction.open_table(NUMBERS)?.insert(withdrawals::STORE_ID, fastrand::u64(..))?;
     macro_rules! create {
         ($($table:ident)*) => { $(transaction.open_table($table)?;)* };
     }
     create!(BLOBS RIGHTS PUBLIC PROVENANCE CLAIMS CLAIM_RECORDS PENDING STAND_INS LISTINGS);
     create!(MANIFESTS MANIFEST_USES FORGOTTEN SHARES LAST_USED BY_AGE WITHDRAWN);
-    create!(PLANS PLAN_TEXTS);
-    Ok(transaction.commit()?)
+    create!(PLANS PLAN_TEXTS COLD OVERFLOWN UNWANTED WORKERS);
+    let is_unchanged = transaction.list_tables()?.count() == tables;
+    if is_unchanged { Ok(transaction.abort()?) } else { Ok(transaction.commit()?) }
 }
 
 /// Where a list goes on from. A key is the right to fetch its result, so this shows only half of one.

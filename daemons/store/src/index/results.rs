@@ -8,15 +8,15 @@ use redb::{ReadableTable, ReadableTableMetadata};
 use serde::{Deserialize, Serialize};
 use shippy_messages::principal::PrincipalId;
 use shippy_messages::records::{Maker, ResultSummary};
-use shippy_messages::store::Refusal;
+use shippy_messages::store::{Cause, Refusal};
 use shippy_unit::{Digest, Key, Read, Readings, Recipe, Root, UnitResult, Value};
 
 use super::eviction::Holding;
 use super::listings::Listing;
 use super::shares::{Cost, payer};
-use super::{CLAIMS, Change, PROVENANCE, PUBLIC, ROW_BYTES, View, rights};
+use super::{CLAIMS, Change, PROVENANCE, PUBLIC, ROW_BYTES, View, rights, workers};
 use crate::callers::TrustedPrincipal;
-use crate::verify::{FinishedRun, describe};
+use crate::verify::{Upheld, describe};
 
 /// A result as the index keeps it. Making one is the costly part, and is done before the writer is
 /// asked.
@@ -27,7 +27,7 @@ pub struct Entry {
     pub(super) manifest: Digest,
     pub(super) manifest_json: Vec<u8>,
     pub(super) result_json: Vec<u8>,
-    pub(super) files: BTreeSet<Digest>,
+    pub files: BTreeSet<Digest>,
     built_on: BTreeSet<Digest>,
 }
 
@@ -56,6 +56,11 @@ impl Entry {
         self.key
     }
 
+    /// Whether two runs read the same and made the same.
+    pub fn agrees_with(&self, other: &Self) -> bool {
+        (self.key, &self.result_json) == (other.key, &other.result_json)
+    }
+
     /// The room that it takes in the index, at most.
     pub(super) fn row_bytes(&self) -> u64 {
         let digests = 3 * self.files.len() + self.built_on.len();
@@ -73,7 +78,7 @@ impl Entry {
 
 /// A result, with why it may be public. A claim converts to neither.
 pub enum Warrant {
-    Sandbox(FinishedRun),
+    Run(Upheld),
     Uploader(TrustedPrincipal, Entry),
 }
 
@@ -93,15 +98,23 @@ pub(super) fn now() -> u64 {
 impl Change {
     /// The first result under a key stays, for as long as it is served. `image` is the box's now.
     pub fn publish(&mut self, warrant: Warrant, image: Digest) -> Result<Result<(), Refusal>> {
-        let (entry, arrivals, caller, maker, made_with) = match warrant {
-            Warrant::Sandbox(run) => {
-                let (entry, arrivals, asked_by, maker, image) = run.into_parts();
-                (entry, arrivals, asked_by, maker, Some(image))
+        let (entry, arrivals, caller, (maker, seconded_by), made_with) = match warrant {
+            Warrant::Run(run) => {
+                for worker in run.workers() {
+                    if !workers::is_believed(self, worker)? {
+                        return Ok(Err(
+                            Cause::Forbidden.because("its worker has been suspended or revoked")
+                        ));
+                    }
+                }
+                let makers = run.makers();
+                let (entry, arrivals, asked_by, image) = run.into_parts();
+                (entry, arrivals, asked_by, makers, Some(image))
             }
             Warrant::Uploader(principal, entry) => {
                 let caller = principal.into_caller();
                 let maker = Maker::Principal { name: caller.name.clone() };
-                (entry, Vec::new(), caller, maker, None)
+                (entry, Vec::new(), caller, (maker, None), None)
             }
         };
         let key = entry.key;
@@ -120,7 +133,13 @@ impl Change {
                 .open_table(PUBLIC)?
                 .insert(&key.0.0, entry.stored(made_with.as_ref()))?;
             let asked_by = made_with.map(|_| caller.name);
-            let summary = ResultSummary { unit: entry.unit.clone(), maker, asked_by, time: now() };
+            let summary = ResultSummary {
+                unit: entry.unit.clone(),
+                maker,
+                seconded_by,
+                asked_by,
+                time: now(),
+            };
             let (built_on, recipe) = (entry.built_on.clone(), entry.recipe);
             let provenance = serde_json::to_vec(&Provenance { summary, built_on, recipe, cost })?;
             self.transaction.open_table(PROVENANCE)?.insert(&key.0.0, provenance.as_slice())?;

@@ -10,6 +10,7 @@ use shippy_messages::store::Refusal;
 use shippy_unit::Digest;
 
 use super::eviction::Holding;
+use super::overflow::{self, Whereabouts};
 use super::shares::{Cost, payer};
 use super::{BLOBS, Change, FORGOTTEN, GREATEST, LEAST, RIGHTS, ROW_BYTES, View};
 use crate::blobs::Arrival;
@@ -29,7 +30,7 @@ pub fn lacking(
     for &digest in wanted {
         let has_right = fetched(digest) && blobs.get(&digest.0)?.is_some()
             || rights.get((principal.0, &digest.0))?.is_some();
-        if !has_right {
+        if !has_right || overflow::whereabouts(view, digest)? == Whereabouts::Lost {
             lacking.push(digest);
         }
     }
@@ -92,7 +93,8 @@ impl Change {
             blobs.insert(&digest.0, (size, 0))?;
             self.add(BYTES, size.try_into()?)?;
         }
-        Ok(digest)
+        drop(blobs);
+        self.note_on_disk(digest, size).map(|()| digest)
     }
 
     /// The share that pays for a right, and how many claims rest on it.
@@ -171,6 +173,8 @@ impl Change {
             blobs.insert(&digest.0, (size, holders - 1))?;
         } else {
             self.add(BYTES, -i64::try_from(size)?)?;
+            self.relocate(digest, size, Whereabouts::Disk)?;
+            self.untrack(Holding::Copy(digest))?;
             self.unheld.push(digest);
         }
         Ok(size)

@@ -12,18 +12,19 @@ use shippy_messages::principal::{Caller, ShareId};
 use shippy_messages::records::{Page, ShareSummary};
 use shippy_messages::store::{Cause, Refusal};
 
-use super::{Change, SHARES, View, page, rights};
+use super::{Change, SHARES, View, overflow, page, rights};
 
 /// The size of everything but the blobs' content.
-const ROWS: &str = "row bytes";
+pub(super) const ROWS: &str = "row bytes";
 
 /// The share that pays for what a caller stores. A trusted one has none.
 pub fn payer(caller: &Caller) -> Option<ShareId> {
     (!caller.trusted).then_some(caller.share)
 }
 
+/// What is on the disk.
 pub(super) fn total_bytes(view: &impl View) -> Result<u64> {
-    Ok(rights::totals(view)?.1 + view.number(ROWS)?)
+    Ok(rights::totals(view)?.1 - view.number(overflow::AWAY_BYTES)? + view.number(ROWS)?)
 }
 
 /// The bytes used, and the limit that an administrator set.
@@ -43,17 +44,13 @@ pub fn refusal(
         let (used, limit) = usage(view, share)?;
         let limit = limit.map_or(limits.share_bytes, ByteSize);
         if used.saturating_add(bytes) > limit.as_u64() {
-            return refuse(format!("the share of {} is full: it is {limit}", holder(caller)));
+            return refuse(format!("the share of {} is full: it is {limit}", caller.holder()));
         }
     }
     match bytes > limits.store_bytes.as_u64() {
         true => refuse(format!("the whole store is only {}", limits.store_bytes)),
         false => Ok(None),
     }
-}
-
-fn holder(caller: &Caller) -> &str {
-    if caller.share == ShareId::GUESTS { ShareSummary::GUESTS } else { &caller.name }
 }
 
 pub fn list(view: &impl View, limits: &Limits, after: &str) -> Result<Page<ShareSummary>> {
@@ -79,7 +76,7 @@ impl Change {
         }
         let refusal = refusal(self, &self.limits, caller, bytes)?;
         if let (None, Some(share)) = (&refusal, payer(caller)) {
-            self.set_share(share, holder(caller), usage(self, share)?.1)?;
+            self.set_share(share, caller.holder(), usage(self, share)?.1)?;
         }
         Ok(refusal)
     }

@@ -12,7 +12,7 @@ use shippy_unit::Digest;
 use tokio::sync::oneshot;
 
 use super::eviction::{Holding, Uses};
-use super::{BLOBS, NUMBERS, Sequence, Table, View};
+use super::{NUMBERS, Sequence, Snapshot, Table, View, overflow};
 use crate::{blobs, lock};
 
 const MOST_IN_A_BATCH: usize = 256;
@@ -26,7 +26,7 @@ pub struct Change {
     pub(super) transaction: WriteTransaction,
     /// Whether a blob's file got its name, which must be durable before the index refers to it.
     pub(super) named_a_file: bool,
-    /// Blobs that lost their last holder. Their files go after the commit.
+    /// Blobs that lost their last holder, or their place on the disk. Their files go after the commit.
     pub(super) unheld: Vec<Digest>,
     pub(super) limits: Limits,
     pub(super) uses: Arc<Uses>,
@@ -145,7 +145,7 @@ fn commit(database: &Database, mut change: Change, batch: impl Iterator<Item = J
 fn remove_files(database: &Database, unheld: &[Digest]) -> Result<()> {
     for digest in unheld {
         // A later change of the same batch may have stored it again.
-        if database.begin_read()?.open_table(BLOBS)?.get(&digest.0)?.is_none() {
+        if !overflow::is_on_disk(&Snapshot(database.begin_read()?), *digest)? {
             blobs::remove(*digest)?;
         }
     }

@@ -1,44 +1,54 @@
-//! Running claims again, and publishing what the sandbox makes of them.
+//! Running claims again, and publishing what a runner makes of them.
 
 mod archives;
+mod attempt;
 mod rules;
-mod sandbox;
-mod stage;
 mod stand_ins;
+mod trial;
 mod verdict;
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use shippy_daemon::layout;
 use shippy_messages::principal::{Caller, PrincipalId};
-use shippy_unit::{Inputs, Invalid, Key, Offer, Recipe, UnitResult};
+use shippy_unit::{Digest, Inputs, Invalid, Key, Offer, Recipe, UnitResult};
 
-pub use sandbox::{FinishedRun, ability};
-pub use stage::clear as clear_stages;
 pub use stand_ins::StandIn;
+pub use trial::Upheld;
 pub use verdict::{MOST_REASON_BYTES, describe};
 
+use crate::fleet::Seat;
 use crate::index::claims::{self, Pending};
 use crate::index::results::{self, Entry, Warrant};
-use crate::queue::{Artifact, JobId, JobKind, Queue, Ticket};
+use crate::queue::{Artifact, Class, JobId, Queue, Ticket};
 use crate::{Store, blocking, index::Index, offers};
-use sandbox::Run;
-use stage::Stage;
+use attempt::Task;
 use stand_ins::Plan;
+use trial::Trial;
 
-/// A claim runs once, and again while it was given a variable that it did not read.
-const MOST_RUNS: usize = 3;
 /// How long to wait after each time that the box itself could not carry out a claim's run.
 const PAUSES: [Duration; 3] =
     [Duration::from_secs(1), Duration::from_secs(4), Duration::from_secs(15)];
-/// How often a sandbox that runs nothing is asked again.
-pub const ASK_AGAIN: Duration = Duration::from_secs(2);
+/// How long a runner may take over a run, beyond the run's own limit.
+pub const GRACE: Duration = Duration::from_secs(300);
+
+/// A job that has been started.
+pub struct Turn {
+    pub job: JobId,
+    /// As the queue knew it.
+    pub class: Class,
+    pub seat: Option<Seat>,
+}
 
 /// Why a job led to no public result.
 pub enum Setback {
     /// Trying again would not help.
     Failed(String),
+    /// The runners that could take it have gone.
+    NoRunner(Class),
     /// The box's own trouble.
     Unavailable(anyhow::Error),
 }
@@ -55,6 +65,17 @@ impl From<Invalid> for Setback {
     }
 }
 
+fn has_toolchain(digest: Digest) -> bool {
+    Path::new(layout::TOOLCHAINS).join(digest.to_string()).is_dir()
+}
+
+pub fn class(asked_by: &Caller, recipe: &Recipe) -> Class {
+    Class {
+        holder: asked_by.holder().into(),
+        toolchain: Some(recipe.toolchain).filter(|it| has_toolchain(*it)),
+    }
+}
+
 /// The queue as the last process left it. What was running then is waiting now.
 pub fn restore_queue(index: &Index) -> anyhow::Result<Queue> {
     let (snapshot, mut queue) = (index.read()?, Queue::default());
@@ -62,55 +83,38 @@ pub fn restore_queue(index: &Index) -> anyhow::Result<Queue> {
         let Pending { sender, offer } =
             claims::pending(&snapshot, claim)?.context("a pending claim is gone")?;
         // One that the rules now refuse gets its verdict when its turn comes.
-        queue.add(claim, Ticket::new(sender.share, &offer, &offer.inputs().unwrap_or_default()));
+        let (class, inputs) = (class(&sender, &offer.recipe), offer.inputs().unwrap_or_default());
+        queue.add(claim, Ticket::new(sender.share, class, &offer, &inputs));
     }
     Ok(queue)
 }
 
-/// Keeps the sandbox's slots busy, for as long as the store runs.
-pub async fn dispatch(store: Arc<Store>) {
-    let mut changes = store.queue.subscribe();
-    let mut slots = 0;
-    loop {
-        let has_room = |queue: &Queue| queue.has_ready() && queue.running() < slots.max(1);
-        let Ok(running) = changes.wait_for(has_room).await.map(|queue| queue.running()) else {
-            return;
-        };
-        if running == 0 {
-            slots = ability(&store.config).await.slots;
-        }
-        if slots == 0 {
-            tokio::time::sleep(ASK_AGAIN).await;
-            continue;
-        }
-        store.queue.send_modify(|queue| match queue.start() {
-            Some(job) if job.kind == JobKind::Exec => store.execs.give_turn(job),
-            Some(claim) => drop(tokio::spawn(attend(store.clone(), claim))),
-            None => {}
-        });
-    }
-}
-
 /// Sees one claim through, outlasting the box's passing troubles.
-async fn attend(store: Arc<Store>, claim: JobId) {
+pub async fn attend(store: Arc<Store>, Turn { job, class, mut seat }: Turn) {
     for attempt in 0..=PAUSES.len() {
-        let pause = PAUSES.get(attempt);
-        let Err(error) = verify(&store, claim, pause.is_none()).await else { break };
-        log::warn!("cannot verify claim {}: {error:#}", claim.sequence);
-        tokio::time::sleep(pause.copied().unwrap_or_default()).await;
-        if ability(&store.config).await.slots == 0 {
-            return store.queue.send_modify(|queue| queue.put_back(claim));
+        let (pause, turn) =
+            (PAUSES.get(attempt), Turn { job, class: class.clone(), seat: seat.take() });
+        match verify(&store, turn, pause.is_none()).await {
+            Ok(()) | Err(Setback::Failed(_)) => break,
+            Err(Setback::NoRunner(class)) => {
+                return store.queue.send_modify(|queue| queue.put_back(job, class));
+            }
+            Err(Setback::Unavailable(error)) => {
+                log::warn!("cannot verify claim {}: {error:#}", job.sequence)
+            }
         }
+        tokio::time::sleep(pause.copied().unwrap_or_default()).await;
+        store.fleet.look_at_sandbox(&store.config).await;
     }
-    store.queue.send_modify(|queue| queue.finish(claim));
+    store.queue.send_modify(|queue| queue.finish(job));
 }
 
-async fn verify(store: &Arc<Store>, claim: JobId, is_last_try: bool) -> anyhow::Result<()> {
-    let snapshot = store.index.read()?;
+async fn verify(store: &Arc<Store>, turn: Turn, is_last_try: bool) -> Result<(), Setback> {
+    let (snapshot, claim) = (store.index.read()?, turn.job);
     let pending = blocking(move || claims::pending(&snapshot, claim)).await?;
     let Some(Pending { sender, offer }) = pending else { return Ok(()) };
     let offer = Arc::new(offer);
-    let (verdict, stand_in) = match reproduce(store, claim, &sender, offer.clone()).await {
+    let (verdict, stand_in) = match reproduce(store, turn, &sender, offer.clone()).await {
         Ok((key, public)) => {
             let (stand_in, claimed) = (StandIn::needed(&offer, key, &public), offer.clone());
             let compare = move || verdict::compare(&claimed.result, &public);
@@ -120,7 +124,7 @@ async fn verify(store: &Arc<Store>, claim: JobId, is_last_try: bool) -> anyhow::
         Err(Setback::Unavailable(error)) if is_last_try => {
             (verdict::failed(&format!("the box could not run it: {error:#}")), None)
         }
-        Err(Setback::Unavailable(error)) => return Err(error),
+        Err(passing) => return Err(passing),
     };
     let why = verdict.why().map(|why| format!(": {why}")).unwrap_or_default();
     let outcome = format!("{} {}{why}", describe(&offer.recipe), verdict.name());
@@ -137,16 +141,16 @@ async fn verify(store: &Arc<Store>, claim: JobId, is_last_try: bool) -> anyhow::
 /// Sees to it that a claim's unit has a public result, and returns that.
 async fn reproduce(
     store: &Arc<Store>,
-    claim: JobId,
+    turn: Turn,
     sender: &Caller,
     offer: Arc<Offer>,
 ) -> Result<(Key, UnitResult), Setback> {
-    let shared = store.clone();
+    let (shared, principal) = (store.clone(), turn.job.principal);
     let Plan { recipe, inputs, expected, is_public } =
-        blocking(move || plan(&shared, claim.principal, &offer)).await?;
+        blocking(move || plan(&shared, principal, &offer)).await?;
     let key = match is_public {
-        true => list_again(store, claim.principal, expected).await?,
-        false => publish(store, run(store, claim, sender, &recipe, inputs).await?).await?,
+        true => list_again(store, principal, expected).await?,
+        false => publish(store, run(store, turn, sender, &recipe, inputs).await?).await?,
     };
     // Not always this run's: the first result under a key stays.
     let public = results::public(&store.index.read()?, key, store.image.current())?;
@@ -168,7 +172,7 @@ async fn list_again(store: &Store, sender: PrincipalId, entry: Entry) -> anyhow:
 /// Why the box does not run a recipe, if it does not.
 pub fn check_runnable(recipe: &Recipe) -> Result<(), Invalid> {
     rules::may_run(recipe)?;
-    match sandbox::has_toolchain(recipe.toolchain) {
+    match has_toolchain(recipe.toolchain) {
         true => Ok(()),
         false => Err(Invalid(format!("its toolchain {} is not installed", recipe.toolchain))),
     }
@@ -176,30 +180,18 @@ pub fn check_runnable(recipe: &Recipe) -> Result<(), Invalid> {
 
 /// Runs a recipe on inputs to which `asked_by` has just been seen to have a right.
 pub async fn run(
-    store: &Store,
-    job: JobId,
+    store: &Arc<Store>,
+    turn: Turn,
     asked_by: &Caller,
     recipe: &Recipe,
-    Inputs { tree, mut variables }: Inputs,
-) -> Result<FinishedRun, Setback> {
+    inputs: Inputs,
+) -> Result<Upheld, Setback> {
     check_runnable(recipe)?;
-    let stage = blocking(move || Stage::new(job, &tree)).await?;
-    let runs = async {
-        for _ in 0..MOST_RUNS {
-            match sandbox::run(store, asked_by, recipe, &variables, &stage).await? {
-                Run::Finished(run) => return Ok(*run),
-                Run::LeftUnread(names) => variables.retain(|name, _| !names.contains(name)),
-            }
-        }
-        Err(Setback::Failed(format!("each of {MOST_RUNS} runs left a variable unread")))
-    };
-    let outcome = runs.await;
-    blocking(move || drop(stage)).await;
-    outcome
+    Trial::new(Task { store, asked_by, recipe, inputs }, turn).decide().await
 }
 
-pub async fn publish(store: &Store, run: FinishedRun) -> Result<Key, Setback> {
+pub async fn publish(store: &Store, run: Upheld) -> Result<Key, Setback> {
     let (key, image) = (run.key(), store.image.current());
-    let published = store.index.write(move |change| change.publish(Warrant::Sandbox(run), image));
+    let published = store.index.write(move |change| change.publish(Warrant::Run(run), image));
     published.await?.map(|()| key).map_err(|refusal| Setback::Failed(refusal.msg))
 }

@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use shippy_unit::{FileName, Invalid, Place, Read, Readings, Recipe, Record, Root, Rooted, Value};
+use shippy_unit::{
+    FileName, Input, Inputs, Invalid, Place, Read, Readings, Recipe, Record, Root, Rooted, Value,
+};
 
 /// Refuses a recipe that brings a linker of its own.
 pub fn may_run(recipe: &Recipe) -> Result<(), Invalid> {
@@ -37,11 +39,15 @@ pub fn unread(given: &BTreeMap<String, Rooted>, readings: &Readings) -> BTreeSet
 
 /// Refuses a run whose result would be wrong on another machine, or is not the unit's own. `links` are
 /// those among its inputs. One that the key lacks may have led the run past its observer.
-pub fn may_publish(recipe: &Recipe, links: &[Place], record: &Record) -> Result<(), Invalid> {
+pub fn may_publish<'a>(
+    recipe: &Recipe,
+    mut links: impl Iterator<Item = &'a Place>,
+    record: &Record,
+) -> Result<(), Invalid> {
     let is_keyed = |link: &&Place| {
         matches!(record.readings.0.get(&Read::Path((*link).clone())), Some(Value::Link(_)))
     };
-    if let Some(link) = links.iter().find(|link| !is_keyed(link)) {
+    if let Some(link) = links.find(|link| !is_keyed(link)) {
         return Err(Invalid(format!(
             "it was given the link {:?}, and did not read it",
             link.to_string()
@@ -56,9 +62,102 @@ pub fn may_publish(recipe: &Recipe, links: &[Place], record: &Record) -> Result<
     record.result.fits(recipe.outputs())
 }
 
+/// Whether every honest machine with the box's toolchain and image gives this record: only the compiler
+/// ran, with cargo's usual options, on the given files. Any code of a client's could tell one machine from
+/// another, and so make an honest worker look like a liar.
+pub fn cannot_vary(recipe: &Recipe, inputs: &Inputs, record: &Record) -> bool {
+    #[rustfmt::skip]
+    const USUAL: &[&str] = &[
+        "codegen-units", "debug-assertions", "debuginfo", "embed-bitcode", "extra-filename", "lto",
+        "linker-plugin-lto", "metadata", "opt-level", "overflow-checks", "panic", "strip",
+    ];
+    let Some(arguments) = recipe.arguments() else { return false };
+    let is_usual = |item: &shippy_unit::rustc::Item<Rooted>| match item.option {
+        "-C" => USUAL.iter().any(|name| item.setting("-C", name).is_some()),
+        "--crate-type" => matches!(item.value, "lib" | "rlib"),
+        "-L" | "--extern" => {
+            let place = item.value.split_once('=').and_then(|(_, path)| Rooted::place_in(path));
+            place.is_some_and(|it| it.root == Root::Target)
+                || item.option == "--extern" && !item.value.contains('=')
+        }
+        "--target" => !item.value.contains(['/', '.']),
+        other => !matches!(other, "-Z" | "-l" | "--sysroot" | "--test"),
+    };
+    let is_data = |(place, input): (&Place, &Input)| {
+        !matches!(input, Input::Link(_)) && !place.path.name().contains(".so")
+    };
+    // The harmless paths, such as `/proc/self/maps`, are in no manifest.
+    let names =
+        record.result.dep_info.iter().flat_map(|it| it.0.lines()).filter(|it| !it.starts_with('#'));
+    let leaves_the_build = |name: &str| name.starts_with('/') || name.contains("..");
+    arguments.values("--crate-type").next().is_some()
+        && arguments.items.iter().all(is_usual)
+        && !inputs.variables.keys().any(|name| name.starts_with("RUST"))
+        && inputs.tree.iter().all(is_data)
+        && !names.flat_map(|line| line.split(' ')).any(leaves_the_build)
+        && !record.readings.0.iter().any(|(read, value)| {
+            matches!(
+                (read, value),
+                (Read::Path(Place { root: Root::Machine, .. }), Value::File(_))
+                    | (Read::Listing(Place { root: Root::Machine, .. }), _)
+            )
+        })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn is_steady(more: &str, input: (&str, Input), variable: &str, named: &str) -> bool {
+        let line =
+            format!("a.rs --crate-name a --emit dep-info,link --out-dir <~target~>/deps {more}");
+        let arguments = line.split(' ').map(|word| Rooted(word.into())).collect();
+        let action = shippy_unit::Action::Compile { driver: shippy_unit::Driver::Rustc, arguments };
+        let (toolchain, directory) = (shippy_unit::Digest([0; 32]), Root::Source.into());
+        let (source_name, variables, inputs) = Default::default();
+        let fields = shippy_unit::RecipeFields {
+            toolchain,
+            action,
+            directory,
+            source_name,
+            variables,
+            inputs,
+        };
+        let tree = [(input.0.parse().unwrap(), input.1)].into();
+        let inputs = Inputs { tree, variables: [(variable.into(), Rooted::default())].into() };
+        let dep_info = Some(Rooted(format!("<~target~>/deps/a.d: a.rs {named}")));
+        let result = shippy_unit::UnitResult { dep_info, ..Default::default() };
+        cannot_vary(
+            &fields.try_into().unwrap(),
+            &inputs,
+            &Record { readings: Readings::default(), result },
+        )
+    }
+
+    #[test]
+    fn only_a_plain_compilation_of_a_library_can_prove_a_lie() {
+        let plain = "--crate-type lib -C opt-level=3 -L dependency=<~target~>/deps --extern b=<~target~>/deps/libb.rmeta";
+        let library = || ("target/deps/libb.rmeta", Input::Unread);
+        assert!(is_steady(plain, library(), "NAME", "b.rs"));
+        for more in [
+            "-L /usr/bin",
+            "-L all=<~target~>/..",
+            "-Z threads=9",
+            "-C llvm-args=x",
+            "--crate-type bin",
+            "--test",
+        ] {
+            assert!(!is_steady(&format!("{plain} {more}"), library(), "NAME", "b.rs"), "{more}");
+        }
+        for input in [
+            ("target/deps/libm.so", Input::Unread),
+            ("source/b.rs", Input::Link(Rooted::default())),
+        ] {
+            assert!(!is_steady(plain, input, "NAME", "b.rs"));
+        }
+        assert!(!is_steady(plain, library(), "RUSTC_BOOTSTRAP", "b.rs"));
+        assert!(!is_steady(plain, library(), "NAME", "/proc/self/status"));
+    }
 
     #[test]
     fn only_bare_names_and_system_paths_are_the_boxs_linkers() {

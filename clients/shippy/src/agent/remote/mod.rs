@@ -10,13 +10,12 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use hyper::StatusCode;
+use shippy_http::{Connection, StatusCode, status_of};
 use tokio::sync::{OnceCell, Semaphore, watch};
 
 pub use batches::Pace;
 
 use super::report::Report;
-use crate::connection::{Connection, status_of};
 use crate::protocol::Fault;
 use crate::store::{Bookmark, Store};
 

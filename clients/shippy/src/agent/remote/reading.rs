@@ -5,12 +5,11 @@ use std::io::Write;
 
 use anyhow::{Context, Result, ensure};
 use futures_util::stream::{self, StreamExt, TryStreamExt};
-use hyper::StatusCode;
+use shippy_http::{Answer, StatusCode, status_of};
 use shippy_messages::http::{self, Fetch, Lookup, MOST_JSON};
 use shippy_unit::{Blob, Digest, Key, OutputArea, UnitResult};
 
 use super::{BLOBS_AT_ONCE, Local, READ_PATIENCE, Remote, local};
-use crate::connection::{Answer, status_of};
 use crate::protocol::Fault;
 
 impl Remote {

@@ -7,13 +7,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures_util::stream::{self, StreamExt, TryStreamExt};
-use hyper::StatusCode;
+use shippy_http::{Refusal, StatusCode, status_of};
 use shippy_messages::http::{self, Answer, ExecAnswer};
 use shippy_unit::{Blob, Digest};
 use tokio::time::{sleep, timeout};
 
 use super::{BLOBS_AT_ONCE, Local, Remote, WRITE_PATIENCE, local};
-use crate::connection::{Refusal, status_of};
 use crate::protocol::{Errand, Fault, Paths, Upload};
 
 /// After this long, in the queue and running, the unit runs here.

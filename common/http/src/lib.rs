@@ -1,19 +1,22 @@
 //! HTTP to the box: the address, the token, TLS, and how long and how much an answer may be.
 
+#![forbid(unsafe_code)]
+
+mod address;
+
 use std::cell::OnceCell;
 use std::io;
-use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::Bytes;
 use futures_util::stream::TryStreamExt;
 use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
 use hyper::body::{Body as _, Frame, Incoming};
 use hyper::header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, HeaderValue, RETRY_AFTER};
-use hyper::{Method, Request, StatusCode, Uri};
+use hyper::{Method, Request};
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::{Client, connect::HttpConnector};
 use hyper_util::rt::TokioExecutor;
@@ -25,7 +28,8 @@ use shippy_wire::ijson;
 use tokio::time::timeout_at;
 use tokio_util::io::ReaderStream;
 
-use crate::settings::Settings;
+pub use address::Address;
+pub use hyper::StatusCode;
 
 /// A trickle is no progress: this much is, and so is the end of an answer.
 const PROGRESS_BYTES: usize = 16 << 10;
@@ -35,9 +39,7 @@ const MOST_REFUSAL_BYTES: u64 = 16 << 10;
 type Body = UnsyncBoxBody<Bytes, io::Error>;
 
 pub struct Connection {
-    url: String,
-    is_encrypted: bool,
-    is_loopback: bool,
+    address: Address,
     authorization: Option<HeaderValue>,
     ca_file: Option<PathBuf>,
     /// Made when it is first needed, because reading the system's roots takes milliseconds.
@@ -70,47 +72,43 @@ pub struct Answer<'a> {
 }
 
 impl Connection {
-    /// `None` if no box is configured.
-    pub fn new(settings: &Settings) -> Result<Option<Self>> {
-        let Some(url) = &settings.server else { return Ok(None) };
-        let uri = url.parse::<Uri>().ok().filter(|uri| {
-            matches!(uri.scheme_str(), Some("http" | "https")) && !url.contains(['@', '?', '#'])
-        });
-        let uri =
-            uri.context("the box's address is not of the form http://HOST:PORT or https://HOST")?;
-        let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
-        let token = settings.token.read()?.map(|it| HeaderValue::try_from(format!("Bearer {it}")));
+    /// `ca_file` takes the place of the system's roots. `allow_plain_http` lets the token go unencrypted
+    /// to another host.
+    pub fn new(
+        url: &str,
+        token: Option<&str>,
+        ca_file: Option<PathBuf>,
+        allow_plain_http: bool,
+    ) -> Result<Self> {
+        let address: Address = url.parse().map_err(|form| anyhow!("the box's address {form}"))?;
+        let token = token.map(|it| HeaderValue::try_from(format!("Bearer {it}")));
         let mut authorization = token.transpose().context("the token is not one line of text")?;
         authorization.iter_mut().for_each(|header| header.set_sensitive(true));
-        let connection = Self {
-            url: url.trim_end_matches('/').into(),
-            is_encrypted: uri.scheme_str() == Some("https"),
-            is_loopback: host == "localhost"
-                || host.parse().is_ok_and(|it: IpAddr| it.is_loopback()),
-            authorization,
-            ca_file: settings.ca_file.clone(),
-            client: OnceCell::new(),
-            progress: Progress(Arc::new(Mutex::new((Instant::now(), 0)))),
-        };
         ensure!(
-            !connection.has_token() || connection.is_private() || settings.allow_plain_http,
+            authorization.is_none() || address.is_private() || allow_plain_http,
             "the token would go unencrypted to {url}; use https, or set allow_plain_http in your \
              own configuration if that is safe"
         );
-        Ok(Some(connection))
+        let progress = Progress(Arc::new(Mutex::new((Instant::now(), 0))));
+        Ok(Self { address, authorization, ca_file, client: OnceCell::new(), progress })
+    }
+
+    /// Reads the certificates now, and not at the first request.
+    pub fn prepared(self) -> Result<Self> {
+        self.client()?;
+        Ok(self)
+    }
+
+    pub fn address(&self) -> &Address {
+        &self.address
     }
 
     pub fn url(&self) -> &str {
-        &self.url
+        &self.address.url
     }
 
     pub fn has_token(&self) -> bool {
         self.authorization.is_some()
-    }
-
-    /// Whether nobody on the way can read what is sent and answered.
-    pub fn is_private(&self) -> bool {
-        self.is_encrypted || self.is_loopback
     }
 
     /// `patience` is how long the box may make no progress, on this request or any other.
@@ -142,7 +140,7 @@ impl Connection {
     }
 
     fn request(&self, method: Method, route: &str) -> hyper::http::request::Builder {
-        let request = Request::builder().method(method).uri(format!("{}{route}", self.url));
+        let request = Request::builder().method(method).uri(format!("{}{route}", self.url()));
         self.authorization.iter().fold(request, |it, token| it.header(AUTHORIZATION, token))
     }
 
@@ -167,10 +165,9 @@ impl Connection {
         if let Some(client) = self.client.get() {
             return Ok(client);
         }
-        let roots = self.is_encrypted.then(|| roots(self.ca_file.as_deref())).transpose()?;
-        #[allow(deprecated, reason = "it has no post-quantum key exchange, as SECURITY.md says")]
-        let provider = rustls::crypto::ring::default_provider();
-        let tls = ClientConfig::builder_with_provider(provider.into())
+        let roots =
+            self.address.is_encrypted.then(|| roots(self.ca_file.as_deref())).transpose()?;
+        let tls = ClientConfig::builder_with_provider(cryptography().into())
             .with_safe_default_protocol_versions()?
             .with_root_certificates(roots.unwrap_or_else(RootCertStore::empty))
             .with_no_client_auth();
@@ -186,12 +183,17 @@ impl Connection {
     }
 }
 
+#[allow(deprecated, reason = "it has no post-quantum key exchange, as SECURITY.md says")]
+pub fn cryptography() -> rustls::crypto::CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}
+
 /// The named CA alone, or else the system's.
 fn roots(ca_file: Option<&Path>) -> Result<RootCertStore> {
     let certificates = match ca_file {
         Some(path) => CertificateDer::pem_file_iter(path)
             .and_then(Iterator::collect)
-            .map_err(|error| anyhow::anyhow!("cannot read {}: {error}", path.display()))?,
+            .map_err(|error| anyhow!("cannot read {}: {error}", path.display()))?,
         None => rustls_native_certs::load_native_certs().certs,
     };
     let mut roots = RootCertStore::empty();

@@ -1,0 +1,76 @@
+//! The routes by which a worker leases runs. They take a worker's token, and no other route does.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use shippy_unit::{Digest, Inputs, Recipe, Record};
+
+/// `POST` an [`Ask`], for an [`Assignment`].
+pub const LEASE: &str = "/v1/work/lease";
+/// `POST` a [`Heartbeat`]. 404 means that the lease is over.
+pub const HEARTBEAT: &str = "/v1/work/heartbeat";
+/// `GET` an input and `PUT` an output, with `/LEASE/DIGEST` appended.
+pub const FILES: &str = "/v1/work/files";
+/// `POST` a [`Finish`], once the outputs are there.
+pub const FINISH: &str = "/v1/work/finish";
+
+/// How long the box keeps an [`Ask`] waiting.
+pub const LONGEST_WAIT_SECONDS: u64 = 20;
+pub const MOST_SLOTS: usize = 256;
+
+/// One free slot of a worker's.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Ask {
+    pub image: Digest,
+    /// Each id, with the digest of its components.
+    pub toolchains: BTreeMap<Digest, Digest>,
+    /// How many runs it has under way at most.
+    pub slots: usize,
+    /// Without this it only introduces itself, and is answered [`Assignment::Idle`] at once.
+    pub wait: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Assignment {
+    Run(Box<Order>),
+    /// With what keeps this worker from getting work, if anything does.
+    Idle {
+        why: Option<String>,
+    },
+}
+
+/// Nothing in it says whose run it is, or whether another runner has had it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Order {
+    pub lease: Digest,
+    /// How long the lease lasts after each heartbeat.
+    pub seconds: u32,
+    pub recipe: Recipe,
+    pub inputs: Inputs,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Heartbeat {
+    pub lease: Digest,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Finish {
+    pub lease: Digest,
+    pub outcome: Outcome,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+pub enum Outcome {
+    /// `image` is the worker's after the run.
+    Finished { record: Record, image: Digest },
+    /// The recipe gave nothing to publish.
+    Failed { reason: String },
+    /// The worker could not carry out the run.
+    Unavailable { reason: String },
+}

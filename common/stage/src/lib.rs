@@ -1,0 +1,40 @@
+//! Having this machine's sandbox helper carry out a run, as the store and a worker both do.
+
+#![forbid(unsafe_code)]
+
+mod folder;
+pub mod helper;
+mod image;
+
+pub use folder::{Stage, clear, modified};
+pub use image::Image;
+
+/// Why a run gave no result.
+pub enum Setback {
+    /// Trying again would not help.
+    Failed(String),
+    /// This machine's own trouble.
+    Unavailable(anyhow::Error),
+}
+
+impl From<anyhow::Error> for Setback {
+    fn from(error: anyhow::Error) -> Self {
+        Self::Unavailable(error)
+    }
+}
+
+impl From<shippy_unit::Invalid> for Setback {
+    fn from(why: shippy_unit::Invalid) -> Self {
+        Self::Failed(why.0)
+    }
+}
+
+/// Does work that waits for the disk, or is long, where it holds up no other task.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    match tokio::task::spawn_blocking(work).await.map_err(|error| error.try_into_panic()) {
+        Ok(value) => value,
+        Err(Ok(panic)) => std::panic::resume_unwind(panic),
+        // The runtime is stopping, and is about to drop this task.
+        Err(Err(_)) => std::future::pending().await,
+    }
+}

@@ -1,0 +1,67 @@
+//! Which daemons a box or a worker needs, and what they are to be given.
+
+use std::env;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{self, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use shippy_daemon::Config;
+use shippy_daemon::Daemon::{self, Broker, Frontend, Overflow, Sandbox, Store, Worker};
+
+use crate::secrets::Secret;
+
+pub struct Role {
+    /// In the order of [`Daemon::ALL`].
+    pub daemons: Vec<Daemon>,
+    pub secrets: Vec<Secret>,
+}
+
+impl Role {
+    pub fn of_a_box(Config { exec, tls, overflow, .. }: Config) -> Result<Self> {
+        let wanted = [
+            Some(Broker),
+            exec.local.then_some(Sandbox),
+            overflow.is_some().then_some(Overflow),
+            Some(Store),
+            Some(Frontend),
+        ];
+        let mut secrets = Vec::new();
+        if let Some(tls) = tls {
+            secrets.push(Secret::in_file(["tls", "certificate"], Frontend, tls.certificate)?);
+            secrets.push(Secret::in_file(["tls", "key"], Frontend, tls.key)?);
+        }
+        if let Some(overflow) = overflow {
+            secrets.push(Secret::in_file(
+                ["overflow", "credentials_file"],
+                Overflow,
+                overflow.credentials_file,
+            )?);
+        }
+        Ok(Self { daemons: wanted.into_iter().flatten().collect(), secrets })
+    }
+
+    /// A variable wins over the configuration, as for the client.
+    pub fn of_a_worker(Config { exec, worker, .. }: Config) -> Result<Self> {
+        ensure!(exec.local, "exec.local is false, so this machine cannot be a worker");
+        let variable = |name| env::var_os(name).filter(|value| !value.is_empty());
+        let file = |name, configured: Option<PathBuf>| {
+            variable(name).and_then(|it| path::absolute(it).ok()).or(configured)
+        };
+        let setting = ["worker", "token_file"];
+        let token = match variable("SHIPPY_TOKEN") {
+            Some(token) => Secret::given(setting, Worker, token.into_vec()),
+            None => {
+                let file = file("SHIPPY_TOKEN_FILE", worker.token_file);
+                let file =
+                    file.context("set SHIPPY_TOKEN to the token from `shippyctl worker add`")?;
+                Secret::in_file(setting, Worker, file)?
+            }
+        };
+        let roots = file("SHIPPY_CA_FILE", worker.ca_file)
+            .map(|it| Secret::in_file(["worker", "ca_file"], Worker, it));
+        Ok(Self {
+            daemons: vec![Sandbox, Worker],
+            secrets: [token].into_iter().chain(roots.transpose()?).collect(),
+        })
+    }
+}

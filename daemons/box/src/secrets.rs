@@ -1,0 +1,81 @@
+//! Copies of the files that one daemon needs, where its uid and no other can read them.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use shippy_daemon::{Daemon, layout};
+
+use crate::uids::Uids;
+
+pub struct Secret {
+    /// The table and the key by which the configuration names it.
+    setting: [&'static str; 2],
+    reader: Daemon,
+    /// `None` if it came from a variable.
+    original: Option<PathBuf>,
+    /// `None` if the original could not be read.
+    content: Option<Vec<u8>>,
+}
+
+impl Secret {
+    pub fn in_file(
+        setting: [&'static str; 2],
+        reader: Daemon,
+        path: PathBuf,
+    ) -> anyhow::Result<Self> {
+        let content = fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
+        Ok(Self { setting, reader, original: Some(path), content: Some(content) })
+    }
+
+    pub fn given(setting: [&'static str; 2], reader: Daemon, content: Vec<u8>) -> Self {
+        Self { setting, reader, original: None, content: Some(content) }
+    }
+
+    fn folder(&self) -> String {
+        format!("{}-files", self.setting[0])
+    }
+
+    /// The copy lies beside the daemons' copy of the configuration.
+    pub fn name_the_copy(&self, config: &mut toml::Table) {
+        set(config, self.setting, format!("{}/{}", self.folder(), self.setting[1]));
+    }
+
+    pub fn copy(&self, uids: Uids) -> anyhow::Result<()> {
+        let content = self
+            .content
+            .as_ref()
+            .with_context(|| format!("cannot read {}", self.setting.join(".")))?;
+        let folder = Path::new(layout::RUN).join(self.folder());
+        fs::create_dir_all(&folder)?;
+        let new = folder.join("new");
+        File::options()
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .mode(0o600)
+            .open(&new)?
+            .write_all(content)?;
+        uids.give(&new, self.reader, self.reader)?;
+        Ok(fs::rename(new, folder.join(self.setting[1]))?)
+    }
+
+    pub fn copy_if_changed(&mut self, uids: Uids) -> anyhow::Result<()> {
+        let Some(content) = self.original.as_ref().map(|path| fs::read(path).ok()) else {
+            return Ok(());
+        };
+        match std::mem::replace(&mut self.content, content) == self.content {
+            true => Ok(()),
+            false => self.copy(uids),
+        }
+    }
+}
+
+/// The configuration has been checked, so the table is one if it is there.
+pub fn set(config: &mut toml::Table, [table, key]: [&str; 2], value: String) {
+    if let Some(table) = config.entry(table).or_insert(toml::Table::new().into()).as_table_mut() {
+        table.insert(key.into(), value.into());
+    }
+}

@@ -1,0 +1,64 @@
+//! `shippy-overflow` carries blobs between the store and S3-compatible storage, so that the store
+//! needs no network.
+//!
+//! It sees only the files that the store passes it. The store believes nothing that it brings back.
+
+#![forbid(unsafe_code)]
+
+mod bucket;
+pub mod profile;
+
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use shippy_daemon::{Daemon, PeerListener, Socket, Startup};
+use shippy_messages::overflow::{Reply, Request};
+use shippy_wire::{Channel, text::Escaped};
+
+use bucket::Bucket;
+
+pub fn main() -> ExitCode {
+    shippy_daemon::run(Daemon::Overflow, serve)
+}
+
+fn serve(Startup { config, accounts, mut sockets, readiness }: Startup) -> Result<()> {
+    let socket = sockets.take(Socket::Overflow)?;
+    let bucket =
+        Arc::new(Bucket::open(&config.overflow.context("the configuration has no [overflow]")?)?);
+    profile::confinement(bucket.port).apply()?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(async {
+        let mut listener = PeerListener::new(socket, accounts.uid(Daemon::Store)?)?;
+        let mut terminated = std::pin::pin!(shippy_daemon::termination()?);
+        readiness.announce();
+        loop {
+            tokio::select! {
+                store = listener.accept() => tokio::spawn(answer(bucket.clone(), store)),
+                () = &mut terminated => return Ok(()),
+            };
+        }
+    });
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn answer(bucket: Arc<Bucket>, store: Channel) {
+    let Ok(Some((request, mut attached))) = store.recv().await else { return };
+    let mut attached = || attached.pop().context("no descriptor came with the request");
+    let work = async {
+        match request {
+            Request::Put { blob } => bucket.put(blob, attached()?).await,
+            Request::Get { blob } => bucket.get(blob, attached()?).await,
+            Request::Delete { blob } => bucket.delete(blob).await,
+        }
+    };
+    let outcome = tokio::select! {
+        outcome = work => outcome,
+        _ = store.closed() => return,
+    };
+    let reply = outcome.unwrap_or_else(|error| Reply::Failed {
+        reason: format!("{:.500}", Escaped(&error.to_string()).to_string()),
+    });
+    let _ = store.send(&reply, &[]).await;
+}

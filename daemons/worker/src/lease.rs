@@ -1,0 +1,123 @@
+//! One run, from its inputs to its outcome, for as long as the box lets this worker have it.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use futures_util::stream::{self, StreamExt, TryStreamExt};
+use shippy_http::{Connection, StatusCode, status_of};
+use shippy_messages::sandbox::Job;
+use shippy_messages::work::{self, Finish, Heartbeat, Order, Outcome};
+use shippy_stage::{Setback, Stage, blocking, helper};
+use shippy_unit::{Blob, Digest};
+
+use crate::slot::Slot;
+use crate::{Worker, cache};
+
+/// How long the box may make no progress.
+const PATIENCE: Duration = Duration::from_secs(60);
+const TRANSFERS_AT_ONCE: usize = 4;
+
+pub struct Lease<'a> {
+    worker: &'a Worker,
+    connection: &'a Connection,
+    order: &'a Order,
+}
+
+impl<'a> Lease<'a> {
+    pub fn new(slot: &'a Slot, order: &'a Order) -> Self {
+        Self { worker: slot.worker, connection: &slot.connection, order }
+    }
+
+    pub async fn carry_out(&self) {
+        let ended = tokio::select! {
+            biased;
+            finished = self.finish() => finished,
+            lost = self.keep_alive() => lost,
+        };
+        if let Err(error) = ended {
+            log::warn!("lost a run of {}: {error:#}", self.order.recipe.package());
+        }
+    }
+
+    /// Returns only once the lease is lost.
+    async fn keep_alive(&self) -> Result<()> {
+        let (lasts, mut renewed) = (Duration::from_secs(self.order.seconds.into()), Instant::now());
+        let heartbeat = Heartbeat { lease: self.order.lease };
+        loop {
+            tokio::time::sleep(lasts / 5).await;
+            match tokio::time::timeout(
+                lasts / 3,
+                self.connection.post(work::HEARTBEAT, &heartbeat, lasts),
+            )
+            .await
+            {
+                Ok(Ok(_)) => renewed = Instant::now(),
+                Ok(Err(error)) if status_of(&error).is_some_and(|it| it.is_client_error()) => {
+                    bail!(error)
+                }
+                _ if renewed.elapsed() > lasts => {
+                    bail!("the box has heard no heartbeat for {lasts:?}")
+                }
+                _ => {}
+            }
+        }
+    }
+
+    async fn finish(&self) -> Result<()> {
+        let outcome = self.run().await.unwrap_or_else(|setback| match setback {
+            Setback::Failed(reason) => Outcome::Failed { reason },
+            Setback::Unavailable(error) => match status_of(&error) {
+                Some(StatusCode::INSUFFICIENT_STORAGE | StatusCode::PAYLOAD_TOO_LARGE) => {
+                    Outcome::Failed { reason: format!("{error:#}") }
+                }
+                _ => Outcome::Unavailable { reason: format!("{error:#}") },
+            },
+        });
+        let finish = Finish { lease: self.order.lease, outcome };
+        self.connection.post(work::FINISH, &finish, PATIENCE).await.map(drop)
+    }
+
+    async fn run(&self) -> Result<Outcome, Setback> {
+        let Order { recipe, inputs, .. } = self.order;
+        let stage = self.stage().await?;
+        let job = Job {
+            recipe: recipe.clone(),
+            variables: inputs.variables.clone(),
+            stage: stage.name().clone(),
+        };
+        let finished = helper::run(&job).await;
+        blocking(move || drop(stage)).await;
+        let (mut finished, image, mut sent) =
+            (finished?, self.worker.image.look().await, BTreeSet::new());
+        while let Some(mut files) = finished.next_files().await? {
+            files.retain(|(blob, _)| sent.insert(blob.digest));
+            let upload = async |(blob, file): (Blob, _)| {
+                self.connection.put(&self.route(blob.digest), file, PATIENCE).await
+            };
+            let uploaded =
+                stream::iter(files).map(Ok).try_for_each_concurrent(TRANSFERS_AT_ONCE, upload);
+            uploaded.await.context("cannot send an output")?;
+        }
+        Ok(Outcome::Finished { record: finished.record, image })
+    }
+
+    async fn stage(&self) -> Result<Stage, Setback> {
+        let (cache, tree) = (&self.worker.cache, self.order.inputs.tree.clone());
+        let held = cache.hold(self.order.inputs.files().map(|(_, blob)| blob).collect());
+        let download = async |blob: Blob| {
+            cache
+                .receive(blob, self.connection.get(&self.route(blob.digest), PATIENCE).await?)
+                .await
+        };
+        let downloaded = stream::iter(held.lacking())
+            .map(Ok)
+            .try_for_each_concurrent(TRANSFERS_AT_ONCE, download);
+        downloaded.await.context("cannot fetch an input")?;
+        blocking(move || Stage::new(&tree, |blob| Ok(cache::path(blob)))).await
+    }
+
+    fn route(&self, blob: Digest) -> String {
+        format!("{}/{}/{blob}", work::FILES, self.order.lease)
+    }
+}

@@ -1,0 +1,147 @@
+//! What a worker is given, and what becomes of a run that it does not finish.
+
+use serde_json::json;
+use shippy_messages::http::{ExecAnswer, LOOKUP};
+use shippy_messages::work::{HEARTBEAT, LEASE};
+use shippy_unit::Digest;
+
+use super::puppet::Puppet;
+use super::{box_and_alice, verdict, worker};
+use crate::harness::http::{Client, Response};
+use crate::harness::{TestBox, eventually};
+use crate::store::unit::Unit;
+
+const UNAUDITED: &str = "pools.default.audit_percent = 0\n";
+
+fn copying(data: &str) -> Unit {
+    Unit::script("copy", "cat data > $OUT_DIR/file").reads("source/data", data).makes("file", data)
+}
+
+#[test]
+fn a_worker_sees_only_the_inputs_of_its_own_leases_while_they_last() {
+    let (test_box, alice) = box_and_alice(UNAUDITED);
+    let [one, other] = ["one", "other"].map(|name| Puppet::add(&test_box, name, "default"));
+    alice.upload(b"unrelated");
+    copying("input").send(&alice);
+    let order = one.lease();
+    assert!(!json!(order).to_string().contains("alice"));
+
+    assert_eq!(one.file("GET", &order, "input").expect(200), b"input");
+    one.file("GET", &order, "unrelated").refusal(404);
+    other.file("GET", &order, "input").refusal(404);
+    other.file("PUT", &order, "planted").refusal(404);
+    other.only_say(&order, &copying("input")).refusal(404);
+    one.client.download(Digest::of_bytes(b"input")).refusal(403);
+    one.client.post(LOOKUP, &json!({ "recipe": order.lease })).refusal(403);
+    alice.post(LEASE, &json!(one.ask)).refusal(403);
+
+    one.finish(&order, &copying("input"));
+    one.file("GET", &order, "input").refusal(404);
+    assert!(verdict(&test_box).contains("matched"));
+    assert_eq!(test_box.rows(&["result", "list", "--by-worker", "one"]).len(), 1);
+}
+
+#[test]
+fn a_worker_cannot_publish_a_blob_by_naming_it() {
+    let (test_box, alice) = box_and_alice(UNAUDITED);
+    let thief = Puppet::add(&test_box, "thief", "default");
+    alice.upload(b"private");
+    copying("input").send(&alice);
+    for _ in 0..3 {
+        thief.only_say(&thief.lease(), &copying("input").makes("file", "private")).expect(204);
+    }
+    assert!(verdict(&test_box).contains("did not send an output"));
+    assert_eq!(test_box.status()["public_results"], 0);
+}
+
+#[test]
+fn a_silent_worker_loses_its_run_and_its_late_answer_is_refused() {
+    let (test_box, alice) = box_and_alice(&format!("exec.lease_seconds = 3\n{UNAUDITED}"));
+    let [late, prompt] = ["late", "prompt"].map(|name| Puppet::add(&test_box, name, "default"));
+    copying("true").send(&alice);
+    let lost = late.lease();
+    for _ in 0..20 {
+        late.client.post(HEARTBEAT, &json!({ "lease": lost.lease })).expect(204);
+        std::thread::sleep(std::time::Duration::from_millis(200));
+    }
+    late.file("PUT", &lost, "stale").expect(204);
+
+    let again = prompt.lease();
+    late.only_say(&lost, &copying("true").makes("file", "stale")).refusal(404);
+    prompt.finish(&again, &copying("true"));
+    assert!(verdict(&test_box).contains("matched") && !test_box.holds("stale"));
+    assert_eq!(worker(&test_box, "late")["record"]["lost"], 1);
+}
+
+#[test]
+fn a_run_that_keeps_killing_workers_is_given_up() {
+    let (test_box, alice) = box_and_alice("exec.lease_seconds = 1");
+    copying("poison").send(&alice);
+    for name in ["one", "two", "three"] {
+        Puppet::add(&test_box, name, "default").lease();
+    }
+    assert!(verdict(&test_box).contains("workers lost it 3 times"));
+}
+
+#[track_caller]
+fn assert_stranded(test_box: &TestBox, why: &str) {
+    let is_said =
+        || test_box.status()["stranded"][0]["why"].as_str().is_some_and(|it| it.contains(why));
+    eventually(why, is_said);
+    assert!(test_box.ctl(&["status"]).contains("1 of alice"));
+}
+
+#[test]
+fn a_run_waits_for_a_worker_that_may_see_it_and_matches_and_the_status_says_why() {
+    let (test_box, alice) = box_and_alice(&format!("pools.own.sees = ['bob']\n{UNAUDITED}"));
+    copying("true").send(&alice);
+    assert_stranded(&test_box, "No worker is connected");
+    let answer = serde_json::from_slice(&Response::read(copying("true").ask(&alice)).expect(200));
+    assert!(
+        matches!(answer.unwrap(), ExecAnswer::Failed { reason } if reason.contains("No worker"))
+    );
+
+    let [mut foreign, mut bare] =
+        ["foreign", "bare"].map(|name| Puppet::add(&test_box, name, "default"));
+    foreign.ask.image = Digest([1; 32]);
+    bare.ask.toolchains.values_mut().for_each(|components| *components = Digest([1; 32]));
+    let _waiting = [foreign.wait(), bare.wait()];
+    for (name, why) in [("foreign", "system image"), ("bare", "toolchains")] {
+        eventually(why, || worker(&test_box, name)["why"].to_string().contains(why));
+    }
+    assert_stranded(&test_box, "No connected worker takes work");
+
+    let private = Puppet::add(&test_box, "private", "own");
+    let waiting = private.wait();
+    assert_stranded(&test_box, "pool that may see");
+    // Hers is older, and is passed over.
+    copying("bob's").send(&Client::new(&test_box, &test_box.untrusted("bob")));
+    private.file("GET", &private.order(waiting), "bob's").expect(200);
+    Puppet::add(&test_box, "able", "default").lease();
+}
+
+#[test]
+fn a_drained_worker_finishes_its_run_and_a_revoked_one_loses_it() {
+    let (mut test_box, alice) = box_and_alice(UNAUDITED);
+    let puppet = Puppet::add(&test_box, "one", "default");
+    for data in ["first", "second"] {
+        copying(data).send(&alice);
+    }
+    let order = puppet.lease();
+    test_box.ctl(&["worker", "drain", "one"]);
+    puppet.finish(&order, &copying("first"));
+    eventually("it is published", || test_box.status()["claims"]["matched"] == 1);
+    test_box.restart();
+    let waiting = puppet.wait();
+    assert_stranded(&test_box, "No connected worker takes work");
+    assert_eq!(worker(&test_box, "one")["state"], "drained");
+
+    test_box.ctl(&["worker", "resume", "one"]);
+    let order = puppet.order(waiting);
+    test_box.ctl(&["worker", "revoke", "one"]);
+    puppet.file("GET", &order, "second").refusal(401);
+    assert_stranded(&test_box, "No worker is connected");
+    for wrong in [&["worker", "revoke", "alice"][..], &["worker", "add", "two", "--pool", "none"]] {
+        assert_eq!(test_box.ctl_command(wrong).output().unwrap().status.code(), Some(5));
+    }
+}
