@@ -2,10 +2,12 @@
 //! output and finish at once, so the box alone is measured. One principal has sent ten times as many claims
 //! as each of four others.
 //!
-//!     cargo bench --bench fleet
+//!     cargo bench --bench fleet [-- KIBIBYTES]
+//!
+//! KIBIBYTES is the size of an output, by default 4. With larger ones there are fewer claims.
 
 use std::collections::BTreeMap;
-use std::sync::{Barrier, Mutex};
+use std::sync::{Barrier, LazyLock, Mutex};
 use std::thread::scope;
 use std::time::Instant;
 
@@ -30,8 +32,15 @@ const WORKERS: usize = 200;
 const CLAIMS: [(&str, usize); 5] =
     [("greedy", 8000), ("a", 800), ("b", 800), ("c", 800), ("d", 800)];
 
+static KIBIBYTES: LazyLock<usize> =
+    LazyLock::new(|| std::env::args().find_map(|it| it.parse().ok()).unwrap_or(4));
+
+fn scaled(count: usize) -> usize {
+    count / (1 + *KIBIBYTES / 256)
+}
+
 fn unit(package: &str) -> Unit {
-    Unit::script(package, "").makes("file", format!("{package:4096}"))
+    Unit::script(package, "").makes("file", format!("{package:1024}").repeat(*KIBIBYTES))
 }
 
 fn claim(test_box: &TestBox, name: &str, count: usize) {
@@ -74,7 +83,7 @@ fn work(mut caller: Caller, ask: &Ask, handed_out: &Mutex<Vec<String>>) -> usize
 fn main() {
     shippy_daemon::allow_many_descriptors().unwrap();
     let mut test_box = TestBox::start_with("exec.local = false");
-    CLAIMS.iter().for_each(|(name, count)| claim(&test_box, name, *count));
+    CLAIMS.iter().for_each(|(name, count)| claim(&test_box, name, scaled(*count)));
     let image = test_box.status()["image"].as_str().unwrap().parse().unwrap();
     let toolchains = Inventory::default().take(&test_box.dir().join("toolchains"));
     let (ask, handed_out) = (&Ask { image, toolchains, slots: 1, wait: true }, &Mutex::default());
@@ -90,7 +99,7 @@ fn main() {
         let start = (ready.wait(), Instant::now()).1;
         test_box.wait();
         let (runs, claims) =
-            (handed_out.lock().unwrap().len(), CLAIMS.iter().map(|it| it.1).sum::<usize>());
+            (handed_out.lock().unwrap().len(), CLAIMS.iter().map(|it| scaled(it.1)).sum::<usize>());
         println!(
             "{runs} runs for {claims} claims: {:.0} a second",
             runs as f64 / start.elapsed().as_secs_f64()
@@ -102,8 +111,8 @@ fn main() {
     each.sort();
     println!("runs of one worker: {} to {}", each[0], each[WORKERS - 1]);
     let (handed_out, mut shares) = (handed_out.lock().unwrap(), BTreeMap::<_, usize>::new());
-    for package in &handed_out[..3000] {
+    for package in &handed_out[..scaled(3000)] {
         *shares.entry(package.split('-').next().unwrap()).or_default() += 1;
     }
-    println!("of the first 3000, while all had claims waiting: {shares:?}");
+    println!("of the first runs, while all had claims waiting: {shares:?}");
 }

@@ -9,7 +9,7 @@ pub struct Address {
     /// Without a final slash.
     pub url: String,
     pub port: u16,
-    pub(crate) is_encrypted: bool,
+    pub is_encrypted: bool,
     is_loopback: bool,
 }
 

@@ -55,6 +55,7 @@ impl Bucket {
         let _ = shippy_http::cryptography().install_default();
         let options = ClientOptions::new()
             .with_allow_http(true)
+            .with_no_system_certificates(!address.is_encrypted)
             .with_timeout_disabled()
             .with_read_timeout(PATIENCE);
         let builder = AmazonS3Builder::new()

@@ -38,8 +38,8 @@ impl Waiting {
     }
 
     pub fn give_turn(&self, turn: Turn) {
-        let waiting = lock(&self.turns).remove(&turn.job);
-        let _ = waiting.map(|waiting| waiting.send(turn));
+        let Some(waiting) = lock(&self.turns).remove(&turn.job) else { return };
+        let _ = waiting.send(turn);
     }
 }
 

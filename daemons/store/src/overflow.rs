@@ -27,9 +27,10 @@ use crate::{Store, blocking, lock};
 const PAUSE: Duration = Duration::from_millis(200);
 /// After a failure, nothing is asked for this long.
 const REST: Duration = Duration::from_secs(3);
-/// How long a blob that is coming back may pause, and how long one may take to send.
+/// How long a blob that is coming back may pause. One that is sent has this, and a second more for
+/// each so many bytes.
 const PATIENCE: Duration = Duration::from_secs(30);
-const LONGEST_SENDING: Duration = Duration::from_secs(30 * 60);
+const SLOWEST_BYTES: u64 = 128 << 10;
 const SENT_AT_ONCE: usize = 4;
 const FETCHED_AT_ONCE: usize = 16;
 /// Past this many requests that wait for their blobs, further ones miss.
@@ -136,9 +137,10 @@ async fn send_some(store: &Store, after: Stamp) -> Result<Stamp> {
     let put = async |blob| {
         // It may have been evicted since.
         let Ok(file) = blobs::open(blob) else { return Ok(()) };
+        let patience = PATIENCE + Duration::from_secs(file.metadata()?.len() / SLOWEST_BYTES);
         let sent = async {
             store.index.write(move |change| change.set_unwanted(blob, true)).await?;
-            end(begin(Request::Put { blob }, &[file.as_fd()]).await?, LONGEST_SENDING).await
+            end(begin(Request::Put { blob }, &[file.as_fd()]).await?, patience).await
         };
         store.overflow.writes.attempt(sent).await?;
         store.index.write(move |change| change.note_sent(blob)).await

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use rustix::fs::{FlockOperation, fcntl_lock};
 
 use crate::harness::test_box::is_gone;
-use crate::harness::{Checkout, eventually};
+use crate::harness::{Checkout, eventually, refusing};
 
 fn priming(w: &Checkout) -> Checkout {
     w.with("SHIPPY_PRIME", "on").with("CI", "")
@@ -90,6 +90,15 @@ fn priming_is_off_in_ci_and_by_a_setting() {
         off.build();
         assert_eq!((orders(&w), state(&w, "dep-graph.bin", "%p\n").len()), (0, 0));
     }
+}
+
+#[test]
+fn without_landlock_nothing_is_primed_and_the_user_is_told() {
+    let w = priming(&Checkout::new());
+    w.prints("1");
+    refusing(nix::libc::SYS_landlock_create_ruleset, Vec::new(), || w.build())
+        .assert_warns_once("Landlock");
+    assert_eq!((orders(&w), state(&w, "dep-graph.bin", "%p\n").len()), (0, 0));
 }
 
 #[test]

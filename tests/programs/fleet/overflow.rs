@@ -74,7 +74,8 @@ fn public_blobs_overflow_and_come_back_checked_and_an_outage_costs_only_misses()
     let credentials = "access_key_id = 'box'\r\nsecret_access_key = 'the-secret'\r\n";
     fs::write(test_box.scratch("credentials.toml"), credentials).unwrap();
     test_box.configure(CONFIG);
-    test_box.restart();
+    // Plain HTTP must need no certificates.
+    test_box.start_by(test_box.command_after("mount -t tmpfs none /etc/ssl"));
     let main = Client::new(&test_box, &test_box.trusted("main"));
     let [alice, bob] =
         ["alice", "bob"].map(|name| Client::new(&test_box, &test_box.untrusted(name)));

@@ -24,7 +24,9 @@ pub const ROLE: &str = "--prime-incremental-state";
 /// Starts a primer for the store in `root`, if it has orders.
 pub fn start(store: &Store, root: &Path) -> Result<()> {
     if store.has_orders() {
-        Files::can_restrict()?;
+        // Without orders, the next build has nothing to warn about unless it restores a crate.
+        Files::can_restrict()
+            .inspect_err(|_| store.orders().iter().for_each(|it| drop(it.remove())))?;
         let mut primer = Command::new("/proc/self/exe");
         primer.arg0("shippy").arg(ROLE).arg(root).env_clear().current_dir("/");
         primer.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;

@@ -25,6 +25,7 @@ pub(super) struct Lease {
     ended: Option<oneshot::Sender<Leased>>,
 }
 
+#[allow(clippy::large_enum_variant, reason = "nearly every lease is answered")]
 pub enum Leased {
     /// With the outputs that the worker sent.
     Answered(Outcome, HashMap<Digest, Arrival>),
@@ -135,7 +136,9 @@ impl Fleet {
     ) -> Result<(), Refusal> {
         self.within(worker, seat, |lease| {
             let answered = Leased::Answered(outcome, std::mem::take(&mut lease.outputs));
-            let _ = lease.ended.take().map(|job| job.send(answered));
+            if let Some(job) = lease.ended.take() {
+                let _ = job.send(answered);
+            }
             Ok(())
         })?;
         let mut state = lock(&self.state);
