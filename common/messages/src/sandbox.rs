@@ -38,7 +38,7 @@ pub struct Job {
 #[serde(tag = "type", rename_all = "snake_case", deny_unknown_fields)]
 pub enum Reply {
     Status {
-        /// How many runs go at once. With none, the box is a cache only.
+        /// How many runs go at once. It may be none.
         slots: usize,
         /// Each protection or ability that this machine lacks, as a sentence.
         lacks: Vec<String>,

@@ -76,7 +76,7 @@ pub struct Status {
     pub image: String,
     pub claims: ClaimCounts,
     pub toolchains: Vec<Toolchain>,
-    /// Whether this box can run recipes. If not, it serves as a cache only.
+    /// Whether this machine can run recipes. If not, only workers do.
     pub sandbox_runs: bool,
     /// What the sandbox lacks here, a sentence each.
     pub sandbox_lacks: Vec<String>,
