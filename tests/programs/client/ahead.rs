@@ -35,10 +35,12 @@ fn fetched_ahead(heard: &[Request]) -> Vec<Value> {
 }
 
 #[test]
-fn after_an_untrusted_build_the_next_takes_four_round_trips() {
+fn once_a_verified_build_has_been_used_the_next_takes_four_round_trips() {
     let (w, test_box) = (chain(), TestBox::start());
     w.using(&test_box, &test_box.untrusted("fork")).build();
     test_box.wait();
+    // If the box's runs looked at other paths than the fork's, its keys are others, and this mends the plan.
+    w.copy().using(&test_box, &test_box.untrusted("first")).build().assert_all("box");
     let (build, heard) = overhear(&w, &test_box, &test_box.untrusted("laptop"));
     build.assert_all("box");
     let paths = Vec::from_iter(heard.iter().map(|it| &it.path));
