@@ -1,3 +1,4 @@
+pub mod about;
 pub mod broker;
 pub mod control;
 pub mod http;

@@ -1,0 +1,51 @@
+//! What the box tells a caller about itself, and about that caller. Later releases may add fields.
+
+use serde::{Deserialize, Serialize};
+use shippy_unit::Digest;
+
+/// `GET`, for [`About`].
+pub const ABOUT: &str = "/v1/about";
+/// `GET`, for [`Arriving`].
+pub const ARRIVING: &str = "/v1/arriving";
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct About {
+    /// The box's release, such as `0.1.0`.
+    pub version: String,
+    pub caller: Standing,
+    pub toolchains: Vec<Installed>,
+    /// The identity of the system files that its runs use.
+    pub image: Digest,
+    /// The version of their C library, such as `2.36`. `None` if only its workers know.
+    pub c_library: Option<String>,
+    /// Whether the box or any worker can run this caller's recipes now.
+    pub runs: bool,
+}
+
+/// What the caller's token is good for.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Standing {
+    /// `None` for a caller without a token, on a box that lets anyone read.
+    pub principal: Option<String>,
+    pub trusted: bool,
+    pub may_write: bool,
+    /// What its share still has room for. `None` if it has no share.
+    pub room_bytes: Option<u64>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Installed {
+    /// As a recipe names it.
+    pub digest: Digest,
+    /// What `rustc -V` prints.
+    pub version: String,
+    /// Whether it has the `rust-src` component.
+    pub has_sources: bool,
+}
+
+/// Buffers on the way hide an upload's progress from its sender.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Arriving {
+    /// How much the store has taken so far of this principal's uploads that are under way.
+    pub bytes: u64,
+}
