@@ -3,11 +3,12 @@
 //! Started by a user it is the build's *agent*, which runs cargo and alone talks to the box. Started by
 //! cargo it is the *wrapper* of one compilation, and by a launcher that of one build script's run. A
 //! wrapper uses the local store itself, and asks the agent for the rest. In a build with an agent, cargo
-//! starts the small *relay* first, and the agent serves hits in the wrapper's stead. After a build, a *primer* makes
-//! incremental state.
+//! starts the small *relay* first, and the agent serves hits in the wrapper's stead. After a build, a
+//! *primer* makes incremental state. Its own verbs, such as `explain`, start no build.
 
 mod agent;
-mod auth;
+mod cargo;
+mod history;
 mod primer;
 mod process;
 mod protocol;
@@ -16,6 +17,7 @@ mod repository;
 mod session;
 mod settings;
 mod store;
+mod verbs;
 mod wrapper;
 
 use std::ffi::OsString;
@@ -35,9 +37,13 @@ pub fn main() -> ExitCode {
         [role, _] if role == RUN_SCRIPT => wrapper::run(&arguments),
         [role] if role == WAVE_THROUGH => wrapper::wave_through(),
         [role, store] if role == primer::ROLE => primer::run(store.as_ref()),
-        [verb, rest @ ..] if verb == "auth" => auth::run(rest),
+        [verb, ..] if verbs::is_one(verb) => verbs::run(&arguments),
         command if is_compiler(command) => wrapper::run(command),
-        _ => agent::run(&arguments),
+        _ => {
+            let status = agent::run(&arguments);
+            verbs::add_to_cargos_answer(&arguments);
+            status
+        }
     }
 }
 

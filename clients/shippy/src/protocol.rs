@@ -28,8 +28,9 @@ pub enum Request {
     Exec {},
     /// Cargo would keep and replay anything that a wrapper printed, so the agent prints it.
     Warn { fault: Fault, text: String },
-    /// The unit is over. Comes with its [`Sharing`] as a document, if it is or may be on the box.
-    Done { unit: UnitReport },
+    /// The unit is over. Comes with its `Story` as a document, and then with its [`Sharing`] if it is
+    /// or may be on the box.
+    Done {},
     /// From the agent to itself: every wrapper that connected before this has been accepted.
     Last {},
 }
@@ -59,40 +60,6 @@ pub enum Fault {
     Box,
     Observing,
     Priming,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Kind {
-    Library,
-    Check,
-    Clippy,
-    Macro,
-    Binary,
-    Test,
-    BuildScript,
-    BuildScriptRun,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Outcome {
-    Local,
-    Box,
-    /// The box ran it just now.
-    Remote,
-    Ran,
-    Bypassed,
-}
-
-/// One entry of `SHIPPY_REPORT`.
-#[derive(Serialize, Deserialize)]
-pub struct UnitReport {
-    pub package: String,
-    pub kind: Kind,
-    pub outcome: Outcome,
-    pub reason: String,
-    pub seconds: f64,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

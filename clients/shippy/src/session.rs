@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use crate::{process, repository::Repository, settings::Settings};
+use crate::{cargo, history::Build, process, repository::Repository, settings::Settings};
 
 /// The agent puts the session in this variable of cargo's.
 pub const VARIABLE: &str = "SHIPPY_SESSION";
@@ -26,6 +26,11 @@ pub struct Session {
     pub prime: bool,
     /// The project's folder, if misses run on the box.
     pub exec: Option<PathBuf>,
+    /// Whether each hit is run again.
+    pub verify: bool,
+    /// Under plain cargo, the build whose journal the wrappers write.
+    #[serde(skip)]
+    pub journal: Option<Build>,
 }
 
 impl Session {
@@ -39,6 +44,8 @@ impl Session {
             has_box: false,
             prime: false,
             exec: None,
+            verify: false,
+            journal: None,
         }
     }
 
@@ -51,6 +58,12 @@ impl Session {
             return Ok(serde_json::from_slice(session.as_bytes())?);
         }
         let directory = cargo.join("cwd").read_link()?;
-        Ok(Self::new(&Settings::read(&environment, &directory)?, &Repository::find(&directory)?))
+        let arguments = process::strings_in(&cargo.join("cmdline"))?;
+        let project = cargo::project_folder(&arguments, &directory);
+        let session =
+            Self::new(&Settings::read(&environment, &directory)?, &Repository::find(&project)?);
+        // An editor's checks would hide the build that the user wants explained.
+        let journal = (!cargo::is_for_a_tool(&arguments)).then(|| Build::of(&project, &cargo));
+        Ok(Self { journal, ..session })
     }
 }

@@ -27,6 +27,17 @@ struct UserFile {
     allow_plain_http: bool,
     exec: Option<Exec>,
     prime: Option<bool>,
+    verify: Option<Verify>,
+}
+
+/// Whether each hit is run again and compared.
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verify {
+    Off,
+    On,
+    /// A difference fails the build.
+    Strict,
 }
 
 /// Whether a miss runs on the box.
@@ -49,7 +60,10 @@ pub struct Settings {
     pub token: TokenSource,
     pub exec: Exec,
     pub prime: bool,
+    pub verify: Verify,
     pub report: Option<PathBuf>,
+    /// Where GitHub Actions collects Markdown for the job's page.
+    pub job_summary: Option<PathBuf>,
 }
 
 pub enum TokenSource {
@@ -66,6 +80,10 @@ impl Settings {
         let Some(url) = &self.server else { return Ok(None) };
         let (token, ca_file) = (self.token.read()?, self.ca_file.clone());
         Connection::new(url, token.as_deref(), ca_file, self.allow_plain_http).map(Some)
+    }
+
+    pub fn of_this_process() -> Result<Self> {
+        Self::read(&std::env::vars_os().collect(), &std::env::current_dir()?)
     }
 
     /// Relative paths in variables start from `directory`, and those in the file from its own folder.
@@ -105,6 +123,13 @@ impl Settings {
             Some("off") => false,
             Some(other) => bail!("SHIPPY_PRIME is {other:?}, which is neither on nor off"),
         };
+        let verify = match text("SHIPPY_VERIFY").as_deref().map(str::trim) {
+            None => file.verify.unwrap_or(Verify::Off),
+            Some("off") => Verify::Off,
+            Some("on") => Verify::On,
+            Some("strict") => Verify::Strict,
+            Some(other) => bail!("SHIPPY_VERIFY is {other:?}, which is not off, on or strict"),
+        };
         let token = (text("SHIPPY_TOKEN").map(TokenSource::Given))
             .or(path("SHIPPY_TOKEN_FILE").map(TokenSource::File))
             .or(file.token.map(TokenSource::Given))
@@ -128,7 +153,9 @@ impl Settings {
             token: token.unwrap_or(TokenSource::None),
             exec,
             prime: prime && variable("CI").is_none(),
+            verify,
             report: path("SHIPPY_REPORT"),
+            job_summary: path("GITHUB_STEP_SUMMARY"),
         })
     }
 }
@@ -149,7 +176,7 @@ impl TokenSource {
 }
 
 /// `None` if there is no such file.
-fn read_text(path: &Path) -> Result<Option<String>> {
+pub fn read_text(path: &Path) -> Result<Option<String>> {
     let mut text = String::new();
     match File::open(path).and_then(|file| file.take(MOST_BYTES + 1).read_to_string(&mut text)) {
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {

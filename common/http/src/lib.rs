@@ -1,13 +1,12 @@
 //! HTTP to the box: the address, the token, TLS, and how long and how much an answer may be.
 
-#![forbid(unsafe_code)]
-
 mod address;
+mod progress;
+mod socket;
 
 use std::cell::OnceCell;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -16,7 +15,7 @@ use futures_util::stream::TryStreamExt;
 use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
 use hyper::body::{Body as _, Frame, Incoming};
 use hyper::header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, HeaderValue, RETRY_AFTER};
-use hyper::{Method, Request};
+use hyper::{Method, Request, Uri};
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::{Client, connect::HttpConnector};
 use hyper_util::rt::TokioExecutor;
@@ -25,25 +24,26 @@ use rustls::{ClientConfig, RootCertStore};
 use serde::{Serialize, de::DeserializeOwned};
 use shippy_messages::http::{Failure, MOST_JSON};
 use shippy_wire::ijson;
-use tokio::time::timeout_at;
 use tokio_util::io::ReaderStream;
+use tower::{ServiceExt, util::BoxCloneSyncService};
 
 pub use address::Address;
 pub use hyper::StatusCode;
+pub use progress::{Progress, Stalled};
+use socket::Socket;
 
-/// A trickle is no progress: this much is, and so is the end of an answer.
-const PROGRESS_BYTES: usize = 16 << 10;
 const CHUNK: usize = 256 << 10;
 const MOST_REFUSAL_BYTES: u64 = 16 << 10;
 
 type Body = UnsyncBoxBody<Bytes, io::Error>;
+type Connector = HttpsConnector<BoxCloneSyncService<Uri, Socket, tower::BoxError>>;
 
 pub struct Connection {
     address: Address,
     authorization: Option<HeaderValue>,
     ca_file: Option<PathBuf>,
     /// Made when it is first needed, because reading the system's roots takes milliseconds.
-    client: OnceCell<Client<HttpsConnector<HttpConnector>, Body>>,
+    client: OnceCell<Client<Connector, Body>>,
     progress: Progress,
 }
 
@@ -58,6 +58,14 @@ pub struct Refusal {
 
 pub fn status_of(error: &anyhow::Error) -> Option<StatusCode> {
     error.downcast_ref::<Refusal>().map(|refusal| refusal.status)
+}
+
+/// Whether the box did not know a request, or gave an answer that is not known here.
+pub fn is_of_another_version(error: &anyhow::Error) -> bool {
+    match status_of(error) {
+        Some(status) => matches!(status.as_u16(), 400 | 404 | 405 | 410 | 426 | 501),
+        None => error.is::<ijson::Error>(),
+    }
 }
 
 /// A successful answer, with its body still to come.
@@ -89,8 +97,13 @@ impl Connection {
             "the token would go unencrypted to {url}; use https, or set allow_plain_http in your \
              own configuration if that is safe"
         );
-        let progress = Progress(Arc::new(Mutex::new((Instant::now(), 0))));
-        Ok(Self { address, authorization, ca_file, client: OnceCell::new(), progress })
+        Ok(Self {
+            address,
+            authorization,
+            ca_file,
+            client: OnceCell::new(),
+            progress: Progress::new(),
+        })
     }
 
     /// Reads the certificates now, and not at the first request.
@@ -111,6 +124,20 @@ impl Connection {
         self.authorization.is_some()
     }
 
+    pub fn progress(&self) -> &Progress {
+        &self.progress
+    }
+
+    /// A question whose answer is no progress.
+    pub async fn ask_aside<T: DeserializeOwned>(
+        &self,
+        route: &str,
+        patience: Duration,
+    ) -> Result<T> {
+        let (aside, answer) = (Progress::new(), self.get(route, patience).await?);
+        Answer { progress: &aside, ..answer }.json().await
+    }
+
     /// `patience` is how long the box may make no progress, on this request or any other.
     pub async fn get(&self, route: &str, patience: Duration) -> Result<Answer<'_>> {
         self.send(self.request(Method::GET, route).body(Body::default())?, patience).await
@@ -128,12 +155,11 @@ impl Connection {
     }
 
     pub async fn put(&self, route: &str, file: std::fs::File, patience: Duration) -> Result<()> {
-        let (length, progress) = (file.metadata()?.len(), self.progress.clone());
+        let length = file.metadata()?.len();
         let chunks = ReaderStream::with_capacity(
             tokio::fs::File::from_std(file),
             CHUNK.min(length as usize + 1),
         );
-        let chunks = chunks.inspect_ok(move |chunk| progress.add(chunk.len()));
         let body = StreamBody::new(chunks.map_ok(Frame::data)).boxed_unsync();
         let request = self.request(Method::PUT, route).header(CONTENT_LENGTH, length);
         self.send(request.body(body)?, patience).await?.bytes(MOST_REFUSAL_BYTES).await.map(drop)
@@ -153,7 +179,9 @@ impl Connection {
         if head.status.is_success() {
             return Ok(answer);
         }
-        let failure = answer.bytes(MOST_REFUSAL_BYTES).await.ok();
+        // A refusal is no progress.
+        let aside = Progress::new();
+        let failure = Answer { progress: &aside, ..answer }.bytes(MOST_REFUSAL_BYTES).await.ok();
         let failure = failure.and_then(|json| ijson::from_slice::<Failure>(&json).ok());
         let detail = failure.map(|it| format!(": {:.300}", it.msg)).unwrap_or_default();
         let seconds = head.headers.get(RETRY_AFTER).and_then(|it| it.to_str().ok()?.parse().ok());
@@ -161,7 +189,7 @@ impl Connection {
         bail!(Refusal { status: head.status, retry_after, detail })
     }
 
-    fn client(&self) -> Result<&Client<HttpsConnector<HttpConnector>, Body>> {
+    fn client(&self) -> Result<&Client<Connector, Body>> {
         if let Some(client) = self.client.get() {
             return Ok(client);
         }
@@ -174,6 +202,12 @@ impl Connection {
         let mut tcp = HttpConnector::new();
         tcp.set_nodelay(true);
         tcp.enforce_http(false);
+        let progress = self.progress.clone();
+        let tcp = BoxCloneSyncService::new(tcp.map_err(Into::into).map_response(move |stream| {
+            let (socket, meter) = Socket::new(stream);
+            progress.follow(meter);
+            socket
+        }));
         let connector = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http();
         let mut client = Client::builder(TokioExecutor::new());
         client.pool_idle_timeout(Duration::from_secs(10)).http2_adaptive_window(true);
@@ -214,11 +248,11 @@ impl Answer<'_> {
         while self.unread.is_empty() {
             let frame = self.progress.watch(self.since, self.patience, self.body.frame()).await?;
             let Some(frame) = frame else {
-                self.progress.add(PROGRESS_BYTES);
+                self.progress.step();
                 return Ok(None);
             };
             self.unread = frame?.into_data().unwrap_or_default();
-            self.progress.add(self.unread.len());
+            self.progress.add(self.unread.len() as u64);
         }
         Ok(Some(self.unread.split_to(most.min(self.unread.len() as u64) as usize)))
     }
@@ -261,42 +295,12 @@ impl Answer<'_> {
     pub async fn awaited_json<T: DeserializeOwned>(mut self) -> Result<T> {
         let mut all = Vec::new();
         while let Some(frame) =
-            self.progress.watch(Instant::now(), self.patience, self.body.frame()).await?
+            self.progress.watch(self.since, self.patience, self.body.frame()).await?
         {
             all.extend(frame?.into_data().unwrap_or_default());
+            self.progress.step();
             ensure!(all.len() <= MOST_JSON, "its answer is longer than {MOST_JSON} bytes");
         }
         Ok(ijson::from_slice(&all)?)
-    }
-}
-
-/// When the box last made progress, and the bytes that have moved since. All requests share it, so
-/// that one does not seem stalled while others take the bandwidth.
-#[derive(Clone)]
-struct Progress(Arc<Mutex<(Instant, usize)>>);
-
-impl Progress {
-    fn add(&self, bytes: usize) {
-        let mut state = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        state.1 += bytes;
-        if state.1 >= PROGRESS_BYTES {
-            *state = (Instant::now(), 0);
-        }
-    }
-
-    async fn watch<T>(
-        &self,
-        start: Instant,
-        patience: Duration,
-        wanted: impl Future<Output = T>,
-    ) -> Result<T> {
-        let mut wanted = std::pin::pin!(wanted);
-        loop {
-            let last = start.max(self.0.lock().unwrap_or_else(PoisonError::into_inner).0);
-            ensure!(last.elapsed() < patience, "it made no progress for {patience:?}");
-            if let Ok(value) = timeout_at((last + patience).into(), &mut wanted).await {
-                return Ok(value);
-            }
-        }
     }
 }

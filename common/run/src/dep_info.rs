@@ -27,6 +27,12 @@ pub fn real_dep_info(layout: &Layout, text: &Rooted) -> String {
     text.0.split_inclusive('\n').map(real).collect()
 }
 
+/// The files that a compilation named. Each has an empty rule of its own.
+pub fn named_files(dep_info: &str) -> impl Iterator<Item = String> {
+    let rules = dep_info.lines().filter(|line| !line.starts_with('#'));
+    rules.filter_map(|line| Some(line.strip_suffix(':')?.replace("\\ ", " ")))
+}
+
 /// The variables that a compilation asked for by name, with the values that it got.
 pub fn named_variables(dep_info: &str) -> impl Iterator<Item = (String, Option<String>)> {
     dep_info.lines().filter_map(|line| {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
-use std::{fs, io};
+use std::{fs, io, time::Instant};
 
 use shippy_observe::{
     Access, CannotObserve, Event, Listener, Network, Observation, Stream, Witness,
@@ -70,14 +70,16 @@ impl Execution<'_> {
                 .args(self.cosmetic);
         }
         let mut watcher = Watcher { recorder, messages };
+        let start = Instant::now();
         let ended = self.observation.run(command, &remap.for_c(), &mut watcher)?;
+        let milliseconds = start.elapsed().as_millis().try_into().unwrap_or(u32::MAX);
         if ended.status.success() {
             watcher.recorder.made.extend(set_script_aside(self.recipe, layout));
         }
         let record = match (ended.status.success(), &ended.left_behind) {
             (false, _) => Err(Reason(format!("it failed with {}", ended.status))),
             (_, Some(_)) => Err("it left a process running".into()),
-            (true, None) => self.record(watcher),
+            (true, None) => self.record(watcher, milliseconds),
         };
         Ok(Finished { status: ended.status, record, left_behind: ended.left_behind })
     }
@@ -99,7 +101,11 @@ impl Execution<'_> {
         command
     }
 
-    fn record(&self, Watcher { mut recorder, messages }: Watcher) -> Result<Record, Reason> {
+    fn record(
+        &self,
+        Watcher { mut recorder, messages }: Watcher,
+        milliseconds: u32,
+    ) -> Result<Record, Reason> {
         if let Some(fault) = recorder.fault {
             return Err(fault);
         }
@@ -111,7 +117,7 @@ impl Execution<'_> {
         let layout = self.here.layout;
         let (stdout, stderr) =
             (messages.rooted(Stream::Stdout, layout)?, messages.rooted(Stream::Stderr, layout)?);
-        let mut result = UnitResult { stdout, stderr, ..UnitResult::default() };
+        let mut result = UnitResult { stdout, stderr, milliseconds, ..UnitResult::default() };
         let (area, folder) = (self.recipe.outputs(), self.path(&self.recipe.outputs().folder));
         let mut paths_asked_for = Vec::new();
         match area.dep_info() {
@@ -181,6 +187,7 @@ impl Execution<'_> {
             traces.found.extend(unproven);
         }
         traces.found.into_iter().for_each(|read| recorder.note(read));
+        result.linked_with = recorder.free_from_this_system(&folder, &result);
         Ok(Record { readings: recorder.settle()?, result })
     }
 

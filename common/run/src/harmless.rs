@@ -64,10 +64,6 @@ const OF_A_PROCESS: &[&str] = &[
     "status",
 ];
 
-/// Every program loads these, and they differ between systems that build the same code.
-const RUNTIME: &[&str] =
-    &["libc", "libdl", "libgcc_s", "libm", "libpthread", "librt", "libstdc++", "libutil", "libz"];
-
 /// `path` has had its links resolved.
 pub fn is_harmless(path: &Path) -> bool {
     let Some(text) = path.to_str() else { return false };
@@ -85,12 +81,4 @@ pub fn is_harmless(path: &Path) -> bool {
         || matches!(text, "/dev" | "/proc" | "/sys")
         || of_a_process() == Some(true)
         || text.starts_with("/usr/lib") && text.contains("/gconv/")
-}
-
-/// Whether this names a library of the C runtime. It counts when a linker reads it, and not when the
-/// loader does. Any other library is part of the tool that loads it.
-pub fn is_runtime(path: &Path) -> bool {
-    let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
-    name.split_once(".so")
-        .is_some_and(|(stem, _)| RUNTIME.contains(&stem) || stem.starts_with("ld-linux"))
 }

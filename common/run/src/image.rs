@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use shippy_unit::Digest;
 
 use crate::Memo;
-use crate::harmless::is_runtime;
+use crate::runtime::is_runtime;
 
 /// Where a run on the box finds programs.
 pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";

@@ -11,9 +11,11 @@ use shippy_observe::{Access, Event};
 use shippy_unit::{FileName, Place, Read, Recipe, Root, Value, variables};
 
 use crate::crate_search::CrateSearch;
-use crate::harmless::{is_harmless, is_runtime};
+use crate::harmless::is_harmless;
 use crate::interpreters::{Language, interpreter_of};
+use crate::link::Link;
 use crate::resolve::Resolver;
+use crate::runtime::is_runtime;
 use crate::{Layout, Reason, Surroundings};
 
 /// Real runs stay far below this, and it bounds the observer's memory.
@@ -28,6 +30,7 @@ pub struct Recorder<'a> {
     pub search_path: HashMap<PathBuf, PathBuf>,
     pub scratch: Vec<PathBuf>,
     compiler: Option<CrateSearch>,
+    pub link: Option<Link>,
     /// The threads that are interpreters.
     interpreters: HashMap<u32, Language>,
     /// Each read, as it was when the run first made it.
@@ -62,6 +65,7 @@ impl<'a> Recorder<'a> {
                 .map(real)
                 .collect(),
             compiler: CrateSearch::of(recipe, here.layout),
+            link: Link::of(recipe, here.layout),
             interpreters: HashMap::new(),
             seen: BTreeMap::new(),
             made: BTreeSet::new(),
@@ -101,6 +105,7 @@ impl<'a> Recorder<'a> {
 
     pub fn note(&mut self, read: Read) {
         if !self.seen.contains_key(&read) {
+            self.link.iter_mut().for_each(|link| link.note(&read));
             match self.here.inspect(&read) {
                 Ok(found) => drop(self.seen.insert(read, found)),
                 Err(reason) => self.fail(reason),
@@ -173,6 +178,9 @@ impl<'a> Recorder<'a> {
             follow,
             thread,
         );
+        if let Some(link) = self.link.as_mut().filter(|_| !is_harmless(&found.path)) {
+            link.follow(given, &found.path, access, self.here.layout);
+        }
         let is_a_folder_on_path = || {
             access == Access::Look
                 && self.search_path.contains_key(given)

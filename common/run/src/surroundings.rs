@@ -13,7 +13,7 @@ use shippy_unit::{
 
 use crate::memo::is_executable;
 use crate::recorder::is_outside;
-use crate::{Environment, Layout, Memo, Reason};
+use crate::{Environment, Layout, Memo, Reason, runtime};
 
 /// What one unit would find if it ran now.
 #[derive(Clone, Copy)]
@@ -109,6 +109,9 @@ impl Surroundings<'_> {
             }
             Read::Location(root) => Ok(self.location(*root)),
             Read::Processor => processor(),
+            Read::Linker(name) => Ok(self.linker(name)),
+            Read::Runtime(need) if runtime::provides(need) => Ok(Value::Provided),
+            Read::Runtime(_) => Ok(Value::Absent),
         };
         Ok((value.map_err(|error| unreadable(read, error))?, None))
     }
@@ -157,11 +160,25 @@ impl Surroundings<'_> {
             .map_or_else(|| opaque(text.as_bytes()), as_value)
     }
 
-    fn program(&self, name: &FileName) -> Value {
+    fn find_program(&self, name: &FileName) -> Option<PathBuf> {
         let runs = |path: &PathBuf| {
             path.metadata().is_ok_and(|file| file.is_file() && is_executable(&file))
         };
-        self.whereabouts(self.folders_in("PATH").map(|folder| folder.join(name)).find(runs))
+        self.folders_in("PATH").map(|folder| folder.join(name)).find(runs)
+    }
+
+    fn program(&self, name: &FileName) -> Value {
+        self.whereabouts(self.find_program(name))
+    }
+
+    pub(crate) fn linker(&self, name: &FileName) -> Value {
+        let found = self.find_program(name);
+        let place = found.as_ref().and_then(|path| self.layout.place(&path.canonicalize().ok()?));
+        if place.is_some_and(|it| it.is_system()) {
+            Value::Provided
+        } else {
+            self.whereabouts(found)
+        }
     }
 
     fn library(&self, name: &FileName) -> Value {

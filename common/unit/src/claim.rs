@@ -128,6 +128,7 @@ impl Inputs {
                 })
             }
             (_, Value::Absent)
+            | (Read::Linker(_) | Read::Runtime(_), Value::Provided)
             | (Read::Program(_) | Read::Library(_) | Read::Above(_) | Read::Location(_), _) => {
                 Ok(())
             }

@@ -26,6 +26,10 @@ pub enum Read {
     Location(Root),
     /// The model and features of the processor.
     Processor,
+    /// Whether a search of `PATH` for this linker finds the operating system's, whichever that is.
+    Linker(FileName),
+    /// Whether the C runtime has this library, or with `LIBRARY/VERSION` that version of its symbols.
+    Runtime(RelativePath),
 }
 
 impl fmt::Display for Read {
@@ -39,6 +43,8 @@ impl fmt::Display for Read {
             Self::Variable(name) => write!(to, "variable:{name}"),
             Self::Location(root) => write!(to, "location:{root}"),
             Self::Processor => write!(to, "processor:"),
+            Self::Linker(name) => write!(to, "linker:{name}"),
+            Self::Runtime(need) => write!(to, "runtime:{need}"),
         }
     }
 }
@@ -58,6 +64,8 @@ impl FromStr for Read {
             }
             Some(("location", root)) => root.parse().map(Self::Location),
             Some(("processor", "")) => Ok(Self::Processor),
+            Some(("linker", name)) => name.parse().map(Self::Linker),
+            Some(("runtime", need)) => need.parse().map(Self::Runtime),
             _ => invalid!("{text:?} cannot be in a manifest"),
         }
     }
@@ -87,6 +95,8 @@ pub enum Value {
     Link(Rooted),
     Listing(BTreeMap<FileName, EntryKind>),
     Text(Rooted),
+    /// The operating system has what was asked for.
+    Provided,
     /// Anything else, by digest. It cannot be given to a run.
     Opaque(Digest),
 }

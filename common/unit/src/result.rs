@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Blob, Invalid, OutputArea, Readings, RelativePath, Rooted, invalid};
+use crate::{Blob, Digest, Invalid, OutputArea, Readings, RelativePath, Rooted, invalid};
 
 /// The outcome of one successful run. Paths start from the recipe's output folder.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -17,6 +17,13 @@ pub struct UnitResult {
     pub dep_info: Option<Rooted>,
     pub stdout: Rooted,
     pub stderr: Rooted,
+    /// For a macro or a build script that other systems may use: a digest of the system's files that
+    /// linked it, which its key leaves out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub linked_with: Option<Digest>,
+    /// How long the run took. Equal runs differ in it.
+    #[serde(default)]
+    pub milliseconds: u32,
 }
 
 impl UnitResult {
@@ -24,6 +31,31 @@ impl UnitResult {
     pub const MOST_TEXT: usize = 4 << 20;
     /// The most files and folders that one result holds.
     pub const MOST_FILES: usize = 20_000;
+
+    /// The files that only one of two results has, or that they have in two versions.
+    pub fn differing_files<'a>(
+        &'a self,
+        other: &'a Self,
+    ) -> impl Iterator<Item = &'a RelativePath> {
+        let only_others = other.files.keys().filter(|path| !self.files.contains_key(path));
+        let paths = self.files.keys().chain(only_others);
+        paths.filter(|path| self.files.get(path) != other.files.get(path))
+    }
+
+    /// What else differs, for people.
+    pub fn differing_parts(&self, other: &Self) -> impl Iterator<Item = &'static str> {
+        let parts = [
+            (self.folders != other.folders, "its folders"),
+            (self.dep_info != other.dep_info, "its dep-info"),
+            (self.stdout != other.stdout, "its standard output"),
+            (self.stderr != other.stderr, "its standard error"),
+        ];
+        parts.into_iter().filter_map(|(differs, part)| differs.then_some(part))
+    }
+
+    pub fn agrees_with(&self, other: &Self) -> bool {
+        self.files == other.files && self.differing_parts(other).next().is_none()
+    }
 
     /// Checks that restoring this result writes only what is the unit's own.
     pub fn fits(&self, area: &OutputArea) -> Result<(), Invalid> {

@@ -78,7 +78,8 @@ impl<'a, T: AsRef<str>> Arguments<'a, T> {
             let (value, count) = match (attached, rest.get(1)) {
                 (None, _) if SWITCHES.contains(&option) => ("", 1),
                 _ if !option.is_empty() && !WITH_VALUE.contains(&option) => {
-                    return invalid!("rustc's argument {first:?} is not understood");
+                    // Its value may be a secret.
+                    return invalid!("rustc's argument {option:?} is not understood");
                 }
                 (Some(value), _) => (value, 1),
                 (None, Some(next)) => (next.as_ref(), 2),
@@ -161,8 +162,10 @@ mod tests {
 
     #[test]
     fn what_is_not_understood_is_named() {
-        for word in ["-o", "--print=cfg", "@file", "-", "-vV", "-é", "--cfg"] {
+        for word in ["-o", "--print", "@file", "-", "-é", "--cfg"] {
             assert!(Arguments::parse(&[word]).unwrap_err().0.contains(word), "{word}");
         }
+        let refusal = Arguments::parse(&["--env-set=TOKEN=hunter2"]).unwrap_err().0;
+        assert!(refusal.contains("--env-set") && !refusal.contains("hunter2"), "{refusal}");
     }
 }

@@ -1,14 +1,15 @@
 //! The build's agent: runs cargo with shippy as its wrapper, and serves the wrappers until cargo ends.
 
 mod ahead;
-mod cargo;
+mod child;
+mod progress;
 mod remote;
 mod report;
 mod server;
 mod uploads;
 
 use std::ffi::OsString;
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitCode, ExitStatus};
 use std::{env, rc::Rc};
 
@@ -17,11 +18,14 @@ use shippy_run::Environment;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::LocalSet;
 
+use crate::cargo::{self, Manner};
+use crate::history::{Build, Verified};
 use crate::session::{self, Session};
-use crate::settings::{Exec, Settings};
+use crate::settings::{Exec, Settings, Verify};
 use crate::{primer, relay, say, store::Store};
 use crate::{process, protocol::Fault, repository::Repository};
 use ahead::{Ahead, Invocation};
+pub use remote::PATIENCE;
 use remote::Remote;
 use report::Report;
 use server::{Server, WithBox};
@@ -60,7 +64,7 @@ pub fn run(arguments: &[OsString]) -> ExitCode {
         let wrapper = wrapper.context("cannot find shippy's own path")?;
         // Without the relay, each hit takes two milliseconds more.
         cargo.env(
-            "RUSTC_WRAPPER",
+            cargo::wrapper_variable(),
             relay::install(&settings.cargo_home, &wrapper).unwrap_or(wrapper),
         );
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -110,7 +114,8 @@ impl Stops {
 impl Agent<'_> {
     /// The outer error means that cargo has not been tried yet.
     async fn attend(self, mut cargo: Command) -> Result<std::io::Result<ExitStatus>> {
-        let report = Rc::new(Report::default());
+        let Invocation { arguments, directory, project, cargo_home, .. } = &self.invocation;
+        let report = Rc::new(Report::new(Manner::of(arguments, directory, cargo_home)));
         let store = Rc::new(Store::open(&self.settings.store)?);
         let connection = self.settings.connection().unwrap_or_else(|error| {
             report.warn(Fault::Box, format_args!("{error:#}; building without the box"));
@@ -122,15 +127,20 @@ impl Agent<'_> {
             let remote = Rc::new(Remote::new(connection, store.clone(), max_bytes, report.clone()));
             let uploads = Uploads::start(remote.clone(), &store, report.clone())?;
             let ahead = Rc::new(Ahead::new(remote.clone(), store.clone(), self.invocation.clone()));
-            with_box = Some(WithBox { remote, ahead: ahead.clone(), uploads: uploads.sender() });
-            afterwards = Some((uploads, ahead));
+            with_box = Some(WithBox {
+                remote: remote.clone(),
+                ahead: ahead.clone(),
+                uploads: uploads.sender(),
+            });
+            afterwards = Some((uploads, ahead, remote));
         }
         let name = Server::new_name();
         let session = Session {
             agent: Some(name.clone()),
             has_box: afterwards.is_some(),
             prime: self.settings.prime,
-            exec: (self.settings.exec == Exec::Always).then_some(self.invocation.project),
+            exec: (self.settings.exec == Exec::Always).then(|| project.clone()),
+            verify: self.settings.verify != Verify::Off,
             ..Session::new(&self.settings, self.repository)
         };
         cargo
@@ -142,12 +152,17 @@ impl Agent<'_> {
             terminate: signal(SignalKind::terminate())?,
         };
 
-        let (status, was_stopped) = match cargo::run(cargo, &mut stops).await {
+        let watched = afterwards.as_ref().filter(|_| report.manner == Manner::Lively);
+        let ended = tokio::select! {
+            ended = child::run(cargo, &mut stops) => ended,
+            never = progress::beside_cargo(watched.map(|(.., remote)| &remote.traffic)) => match never {},
+        };
+        let (status, was_stopped) = match ended {
             Ok(ended) => ended,
             Err(error) => return Ok(Err(error)),
         };
         server.finish().await;
-        if let Some((uploads, ahead)) = afterwards {
+        if let Some((uploads, ahead, _)) = afterwards {
             ahead.stop_fetching();
             let stop = async {
                 if !was_stopped {
@@ -168,7 +183,18 @@ impl Agent<'_> {
             let advice = "SHIPPY_PRIME=off turns priming off";
             report.warn(Fault::Priming, format_args!("cannot prime: {error:#}; {advice}"));
         }
-        report.close(self.settings.report.as_deref(), cargo::is_quiet(&self.invocation.arguments));
-        Ok(Ok(status))
+        report.remember(
+            &store,
+            &Build::of(project, "/proc/self".as_ref()),
+            cargo::is_a_build(arguments),
+        );
+        report.close(&self.settings);
+        let is_refuted =
+            self.settings.verify == Verify::Strict && report.count_verified(Verified::Differed) > 0;
+        Ok(Ok(if is_refuted && status.success() {
+            ExitStatus::from_raw(i32::from(FAILURE) << 8)
+        } else {
+            status
+        }))
     }
 }

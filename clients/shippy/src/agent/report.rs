@@ -1,15 +1,19 @@
-//! What the agent tells the user: warnings, the closing line and `SHIPPY_REPORT`.
+//! What the agent tells the user: warnings, the closing line, `SHIPPY_REPORT` and the journal.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
-use std::{fmt::Display, fs, path::Path};
+use std::fmt::Display;
+use std::fs::{self, File};
+use std::io::{self, Write};
 
-use crate::protocol::{Fault, Outcome, UnitReport};
-use crate::say;
+use crate::cargo::Manner;
+use crate::history::{Build, Counts, Story, Verified, add_clause, counted};
+use crate::protocol::Fault;
+use crate::{line, say, settings::Settings, store::Store};
 
-#[derive(Default)]
 pub struct Report {
-    units: RefCell<Vec<UnitReport>>,
+    pub manner: Manner,
+    units: RefCell<Vec<Story>>,
     warned: RefCell<HashSet<Fault>>,
     dropped: Cell<usize>,
 }
@@ -18,27 +22,29 @@ pub struct Report {
 #[derive(Clone, Copy)]
 pub struct UnitId(usize);
 
-fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
 impl Report {
+    pub fn new(manner: Manner) -> Self {
+        let (units, warned, dropped) = Default::default();
+        Self { manner, units, warned, dropped }
+    }
+
     pub fn warn(&self, fault: Fault, text: impl Display) {
         if self.warned.borrow_mut().insert(fault) {
-            say(format_args!("warning: {text}"));
+            // A progress bar may be on this line. Its owner draws it again.
+            let clear = if self.manner == Manner::Lively { "\r\x1b[K" } else { "" };
+            let _ = io::stderr()
+                .write_all((clear.to_owned() + &line(format_args!("warning: {text}"))).as_bytes());
         }
     }
 
-    pub fn add(&self, unit: UnitReport) -> UnitId {
+    pub fn add(&self, unit: Story) -> UnitId {
         let mut units = self.units.borrow_mut();
         units.push(unit);
         UnitId(units.len() - 1)
     }
 
     pub fn explain(&self, UnitId(at): UnitId, clause: impl Display) {
-        let reason = &mut self.units.borrow_mut()[at].reason;
-        *reason =
-            if reason.is_empty() { clause.to_string() } else { format!("{reason}; {clause}") };
+        add_clause(&mut self.units.borrow_mut()[at].report.reason, clause);
     }
 
     pub fn drop_upload(&self, unit: UnitId, why: impl Display) {
@@ -46,33 +52,71 @@ impl Report {
         self.dropped.set(self.dropped.get() + 1);
     }
 
-    pub fn close(&self, file: Option<&Path>, quiet: bool) {
+    pub fn count_verified(&self, finding: Verified) -> usize {
+        self.units.borrow().iter().filter(|unit| unit.report.verified == Some(finding)).count()
+    }
+
+    /// `is_a_build` is whether it counts as the last build even without a unit.
+    pub fn remember(&self, store: &Store, build: &Build, is_a_build: bool) {
         let units = self.units.borrow();
-        if let Some(file) = file
+        if (is_a_build || !units.is_empty())
             && let Err(error) =
-                fs::write(file, format!("{:#}\n", serde_json::json!({ "units": *units })))
+                store.write_journal(build, &units).and_then(|()| store.add_to_tally(&units))
+        {
+            self.warn(
+                Fault::LocalStore,
+                format_args!("cannot record this build in the local store: {error}"),
+            );
+        }
+    }
+
+    pub fn close(&self, settings: &Settings) {
+        let units = self.units.borrow();
+        let reports = Vec::from_iter(units.iter().map(|unit| &unit.report));
+        if let Some(file) = &settings.report
+            && let Err(error) =
+                fs::write(file, format!("{:#}\n", serde_json::json!({ "units": reports })))
         {
             say(format_args!("warning: cannot write the report to {}: {error}", file.display()));
         }
-        if units.is_empty() || quiet && self.dropped.get() == 0 {
+        for unit in units.iter().filter(|unit| unit.report.verified == Some(Verified::Differed)) {
+            let how = unit.causes.iter().filter_map(|it| it.own()).next().unwrap_or_default();
+            say(format_args!("warning: {}: {how}", unit.title()));
+        }
+        if units.is_empty() {
             return;
         }
-        let [local, from_box, remote, ran, bypassed] =
-            [Outcome::Local, Outcome::Box, Outcome::Remote, Outcome::Ran, Outcome::Bypassed]
-                .map(|outcome| units.iter().filter(|unit| unit.outcome == outcome).count());
-        let mut line = format!(
-            "{}: {local} local, {from_box} from the box, {ran} ran",
-            counted(units.len(), "unit")
-        );
-        if remote > 0 {
-            line += &format!(", {remote} ran on the box");
+        let closing = self.closing_line(&units);
+        if self.manner != Manner::Quiet || self.dropped.get() > 0 {
+            say(&closing);
         }
-        if bypassed > 0 {
-            line += &format!(", {bypassed} bypassed");
+        if let Some(path) = &settings.job_summary {
+            let file = File::options().append(true).create(true).open(path);
+            // The empty line makes it a paragraph of its own.
+            if let Err(error) =
+                file.and_then(|mut it| it.write_all((line(&closing) + "\n").as_bytes()))
+            {
+                say(format_args!(
+                    "warning: cannot write the job summary to {}: {error}",
+                    path.display()
+                ));
+            }
+        }
+    }
+
+    fn closing_line(&self, units: &[Story]) -> String {
+        let mut line = Counts::default().with(units).to_string();
+        let [same, differed, unproven] = [Verified::Same, Verified::Differed, Verified::Unproven]
+            .map(|it| self.count_verified(it));
+        if same + differed + unproven > 0 {
+            line += &format!("; {} verified, {differed} differed", counted(same, "hit"));
+        }
+        if unproven > 0 {
+            line += &format!(", {unproven} could not be compared");
         }
         if self.dropped.get() > 0 {
             line += &format!("; {} dropped", counted(self.dropped.get(), "upload"));
         }
-        say(line);
+        line
     }
 }

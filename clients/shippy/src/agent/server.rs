@@ -11,7 +11,8 @@ use tokio::task::{JoinHandle, JoinSet, spawn_blocking, spawn_local};
 use tokio::time::{sleep, timeout};
 
 use super::{ahead::Ahead, remote::Remote, report::Report, uploads};
-use crate::protocol::{Outcome, Reply, Request, Sharing, UnitReport};
+use crate::history::{Outcome, Story};
+use crate::protocol::{Reply, Request, Sharing};
 use crate::{session::Session, wrapper};
 
 /// How long a wrapper that outlives cargo is waited for.
@@ -92,12 +93,18 @@ impl Services {
         let peer = channel.peer().ok().filter(|peer| peer.uid == nix::unistd::geteuid().as_raw());
         let Some(peer) = peer else { return };
         while let Ok(Some((request, mut documents))) = channel.recv().await {
+            let is_for_the_box = !matches!(request, Request::Relay {});
+            let _waiter = self
+                .remote
+                .as_ref()
+                .filter(|_| is_for_the_box)
+                .map(|it| it.remote.traffic.waiters.add(1));
             let found = match (request, &self.remote) {
                 (Request::Warn { fault, text }, _) => {
                     self.report.warn(fault, text);
                     continue;
                 }
-                (Request::Done { unit }, _) => return self.done(number, unit, documents.pop()),
+                (Request::Done {}, _) => return self.done(number, documents),
                 (Request::Relay {}, _) => {
                     let session = self.session.clone();
                     let reply =
@@ -123,8 +130,8 @@ impl Services {
                 (Request::Fetch { key, area }, Some(WithBox { remote, .. })) => {
                     remote.fetch(key, &area).await.map(|result| document::seal(&result))
                 }
-                (Request::Flush {}, Some(WithBox { uploads, .. })) => {
-                    uploads.flush().await;
+                (Request::Flush {}, Some(WithBox { remote, uploads, .. })) => {
+                    remote.holding_the_build(uploads.flush()).await;
                     None
                 }
                 (Request::Exec {}, Some(WithBox { remote, .. })) => {
@@ -134,7 +141,7 @@ impl Services {
                     };
                     // Hanging up on the box frees the run's slot.
                     tokio::select! {
-                        answer = remote.exec(&errand) => Some(document::seal(&answer)),
+                        answer = remote.holding_the_build(remote.exec(&errand)) => Some(document::seal(&answer)),
                         _ = channel.closed() => return,
                     }
                 }
@@ -146,14 +153,18 @@ impl Services {
         }
     }
 
-    fn done(&self, number: usize, unit: UnitReport, sharing: Option<OwnedFd>) {
-        let was_fetched = matches!(unit.outcome, Outcome::Box | Outcome::Remote);
+    fn done(&self, number: usize, documents: Vec<OwnedFd>) {
+        let story = documents.first().and_then(|it| document::read_bytes(it, MOST_JSON).ok());
+        let Some(Ok(unit)) = story.map(|json| serde_json::from_slice::<Story>(&json)) else {
+            return;
+        };
+        let was_fetched = matches!(unit.report.outcome, Outcome::Box | Outcome::Remote);
         let unit = self.report.add(unit);
         let Some(WithBox { remote, ahead, uploads }) = &self.remote else { return };
         if was_fetched {
             remote.keep_bookmark();
         }
-        match sharing.map(|sharing| document::read(sharing, MOST_JSON)) {
+        match documents.get(1).map(|sharing| document::read(sharing, MOST_JSON)) {
             Some(Ok(Sharing { trace, upload })) => {
                 ahead.note_unit(number, trace);
                 upload.into_iter().for_each(|upload| uploads.send(unit, upload));

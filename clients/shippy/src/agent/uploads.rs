@@ -9,8 +9,9 @@ use shippy_unit::Digest;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::{JoinHandle, spawn_local};
 
-use super::remote::Remote;
 use super::report::{Report, UnitId};
+use super::{progress, remote::Remote};
+use crate::cargo::Manner;
 use crate::protocol::{Need, Upload};
 use crate::store::{Marks, Store};
 
@@ -101,8 +102,10 @@ impl Uploads {
     /// whether it got to the end.
     pub async fn finish(mut self, give_up: impl Future<Output = ()>) -> bool {
         drop(self.sender);
+        let watched = (self.report.manner == Manner::Lively).then_some(&self.remote.traffic);
         let failure = tokio::select! {
-            _ = &mut self.task => self.remote.takes_nothing().then_some("the box cannot be used"),
+            never = progress::after_cargo(watched, || self.queue.borrow().open.len()) => match never {},
+            _ = self.remote.holding_the_build(&mut self.task) => self.remote.takes_nothing().then_some("the box cannot be used"),
             () = give_up => Some("the build was interrupted"),
         };
         self.task.abort();
@@ -151,6 +154,7 @@ async fn send_all(
                 Message::Flush(busy) => flushing.push(busy),
                 Message::Send(unit, upload) => {
                     let (mut queue, number) = (queue.borrow_mut(), numbers.next().unwrap_or_default());
+                    remote.expect(upload.offer.outputs().map(|(_, blob)| blob.digest), &upload.paths);
                     queue.open.insert(number, (unit, upload.into()));
                     queue.consider(number);
                 }

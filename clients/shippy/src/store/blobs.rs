@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use shippy_unit::{Blob, OutputArea, RelativePath, UnitResult};
 use tempfile::NamedTempFile;
 
-use super::{BLOBS, Folder, Store, TEMPORARY, discard_damaged, folder::mode};
+use super::{BLOBS, Folder, Store, TEMPORARY, discard_damaged, folder::mode, in_folder};
 
 /// Whether an output can be a hard link to the store's file.
 ///
@@ -22,16 +22,6 @@ fn can_link(name: &RelativePath, result: &UnitResult) -> bool {
     result.dep_info.is_some()
         && (name.as_str() == OutputArea::SCRIPT
             || name.as_str().strip_suffix(".rlib").is_some_and(has_metadata))
-}
-
-/// Runs `attempt`, and again after making the folder if that was missing.
-fn in_folder<T>(folder: &Path, mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
-    match attempt() {
-        Err(error) if error.kind() == ErrorKind::NotFound => {
-            fs::create_dir_all(folder).and_then(|()| attempt())
-        }
-        done => done,
-    }
 }
 
 impl Store {

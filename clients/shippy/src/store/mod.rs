@@ -3,8 +3,10 @@
 //! Every file appears whole, by rename, and is checked when it is read. So no write needs a lock or a
 //! sync, and whatever a crash or a full disk leaves is at worst a miss.
 
+mod bases;
 mod blobs;
 mod folder;
+mod journal;
 mod lock;
 mod orders;
 mod sweep;
@@ -20,13 +22,18 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use shippy_run::{Memo, Table};
 use shippy_unit::{Digest, Key, Manifest, UnitResult};
 
+pub use bases::Basis;
 pub use folder::Folder;
+pub use journal::Tally;
 pub use orders::{Order, OrderFile};
+pub use sweep::Amount;
 
 /// The format's version is the name of the folder that holds everything.
 const FORMAT: &str = "v1";
 const ANSWERS: &str = "answers";
+const BASES: &str = "bases";
 const BLOBS: &str = "blobs";
+const BUILDS: &str = "builds";
 const RECIPES: &str = "recipes";
 const RESULTS: &str = "results";
 const BOOKMARKS: &str = "bookmarks";
@@ -63,6 +70,16 @@ pub struct Bookmark {
 
 fn open_shared(path: &Path) -> io::Result<File> {
     File::options().read(true).write(true).create(true).truncate(false).open(path)
+}
+
+/// Runs `attempt`, and again after making the folder if that was missing.
+fn in_folder<T>(folder: &Path, mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    match attempt() {
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            fs::create_dir_all(folder).and_then(|()| attempt())
+        }
+        done => done,
+    }
 }
 
 impl Store {

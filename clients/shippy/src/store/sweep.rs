@@ -3,16 +3,20 @@
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, File, Metadata};
-use std::io::{self, Write};
+use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use serde::Serialize;
 use shippy_unit::{Digest, UnitResult};
 
-use super::{ANSWERS, BLOBS, Entry, RECIPES, RESULTS, Store, TEMPORARY, open_shared, read_record};
+use super::{
+    ANSWERS, BASES, BLOBS, BUILDS, Entry, RECIPES, RESULTS, Store, TEMPORARY, open_shared,
+    read_record,
+};
 
-/// The store's size is the length of this file, in blocks. Appending adds to it without a lock.
+/// The store's size is at most the length of this file, in blocks. Appending adds to it without a lock.
 const USAGE: &str = "usage";
 const BLOCK: u64 = 16 << 10;
 /// A file that no result names may belong to one that is being written, until it is this old.
@@ -22,9 +26,31 @@ fn blocks(bytes: u64) -> u64 {
     bytes.div_ceil(BLOCK)
 }
 
-fn is_in_flight(file: &Metadata) -> bool {
+/// What a file takes on a usual file system.
+fn room(file: &Metadata) -> u64 {
+    file.len().next_multiple_of(4096)
+}
+
+#[derive(Clone, Copy, Default, Serialize)]
+pub struct Amount {
+    pub results: u64,
+    pub bytes: u64,
+}
+
+/// What a sweep removes, and what it leaves.
+#[derive(Default)]
+struct Sweep {
+    /// Results come before their files.
+    files: Vec<PathBuf>,
+    removed: Amount,
+    kept: Amount,
+}
+
+/// Answers and bases belong to no write that could break.
+fn is_in_flight(path: &Path, file: &Metadata) -> bool {
     let changed = SystemTime::UNIX_EPOCH + Duration::from_secs(file.ctime().max(0) as u64);
     changed.elapsed().is_ok_and(|age| age < IN_FLIGHT)
+        && !path.parent().is_some_and(|it| it.ends_with(ANSWERS) || it.ends_with(BASES))
 }
 
 impl Store {
@@ -42,52 +68,93 @@ impl Store {
         entries.filter_map(|entry| Some((entry.path(), entry.metadata().ok()?)))
     }
 
-    /// Sweeps if the store is past `max_bytes` and nobody else is sweeping.
-    pub fn keep_within(&self, max_bytes: u64) -> io::Result<()> {
-        let before = self.counted();
-        if before <= max_bytes / BLOCK {
-            return Ok(());
-        }
-        let Some(_lock) = self.try_lock(Digest::of_bytes(b"sweep")) else { return Ok(()) };
-        // With a tenth to spare, a full store is not swept again for every unit.
-        let left = self.sweep(max_bytes / BLOCK * 9 / 10);
-        open_shared(&self.folder.join(USAGE))?.set_len(left + self.counted().saturating_sub(before))
+    fn parts(&self) -> HashMap<PathBuf, Metadata> {
+        let kinds = [ANSWERS, BASES, BLOBS, RECIPES, TEMPORARY];
+        kinds.into_iter().flat_map(|kind| self.files(kind)).collect()
     }
 
-    /// Returns how many blocks are left in use.
-    fn sweep(&self, most: u64) -> u64 {
-        let parts: HashMap<_, _> = [ANSWERS, BLOBS, RECIPES, TEMPORARY]
-            .into_iter()
-            .flat_map(|kind| self.files(kind))
-            .collect();
-        let mut results: Vec<_> = self.files(RESULTS).collect();
-        results.sort_by_key(|(_, file)| Reverse((file.mtime(), file.mtime_nsec())));
-        let (mut kept, mut evicted, mut used, mut is_full) =
-            (HashSet::new(), HashSet::new(), 0, false);
-        for (path, file) in results {
-            let Ok(Some(entry)) = read_record::<Entry<UnitResult>>(&path) else { continue };
-            let blobs = entry.result.files.values().map(|blob| self.blob_path(*blob));
-            let own: HashSet<_> = blobs
-                .chain([self.path(RECIPES, entry.recipe)])
-                .filter(|it| !kept.contains(it))
-                .collect();
-            let size = blocks(file.len())
-                + own.iter().filter_map(|it| Some(blocks(parts.get(it)?.len()))).sum::<u64>();
+    pub fn size(&self) -> Amount {
+        let results = Vec::from_iter(self.files(RESULTS).map(|(_, file)| room(&file)));
+        let others =
+            self.parts().into_iter().chain(self.files(BUILDS)).map(|(_, file)| room(&file));
+        Amount { results: results.len() as u64, bytes: others.chain(results).sum() }
+    }
+
+    /// Sweeps if the store is past `max_bytes` and nobody else is sweeping.
+    pub fn keep_within(&self, max_bytes: u64) -> io::Result<()> {
+        if self.counted() <= max_bytes / BLOCK {
+            return Ok(());
+        }
+        // With a tenth to spare, a full store is not swept again for every unit.
+        self.sweep(max_bytes / 10 * 9, None, false).map(drop)
+    }
+
+    /// Returns what goes and what stays, or `None` if another sweep is under way.
+    pub fn sweep(
+        &self,
+        max_bytes: u64,
+        max_age: Option<Duration>,
+        is_dry: bool,
+    ) -> io::Result<Option<[Amount; 2]>> {
+        let Some(_lock) = self.try_lock(Digest::of_bytes(b"sweep")) else { return Ok(None) };
+        let (before, Sweep { files, removed, kept }) =
+            (self.counted(), self.plan(max_bytes, max_age));
+        if !is_dry {
+            // One that cannot be removed is no reason to leave the others.
+            let removals = files.iter().filter_map(|path| fs::remove_file(path).err());
+            let failure = removals.filter(|error| error.kind() != ErrorKind::NotFound).last();
+            let added = self.counted().saturating_sub(before);
+            open_shared(&self.folder.join(USAGE))?.set_len(blocks(kept.bytes) + added)?;
+            failure.map_or(Ok(()), Err)?;
+        }
+        Ok(Some([removed, kept]))
+    }
+
+    /// The files that a result needs. `None` if it has gone, or was damaged.
+    fn parts_of(&self, result: &Path) -> Option<Vec<PathBuf>> {
+        let entry: Entry<UnitResult> = read_record(result).ok()??;
+        let blobs = entry.result.files.values().map(|blob| self.blob_path(*blob));
+        let basis = self.folder.join(BASES).join(result.file_name()?);
+        Some(blobs.chain([self.path(RECIPES, entry.recipe), basis]).collect())
+    }
+
+    fn plan(&self, max_bytes: u64, max_age: Option<Duration>) -> Sweep {
+        let parts = self.parts();
+        let results = self.files(RESULTS).map(|it| (it, true));
+        let mut holders = Vec::from_iter(results.chain(self.files(BUILDS).map(|it| (it, false))));
+        holders.sort_by_key(|((_, file), _)| Reverse(file.modified().ok()));
+        let (mut kept, mut evicted) = (HashSet::new(), HashSet::new());
+        let (mut sweep, mut is_full) = (Sweep::default(), false);
+        for ((path, file), is_result) in holders {
+            let Some(own) = (if is_result { self.parts_of(&path) } else { Some(Vec::new()) })
+            else {
+                continue;
+            };
+            let own = HashSet::<_>::from_iter(own.into_iter().filter(|it| !kept.contains(it)));
+            let size =
+                room(&file) + own.iter().filter_map(|it| parts.get(it).map(room)).sum::<u64>();
+            let age = file.modified().ok().and_then(|time| time.elapsed().ok());
             // One result that could never fit is no reason to evict all that are older.
-            is_full |= size <= most && used + size > most;
-            if is_full || size > most {
-                let _ = fs::remove_file(path);
+            is_full |= size <= max_bytes && sweep.kept.bytes + size > max_bytes;
+            if is_full || size > max_bytes || max_age.is_some_and(|most| age > Some(most)) {
+                sweep.removed.results += u64::from(is_result);
+                sweep.removed.bytes += room(&file);
+                sweep.files.push(path);
                 evicted.extend(own);
             } else {
-                used += size;
+                sweep.kept.results += u64::from(is_result);
+                sweep.kept.bytes += size;
                 kept.extend(own);
             }
         }
-        for (path, file) in parts.iter().filter(|(path, _)| !kept.contains(*path)) {
-            if is_in_flight(file) && !evicted.contains(path) || fs::remove_file(path).is_err() {
-                used += blocks(file.len());
+        for (path, file) in parts.into_iter().filter(|(path, _)| !kept.contains(path)) {
+            if is_in_flight(&path, &file) && !evicted.contains(&path) {
+                sweep.kept.bytes += room(&file);
+            } else {
+                sweep.removed.bytes += room(&file);
+                sweep.files.push(path);
             }
         }
-        used
+        sweep
     }
 }

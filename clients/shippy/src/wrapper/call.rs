@@ -46,7 +46,10 @@ impl Call {
     }
 
     fn new(arguments: &[OsString], mut environment: Environment, directory: PathBuf) -> Self {
-        let is_ours = |name: &str| variables::is_shippys(name) || name == "RUSTC_WRAPPER";
+        let is_ours = |name: &str| {
+            variables::is_shippys(name)
+                || matches!(name, "RUSTC_WRAPPER" | "CARGO_BUILD_RUSTC_WRAPPER")
+        };
         environment.retain(|name, _| !name.to_str().is_some_and(is_ours));
         let is_script = matches!(arguments, [role, _] if role == RUN_SCRIPT);
         let command = arguments[usize::from(is_script)..].into();

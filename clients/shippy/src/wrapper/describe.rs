@@ -11,7 +11,7 @@ use shippy_unit::{Action, Driver, FileName, Place, Recipe, RecipeFields, Root, R
 
 use super::{Call, launcher, roots::Clues, toolchain::Toolchain};
 use crate::store::{Folder, Store};
-use crate::{protocol::Kind, session::Session};
+use crate::{history::Kind, session::Session};
 
 pub struct Unit {
     pub recipe: Recipe,
@@ -46,10 +46,11 @@ pub fn kind(call: &Call) -> Kind {
     }
 }
 
-fn rooted(layout: &Layout, text: &OsStr) -> Result<Rooted, Reason> {
+/// `what` names the text, which may be a secret.
+fn rooted(layout: &Layout, text: &OsStr, what: &str) -> Result<Rooted, Reason> {
     text.to_str()
         .and_then(|text| layout.rooted(text))
-        .ok_or_else(|| Reason(format!("{text:?} cannot be part of a recipe")))
+        .ok_or_else(|| Reason(format!("{what} is not UTF-8, or has one of shippy's marks")))
 }
 
 pub fn compilation(call: &Call, session: &Session, store: &Store) -> Result<Unit, Reason> {
@@ -88,7 +89,8 @@ pub fn compilation(call: &Call, session: &Session, store: &Store) -> Result<Unit
     let kept = given.without(|item| {
         item.option == "--diagnostic-width" || item.setting("-C", "incremental").is_some()
     });
-    let arguments = kept.map(|it| rooted(&layout, it.as_ref())).collect::<Result<_, _>>()?;
+    let arguments =
+        kept.map(|it| rooted(&layout, it.as_ref(), "an argument")).collect::<Result<_, _>>()?;
     let draft = Draft { call, store, toolchain, layout, source_name, directory: &directory };
     let inputs = given.externs().map(Path::new).chain([source]);
     Ok(Unit {
@@ -135,8 +137,8 @@ struct Draft<'a> {
 
 impl Draft<'_> {
     fn place(&self, path: &Path) -> Option<Place> {
-        rooted(&self.layout, self.directory.join(path).as_os_str())
-            .ok()?
+        self.layout
+            .rooted(self.directory.join(path).to_str()?)?
             .place()
             .filter(|place| place.root.is_supplied())
     }
@@ -160,7 +162,7 @@ impl Draft<'_> {
             self.call.environment.iter().filter_map(|(name, value)| Some((name.to_str()?, value)));
         let variables = names.filter(|(name, _)| action.covers_variable(name));
         let variables =
-            variables.map(|(name, value)| Ok((name.into(), rooted(&self.layout, value)?)));
+            variables.map(|(name, value)| Ok((name.into(), rooted(&self.layout, value, name)?)));
         let fields = RecipeFields {
             toolchain: self.toolchain.digest,
             variables: variables.collect::<Result<_, Reason>>()?,

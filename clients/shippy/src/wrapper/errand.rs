@@ -4,7 +4,6 @@
 //! guess costs only time: the box keys what its run read, and that key must be this machine's too.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::path::Path;
 
 use shippy_messages::http::{Candidate, Exec, ExecAnswer};
@@ -14,7 +13,8 @@ use shippy_unit::{
 };
 
 use super::{Ending, Work, public::Public};
-use crate::protocol::{Errand, Outcome, Request};
+use crate::history::Outcome;
+use crate::protocol::{Errand, Request};
 use crate::store::{Marks, Origin};
 
 impl Work<'_> {
@@ -128,22 +128,6 @@ impl Work<'_> {
         let variables =
             self.unit.recipe.variables.iter().filter(move |(name, _)| from_script(name));
         variables.filter_map(|(_, value)| value.place()).filter(|place| place.root == Root::Target)
-    }
-
-    /// Those that the package's script set with `rustc-env`. Cargo keeps what a script printed.
-    fn variables_from_script(&self) -> impl Iterator<Item = String> {
-        let folder = self.unit.recipe.variables.get("OUT_DIR").and_then(Rooted::place);
-        let folder = folder.filter(|_| !self.is_script()).map(|folder| self.unit.path(&folder));
-        let files = folder
-            .iter()
-            .flat_map(|it| ["output", "run/stdout"].map(|name| it.with_file_name(name)));
-        let printed: String = files.filter_map(|file| fs::read_to_string(file).ok()).collect();
-        let set = shippy_run::instructions(&printed).filter(|(name, _)| *name == "rustc-env");
-        let names = set.filter_map(|(_, set)| Some(set.split_once('=')?.0.to_owned()));
-        let can_be_given = |name: &String| {
-            shippy_unit::variables::can_be_keyed(name) && !self.unit.recipe.covers_variable(name)
-        };
-        Vec::from_iter(names.filter(can_be_given)).into_iter()
     }
 
     /// Every file and folder, following no link.

@@ -10,7 +10,8 @@ use shippy_run::{named_variables, real_dep_info};
 use shippy_unit::{Key, Record, UnitResult};
 
 use super::{Ending, Work};
-use crate::protocol::{Fault, Foreseen, Outcome, Request};
+use crate::history::Outcome;
+use crate::protocol::{Fault, Foreseen, Request};
 use crate::store::Origin;
 
 impl Work<'_> {
@@ -29,9 +30,7 @@ impl Work<'_> {
                 self.unless_faulty(Fault::LocalStore, self.store.result(key))??;
             self.unless_faulty(Fault::LocalStore, self.check(&result))?;
             self.unless_faulty(Fault::LocalStore, self.restore(&result))?.then_some(())?;
-            let record = Record { readings, result };
-            let ending = self.ending(Outcome::Local, origin, "", key, &record);
-            self.replay(&record.result, ending)
+            self.serve(Outcome::Local, origin, key, &Record { readings, result })
         })
     }
 
@@ -80,8 +79,17 @@ impl Work<'_> {
         let kept =
             self.store.insert(self.recipe_digest, candidate.manifest, key, &result, Origin::Box);
         self.unless_faulty(Fault::LocalStore, kept);
-        let record = Record { readings, result };
-        self.replay(&record.result, self.ending(outcome, Origin::Box, "", key, &record))
+        self.serve(outcome, Origin::Box, key, &Record { readings, result })
+    }
+
+    /// The record's files have been restored.
+    fn serve(&self, outcome: Outcome, origin: Origin, key: Key, record: &Record) -> Option<Ending> {
+        let spared_seconds = f64::from(record.result.milliseconds) / 1000.0;
+        let ending = || Ending { spared_seconds, ..self.ending(outcome, origin, "", key, record) };
+        match self.session.verify {
+            true => self.verify(&record.result, ending),
+            false => Some(self.replay(&record.result, ending())),
+        }
     }
 
     /// Whatever led to a result, it must be this unit's and agree with this machine's variables.
@@ -99,7 +107,7 @@ impl Work<'_> {
     }
 
     /// False if the result has lost a blob.
-    fn restore(&self, result: &UnitResult) -> Result<bool> {
+    pub(super) fn restore(&self, result: &UnitResult) -> Result<bool> {
         let folder = self
             .unit
             .outputs_folder()
@@ -119,10 +127,10 @@ impl Work<'_> {
     }
 
     /// Comes last: one of the messages tells cargo that dependents can start.
-    fn replay(&self, result: &UnitResult, ending: Ending) -> Option<Ending> {
+    pub(super) fn replay(&self, result: &UnitResult, ending: Ending) -> Ending {
         let [stdout, stderr] =
             [&result.stdout, &result.stderr].map(|it| self.unit.layout.expand(it));
         let printed = self.call.print(&stdout, &stderr);
-        Some(Ending { status: printed.map(|()| ExitStatus::default()), ..ending })
+        Ending { status: printed.map(|()| ExitStatus::default()), ..ending }
     }
 }

@@ -10,11 +10,11 @@ use shippy_run::{Execution, Finished, Remap, set_script_aside};
 use shippy_unit::{Key, Record};
 
 use super::{Ending, Work};
+use crate::history::{Cause, MISSED, Outcome};
 use crate::process;
-use crate::protocol::{Fault, Outcome};
+use crate::protocol::Fault;
 use crate::store::Origin;
 
-const MISSED: &str = "it was not in the cache";
 /// How rustc tells cargo that an output is ready. Cargo takes the compiler's exit as the same news.
 const ARTIFACT_NOTICE: &[u8] = br#"{"$message_type":"artifact""#;
 
@@ -23,16 +23,25 @@ impl Work<'_> {
         let _busy = self.store.be_busy();
         if self.is_edit() {
             self.cancel_priming();
-            return self.unobserved(
-                Outcome::Ran,
-                "it was edited, so it is compiled incrementally and not stored".into(),
-            );
+            let (causes, earlier) = self.causes();
+            let reason = "it was edited, so it is compiled incrementally and not stored";
+            let ending = self.unobserved(Outcome::Ran, reason.into());
+            if ending.has_succeeded() {
+                self.remember_edit(earlier);
+            }
+            return Ending { causes, ..ending };
         }
         let _lock = self.store.lock(self.recipe_digest);
         // Another build may have stored it since the first look.
         if let Some(ending) = self.local_hit() {
             return ending;
         }
+        let (causes, _) = self.causes();
+        let ending = self.run();
+        if ending.causes.is_empty() { Ending { causes, ..ending } } else { ending }
+    }
+
+    fn run(&self) -> Ending {
         let reason = match self.run_on_box() {
             Some(Ok(ending)) => return ending,
             Some(Err(why)) => format!("{MISSED}, and did not run on the box: {why}"),
@@ -51,7 +60,7 @@ impl Work<'_> {
     }
 
     /// An error means that nothing was started.
-    fn observed(&self) -> Result<Finished, String> {
+    pub(super) fn observed(&self) -> Result<Finished, String> {
         if self.unit.recipe.outputs().stem.is_none() {
             // A clean build gives a script an empty folder.
             let emptied = self.unit.outputs_folder().and_then(|folder| folder.empty());
@@ -84,15 +93,20 @@ impl Work<'_> {
         execution.run(&mut echo).map_err(|error| error.to_string())
     }
 
-    fn keep(&self, Finished { status, record, left_behind }: Finished, reason: &str) -> Ending {
+    pub(super) fn keep(
+        &self,
+        Finished { status, record, left_behind }: Finished,
+        reason: &str,
+    ) -> Ending {
         if let Some(listener) = left_behind {
             hand_over(listener);
         }
         let unstored = |why: &str| Ending {
-            status: Ok(status),
-            outcome: Outcome::Ran,
-            reason: format!("not stored: {why}"),
-            sharing: None,
+            // It would have run, whatever else had changed.
+            causes: Vec::from_iter(
+                status.success().then(|| Cause::Own(format!("it cannot be stored: {why}"))),
+            ),
+            ..Ending::new(Ok(status), Outcome::Ran, format!("not stored: {why}"))
         };
         let record = match record {
             Ok(record) => record,
@@ -126,7 +140,7 @@ impl Work<'_> {
         if status.as_ref().is_ok_and(ExitStatus::success) {
             set_script_aside(&self.unit.recipe, &self.unit.layout);
         }
-        Ending { status, outcome, reason, sharing: None }
+        Ending::new(status, outcome, reason)
     }
 }
 

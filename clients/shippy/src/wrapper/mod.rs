@@ -2,7 +2,9 @@
 //! result is what cargo gets.
 
 mod agent_link;
+mod basis;
 mod call;
+mod causes;
 mod describe;
 mod editing;
 mod errand;
@@ -12,8 +14,10 @@ mod miss;
 mod public;
 mod questions;
 mod roots;
+mod script;
 mod sharing;
 mod toolchain;
+mod verify;
 
 use std::ffi::OsString;
 use std::os::fd::{AsFd, OwnedFd};
@@ -22,23 +26,25 @@ use std::process::{ExitCode, ExitStatus};
 use std::{env, io, time::Instant};
 
 use shippy_observe::Listener;
-use shippy_run::{Reason, Surroundings};
+use shippy_run::{Memo, Reason, Surroundings};
 use shippy_unit::Digest;
 
-use crate::protocol::{Fault, Outcome, Reply, Sharing, UnitReport};
+use crate::history::{Cause, Outcome, Story, UnitReport, Verified, add_clause};
+use crate::protocol::{Fault, Reply, Sharing};
 use crate::relay::agreed::AFTER_A_MISS;
 use crate::{process, session::Session, store::Store};
 use agent_link::AgentLink;
 use call::Call;
 use describe::Unit;
 pub use roots::package_roots;
+pub use toolchain::Toolchain;
 
 /// A unit, with all that it takes to find, run and store it.
 struct Work<'a> {
     call: &'a Call,
     session: &'a Session,
     store: Store,
-    agent: &'a AgentLink,
+    agent: &'a AgentLink<'a>,
     unit: Unit,
     recipe_digest: Digest,
     /// Whether the target directory has held this compilation before.
@@ -53,14 +59,37 @@ struct Ending {
     outcome: Outcome,
     reason: String,
     sharing: Option<Sharing>,
+    causes: Vec<Cause>,
+    verified: Option<Verified>,
+    spared_seconds: f64,
+    id: Option<Digest>,
 }
 
 impl Ending {
+    fn new(status: io::Result<ExitStatus>, outcome: Outcome, reason: String) -> Self {
+        let (sharing, causes, verified, spared_seconds, id) = Default::default();
+        Self { status, outcome, reason, sharing, causes, verified, spared_seconds, id }
+    }
+
+    fn has_succeeded(&self) -> bool {
+        self.status.as_ref().is_ok_and(ExitStatus::success)
+    }
+
+    fn noting(mut self, clause: &str) -> Self {
+        add_clause(&mut self.reason, clause);
+        self
+    }
+
     fn report(self, call: &Call, agent: &AgentLink, start: Instant) -> io::Result<ExitStatus> {
-        let Self { status, outcome, reason, sharing } = self;
+        let Self { status, outcome, reason, sharing, causes, verified, spared_seconds, id } = self;
         let (package, kind, seconds) =
             (call.package(), describe::kind(call), start.elapsed().as_secs_f64());
-        agent.done(UnitReport { package, kind, outcome, reason, seconds }, sharing);
+        let says_more =
+            |name: &&str| *name != package.replace('-', "_") && !name.starts_with("build_script_");
+        let target = call.variable("CARGO_CRATE_NAME").filter(says_more).map(String::from);
+        let version = call.variable("CARGO_PKG_VERSION").unwrap_or_default().into();
+        let report = UnitReport { package, kind, outcome, reason, seconds, verified };
+        agent.done(Story { report, version, target, id, spared_seconds, causes }, sharing);
         status
     }
 }
@@ -96,7 +125,8 @@ impl<'a> Work<'a> {
     }
 
     fn tidy_after(&self, mut ending: Ending) -> Ending {
-        if ending.status.as_ref().is_ok_and(ExitStatus::success)
+        ending.id = Some(causes::id_of(&self.unit.recipe));
+        if ending.has_succeeded()
             && let Err(error) = launcher::install(&self.unit)
         {
             ending.status = Err(error);
@@ -125,12 +155,7 @@ pub fn run(arguments: &[OsString]) -> ExitCode {
             let hit = (!has_missed).then(|| work.hit()).flatten();
             work.tidy_after(hit.unwrap_or_else(|| work.miss()))
         }
-        Err(Reason(reason)) => Ending {
-            status: call.plain().status(),
-            outcome: Outcome::Bypassed,
-            reason,
-            sharing: None,
-        },
+        Err(Reason(reason)) => Ending::new(call.plain().status(), Outcome::Bypassed, reason),
     };
     ending
         .report(&call, &agent, start)
@@ -141,6 +166,7 @@ pub fn run(arguments: &[OsString]) -> ExitCode {
 pub fn relayed(session: &Session, relay: i32, streams: Vec<OwnedFd>) -> Option<Reply> {
     let (start, call) = (Instant::now(), Call::of_relay(relay, streams)?);
     let served = if call.is_a_unit() {
+        (!session.verify).then_some(())?;
         let agent = AgentLink::connect(session);
         let work = Work::new(&call, session, &agent).ok()?;
         let Some(ending) = work.hit() else { return Some(Reply::Missed {}) };
@@ -152,6 +178,12 @@ pub fn relayed(session: &Session, relay: i32, streams: Vec<OwnedFd>) -> Option<R
         Ok(()) => Reply::Served {},
         Err(_) => Reply::Failed {},
     })
+}
+
+/// The compiler that cargo would use in this folder, with its toolchain.
+pub fn toolchain_here(memo: &Memo) -> Result<Toolchain, Reason> {
+    let rustc = env::var_os("RUSTC").unwrap_or_else(|| "rustc".into());
+    Toolchain::of(&rustc, &Call::own(std::slice::from_ref(&rustc)), memo)
 }
 
 /// Serves the listener on standard input, so that a server which a unit started keeps working.

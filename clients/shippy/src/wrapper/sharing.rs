@@ -12,7 +12,8 @@ use shippy_messages::http::Keyed;
 use shippy_unit::{Action, Blob, Digest, Key, Offer, Place, Record, Root, Rooted};
 
 use super::{Ending, Work};
-use crate::protocol::{Need, Outcome, Paths, Sharing, Trace, Upload};
+use crate::history::Outcome;
+use crate::protocol::{Need, Paths, Sharing, Trace, Upload};
 use crate::store::Origin;
 
 impl Work<'_> {
@@ -76,6 +77,7 @@ impl Work<'_> {
         record: &Record,
     ) -> Ending {
         self.order_priming(key, &record.readings);
+        self.remember_result(key, &record.readings);
         let mut clauses = Vec::from_iter((!reason.is_empty()).then(|| reason.to_owned()));
         if let Some(root) = record.readings.bound_to() {
             clauses.push(format!(
@@ -89,10 +91,8 @@ impl Work<'_> {
         clauses
             .extend(sharing.as_ref().err().map(|why| format!("it stays on this machine: {why}")));
         Ending {
-            status: Ok(ExitStatus::default()),
-            outcome,
-            reason: clauses.join("; "),
             sharing: sharing.ok().flatten(),
+            ..Ending::new(Ok(ExitStatus::default()), outcome, clauses.join("; "))
         }
     }
 
@@ -109,8 +109,11 @@ impl Work<'_> {
             return Ok(None);
         };
         let mut trace = self.trace(key, record);
-        let files = record.result.files.values().map(|blob| self.file_mark(blob.digest));
-        let gives: Vec<_> = files.chain(self.run_marks()).chain([trace.shared]).collect();
+        // A plan knows a script by its run's marks alone, since two scripts can make equal files.
+        let files = record.result.files.values().filter(|_| self.is_script());
+        let files = files.map(|blob| self.file_mark(blob.digest));
+        let gives: Vec<_> =
+            files.chain(trace.gives.iter().copied()).chain([trace.shared]).collect();
         if origin == Origin::Box || outcome == Outcome::Local && marks.has(trace.shared) {
             marks.set(&gives, self.recipe_digest);
             trace.is_news = outcome != Outcome::Local;

@@ -58,7 +58,9 @@ impl Entry {
 
     /// Whether two runs read the same and made the same.
     pub fn agrees_with(&self, other: &Self) -> bool {
-        (self.key, &self.result_json) == (other.key, &other.result_json)
+        let result = |entry: &Self| serde_json::from_slice::<UnitResult>(&entry.result_json).ok();
+        let results = result(self).zip(result(other));
+        self.key == other.key && results.is_some_and(|(one, other)| one.agrees_with(&other))
     }
 
     /// The room that it takes in the index, at most.

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use shippy_run::Environment;
 use shippy_unit::Digest;
 
-use crate::agent::cargo;
+use crate::cargo;
 
 /// Cargo's switches and options that change no unit.
 const SWITCHES: &[&str] = &[

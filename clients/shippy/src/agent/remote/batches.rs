@@ -2,11 +2,12 @@
 
 use anyhow::Result;
 use serde_json::value::RawValue;
+use shippy_http::Stalled;
 use shippy_messages::http::{self, Bundle, FetchMany, FindPlan, Founds, KeepPlan, Keyed, Plan};
 use shippy_unit::{Blob, Digest};
 use shippy_wire::ijson;
 
-use super::{READ_PATIENCE, Remote};
+use super::{PATIENCE, Remote, traffic::Counted};
 
 /// Decides how fast a bundle is read.
 pub trait Pace {
@@ -21,7 +22,7 @@ impl Remote {
     pub async fn find_plan(&self, name: Digest) -> Option<Plan> {
         let found = self.while_up(async {
             let asked = FindPlan { name };
-            let answer = self.connection.post(http::FIND_PLAN, &asked, READ_PATIENCE).await?;
+            let answer = self.connection.post(http::FIND_PLAN, &asked, PATIENCE).await?;
             let json = answer.bytes(http::MOST_PLAN_BYTES as u64).await?;
             Ok(ijson::from_slice(&json)?)
         });
@@ -30,15 +31,18 @@ impl Remote {
 
     /// A plan that the box does not take costs later builds some round trips, and nothing else.
     pub async fn keep_plan(&self, plan: &KeepPlan) {
-        if !self.takes_nothing() {
-            let _ = self.connection.post(http::KEEP_PLAN, plan, READ_PATIENCE).await;
+        if !self.takes_nothing()
+            && let Err(error) = self.connection.post(http::KEEP_PLAN, plan, PATIENCE).await
+            && error.is::<Stalled>()
+        {
+            self.give_up(&error);
         }
     }
 
     pub async fn fetch_many(&self, units: Vec<Keyed>) -> Option<Founds<Box<RawValue>>> {
         let found = self.while_up(async {
             let asked = FetchMany { units };
-            self.connection.post(http::FETCH_MANY, &asked, READ_PATIENCE).await?.json().await
+            self.connection.post(http::FETCH_MANY, &asked, PATIENCE).await?.json().await
         });
         self.unless_failed(found.await)
     }
@@ -46,8 +50,9 @@ impl Remote {
     /// Downloads blobs in order, passing over those that are missing. `None` if it did not get to the end.
     pub async fn download_many(&self, blobs: &[Blob], pace: &mut impl Pace) -> Option<()> {
         let downloaded = self.while_up(async {
+            let mut coming = self.traffic.files_coming.add(blobs.len());
             for blobs in blobs.chunks(Bundle::MOST) {
-                if !self.bundle(blobs, pace).await? {
+                if !self.bundle(blobs, pace, &mut coming).await? {
                     return Ok(None);
                 }
             }
@@ -56,9 +61,14 @@ impl Remote {
         self.unless_failed(downloaded.await)?
     }
 
-    async fn bundle(&self, blobs: &[Blob], pace: &mut impl Pace) -> Result<bool> {
+    async fn bundle(
+        &self,
+        blobs: &[Blob],
+        pace: &mut impl Pace,
+        coming: &mut Counted<'_>,
+    ) -> Result<bool> {
         let asked = Bundle { blobs: blobs.iter().map(|blob| blob.digest).collect() };
-        let mut answer = self.connection.post(http::BUNDLE, &asked, READ_PATIENCE).await?;
+        let mut answer = self.connection.post(http::BUNDLE, &asked, PATIENCE).await?;
         for &blob in blobs {
             let mut length = 0;
             let push = |bytes: &[u8]| {
@@ -75,6 +85,7 @@ impl Remote {
                 }
                 self.receive(&mut answer, blob, length).await?;
             }
+            coming.one_less();
             pace.passed(if length == Bundle::MISSING { 0 } else { length });
             // The wrappers that wait for it are served on this thread.
             tokio::task::yield_now().await;

@@ -2,26 +2,30 @@
 
 mod batches;
 mod reading;
+mod traffic;
 mod withdrawals;
 mod writing;
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::collections::HashSet;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use shippy_http::{Connection, StatusCode, status_of};
+use shippy_http::{Connection, StatusCode, is_of_another_version, status_of};
+use shippy_unit::Digest;
 use tokio::sync::{OnceCell, Semaphore, watch};
 
 pub use batches::Pace;
+pub use traffic::Traffic;
 
 use super::report::Report;
 use crate::protocol::Fault;
 use crate::store::{Bookmark, Store};
 
 /// How long the box may make no progress while the build waits for it.
-const READ_PATIENCE: Duration = Duration::from_millis(2500);
-/// The same for an upload, which the box answers only once it is on disk.
+pub const PATIENCE: Duration = Duration::from_millis(2500);
+/// The same for an upload that holds nothing up.
 const WRITE_PATIENCE: Duration = Duration::from_secs(30);
 const BLOBS_AT_ONCE: usize = 8;
 
@@ -39,6 +43,9 @@ pub struct Remote {
     /// How far this build has followed the box's withdrawals.
     bookmark: OnceCell<Bookmark>,
     uploading: Semaphore,
+    /// The recipes for which it has just had nothing. A miss asks again, to explain itself.
+    unknown: RefCell<HashSet<Digest>>,
+    pub traffic: Traffic,
 }
 
 /// A failure on this machine, which says nothing about the box.
@@ -67,6 +74,8 @@ impl Remote {
             busy_until: Cell::new(Instant::now()),
             bookmark: OnceCell::new(),
             uploading: Semaphore::new(BLOBS_AT_ONCE),
+            unknown: RefCell::default(),
+            traffic: Traffic::default(),
         }
     }
 
@@ -88,10 +97,13 @@ impl Remote {
         if !self.down.send_replace(true) {
             let hint = match status_of(error) {
                 Some(StatusCode::UNAUTHORIZED) => " (check SHIPPY_TOKEN)",
+                _ if is_of_another_version(error) => " (it may be of another version)",
                 _ => "",
             };
             let (url, cause) = (self.connection.url(), error.root_cause());
-            let text = format!("cannot use the box at {url}: {cause}{hint}; building without it");
+            let text = format!(
+                "cannot use the box at {url}: {cause}{hint}; building without it (see shippy doctor)"
+            );
             self.report.warn(Fault::Box, text);
         }
     }

@@ -4,35 +4,44 @@ use std::collections::BTreeSet;
 use std::io::Write;
 
 use anyhow::{Context, Result, ensure};
-use futures_util::stream::{self, StreamExt, TryStreamExt};
+use futures_util::stream::{self, TryStreamExt};
 use shippy_http::{Answer, StatusCode, status_of};
 use shippy_messages::http::{self, Fetch, Lookup, MOST_JSON};
 use shippy_unit::{Blob, Digest, Key, OutputArea, UnitResult};
 
-use super::{BLOBS_AT_ONCE, Local, READ_PATIENCE, Remote, local};
+use super::{BLOBS_AT_ONCE, Local, PATIENCE, Remote, local};
 use crate::protocol::Fault;
 
 impl Remote {
     /// The box's `Candidates`, still as JSON.
     pub async fn lookup(&self, recipe: Digest) -> Option<Vec<u8>> {
+        if self.unknown.borrow_mut().remove(&recipe) {
+            return None;
+        }
         let found = self.while_up(async {
-            let answer =
-                self.connection.post(http::LOOKUP, &Lookup { recipe }, READ_PATIENCE).await;
+            let answer = self.connection.post(http::LOOKUP, &Lookup { recipe }, PATIENCE).await;
             answer?.bytes(MOST_JSON as u64).await
         });
-        found.await.inspect_err(|error| self.give_up(error)).ok()
+        let found = found.await.inspect_err(|error| self.give_up(error)).ok()?;
+        if found == br#"{"candidates":[]}"# {
+            self.unknown.borrow_mut().insert(recipe);
+        }
+        Some(found)
     }
 
     /// The result, once all its blobs are in the local store.
     pub async fn fetch(&self, key: Key, area: &OutputArea) -> Option<UnitResult> {
         let fetched = self.while_up(async {
-            let answer = self.connection.post(http::FETCH, &Fetch { key }, READ_PATIENCE).await?;
+            let answer = self.connection.post(http::FETCH, &Fetch { key }, PATIENCE).await?;
             let result: UnitResult = answer.json().await?;
             result.fits(area)?;
             let mut wanted = BTreeSet::from_iter(result.files.values().copied());
             wanted.retain(|blob| !self.store.holds(*blob).unwrap_or(false));
-            let wanted = stream::iter(wanted).map(Ok);
-            wanted.try_for_each_concurrent(BLOBS_AT_ONCE, |blob| self.download(blob)).await?;
+            let wanted = Vec::from_iter(
+                wanted.into_iter().map(|blob| Ok((blob, self.traffic.files_coming.add(1)))),
+            );
+            let download = async |(blob, _coming)| self.download(blob).await;
+            stream::iter(wanted).try_for_each_concurrent(BLOBS_AT_ONCE, download).await?;
             Ok(result)
         });
         self.unless_failed(fetched.await)
@@ -51,7 +60,7 @@ impl Remote {
 
     async fn download(&self, blob: Blob) -> Result<()> {
         let route = format!("{}/{}", http::BLOBS, blob.digest);
-        let mut answer = self.connection.get(&route, READ_PATIENCE).await?;
+        let mut answer = self.connection.get(&route, PATIENCE).await?;
         let length = answer.length().context("it sent a blob without its length")?;
         self.receive(&mut answer, blob, length).await?;
         answer.bytes(0).await.map(drop)
@@ -71,6 +80,7 @@ impl Remote {
         let mut hasher = blake3::Hasher::new();
         let keep = |bytes: &[u8]| {
             hasher.update(bytes);
+            self.traffic.received.update(|received| received + bytes.len() as u64);
             file.write_all(bytes).map_err(local)
         };
         answer.exactly(length, keep).await?;

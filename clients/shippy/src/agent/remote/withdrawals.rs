@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 use shippy_messages::http::{Since, WITHDRAWALS, Withdrawals};
 use shippy_unit::Digest;
 
-use super::{Local, READ_PATIENCE, Remote, local};
+use super::{Local, PATIENCE, Remote, local};
 use crate::protocol::Fault;
 use crate::store::Bookmark;
 
@@ -30,7 +30,7 @@ impl Remote {
     async fn follow(&self, bookmark: &mut Bookmark) -> Result<()> {
         for _ in 0..MOST_PAGES {
             let since = Since { after: bookmark.after };
-            let answer = self.connection.post(WITHDRAWALS, &since, READ_PATIENCE).await?;
+            let answer = self.connection.post(WITHDRAWALS, &since, PATIENCE).await?;
             let Withdrawals { store, withdrawn, next, more } = answer.json().await?;
             let is_another = bookmark.store != Some(store) && bookmark.after > 0;
             let reached = Bookmark { store: Some(store), after: if is_another { 0 } else { next } };

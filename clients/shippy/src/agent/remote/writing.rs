@@ -12,7 +12,7 @@ use shippy_messages::http::{self, Answer, ExecAnswer};
 use shippy_unit::{Blob, Digest};
 use tokio::time::{sleep, timeout};
 
-use super::{BLOBS_AT_ONCE, Local, Remote, WRITE_PATIENCE, local};
+use super::{BLOBS_AT_ONCE, Local, PATIENCE, Remote, WRITE_PATIENCE, local};
 use crate::protocol::{Errand, Fault, Paths, Upload};
 
 /// After this long, in the queue and running, the unit runs here.
@@ -27,33 +27,44 @@ fn pause_after(error: &anyhow::Error) -> Option<Duration> {
         .then(|| refusal.retry_after.unwrap_or_default().max(LEAST_PAUSE))
 }
 
-/// Repeats a request for as long as the box says to wait, within the patience for a write.
-async fn persisting<T>(request: impl AsyncFn() -> Result<T>) -> Result<T> {
-    let start = Instant::now();
-    loop {
-        let outcome = request().await;
-        match outcome.as_ref().err().and_then(pause_after) {
-            Some(pause) if start.elapsed() + pause < WRITE_PATIENCE => sleep(pause).await,
-            _ => return outcome,
+impl Remote {
+    /// Repeats a request for as long as the box says to wait, within the patience for it.
+    async fn persisting<T>(&self, request: impl AsyncFn() -> Result<T>) -> Result<T> {
+        let mut refused = None;
+        loop {
+            let outcome = request().await;
+            let patience = if self.traffic.held.is_empty() { WRITE_PATIENCE } else { PATIENCE };
+            match outcome.as_ref().err().and_then(pause_after) {
+                Some(pause)
+                    if refused.get_or_insert_with(Instant::now).elapsed() + pause < patience =>
+                {
+                    sleep(pause).await
+                }
+                _ => return outcome,
+            }
         }
     }
-}
 
-impl Remote {
+    /// Counts these among what is left to send.
+    pub fn expect(&self, blobs: impl Iterator<Item = Digest>, paths: &Paths) {
+        let size = |blob| Some((blob, paths.get(&blob)?.metadata().ok()?.len()));
+        self.traffic.going.borrow_mut().extend(blobs.filter_map(size));
+    }
+
     pub async fn offer(&self, Upload { offer, paths, .. }: &Upload) -> Result<()> {
         let ask =
             async || self.connection.post(http::OFFER, offer, WRITE_PATIENCE).await?.json().await;
         let offered = self.write(async {
-            if let Answer::Missing { blobs } = persisting(ask).await? {
+            if let Answer::Missing { blobs } = self.persisting(ask).await? {
                 self.upload_all(blobs, paths).await?;
-                let is_taken = !matches!(persisting(ask).await?, Answer::Missing { .. });
+                let is_taken = !matches!(self.persisting(ask).await?, Answer::Missing { .. });
                 ensure!(is_taken, "it lost blobs that it had just taken");
             }
             Ok(())
         });
-        offered
-            .await
-            .inspect_err(|error| pause_after(error).iter().for_each(|_| self.give_up(error)))
+        let offered = offered.await;
+        offer.outputs().for_each(|(_, blob)| self.traffic.sent(&blob.digest));
+        offered.inspect_err(|error| pause_after(error).iter().for_each(|_| self.give_up(error)))
     }
 
     /// Has the box run a recipe. It never answers `Missing`.
@@ -91,11 +102,7 @@ impl Remote {
         ensure!(!self.refuses_writes.get(), "the box takes no uploads from this token");
         self.while_up(requests).await.inspect_err(|error| match status_of(error) {
             // These concern this one unit.
-            Some(
-                StatusCode::BAD_REQUEST
-                | StatusCode::PAYLOAD_TOO_LARGE
-                | StatusCode::TOO_MANY_REQUESTS,
-            ) => {}
+            Some(StatusCode::PAYLOAD_TOO_LARGE | StatusCode::TOO_MANY_REQUESTS) => {}
             None if error.is::<Local>() => {}
             // A read-only token, or none: that is how some jobs are meant to run.
             Some(StatusCode::FORBIDDEN) => self.refuses_writes.set(true),
@@ -108,6 +115,13 @@ impl Remote {
                 self.report
                     .warn(Fault::Box, format!("the box at {url} takes no more uploads: {error}"));
             }
+            Some(StatusCode::BAD_REQUEST) => {
+                let url = self.connection.url();
+                let text = format!(
+                    "the box at {url} refused an upload, and may be of another version: {error}"
+                );
+                self.report.warn(Fault::Box, text);
+            }
             _ => self.give_up(error),
         })
     }
@@ -118,11 +132,14 @@ impl Remote {
             let path = paths.get(&digest).context("it asked for a file that was not offered")?;
             let (_turn, route) =
                 (self.uploading.acquire().await?, format!("{}/{digest}", http::BLOBS));
-            persisting(async || {
+            let put = async || {
                 self.connection.put(&route, self.open(digest, path)?, WRITE_PATIENCE).await
-            })
-            .await
+            };
+            let outcome = self.persisting(put).await;
+            self.traffic.sent(&digest);
+            outcome
         };
+        self.expect(blobs.iter().copied(), paths);
         let blobs = stream::iter(BTreeSet::from_iter(blobs)).map(Ok);
         blobs.try_for_each_concurrent(BLOBS_AT_ONCE, upload).await
     }

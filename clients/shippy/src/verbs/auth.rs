@@ -3,16 +3,14 @@
 //! `ssh-keygen` makes the signature, so passphrases, ssh-agent and security keys work as they do for
 //! ssh, and no private key is ever in this process.
 
-use std::ffi::OsString;
 use std::fs::DirBuilder;
 use std::io::Write;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitCode};
+use std::process::Command;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
-use clap::Parser;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use shippy_http::{Connection, StatusCode, status_of};
@@ -30,9 +28,8 @@ const USUAL_KEYS: [&str; 5] = ["id_ed25519", "id_ecdsa", "id_rsa", "id_ed25519_s
 /// Sign in to the box named by SHIPPY_SERVER, and save the token for later builds.
 ///
 /// The principal must list your public key: see `shippyctl change --pubkeys`.
-#[derive(Parser)]
-#[command(name = "shippy auth", bin_name = "shippy auth", no_binary_name = true)]
-struct Arguments {
+#[derive(clap::Args)]
+pub struct Arguments {
     /// Who to sign in as [default: your account's name]
     principal: Option<String>,
     /// A private key, or the public key of one in ssh-agent [default: each key in ssh-agent, then
@@ -47,16 +44,8 @@ struct Arguments {
     print: bool,
 }
 
-pub fn run(arguments: &[OsString]) -> ExitCode {
-    let Err(error) = obtain_token(Arguments::parse_from(arguments)) else {
-        return ExitCode::SUCCESS;
-    };
-    say(format_args!("error: {error:#}"));
-    ExitCode::FAILURE
-}
-
-fn obtain_token(arguments: Arguments) -> Result<()> {
-    let mut settings = Settings::read(&std::env::vars_os().collect(), &std::env::current_dir()?)?;
+pub fn run(arguments: Arguments) -> Result<()> {
+    let mut settings = Settings::of_this_process()?;
     let file = match std::mem::replace(&mut settings.token, TokenSource::None) {
         _ if arguments.print => None,
         TokenSource::File(file) | TokenSource::Saved(file) => Some(file),
@@ -78,7 +67,7 @@ fn obtain_token(arguments: Arguments) -> Result<()> {
     let Some(file) = file else { return Ok(writeln!(std::io::stdout(), "{token}")?) };
     save(token, &file).with_context(|| format!("cannot save the token in {}", file.display()))?;
     let expires = Duration::from_secs(issued.expires.min(u64::from(u32::MAX)));
-    let until = humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + expires);
+    let until = super::timestamp(SystemTime::UNIX_EPOCH + expires);
     let (principal, file) = (issued.principal, file.display());
     say(format_args!("signed in as {principal} until {until}; the token is in {file}"));
     Ok(())

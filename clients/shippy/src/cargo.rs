@@ -1,0 +1,136 @@
+//! What shippy reads of cargo's arguments and configuration.
+
+use std::env;
+use std::ffi::OsString;
+use std::io::{self, IsTerminal};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+
+use crate::settings::read_toml;
+
+/// The arguments that are cargo's, and not those of a program that it runs.
+fn own(arguments: &[OsString]) -> impl Iterator<Item = &str> {
+    arguments.iter().map(|it| it.to_str().unwrap_or_default()).take_while(|it| *it != "--")
+}
+
+/// Whether a program reads cargo's messages, as an editor does.
+pub fn is_for_a_tool(arguments: &[OsString]) -> bool {
+    value_of(arguments, "--message-format").is_some_and(|format| format.contains("json"))
+}
+
+/// Whether cargo is asked for something that takes units, even if it then finds them all fresh.
+pub fn is_a_build(arguments: &[OsString]) -> bool {
+    #[rustfmt::skip]
+    const VERBS: &[&str] = &[
+        "b", "bench", "build", "c", "check", "clippy", "nextest", "r", "run", "rustc", "t", "test",
+    ];
+    own(arguments).find(|it| !it.starts_with(['-', '+'])).is_some_and(|it| VERBS.contains(&it))
+}
+
+fn value_of<'a>(arguments: &'a [OsString], option: &str) -> Option<&'a str> {
+    let mut rest = own(arguments).skip_while(|it| it.split('=').next() != Some(option));
+    rest.next()?.split_once('=').map(|(_, value)| value).or_else(|| rest.next())
+}
+
+/// How much the user wants to hear from cargo, and so from shippy.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Manner {
+    Quiet,
+    Plain,
+    /// With progress, on a terminal.
+    Lively,
+}
+
+impl Manner {
+    pub fn of(arguments: &[OsString], directory: &Path, cargo_home: &Path) -> Self {
+        let tables = Vec::from_iter(configuration(directory, cargo_home));
+        let setting = |variable: &str, keys: &[&str]| {
+            env::var(variable).ok().or_else(|| {
+                let value = tables.iter().find_map(|(_, table)| {
+                    keys.iter().try_fold(table.get("term")?, |value, key| value.get(key))
+                })?;
+                Some(value.as_str().map_or_else(|| value.to_string(), String::from))
+            })
+        };
+        // Switches can be run together, as in `-qr`.
+        let has = |letter, name| {
+            own(arguments).any(|it| {
+                let letters = it.strip_prefix('-').unwrap_or_default();
+                it == name
+                    || letters.chars().take_while(|it| "qrv".contains(*it)).any(|it| it == letter)
+            })
+        };
+        let is_quiet = setting("CARGO_TERM_QUIET", &["quiet"]).is_some_and(|it| it == "true");
+        let wants_progress = setting("CARGO_TERM_PROGRESS_WHEN", &["progress", "when"])
+            .is_none_or(|it| it != "never");
+        let is_watched = io::stderr().is_terminal()
+            && env::var_os("TERM").is_none_or(|it| it != "dumb")
+            && env::var_os("CI").is_none_or(|it| it.is_empty());
+        match () {
+            () if has('q', "--quiet") || is_quiet && !has('v', "--verbose") => Self::Quiet,
+            () if wants_progress && is_watched => Self::Lively,
+            () => Self::Plain,
+        }
+    }
+}
+
+/// The folder of the project that these arguments build.
+pub fn project_folder(arguments: &[OsString], directory: &Path) -> PathBuf {
+    let value_of = |option| value_of(arguments, option).map(Path::new);
+    let installed = value_of("--path").filter(|_| own(arguments).any(|it| it == "install"));
+    let given = value_of("--manifest-path").and_then(Path::parent).or(installed);
+    given
+        .and_then(|folder| directory.join(folder).canonicalize().ok())
+        .unwrap_or_else(|| directory.into())
+}
+
+/// Cargo's configuration files, the one that decides first.
+pub fn configuration(
+    directory: &Path,
+    cargo_home: &Path,
+) -> impl Iterator<Item = (PathBuf, toml::Table)> {
+    let above = directory.ancestors().map(|folder| folder.join(".cargo"));
+    let folders = above.filter(move |folder| folder != cargo_home).chain([cargo_home.into()]);
+    let files = folders.flat_map(|folder| ["config", "config.toml"].map(|name| folder.join(name)));
+    files.filter_map(|path| read_toml(&path).ok()?.map(|table| (path, table)))
+}
+
+/// The variable by which cargo is given its wrapper. Scripts can ask to run again when `RUSTC_WRAPPER`
+/// changes, so that one is left as plain cargo has it, unless it would win.
+pub fn wrapper_variable() -> &'static str {
+    if env::var_os("RUSTC_WRAPPER").is_some() {
+        "RUSTC_WRAPPER"
+    } else {
+        "CARGO_BUILD_RUSTC_WRAPPER"
+    }
+}
+
+/// The setting that decides cargo's wrapper, and its value.
+pub fn wrapper(directory: &Path, cargo_home: &Path) -> Option<(String, PathBuf)> {
+    let variables = ["RUSTC_WRAPPER", "CARGO_BUILD_RUSTC_WRAPPER"].into_iter();
+    let variables =
+        variables.filter_map(|name| Some((name.to_owned(), PathBuf::from(env::var_os(name)?))));
+    let files = configuration(directory, cargo_home).filter_map(|(path, table)| {
+        let wrapper = table.get("build")?.get("rustc-wrapper")?.as_str()?.into();
+        Some((format!("build.rustc-wrapper in {}", path.display()), wrapper))
+    });
+    variables.chain(files).next()
+}
+
+pub fn is_shippy(wrapper: &(impl AsRef<Path> + ?Sized)) -> bool {
+    wrapper.as_ref().ends_with("shippy")
+}
+
+/// Cargo has room for one wrapper. The user's may change what is built, so it keeps its place.
+pub fn refuse_another_wrapper(directory: &Path, cargo_home: &Path) -> Result<()> {
+    match wrapper(directory, cargo_home) {
+        Some((setting, wrapper)) if !wrapper.as_os_str().is_empty() && !is_shippy(&wrapper) => {
+            bail!(
+                "{setting} names the wrapper {}, which shippy cannot stand beside (set RUSTC_WRAPPER to nothing to use shippy)",
+                wrapper.display()
+            )
+        }
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,96 @@
+//! Each workspace's last build, and the counts over all builds.
+//!
+//! Under plain cargo each wrapper adds its own unit, so these files are changed in place, under a lock.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Seek, Write};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+use shippy_unit::Digest;
+
+use super::{BUILDS, Store, in_folder, open_shared};
+use crate::history::{Build, Counts, Journal, Story};
+
+const TALLY: &str = "tally";
+
+#[derive(Serialize, Deserialize)]
+pub struct Tally {
+    pub since: SystemTime,
+    pub counts: Counts,
+}
+
+impl Default for Tally {
+    fn default() -> Self {
+        Self { since: SystemTime::now(), counts: Counts::default() }
+    }
+}
+
+fn locked(path: &Path) -> io::Result<File> {
+    let file = in_folder(path.parent().unwrap_or(path), || open_shared(path))?;
+    file.lock().map(|()| file)
+}
+
+fn line(value: &impl Serialize) -> io::Result<String> {
+    Ok(serde_json::to_string(value)? + "\n")
+}
+
+/// A journal is a line for its build, and one for each unit. A line that a crash cut short is passed over.
+fn read_journal(path: &Path) -> Option<Journal> {
+    let file = File::open(path).ok()?;
+    file.lock_shared().ok()?;
+    let mut lines = BufReader::new(&file).lines().map_while(Result::ok);
+    Some(Journal {
+        build: serde_json::from_str(&lines.next()?).ok()?,
+        ended: file.metadata().ok()?.modified().ok()?,
+        units: lines.filter_map(|line| serde_json::from_str(&line).ok()).collect(),
+    })
+}
+
+impl Store {
+    fn journal_path(&self, workspace: &Path) -> PathBuf {
+        self.path(BUILDS, Digest::of_bytes(workspace.as_os_str().as_encoded_bytes()))
+    }
+
+    /// Adds units to their build's journal, which takes the place of an earlier build's.
+    pub fn write_journal(&self, build: &Build, units: &[Story]) -> io::Result<()> {
+        let (mut file, heading) = (locked(&self.journal_path(&build.folder))?, line(build)?);
+        let mut text: String = units.iter().map(line).collect::<Result<_, _>>()?;
+        if BufReader::new(&file)
+            .lines()
+            .next()
+            .is_none_or(|it| it.ok().as_deref() != Some(heading.trim_end()))
+        {
+            file.set_len(0)?;
+            text.insert_str(0, &heading);
+            self.count(text.len() as u64);
+        }
+        file.seek(io::SeekFrom::End(0))?;
+        file.write_all(text.as_bytes())
+    }
+
+    pub fn journal(&self, workspace: &Path) -> Option<Journal> {
+        read_journal(&self.journal_path(workspace))
+    }
+
+    pub fn newest_journal(&self) -> Option<Journal> {
+        read_journal(&self.files(BUILDS).max_by_key(|(_, file)| file.modified().ok())?.0)
+    }
+
+    /// Returns the changed tally. One that is damaged starts again.
+    pub fn change_tally(&self, change: impl FnOnce(&mut Tally)) -> io::Result<Tally> {
+        let mut file = locked(&self.folder.join(TALLY))?;
+        let mut tally = serde_json::from_str(&io::read_to_string(&file).unwrap_or_default())
+            .unwrap_or_default();
+        change(&mut tally);
+        let text = line(&tally)?;
+        file.rewind()?;
+        file.write_all(text.as_bytes())?;
+        file.set_len(text.len() as u64).map(|()| tally)
+    }
+
+    pub fn add_to_tally(&self, units: &[Story]) -> io::Result<()> {
+        self.change_tally(|tally| tally.counts = tally.counts.with(units)).map(drop)
+    }
+}

@@ -1,0 +1,151 @@
+//! The checks of the box, and of how this machine fits it.
+
+use anyhow::Result;
+use bytesize::ByteSize;
+use shippy_http::{Connection, StatusCode, is_of_another_version, status_of};
+use shippy_messages::about::{ABOUT, About, Standing};
+use shippy_run::{c_library, version_numbers};
+
+use super::{Checks, machine::Here};
+use crate::{agent::PATIENCE, settings::Settings};
+
+/// With less, most uploads are refused.
+const LEAST_ROOM: ByteSize = ByteSize::mib(1);
+const NEW_TOKEN: &str =
+    "run `shippy auth`, or set SHIPPY_TOKEN to what `shippyctl token new NAME` prints on the box";
+
+pub fn check(checks: &mut Checks, settings: &Settings, here: &Here) -> Result<()> {
+    let about = match (settings.token.read(), settings.connection()) {
+        (_, Ok(None)) => {
+            checks.ok("box", "none: the local store serves alone; SHIPPY_SERVER names one");
+            None
+        }
+        (Err(error), _) => {
+            checks.fault("token", error, "correct SHIPPY_TOKEN_FILE, or run `shippy auth`");
+            None
+        }
+        (_, Err(error)) => {
+            checks.fault(
+                "box",
+                error,
+                "correct SHIPPY_SERVER or the token; see shippy-config.toml(5)",
+            );
+            None
+        }
+        (_, Ok(Some(connection))) => ask(checks, &connection)?,
+    };
+    match about {
+        Some(about) => {
+            token(checks, &about.caller);
+            toolchain(checks, &about, here);
+            linker(checks, &about, here);
+        }
+        None => here.toolchain.iter().for_each(|(_, version)| checks.ok("toolchain", version)),
+    }
+    Ok(())
+}
+
+fn ask(checks: &mut Checks, connection: &Connection) -> Result<Option<About>> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let answer = runtime.block_on(connection.ask_aside::<About>(ABOUT, PATIENCE));
+    runtime.shutdown_background();
+    let (url, own) = (connection.url(), env!("CARGO_PKG_VERSION"));
+    let error = match answer {
+        Ok(about) => {
+            let found = format!("{url} answers, and is at version {}", about.version);
+            match () {
+                () if !about.runs && !about.caller.trusted && about.caller.may_write => checks.fault(
+                    "box",
+                    format_args!("{found}, but can run nothing for you, so your uploads reach nobody else"),
+                    "`shippyctl status` on the box says what its sandbox or its workers lack",
+                ),
+                () if about.version != own => checks.note("box", format_args!("{found}, and this is {own}"), "install the same release on both"),
+                () => checks.ok("box", found),
+            }
+            return Ok(Some(about));
+        }
+        Err(error) => error,
+    };
+    let found = format!("cannot use {url}: {}", error.root_cause());
+    match status_of(&error) {
+        Some(StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) => {
+            checks.ok("box", format_args!("{url} answers"));
+            let found = if connection.has_token() { format!("the box refuses it: {error}") } else { "there is none, and the box wants one".into() };
+            checks.fault("token", found, NEW_TOKEN);
+        }
+        _ if is_of_another_version(&error) => checks.fault(
+            "box",
+            format_args!("{found}; it is of another version, or is no box"),
+            format_args!("check SHIPPY_SERVER, and install the same release on both; this is {own}"),
+        ),
+        _ if found.contains("certificate") => checks.fault(
+            "box",
+            found,
+            "name the box as its certificate does, and set SHIPPY_CA_FILE if its CA is a private one",
+        ),
+        _ => checks.fault("box", found, "check SHIPPY_SERVER and the network, and on the box run `shippyctl status`"),
+    }
+    Ok(None)
+}
+
+fn token(checks: &mut Checks, Standing { principal, trusted, may_write, room_bytes }: &Standing) {
+    match (principal, room_bytes.map(ByteSize)) {
+        (None, _) => checks.note("token", "there is none, so builds only read", NEW_TOKEN),
+        (Some(name), _) if !may_write => {
+            checks.note("token", format_args!("{name}, who may only read"), NEW_TOKEN)
+        }
+        (Some(name), Some(room)) if room < LEAST_ROOM => checks.fault(
+            "token",
+            format_args!("{name}, whose share is full: it has room for {room}"),
+            "on the box, raise limits.share_bytes; `shippyctl share list` shows what each holds",
+        ),
+        (Some(name), _) if *trusted => {
+            checks.ok("token", format_args!("{name}, trusted: its results are published as sent"))
+        }
+        (Some(name), _) => checks.ok(
+            "token",
+            format_args!("{name}, untrusted: the box runs its results again for others"),
+        ),
+    }
+}
+
+fn toolchain(checks: &mut Checks, about: &About, here: &Here) {
+    let Some((toolchain, version)) = &here.toolchain else { return };
+    let has_sources = toolchain.root.as_ref().is_some_and(|it| it.join("lib/rustlib/src").exists());
+    match about.toolchains.iter().find(|it| it.digest == toolchain.digest) {
+        Some(theirs) if theirs.has_sources == has_sources => checks.ok("toolchain", format_args!("{version}, as on the box")),
+        Some(_) => checks.fault(
+            "toolchain",
+            format_args!("{version} has rust-src {}, which changes what it makes", if has_sources { "here and not on the box" } else { "on the box and not here" }),
+            "run `rustup component add rust-src` where it is missing; on the box, then add the toolchain again",
+        ),
+        None => {
+            let theirs = Vec::from_iter(about.toolchains.iter().map(|it| &*it.version)).join(", ");
+            checks.fault(
+                "toolchain",
+                format_args!("the box lacks this {version}, and has {}", if theirs.is_empty() { "none" } else { &theirs }),
+                "use one of the box's, or install this one there and run `shippyctl toolchain add`",
+            )
+        }
+    }
+}
+
+fn linker(checks: &mut Checks, about: &About, here: &Here) {
+    let Some(image) = here.image else { return };
+    let (ours, theirs) = (c_library(), about.c_library.as_deref());
+    if image == about.image {
+        checks.ok("linker", "the system's linker and C runtime are the box's");
+    } else if let Some(theirs) = theirs.filter(|it| version_numbers(it) > ours) {
+        checks.fault(
+            "linker",
+            format_args!("the C library is older than the box's glibc {theirs}, so the box's macros and build scripts may not run here"),
+            "run the box on the oldest distribution that its clients use",
+        );
+    } else {
+        checks.note(
+            "linker",
+            "the system's linker or C runtime is not the box's: its macros and build scripts serve here, but C code and programs are made here",
+            "to share those too, use the box's distribution with the same updates",
+        );
+    }
+}

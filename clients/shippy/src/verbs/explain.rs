@@ -1,0 +1,193 @@
+//! `shippy explain`: the last build's units that ran, each under its root cause.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result, ensure};
+use serde::Serialize;
+use serde_json::json;
+use shippy_unit::Digest;
+
+use super::{Format, duration, timestamp};
+use crate::history::{Build, Cause, Counts, Journal, MISSED, Outcome, Story, UnitReport, counted};
+use crate::{settings::Settings, store::Store};
+
+/// How many units a cause lists, unless all are asked for.
+const MOST_LISTED: usize = 10;
+
+/// Say why each unit of the last build ran, root causes first
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Show only this package's units, with those that made them run
+    package: Option<String>,
+    /// List every unit, and not only the first ten of each cause
+    #[arg(long)]
+    all: bool,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(Serialize)]
+struct Root<'a> {
+    cause: String,
+    /// Of all its units together.
+    seconds: f64,
+    units: Vec<Listed<'a>>,
+}
+
+#[derive(Serialize)]
+struct Listed<'a> {
+    #[serde(flatten)]
+    report: &'a UnitReport,
+    version: &'a str,
+    #[serde(skip)]
+    title: String,
+    /// The unit through which the cause reached it.
+    after: Option<String>,
+}
+
+impl<'a> Listed<'a> {
+    fn new(story: &'a Story, after: Option<&Story>) -> Self {
+        Self {
+            report: &story.report,
+            version: &story.version,
+            title: story.title(),
+            after: after.map(Story::title),
+        }
+    }
+
+    /// What its reason adds to `cause`.
+    fn line(&self, cause: &str) -> String {
+        let reason = self.report.reason.strip_prefix(MISSED).unwrap_or(&self.report.reason);
+        let reason = reason.trim_start_matches([';', ',', ' ']).trim_start_matches("and ");
+        let is_said = cause.ends_with(reason.trim_start_matches("not stored: "));
+        let after = self.after.as_ref().map(|it| format!(", after {it}")).unwrap_or_default();
+        let note = if is_said { String::new() } else { format!(": {reason}") };
+        format!("  {:>8}  {}{after}{note}", duration(self.report.seconds), self.title)
+    }
+}
+
+/// This workspace's, or else the newest anywhere.
+pub fn last_build(store: &Store) -> Result<Option<Journal>> {
+    Ok(store
+        .journal(Build::folder_of(&std::env::current_dir()?))
+        .or_else(|| store.newest_journal()))
+}
+
+/// A unit's own cause, or the position of a unit that it ran after.
+fn cause_of(story: &Story, ran: &HashMap<Digest, usize>) -> Result<String, usize> {
+    let own = Vec::from_iter(story.causes.iter().filter_map(Cause::own));
+    let (mut changed, mut makers, mut otherwise) = (Vec::new(), Vec::new(), None);
+    for cause in &story.causes {
+        match cause {
+            Cause::Dependency { id, name } => {
+                changed.push(format!("{name} changed"));
+                makers.extend(ran.get(id));
+            }
+            Cause::Otherwise(text) => otherwise = Some(text.clone()),
+            Cause::Own(_) => {}
+        }
+    }
+    match makers.into_iter().max() {
+        _ if story.report.outcome == Outcome::Bypassed => {
+            Ok(format!("it was bypassed: {}", story.report.reason))
+        }
+        _ if !own.is_empty() => Ok(own.join("; ")),
+        Some(&maker) => Err(maker),
+        None => Ok(otherwise.unwrap_or_else(|| changed.join("; "))),
+    }
+}
+
+/// Each unit that ran, with its root cause and the unit that it ran after.
+fn trace(units: &[Story]) -> Vec<(&Story, String, Option<usize>)> {
+    // A dependent can end first, since it starts as soon as the metadata is there.
+    let ran = Vec::from_iter(units.iter().filter(|it| !it.report.outcome.is_a_hit()));
+    let positions =
+        HashMap::from_iter(ran.iter().enumerate().filter_map(|(at, it)| Some((it.id?, at))));
+    let causes = Vec::from_iter(ran.iter().map(|story| cause_of(story, &positions)));
+    let traced = ran.iter().zip(&causes).map(|(story, cause)| {
+        let chain =
+            std::iter::successors(Some(cause), |it| it.as_ref().err().map(|&at| &causes[at]));
+        let root = chain.take(causes.len()).find_map(|it| it.clone().ok()).unwrap_or_default();
+        (*story, root, cause.as_ref().err().copied())
+    });
+    traced.collect()
+}
+
+fn roots<'a>(units: &'a [Story], is_asked: impl Fn(&Story) -> bool) -> Vec<Root<'a>> {
+    let traced = trace(units);
+    let mut is_shown = vec![false; traced.len()];
+    for asked in (0..traced.len()).filter(|&at| is_asked(traced[at].0)) {
+        let mut next = Some(asked);
+        while let Some(at) = next.filter(|&at| !is_shown[at]) {
+            (is_shown[at], next) = (true, traced[at].2);
+        }
+    }
+    let mut roots = HashMap::<&str, Vec<Listed>>::new();
+    for ((story, cause, after), _) in traced.iter().zip(is_shown).filter(|(_, is_shown)| *is_shown)
+    {
+        roots.entry(cause).or_default().push(Listed::new(story, after.map(|at| traced[at].0)));
+    }
+    let mut roots = Vec::from_iter(roots.into_iter().map(|(cause, mut units)| {
+        units.sort_by(|a, b| {
+            a.after
+                .is_some()
+                .cmp(&b.after.is_some())
+                .then(b.report.seconds.total_cmp(&a.report.seconds))
+        });
+        Root { cause: cause.into(), seconds: units.iter().map(|it| it.report.seconds).sum(), units }
+    }));
+    roots.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
+    roots
+}
+
+pub fn run(Arguments { package, all, format }: Arguments) -> Result<()> {
+    let store = Store::open(&Settings::of_this_process()?.store)?;
+    let Journal { build, ended, units } =
+        last_build(&store)?.context("there is no build to explain: run shippy build first")?;
+    let (folder, counts) = (build.folder.display(), Counts::default().with(&units));
+    let wanted = package.as_ref().map(|it| it.replace('-', "_"));
+    let is_asked = |story: &Story| {
+        wanted.as_ref().is_none_or(|it| *it == story.report.package.replace('-', "_"))
+    };
+    if let Some(package) = &package {
+        ensure!(
+            units.iter().any(is_asked),
+            "the last build, in {folder}, had no unit of {package:?}: cargo found it fresh, or it is not part of that build"
+        );
+    }
+    let roots = roots(&units, is_asked);
+    let hits = units.iter().filter(|it| it.report.outcome.is_a_hit() && is_asked(it));
+    let hits = hits.filter(|it| package.is_some() || !it.report.reason.is_empty());
+    let hits = Vec::from_iter(hits.map(|story| Listed::new(story, None)));
+    let answer = json!({
+        "folder": folder.to_string(), "ended": timestamp(ended), "counts": counts, "causes": roots, "hits": hits,
+    });
+    format.print(&answer, || {
+        let mut lines = vec![format!("The last build, in {folder} at {}", timestamp(ended))];
+        lines.push(if units.is_empty() {
+            "Nothing ran: cargo found every unit fresh.".into()
+        } else {
+            counts.to_string()
+        });
+        let most = if all || package.is_some() { usize::MAX } else { MOST_LISTED };
+        let mut list =
+            |heading: String, cause: &str, units: &[Listed]| {
+                lines.extend([String::new(), heading]);
+                lines.extend(units.iter().take(most).map(|it| it.line(cause)));
+                lines.extend((units.len() > most).then(|| {
+                    format!("{:12}and {} more, which --all lists", "", units.len() - most)
+                }));
+            };
+        for Root { cause, seconds, units } in &roots {
+            list(
+                format!("{} in {}: {cause}", duration(*seconds), counted(units.len(), "unit")),
+                cause,
+                units,
+            );
+        }
+        if !hits.is_empty() {
+            list("From the cache:".into(), "", &hits);
+        }
+        lines
+    })
+}

@@ -1,0 +1,100 @@
+//! shippy's own verbs. Every other is cargo's.
+
+mod auth;
+mod doctor;
+mod explain;
+mod gc;
+mod setup;
+mod status;
+
+use std::ffi::{OsStr, OsString};
+use std::io::{self, ErrorKind, Write};
+use std::process::ExitCode;
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use clap::{Args, Parser, Subcommand};
+use serde::Serialize;
+use shippy_wire::text::Escaped;
+
+use crate::say;
+
+#[derive(Parser)]
+#[command(
+    name = "shippy",
+    bin_name = "shippy",
+    no_binary_name = true,
+    disable_help_subcommand = true
+)]
+enum Verb {
+    Auth(auth::Arguments),
+    Doctor(doctor::Arguments),
+    Explain(explain::Arguments),
+    Gc(gc::Arguments),
+    Setup(setup::Arguments),
+    Status(status::Arguments),
+}
+
+pub fn is_one(word: &OsStr) -> bool {
+    word.to_str().is_some_and(Verb::has_subcommand)
+}
+
+pub fn run(arguments: &[OsString]) -> ExitCode {
+    let done = |()| ExitCode::SUCCESS;
+    let outcome = match Verb::parse_from(arguments) {
+        Verb::Auth(arguments) => auth::run(arguments).map(done),
+        Verb::Doctor(arguments) => doctor::run(arguments),
+        Verb::Explain(arguments) => explain::run(arguments).map(done),
+        Verb::Gc(arguments) => gc::run(arguments).map(done),
+        Verb::Setup(arguments) => setup::run(arguments).map(done),
+        Verb::Status(arguments) => status::run(arguments).map(done),
+    };
+    outcome.unwrap_or_else(|error| {
+        say(format_args!("error: {error:#}"));
+        ExitCode::FAILURE
+    })
+}
+
+/// Cargo's help and version say nothing of shippy.
+pub fn add_to_cargos_answer(arguments: &[OsString]) {
+    match Vec::from_iter(arguments.iter().filter_map(|it| it.to_str()))[..] {
+        [] | ["help" | "--help" | "-h"] => {
+            say("its own verbs are auth, doctor, explain, gc, setup and status; each has --help")
+        }
+        ["--version" | "-V"] => say(concat!("version ", env!("CARGO_PKG_VERSION"))),
+        _ => {}
+    }
+}
+
+#[derive(Args)]
+struct Format {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Format {
+    /// A reader that has gone, as `head` does, is no failure.
+    fn print(&self, answer: &impl Serialize, lines: impl FnOnce() -> Vec<String>) -> Result<()> {
+        let text = match self.json {
+            true => serde_json::to_string_pretty(answer)? + "\n",
+            false => lines().iter().map(|line| format!("{}\n", Escaped(line))).collect(),
+        };
+        match io::stdout().write_all(text.as_bytes()) {
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+            written => Ok(written?),
+        }
+    }
+}
+
+/// Such as `4.2 s` or `1h 3m 20s`.
+fn duration(seconds: f64) -> String {
+    match seconds {
+        ..60.0 => format!("{seconds:.1} s"),
+        _ => humantime::format_duration(Duration::from_secs(seconds as u64)).to_string(),
+    }
+}
+
+fn timestamp(time: SystemTime) -> String {
+    humantime::format_rfc3339_seconds(time.max(SystemTime::UNIX_EPOCH)).to_string()
+}

@@ -1,0 +1,192 @@
+//! `shippy setup`: makes shippy the compiler wrapper in the user's cargo configuration, or undoes that.
+
+use std::fs;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use toml_edit::{DocumentMut, Item, Table, TableLike};
+
+use super::Format;
+use crate::settings::{Settings, read_text, read_toml};
+use crate::{cargo, say};
+
+const KEY: &str = "rustc-wrapper";
+
+/// Make plain cargo and rust-analyzer use the local store
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Put cargo's configuration back as it was
+    #[arg(long)]
+    undo: bool,
+    /// Take the place of another wrapper, such as sccache
+    #[arg(long, conflicts_with = "undo")]
+    replace: bool,
+    #[command(flatten)]
+    format: Format,
+}
+
+/// The file's text on either side of the change. `None` if there was no file.
+#[derive(Serialize, Deserialize)]
+struct Change {
+    before: Option<String>,
+    after: String,
+}
+
+struct Configuration {
+    path: PathBuf,
+    text: Option<String>,
+    document: DocumentMut,
+    /// Where the last [`Change`] is kept.
+    memory: PathBuf,
+}
+
+fn wrapper_in(document: &DocumentMut) -> Option<&Item> {
+    document.get("build")?.get(KEY)
+}
+
+/// Through a link, and with the mode that the file has. A new one is its owner's alone.
+fn replace_file(path: &Path, text: &str) -> Result<()> {
+    let write = || {
+        let path = path.canonicalize().unwrap_or_else(|_| path.into());
+        let folder = path.parent().context("it is not a file")?;
+        fs::create_dir_all(folder)?;
+        let mut file = tempfile::NamedTempFile::new_in(folder)?;
+        file.write_all(text.as_bytes())?;
+        if let Ok(old) = path.metadata() {
+            file.as_file().set_permissions(old.permissions())?;
+        }
+        file.as_file().sync_all()?;
+        anyhow::Ok(drop(file.persist(&path)?))
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+impl Configuration {
+    fn read(cargo_home: &Path) -> Result<Self> {
+        // Cargo prefers the older name.
+        let path = Some(cargo_home.join("config")).filter(|it| it.exists());
+        let path = path.unwrap_or_else(|| cargo_home.join("config.toml"));
+        // For an error that quotes no line, which may hold a registry's token.
+        read_toml::<toml::Table>(&path)?;
+        let text = read_text(&path)?;
+        let document = text.as_deref().unwrap_or_default().parse();
+        let document = document.map_err(|_| anyhow!("{} changed just now", path.display()))?;
+        Ok(Self { path, text, document, memory: cargo_home.join("shippy-setup.json") })
+    }
+
+    fn wrapper(&self) -> Option<&str> {
+        wrapper_in(&self.document)?.as_str().filter(|it| !it.is_empty())
+    }
+
+    fn build_table(&mut self) -> Result<&mut dyn TableLike> {
+        let build = self.document.entry("build").or_insert_with(|| Table::new().into());
+        build
+            .as_table_like_mut()
+            .with_context(|| format!("`build` in {} is not a table", self.path.display()))
+    }
+
+    /// Keeps the comments around the key, and the file's line ends.
+    fn with(&mut self, wrapper: Option<Item>) -> Result<String> {
+        let build = self.build_table()?;
+        match (wrapper, build.get_mut(KEY)) {
+            (Some(mut new), Some(old)) => {
+                if let Some((new, old)) = new.as_value_mut().zip(old.as_value()) {
+                    *new.decor_mut() = old.decor().clone();
+                }
+                *old = new;
+            }
+            (Some(new), None) => drop(build.insert(KEY, new)),
+            (None, _) => drop(build.remove(KEY)),
+        }
+        let text = self.document.to_string();
+        let has_crlf = self.text.as_ref().is_some_and(|it| it.contains("\r\n"));
+        Ok(if has_crlf { text.replace("\r\n", "\n").replace('\n', "\r\n") } else { text })
+    }
+
+    fn last_change(&self) -> Option<Change> {
+        serde_json::from_str(&fs::read_to_string(&self.memory).ok()?).ok()
+    }
+
+    /// Each of these two says whether it changed the file.
+    fn set_up(&mut self, shippy: &str, may_replace: bool) -> Result<bool> {
+        let before = match self.wrapper() {
+            Some(wrapper) if wrapper == shippy => return Ok(false),
+            // shippy has moved. Undoing still leads to what was there before it.
+            Some(wrapper) if cargo::is_shippy(wrapper) => self.without_shippy()?,
+            Some(other) if !may_replace => bail!(
+                "{} names the wrapper {other}, and cargo has room for one: --replace takes its place",
+                self.path.display()
+            ),
+            _ => self.text.clone(),
+        };
+        let after = self.with(Some(toml_edit::value(shippy)))?;
+        replace_file(&self.memory, &json!(Change { before, after: after.clone() }).to_string())?;
+        replace_file(&self.path, &after).map(|()| true)
+    }
+
+    /// The very bytes from before, unless the user has changed the file since.
+    fn without_shippy(&mut self) -> Result<Option<String>> {
+        match self.last_change() {
+            Some(Change { before, after }) if self.text.as_ref() == Some(&after) => Ok(before),
+            change => {
+                let before = change.and_then(|it| it.before?.parse::<DocumentMut>().ok());
+                self.with(before.as_ref().and_then(wrapper_in).cloned()).map(Some)
+            }
+        }
+    }
+
+    fn undo(&mut self) -> Result<bool> {
+        if !self.wrapper().is_some_and(cargo::is_shippy) {
+            return Ok(false);
+        }
+        match self.without_shippy()? {
+            Some(text) => replace_file(&self.path, &text)?,
+            None => fs::remove_file(&self.path)?,
+        }
+        let _ = fs::remove_file(&self.memory);
+        Ok(true)
+    }
+}
+
+/// The link on `PATH` if there is one, since a package manager keeps that through upgrades.
+fn own_path() -> Result<String> {
+    let real = std::env::current_exe().context("cannot find shippy's own path")?;
+    let folders =
+        Vec::from_iter(std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()));
+    let mut links = folders.iter().filter(|it| it.is_absolute()).map(|it| it.join("shippy"));
+    let path = links.find(|it| it.canonicalize().is_ok_and(|it| it == real)).unwrap_or(real);
+    let text = path.to_str().filter(|it| cargo::is_shippy(it));
+    Ok(text.with_context(|| format!("{path:?} must be UTF-8, and be named shippy"))?.into())
+}
+
+pub fn run(Arguments { undo, replace, format }: Arguments) -> Result<()> {
+    let cargo_home = Settings::of_this_process()?.cargo_home;
+    let mut configuration = Configuration::read(&cargo_home)?;
+    let changed =
+        if undo { configuration.undo()? } else { configuration.set_up(&own_path()?, replace)? };
+    if !undo
+        && let Some((setting, wrapper)) = cargo::wrapper(&std::env::current_dir()?, &cargo_home)
+        && !cargo::is_shippy(&wrapper)
+    {
+        say(format_args!(
+            "warning: {setting} is {wrapper:?}, and wins over this for as long as it is set"
+        ));
+    }
+    let file = configuration.path.display();
+    format.print(&json!({ "file": file.to_string(), "changed": changed }), || {
+        match (undo, changed) {
+            (false, true) => vec![
+                format!(
+                    "Set build.{KEY} in {file}: cargo and rust-analyzer now use the local store."
+                ),
+                "`shippy setup --undo` puts it back. Do that before you remove shippy.".into(),
+            ],
+            (false, false) => vec![format!("{file} names shippy already.")],
+            (true, true) => vec![format!("Took shippy out of {file}.")],
+            (true, false) => vec![format!("{file} does not name shippy.")],
+        }
+    })
+}

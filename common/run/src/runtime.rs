@@ -1,0 +1,109 @@
+//! The C runtime: what a program needs of it, and what this system's has.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+
+use object::elf::{DT_NEEDED, DT_RPATH, DT_RUNPATH, FileHeader64};
+use object::read::elf::{Dyn, FileHeader, ProgramHeader};
+use object::{LittleEndian, ReadCache};
+use shippy_unit::RelativePath;
+
+use crate::memo::open_regular;
+
+type Elf = FileHeader64<LittleEndian>;
+
+/// glibc's loader, where the platform's ABI puts it. The other libraries are beside what it links to.
+const LOADER: &str = if cfg!(target_arch = "x86_64") {
+    "/lib64/ld-linux-x86-64.so.2"
+} else {
+    "/lib/ld-linux-aarch64.so.1"
+};
+
+/// Every program loads these, and they differ between systems that build the same code.
+const LIBRARIES: &[&str] =
+    &["libc", "libdl", "libgcc_s", "libm", "libpthread", "librt", "libstdc++", "libutil", "libz"];
+
+/// Whether this names a library of the C runtime. It counts when a linker reads it, and not when the
+/// loader does. Any other library is part of the tool that loads it.
+pub fn is_runtime(path: &Path) -> bool {
+    let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
+    name.split_once(".so")
+        .is_some_and(|(stem, _)| LIBRARIES.contains(&stem) || stem.starts_with("ld-linux"))
+}
+
+fn open(path: &Path) -> Option<ReadCache<File>> {
+    Some(ReadCache::new(open_regular(path).ok()?.0))
+}
+
+fn text(bytes: &[u8]) -> Option<&str> {
+    str::from_utf8(bytes).ok()
+}
+
+/// Each library that the loader must find for this file, and each `LIBRARY/VERSION`. `None` if it has
+/// a loader or a search path of its own.
+pub fn needs_of(program: &Path) -> Option<BTreeSet<RelativePath>> {
+    let (file, endian) = (&open(program)?, LittleEndian);
+    let header = Elf::parse(file).ok()?;
+    for segment in header.program_headers(endian, file).ok()? {
+        let loader = segment.interpreter(endian, file).ok()?;
+        loader.is_none_or(|it| it == LOADER.as_bytes()).then_some(())?;
+    }
+    let (sections, mut needs) = (header.sections(endian, file).ok()?, BTreeSet::new());
+    let (entries, names) = sections.dynamic(endian, file).ok()??;
+    let names = sections.strings(endian, file, names).ok()?;
+    for entry in entries {
+        match entry.tag(endian) {
+            DT_NEEDED => _ = needs.insert(text(entry.string(endian, names).ok()?)?.parse().ok()?),
+            DT_RPATH | DT_RUNPATH => return None,
+            _ => {}
+        }
+    }
+    let (libraries, names) = sections.gnu_verneed(endian, file).ok()??;
+    let names = sections.strings(endian, file, names).ok()?;
+    for library in libraries {
+        let (library, versions) = library.ok()?;
+        let library = text(library.file(endian, names).ok()?)?;
+        for version in versions {
+            let version = text(version.ok()?.name(endian, names).ok()?)?;
+            needs.insert(format!("{library}/{version}").parse().ok()?);
+        }
+    }
+    Some(needs)
+}
+
+fn versions_in(library: &str) -> Option<BTreeSet<String>> {
+    let path = PathBuf::from(LOADER).canonicalize().ok()?.with_file_name(library);
+    let (file, endian) = (&open(&path)?, LittleEndian);
+    let sections = Elf::parse(file).ok()?.sections(endian, file).ok()?;
+    let Some((definitions, names)) = sections.gnu_verdef(endian, file).ok()? else {
+        return Some(BTreeSet::new());
+    };
+    let names = sections.strings(endian, file, names).ok()?;
+    let versions = definitions.map(|definition| {
+        Some(text(definition.ok()?.1.next().ok()??.name(endian, names).ok()?)?.into())
+    });
+    versions.collect()
+}
+
+/// Whether this system's C runtime has one of the things that [`needs_of`] names.
+pub fn provides(need: &RelativePath) -> bool {
+    static KNOWN: Mutex<BTreeMap<String, BTreeSet<String>>> = Mutex::new(BTreeMap::new());
+    let (library, mut known) = (need.first(), KNOWN.lock().unwrap_or_else(PoisonError::into_inner));
+    if !known.contains_key(library) && is_runtime(library.as_ref()) {
+        known.extend(versions_in(library).map(|versions| (library.into(), versions)));
+    }
+    let version = need.as_str().split_once('/').map(|(_, version)| version);
+    known.get(library).is_some_and(|versions| version.is_none_or(|it| versions.contains(it)))
+}
+
+/// Such as `[2, 36]`. `None` where the C library is not glibc.
+pub fn c_library() -> Option<Vec<u32>> {
+    let versions = versions_in("libc.so.6")?.into_iter();
+    versions.filter_map(|it| version_numbers(it.strip_prefix("GLIBC_")?)).max()
+}
+
+pub fn version_numbers(version: &str) -> Option<Vec<u32>> {
+    version.split('.').map(|number| number.parse().ok()).collect()
+}
