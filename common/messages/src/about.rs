@@ -29,7 +29,7 @@ pub struct Standing {
     pub principal: Option<String>,
     pub trusted: bool,
     pub may_write: bool,
-    /// What its share still has room for. `None` if it has no share.
+    /// What its share still has room for. `None` if it has no share of its own.
     pub room_bytes: Option<u64>,
 }
 

@@ -26,6 +26,9 @@ pub enum Action {
     /// Answered [`Answer::Done`] if the token would do. It spares waiting for a stranger's body,
     /// and grants nothing.
     Admit(Access),
+    /// This and the next are answered [`Answer::Json`].
+    About,
+    Arriving,
     /// Answered [`Answer::Blob`].
     Download(Digest),
     /// Comes with the reading end of a pipe. Answered [`Answer::Done`] once the blob is on disk.

@@ -55,6 +55,11 @@ pub fn list(toolchains: &Path) -> anyhow::Result<Vec<Toolchain>> {
     Ok(found)
 }
 
+/// Whether one of them has the `rust-src` component.
+pub fn has_sources(toolchains: &Path, toolchain: &Toolchain) -> bool {
+    toolchains.join(&toolchain.id).join("lib/rustlib/src").exists()
+}
+
 pub fn remove(toolchains: &Path, id: &str) -> anyhow::Result<()> {
     let folder = toolchains.join(id);
     ensure!(is_id(id) && folder.is_dir(), "there is no toolchain {id:?}");

@@ -12,7 +12,7 @@ mod inventory;
 mod sysroot;
 mod transfer;
 
-pub use installed::{install, list, remove, remove_leftovers};
+pub use installed::{has_sources, install, list, remove, remove_leftovers};
 pub use inventory::Inventory;
 pub use sysroot::Sysroot;
 pub use transfer::{receive, send};

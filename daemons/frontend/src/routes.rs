@@ -12,7 +12,7 @@ use shippy_messages::http::{BLOBS, BUNDLE, EXEC, FETCH, FETCH_MANY, FIND_PLAN, H
 use shippy_messages::http::{LOOKUP, MOST_JSON, MOST_PLAN_BYTES, OFFER, WITHDRAWALS};
 use shippy_messages::principal::{ShareId, Token};
 use shippy_messages::store::{Access, Action, Answer, Cause, Json, Refusal};
-use shippy_messages::{sign_in, work};
+use shippy_messages::{about, sign_in, work};
 use shippy_unit::Digest;
 
 use crate::body::LimitedBody;
@@ -45,6 +45,8 @@ pub fn all(most_blob_bytes: u64) -> Router {
     let (store, bodies) = (Store::new(), Allowances::new(MOST_BODY_BYTES));
     Router::new()
         .route(HEALTH, get(health))
+        .route(about::ABOUT, get_answer(|| Action::About))
+        .route(about::ARRIVING, get_answer(|| Action::Arriving))
         .route(&format!("{BLOBS}/{{digest}}"), get(download).put(upload))
         .route(LOOKUP, post_json(Action::Lookup, Access::Read, MOST_QUESTION))
         .route(FETCH, post_json(Action::Fetch, Access::Read, MOST_QUESTION))
@@ -102,6 +104,13 @@ async fn exec(State(frontend): Shared, request: Request) -> Answered {
         ((Answer::Waiting, _), store) => Ok(response::when_run(store)),
         (answered, _) => response::relay(answered),
     }
+}
+
+fn get_answer(action: fn() -> Action) -> MethodRouter<Arc<Frontend>> {
+    get(async move |State(frontend): Shared, request: Request| -> Answered {
+        let errand = frontend.errand(&request)?;
+        response::relay(errand.ask(action()).await?)
+    })
 }
 
 fn post_json(

@@ -1,44 +1,11 @@
 //! What the store does unasked: noticing that the system's files have changed, and tidying.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
-use shippy_unit::Digest;
-
-use crate::{Store, blobs, blocking, lock};
+use crate::{Store, blobs, blocking};
 
 const PAUSE: Duration = Duration::from_secs(1);
-
-/// The identity of the system files that runs must use.
-pub struct Image {
-    /// `None` if the configuration names the image.
-    own: Option<shippy_stage::Image>,
-    current: Mutex<Digest>,
-}
-
-impl Image {
-    pub async fn new(configured: Option<Digest>) -> anyhow::Result<Self> {
-        if let Some(image) = configured {
-            return Ok(Self { own: None, current: Mutex::new(image) });
-        }
-        let own = shippy_stage::Image::new()?;
-        Ok(Self { current: Mutex::new(own.look().await), own: Some(own) })
-    }
-
-    /// As of a second ago at most.
-    pub fn current(&self) -> Digest {
-        *lock(&self.current)
-    }
-
-    pub async fn look_again(&self) -> Digest {
-        let Some(own) = &self.own else { return self.current() };
-        let now = own.look().await;
-        if std::mem::replace(&mut *lock(&self.current), now) != now {
-            log::warn!("the system's files have changed: what the box made before is not served");
-        }
-        now
-    }
-}
 
 pub async fn run(store: Arc<Store>) {
     loop {

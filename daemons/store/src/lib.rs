@@ -7,6 +7,7 @@
 
 #![forbid(unsafe_code)]
 
+mod about;
 mod admin;
 mod blobs;
 mod callers;
@@ -16,6 +17,7 @@ mod fleet;
 mod grants;
 mod hits;
 mod housekeeping;
+mod image;
 mod index;
 mod offers;
 mod overflow;
@@ -38,7 +40,7 @@ use tokio::sync::{RwLock, Semaphore, watch};
 use callers::Callers;
 use fleet::Fleet;
 use grants::Grants;
-use housekeeping::Image;
+use image::Image;
 use index::{Index, View};
 use overflow::Overflow;
 use queue::Queue;

@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock};
 use anyhow::Context;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use shippy_messages::about::Arriving;
 use shippy_messages::http::{Fetch, FindPlan, Lookup, MOST_JSON, Since};
 use shippy_messages::principal::ShareId;
 use shippy_messages::sign_in::Application;
@@ -16,7 +17,7 @@ use shippy_wire::{Channel, document, ijson};
 
 use crate::fleet::routes;
 use crate::index::{listings, withdrawals};
-use crate::{Store, exec, hits, offers, uploads};
+use crate::{Store, about, exec, hits, offers, uploads};
 
 /// Why a request was not carried out.
 pub enum Fault {
@@ -94,6 +95,10 @@ async fn answer(
     match action {
         Action::Health => Ok((Answer::Done, None)),
         Action::Admit(access) => caller(access).await.map(|_| (Answer::Done, None)),
+        Action::About => json_of(&about::tell(store, caller(Access::Read).await?).await?),
+        Action::Arriving => {
+            json_of(&Arriving { bytes: store.arriving.from(caller(Access::Write).await?.id) })
+        }
         Action::Download(digest) => {
             let file = hits::download(store, caller(Access::Read).await?.id, digest).await?;
             Ok((Answer::Blob, Some(file.into())))
@@ -155,7 +160,8 @@ async fn answer(
         }
         Action::Upload(digest) => {
             let sender = caller(Access::Write).await?;
-            let (arrival, _room) = uploads::receive(store, &sender, attached, digest).await?;
+            let (arrival, _room) =
+                uploads::receive(store, sender.id, &sender, attached, digest).await?;
             // An upload can take long, and the token may have been revoked meanwhile.
             let sender = caller(Access::Write).await?;
             store.index.write(move |change| change.upload(&sender, arrival)).await??;

@@ -1,5 +1,6 @@
 //! The frontend and the store, through raw HTTP and hand-built offers.
 
+mod about;
 mod batches;
 mod blobs;
 mod comparing;
@@ -15,6 +16,8 @@ mod shares;
 pub mod unit;
 mod verification;
 
+use shippy_messages::sign_in::{GUEST_PATH, Issued};
+
 use crate::harness::TestBox;
 use crate::harness::http::Client;
 
@@ -27,6 +30,11 @@ fn untrusted<const N: usize>(test_box: &TestBox, names: [&str; N]) -> [Client; N
 
 fn trusted(test_box: &TestBox, name: &str) -> Client {
     Client::new(test_box, &test_box.trusted(name))
+}
+
+fn guest(test_box: &TestBox) -> Client {
+    let issued = Client::anonymous(test_box).request("POST", GUEST_PATH, b"").expect(200);
+    Client::new(test_box, serde_json::from_slice::<Issued>(&issued).unwrap().token.reveal())
 }
 
 /// How many claims are pending, running, matched, differed or failed.

@@ -127,7 +127,7 @@ pub async fn output(
 ) -> Result<(), Fault> {
     // A refusal would name whose share it is.
     let payer = Caller { name: "whoever asked".into(), ..store.fleet.payer(worker, seat)? };
-    let (arrival, _room) = uploads::receive(store, &payer, pipe, blob).await?;
+    let (arrival, _room) = uploads::receive(store, worker.id, &payer, pipe, blob).await?;
     Ok(store.fleet.keep_output(worker, seat, blob, arrival)?)
 }
 

@@ -32,6 +32,12 @@ fn usage(view: &impl View, share: ShareId) -> Result<(u64, Option<u64>)> {
     Ok(view.table(SHARES)?.get(share.0)?.map_or((0, None), |row| (row.value().1, row.value().2)))
 }
 
+/// How much more a share can store.
+pub fn room(view: &impl View, limits: &Limits, share: ShareId) -> Result<u64> {
+    let (used, limit) = usage(view, share)?;
+    Ok(limit.unwrap_or(limits.share_bytes.as_u64()).saturating_sub(used))
+}
+
 /// Why a caller cannot store this much more, if it cannot.
 pub fn refusal(
     view: &impl View,
