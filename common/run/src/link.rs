@@ -91,6 +91,8 @@ impl Recorder<'_> {
         let instead = Vec::from_iter(instead);
         instead.iter().all(|read| self.here.value(read) == Ok(Value::Provided)).then_some(())?;
 
+        // While the files that imply them are still here.
+        self.drop_implied_folders();
         let is_the_systems = |read: &Read| match read {
             Read::Path(place) | Read::Listing(place) => place.is_system(),
             Read::Program(name) => {

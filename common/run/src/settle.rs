@@ -48,7 +48,7 @@ impl Recorder<'_> {
     }
 
     /// `realpath` and `mkdir -p` look at every folder on the way to something that exists.
-    fn drop_implied_folders(&mut self) {
+    pub fn drop_implied_folders(&mut self) {
         let layout = self.here.layout;
         let present = self.places().filter(|(_, value)| **value != Value::Absent);
         let mut implied: BTreeSet<Place> =
