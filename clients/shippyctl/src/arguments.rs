@@ -70,6 +70,8 @@ pub enum Command {
     },
     /// Show what the box holds and is doing (administrators)
     Status,
+    /// Print the same in Prometheus's text format (administrators)
+    Metrics,
     /// Wait until no claim is pending (administrators)
     Wait,
     /// Print a completion script for a shell

@@ -45,6 +45,7 @@ pub fn run(Arguments { socket, json, command }: Arguments) -> anyhow::Result<(St
         Command::Share(command) => records::shares(command, &connect()?)?,
         Command::Check { repair } => ask(Request::Check { repair })?,
         Command::Status => ask(Request::Status {})?,
+        Command::Metrics => ask(Request::Metrics {})?,
         Command::Wait => ask(Request::Wait {})?,
         Command::Completions { shell } => {
             let mut script = Vec::new();

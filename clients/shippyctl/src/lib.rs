@@ -8,6 +8,7 @@ mod commands;
 mod connection;
 mod output;
 mod records;
+mod status;
 
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;

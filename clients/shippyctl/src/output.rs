@@ -1,5 +1,4 @@
-//! Answers as people read them. Every cell passes through [`table`], which keeps text from acting
-//! on the terminal.
+//! Answers as people read them. All text is [`Escaped`], which keeps it from acting on the terminal.
 
 use std::time::{Duration, SystemTime};
 
@@ -10,7 +9,7 @@ use shippy_messages::records::{
     AuditRecord, Checked, ClaimSummary, Maker, ResultSummary, ShareSummary, Withdrawn,
     WorkerSummary,
 };
-use shippy_messages::store_admin::{ClaimCounts, Status, Toolchain};
+use shippy_messages::store_admin::Toolchain;
 use shippy_wire::text::Escaped;
 
 pub fn for_people(answer: &Answer) -> String {
@@ -18,7 +17,10 @@ pub fn for_people(answer: &Answer) -> String {
         Answer::Success {} | Answer::Error { .. } => String::new(),
         Answer::Token { token, .. } => table([[token.reveal().to_owned()]]),
         Answer::User(user) => fields(user_fields(user)),
-        Answer::Status(status) => fields(status_fields(status)),
+        Answer::Status(status) => fields(crate::status::fields(status)),
+        Answer::Metrics { text } => {
+            text.lines().map(|line| format!("{}\n", Escaped(line))).collect()
+        }
         Answer::Tokens { tokens } => {
             listing(["ID", "ACCESS", "CREATED", "EXPIRES", "LABEL"], tokens.iter().map(token_row))
         }
@@ -123,35 +125,6 @@ fn user_fields(user: &User) -> Vec<(&'static str, String)> {
         ("admin", yes_or_no(user.admin)),
     ];
     fields.extend(user.pubkeys.iter().map(|key| ("pubkey", key.clone())));
-    fields
-}
-
-fn status_fields(status: &Status) -> Vec<(&'static str, String)> {
-    let ClaimCounts { pending, running, matched, differed, failed } = status.claims;
-    let sandbox = if status.sandbox_runs { "runs recipes" } else { "runs nothing" };
-    let mut fields = vec![
-        ("blobs", format!("{} ({})", status.blobs, ByteSize(status.bytes))),
-        ("public results", status.public_results.to_string()),
-        ("evictions", status.evictions.to_string()),
-        ("claims", format!("{pending} pending, {running} running")),
-        ("claims settled", format!("{matched} matched, {differed} differed, {failed} failed")),
-        ("sandbox", sandbox.to_owned()),
-        ("workers connected", status.workers.to_string()),
-        ("system image", status.image.clone()),
-    ];
-    fields.extend(status.sandbox_lacks.iter().map(|lack| ("sandbox lacks", lack.clone())));
-    let stranded =
-        status.stranded.iter().map(|it| format!("{} of {}: {}", it.runs, it.holder, it.why));
-    fields.extend(stranded.map(|it| ("runs with no runner", it)));
-    if let Some(overflow) = &status.overflow {
-        let [all, only] = [overflow.bytes, overflow.only_there_bytes].map(ByteSize);
-        fields.push(("object storage", format!("{all}, of which {only} is only there")));
-        fields.extend(overflow.trouble.clone().map(|why| ("object storage fails", why)));
-    }
-    fields.extend(status.toolchains.iter().map(|each| ("toolchain", each.version.clone())));
-    if status.toolchains.is_empty() {
-        fields.push(("toolchain", "none: add one with `shippyctl toolchain add`".to_owned()));
-    }
     fields
 }
 

@@ -133,6 +133,8 @@ pub struct Access {
     pub urls: Vec<String>,
     /// How long the token from an SSH sign-in lasts.
     pub sign_in_seconds: Seconds,
+    /// The principals whose tokens may read the metrics over HTTP.
+    pub metrics_readers: Vec<String>,
 }
 
 impl Default for Access {
@@ -146,6 +148,7 @@ impl Default for Access {
             max_guests: 1000,
             urls: Vec::new(),
             sign_in_seconds: Seconds(30 * 24 * 60 * 60),
+            metrics_readers: Vec::new(),
         }
     }
 }

@@ -10,7 +10,8 @@ use crate::principal::{PrincipalId, Token};
 use crate::records::{
     Checked, ClaimSummary, Page, ResultSummary, Selection, ShareSummary, Withdrawn, WorkerSummary,
 };
-use crate::store_admin::{Status, Toolchain};
+use crate::status::Status;
+use crate::store_admin::Toolchain;
 
 /// Requests without fields have braces, because serde would let a unit variant take any fields.
 #[derive(Debug, Serialize, Deserialize)]
@@ -95,6 +96,8 @@ pub enum Request {
     },
     /// Answered [`Answer::Status`].
     Status {},
+    /// Answered [`Answer::Metrics`].
+    Metrics {},
     /// Answered once no claim is pending.
     Wait {},
     /// Answered [`Answer::Toolchains`].
@@ -167,7 +170,11 @@ pub enum Answer {
         principals: Vec<PrincipalSummary>,
         more: bool,
     },
-    Status(Status),
+    Status(Box<Status>),
+    /// In Prometheus's text format.
+    Metrics {
+        text: String,
+    },
     Toolchains {
         toolchains: Vec<Toolchain>,
     },

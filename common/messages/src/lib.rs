@@ -7,6 +7,7 @@ pub mod principal;
 pub mod records;
 pub mod sandbox;
 pub mod sign_in;
+pub mod status;
 pub mod store;
 pub mod store_admin;
 pub mod work;

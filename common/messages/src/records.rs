@@ -120,6 +120,11 @@ pub struct ShareSummary {
 impl ShareSummary {
     /// No principal has this name.
     pub const GUESTS: &str = "guests:";
+
+    /// From 0 to 1, or more once it has been made smaller than what it holds.
+    pub fn fullness(&self) -> f64 {
+        self.used_bytes as f64 / self.limit_bytes.max(1) as f64
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -29,6 +29,8 @@ pub enum Action {
     /// This and the next are answered [`Answer::Json`].
     About,
     Arriving,
+    /// Answered [`Answer::Metrics`].
+    Metrics,
     /// Answered [`Answer::Blob`].
     Download(Digest),
     /// Comes with the reading end of a pipe. Answered [`Answer::Done`] once the blob is on disk.
@@ -112,6 +114,8 @@ pub enum Answer {
     Json(Json),
     /// Comes with the file, open for reading only.
     Blob,
+    /// Comes with a document, in Prometheus's text format.
+    Metrics,
     Refused(Refusal),
 }
 

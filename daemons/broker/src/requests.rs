@@ -38,6 +38,7 @@ fn is_allowed(account: &Account, request: &Request) -> bool {
 
         // The counts in a status would tell whether someone else already holds a blob.
         Request::Status {}
+        | Request::Metrics {}
         | Request::Wait {}
         | Request::AddPrincipal { .. }
         | Request::ChangePrincipal { .. }
@@ -114,6 +115,7 @@ impl Session<'_> {
                 self.remove(Some(worker)).await?
             }
             Request::Status {} => store::ask(store_admin::Request::Status {}, &[]).await?,
+            Request::Metrics {} => store::ask(store_admin::Request::Metrics {}, &[]).await?,
             Request::Wait {} => tokio::select! {
                 answer = store::ask(store_admin::Request::Wait { has_workers: self.has_workers() }, &[]) => answer?,
                 Ok(()) = self.channel.closed() => return Err(Refusal::unavailable("you have gone")),

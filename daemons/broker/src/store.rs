@@ -38,6 +38,7 @@ pub async fn ask(request: Request, sent: &[BorrowedFd<'_>]) -> Result<control::A
     match answer {
         Answer::Success {} => Ok(control::Answer::Success {}),
         Answer::Status(status) => Ok(control::Answer::Status(status)),
+        Answer::Metrics { text } => Ok(control::Answer::Metrics { text }),
         Answer::Toolchains { toolchains } => Ok(control::Answer::Toolchains { toolchains }),
         Answer::Claims(page) => Ok(control::Answer::Claims(page)),
         Answer::Results(page) => Ok(control::Answer::Results(page)),

@@ -22,6 +22,7 @@ use crate::store::unavailable;
 const HEARTBEAT: Duration = Duration::from_secs(1);
 const JSON: HeaderValue = HeaderValue::from_static("application/json");
 const BYTES: HeaderValue = HeaderValue::from_static("application/octet-stream");
+const METRICS: HeaderValue = HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8");
 
 /// A [`Refusal`] on its way to the caller.
 pub struct Refused(Refusal);
@@ -72,6 +73,7 @@ pub fn relay((answer, mut descriptors): Received<Answer>) -> Result<Response, Re
         (Answer::Json(Json::Inline(text)), _) => Ok(json(text)),
         (Answer::Json(Json::Attached), Some(file)) => stream(file, JSON),
         (Answer::Blob, Some(file)) => stream(file, BYTES),
+        (Answer::Metrics, Some(file)) => stream(file, METRICS),
         (Answer::Refused(refusal), _) => Err(refusal.into()),
         (Answer::Waiting, _) | (_, None) => Err(unavailable("its answer does not fit").into()),
     }

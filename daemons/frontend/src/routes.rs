@@ -12,7 +12,7 @@ use shippy_messages::http::{BLOBS, BUNDLE, EXEC, FETCH, FETCH_MANY, FIND_PLAN, H
 use shippy_messages::http::{LOOKUP, MOST_JSON, MOST_PLAN_BYTES, OFFER, WITHDRAWALS};
 use shippy_messages::principal::{ShareId, Token};
 use shippy_messages::store::{Access, Action, Answer, Cause, Json, Refusal};
-use shippy_messages::{about, sign_in, work};
+use shippy_messages::{about, sign_in, status, work};
 use shippy_unit::Digest;
 
 use crate::body::LimitedBody;
@@ -47,6 +47,7 @@ pub fn all(most_blob_bytes: u64) -> Router {
         .route(HEALTH, get(health))
         .route(about::ABOUT, get_answer(|| Action::About))
         .route(about::ARRIVING, get_answer(|| Action::Arriving))
+        .route(status::METRICS, get_answer(|| Action::Metrics))
         .route(&format!("{BLOBS}/{{digest}}"), get(download).put(upload))
         .route(LOOKUP, post_json(Action::Lookup, Access::Read, MOST_QUESTION))
         .route(FETCH, post_json(Action::Fetch, Access::Read, MOST_QUESTION))

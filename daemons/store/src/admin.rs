@@ -7,14 +7,12 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail};
 use shippy_daemon::layout;
 use shippy_messages::principal::PrincipalId;
-use shippy_messages::store_admin::{Answer, ClaimCounts, Request, Status, Stranded, Toolchain};
+use shippy_messages::store_admin::{Answer, Request, Toolchain};
 use shippy_wire::Channel;
 
-use crate::index::{View, claims, eviction, results, rights, shares, withdrawals};
+use crate::index::{claims, shares, withdrawals};
 use crate::queue::Queue;
-use crate::{Store, blocking, check, fleet, lock, overflow};
-
-const MOST_STRANDED: usize = 20;
+use crate::{Store, blocking, check, fleet, lock, metrics, status};
 
 pub async fn serve(store: Arc<Store>, channel: Channel) {
     loop {
@@ -39,7 +37,8 @@ async fn answer(
     attached: Option<OwnedFd>,
 ) -> Result<Answer> {
     match request {
-        Request::Status {} => return Ok(Answer::Status(status(store).await?)),
+        Request::Status {} => return Ok(Answer::Status(status::now(store).await?.into())),
+        Request::Metrics {} => return Ok(Answer::Metrics { text: metrics::text(store).await? }),
         Request::ListToolchains {} => return Ok(Answer::Toolchains { toolchains: list().await? }),
         Request::ListClaims { principal, after } => {
             return Ok(Answer::Claims(claims::list(&store.index.read()?, principal, &after)?));
@@ -79,35 +78,6 @@ async fn answer(
         }
     }
     Ok(Answer::Success {})
-}
-
-async fn status(store: &Store) -> Result<Status> {
-    let (ability, toolchains) = (store.fleet.look_at_sandbox(&store.config).await, list().await?);
-    let ready =
-        Vec::from_iter(store.queue.borrow().ready().map(|(class, runs)| (class.clone(), runs)));
-    let stranded = ready.into_iter().filter_map(|(class, runs)| {
-        let why = store.fleet.why_stranded(&class)?.into();
-        Some(Stranded { holder: class.holder.to_string(), runs: runs as u64, why })
-    });
-    let (stranded, workers) =
-        (stranded.take(MOST_STRANDED).collect(), store.fleet.connected_workers() as u64);
-    let (queue, snapshot) = (store.queue.borrow(), store.index.read()?);
-    let (blobs, bytes) = rights::totals(&snapshot)?;
-    let (pending, running) = (queue.waiting() as u64, queue.running() as u64);
-    Ok(Status {
-        blobs,
-        bytes,
-        public_results: results::count_public(&snapshot)?,
-        evictions: snapshot.number(eviction::EVICTIONS)?,
-        image: store.image.current().to_string(),
-        claims: ClaimCounts { pending, running, ..claims::count_verdicts(&snapshot)? },
-        toolchains,
-        sandbox_runs: ability.slots > 0,
-        sandbox_lacks: ability.lacks,
-        workers,
-        stranded,
-        overflow: overflow::status(store, &snapshot)?,
-    })
 }
 
 /// Returns once the queue is empty, or fails once it is plain that it never will be.

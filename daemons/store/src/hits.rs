@@ -1,4 +1,4 @@
-//! Giving out plans, results and blobs.
+//! Giving out manifests, plans, results and blobs.
 
 use std::fs::File;
 use std::io::ErrorKind;
@@ -76,8 +76,18 @@ fn grant(
     Ok(Some(found.json))
 }
 
+/// The JSON of `Candidates`.
+pub fn lookup(store: &Store, caller: PrincipalId, recipe: Digest) -> Result<Vec<u8>, Fault> {
+    let found = listings::candidates(&store.index.read()?, caller, recipe)?;
+    let mut activity = lock(&store.activity);
+    activity.lookups += 1;
+    activity.empty_lookups += u64::from(found == listings::NO_CANDIDATES);
+    Ok(found)
+}
+
 pub fn fetch(store: &Arc<Store>, caller: PrincipalId, key: Key) -> Result<Vec<u8>, Fault> {
     let found = grant(store, &store.index.read()?, caller, key)?;
+    lock(&store.activity).hits += u64::from(found.is_some());
     Ok(found.ok_or_else(|| Cause::Missing.because("no result has this key"))?)
 }
 
@@ -102,7 +112,9 @@ pub async fn fetch_many(
         let result =
             manifest.as_ref().map(|_| grant(store, &view, caller, unit.key)).transpose()?;
         answer.extend((position > 0).then_some(b','));
-        match manifest.zip(result.flatten()) {
+        let found = manifest.zip(result.flatten());
+        lock(&store.activity).hits_ahead += u64::from(found.is_some());
+        match found {
             Some((manifest, result)) => answer.extend(
                 [br#"{"manifest":"#, &manifest[..], br#","result":"#, &result, b"}"].concat(),
             ),

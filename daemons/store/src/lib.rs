@@ -19,11 +19,13 @@ mod hits;
 mod housekeeping;
 mod image;
 mod index;
+mod metrics;
 mod offers;
 mod overflow;
 pub mod profile;
 mod queue;
 mod requests;
+mod status;
 mod uploads;
 mod verify;
 
@@ -33,6 +35,7 @@ use std::time::Duration;
 
 use shippy_daemon::{Allowances, Config, Daemon, PeerListener, Socket, Startup, layout};
 use shippy_messages::principal::{PrincipalId, ShareId};
+use shippy_messages::status::Activity;
 use shippy_stage::blocking;
 use shippy_unit::Digest;
 use tokio::sync::{RwLock, Semaphore, watch};
@@ -65,6 +68,8 @@ struct Store {
     execs: exec::Waiting,
     arriving: uploads::Arriving,
     image: Image,
+    /// In memory alone, so that a hit writes nothing.
+    activity: Mutex<Activity>,
     /// Each request holds it for reading, so that a stop can wait for them.
     under_way: RwLock<()>,
 }
@@ -133,6 +138,7 @@ fn serve(startup: Startup) -> anyhow::Result<()> {
         parsers: Turns::new(MOST_OFFERS_PARSED_AT_ONCE),
         comparers: Turns::new(MOST_COMPARISONS_AT_ONCE),
         arriving: uploads::Arriving::default(),
+        activity: Mutex::default(),
         under_way: RwLock::default(),
     });
 

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail};
 use futures_util::stream::{self, StreamExt, TryStreamExt};
 use shippy_daemon::{Allowances, Socket};
 use shippy_messages::overflow::{Reply, Request};
-use shippy_messages::store_admin::OverflowStatus;
+use shippy_messages::status::OverflowStatus;
 use shippy_unit::{Digest, Key};
 use shippy_wire::Channel;
 use tokio::io::AsyncReadExt;

@@ -16,8 +16,8 @@ use shippy_messages::work::Heartbeat;
 use shippy_wire::{Channel, document, ijson};
 
 use crate::fleet::routes;
-use crate::index::{listings, withdrawals};
-use crate::{Store, about, exec, hits, offers, uploads};
+use crate::index::withdrawals;
+use crate::{Store, about, exec, hits, lock, metrics, offers, uploads};
 
 /// Why a request was not carried out.
 pub enum Fault {
@@ -55,6 +55,9 @@ pub async fn serve(store: Arc<Store>, channel: Channel) {
             Ok(None) | Err(_) => return,
         };
         let (answer, file) = answered.unwrap_or_else(|fault| (refusal(fault), None));
+        if let Answer::Refused(Refusal { cause: Cause::NoRoom, .. }) = answer {
+            lock(&store.activity).no_room += 1;
+        }
         let reply = Reply { answer, share: share.into_inner() };
         if channel.send(&reply, file.as_ref().map(AsFd::as_fd).as_slice()).await.is_err() {
             return;
@@ -99,6 +102,11 @@ async fn answer(
         Action::Arriving => {
             json_of(&Arriving { bytes: store.arriving.from(caller(Access::Write).await?.id) })
         }
+        Action::Metrics => {
+            metrics::admit(&store.config.access, &caller(Access::Read).await?)?;
+            let text = document::seal_bytes(metrics::text(store).await?.as_bytes());
+            Ok((Answer::Metrics, Some(text.context("cannot attach an answer")?)))
+        }
         Action::Download(digest) => {
             let file = hits::download(store, caller(Access::Read).await?.id, digest).await?;
             Ok((Answer::Blob, Some(file.into())))
@@ -106,7 +114,7 @@ async fn answer(
         Action::Lookup(body) => {
             let caller = caller(Access::Read).await?;
             let Lookup { recipe } = parse(body, attached)?;
-            json(&listings::candidates(&store.index.read()?, caller.id, recipe)?)
+            json(&hits::lookup(store, caller.id, recipe)?)
         }
         Action::Fetch(body) => {
             let caller = caller(Access::Read).await?;

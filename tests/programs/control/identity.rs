@@ -37,6 +37,7 @@ fn an_ordinary_account_cannot_administer() {
         json!({"type": "new_token", "principal": "ci"}),
         json!({"type": "list_tokens", "principal": "ci"}),
         json!({"type": "status"}),
+        json!({"type": "metrics"}),
         json!({"type": "wait"}),
         json!({"type": "add_toolchain"}),
         json!({"type": "remove_toolchain", "id": "0"}),
@@ -172,4 +173,13 @@ fn an_accounts_name_reaches_logs_and_tables_as_text() {
     for shown in [machine.syslog_line("made the token"), machine.ctl(&["principal", "list"])] {
         assert!(shown.contains(r"eve\u{1b}[2J") && !shown.contains('\x1b'), "{shown}");
     }
+}
+
+#[test]
+fn an_accounts_name_reaches_the_metrics_as_one_label() {
+    let Some(machine) = Machine::start("limits.share_bytes = 5000") else { return };
+    machine.set_accounts(&[("eve\x1b\"} 1\\", ALICE)]);
+    assert_eq!(Web::with(&machine, &machine.caller(ALICE, &[]).new_token()).put("blob"), 204);
+    let metrics = machine.ctl(&["metrics"]);
+    assert!(metrics.contains(r#"limit_bytes{holder="eve\\u{1b}\"} 1\\"} 5000"#), "{metrics}");
 }

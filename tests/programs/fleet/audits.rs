@@ -6,6 +6,7 @@ use super::puppet::Puppet;
 use super::{box_and_alice, real_worker, verdict, worker};
 use crate::harness::eventually;
 use crate::harness::http::Client;
+use crate::store::metrics::Metrics;
 use crate::store::unit::Unit;
 
 const ALL_AUDITED: &str =
@@ -47,6 +48,8 @@ fn a_lying_worker_is_suspended_and_its_results_go_with_all_that_was_built_on_the
     assert!(saying("").find(&bob).is_none() && dependent.find(&bob).is_none());
     assert!(library.find(&bob).unwrap().files["libone.rlib"].starts_with(b"!<arch>"));
     assert!(test_box.log().contains("the worker liar lied"));
+    Metrics::of(&test_box)
+        .expect(&[("workers_suspended", 1), (r#"mismatches_total{kind="audit"}"#, 1)]);
 }
 
 #[test]
@@ -106,7 +109,12 @@ fn a_pool_whose_word_is_not_enough_publishes_only_what_a_second_worker_agrees_wi
     for (word, results) in [("true", 1), ("false", 0)] {
         let test_box = two_opinions("publishes_alone = false", word);
         assert_eq!(test_box.rows(&["result", "list", "--by-worker", "second"]).len(), results);
-        assert_eq!(test_box.status()["public_results"], results);
+        Metrics::of(&test_box).expect(&[
+            ("public_results", results as u64),
+            (r#"audits_total{verdict="agreed"}"#, results as u64),
+            (r#"audits_total{verdict="differed"}"#, 1 - results as u64),
+            (r#"runs_total{runner="worker",outcome="succeeded"}"#, 2),
+        ]);
     }
     let (test_box, alice) = box_and_alice("pools.default.publishes_alone = false");
     let _waiting = Puppet::add(&test_box, "only", "default").wait();

@@ -9,6 +9,7 @@ use super::puppet::Puppet;
 use super::{box_and_alice, verdict, worker};
 use crate::harness::http::{Client, Response};
 use crate::harness::{TestBox, eventually};
+use crate::store::metrics::Metrics;
 use crate::store::unit::Unit;
 
 const UNAUDITED: &str = "pools.default.audit_percent = 0\n";
@@ -81,6 +82,7 @@ fn a_run_that_keeps_killing_workers_is_given_up() {
         Puppet::add(&test_box, name, "default").lease();
     }
     assert!(verdict(&test_box).contains("workers lost it 3 times"));
+    Metrics::of(&test_box).expect(&[(r#"runs_total{runner="worker",outcome="lost"}"#, 3)]);
 }
 
 #[track_caller]

@@ -8,6 +8,7 @@ mod crowding;
 mod durability;
 mod eviction;
 mod exec;
+pub mod metrics;
 mod misleading;
 mod offers;
 mod provenance;

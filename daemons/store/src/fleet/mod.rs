@@ -64,6 +64,14 @@ impl State {
     }
 }
 
+pub struct Census {
+    /// Those that are connected.
+    pub workers: usize,
+    pub suspended: usize,
+    /// Of all runners that take work.
+    pub slots: usize,
+}
+
 /// Room for one run. Dropping it ends the run, and must not happen while the state is locked.
 pub struct Seat {
     fleet: Arc<Fleet>,
@@ -103,12 +111,15 @@ impl Fleet {
         lock(&self.state).roster.why_stranded(class, Instant::now())
     }
 
-    pub fn connected_workers(&self) -> usize {
-        lock(&self.state)
-            .roster
-            .connected(Instant::now())
-            .filter(|it| it.id != RunnerId::Box)
-            .count()
+    pub fn census(&self) -> Census {
+        let state = lock(&self.state);
+        let connected = state.roster.connected(Instant::now());
+        let working = connected.clone().filter(|it| it.hindrance.is_none());
+        Census {
+            workers: connected.filter(|it| it.id != RunnerId::Box).count(),
+            suspended: state.records.values().filter(|it| it.suspended.is_some()).count(),
+            slots: working.map(|it| it.slots.min(MOST_LOCAL_SLOTS)).sum(),
+        }
     }
 
     /// Asks the box's own sandbox what it can do, and goes by that from now on.

@@ -6,8 +6,8 @@ use redb::ReadableTable;
 use serde::{Deserialize, Serialize};
 use shippy_messages::principal::{Caller, PrincipalId};
 use shippy_messages::records::{ClaimSummary, Page, Verdict};
+use shippy_messages::status::ClaimCounts;
 use shippy_messages::store::Refusal;
-use shippy_messages::store_admin::ClaimCounts;
 use shippy_unit::{Digest, Key, Offer};
 
 use super::eviction::Holding;

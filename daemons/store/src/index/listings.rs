@@ -23,6 +23,9 @@ const MOST_HINTS_OF_A_MANIFEST: usize = 64;
 const MOST_IN_AN_ANSWER: usize = 128;
 const MOST_MANIFEST_BYTES_IN_AN_ANSWER: usize = 16 << 20;
 
+/// The answer to a look-up for which nothing is listed.
+pub const NO_CANDIDATES: &[u8] = br#"{"candidates":[]}"#;
+
 /// The audience of public results. No principal's id is this large.
 const EVERYONE: Principal = Principal::MAX;
 

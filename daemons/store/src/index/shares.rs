@@ -2,6 +2,7 @@
 //!
 //! A principal pays for a blob whether or not another holds it too, so no refusal shows that one does.
 
+use std::collections::HashSet;
 use std::ops::Bound;
 
 use anyhow::Result;
@@ -10,6 +11,7 @@ use redb::ReadableTable;
 use shippy_daemon::config::Limits;
 use shippy_messages::principal::{Caller, ShareId};
 use shippy_messages::records::{Page, ShareSummary};
+use shippy_messages::status::Shares;
 use shippy_messages::store::{Cause, Refusal};
 
 use super::{Change, SHARES, View, overflow, page, rights};
@@ -23,7 +25,7 @@ pub fn payer(caller: &Caller) -> Option<ShareId> {
 }
 
 /// What is on the disk.
-pub(super) fn total_bytes(view: &impl View) -> Result<u64> {
+pub fn total_bytes(view: &impl View) -> Result<u64> {
     Ok(rights::totals(view)?.1 - view.number(overflow::AWAY_BYTES)? + view.number(ROWS)?)
 }
 
@@ -63,11 +65,30 @@ pub fn list(view: &impl View, limits: &Limits, after: &str) -> Result<Page<Share
     let start = after.parse::<u64>().map_or(Bound::Unbounded, Bound::Excluded);
     page(view.table(SHARES)?.range((start, Bound::Unbounded))?.map(|row| {
         let (share, row) = row?;
-        let (holder, used_bytes, limit) = row.value();
-        let limit_bytes = limit.unwrap_or(limits.share_bytes.as_u64());
-        let summary = ShareSummary { holder: holder.into(), used_bytes, limit_bytes };
-        Ok((share.value().to_string(), summary))
+        Ok((share.value().to_string(), summary(row.value(), limits)))
     }))
+}
+
+/// It reads every share.
+pub fn overview(view: &impl View, limits: &Limits) -> Result<Shares> {
+    let table = view.table(SHARES)?;
+    let all = table.iter()?.map(|row| Ok(summary(row?.1.value(), limits)));
+    let mut all = all.collect::<Result<Vec<_>>>()?;
+    all.sort_by(|one, other| other.fullness().total_cmp(&one.fullness()));
+    // A removed principal's share outlasts it, and another principal may have its name by now.
+    let mut named = HashSet::new();
+    let fullest = all.iter().filter(|it| named.insert(&it.holder)).take(Shares::MOST_NAMED);
+    Ok(Shares {
+        count: all.len() as u64,
+        used_bytes: all.iter().map(|it| it.used_bytes).sum(),
+        nearly_full: all.partition_point(|it| it.fullness() >= 0.9) as u64,
+        fullest: fullest.cloned().collect(),
+    })
+}
+
+fn summary((holder, used_bytes, limit): (&str, u64, Option<u64>), limits: &Limits) -> ShareSummary {
+    let limit_bytes = limit.unwrap_or(limits.share_bytes.as_u64());
+    ShareSummary { holder: holder.into(), used_bytes, limit_bytes }
 }
 
 impl Change {

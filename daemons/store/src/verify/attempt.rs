@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, ensure};
 use shippy_messages::principal::Caller;
@@ -18,7 +18,7 @@ use crate::blobs::{self, Arrival, Incoming, PIECE};
 use crate::fleet::roster::RunnerId;
 use crate::fleet::{Leased, Seat};
 use crate::index::results::Entry;
-use crate::{Store, blocking, offers, overflow};
+use crate::{Store, blocking, lock, offers, overflow};
 
 /// A run that kept every rule, with its outputs copied into the store.
 pub struct Made {
@@ -55,6 +55,24 @@ type Outputs = HashMap<Digest, Arrival>;
 impl Task<'_> {
     /// An error is the box's own trouble.
     pub async fn attempt(&self, seat: Seat) -> anyhow::Result<Attempt> {
+        let (runner, began) = (seat.runner.id, Instant::now());
+        let attempt = self.carry_out(seat).await;
+        let activity = &mut *lock(&self.store.activity);
+        let counts = match runner {
+            RunnerId::Box => &mut activity.box_runs,
+            RunnerId::Worker(_) => &mut activity.worker_runs,
+        };
+        match attempt {
+            Ok(Attempt::Made(_) | Attempt::LeftUnread(_)) => counts.succeeded += 1,
+            Ok(Attempt::Failed(_)) => counts.failed += 1,
+            Ok(Attempt::Lost(_)) | Err(_) => counts.lost += 1,
+            Ok(Attempt::Unheard) => {}
+        }
+        counts.milliseconds += began.elapsed().as_millis() as u64;
+        attempt
+    }
+
+    async fn carry_out(&self, seat: Seat) -> anyhow::Result<Attempt> {
         let (store, image) = (self.store, self.store.image.current());
         let coming = overflow::bring_back(
             store,

@@ -15,6 +15,7 @@ use crate::blobs::Arrival;
 use crate::fleet::roster::{Part, Runner, RunnerId, Wish};
 use crate::fleet::{Finding, Seat};
 use crate::index::results::Entry;
+use crate::lock;
 use crate::queue::JobId;
 
 /// A recipe runs once, and again while it was given a variable that it did not read.
@@ -100,8 +101,10 @@ impl<'a> Trial<'a> {
             second => second?,
         };
         if !first.agrees_with(&second) {
+            lock(&self.task.store.activity).audits.differed += 1;
             return self.settle([first, second]).await;
         }
+        lock(&self.task.store.activity).audits.agreed += 1;
         for opinion in [&first, &second] {
             self.note(opinion, Finding::Agreed).await?;
         }

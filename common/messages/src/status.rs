@@ -1,0 +1,129 @@
+//! What the box holds and is doing. `shippyctl status` and the metrics both show this.
+
+use serde::{Deserialize, Serialize};
+
+use crate::records::ShareSummary;
+use crate::store_admin::Toolchain;
+
+/// `GET`, for the same in Prometheus's text format.
+pub const METRICS: &str = "/v1/metrics";
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Status {
+    pub blobs: u64,
+    /// The size of all blobs together.
+    pub bytes: u64,
+    /// What counts against `limits.store_bytes`, and that limit.
+    pub used_bytes: u64,
+    pub limit_bytes: u64,
+    pub public_results: u64,
+    /// Results, claims and uploads that went to make room, or because nobody used them.
+    pub evictions: u64,
+    /// The identity of the system files that runs use.
+    pub image: String,
+    pub claims: ClaimCounts,
+    pub toolchains: Vec<Toolchain>,
+    /// Whether this machine can run recipes. If not, only workers do.
+    pub sandbox_runs: bool,
+    /// What the sandbox lacks here, a sentence each.
+    pub sandbox_lacks: Vec<String>,
+    /// How many are connected.
+    pub workers: u64,
+    pub suspended_workers: u64,
+    /// How many runs the box and its connected workers take at once.
+    pub slots: u64,
+    /// The runs that are ready and that no runner can take, and the first few kinds of them.
+    pub stranded_runs: u64,
+    pub stranded: Vec<Stranded>,
+    pub activity: Activity,
+    pub shares: Shares,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub overflow: Option<OverflowStatus>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Stranded {
+    pub holder: String,
+    /// Those that are ready. More may wait behind them.
+    pub runs: u64,
+    pub why: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct OverflowStatus {
+    /// What object storage holds, and how much of that is not on the disk as well.
+    pub bytes: u64,
+    pub only_there_bytes: u64,
+    /// Why its last use failed, if that did.
+    pub trouble: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ClaimCounts {
+    /// Waiting to be run again.
+    pub pending: u64,
+    pub running: u64,
+    /// The box's run gave the same bytes.
+    pub matched: u64,
+    /// The box's run gave other bytes.
+    pub differed: u64,
+    /// The box could not run it, or could not publish the run.
+    pub failed: u64,
+}
+
+/// What has happened since the store started.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Activity {
+    pub lookups: u64,
+    /// Those for which no result was listed. The others miss too if their client's files differ.
+    pub empty_lookups: u64,
+    /// Results served one at a time, which is after a look-up.
+    pub hits: u64,
+    /// Results served to a client that follows a plan, which needs no look-up.
+    pub hits_ahead: u64,
+    pub box_runs: RunCounts,
+    pub worker_runs: RunCounts,
+    pub audits: AuditCounts,
+    /// Requests answered 507.
+    pub no_room: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RunCounts {
+    pub succeeded: u64,
+    /// The recipe gave nothing to publish.
+    pub failed: u64,
+    /// The runner did not see it through.
+    pub lost: u64,
+    pub milliseconds: u64,
+}
+
+/// Runs that a second runner repeated.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct AuditCounts {
+    pub agreed: u64,
+    pub differed: u64,
+}
+
+/// The shares that are in use or have been set.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Shares {
+    pub count: u64,
+    pub used_bytes: u64,
+    /// How many have used nine tenths of their size.
+    pub nearly_full: u64,
+    /// At most [`Shares::MOST_NAMED`], fullest first, and no holder twice.
+    pub fullest: Vec<ShareSummary>,
+}
+
+impl Shares {
+    pub const MOST_NAMED: usize = 10;
+}
