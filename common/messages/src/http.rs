@@ -20,7 +20,7 @@ pub const FIND_PLAN: &str = "/v1/find-plan";
 pub const KEEP_PLAN: &str = "/v1/keep-plan";
 /// `POST` an `Offer`, for an [`Answer`].
 pub const OFFER: &str = "/v1/offer";
-/// `POST` an [`Exec`], for an [`ExecAnswer`]. Until that is known, the box sends a space each second.
+/// `POST` an [`Exec`], for an [`ExecAnswer`]. Until that is known, a live box sends two spaces a second.
 pub const EXEC: &str = "/v1/exec";
 /// `POST` a [`Since`], for [`Withdrawals`].
 pub const WITHDRAWALS: &str = "/v1/withdrawals";

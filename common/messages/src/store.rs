@@ -44,7 +44,7 @@ pub enum Action {
     FindPlan(Json),
     Offer(Json),
     Withdrawals(Json),
-    /// Answered [`Answer::Json`], perhaps after an [`Answer::Waiting`]. Hanging up ends the run.
+    /// Answered [`Answer::Json`], after any number of [`Answer::Waiting`]. Hanging up ends the run.
     Exec(Json),
     /// This and the next four take a worker's token. It is answered [`Answer::Json`], and hanging up
     /// takes it back.
@@ -109,7 +109,7 @@ pub struct Reply {
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Answer {
     Done,
-    /// The request is taken, and another reply follows.
+    /// The request is taken, the box is alive, and another reply follows.
     Waiting,
     Json(Json),
     /// Comes with the file, open for reading only.

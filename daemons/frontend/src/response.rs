@@ -3,23 +3,20 @@
 use std::convert::Infallible;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::time::Duration;
 
 use axum::body::Body;
 use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
-use futures_util::stream::{self, Stream};
+use futures_util::stream::{self, Stream, StreamExt};
 use shippy_messages::http::{ExecAnswer, Failure, MOST_JSON};
 use shippy_messages::store::{Answer, Cause, Json, Refusal, Reply};
 use shippy_wire::{Channel, Received, document, ijson};
 
 use crate::files::Pieces;
-use crate::store::unavailable;
+use crate::store::{PATIENCE, unavailable};
 
-/// How often a caller who waits for a run hears that the box is still there.
-const HEARTBEAT: Duration = Duration::from_secs(1);
 const JSON: HeaderValue = HeaderValue::from_static("application/json");
 const BYTES: HeaderValue = HeaderValue::from_static("application/octet-stream");
 const METRICS: HeaderValue = HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8");
@@ -85,16 +82,20 @@ fn stream(file: OwnedFd, kind: HeaderValue) -> Result<Response, Refused> {
     Ok((headers, Body::from_stream(pieces.stream())).into_response())
 }
 
-/// A space each second, which JSON allows, and then how the run ended. If the caller hangs up, the
-/// body is dropped, and with it the connection that keeps the run going.
+/// A space, which JSON allows, each time that the store says that the run is still to end, as it just
+/// has. Then how it ended. If the caller hangs up, the body is dropped, and with it the connection that
+/// keeps the run going.
 pub fn when_run(store: Channel) -> Response {
-    let body = json(Body::from_stream(stream::unfold(Some(store), async |store| {
+    const SPACE: Bytes = Bytes::from_static(b" ");
+    let rest = stream::unfold(Some(store), async |store| {
         let store = store?;
-        Some(match tokio::time::timeout(HEARTBEAT, store.recv()).await {
-            Ok(reply) => (Ok::<_, Infallible>(ending(reply.ok().flatten())), None),
-            Err(_) => (Ok(Bytes::from_static(b" ")), Some(store)),
+        let reply = tokio::time::timeout(PATIENCE, store.recv()).await;
+        Some(match reply.ok().and_then(Result::ok).flatten() {
+            Some((Reply { answer: Answer::Waiting, .. }, _)) => (SPACE, Some(store)),
+            reply => (ending(reply), None),
         })
-    })));
+    });
+    let body = json(Body::from_stream(stream::iter([SPACE]).chain(rest).map(Ok::<_, Infallible>)));
     // Or nginx would hold the spaces back.
     ([("x-accel-buffering", "no")], body).into_response()
 }

@@ -17,7 +17,7 @@ use crate::body::LimitedBody;
 use crate::crowd::Seat;
 
 /// How long the store may take to answer, once it has the whole request.
-const PATIENCE: Duration = Duration::from_secs(60);
+pub const PATIENCE: Duration = Duration::from_secs(60);
 
 pub type Outcome = Result<Received<Answer>, Refusal>;
 

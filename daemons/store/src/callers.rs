@@ -58,6 +58,11 @@ impl Callers {
         Ok(body.context("cannot write an answer")?)
     }
 
+    /// Returns once it has answered, or has failed to.
+    pub async fn wait_for_broker(&self) {
+        let _ = self.ask(Request::Identify { token: None }).await;
+    }
+
     async fn ask(&self, request: Request) -> anyhow::Result<Answer> {
         let answer =
             tokio::time::timeout(PATIENCE, self.0.call_until_answered(&request, &[])).await;

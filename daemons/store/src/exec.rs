@@ -7,11 +7,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anyhow::Context;
 use shippy_daemon::Allowances;
 use shippy_messages::http::{Exec, ExecAnswer};
 use shippy_messages::principal::{Caller, ShareId, Token};
-use shippy_messages::store::{Access, Answer, Cause, Json, Reply};
+use shippy_messages::store::{Access, Cause, Json};
 use shippy_unit::{Digest, Inputs, Invalid, Recipe};
 use shippy_wire::Channel;
 use tokio::sync::oneshot;
@@ -21,9 +20,10 @@ use crate::index::shares;
 use crate::queue::{Class, JobId, JobKind, Ticket};
 use crate::requests::{self, Fault};
 use crate::verify::{self, Setback, Turn};
-use crate::{Store, lock, offers};
+use crate::{Store, lock, offers, pulse};
 
 const NO_RUNNER: &str = "the runners that could take it have gone";
+const GONE: &str = "you have gone";
 
 /// The requests that are running or waiting.
 pub struct Waiting {
@@ -98,37 +98,51 @@ pub async fn serve(
     if let Some(refusal) = shares::refusal(&store.index.read()?, limits, &caller, 1)? {
         return Err(refusal.into());
     }
+    tokio::select! {
+        answer = decide(store, frontend, (&caller, token), body, attached) => answer,
+        () = store.pulse.pass_on(frontend, caller.share) => Ok(failed(GONE)),
+        _ = frontend.closed() => Ok(failed(GONE)),
+    }
+}
+
+async fn decide(
+    store: &Arc<Store>,
+    frontend: &Channel,
+    (caller, token): (&Caller, &Option<Token>),
+    body: Json,
+    attached: Option<OwnedFd>,
+) -> Result<ExecAnswer, Fault> {
     let (recipe, inputs) = store.parsers.take(caller.share, || parse(body, attached)).await?;
     if let Err(Invalid(reason)) = verify::check_runnable(&recipe) {
-        return Ok(ExecAnswer::Failed { reason });
+        return Ok(failed(reason));
     }
     let (ability, class) =
-        (store.fleet.look_at_sandbox(&store.config).await, verify::class(&caller, &recipe));
+        (store.fleet.look_at_sandbox(&store.config).await, verify::class(caller, &recipe));
     if let Some(why) = store.fleet.why_stranded(&class) {
-        return Ok(ExecAnswer::Failed { reason: format!("{} {why}", ability.lacks.join(" ")) });
+        return Ok(failed([ability.lacks, vec![why.into()]].concat().join(" ")));
     }
     let blobs = offers::blobs_of(&inputs);
-    if let Some(missing) = missing(store, &caller, &blobs)? {
+    if let Some(missing) = missing(store, caller, &blobs)? {
         return Ok(missing);
     }
 
-    let waiting = Reply { answer: Answer::Waiting, share: Some(caller.share) };
-    frontend.send(&waiting, &[]).await.context("the frontend has gone")?;
-    let run = async {
-        let Some((_place, turn)) = Place::wait_for_turn(store, &caller, &class).await else {
-            return Ok(ExecAnswer::Failed { reason: NO_RUNNER.into() });
-        };
-        // The token and the rights may both have lapsed during the wait.
-        let caller = store.callers.admit(token, Access::Write).await?;
-        match missing(store, &caller, &blobs)? {
-            Some(missing) => Ok(missing),
-            None => carry_out(store, turn, &caller, &recipe, inputs).await,
-        }
-    };
-    tokio::select! {
-        answer = run => answer,
-        _ = frontend.closed() => Ok(ExecAnswer::Failed { reason: "you have gone".into() }),
+    // From here on, whatever goes wrong is a failed run and no HTTP status.
+    if !pulse::tell(frontend, caller.share).await {
+        return Ok(failed(GONE));
     }
+    let Some((_place, turn)) = Place::wait_for_turn(store, caller, &class).await else {
+        return Ok(failed(NO_RUNNER));
+    };
+    // The token and the rights may both have lapsed during the wait.
+    let caller = store.callers.admit(token, Access::Write).await?;
+    match missing(store, &caller, &blobs)? {
+        Some(missing) => Ok(missing),
+        None => carry_out(store, turn, &caller, &recipe, inputs).await,
+    }
+}
+
+fn failed(reason: impl Into<String>) -> ExecAnswer {
+    ExecAnswer::Failed { reason: reason.into() }
 }
 
 fn parse(body: Json, attached: Option<OwnedFd>) -> Result<(Recipe, Inputs), Fault> {
@@ -157,8 +171,8 @@ async fn carry_out(
     };
     match published.await {
         Ok(answer) => Ok(answer),
-        Err(Setback::Failed(reason)) => Ok(ExecAnswer::Failed { reason }),
-        Err(Setback::NoRunner(_)) => Ok(ExecAnswer::Failed { reason: NO_RUNNER.into() }),
+        Err(Setback::Failed(reason)) => Ok(failed(reason)),
+        Err(Setback::NoRunner(_)) => Ok(failed(NO_RUNNER)),
         Err(Setback::Unavailable(error)) => Err(error.into()),
     }
 }

@@ -23,6 +23,7 @@ mod metrics;
 mod offers;
 mod overflow;
 pub mod profile;
+mod pulse;
 mod queue;
 mod requests;
 mod status;
@@ -46,6 +47,7 @@ use grants::Grants;
 use image::Image;
 use index::{Index, View};
 use overflow::Overflow;
+use pulse::Pulse;
 use queue::Queue;
 
 /// An offer takes several times its size in memory while it is parsed.
@@ -66,6 +68,7 @@ struct Store {
     parsers: Turns,
     comparers: Turns,
     execs: exec::Waiting,
+    pulse: Pulse,
     arriving: uploads::Arriving,
     image: Image,
     /// In memory alone, so that a hit writes nothing.
@@ -138,6 +141,7 @@ fn serve(startup: Startup) -> anyhow::Result<()> {
         parsers: Turns::new(MOST_OFFERS_PARSED_AT_ONCE),
         comparers: Turns::new(MOST_COMPARISONS_AT_ONCE),
         arriving: uploads::Arriving::default(),
+        pulse: Pulse::default(),
         activity: Mutex::default(),
         under_way: RwLock::default(),
     });
@@ -148,6 +152,7 @@ fn serve(startup: Startup) -> anyhow::Result<()> {
         let mut terminated = std::pin::pin!(shippy_daemon::termination()?);
         tokio::spawn(fleet::dispatch(store.clone()));
         tokio::spawn(fleet::watch_sandbox(store.clone()));
+        tokio::spawn(pulse::beat(store.clone()));
         tokio::spawn(overflow::send(store.clone()));
         tokio::spawn(housekeeping::run(store.clone()));
         readiness.announce();

@@ -1,7 +1,10 @@
 //! Runs that a client waits for.
 
+use std::io::Read;
 use std::net::TcpStream;
+use std::time::Duration;
 
+use nix::sys::signal::{Signal, kill};
 use shippy_messages::http::ExecAnswer;
 use shippy_unit::Digest;
 
@@ -122,4 +125,58 @@ fn past_its_cap_on_runs_a_principal_is_told_when_to_ask_again() {
     assert!(matches!(answer(asked), ExecAnswer::Finished { .. }));
     test_box.wait();
     assert!(matches!(answer(quick.ask(&greedy)), ExecAnswer::Finished { .. }));
+}
+
+/// Reads the answer up to its next space. False if there is none within `patience`.
+fn hears_a_space(asked: &mut TcpStream, patience: Duration) -> bool {
+    asked.set_read_timeout(Some(patience)).unwrap();
+    let (mut heard, mut byte) = (Vec::new(), [0]);
+    while !heard.ends_with(b"1\r\n \r\n") {
+        if asked.read_exact(&mut byte).is_err() {
+            return false;
+        }
+        heard.extend(byte);
+    }
+    true
+}
+
+/// It only turns a hang into a failure.
+const LONG: Duration = Duration::from_secs(50);
+
+#[test]
+fn the_spaces_stop_while_a_daemon_that_the_run_needs_is_frozen() {
+    let test_box = TestBox::start_with(ONE_SLOT);
+    let [alice] = untrusted(&test_box, ["alice"]);
+    let mut asked = queue(&test_box, &alice, &endless());
+    for name in ["shippy-store", "shippy-broker", "shippy-sandbox"] {
+        assert!((0..2).all(|_| hears_a_space(&mut asked, LONG)));
+        let daemon = test_box.daemon(name);
+        test_box.freeze(daemon);
+        while hears_a_space(&mut asked, Duration::from_millis(1)) {}
+        // One may have been on its way.
+        let goes_on = (0..2).all(|_| hears_a_space(&mut asked, Duration::from_millis(1500)));
+        kill(daemon, Signal::SIGCONT).unwrap();
+        assert!(!goes_on, "the spaces go on without {name}");
+    }
+    assert!(hears_a_space(&mut asked, LONG));
+}
+
+#[test]
+fn a_caller_hears_spaces_while_its_run_waits_in_the_queue_and_also_before_it_gets_there() {
+    let test_box = TestBox::start_with(ONE_SLOT);
+    let [alice, bob] = untrusted(&test_box, ["alice", "bob"]);
+    let (in_the_way, unit) = (queue(&test_box, &bob, &endless()), Unit::script("one", ""));
+    unit.upload(&alice);
+    // It holds the request up, as a line of large ones to be parsed would.
+    let helper = test_box.daemon("shippy-sandbox");
+    test_box.freeze(helper);
+    let mut asked = unit.ask(&alice);
+    let is_heard = hears_a_space(&mut asked, LONG);
+    kill(helper, Signal::SIGCONT).unwrap();
+    assert!(is_heard && (0..3).all(|_| hears_a_space(&mut asked, LONG)));
+
+    drop(in_the_way);
+    let mut rest = String::new();
+    asked.read_to_string(&mut rest).unwrap();
+    assert!(rest.contains(r#""type":"finished""#), "{rest}");
 }
