@@ -16,7 +16,13 @@ pub fn fields(status: &Status) -> Vec<(&'static str, String)> {
         ("runs on the box", runs(box_runs)),
         ("runs on workers", runs(worker_runs)),
         ("claims settled", format!("{matched} matched, {differed} differed, {failed} failed")),
-        ("audits", format!("{} agreed, {} differed", audits.agreed, audits.differed)),
+        (
+            "audits",
+            format!(
+                "{} agreed, {} differed, {} abandoned",
+                audits.agreed, audits.differed, audits.abandoned
+            ),
+        ),
         ("mismatches", (differed + audits.differed).to_string()),
         ("shares", shares(&status.shares)),
         ("evictions", status.evictions.to_string()),

@@ -104,12 +104,14 @@ pub struct RunCounts {
     pub milliseconds: u64,
 }
 
-/// Runs that a second runner repeated.
+/// Runs that were given to a second runner.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct AuditCounts {
     pub agreed: u64,
     pub differed: u64,
+    /// No second run could be finished, and the first stood alone.
+    pub abandoned: u64,
 }
 
 /// The shares that are in use or have been set.

@@ -4,11 +4,11 @@ use std::fs::File;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, anyhow, bail, ensure};
 use shippy_daemon::Socket;
 use shippy_messages::http::MOST_JSON;
 use shippy_messages::sandbox::{Job, Reply, Request};
-use shippy_unit::{Blob, Record};
+use shippy_unit::{Blob, Record, RelativePath};
 use shippy_wire::{Channel, document};
 
 use crate::{Setback, blocking};
@@ -72,9 +72,9 @@ pub async fn run(job: &Job) -> Result<Finished, Setback> {
 }
 
 impl Finished {
-    /// A few more files, each with what the record says that it is. `None` after the last.
-    pub async fn next_files(&mut self) -> anyhow::Result<Option<Vec<(Blob, File)>>> {
-        let expected = self.record.result.files.values().copied().skip(self.taken);
+    /// A few more files, each with the path and the blob that the record gives it. `None` after the last.
+    pub async fn next_files(&mut self) -> anyhow::Result<Option<Vec<(RelativePath, Blob, File)>>> {
+        let expected = self.record.result.files.iter().skip(self.taken);
         if expected.len() == 0 {
             return Ok(None);
         }
@@ -82,7 +82,39 @@ impl Finished {
         let Some((Reply::Files {}, files)) = reply else {
             bail!("the sandbox helper did not send every output");
         };
-        self.taken += files.len();
-        Ok(Some(expected.zip(files.into_iter().map(File::from)).collect()))
+        let (sent, left) = (files.len(), expected.len());
+        ensure!(
+            (1..=left).contains(&sent),
+            "the sandbox helper sent {sent} outputs, of {left} left"
+        );
+        self.taken += sent;
+        let named =
+            expected.zip(files).map(|((path, blob), file)| (path.clone(), *blob, file.into()));
+        Ok(Some(named.collect()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use shippy_unit::{Digest, UnitResult};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn files_that_the_record_does_not_list_are_refused_and_so_are_none() {
+        let (blob, file) =
+            (Blob { digest: Digest([0; 32]), executable: false }, File::open("/dev/null").unwrap());
+        for (sent, is_taken) in [(0, false), (1, true), (2, false)] {
+            let (helper, channel) = Channel::pair().unwrap();
+            let files = [("made".parse().unwrap(), blob)].into();
+            let result = UnitResult { files, ..UnitResult::default() };
+            let mut run = Finished {
+                record: Record { readings: Default::default(), result },
+                channel,
+                taken: 0,
+            };
+            helper.send(&Reply::Files {}, &vec![file.as_fd(); sent]).await.unwrap();
+            assert_eq!(run.next_files().await.is_ok(), is_taken, "{sent}");
+        }
     }
 }

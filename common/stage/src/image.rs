@@ -1,23 +1,44 @@
 //! The identity of the system files that this machine's runs use.
 
 use std::fs::{self, File};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use rustix::fs::MemfdFlags;
 use shippy_run::{Memo, system_image};
 use shippy_unit::Digest;
 
-pub struct Image(Arc<Memo>);
+const RECENT: Duration = Duration::from_secs(1);
+
+pub struct Image {
+    memo: Arc<Memo>,
+    last: Mutex<Option<(Instant, Digest)>>,
+}
 
 impl Image {
     pub fn new() -> std::io::Result<Self> {
         let table = rustix::fs::memfd_create(c"shippy-memo", MemfdFlags::CLOEXEC)?;
-        Ok(Self(Arc::new(Memo::over(File::from(table)))))
+        Ok(Self { memo: Arc::new(Memo::over(File::from(table))), last: Mutex::default() })
     }
 
     pub async fn look(&self) -> Digest {
-        let memo = self.0.clone();
-        crate::blocking(move || system_image(&memo)).await
+        let (memo, began) = (self.memo.clone(), Instant::now());
+        let image = crate::blocking(move || system_image(&memo)).await;
+        *self.last() = Some((began, image));
+        image
+    }
+
+    /// As of a second ago at most. A look lists the system's library folders.
+    pub async fn recent(&self) -> Digest {
+        let last = self.last().filter(|(seen, _)| seen.elapsed() < RECENT);
+        match last {
+            Some((_, image)) => image,
+            None => self.look().await,
+        }
+    }
+
+    fn last(&self) -> MutexGuard<'_, Option<(Instant, Digest)>> {
+        self.last.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

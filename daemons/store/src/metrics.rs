@@ -83,7 +83,8 @@ fn mismatches(page: &mut Page, Status { claims, activity, .. }: &Status) -> fmt:
     let verdicts =
         [("matched", claims.matched), ("differed", claims.differed), ("failed", claims.failed)];
     page.counters("claims", "Claims that were settled.", "verdict", verdicts)?;
-    let verdicts = [("agreed", audits.agreed), ("differed", audits.differed)];
+    let verdicts =
+        [("agreed", audits.agreed), ("differed", audits.differed), ("abandoned", audits.abandoned)];
     page.counters("audits", "Runs that were given to a second runner.", "verdict", verdicts)?;
     let differed = [("claim", claims.differed), ("audit", audits.differed)];
     page.counters("mismatches", "Claims and audits that differed.", "kind", differed)

@@ -75,6 +75,7 @@ pub struct Ticket {
     class: Class,
     needs: Vec<Artifact>,
     makes: Vec<Artifact>,
+    /// As it came: `needs` shrinks while it waits.
     weight: usize,
 }
 

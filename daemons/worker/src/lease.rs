@@ -91,8 +91,8 @@ impl<'a> Lease<'a> {
         let (mut finished, image, mut sent) =
             (finished?, self.worker.image.look().await, BTreeSet::new());
         while let Some(mut files) = finished.next_files().await? {
-            files.retain(|(blob, _)| sent.insert(blob.digest));
-            let upload = async |(blob, file): (Blob, _)| {
+            files.retain(|(_, blob, _)| sent.insert(blob.digest));
+            let upload = async |(_, blob, file): (_, Blob, _)| {
                 self.connection.put(&self.route(blob.digest), file, PATIENCE).await
             };
             let uploaded =

@@ -78,7 +78,7 @@ impl Slot<'_> {
             (self.worker, helper::ability().await);
         ensure!(ability.slots > 0, "{}", ability.lacks.join(" "));
         let toolchains = inventory.take(layout::TOOLCHAINS.as_ref());
-        let ask = Ask { image: image.look().await, toolchains, slots: *slots, wait };
+        let ask = Ask { image: image.recent().await, toolchains, slots: *slots, wait };
         let patience = if wait { PATIENCE } else { PATIENCE_AT_START };
         let answer =
             async { self.connection.post(work::LEASE, &ask, patience).await?.json().await };

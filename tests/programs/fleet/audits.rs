@@ -1,11 +1,14 @@
 //! Whose word publishes, and what becomes of a worker that is found to differ.
 
+use std::net::TcpStream;
+
 use serde_json::json;
+use shippy_messages::work::FINISH;
 
 use super::puppet::Puppet;
 use super::{box_and_alice, real_worker, verdict, worker};
-use crate::harness::eventually;
 use crate::harness::http::Client;
+use crate::harness::{TestBox, eventually};
 use crate::store::metrics::Metrics;
 use crate::store::unit::Unit;
 
@@ -76,14 +79,20 @@ fn a_recipe_that_varies_on_purpose_gets_no_worker_suspended() {
     assert_eq!(saying("").find(&bob).unwrap().text("file"), "true");
 }
 
+/// The first has waited longer, and so gets the next run.
+fn two_waiting(test_box: &TestBox) -> [(Puppet, TcpStream); 2] {
+    [("first", 1), ("second", 2)].map(|(name, connected)| {
+        let puppet = Puppet::add(test_box, name, "default");
+        let waiting = puppet.wait();
+        eventually("it waits", || test_box.status()["workers"] == connected);
+        (puppet, waiting)
+    })
+}
+
 /// Two workers of one pool run one claim. The second says `word`.
-fn two_opinions(pool: &str, word: &str) -> crate::harness::TestBox {
+fn two_opinions(pool: &str, word: &str) -> TestBox {
     let (test_box, alice) = box_and_alice(&format!("pools.default.{pool}"));
-    let [first, second] = ["first", "second"].map(|name| Puppet::add(&test_box, name, "default"));
-    let first_waits = first.wait();
-    eventually("one waits", || test_box.status()["workers"] == 1);
-    let second_waits = second.wait();
-    eventually("both wait", || test_box.status()["workers"] == 2);
+    let [(first, first_waits), (second, second_waits)] = two_waiting(&test_box);
     saying("true").send(&alice);
     let one = first.order(first_waits);
     first.finish(&one, &saying("true"));
@@ -120,4 +129,28 @@ fn a_pool_whose_word_is_not_enough_publishes_only_what_a_second_worker_agrees_wi
     let _waiting = Puppet::add(&test_box, "only", "default").wait();
     saying("true").send(&alice);
     eventually("it is stranded", || test_box.ctl(&["status"]).contains("needs a second to agree"));
+}
+
+#[test]
+fn a_run_whose_second_is_lost_is_published_only_if_its_word_was_enough() {
+    for (pool, results) in [("audit_percent = 100", 1), ("publishes_alone = false", 0)] {
+        let (test_box, alice) = box_and_alice(&format!("pools.default.{pool}"));
+        let [(first, first_waits), (second, second_waits)] = two_waiting(&test_box);
+        saying("true").send(&alice);
+        first.finish(&first.order(first_waits), &saying("true"));
+        let mut waiting = Some(second_waits);
+        for _ in 0..3 {
+            let order = second.order(waiting.take().unwrap_or_else(|| second.wait()));
+            let outcome = json!({ "unavailable": { "reason": "its disk is full" } });
+            second
+                .client
+                .post(FINISH, &json!({ "lease": order.lease, "outcome": outcome }))
+                .expect(204);
+        }
+        test_box.wait();
+        Metrics::of(&test_box).expect(&[
+            ("public_results", results),
+            (r#"audits_total{verdict="abandoned"}"#, results),
+        ]);
+    }
 }

@@ -100,7 +100,7 @@ fn a_run_waits_for_a_worker_that_may_see_it_and_matches_and_the_status_says_why(
     assert_stranded(&test_box, "No worker is connected");
     let answer = serde_json::from_slice(&Response::read(copying("true").ask(&alice)).expect(200));
     assert!(
-        matches!(answer.unwrap(), ExecAnswer::Failed { reason } if reason.contains("No worker"))
+        matches!(answer.unwrap(), ExecAnswer::Failed { reason } if reason.ends_with("recipes. No worker is connected."))
     );
 
     let [mut foreign, mut bare] =
@@ -131,6 +131,8 @@ fn a_drained_worker_finishes_its_run_and_a_revoked_one_loses_it() {
     }
     let order = puppet.lease();
     test_box.ctl(&["worker", "drain", "one"]);
+    // At once, though it has not asked again.
+    assert!(test_box.ctl(&["status"]).contains("No connected worker takes work"));
     puppet.finish(&order, &copying("first"));
     eventually("it is published", || test_box.status()["claims"]["matched"] == 1);
     test_box.restart();

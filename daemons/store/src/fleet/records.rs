@@ -43,8 +43,11 @@ impl Fleet {
     /// Decided only once the run is over, so that nothing about it could have shown this.
     pub fn picks_for_audit(&self, runner: &Runner) -> bool {
         let RunnerId::Worker(worker) = runner.id else { return false };
-        let is_watched = self.record(worker).watched > 0;
-        self.amend(worker, |record| record.watched = record.watched.saturating_sub(1));
+        let mut is_watched = false;
+        self.amend(worker, |record| {
+            is_watched = record.watched > 0;
+            record.watched -= u32::from(is_watched);
+        });
         // A worker sees lease ids, which come from the other generator.
         let mut dice = [0; 4];
         let rolled = rustix::rand::getrandom(&mut dice, rustix::rand::GetRandomFlags::empty());
@@ -116,9 +119,12 @@ impl Fleet {
             record.suspended.take_if(|_| !drained);
         });
         {
-            // It asks again at once, and is then described by its new record.
-            let mut state = lock(&self.state);
-            let free = state.roster.free_seats(RunnerId::Worker(worker));
+            // With a free slot it asks again at once, and is then described by its new record.
+            let (mut state, id) = (lock(&self.state), RunnerId::Worker(worker));
+            if let Some(why) = record.hindrance() {
+                state.roster.hinder(id, why);
+            }
+            let free = state.roster.free_seats(id);
             state.close(free);
         }
         index.write(move |change| change.set_worker(worker, &record)).await

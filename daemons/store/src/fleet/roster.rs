@@ -111,6 +111,11 @@ impl Roster {
         self.members.get(&id).map(|member| &member.runner)
     }
 
+    /// Keeps a runner from further work until it is greeted again.
+    pub fn hinder(&mut self, id: RunnerId, why: String) {
+        self.members.entry(id).and_modify(|it| Arc::make_mut(&mut it.runner).hindrance = Some(why));
+    }
+
     /// Removes a runner, and returns the seats that it had.
     pub fn dismiss(&mut self, id: RunnerId) -> BTreeSet<SeatId> {
         let seats = self.members.remove(&id).map(|it| it.seats).unwrap_or_default();

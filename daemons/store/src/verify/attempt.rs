@@ -164,7 +164,7 @@ impl Task<'_> {
 async fn take_files(run: &mut helper::Finished, mut room: u64) -> Result<Outputs, Setback> {
     let mut outputs = Outputs::new();
     while let Some(files) = run.next_files().await? {
-        for (blob, file) in files {
+        for (path, blob, file) in files {
             let copy = blocking(move || copy(file, room)).await?;
             let too_large =
                 || Setback::Failed("its outputs are larger than a run may write".into());
@@ -172,7 +172,8 @@ async fn take_files(run: &mut helper::Finished, mut room: u64) -> Result<Outputs
             let arrival = blocking(move || copy.finish(blob.digest))
                 .await
                 .context("cannot store an output")?;
-            let wrong = || Setback::Failed("an output is not what the run's record says".into());
+            let wrong =
+                || Setback::Failed(format!("its output {path} is not what the run's record says"));
             outputs.insert(blob.digest, arrival.ok_or_else(wrong)?);
         }
     }

@@ -98,6 +98,13 @@ impl<'a> Trial<'a> {
         }
         let second = match self.ask(Part::Second(first.runner.id)).await {
             Err(Setback::NoRunner(_)) if is_alone => return self.uphold(first, None),
+            // Its word was enough, and the audit found nothing against it.
+            Err(_) if is_alone => {
+                let (worker, unit) = (&first.runner.name, describe(self.task.recipe));
+                log::warn!("no second run of {unit} could be finished, so {worker} is not audited");
+                lock(&self.task.store.activity).audits.abandoned += 1;
+                return self.uphold(first, None);
+            }
             second => second?,
         };
         if !first.agrees_with(&second) {
