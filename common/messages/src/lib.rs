@@ -1,3 +1,5 @@
+//! What the programs say to one another: a module for each socket, and for each group of HTTP routes.
+
 pub mod about;
 pub mod broker;
 pub mod control;

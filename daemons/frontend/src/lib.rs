@@ -1,8 +1,8 @@
 //! `shippy-frontend` holds the box's listening socket and speaks HTTP.
 //!
 //! It believes nothing that a caller sends and decides nothing about callers: each request's token
-//! and body go to the store unparsed, a list of blobs aside, and the store's answer comes back. It opens no file but its
-//! certificate and key. Blobs pass through it a piece at a time.
+//! and body go to the store unparsed, a list of blobs aside, and the store's answer comes back. It opens
+//! no file but its certificate and key. Blobs pass through it a piece at a time.
 
 #![forbid(unsafe_code)]
 

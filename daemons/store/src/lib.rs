@@ -2,8 +2,8 @@
 //! alone decides what becomes public.
 //!
 //! It believes the broker about who a caller is and what an administrator asked, and the sandbox
-//! helper about what a run read and made, and a worker as far as its pool allows. It believes the frontend about nothing: every request
-//! brings a token. It executes nothing and has no network.
+//! helper about what a run read and made, and a worker as far as its pool allows. It believes the
+//! frontend about nothing: every request brings a token. It executes nothing and has no network.
 
 #![forbid(unsafe_code)]
 

@@ -51,12 +51,20 @@ fn hits(page: &mut Page, Status { activity, .. }: &Status) -> fmt::Result {
     let Activity { lookups, empty_lookups, hits, hits_ahead, .. } = *activity;
     page.counter("lookups", "Recipes that clients looked up.", lookups)?;
     page.counter("empty_lookups", "Look-ups for which no result was listed.", empty_lookups)?;
-    page.counters("hits", "Results served.", "by", [("lookup", hits), ("plan", hits_ahead)])
+    page.family(
+        "hits",
+        "Results served.",
+        by("by", [("lookup", hits), ("plan", hits_ahead)], ConstCounter::new),
+    )
 }
 
 fn queue(page: &mut Page, status: &Status) -> fmt::Result {
     let jobs = [("waiting", status.claims.pending), ("running", status.claims.running)];
-    page.gauges("queue_jobs", "Claims, and runs that a client waits for.", "state", jobs)?;
+    page.family(
+        "queue_jobs",
+        "Claims, and runs that a client waits for.",
+        by("state", jobs, gauge),
+    )?;
     page.gauge("queue_stranded_jobs", "Ready jobs that no runner can take.", status.stranded_runs)?;
     page.gauge("slots", "Runs that the box and its workers take at once.", status.slots)?;
     page.gauge("sandbox_up", "Whether the box itself runs recipes.", status.sandbox_runs.into())?;
@@ -82,12 +90,20 @@ fn mismatches(page: &mut Page, Status { claims, activity, .. }: &Status) -> fmt:
     let audits = activity.audits;
     let verdicts =
         [("matched", claims.matched), ("differed", claims.differed), ("failed", claims.failed)];
-    page.counters("claims", "Claims that were settled.", "verdict", verdicts)?;
+    page.family("claims", "Claims that were settled.", by("verdict", verdicts, ConstCounter::new))?;
     let verdicts =
         [("agreed", audits.agreed), ("differed", audits.differed), ("abandoned", audits.abandoned)];
-    page.counters("audits", "Runs that were given to a second runner.", "verdict", verdicts)?;
+    page.family(
+        "audits",
+        "Runs that were given to a second runner.",
+        by("verdict", verdicts, ConstCounter::new),
+    )?;
     let differed = [("claim", claims.differed), ("audit", audits.differed)];
-    page.counters("mismatches", "Claims and audits that differed.", "kind", differed)
+    page.family(
+        "mismatches",
+        "Claims and audits that differed.",
+        by("kind", differed, ConstCounter::new),
+    )
 }
 
 fn shares(page: &mut Page, Status { shares, .. }: &Status) -> fmt::Result {
@@ -98,9 +114,17 @@ fn shares(page: &mut Page, Status { shares, .. }: &Status) -> fmt::Result {
     let named =
         Vec::from_iter(shares.fullest.iter().map(|it| (Escaped(&it.holder).to_string(), it)));
     let used = named.iter().map(|(holder, it)| (&**holder, it.used_bytes));
-    page.gauges("share_used_bytes", "What each of the fullest shares has used.", "holder", used)?;
+    page.family(
+        "share_used_bytes",
+        "What each of the fullest shares has used.",
+        by("holder", used, gauge),
+    )?;
     let limits = named.iter().map(|(holder, it)| (&**holder, it.limit_bytes));
-    page.gauges("share_limit_bytes", "The size of each of the fullest shares.", "holder", limits)
+    page.family(
+        "share_limit_bytes",
+        "The size of each of the fullest shares.",
+        by("holder", limits, gauge),
+    )
 }
 
 fn room(page: &mut Page, status: &Status) -> fmt::Result {
@@ -126,28 +150,6 @@ impl Page<'_> {
         self.family(name, help, [([], gauge(value))])
     }
 
-    fn counters<'v>(
-        &mut self,
-        name: &str,
-        help: &str,
-        label: &'v str,
-        values: impl IntoIterator<Item = (&'v str, u64)>,
-    ) -> fmt::Result {
-        let series =
-            values.into_iter().map(|(it, value)| ([(label, it)], ConstCounter::new(value)));
-        self.family(name, help, series)
-    }
-
-    fn gauges<'v>(
-        &mut self,
-        name: &str,
-        help: &str,
-        label: &'v str,
-        values: impl IntoIterator<Item = (&'v str, u64)>,
-    ) -> fmt::Result {
-        self.family(name, help, values.into_iter().map(|(it, value)| ([(label, it)], gauge(value))))
-    }
-
     fn family<'v, M: EncodeMetric + TypedMetric, const N: usize>(
         &mut self,
         name: &str,
@@ -157,6 +159,15 @@ impl Page<'_> {
         let mut family = self.0.encode_descriptor(name, help, None, M::TYPE)?;
         series.into_iter().try_for_each(|(labels, it)| it.encode(family.encode_family(&labels)?))
     }
+}
+
+/// One series for each value of a label.
+fn by<'v, M>(
+    label: &'v str,
+    values: impl IntoIterator<Item = (&'v str, u64)>,
+    kind: fn(u64) -> M,
+) -> impl Iterator<Item = ([(&'v str, &'v str); 1], M)> {
+    values.into_iter().map(move |(it, value)| ([(label, it)], kind(value)))
 }
 
 /// The encoder refuses a whole number past `i64::MAX`, which a configured size can be.
