@@ -29,6 +29,8 @@ pub enum Action {
     /// This and the next are answered [`Answer::Json`].
     About,
     Arriving,
+    /// Answered [`Answer::Metrics`].
+    Metrics,
     /// Answered [`Answer::Blob`].
     Download(Digest),
     /// Comes with the reading end of a pipe. Answered [`Answer::Done`] once the blob is on disk.
@@ -42,7 +44,7 @@ pub enum Action {
     FindPlan(Json),
     Offer(Json),
     Withdrawals(Json),
-    /// Answered [`Answer::Json`], perhaps after an [`Answer::Waiting`]. Hanging up ends the run.
+    /// Answered [`Answer::Json`], after any number of [`Answer::Waiting`]. Hanging up ends the run.
     Exec(Json),
     /// This and the next four take a worker's token. It is answered [`Answer::Json`], and hanging up
     /// takes it back.
@@ -107,11 +109,13 @@ pub struct Reply {
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Answer {
     Done,
-    /// The request is taken, and another reply follows.
+    /// The request is taken, the box is alive, and another reply follows.
     Waiting,
     Json(Json),
     /// Comes with the file, open for reading only.
     Blob,
+    /// Comes with a document, in Prometheus's text format.
+    Metrics,
     Refused(Refusal),
 }
 

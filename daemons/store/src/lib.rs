@@ -2,8 +2,8 @@
 //! alone decides what becomes public.
 //!
 //! It believes the broker about who a caller is and what an administrator asked, and the sandbox
-//! helper about what a run read and made, and a worker as far as its pool allows. It believes the frontend about nothing: every request
-//! brings a token. It executes nothing and has no network.
+//! helper about what a run read and made, and a worker as far as its pool allows. It believes the
+//! frontend about nothing: every request brings a token. It executes nothing and has no network.
 
 #![forbid(unsafe_code)]
 
@@ -19,11 +19,14 @@ mod hits;
 mod housekeeping;
 mod image;
 mod index;
+mod metrics;
 mod offers;
 mod overflow;
 pub mod profile;
+mod pulse;
 mod queue;
 mod requests;
+mod status;
 mod uploads;
 mod verify;
 
@@ -33,6 +36,7 @@ use std::time::Duration;
 
 use shippy_daemon::{Allowances, Config, Daemon, PeerListener, Socket, Startup, layout};
 use shippy_messages::principal::{PrincipalId, ShareId};
+use shippy_messages::status::Activity;
 use shippy_stage::blocking;
 use shippy_unit::Digest;
 use tokio::sync::{RwLock, Semaphore, watch};
@@ -43,6 +47,7 @@ use grants::Grants;
 use image::Image;
 use index::{Index, View};
 use overflow::Overflow;
+use pulse::Pulse;
 use queue::Queue;
 
 /// An offer takes several times its size in memory while it is parsed.
@@ -63,8 +68,11 @@ struct Store {
     parsers: Turns,
     comparers: Turns,
     execs: exec::Waiting,
+    pulse: Pulse,
     arriving: uploads::Arriving,
     image: Image,
+    /// In memory alone, so that a hit writes nothing.
+    activity: Mutex<Activity>,
     /// Each request holds it for reading, so that a stop can wait for them.
     under_way: RwLock<()>,
 }
@@ -133,6 +141,8 @@ fn serve(startup: Startup) -> anyhow::Result<()> {
         parsers: Turns::new(MOST_OFFERS_PARSED_AT_ONCE),
         comparers: Turns::new(MOST_COMPARISONS_AT_ONCE),
         arriving: uploads::Arriving::default(),
+        pulse: Pulse::default(),
+        activity: Mutex::default(),
         under_way: RwLock::default(),
     });
 
@@ -142,6 +152,7 @@ fn serve(startup: Startup) -> anyhow::Result<()> {
         let mut terminated = std::pin::pin!(shippy_daemon::termination()?);
         tokio::spawn(fleet::dispatch(store.clone()));
         tokio::spawn(fleet::watch_sandbox(store.clone()));
+        tokio::spawn(pulse::beat(store.clone()));
         tokio::spawn(overflow::send(store.clone()));
         tokio::spawn(housekeeping::run(store.clone()));
         readiness.announce();

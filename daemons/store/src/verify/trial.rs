@@ -15,6 +15,7 @@ use crate::blobs::Arrival;
 use crate::fleet::roster::{Part, Runner, RunnerId, Wish};
 use crate::fleet::{Finding, Seat};
 use crate::index::results::Entry;
+use crate::lock;
 use crate::queue::JobId;
 
 /// A recipe runs once, and again while it was given a variable that it did not read.
@@ -97,11 +98,20 @@ impl<'a> Trial<'a> {
         }
         let second = match self.ask(Part::Second(first.runner.id)).await {
             Err(Setback::NoRunner(_)) if is_alone => return self.uphold(first, None),
+            // Its word was enough, and the audit found nothing against it.
+            Err(_) if is_alone => {
+                let (worker, unit) = (&first.runner.name, describe(self.task.recipe));
+                log::warn!("no second run of {unit} could be finished, so {worker} is not audited");
+                lock(&self.task.store.activity).audits.abandoned += 1;
+                return self.uphold(first, None);
+            }
             second => second?,
         };
         if !first.agrees_with(&second) {
+            lock(&self.task.store.activity).audits.differed += 1;
             return self.settle([first, second]).await;
         }
+        lock(&self.task.store.activity).audits.agreed += 1;
         for opinion in [&first, &second] {
             self.note(opinion, Finding::Agreed).await?;
         }
