@@ -6,7 +6,8 @@ use std::process::Command;
 
 use shippy_daemon::config::{Config, Pool};
 
-use crate::harness::has_tool;
+use crate::harness::checkout::SHIPPY;
+use crate::harness::{Checkout, TestBox, has_tool};
 
 fn top() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR"))
@@ -75,17 +76,29 @@ fn words_in_help(program: &Path, commands: &[&str]) -> Vec<String> {
     words
 }
 
+fn verbs(shippy: &Path) -> Vec<String> {
+    let help = Checkout::new().command(shippy).arg("--help").output().unwrap().stderr;
+    let help = String::from_utf8(help).unwrap();
+    let listed = help.split_once(" adds ").unwrap().1.split_once(", each").unwrap().0;
+    listed.replace(" and ", ", ").split(", ").map(String::from).collect()
+}
+
 #[test]
 fn every_program_has_a_page_with_all_its_flags() {
-    let shippy = Path::new(crate::harness::checkout::SHIPPY);
+    let shippy = Path::new(SHIPPY);
     let daemons = ["broker", "frontend", "overflow", "sandbox", "store", "worker"]
         .map(|name| format!("shippy-{name}.8"));
     for page in
         daemons.iter().map(String::as_str).chain(["shippy.1", "shippyctl.1", "shippy-box.8"])
     {
         let (name, text) = (&page[..page.len() - 2], read(format!("man/{page}.md")));
-        let commands: &[&str] = if name == "shippy" { &["auth"] } else { &[] };
-        let words = words_in_help(&shippy.with_file_name(name), commands);
+        let words = match name {
+            // Its own help is cargo's, with one more line.
+            "shippy" => Vec::from_iter(verbs(shippy).iter().flat_map(|verb| {
+                words_in_help(shippy, &[verb]).into_iter().chain([format!("`shippy {verb}`")])
+            })),
+            _ => words_in_help(&shippy.with_file_name(name), &[]),
+        };
         assert!(words.len() > 2, "{name}");
         for word in words {
             assert!(text.contains(&word), "{page} lacks {word}");
@@ -162,6 +175,53 @@ fn the_manual_renders_as_roff_that_mandoc_finds_clean() {
         .output()
         .unwrap();
     assert!(lint.status.success(), "{}", String::from_utf8_lossy(&lint.stdout));
+}
+
+/// GitHub's, and then GitLab's.
+fn ci_recipes() -> [String; 2] {
+    let page = read("man/shippy-ci.7.md");
+    let blocks = page.split("```yaml\n").skip(1).map(|it| it.split("```").next().unwrap().into());
+    Vec::from_iter(blocks).try_into().unwrap()
+}
+
+#[test]
+fn actionlint_finds_the_github_recipe_clean() {
+    if !has_tool("actionlint") {
+        return;
+    }
+    let (w, [github, _]) = (Checkout::new(), ci_recipes());
+    let lint = w.command("actionlint").arg(w.write("test.yml", github)).output().unwrap();
+    assert!(lint.status.success(), "{}", String::from_utf8_lossy(&lint.stdout));
+}
+
+#[test]
+fn the_ci_recipes_write_as_the_main_branch_or_as_a_guest_and_outlast_the_box() {
+    let [github, gitlab] = ci_recipes().map(|recipe| {
+        let script = recipe.lines().skip_while(|line| !line.contains("test -n"));
+        Vec::from_iter(script.map(|line| line.trim_start_matches([' ', '-']))).join("\n")
+    });
+    assert_eq!(github, gitlab);
+    let mut test_box = TestBox::start_with("[access]\nguests = true");
+    let w = Checkout::new().with_path_first(Path::new(SHIPPY).parent().unwrap());
+    let job = |token: &str, number: &str, url: String| {
+        w.prints(number);
+        w.cargo("generate-lockfile");
+        let job = w.copy().with("SHIPPY_SERVER", url).with("SHIPPY_TOKEN", token);
+        let job = job.with("XDG_CONFIG_HOME", job.root.with_extension("configuration"));
+        let done = job.command("bash").args(["-ec", &github]).output().unwrap();
+        let said = String::from_utf8(done.stderr).unwrap();
+        assert!(done.status.success() && said.contains(" 1 ran"), "{said}");
+    };
+    job(&test_box.trusted("main"), "1", test_box.url());
+    let status = test_box.status();
+    assert!(status["public_results"] == 1 && status["claims"]["matched"] == 0, "{status}");
+    job("", "2", test_box.url());
+    test_box.wait();
+    let status = test_box.status();
+    assert!(status["public_results"] == 2 && status["claims"]["matched"] == 1, "{status}");
+    let url = test_box.url();
+    test_box.stop();
+    job("", "3", url);
 }
 
 #[test]

@@ -41,7 +41,7 @@ pub fn main() -> ExitCode {
         command if is_compiler(command) => wrapper::run(command),
         _ => {
             let status = agent::run(&arguments);
-            verbs::add_to_cargos_answer(&arguments);
+            verbs::add_to_cargos_help(&arguments);
             status
         }
     }

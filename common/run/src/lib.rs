@@ -35,7 +35,7 @@ pub use instructions::instructions;
 pub use layout::Layout;
 pub use memo::Memo;
 pub use remap::{LINKS_FOLDER, Remap};
-pub use runtime::{c_library, version_numbers};
+pub use runtime::c_library;
 pub use surroundings::Surroundings;
 pub use table::Table;
 

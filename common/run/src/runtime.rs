@@ -1,7 +1,7 @@
 //! The C runtime: what a program needs of it, and what this system's has.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
@@ -31,6 +31,10 @@ pub fn is_runtime(path: &Path) -> bool {
     let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
     name.split_once(".so")
         .is_some_and(|(stem, _)| LIBRARIES.contains(&stem) || stem.starts_with("ld-linux"))
+}
+
+fn path_of(library: &str) -> Option<PathBuf> {
+    Some(Path::new(LOADER).canonicalize().ok()?.with_file_name(library))
 }
 
 fn open(path: &Path) -> Option<ReadCache<File>> {
@@ -74,8 +78,7 @@ pub fn needs_of(program: &Path) -> Option<BTreeSet<RelativePath>> {
 }
 
 fn versions_in(library: &str) -> Option<BTreeSet<String>> {
-    let path = PathBuf::from(LOADER).canonicalize().ok()?.with_file_name(library);
-    let (file, endian) = (&open(&path)?, LittleEndian);
+    let (file, endian) = (&open(&path_of(library)?)?, LittleEndian);
     let sections = Elf::parse(file).ok()?.sections(endian, file).ok()?;
     let Some((definitions, names)) = sections.gnu_verdef(endian, file).ok()? else {
         return Some(BTreeSet::new());
@@ -98,12 +101,12 @@ pub fn provides(need: &RelativePath) -> bool {
     known.get(library).is_some_and(|versions| version.is_none_or(|it| versions.contains(it)))
 }
 
-/// Such as `[2, 36]`. `None` where the C library is not glibc.
-pub fn c_library() -> Option<Vec<u32>> {
-    let versions = versions_in("libc.so.6")?.into_iter();
-    versions.filter_map(|it| version_numbers(it.strip_prefix("GLIBC_")?)).max()
-}
-
-pub fn version_numbers(version: &str) -> Option<Vec<u32>> {
-    version.split('.').map(|number| number.parse().ok()).collect()
+/// The version of this system's glibc, such as `2.36`, from the banner in its file. The one that this
+/// process has loaded is out of date after an upgrade.
+pub fn c_library() -> Option<String> {
+    const BEFORE: &[u8] = b" release version ";
+    let library = fs::read(path_of("libc.so.6")?).ok()?;
+    let rest = &library[memchr::memmem::find(&library, BEFORE)? + BEFORE.len()..];
+    let version = rest.split(|byte| !matches!(byte, b'0'..=b'9' | b'.')).next()?;
+    Some(text(version)?.trim_end_matches('.').to_owned())
 }

@@ -1,6 +1,6 @@
 //! The identity of the system files that this machine's runs use.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -40,16 +40,4 @@ impl Image {
     fn last(&self) -> MutexGuard<'_, Option<(Instant, Digest)>> {
         self.last.lock().unwrap_or_else(PoisonError::into_inner)
     }
-}
-
-/// The version of this machine's glibc, such as `2.36`, from the banner in its file. The one that this
-/// process has loaded is out of date after an upgrade.
-pub fn c_library() -> Option<String> {
-    const BEFORE: &[u8] = b" release version ";
-    let multiarch = format!("/lib/{}-linux-gnu", std::env::consts::ARCH);
-    let folders = [&multiarch, "/lib64", "/usr/lib64", "/lib", "/usr/lib"];
-    let library = folders.iter().find_map(|it| fs::read(format!("{it}/libc.so.6")).ok())?;
-    let rest = &library[memchr::memmem::find(&library, BEFORE)? + BEFORE.len()..];
-    let version = rest.split(|byte| !matches!(byte, b'0'..=b'9' | b'.')).next()?;
-    Some(str::from_utf8(version).ok()?.trim_end_matches('.').to_owned())
 }

@@ -7,7 +7,7 @@ pub mod helper;
 mod image;
 
 pub use folder::{Stage, clear, modified};
-pub use image::{Image, c_library};
+pub use image::Image;
 
 /// Why a run gave no result.
 pub enum Setback {

@@ -2,8 +2,11 @@
 
 mod ahead;
 mod dishonest_box;
+mod distributions;
+mod doctor;
 mod editing;
 mod exec;
+mod explain;
 mod faults;
 mod kinds;
 mod local_store;
@@ -11,6 +14,10 @@ mod priming;
 mod privacy;
 mod relay;
 mod settings;
+mod setup;
 mod sharing;
+mod status;
 mod tls;
+mod transfers;
+mod verify;
 mod withdrawal;

@@ -182,7 +182,7 @@ impl Checkout {
         for (name, _) in std::env::vars_os() {
             let text = name.to_string_lossy();
             let is_inherited =
-                ["CARGO", "RUSTC", "RUSTFLAGS", "SHIPPY", "NEXTEST", "OUT_DIR", "LD_"]
+                ["CARGO", "RUSTC", "RUSTFLAGS", "SHIPPY", "NEXTEST", "OUT_DIR", "LD_", "GITHUB_"]
                     .iter()
                     .any(|it| text.starts_with(it));
             if is_inherited && text != "CARGO_HOME" {
@@ -217,6 +217,12 @@ impl Checkout {
         let build = self.attempt(arguments);
         assert!(build.output.status.success(), "{}", build.stderr());
         build
+    }
+
+    /// What one of shippy's own verbs prints with `--json`, with or without success.
+    pub fn json(&self, arguments: &str) -> serde_json::Value {
+        let answer = self.attempt(&format!("{arguments} --json"));
+        serde_json::from_str(&answer.stdout()).unwrap_or_else(|_| panic!("{}", answer.stderr()))
     }
 
     /// Builds from an empty target directory.

@@ -55,14 +55,15 @@ pub fn run(arguments: &[OsString]) -> ExitCode {
     })
 }
 
-/// Cargo's help and version say nothing of shippy.
-pub fn add_to_cargos_answer(arguments: &[OsString]) {
-    match Vec::from_iter(arguments.iter().filter_map(|it| it.to_str()))[..] {
-        [] | ["help" | "--help" | "-h"] => {
-            say("its own verbs are auth, doctor, explain, gc, setup and status; each has --help")
-        }
-        ["--version" | "-V"] => say(concat!("version ", env!("CARGO_PKG_VERSION"))),
-        _ => {}
+/// Cargo's help says nothing of shippy.
+pub fn add_to_cargos_help(arguments: &[OsString]) {
+    if arguments.len() < 2
+        && arguments.iter().all(|it| it == "help" || it == "--help" || it == "-h")
+    {
+        let version = env!("CARGO_PKG_VERSION");
+        say(format_args!(
+            "version {version} adds auth, doctor, explain, gc, setup and status, each with --help"
+        ));
     }
 }
 

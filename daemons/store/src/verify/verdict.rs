@@ -18,22 +18,13 @@ pub(super) fn failed(reason: &str) -> Verdict {
 
 /// Reads the first few files that differ.
 pub(super) fn compare(claimed: &UnitResult, public: &UnitResult) -> Verdict {
-    let only_public = public.files.keys().filter(|path| !claimed.files.contains_key(path));
-    let paths = claimed.files.keys().chain(only_public);
-    let mut paths = paths.filter(|path| claimed.files.get(path) != public.files.get(path));
+    let mut paths = claimed.differing_files(public);
     let named = paths.by_ref().take(MOST_FILES_NAMED);
     let mut parts: Vec<_> =
         named.map(|path| name(path, claimed.files.get(path).zip(public.files.get(path)))).collect();
     let more = paths.count();
-    let others = [
-        (more > 0, &*format!("{more} more files")),
-        (claimed.folders != public.folders, "its folders"),
-        (claimed.dep_info != public.dep_info, "its dep-info"),
-        (claimed.stdout != public.stdout, "its standard output"),
-        (claimed.stderr != public.stderr, "its standard error"),
-    ]
-    .map(|(differs, part)| differs.then(|| part.to_owned()));
-    parts.extend(others.into_iter().flatten());
+    parts.extend((more > 0).then(|| format!("{more} more files")));
+    parts.extend(claimed.differing_parts(public).map(String::from));
     match parts.is_empty() {
         true => Verdict::Matched,
         false => Verdict::Differed(cut(&parts.join(", "), MOST_REASON_BYTES)),

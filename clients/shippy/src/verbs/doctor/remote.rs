@@ -4,7 +4,7 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use shippy_http::{Connection, StatusCode, is_of_another_version, status_of};
 use shippy_messages::about::{ABOUT, About, Standing};
-use shippy_run::{c_library, version_numbers};
+use shippy_run::c_library;
 
 use super::{Checks, machine::Here};
 use crate::{agent::PATIENCE, settings::Settings};
@@ -97,7 +97,9 @@ fn token(checks: &mut Checks, Standing { principal, trusted, may_write, room_byt
         (Some(name), Some(room)) if room < LEAST_ROOM => checks.fault(
             "token",
             format_args!("{name}, whose share is full: it has room for {room}"),
-            "on the box, raise limits.share_bytes; `shippyctl share list` shows what each holds",
+            format_args!(
+                "on the box, run `shippyctl share set {name} SIZE`, or raise limits.share_bytes"
+            ),
         ),
         (Some(name), _) if *trusted => {
             checks.ok("token", format_args!("{name}, trusted: its results are published as sent"))
@@ -124,7 +126,7 @@ fn toolchain(checks: &mut Checks, about: &About, here: &Here) {
             checks.fault(
                 "toolchain",
                 format_args!("the box lacks this {version}, and has {}", if theirs.is_empty() { "none" } else { &theirs }),
-                "use one of the box's, or install this one there and run `shippyctl toolchain add`",
+                "use one of the box's, or install this one there and run `shippyctl toolchain add SYSROOT`",
             )
         }
     }
@@ -132,10 +134,12 @@ fn toolchain(checks: &mut Checks, about: &About, here: &Here) {
 
 fn linker(checks: &mut Checks, about: &About, here: &Here) {
     let Some(image) = here.image else { return };
-    let (ours, theirs) = (c_library(), about.c_library.as_deref());
+    let numbers =
+        |version: &str| Vec::from_iter(version.split('.').map(|it| it.parse::<u32>().ok()));
+    let (ours, theirs) = (c_library().as_deref().map(numbers), about.c_library.as_deref());
     if image == about.image {
         checks.ok("linker", "the system's linker and C runtime are the box's");
-    } else if let Some(theirs) = theirs.filter(|it| version_numbers(it) > ours) {
+    } else if let Some(theirs) = theirs.filter(|it| Some(numbers(it)) > ours) {
         checks.fault(
             "linker",
             format_args!("the C library is older than the box's glibc {theirs}, so the box's macros and build scripts may not run here"),
