@@ -80,7 +80,7 @@ fn verbs(shippy: &Path) -> Vec<String> {
     let help = Checkout::new().command(shippy).arg("--help").output().unwrap().stderr;
     let help = String::from_utf8(help).unwrap();
     let listed = help.split_once(" adds ").unwrap().1.split_once(", each").unwrap().0;
-    listed.replace(" and ", ", ").split(", ").map(String::from).collect()
+    listed.split(", ").map(String::from).collect()
 }
 
 #[test]

@@ -226,3 +226,12 @@ fn started_by_anyone_else_the_box_says_which_separations_are_missing() {
     assert!(test_box.daemons().iter().all(|&(_, pid)| uid_of(pid) == uid));
     assert_eq!(test_box.status()["blobs"], 0);
 }
+
+#[test]
+fn a_frontend_without_a_certificate_outlasts_a_reload() {
+    let test_box = TestBox::without_toolchain("");
+    let frontend = test_box.daemon("shippy-frontend");
+    nix::sys::signal::kill(frontend, nix::sys::signal::SIGHUP).unwrap();
+    Client::new(&test_box, "any").request("GET", "/v1/health", b"").expect(200);
+    assert_eq!(test_box.daemon("shippy-frontend"), frontend);
+}

@@ -2,15 +2,14 @@
 
 use std::env;
 use std::ffi::OsString;
-use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 
-use crate::settings::read_toml;
+use crate::{process, settings::read_toml};
 
 /// The arguments that are cargo's, and not those of a program that it runs.
-fn own(arguments: &[OsString]) -> impl Iterator<Item = &str> {
+pub fn own(arguments: &[OsString]) -> impl Iterator<Item = &str> {
     arguments.iter().map(|it| it.to_str().unwrap_or_default()).take_while(|it| *it != "--")
 }
 
@@ -25,54 +24,16 @@ pub fn is_a_build(arguments: &[OsString]) -> bool {
     const VERBS: &[&str] = &[
         "b", "bench", "build", "c", "check", "clippy", "nextest", "r", "run", "rustc", "t", "test",
     ];
-    own(arguments).find(|it| !it.starts_with(['-', '+'])).is_some_and(|it| VERBS.contains(&it))
+    let with_the_last = own(arguments).zip([""].into_iter().chain(own(arguments)));
+    let mut words = with_the_last.filter(|(word, last)| {
+        !word.starts_with(['-', '+']) && !matches!(*last, "--color" | "--config" | "-C" | "-Z")
+    });
+    words.next().is_some_and(|(verb, _)| VERBS.contains(&verb))
 }
 
 fn value_of<'a>(arguments: &'a [OsString], option: &str) -> Option<&'a str> {
     let mut rest = own(arguments).skip_while(|it| it.split('=').next() != Some(option));
     rest.next()?.split_once('=').map(|(_, value)| value).or_else(|| rest.next())
-}
-
-/// How much the user wants to hear from cargo, and so from shippy.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Manner {
-    Quiet,
-    Plain,
-    /// With progress, on a terminal.
-    Lively,
-}
-
-impl Manner {
-    pub fn of(arguments: &[OsString], directory: &Path, cargo_home: &Path) -> Self {
-        let tables = Vec::from_iter(configuration(directory, cargo_home));
-        let setting = |variable: &str, keys: &[&str]| {
-            env::var(variable).ok().or_else(|| {
-                let value = tables.iter().find_map(|(_, table)| {
-                    keys.iter().try_fold(table.get("term")?, |value, key| value.get(key))
-                })?;
-                Some(value.as_str().map_or_else(|| value.to_string(), String::from))
-            })
-        };
-        // Switches can be run together, as in `-qr`.
-        let has = |letter, name| {
-            own(arguments).any(|it| {
-                let letters = it.strip_prefix('-').unwrap_or_default();
-                it == name
-                    || letters.chars().take_while(|it| "qrv".contains(*it)).any(|it| it == letter)
-            })
-        };
-        let is_quiet = setting("CARGO_TERM_QUIET", &["quiet"]).is_some_and(|it| it == "true");
-        let wants_progress = setting("CARGO_TERM_PROGRESS_WHEN", &["progress", "when"])
-            .is_none_or(|it| it != "never");
-        let is_watched = io::stderr().is_terminal()
-            && env::var_os("TERM").is_none_or(|it| it != "dumb")
-            && env::var_os("CI").is_none_or(|it| it.is_empty());
-        match () {
-            () if has('q', "--quiet") || is_quiet && !has('v', "--verbose") => Self::Quiet,
-            () if wants_progress && is_watched => Self::Lively,
-            () => Self::Plain,
-        }
-    }
 }
 
 /// The folder of the project that these arguments build.
@@ -97,12 +58,15 @@ pub fn configuration(
 }
 
 /// The variable by which cargo is given its wrapper. Scripts can ask to run again when `RUSTC_WRAPPER`
-/// changes, so that one is left as plain cargo has it, unless it would win.
-pub fn wrapper_variable() -> &'static str {
-    if env::var_os("RUSTC_WRAPPER").is_some() {
-        "RUSTC_WRAPPER"
-    } else {
-        "CARGO_BUILD_RUSTC_WRAPPER"
+/// changes, so that one is left as plain cargo has it, unless it would win and is not this `shippy`.
+pub fn wrapper_variable(shippy: &Path) -> &'static str {
+    let leads_here = |given: OsString| {
+        let found = process::on_path(given).next();
+        found.is_some_and(|it| it.canonicalize().is_ok_and(|it| it == shippy))
+    };
+    match env::var_os("RUSTC_WRAPPER").is_none_or(leads_here) {
+        true => "CARGO_BUILD_RUSTC_WRAPPER",
+        false => "RUSTC_WRAPPER",
     }
 }
 

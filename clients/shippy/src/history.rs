@@ -7,6 +7,8 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 use shippy_unit::Digest;
 
+use crate::{phrases::counted, process::stat_field};
+
 /// How the reason for a plain miss begins.
 pub const MISSED: &str = "it was not in the cache";
 
@@ -117,16 +119,10 @@ pub struct Build {
 }
 
 impl Build {
-    /// `process` is the folder in `/proc` of cargo, or of its agent.
-    pub fn of(project: &Path, process: &Path) -> Self {
-        // Its id and the time at which it started. The second field, its name, can hold anything.
-        let status = std::fs::read_to_string(process.join("stat")).unwrap_or_default();
-        let started = status.rsplit(')').next().and_then(|rest| rest.split_whitespace().nth(19));
-        let id = format!(
-            "{} {}",
-            status.split(' ').next().unwrap_or_default(),
-            started.unwrap_or_default()
-        );
+    /// `process` is cargo, or its agent.
+    pub fn of(project: &Path, process: u32) -> Self {
+        let started = stat_field(process, 19).unwrap_or_default();
+        let id = format!("{process} {started}");
         Self { folder: Self::folder_of(project).into(), id }
     }
 
@@ -150,15 +146,6 @@ pub struct Counts {
     pub bypassed: u64,
     /// What the hits' own runs took, less what it took to serve them.
     pub seconds_saved: f64,
-}
-
-pub fn add_clause(reason: &mut String, clause: impl fmt::Display) {
-    *reason = if reason.is_empty() { clause.to_string() } else { format!("{reason}; {clause}") };
-}
-
-pub fn counted(count: impl TryInto<u64>, noun: &str) -> String {
-    let count = count.try_into().unwrap_or(u64::MAX);
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 impl Counts {

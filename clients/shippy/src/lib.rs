@@ -9,6 +9,7 @@
 mod agent;
 mod cargo;
 mod history;
+mod phrases;
 mod primer;
 mod process;
 mod protocol;

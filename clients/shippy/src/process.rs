@@ -10,10 +10,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, ExitStatus};
+use std::{env, fmt::Display};
 
 use nix::libc;
 use nix::sys::signal::{SigHandler, Signal, raise, signal};
-use rustix::fs::MemfdFlags;
+use rustix::fs::{Access, MemfdFlags};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior, set_parent_process_death_signal};
 use shippy_run::Environment;
 
@@ -94,4 +95,17 @@ pub fn environment_of(process: &Path) -> io::Result<Environment> {
         Some((OsStr::from_bytes(name).into(), OsStr::from_bytes(&value[1..]).into()))
     });
     Ok(variables.collect())
+}
+
+/// A field of a process's `stat`, counted from its state. The name before that can hold anything.
+pub fn stat_field(process: impl Display, number: usize) -> Option<String> {
+    let status = fs::read_to_string(format!("/proc/{process}/stat")).ok()?;
+    Some(status.rsplit(')').next()?.split_whitespace().nth(number)?.into())
+}
+
+/// The programs that this name can start, the one that it does start first. A full path leads to itself.
+pub fn on_path(name: impl AsRef<Path>) -> impl Iterator<Item = PathBuf> {
+    let folders = Vec::from_iter(env::split_paths(&env::var_os("PATH").unwrap_or_default()));
+    let paths = folders.into_iter().filter(|it| it.is_absolute()).map(move |it| it.join(&name));
+    paths.filter(|path| path.is_file() && rustix::fs::access(path, Access::EXEC_OK).is_ok())
 }

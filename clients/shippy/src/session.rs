@@ -63,7 +63,7 @@ impl Session {
         let session =
             Self::new(&Settings::read(&environment, &directory)?, &Repository::find(&project)?);
         // An editor's checks would hide the build that the user wants explained.
-        let journal = (!cargo::is_for_a_tool(&arguments)).then(|| Build::of(&project, &cargo));
+        let journal = (!cargo::is_for_a_tool(&arguments)).then(|| Build::of(&project, parent_id()));
         Ok(Self { journal, ..session })
     }
 }

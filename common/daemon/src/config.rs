@@ -1,4 +1,4 @@
-//! The box's configuration: one TOML file that every daemon reads. Every key has a default.
+//! The box's configuration: one TOML file that every daemon reads.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -192,7 +192,7 @@ pub struct Limits {
     pub share_bytes: ByteSize,
     /// How long the store keeps what nobody uses.
     pub unused_seconds: Seconds,
-    /// The `/v1/exec` requests of one principal that are running or waiting.
+    /// The `/v1/exec` requests of one share that are running or waiting.
     pub exec_requests: NonZero<u32>,
     /// The memory of one run.
     pub run_memory_bytes: ByteSize,

@@ -28,6 +28,7 @@ pub mod logging;
 mod peer;
 
 use std::ffi::CString;
+use std::io::IsTerminal;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -57,7 +58,7 @@ struct Arguments {
     /// The uid or account of a daemon [default: root for the broker, else the account shippy-DAEMON]
     #[arg(long, value_name = "DAEMON=UID", value_parser = accounts::parse_assignment)]
     uid: Vec<(Daemon, u32)>,
-    /// A URL of this box, besides those in the configuration's access.urls
+    /// A URL of this box, for when the configuration has no access.urls
     #[arg(long)]
     url: Vec<String>,
 }
@@ -91,7 +92,8 @@ pub fn run_with<More: Args>(
     let (arguments, more) = parsed.unwrap_or_else(|error| error.exit());
     // First, while nothing that this process opened can be mistaken for an inherited socket.
     let sockets = Sockets::inherit();
-    logging::start(daemon.program(), arguments.foreground || arguments.check);
+    let is_watched = arguments.foreground || arguments.check || std::io::stderr().is_terminal();
+    logging::start(daemon.program(), is_watched);
     let outcome = sockets.and_then(|sockets| {
         // Older kernels name a process that was executed by descriptor after the descriptor.
         rustix::thread::set_name(&CString::new(daemon.program())?)?;
@@ -100,7 +102,10 @@ pub fn run_with<More: Args>(
         if arguments.check {
             return Ok(());
         }
-        config.access.urls.extend(arguments.url);
+        // Another box can be reached by the same loopback URL, and could pass a sign-in on.
+        if config.access.urls.is_empty() {
+            config.access.urls = arguments.url;
+        }
         let (accounts, readiness) = (Accounts::resolve(&arguments.uid)?, Readiness::connect()?);
         serve(Startup { config, accounts, sockets, readiness }, more)
     });

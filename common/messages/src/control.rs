@@ -191,7 +191,7 @@ pub enum Answer {
 pub enum ErrorCode {
     /// The caller may not do that.
     Denied,
-    /// There is no such principal or token.
+    /// There is no such principal, token, worker or pool.
     NotFound,
     /// The box cannot do it now. Trying again may work.
     Unavailable,

@@ -1,4 +1,4 @@
-//! Between the store and the sandbox helper. One connection carries one run.
+//! Between the store, or a worker, and the sandbox helper. One connection carries one run.
 
 use std::collections::BTreeMap;
 

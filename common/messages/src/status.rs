@@ -9,7 +9,6 @@ use crate::store_admin::Toolchain;
 pub const METRICS: &str = "/v1/metrics";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
 pub struct Status {
     pub blobs: u64,
     /// The size of all blobs together.
@@ -18,7 +17,7 @@ pub struct Status {
     pub used_bytes: u64,
     pub limit_bytes: u64,
     pub public_results: u64,
-    /// Results, claims and uploads that went to make room, or because nobody used them.
+    /// Results, claims, plans and uploads that went to make room, or because nobody used them.
     pub evictions: u64,
     /// The identity of the system files that runs use.
     pub image: String,
@@ -43,7 +42,6 @@ pub struct Status {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
 pub struct Stranded {
     pub holder: String,
     /// Those that are ready. More may wait behind them.
@@ -52,7 +50,6 @@ pub struct Stranded {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
 pub struct OverflowStatus {
     /// What object storage holds, and how much of that is not on the disk as well.
     pub bytes: u64,
@@ -62,7 +59,6 @@ pub struct OverflowStatus {
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
 pub struct ClaimCounts {
     /// Waiting to be run again.
     pub pending: u64,
@@ -77,7 +73,6 @@ pub struct ClaimCounts {
 
 /// What has happened since the store started.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
 pub struct Activity {
     pub lookups: u64,
     /// Those for which no result was listed. The others miss too if their client's files differ.
@@ -94,7 +89,6 @@ pub struct Activity {
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
 pub struct RunCounts {
     pub succeeded: u64,
     /// The recipe gave nothing to publish.
@@ -106,7 +100,6 @@ pub struct RunCounts {
 
 /// Runs that were given to a second runner.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
 pub struct AuditCounts {
     pub agreed: u64,
     pub differed: u64,
@@ -116,7 +109,6 @@ pub struct AuditCounts {
 
 /// The shares that are in use or have been set.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
 pub struct Shares {
     pub count: u64,
     pub used_bytes: u64,

@@ -25,7 +25,7 @@ pub enum Request {
     Wait { has_workers: bool },
     /// Each id with its name and pool. Answered [`Answer::Workers`].
     DescribeWorkers { workers: Vec<(PrincipalId, String, String)> },
-    /// Otherwise it takes work again, also after a suspension. Answered [`Answer::Success`].
+    /// Unless `drained`, it takes work again, also after a suspension. Answered [`Answer::Success`].
     SetWorker { worker: PrincipalId, drained: bool },
     /// Drops a principal's claims, manifests and private blobs. Answered [`Answer::Success`] only
     /// once that would survive a crash. The broker asks until then, so it must be safe to repeat.
@@ -69,7 +69,6 @@ pub enum Answer {
 
 /// A toolchain that the box has installed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
 pub struct Toolchain {
     /// The BLAKE3 digest of its `bin/rustc`, in hexadecimal.
     pub id: String,

@@ -1,13 +1,14 @@
-//! Preloaded into every process of a run, to do what a system-call filter cannot: see variables being
-//! read, and by whose code. It may be called before the C library's allocator works.
+//! Preloaded into every process of a run, to do what a system-call filter cannot: see variables and the
+//! C library's release being read, and by whose code. It may be called before the allocator works.
 
 #![no_std]
 
 mod agreed;
 mod c_compiler;
+mod c_release;
 
 use core::ffi::{CStr, c_char, c_int, c_long, c_ulong, c_void};
-use core::{arch::naked_asm, ptr::null};
+use core::ptr::null;
 
 #[cfg(target_arch = "x86_64")]
 const SYS_FACCESSAT: c_long = 269;
@@ -63,21 +64,25 @@ unsafe extern "C" {
     fn syscall(number: c_long, ...) -> c_long;
 }
 
-/// Defines a function that goes on to `read_variable`, with its caller's address as second argument.
+/// Defines a function that goes on to another, with its caller's address as one more argument. The
+/// two registers are that argument's, on x86-64 and on aarch64.
 macro_rules! reports_its_caller {
-    ($($name:ident),*) => {$(
+    ($name:ident => $then:ident, $x86:literal, $arm:literal) => {
         #[unsafe(no_mangle)]
         #[unsafe(naked)]
-        pub unsafe extern "C" fn $name(name: *const c_char) -> *const c_char {
+        pub unsafe extern "C" fn $name() {
             #[cfg(target_arch = "x86_64")]
-            naked_asm!("mov rsi, [rsp]", "jmp {}", sym read_variable);
+            core::arch::naked_asm!(concat!("mov ", $x86, ", [rsp]"), "jmp {}", sym $then);
             #[cfg(target_arch = "aarch64")]
-            naked_asm!("mov x1, x30", "b {}", sym read_variable);
+            core::arch::naked_asm!(concat!("mov ", $arm, ", x30"), "b {}", sym $then);
         }
-    )*};
+    };
 }
+use reports_its_caller;
+
+reports_its_caller!(getenv => read_variable, "rsi", "x1");
 // A run has `no_new_privs`, so `secure_getenv` never has reason to hide anything.
-reports_its_caller!(getenv, secure_getenv);
+reports_its_caller!(secure_getenv => read_variable, "rsi", "x1");
 
 unsafe extern "C" fn read_variable(name: *const c_char, caller: usize) -> *const c_char {
     // SAFETY: `getenv`'s contract is that `name` is a C string.

@@ -213,12 +213,11 @@ impl Decoder<'_> {
 
     fn report(&mut self) -> io::Result<()> {
         let name = self.process.string(self.data.args[1])?;
-        self.events.push(match name.is_empty() {
-            true => Event::Preloaded,
-            false => Event::Variable {
-                name,
-                reader: self.process.string(self.data.args[3]).unwrap_or_default().into(),
-            },
+        let reader = || self.process.string(self.data.args[3]).unwrap_or_default().into();
+        self.events.push(match name.as_encoded_bytes() {
+            [] => Event::Preloaded,
+            bytes if bytes == agreed::C_RELEASE.to_bytes() => Event::CRelease { reader: reader() },
+            _ => Event::Variable { name, reader: reader() },
         });
         Ok(())
     }

@@ -62,6 +62,10 @@ pub enum Event {
         /// The program or library whose code asked.
         reader: PathBuf,
     },
+    /// Code asked which release of the C library it runs on.
+    CRelease {
+        reader: PathBuf,
+    },
     /// A process has loaded [`PRELOAD`].
     Preloaded,
     Network,

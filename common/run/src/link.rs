@@ -11,7 +11,7 @@ use shippy_unit::{Digest, FileName, Read, Recipe, UnitResult, Value};
 
 use crate::Layout;
 use crate::recorder::Recorder;
-use crate::runtime::{is_runtime, needs_of};
+use crate::runtime::{is_runtime, is_runtime_folder, needs_of};
 
 pub struct Link {
     dep_info: PathBuf,
@@ -29,16 +29,30 @@ enum Stage {
     Bound,
 }
 
-/// Whether a linker takes this file for any program.
-fn is_in_every_link(path: &Path) -> bool {
-    const ARCHIVES: &[&str] =
-        &["c_nonshared", "dl", "gcc", "gcc_eh", "pthread", "pthread_nonshared", "rt", "util"];
-    let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
-    let archive = name.strip_prefix("lib").and_then(|rest| rest.strip_suffix(".a"));
-    is_runtime(path)
-        || name.starts_with("libmvec.so")
-        || archive.is_some_and(|stem| ARCHIVES.contains(&stem))
-        || name.ends_with(".o") && name.trim_start_matches('S').starts_with("crt")
+/// Whether a linker takes this file for any program. `real` is where `given` leads.
+fn is_in_every_link(given: &Path, real: &Path) -> bool {
+    const LIBRARIES: &[&str] = &[
+        "c_nonshared",
+        "dl",
+        "gcc",
+        "gcc_eh",
+        "mvec",
+        "pthread",
+        "pthread_nonshared",
+        "rt",
+        "util",
+    ];
+    let name = given.file_name().and_then(|name| name.to_str()).unwrap_or_default();
+    let stem = name.strip_prefix("lib").and_then(|rest| rest.split('.').next());
+    let has_the_name = is_runtime(given)
+        || stem.is_some_and(|stem| LIBRARIES.contains(&stem))
+        || name.ends_with(".o") && name.trim_start_matches('S').starts_with("crt");
+    has_the_name && real.parent().is_some_and(is_runtime_folder)
+}
+
+/// Whether a file in this place would be linked in, where a search found none.
+fn could_hide_a_library(path: &Path) -> bool {
+    path.extension().is_some_and(|it| it == "a" || it == "so") && !is_in_every_link(path, path)
 }
 
 impl Link {
@@ -57,7 +71,7 @@ impl Link {
         let is_another_library = || {
             layout.place(real).is_some_and(|place| place.is_system())
                 && real.is_file()
-                && !is_in_every_link(given)
+                && !is_in_every_link(given, real)
         };
         self.stage = match (&self.stage, access) {
             (Stage::Expanding, Access::Write) if real == self.dep_info => Stage::Compiling,
@@ -94,7 +108,11 @@ impl Recorder<'_> {
         // While the files that imply them are still here.
         self.drop_implied_folders();
         let is_the_systems = |read: &Read| match read {
-            Read::Path(place) | Read::Listing(place) => place.is_system(),
+            Read::Path(place) | Read::Listing(place) => {
+                let is_absent = self.seen.get(read).is_some_and(|it| it.0 == Value::Absent);
+                let path = self.here.layout.path(place).unwrap_or_default();
+                place.is_the_distributions() && !(is_absent && could_hide_a_library(&path))
+            }
             Read::Program(name) => {
                 matches!(self.here.linker(name), Value::Provided | Value::Absent)
             }

@@ -15,7 +15,7 @@ use crate::harmless::is_harmless;
 use crate::interpreters::{Language, interpreter_of};
 use crate::link::Link;
 use crate::resolve::Resolver;
-use crate::runtime::is_runtime;
+use crate::runtime::{self, is_runtime};
 use crate::{Layout, Reason, Surroundings};
 
 /// Real runs stay far below this, and it bounds the observer's memory.
@@ -39,6 +39,9 @@ pub struct Recorder<'a> {
     pub made: BTreeSet<PathBuf>,
     /// The machine's variables that a macro or a script asked for.
     pub by_effect: BTreeSet<String>,
+    /// Whether the build's own code has asked for the C library's release since a program last started.
+    /// The standard library asks just before it starts one, and keeps the answer to itself.
+    has_asked_release: bool,
     pub preloaded: bool,
     /// The first thing that keeps the unit from being stored.
     pub fault: Option<Reason>,
@@ -70,6 +73,7 @@ impl<'a> Recorder<'a> {
             seen: BTreeMap::new(),
             made: BTreeSet::new(),
             by_effect: BTreeSet::new(),
+            has_asked_release: false,
             preloaded: false,
             fault: None,
         }
@@ -90,6 +94,10 @@ impl<'a> Recorder<'a> {
                 Some(name) => self.variable(name),
                 None => self.fail("it read a variable whose name is not UTF-8".into()),
             },
+            Event::CRelease { reader } => {
+                self.note_c_release();
+                self.has_asked_release = !self.is_tool(&reader);
+            }
             Event::Preloaded => self.preloaded = true,
             Event::Network => self.fail("it used the network".into()),
             Event::Unseen(what) => self.fail(what.into()),
@@ -109,6 +117,15 @@ impl<'a> Recorder<'a> {
             match self.here.inspect(&read) {
                 Ok(found) => drop(self.seen.insert(read, found)),
                 Err(reason) => self.fail(reason),
+            }
+        }
+    }
+
+    pub fn note_c_release(&mut self) {
+        if std::mem::take(&mut self.has_asked_release) {
+            match runtime::this_release() {
+                Some(release) => self.note(Read::Runtime(release)),
+                None => self.fail("it asked for the C library's release, which is unknown".into()),
             }
         }
     }
@@ -168,6 +185,7 @@ impl<'a> Recorder<'a> {
         {
             return;
         }
+        self.has_asked_release &= access != Access::Execute;
         let on_path =
             given.parent().and_then(|folder| self.search_path.get(folder)).zip(given.file_name());
         let on_path =

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
-use object::elf::{DT_NEEDED, DT_RPATH, DT_RUNPATH, FileHeader64};
+use object::elf::{DT_NEEDED, DT_RPATH, DT_RUNPATH, FileHeader64, GNU_PROPERTY_X86_ISA_1_NEEDED};
 use object::read::elf::{Dyn, FileHeader, ProgramHeader};
 use object::{LittleEndian, ReadCache};
 use shippy_unit::RelativePath;
@@ -25,6 +25,12 @@ const LOADER: &str = if cfg!(target_arch = "x86_64") {
 const LIBRARIES: &[&str] =
     &["libc", "libdl", "libgcc_s", "libm", "libpthread", "librt", "libstdc++", "libutil", "libz"];
 
+/// Their releases compute different results, so a tool that calls them serves one system alone.
+const VARYING: &[&str] = &["libm.so", "libstdc++.so", "libz.so"];
+
+/// In a library's place, it begins a need for one release of glibc and no other.
+const RELEASE: &str = "release";
+
 /// Whether this names a library of the C runtime. It counts when a linker reads it, and not when the
 /// loader does. Any other library is part of the tool that loads it.
 pub fn is_runtime(path: &Path) -> bool {
@@ -37,6 +43,15 @@ fn path_of(library: &str) -> Option<PathBuf> {
     Some(Path::new(LOADER).canonicalize().ok()?.with_file_name(library))
 }
 
+/// Whether the distribution keeps its C runtime, or its compiler's, in this real folder.
+pub fn is_runtime_folder(folder: &Path) -> bool {
+    let loaders = Path::new(LOADER).canonicalize().unwrap_or_default();
+    // Older systems keep the two halves in `/lib` and `/usr/lib`.
+    let below_usr = Path::new("/").join(folder.strip_prefix("/usr").unwrap_or(folder));
+    [folder, &below_usr].iter().any(|it| loaders.parent() == Some(it))
+        || ["/usr/lib/gcc", "/usr/lib64/gcc"].iter().any(|it| folder.starts_with(it))
+}
+
 fn open(path: &Path) -> Option<ReadCache<File>> {
     Some(ReadCache::new(open_regular(path).ok()?.0))
 }
@@ -45,21 +60,33 @@ fn text(bytes: &[u8]) -> Option<&str> {
     str::from_utf8(bytes).ok()
 }
 
-/// Each library that the loader must find for this file, and each `LIBRARY/VERSION`. `None` if it has
-/// a loader or a search path of its own.
+/// Each library that the loader must find for this file, and each `LIBRARY/VERSION`. `None` if that is not
+/// all that it needs: it has a loader or a search path of its own, or wants a newer processor.
 pub fn needs_of(program: &Path) -> Option<BTreeSet<RelativePath>> {
     let (file, endian) = (&open(program)?, LittleEndian);
     let header = Elf::parse(file).ok()?;
     for segment in header.program_headers(endian, file).ok()? {
         let loader = segment.interpreter(endian, file).ok()?;
         loader.is_none_or(|it| it == LOADER.as_bytes()).then_some(())?;
+        for note in segment.notes(endian, file).ok()?.into_iter().flatten() {
+            for property in note.ok()?.gnu_properties(endian).into_iter().flatten() {
+                let property = property.ok()?;
+                let is_a_level = property.pr_type() == GNU_PROPERTY_X86_ISA_1_NEEDED;
+                // The lowest bit is the baseline.
+                (!is_a_level || property.data_u32(endian).ok()? <= 1).then_some(())?;
+            }
+        }
     }
     let (sections, mut needs) = (header.sections(endian, file).ok()?, BTreeSet::new());
     let (entries, names) = sections.dynamic(endian, file).ok()??;
     let names = sections.strings(endian, file, names).ok()?;
     for entry in entries {
         match entry.tag(endian) {
-            DT_NEEDED => _ = needs.insert(text(entry.string(endian, names).ok()?)?.parse().ok()?),
+            DT_NEEDED => {
+                let name = text(entry.string(endian, names).ok()?)?;
+                (!VARYING.iter().any(|it| name.starts_with(it))).then_some(())?;
+                needs.insert(name.parse().ok()?);
+            }
             DT_RPATH | DT_RUNPATH => return None,
             _ => {}
         }
@@ -90,8 +117,16 @@ fn versions_in(library: &str) -> Option<BTreeSet<String>> {
     versions.collect()
 }
 
-/// Whether this system's C runtime has one of the things that [`needs_of`] names.
+/// The need of a run that asked for the C library's release.
+pub fn this_release() -> Option<RelativePath> {
+    format!("{RELEASE}/{}", c_library()?).parse().ok()
+}
+
+/// Whether this system's C runtime meets a need from [`needs_of`] or [`this_release`].
 pub fn provides(need: &RelativePath) -> bool {
+    if need.first() == RELEASE {
+        return this_release().as_ref() == Some(need);
+    }
     static KNOWN: Mutex<BTreeMap<String, BTreeSet<String>>> = Mutex::new(BTreeMap::new());
     let (library, mut known) = (need.first(), KNOWN.lock().unwrap_or_else(PoisonError::into_inner));
     if !known.contains_key(library) && is_runtime(library.as_ref()) {

@@ -21,6 +21,7 @@ fn is_untouched(before: &Metadata, after: &Metadata) -> bool {
 
 impl Recorder<'_> {
     pub fn settle(mut self) -> Result<Readings, Reason> {
+        self.note_c_release();
         self.drop_implied_folders();
         self.generalize_outside_reads();
         if let Some(fault) = self.fault {

@@ -174,7 +174,7 @@ impl Surroundings<'_> {
     pub(crate) fn linker(&self, name: &FileName) -> Value {
         let found = self.find_program(name);
         let place = found.as_ref().and_then(|path| self.layout.place(&path.canonicalize().ok()?));
-        if place.is_some_and(|it| it.is_system()) {
+        if place.is_some_and(|it| it.is_the_distributions()) {
             Value::Provided
         } else {
             self.whereabouts(found)

@@ -1,7 +1,7 @@
 //! A result with what is needed to key it and to run it again. From an untrusted principal, that
 //! is a claim.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -159,6 +159,11 @@ impl Inputs {
     }
 
     const MOST_DEPTH: usize = 64;
+
+    /// Each blob among them, once.
+    pub fn blobs(&self) -> Vec<Digest> {
+        Vec::from_iter(BTreeSet::from_iter(self.files().map(|(_, blob)| blob.digest)))
+    }
 
     pub fn files(&self) -> impl Iterator<Item = (&Place, Blob)> {
         self.tree.iter().filter_map(|(place, input)| match input {

@@ -211,6 +211,11 @@ impl Place {
                 || matches!(path, "usr" | "usr/local")
                 || SYSTEM.iter().any(|folder| self.path.is_within(folder)))
     }
+
+    /// The same, but for what an administrator has installed beside the distribution's.
+    pub fn is_the_distributions(&self) -> bool {
+        self.is_system() && !self.path.is_within("usr/local")
+    }
 }
 
 impl From<Root> for Place {

@@ -124,14 +124,11 @@ impl<'a> Program<'a> {
 
 /// Whoever started the box may have left it descriptors that a daemon must not have.
 fn close_all_on_exec() -> anyhow::Result<()> {
-    for entry in fs::read_dir("/proc/self/fd").context("cannot list /proc/self/fd")? {
-        let number: RawFd = entry?.file_name().to_string_lossy().parse()?;
-        if number >= FIRST_SOCKET {
-            // SAFETY: sets a flag, and neither closes the descriptor nor touches memory.
-            Errno::result(unsafe { libc::fcntl(number, libc::F_SETFD, libc::FD_CLOEXEC) })?;
-        }
-    }
-    Ok(())
+    // SAFETY: sets a flag, and neither closes a descriptor nor touches memory.
+    let done = unsafe {
+        libc::syscall(libc::SYS_close_range, FIRST_SOCKET, u32::MAX, libc::CLOSE_RANGE_CLOEXEC)
+    };
+    Ok(Errno::result(done).map(drop)?)
 }
 
 /// Becomes `uid`, with no other group and no capability, now or after `exec`, even as root.

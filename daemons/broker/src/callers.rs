@@ -58,16 +58,16 @@ async fn admit(broker: &Broker, application: Application) -> Answer {
     let outcome = match application {
         Application::Challenge => broker.challenges.issue(now()).map(Admission::Challenge),
         Application::Ssh(proof) => sign_in::verify(broker, proof).await.map(Admission::Issued),
-        Application::Guest => admit_guest(broker).await.map(Admission::Issued),
+        Application::Guest => admit_guest(broker).await,
     };
-    let admission = outcome.unwrap_or_else(|Refusal { code, msg }| match code {
-        Some(ErrorCode::Unavailable) => Admission::Full(msg),
-        _ => Admission::Refused(msg),
-    });
-    Answer::Admission { admission }
+    match outcome {
+        Ok(admission) => Answer::Admission { admission },
+        Err(Refusal { code: Some(ErrorCode::Unavailable), msg }) => Answer::Error { msg },
+        Err(Refusal { msg, .. }) => Answer::Admission { admission: Admission::Refused(msg) },
+    }
 }
 
-async fn admit_guest(broker: &Broker) -> Result<Issued, Refusal> {
+async fn admit_guest(broker: &Broker) -> Result<Admission, Refusal> {
     let access = &broker.config.access;
     if !access.guests {
         return Err(Refusal::denied("this box admits no guests"));
@@ -75,7 +75,7 @@ async fn admit_guest(broker: &Broker) -> Result<Issued, Refusal> {
     let _turn = broker.remote_turn.lock().await;
     if broker.tokens.registry().guests().count() >= access.max_guests {
         let why = format!("this box has as many guests as it takes: {}", access.max_guests);
-        return Err(Refusal::unavailable(why));
+        return Ok(Admission::Full(why));
     }
     let lifetime = Some(access.guest_seconds.get());
     let (token, record) = TokenRecord::mint("guest".to_owned(), lifetime, false, now())?;
@@ -84,5 +84,5 @@ async fn admit_guest(broker: &Broker) -> Result<Issued, Refusal> {
         broker.tokens.update(move |registry| Ok(registry.add_guest(record, expires, now())));
     let principal = added.await?;
     log::info!("admitted {principal}");
-    Ok(Issued { principal, token, expires })
+    Ok(Admission::Issued(Issued { principal, token, expires }))
 }

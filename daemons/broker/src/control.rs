@@ -10,7 +10,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use rustix::process::Resource;
-use serde_json::Value;
+use serde_json::{Map, Value};
 use shippy_messages::control::{Answer, Request};
 use shippy_wire::{Channel, Credentials, Listener, Received};
 use tokio::runtime::Handle;
@@ -137,13 +137,20 @@ impl Connection {
     }
 }
 
+fn null_in(fields: &Map<String, Value>) -> Option<&String> {
+    fields.iter().find_map(|(name, value)| match value {
+        Value::Null => Some(name),
+        _ => null_in(value.as_object()?),
+    })
+}
+
 /// serde alone would take `["delete"]` for a request, and `null` for a field that is left out.
 fn parse((message, descriptors): Received<Value>) -> Result<Request, Refusal> {
     if !descriptors.is_empty() {
         return Err(Refusal::invalid("no request takes descriptors"));
     }
     let fields = message.as_object().ok_or_else(|| Refusal::invalid("a request is an object"))?;
-    if let Some((field, _)) = fields.iter().find(|(_, value)| value.is_null()) {
+    if let Some(field) = null_in(fields) {
         return Err(Refusal::invalid(format!("{field:?} is null: leave it out instead")));
     }
     serde_json::from_value(message).map_err(Refusal::invalid)

@@ -8,10 +8,11 @@
 //! |---|---|
 //! | `account` | who is on the control socket |
 //! | `control` | that socket's connections and limits |
-//! | `requests` | who may ask what there, and what each request does |
+//! | `requests`, `refusal` | who may ask what there, and how a request fails |
+//! | `principals`, `workers` | what the requests about those do |
 //! | `callers` | the store's socket: who bears a token, and guests |
 //! | `sign_in` | challenges and SSH signatures |
-//! | `registry`, `token`, `pubkeys` | principals and the rules about them, with no I/O |
+//! | `registry`, `token`, `pubkeys`, `text` | principals and the rules about them, with no I/O |
 //! | `tokens_file` | keeping the registry on disk |
 //! | `profile` | the files and system calls that it keeps |
 //! | `store` | asking the store, and finishing deletions there |
@@ -19,6 +20,7 @@
 mod account;
 mod callers;
 mod control;
+mod principals;
 pub mod profile;
 mod pubkeys;
 mod refusal;
@@ -26,6 +28,7 @@ mod registry;
 mod requests;
 mod sign_in;
 mod store;
+mod text;
 mod token;
 mod tokens_file;
 mod workers;

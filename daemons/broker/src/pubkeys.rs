@@ -6,7 +6,7 @@ use ssh_key::public::KeyData;
 use ssh_key::{HashAlg, PublicKey};
 
 use crate::refusal::Refusal;
-use crate::registry::checked_text;
+use crate::text::checked_text;
 
 /// With these limits the largest record fits a datagram.
 const MAX_KEYS: usize = 32;

@@ -10,11 +10,11 @@ use serde::{Deserialize, Serialize};
 use shippy_messages::control::{Origin, PrincipalSummary};
 use shippy_messages::principal::{Caller, PrincipalId, ShareId};
 use shippy_messages::records::ShareSummary;
-use shippy_wire::text::is_unprintable;
 
 use crate::account::Account;
 use crate::pubkeys;
 use crate::refusal::Refusal;
+use crate::text::checked_text;
 use crate::token::TokenRecord;
 
 const MAX_PRINCIPAL_BYTES: usize = 64;
@@ -295,20 +295,6 @@ impl fmt::Display for Changes {
             self.pubkeys.as_ref().map(|keys| format!("pubkeys={:?}", pubkeys::fingerprints(keys))),
         ];
         formatter.write_str(&parts.into_iter().flatten().collect::<Vec<_>>().join(" "))
-    }
-}
-
-/// `text`, if it is short enough and can be shown as it is.
-pub fn checked_text(field: &str, text: String, max_bytes: usize) -> Result<String, Refusal> {
-    if text.len() > max_bytes {
-        return Err(Refusal::invalid(format!("the {field} is longer than {max_bytes} bytes")));
-    }
-    match text.chars().find(|&character| is_unprintable(character)) {
-        Some(found) => Err(Refusal::invalid(format!(
-            "the {field} holds the control character U+{:04X}",
-            u32::from(found)
-        ))),
-        None => Ok(text),
     }
 }
 

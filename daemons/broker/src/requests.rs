@@ -1,8 +1,8 @@
-//! Who may ask what on the control socket, and what each request does.
+//! Who may ask what on the control socket, and where each request goes.
 
 use std::os::fd::OwnedFd;
 
-use shippy_messages::control::{Answer, Origin, Request, User};
+use shippy_messages::control::{Answer, Request, User};
 use shippy_messages::principal::PrincipalId;
 use shippy_messages::store_admin;
 use shippy_wire::Channel;
@@ -10,12 +10,8 @@ use shippy_wire::Channel;
 use crate::account::Account;
 use crate::control::Turn;
 use crate::refusal::Refusal;
-use crate::registry::{Changes, Principal, Registry};
-use crate::token::TokenRecord;
-use crate::{Broker, now, store};
-
-/// So many of the longest summaries fit a datagram.
-const PRINCIPALS_PER_PAGE: usize = 50;
+use crate::registry::{Changes, Registry};
+use crate::{Broker, store};
 
 /// The table of who may ask what.
 fn is_allowed(account: &Account, request: &Request) -> bool {
@@ -181,97 +177,6 @@ impl Session<'_> {
         store::ask(store_admin::Request::ListClaims { principal, after }, &[]).await
     }
 
-    /// Whom a request about tokens is for; `None` is the caller's own principal.
-    fn other(&self, named: Option<String>) -> Option<String> {
-        let is_taken = |name: &str| self.broker.tokens.registry().get(name).is_ok();
-        named.filter(|name| self.account.admin && (*name != self.account.name || is_taken(name)))
-    }
-
-    async fn change(
-        &self,
-        other: Option<String>,
-        trusted: Option<bool>,
-        name: Option<String>,
-        pubkeys: Option<Vec<String>>,
-    ) -> Result<Answer, Refusal> {
-        let changes = Changes::checked(trusted, name, pubkeys)?;
-        let done = format!("changed {}: {changes}", self.describe(other.as_deref()));
-        self.update(&done, move |registry, account| {
-            match subject(registry, account, other.as_deref())? {
-                Principal { pool: Some(_), .. } => {
-                    return Err(Refusal::invalid("a worker has no trust, name or keys to change"));
-                }
-                principal => principal.apply(changes),
-            }
-            Ok(())
-        })
-        .await?;
-        Ok(Answer::Success {})
-    }
-
-    async fn add(&self, principal: String, changes: Changes) -> Result<Answer, Refusal> {
-        let done = format!("added the principal {principal}: {changes}");
-        self.update(&done, move |registry, _| {
-            registry.add(&principal, now())?.apply(changes);
-            Ok(())
-        })
-        .await?;
-        Ok(Answer::Success {})
-    }
-
-    async fn remove(&self, other: Option<String>) -> Result<Answer, Refusal> {
-        let done = format!("removed {}", self.describe(other.as_deref()));
-        let removed = self.update(&done, move |registry, account| match other {
-            Some(other) => registry.remove(&other).map(Some),
-            None if registry.own(account).is_some() => registry.remove(&account.name).map(Some),
-            None => Ok(None),
-        });
-        if let Some(id) = removed.await? {
-            store::allow_time_to_forget(&self.broker.tokens, id).await;
-        }
-        Ok(Answer::Success {})
-    }
-
-    async fn new_token(
-        &self,
-        other: Option<String>,
-        label: String,
-        seconds: Option<u32>,
-        read_only: bool,
-    ) -> Result<Answer, Refusal> {
-        let (token, record) = TokenRecord::mint(label, seconds, read_only, now())?;
-        let (id, expires) = (record.id().to_owned(), record.expires);
-        let done = format!("made the token {id} for {}", self.describe(other.as_deref()));
-        self.update(&done, move |registry, account| {
-            subject(registry, account, other.as_deref())?.keep(record)
-        })
-        .await?;
-        Ok(Answer::Token { token, id, expires })
-    }
-
-    fn list_tokens(&self, other: Option<String>) -> Result<Answer, Refusal> {
-        let registry = self.broker.tokens.registry();
-        let holder = match other {
-            Some(other) => Some(registry.get(&other)?),
-            None => registry.own(&self.account),
-        };
-        let live = holder.iter().flat_map(|holder| holder.live_tokens(now()));
-        Ok(Answer::Tokens { tokens: live.map(TokenRecord::summary).collect() })
-    }
-
-    async fn revoke_token(&self, id: String) -> Result<Answer, Refusal> {
-        let done = format!("revoked the token {id}");
-        self.update(&done, move |registry, account| registry.revoke(&id, account)).await?;
-        Ok(Answer::Success {})
-    }
-
-    fn list_principals(&self, after: &str) -> Answer {
-        let registry = self.broker.tokens.registry();
-        let mut following = registry.summaries_after(after, now());
-        let principals = following.by_ref().take(PRINCIPALS_PER_PAGE).collect();
-        Answer::Principals { principals, more: following.next().is_some() }
-    }
-
     /// Changes the registry durably, and logs that it was `done`.
     pub async fn update<T: Send + 'static>(
         &self,
@@ -285,26 +190,7 @@ impl Session<'_> {
         Ok(outcome)
     }
 
-    fn describe(&self, other: Option<&str>) -> String {
-        other.map_or_else(|| "its own principal".to_owned(), |name| format!("the principal {name}"))
-    }
-
     fn log(&self, done: &str) {
         log::info!("uid {} ({}) {done}", self.account.uid, self.account.name);
-    }
-}
-
-/// The principal that a request is to change: the one that it names, or else the caller's own.
-fn subject<'r>(
-    registry: &'r mut Registry,
-    account: &Account,
-    other: Option<&str>,
-) -> Result<&'r mut Principal, Refusal> {
-    let Some(other) = other else { return registry.own_or_new(account, now()) };
-    match registry.get_mut(other)? {
-        Principal { origin: Origin::Guest { .. }, .. } => {
-            Err(Refusal::invalid("a guest can be removed, but not changed"))
-        }
-        principal => Ok(principal),
     }
 }

@@ -8,7 +8,7 @@ use shippy_messages::control::TokenSummary;
 use shippy_messages::principal::Token;
 
 use crate::refusal::Refusal;
-use crate::registry::checked_text;
+use crate::text::checked_text;
 
 /// Lets secret scanners recognise a token.
 const PREFIX: &str = "shippy_";

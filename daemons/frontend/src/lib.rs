@@ -21,6 +21,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use shippy_daemon::{Daemon, Socket, Startup};
+use tokio::signal::unix::{SignalKind, signal};
 
 /// How long a caller may take over a request's head, pause in a body, leave an answer unread or
 /// keep a connection unused.
@@ -42,6 +43,8 @@ fn serve(mut startup: Startup) -> anyhow::Result<()> {
     let outcome = runtime.block_on(async {
         let listener = tokio::net::TcpListener::from_std(listener)?;
         let terminated = shippy_daemon::termination()?;
+        // A reload must not end a frontend that has no certificate to read again.
+        let _hang_up = signal(SignalKind::hangup())?;
         let tls = certificate.map(tls::Certificate::serve).transpose()?;
         startup.readiness.announce();
         connections::serve(listener, tls, routes, terminated).await;

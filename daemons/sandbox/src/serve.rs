@@ -1,4 +1,4 @@
-//! The sandbox's socket. The store is its only peer, and may send either request.
+//! The sandbox's socket. Its one peer, the store or a worker, may send either request.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;

@@ -71,14 +71,21 @@ pub fn is_intact(digest: Digest) -> bool {
     hash(false).is_ok_and(|found| found == digest) && hash(true).map_or(true, |it| it == digest)
 }
 
-/// Fails as a full disk would, unless `bytes` more still leave the index room to record a removal.
-pub fn ensure_room(bytes: u64) -> io::Result<()> {
+/// The disk's free bytes, and how many of those are kept for the index to record removals.
+fn room() -> io::Result<(u64, u64)> {
     let disk = rustix::fs::statvfs(layout::STORE)?;
-    let reserve = MOST_RESERVED_BYTES.min(disk.f_blocks * disk.f_frsize / 8);
-    match disk.f_bavail * disk.f_frsize >= reserve + bytes {
-        true => Ok(()),
-        false => Err(io::ErrorKind::StorageFull.into()),
-    }
+    Ok((disk.f_bavail * disk.f_frsize, MOST_RESERVED_BYTES.min(disk.f_blocks * disk.f_frsize / 8)))
+}
+
+/// Fails as a full disk would, unless `bytes` more still leave the reserve.
+pub fn ensure_room(bytes: u64) -> io::Result<()> {
+    let (free, reserve) = room()?;
+    if free >= reserve + bytes { Ok(()) } else { Err(io::ErrorKind::StorageFull.into()) }
+}
+
+/// Evicting may use most of the reserve.
+pub fn has_room_to_evict() -> bool {
+    room().is_ok_and(|(free, reserve)| free >= reserve / 8)
 }
 
 pub fn open(digest: Digest) -> io::Result<File> {

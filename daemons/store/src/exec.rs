@@ -20,7 +20,7 @@ use crate::index::shares;
 use crate::queue::{Class, JobId, JobKind, Ticket};
 use crate::requests::{self, Fault};
 use crate::verify::{self, Setback, Turn};
-use crate::{Store, lock, offers, pulse};
+use crate::{Store, lock, pulse};
 
 const NO_RUNNER: &str = "the runners that could take it have gone";
 const GONE: &str = "you have gone";
@@ -121,7 +121,7 @@ async fn decide(
     if let Some(why) = store.fleet.why_stranded(&class) {
         return Ok(failed([ability.lacks, vec![why.into()]].concat().join(" ")));
     }
-    let blobs = offers::blobs_of(&inputs);
+    let blobs = inputs.blobs();
     if let Some(missing) = missing(store, caller, &blobs)? {
         return Ok(missing);
     }

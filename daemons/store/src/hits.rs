@@ -1,4 +1,4 @@
-//! Giving out manifests, plans, results and blobs.
+//! Giving out manifests, results and blobs.
 
 use std::fs::File;
 use std::io::ErrorKind;
@@ -12,7 +12,7 @@ use shippy_messages::store::Cause;
 use shippy_unit::{Digest, Key};
 
 use crate::index::eviction::Holding;
-use crate::index::{View, listings, plans, results};
+use crate::index::{View, listings, results};
 use crate::requests::Fault;
 use crate::{Store, blobs, lock, overflow};
 
@@ -123,11 +123,4 @@ pub async fn fetch_many(
     }
     answer.extend(b"]}");
     Ok(answer)
-}
-
-pub fn find_plan(store: &Store, caller: PrincipalId, name: Digest) -> Result<Vec<u8>, Fault> {
-    let found = plans::find(&store.index.read()?, caller, name)?;
-    let (holding, json) = found.ok_or_else(|| Cause::Missing.because("no plan has this name"))?;
-    store.index.touch(holding);
-    Ok(json)
 }

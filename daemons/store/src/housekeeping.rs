@@ -18,7 +18,7 @@ pub async fn run(store: Arc<Store>) {
 }
 
 async fn tidy(store: &Store) -> anyhow::Result<()> {
-    if store.index.needs_tidying(&store.config.limits)? && blobs::ensure_room(0).is_ok() {
+    if store.index.needs_tidying(&store.config.limits)? && blobs::has_room_to_evict() {
         store.index.write(|_| Ok(())).await?;
     }
     Ok(blocking(blobs::drop_idle_executables).await?)

@@ -22,11 +22,13 @@ mod index;
 mod metrics;
 mod offers;
 mod overflow;
+mod plans;
 pub mod profile;
 mod pulse;
 mod queue;
 mod requests;
 mod status;
+mod turns;
 mod uploads;
 mod verify;
 
@@ -34,12 +36,12 @@ use std::process::ExitCode;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use shippy_daemon::{Allowances, Config, Daemon, PeerListener, Socket, Startup, layout};
-use shippy_messages::principal::{PrincipalId, ShareId};
+use shippy_daemon::{Config, Daemon, PeerListener, Socket, Startup, layout};
+use shippy_messages::principal::PrincipalId;
 use shippy_messages::status::Activity;
 use shippy_stage::blocking;
 use shippy_unit::Digest;
-use tokio::sync::{RwLock, Semaphore, watch};
+use tokio::sync::{RwLock, watch};
 
 use callers::Callers;
 use fleet::Fleet;
@@ -49,6 +51,7 @@ use index::{Index, View};
 use overflow::Overflow;
 use pulse::Pulse;
 use queue::Queue;
+use turns::Turns;
 
 /// An offer takes several times its size in memory while it is parsed.
 const MOST_OFFERS_PARSED_AT_ONCE: usize = 2;
@@ -75,27 +78,6 @@ struct Store {
     activity: Mutex<Activity>,
     /// Each request holds it for reading, so that a stop can wait for them.
     under_way: RwLock<()>,
-}
-
-/// Lets a few pieces of costly work go at once, and only one for any share.
-struct Turns {
-    each: Allowances<ShareId>,
-    all: Semaphore,
-}
-
-impl Turns {
-    fn new(at_once: usize) -> Self {
-        Self { each: Allowances::new(1), all: Semaphore::new(at_once) }
-    }
-
-    async fn take<T: Send + 'static>(
-        &self,
-        share: ShareId,
-        work: impl FnOnce() -> T + Send + 'static,
-    ) -> T {
-        let _turn = (self.each.take(share, 1).await, self.all.acquire().await);
-        blocking(work).await
-    }
 }
 
 impl Store {
@@ -173,29 +155,4 @@ fn serve(startup: Startup) -> anyhow::Result<()> {
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[tokio::test]
-    async fn at_most_four_comparisons_are_under_way_and_one_for_any_principal() {
-        let turns = Arc::new(Turns::new(MOST_COMPARISONS_AT_ONCE));
-        let under_way = Arc::new(Mutex::new(Vec::new()));
-        let mut all = tokio::task::JoinSet::new();
-        for share in (0..24).map(|number| ShareId(number / 3)) {
-            let (turns, under_way) = (turns.clone(), under_way.clone());
-            let work = move || {
-                lock(&under_way).push(share);
-                std::thread::sleep(Duration::from_millis(5));
-                let mut under_way = lock(&under_way);
-                let count = under_way.len();
-                under_way.retain(|other| *other != share);
-                (count, count - under_way.len())
-            };
-            all.spawn(async move { turns.take(share, work).await });
-        }
-        assert!(all.join_all().await.iter().all(|&(all, own)| all <= 4 && own == 1));
-    }
 }

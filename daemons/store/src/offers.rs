@@ -1,15 +1,14 @@
 //! Taking an offer: a trusted principal's is published, and anyone else's is kept as a claim.
-//! And taking a plan, which is only advice.
 
 use std::collections::BTreeSet;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use anyhow::Context;
-use shippy_messages::http::{Answer, KeepPlan};
+use shippy_messages::http::Answer;
 use shippy_messages::principal::Caller;
 use shippy_messages::store::{Cause, Json};
-use shippy_unit::{Digest, Inputs, Offer};
+use shippy_unit::{Digest, Offer};
 
 use crate::callers::TrustedPrincipal;
 use crate::index::claims::Pending;
@@ -74,26 +73,6 @@ pub async fn take(
     Ok(answer)
 }
 
-pub async fn take_plan(
-    store: &Store,
-    author: Caller,
-    body: Json,
-    attached: Option<OwnedFd>,
-) -> Result<(), Fault> {
-    let parsed = store.parsers.take(author.share, move || {
-        let KeepPlan { name, plan } = requests::parse(body, attached)?;
-        blobs::ensure_room(0).context("cannot take a plan")?;
-        Ok::<_, Fault>((name, serde_json::to_vec(&plan).context("cannot write a plan")?))
-    });
-    let (name, json) = parsed.await?;
-    Ok(store.index.write(move |change| change.keep_plan(&author, name, &json)).await??)
-}
-
-/// Each blob among a run's inputs, once.
-pub fn blobs_of(inputs: &Inputs) -> Vec<Digest> {
-    Vec::from_iter(BTreeSet::from_iter(inputs.files().map(|(_, blob)| blob.digest)))
-}
-
 fn check(caller: &Caller, offer: Offer) -> Result<Checked, Fault> {
     let inputs = offer.inputs();
     let inputs =
@@ -105,7 +84,7 @@ fn check(caller: &Caller, offer: Offer) -> Result<Checked, Fault> {
         None => {
             let (ticket, inputs) = (
                 Ticket::new(caller.share, verify::class(caller, &offer.recipe), &offer, &inputs),
-                blobs_of(&inputs),
+                inputs.blobs(),
             );
             blobs.extend(&inputs);
             let pending = Pending { sender: caller.clone(), offer };

@@ -26,9 +26,11 @@ const STORE: &[Allow] = &[
     Calls(&[SYS_pipe2]),
     // Whether the disk is full.
     Calls(&[SYS_statfs]),
+    // The C library is beside what the loader's path leads to.
+    Calls(&[SYS_readlinkat]),
     // Each does what one above does, and only x86-64 has them.
     #[cfg(target_arch = "x86_64")]
-    Calls(&[SYS_chmod, SYS_symlink]),
+    Calls(&[SYS_chmod, SYS_readlink, SYS_symlink]),
 ];
 
 pub fn confinement() -> Confinement {

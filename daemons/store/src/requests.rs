@@ -17,7 +17,7 @@ use shippy_wire::{Channel, document, ijson};
 
 use crate::fleet::routes;
 use crate::index::withdrawals;
-use crate::{Store, about, exec, hits, lock, metrics, offers, uploads};
+use crate::{Store, about, exec, hits, lock, metrics, offers, plans, uploads};
 
 /// Why a request was not carried out.
 pub enum Fault {
@@ -128,10 +128,10 @@ async fn answer(
         Action::FindPlan(body) => {
             let caller = caller(Access::Read).await?;
             let FindPlan { name } = parse(body, attached)?;
-            json(&hits::find_plan(store, caller.id, name)?)
+            json(&plans::find(store, caller.id, name)?)
         }
         Action::KeepPlan(body) => {
-            offers::take_plan(store, caller(Access::Write).await?, body, attached).await?;
+            plans::take(store, caller(Access::Write).await?, body, attached).await?;
             Ok((Answer::Done, None))
         }
         Action::Withdrawals(body) => {

@@ -93,8 +93,11 @@ fn a_scripts_variable_is_the_root_of_what_it_prints_and_no_value_is_shown() {
     w.script("");
     w.prints(r#"option_env!("API_TOKEN").is_some()"#);
     w.build();
-    w.with("API_TOKEN", "hunter3").with("RUSTFLAGS", r#"--cfg password="hunter4""#).build();
+    w.with("API_TOKEN", "hunter3")
+        .with("RUSTFLAGS", r#"--cfg password="hunter4" --cfg db="hunter5" -L s3://me:hunter6@host"#)
+        .build();
     told += &w.shippy("explain").stdout();
+    told += &w.with("SHIPPY_SERVER", "https://me:hunter7@host").shippy("status").stdout();
     for part in ["API_TOKEN was set", "--cfg password=…", "stays on this machine"] {
         assert!(told.contains(part), "{told}");
     }
@@ -135,6 +138,14 @@ fn a_build_by_plain_cargo_is_explained_and_an_editors_check_does_not_hide_it() {
     }
     let units = vec!["dep library".to_owned(), "app binary".to_owned()];
     assert_eq!(causes(&w), [("the file dep/src/b.rs changed".to_owned(), units)]);
+}
+
+#[test]
+fn a_build_that_finds_all_fresh_is_the_last_one() {
+    let w = with_two_modules();
+    w.build();
+    w.shippy("--color never build");
+    assert!(w.shippy("explain").stdout().contains("Nothing ran"));
 }
 
 #[test]

@@ -83,20 +83,24 @@ fn going_back_and_forth_rebuilds_nothing_with_or_without_setup() {
     let (w, _) = with_a_cargo_home();
     w.macro_gives(r#"option_env!("RUSTC_WRAPPER")"#);
     w.script(r#"println!("cargo:rerun-if-env-changed=RUSTC_WRAPPER");"#);
-    let is_fresh_for_cargo = || {
+    let is_fresh_for_cargo = |w: &Checkout| {
         let told = String::from_utf8(w.cargo("build").stderr).unwrap();
         assert!(told.contains("Finished") && !told.contains("Compiling"), "{told}");
     };
-    for _ in 0..2 {
+    let go_back_and_forth = |w: &Checkout| {
         w.build();
-        is_fresh_for_cargo();
+        is_fresh_for_cargo(w);
         w.settles();
         w.clean();
         assert!(w.cargo("build").status.success());
         w.settles();
-        is_fresh_for_cargo();
-        w.shippy("setup");
-    }
+        is_fresh_for_cargo(w);
+    };
+    go_back_and_forth(&w);
+    w.shippy("setup");
+    go_back_and_forth(&w);
+    w.macro_gives("1");
+    go_back_and_forth(&w.with("RUSTC_WRAPPER", SHIPPY));
 }
 
 #[test]

@@ -73,3 +73,12 @@ fn strangers_cannot_make_guests_or_send_bodies_without_limit() {
     assert_eq!(stranger.post(SSH_PATH, &json!({"principal": "x"})).0, 400);
     assert_eq!(stranger.post(SSH_PATH, &json!("x".repeat(8 << 10))).0, 413);
 }
+
+#[test]
+fn a_tokens_file_that_cannot_be_written_is_the_boxs_trouble_and_is_not_described_to_a_stranger() {
+    let test_box = TestBox::without_toolchain("[access]\nguests = true");
+    let folder = test_box.dir().join("broker");
+    std::fs::remove_dir_all(&folder).unwrap();
+    let (status, answer) = Web::anonymous(&test_box).post(GUEST_PATH, &json!({}));
+    assert!(status == 503 && !answer.to_string().contains("No such file"), "{status} {answer}");
+}

@@ -57,7 +57,7 @@ fn a_bad_request_gets_an_error_changes_nothing_and_leaves_the_connection_usable(
     let long_type = format!(r#"{{"type":"{}"}}"#, "\\u0001".repeat(10_000));
     let long_name = format!(r#"{{"type":"change","name":"{}"}}"#, "x".repeat(257));
     let oversized = format!(r#"{{"type":"delete"}}{}"#, " ".repeat(64 << 10));
-    let cases: [(&[u8], &str); 22] = [
+    let cases: [(&[u8], &str); _] = [
         (br#"{"type":"destroy"}"#, "unknown variant `destroy`"),
         (br#"{"name":"x"}"#, "missing field `type`"),
         (br#"{"type":2}"#, "invalid type"),
@@ -65,6 +65,7 @@ fn a_bad_request_gets_an_error_changes_nothing_and_leaves_the_connection_usable(
         (br#"{"type":"change","name":"x","trusted":true}"#, "unknown field `trusted`"),
         (br#"{"type":"change","name":7}"#, "invalid type"),
         (br#"{"type":"change","name":null}"#, "is null"),
+        (br#"{"type":"withdraw","selection":{"asked_by":null}}"#, "is null"),
         (br#"{"type":"change","name":"\u001b[2J"}"#, "control character U+001B"),
         (br#"["delete"]"#, "an object"),
         (br#"{"type":"change","name":"a","name":"b"}"#, "duplicate key"),

@@ -122,9 +122,13 @@ fn auth_says_why_it_failed_and_saves_nothing() {
 
 #[test]
 fn a_signature_covers_the_principal_the_box_and_the_challenge() {
-    let Some((test_box, key)) = start("access.urls = ['https://cache.example/']") else { return };
+    let Some((test_box, key)) =
+        start("access.urls = ['https://cache.example/', 'https://other.example']")
+    else {
+        return;
+    };
     test_box.ctl(&["principal", "add", "ci", "--trusted", "--pubkey", &key.line()]);
-    let (url, first) = (test_box.url(), challenge(&test_box));
+    let (url, first) = ("https://other.example".to_owned(), challenge(&test_box));
     let good = proof(&key, "alice", &url, &first);
     let for_git = key.sign("git", &statement("alice", &url, &first));
     for (field, value) in [
@@ -140,6 +144,8 @@ fn a_signature_covers_the_principal_the_box_and_the_challenge() {
     assert_eq!(Web::anonymous(&test_box).post(SSH_PATH, &good).1["principal"], "alice");
     let by_other_url = proof(&key, "alice", "https://cache.example", &challenge(&test_box));
     assert_eq!(Web::anonymous(&test_box).post(SSH_PATH, &by_other_url).0, 200);
+    let by_loopback = proof(&key, "alice", &test_box.url(), &challenge(&test_box));
+    assert_refused(&test_box, &by_loopback, "access.urls");
 }
 
 #[test]

@@ -8,7 +8,7 @@ use shippy_unit::Digest;
 use super::unit::Unit;
 use super::{RUNS_NOTHING, trusted, untrusted};
 use crate::harness::http::{Response, blob_path};
-use crate::harness::{TestBox, is_root};
+use crate::harness::{TestBox, eventually, is_root};
 
 fn of_100_kb(number: u8) -> Unit {
     Unit::script(&format!("unit{number}"), "").makes("file", [number; 100_000])
@@ -84,6 +84,15 @@ fn a_full_disk_gives_an_error_and_loses_nothing_stored() {
     }
     file.set_len(0).unwrap();
     main.upload(b"there is room again");
+
+    // Too little is left for uploads, and enough to record that old ones have gone.
+    std::io::copy(&mut std::io::repeat(0).take(40 << 20), &mut file).unwrap_err();
+    file.set_len(file.metadata().unwrap().len() - (3 << 20)).unwrap();
+    put(100).refusal(507);
+    // The daemons' copy of the configuration: a restart of the whole box would lose the mount.
+    fs::write(test_box.dir().join("run/config.toml"), "limits.store_bytes = '5 MB'").unwrap();
+    test_box.kill_daemon("shippy-store");
+    eventually("the store has made room", || put(100).status == 204);
 }
 
 #[test]

@@ -39,6 +39,11 @@ fn past_its_share_a_principal_is_answered_507_and_nobody_else_is() {
     assert_eq!((&row["holder"], &row["limit_bytes"]), (&json!("alice"), &json!(200_000)));
     test_box.ctl(&["share", "reset", "alice"]);
     put(&alice, 4, 1).refusal(507);
+
+    let listed = test_box.rows(&["share", "list"]);
+    test_box.ctl(&["share", "set", "guests:", "1MB"]);
+    test_box.ctl(&["share", "reset", "guests:"]);
+    assert_eq!(test_box.rows(&["share", "list"]), listed);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod ahead;
 mod child;
+mod manner;
 mod progress;
 mod remote;
 mod report;
@@ -18,13 +19,14 @@ use shippy_run::Environment;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::LocalSet;
 
-use crate::cargo::{self, Manner};
+use crate::cargo;
 use crate::history::{Build, Verified};
 use crate::session::{self, Session};
 use crate::settings::{Exec, Settings, Verify};
 use crate::{primer, relay, say, store::Store};
 use crate::{process, protocol::Fault, repository::Repository};
 use ahead::{Ahead, Invocation};
+use manner::Manner;
 pub use remote::PATIENCE;
 use remote::Remote;
 use report::Report;
@@ -64,7 +66,7 @@ pub fn run(arguments: &[OsString]) -> ExitCode {
         let wrapper = wrapper.context("cannot find shippy's own path")?;
         // Without the relay, each hit takes two milliseconds more.
         cargo.env(
-            cargo::wrapper_variable(),
+            cargo::wrapper_variable(&wrapper),
             relay::install(&settings.cargo_home, &wrapper).unwrap_or(wrapper),
         );
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -185,7 +187,7 @@ impl Agent<'_> {
         }
         report.remember(
             &store,
-            &Build::of(project, "/proc/self".as_ref()),
+            &Build::of(project, std::process::id()),
             cargo::is_a_build(arguments),
         );
         report.close(&self.settings);

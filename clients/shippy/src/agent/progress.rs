@@ -10,7 +10,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tokio::time::sleep;
 
 use super::remote::Traffic;
-use crate::{history::counted, line};
+use crate::{line, phrases::counted};
 
 const TICK: Duration = Duration::from_millis(100);
 /// A shorter wait is not worth a word.

@@ -6,8 +6,9 @@ use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::{self, Write};
 
-use crate::cargo::Manner;
-use crate::history::{Build, Counts, Story, Verified, add_clause, counted};
+use super::manner::Manner;
+use crate::history::{Build, Counts, Story, Verified};
+use crate::phrases::{add_clause, counted};
 use crate::protocol::Fault;
 use crate::{line, say, settings::Settings, store::Store};
 

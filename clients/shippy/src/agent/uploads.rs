@@ -9,9 +9,9 @@ use shippy_unit::Digest;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::{JoinHandle, spawn_local};
 
+use super::manner::Manner;
 use super::report::{Report, UnitId};
 use super::{progress, remote::Remote};
-use crate::cargo::Manner;
 use crate::protocol::{Need, Upload};
 use crate::store::{Marks, Store};
 

@@ -1,13 +1,13 @@
 //! Lets two builds that need the same unit run it once. The kernel holds the locks, so none can stick.
 
-use std::fs::{self, File};
-use std::{thread, time::Duration};
+use std::{fs::File, thread, time::Duration};
 
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc::{self, flock};
 use shippy_unit::Digest;
 
 use super::{Store, open_shared};
+use crate::process::stat_field;
 
 const PAUSE: Duration = Duration::from_millis(10);
 
@@ -18,8 +18,7 @@ pub struct Lock {
 
 /// Whether the process has been suspended, as by Ctrl-Z.
 fn is_stopped(process: libc::pid_t) -> bool {
-    let status = fs::read_to_string(format!("/proc/{process}/stat")).unwrap_or_default();
-    status.rsplit_once(") ").is_some_and(|(_, rest)| rest.starts_with('T'))
+    stat_field(process, 0).is_some_and(|state| state == "T")
 }
 
 pub(super) fn byte_at(start: i64, kind: libc::c_int) -> flock {

@@ -102,7 +102,9 @@ impl Store {
         if !is_dry {
             // One that cannot be removed is no reason to leave the others.
             let removals = files.iter().filter_map(|path| fs::remove_file(path).err());
-            let failure = removals.filter(|error| error.kind() != ErrorKind::NotFound).last();
+            let failure = removals
+                .filter(|error| error.kind() != ErrorKind::NotFound)
+                .reduce(|first, _| first);
             let added = self.counted().saturating_sub(before);
             open_shared(&self.folder.join(USAGE))?.set_len(blocks(kept.bytes) + added)?;
             failure.map_or(Ok(()), Err)?;

@@ -8,7 +8,8 @@ use serde_json::json;
 use shippy_unit::Digest;
 
 use super::{Format, duration, timestamp};
-use crate::history::{Build, Cause, Counts, Journal, MISSED, Outcome, Story, UnitReport, counted};
+use crate::history::{Build, Cause, Counts, Journal, MISSED, Outcome, Story, UnitReport};
+use crate::phrases::counted;
 use crate::{settings::Settings, store::Store};
 
 /// How many units a cause lists, unless all are asked for.

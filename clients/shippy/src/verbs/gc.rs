@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::Format;
 use crate::store::{Amount, Store};
-use crate::{history::counted, settings::Settings};
+use crate::{phrases::counted, settings::Settings};
 
 /// Shrink the local store, dropping first the results that were used longest ago
 #[derive(clap::Args)]

@@ -13,7 +13,7 @@ use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 use serde::Serialize;
 use shippy_wire::text::Escaped;
 
@@ -60,10 +60,9 @@ pub fn add_to_cargos_help(arguments: &[OsString]) {
     if arguments.len() < 2
         && arguments.iter().all(|it| it == "help" || it == "--help" || it == "-h")
     {
-        let version = env!("CARGO_PKG_VERSION");
-        say(format_args!(
-            "version {version} adds auth, doctor, explain, gc, setup and status, each with --help"
-        ));
+        let (version, verbs) = (env!("CARGO_PKG_VERSION"), Verb::command());
+        let verbs = Vec::from_iter(verbs.get_subcommands().map(|it| it.get_name())).join(", ");
+        say(format_args!("version {version} adds {verbs}, each with --help"));
     }
 }
 

@@ -11,7 +11,7 @@ use toml_edit::{DocumentMut, Item, Table, TableLike};
 
 use super::Format;
 use crate::settings::{Settings, read_text, read_toml};
-use crate::{cargo, say};
+use crate::{cargo, process, say};
 
 const KEY: &str = "rustc-wrapper";
 
@@ -59,7 +59,8 @@ fn replace_file(path: &Path, text: &str) -> Result<()> {
             file.as_file().set_permissions(old.permissions())?;
         }
         file.as_file().sync_all()?;
-        anyhow::Ok(drop(file.persist(&path)?))
+        file.persist(&path)?;
+        anyhow::Ok(())
     };
     write().with_context(|| format!("cannot write {}", path.display()))
 }
@@ -154,11 +155,9 @@ impl Configuration {
 /// The link on `PATH` if there is one, since a package manager keeps that through upgrades.
 fn own_path() -> Result<String> {
     let real = std::env::current_exe().context("cannot find shippy's own path")?;
-    let folders =
-        Vec::from_iter(std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()));
-    let mut links = folders.iter().filter(|it| it.is_absolute()).map(|it| it.join("shippy"));
+    let mut links = process::on_path("shippy");
     let path = links.find(|it| it.canonicalize().is_ok_and(|it| it == real)).unwrap_or(real);
-    let text = path.to_str().filter(|it| cargo::is_shippy(it));
+    let text = path.to_str().filter(cargo::is_shippy);
     Ok(text.with_context(|| format!("{path:?} must be UTF-8, and be named shippy"))?.into())
 }
 

@@ -3,11 +3,12 @@
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
 use serde_json::{Value, json};
+use shippy_http::Address;
 
 use super::{Format, duration, timestamp};
-use crate::history::{Counts, counted};
 use crate::settings::Settings;
 use crate::store::{Amount, Store, Tally};
+use crate::{history::Counts, phrases::counted};
 
 /// Show hit rates, the time saved and the local store's size
 #[derive(clap::Args)]
@@ -52,6 +53,10 @@ pub fn run(Arguments { reset, format }: Arguments) -> Result<()> {
     let last =
         last.map(|it| (it.build.folder, timestamp(it.ended), Counts::default().with(&it.units)));
     let Amount { results, bytes } = store.size();
+    // One that is no address may hold a password.
+    let server = settings.server.as_deref();
+    let server =
+        server.map(|url| if url.parse::<Address>().is_ok() { url } else { "not an address" });
     let answer = json!({
         "store": {
             "path": settings.store.to_string_lossy(),
@@ -59,7 +64,7 @@ pub fn run(Arguments { reset, format }: Arguments) -> Result<()> {
             "max_bytes": settings.max_size.as_u64(),
             "results": results,
         },
-        "server": settings.server,
+        "server": server,
         "since": timestamp(since),
         "all_builds": as_json(counts),
         "last_build": last.as_ref().map(|(.., counts)| as_json(*counts)),
@@ -69,7 +74,7 @@ pub fn run(Arguments { reset, format }: Arguments) -> Result<()> {
             (settings.store.display(), ByteSize(bytes), counted(results, "result"));
         let mut lines = vec![
             format!("Local store: {size} of {}, {results}, in {path}", settings.max_size),
-            format!("Box: {}", settings.server.as_deref().unwrap_or("none")),
+            format!("Box: {}", server.unwrap_or("none")),
         ];
         lines.extend(as_lines(format!("All builds since {}:", timestamp(since)), counts));
         lines.extend(last.into_iter().flat_map(|(folder, ended, counts)| {

@@ -9,8 +9,8 @@ use shippy_unit::{Digest, Root};
 use shippy_wire::{Address, blocking::Channel, document};
 
 use super::describe::Unit;
-use crate::history::{Story, add_clause};
 use crate::protocol::{Errand, Fault, Reply, Request, Sharing, Toolchain};
+use crate::{history::Story, phrases::add_clause};
 use crate::{session::Session, store::Store};
 
 /// A warning is cut here, so that its message fits a datagram.

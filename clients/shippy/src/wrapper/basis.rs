@@ -19,12 +19,17 @@ pub fn veiled(read: &Read, value: Value) -> Value {
     }
 }
 
-/// The flag, up to a value whose name suggests a secret.
+/// The flag, up to a value that may be a secret: one named like it, one for the code, or one with a URL.
 fn shown(Item { option, value, .. }: &Item<Rooted>) -> String {
-    let mut names = value.match_indices('=').map(|(end, _)| &value[..end]);
-    match names.find(|name| variables::looks_secret(name)) {
-        Some(name) => format!("{option} {name}=…"),
-        None => format!("{option} {value}").trim_end().into(),
+    let is_hidden = |name: &&str| {
+        variables::looks_secret(name)
+            || matches!(*option, "--cfg" | "--env-set") && *name != "feature"
+            || value.contains("://")
+    };
+    match value.match_indices('=').map(|(end, _)| &value[..end]).find(is_hidden) {
+        Some(name) if !name.contains("://") => format!("{option} {name}=…"),
+        None if !value.contains("://") => format!("{option} {value}").trim_end().into(),
+        _ => format!("{option} …"),
     }
 }
 

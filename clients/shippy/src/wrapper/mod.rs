@@ -29,7 +29,8 @@ use shippy_observe::Listener;
 use shippy_run::{Memo, Reason, Surroundings};
 use shippy_unit::Digest;
 
-use crate::history::{Cause, Outcome, Story, UnitReport, Verified, add_clause};
+use crate::history::{Cause, Outcome, Story, UnitReport, Verified};
+use crate::phrases::add_clause;
 use crate::protocol::{Fault, Reply, Sharing};
 use crate::relay::agreed::AFTER_A_MISS;
 use crate::{process, session::Session, store::Store};

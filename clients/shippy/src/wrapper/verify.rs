@@ -44,11 +44,7 @@ impl Work<'_> {
                     return Some(Ending { verified: Some(Verified::Same), ..hit() });
                 }
                 // With this system's own, nothing that is built on it would be a hit to verify.
-                _ if result
-                    .linked_with
-                    .zip(cached.linked_with)
-                    .is_some_and(|(here, there)| here != there) =>
-                {
+                _ if cached.linked_with.is_some() && cached.linked_with != result.linked_with => {
                     self.restore(cached).ok()?.then_some(())?;
                     return Some(unproven(hit(), "it was linked on another system"));
                 }

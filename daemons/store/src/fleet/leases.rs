@@ -13,7 +13,7 @@ use tokio::sync::oneshot;
 use super::roster::{RunnerId, SeatId};
 use super::{Fleet, Seat};
 use crate::blobs::Arrival;
-use crate::{lock, offers, verify};
+use crate::{lock, verify};
 
 pub(super) struct Lease {
     inputs: HashSet<Digest>,
@@ -44,7 +44,7 @@ impl Seat {
     ) -> Leased {
         let (ended, ending) = oneshot::channel();
         let lease = Lease {
-            inputs: offers::blobs_of(inputs).into_iter().collect(),
+            inputs: inputs.blobs().into_iter().collect(),
             asked_by: asked_by.clone(),
             outputs: HashMap::new(),
             room: config.limits.run_write_bytes.as_u64(),

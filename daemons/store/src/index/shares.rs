@@ -103,12 +103,18 @@ impl Change {
         }
         let refusal = refusal(self, &self.limits, caller, bytes)?;
         if let (None, Some(share)) = (&refusal, payer(caller)) {
-            self.set_share(share, caller.holder(), usage(self, share)?.1)?;
+            self.open_share(share, caller.holder(), usage(self, share)?.1)?;
         }
         Ok(refusal)
     }
 
     pub fn set_share(&self, share: ShareId, holder: &str, limit: Option<u64>) -> Result<()> {
+        self.open_share(share, holder, limit)?;
+        // This drops a row that says nothing.
+        self.charge(Cost { payer: Some(share), rows: 0, blobs: 0 })
+    }
+
+    fn open_share(&self, share: ShareId, holder: &str, limit: Option<u64>) -> Result<()> {
         let (used, _) = usage(self, share)?;
         self.transaction.open_table(SHARES)?.insert(share.0, (holder, used, limit))?;
         Ok(())

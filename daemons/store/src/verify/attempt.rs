@@ -18,7 +18,7 @@ use crate::blobs::{self, Arrival, Incoming, PIECE};
 use crate::fleet::roster::RunnerId;
 use crate::fleet::{Leased, Seat};
 use crate::index::results::Entry;
-use crate::{Store, blocking, lock, offers, overflow};
+use crate::{Store, blocking, lock, overflow};
 
 /// A run that kept every rule, with its outputs copied into the store.
 pub struct Made {
@@ -74,12 +74,7 @@ impl Task<'_> {
 
     async fn carry_out(&self, seat: Seat) -> anyhow::Result<Attempt> {
         let (store, image) = (self.store, self.store.image.current());
-        let coming = overflow::bring_back(
-            store,
-            &store.index.read()?,
-            &offers::blobs_of(&self.inputs),
-            None,
-        )?;
+        let coming = overflow::bring_back(store, &store.index.read()?, &self.inputs.blobs(), None)?;
         if let Some(coming) = coming {
             ensure!(coming.await?, "object storage does not give an input back");
         }

@@ -49,6 +49,5 @@ pub fn describe(recipe: &Recipe) -> String {
 }
 
 fn cut(text: &str, most_bytes: usize) -> String {
-    let fits = |(at, character): &(usize, char)| at + character.len_utf8() <= most_bytes;
-    text.char_indices().take_while(fits).map(|(_, character)| character).collect()
+    text[..text.floor_char_boundary(most_bytes)].into()
 }

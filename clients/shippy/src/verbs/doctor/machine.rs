@@ -168,15 +168,12 @@ fn observe(program: &Path) -> Result<()> {
 
 /// Whether `cc` is the operating system's.
 fn linker(checks: &mut Checks, settings: &Settings) -> bool {
-    let folders =
-        Vec::from_iter(std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()));
-    let found = folders.iter().map(|it| it.join("cc")).find(|it| it.is_file());
     let is_the_systems = |path: &PathBuf| {
         let path =
             path.canonicalize().ok().and_then(|it| it.to_str()?.strip_prefix('/')?.parse().ok());
-        path.is_some_and(|path| Place { root: Root::Machine, path }.is_system())
+        path.is_some_and(|path| Place { root: Root::Machine, path }.is_the_distributions())
     };
-    match found {
+    match process::on_path("cc").next() {
         None => checks.fault("linker", "there is no cc on PATH", "install a C compiler, such as gcc"),
         Some(path) if settings.server.is_some() && !is_the_systems(&path) => checks.fault(
             "linker",
