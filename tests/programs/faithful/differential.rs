@@ -12,24 +12,11 @@ use crate::harness::Checkout;
 const LIBRARIES: usize = 3;
 
 /// Each knob has three settings, so that states come round again and the cache has answers to get wrong.
-const KNOBS: &[&str] = &[
-    "body0",
-    "body1",
-    "body2",
-    "inline",
-    "edges",
-    "feature",
-    "flags",
-    "included",
-    "crate variable",
-    "macro variable",
-    "macro file",
-    "macro folder",
-    "script variable",
-    "script file",
-    "header",
-    "link",
-    "path",
+const KNOBS: &[&[&str]] = &[
+    &["body0", "body1", "body2", "inline", "edges", "feature", "flags"],
+    &["included", "crate variable"],
+    UNDECLARED,
+    &["path"],
 ];
 /// Cargo does not notice these in a target directory that it has built in before.
 const UNDECLARED: &[&str] = &[
@@ -150,7 +137,7 @@ fn generate() -> World {
         r#"(mac::text!(), include!(concat!(env!("OUT_DIR"), "/made.rs")), lib{}::get())"#,
         LIBRARIES - 1
     ));
-    World { checkout, settings: KNOBS.iter().map(|knob| (*knob, 0)).collect() }
+    World { checkout, settings: KNOBS.concat().into_iter().map(|knob| (knob, 0)).collect() }
 }
 
 #[test]
@@ -160,7 +147,7 @@ fn random_edits_always_give_what_a_clean_cargo_build_gives() {
     let (mut rng, mut world) = (Rng::with_seed(seed), generate());
     let mut outcomes = BTreeMap::<String, usize>::new();
     for step in 0..steps {
-        let knob = KNOBS[rng.usize(..KNOBS.len())];
+        let knob = rng.choice(KNOBS.concat()).unwrap();
         world
             .settings
             .entry(knob)
