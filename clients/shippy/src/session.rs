@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
+use shippy_unit::Digest;
 
 use crate::{cargo, history::Build, process, repository::Repository, settings::Settings};
 
@@ -47,6 +48,11 @@ impl Session {
             verify: false,
             journal: None,
         }
+    }
+
+    /// Tells this build from every other.
+    pub fn build(&self) -> Digest {
+        Digest::of_value("build", &(&self.agent, &self.journal))
     }
 
     /// A wrapper's session. It comes from cargo's own environment, because a repository's cargo

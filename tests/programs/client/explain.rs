@@ -81,6 +81,28 @@ fn a_flag_a_feature_and_a_version_are_named() {
 }
 
 #[test]
+fn a_second_version_in_the_same_build_is_not_taken_for_a_change() {
+    for program in [SHIPPY, "cargo"] {
+        let w = Checkout::new();
+        w.library("");
+        let older = w.scratch("older");
+        w.write(older.join("Cargo.toml"), "[package]\nname = 'dep'\nversion = '0.0.1'");
+        w.write(older.join("src/lib.rs"), "");
+        let on_older = format!("[dependencies]\nolder = {{ package = 'dep', path = {older:?} }}");
+        w.package("dep", &[], &on_older);
+        w.prints("1");
+        let mut command = w.command(program);
+        command.env("RUSTC_WRAPPER", SHIPPY);
+        assert!(w.attempt_by(command, "build --jobs 1").output.status.success());
+        let found = causes(&w);
+        assert!(
+            matches!(&found[..], [(only, _)] if only == "it is new to the local store"),
+            "{found:#?}"
+        );
+    }
+}
+
+#[test]
 fn a_scripts_variable_is_the_root_of_what_it_prints_and_no_value_is_shown() {
     let w = Checkout::new();
     w.script_gives(r#"println!("cargo:rerun-if-env-changed=PLAIN"); env::var("PLAIN").ok()"#);

@@ -38,6 +38,15 @@ impl Lineage {
         let new = names.iter().filter(|name| self.last(**name) != Some(basis));
         new.for_each(|name| self.0.set(*name, basis));
     }
+
+    /// The last build that had a unit with this basis.
+    pub fn build_of(&self, basis: Digest) -> Option<Digest> {
+        self.0.get(Digest::of_value("build of", &basis))
+    }
+
+    pub fn set_build_of(&self, basis: Digest, build: Digest) {
+        self.0.set(Digest::of_value("build of", &basis), build);
+    }
 }
 
 impl Store {

@@ -60,8 +60,14 @@ impl Work<'_> {
     pub(super) fn earlier_bases(&self) -> Vec<Basis> {
         let Ok(lineage) = self.store.lineage() else { return Vec::new() };
         let ([slot, kin @ ..], mut seen) = (self.names(), BTreeSet::new());
-        let mut basis = |name| self.store.basis(lineage.last(name).filter(|it| seen.insert(*it))?);
-        basis(slot).map_or_else(|| kin.into_iter().filter_map(basis).collect(), |own| vec![own])
+        if let Some(own) = lineage.last(slot).and_then(|it| self.store.basis(it)) {
+            return vec![own];
+        }
+        // Another version or variant in this same build is no forerunner.
+        let is_earlier = |it: &Digest| lineage.build_of(*it) != Some(self.session.build());
+        let kin = kin.into_iter().filter_map(|name| lineage.last(name));
+        let kin = kin.filter(|it| seen.insert(*it) && is_earlier(it));
+        kin.filter_map(|it| self.store.basis(it)).collect()
     }
 
     pub(super) fn basis(&self, read: Readings) -> Basis {
@@ -109,6 +115,7 @@ impl Work<'_> {
         if let (Some(()), Ok(lineage)) =
             (self.unless_faulty(Fault::LocalStore, kept), self.store.lineage())
         {
+            lineage.set_build_of(name, self.session.build());
             lineage.point(names, name);
         }
     }
