@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from contextlib import contextmanager
@@ -15,11 +16,23 @@ PROGRAMS = TOP / "target/release"
 MIB = 1 << 20
 
 
-def run(*command, **options) -> str:
+def finished(*command, **options) -> subprocess.CompletedProcess:
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, **options)
     if done.returncode != 0:
         sys.exit(f"{command} failed:\n{done.stderr[-3000:]}")
-    return done.stdout.strip()
+    return done
+
+
+def run(*command, **options) -> str:
+    return finished(*command, **options).stdout.strip()
+
+
+@contextmanager
+def scratch():
+    """A temporary folder that the box's accounts can enter."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        yield Path(folder)
 
 
 def build_shippy() -> None:
@@ -76,11 +89,14 @@ class Builder:
             print(f"#[allow(dead_code)] fn added_{self.count}() {{}}", file=file)
         return self
 
-    def build(self, **variables) -> float:
+    def build(self, warnings: int | None = None, **variables) -> float:
+        """In seconds. `warnings` is how many shippy must give."""
         os.sync()
         start = time.perf_counter()
-        run(self.program, "build", "--locked", "--offline", cwd=self.checkout, env=self.variables | variables)
-        return time.perf_counter() - start
+        done = finished(self.program, "build", "--locked", "--offline", cwd=self.checkout, env=self.variables | variables)
+        seconds = time.perf_counter() - start
+        assert warnings in (None, done.stderr.count("shippy: warning:")), done.stderr
+        return seconds
 
     def outcomes(self, **variables) -> list[str]:
         self.build(SHIPPY_REPORT=self.home / "report.json", **variables)
