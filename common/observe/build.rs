@@ -1,5 +1,6 @@
 mod freestanding;
 
 fn main() {
-    freestanding::compile("preload/lib.rs", "cdylib", "preload.so", &[]);
+    // A thread that is cancelled in `write` unwinds through the library.
+    freestanding::compile("preload/lib.rs", "cdylib", "preload.so", &["-Cforce-unwind-tables"]);
 }

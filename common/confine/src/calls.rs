@@ -40,6 +40,16 @@ pub struct Filter(BpfProgram);
 impl Filter {
     /// Where two lists name one call, the later decides.
     pub fn allowing(lists: &[&[Allow]]) -> anyhow::Result<Self> {
+        Self::of(lists, NO_SUCH_CALL)
+    }
+
+    /// The same, but any other call raises `SIGSYS`. That outranks every other filter's error, so no
+    /// refusal goes unnoticed.
+    pub fn trapping_all_but(lists: &[&[Allow]]) -> anyhow::Result<Self> {
+        Self::of(lists, SeccompAction::Trap)
+    }
+
+    fn of(lists: &[&[Allow]], otherwise: SeccompAction) -> anyhow::Result<Self> {
         let mut calls = BTreeMap::new();
         for allow in lists.iter().copied().flatten() {
             match *allow {
@@ -61,7 +71,7 @@ impl Filter {
                 }
             }
         }
-        Self::new(calls, NO_SUCH_CALL, SeccompAction::Allow)
+        Self::new(calls, otherwise, SeccompAction::Allow)
     }
 
     /// Allows all but making a socket, by any means.

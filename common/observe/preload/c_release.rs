@@ -21,7 +21,7 @@ unsafe extern "C" fn read_setting(
     caller: usize,
 ) -> usize {
     if name == CS_GNU_LIBC_VERSION {
-        report(agreed::C_RELEASE, object_at(caller));
+        report(agreed::C_RELEASE, 0, object_at(caller) as usize);
     }
     // SAFETY: the caller's own arguments.
     unsafe { __confstr_chk(name, text, length, length) }

@@ -1,12 +1,16 @@
-//! Preloaded into every process of a run, to do what a system-call filter cannot: see variables and the
-//! C library's release being read, and by whose code. It may be called before the allocator works.
+//! Preloaded into every process of a run, to do what a system-call filter cannot: see variables and
+//! clocks being read, and by whose code, and see how calls end. It may be called before the allocator works.
 
 #![no_std]
 
 mod agreed;
 mod c_compiler;
 mod c_release;
+mod circumstances;
+mod real;
+mod trouble;
 
+use core::cell::Cell;
 use core::ffi::{CStr, c_char, c_int, c_long, c_ulong, c_void};
 use core::ptr::null;
 
@@ -16,6 +20,7 @@ const SYS_FACCESSAT: c_long = 269;
 const SYS_FACCESSAT: c_long = 48;
 const AT_EXECFN: c_ulong = 31;
 const PT_LOAD: u32 = 1;
+const EINTR: c_int = 4;
 const SIGCHLD: c_int = 17;
 const SA_RESTART: c_int = 0x1000_0000;
 
@@ -87,7 +92,7 @@ reports_its_caller!(secure_getenv => read_variable, "rsi", "x1");
 unsafe extern "C" fn read_variable(name: *const c_char, caller: usize) -> *const c_char {
     // SAFETY: `getenv`'s contract is that `name` is a C string.
     let name = unsafe { CStr::from_ptr(name) };
-    report(name, object_at(caller));
+    report(name, 0, object_at(caller) as usize);
     value_of(name)
 }
 
@@ -108,13 +113,52 @@ unsafe fn strings(list: Strings) -> impl Iterator<Item = &'static CStr> + Clone 
     })
 }
 
-fn report(name: &CStr, reader: *const c_char) {
-    // SAFETY: the call touches no memory, and `errno` is this thread's own.
-    unsafe {
-        let errno = *__errno_location();
-        syscall(SYS_FACCESSAT, agreed::REPORT as c_long, name.as_ptr(), 0 as c_long, reader);
-        *__errno_location() = errno;
+fn errno() -> &'static Cell<c_int> {
+    // SAFETY: it is this thread's own, and no reference to it leaves the thread.
+    unsafe { &*__errno_location().cast() }
+}
+
+fn report(name: &CStr, number: i32, address: usize) {
+    let (before, number) = (errno().get(), c_long::from(number));
+    // SAFETY: the call touches no memory.
+    while unsafe {
+        syscall(SYS_FACCESSAT, agreed::REPORT as c_long, name.as_ptr(), number, address)
+    } == -1
+        && errno().get() == EINTR
+    {}
+    errno().set(before);
+}
+
+/// See [`agreed::SETTINGS`].
+#[derive(Clone, Copy)]
+struct Settings {
+    began: i64,
+    is_disguised: bool,
+    ids: [u32; 2],
+}
+
+static mut SETTINGS: Settings = Settings { began: 0, is_disguised: false, ids: [0; 2] };
+
+fn settings() -> Settings {
+    // SAFETY: only the constructor writes it.
+    unsafe { SETTINGS }
+}
+
+/// A process that has dropped the variable is not reported as loaded, so it counts as unseen.
+fn take_settings() -> Option<()> {
+    let text = value_of(agreed::SETTINGS);
+    // SAFETY: a variable's value is a C string.
+    let text = (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) })?;
+    let mut numbers = text.to_str().ok()?.split(' ').map(str::parse::<i64>);
+    let mut next = || numbers.next()?.ok();
+    let (began, is_sandboxed, is_disguised) = (next()?, next()? == 1, next()? == 1);
+    let ids = [next()? as u32, next()? as u32];
+    // SAFETY: the constructor runs before the program can start a thread.
+    unsafe { SETTINGS = Settings { began, is_disguised, ids } };
+    if is_sandboxed {
+        trouble::catch_refusals();
     }
+    Some(())
 }
 
 fn program() -> *const c_char {
@@ -167,7 +211,10 @@ pub unsafe extern "C" fn sigaction(
 static AT_START: unsafe extern "C" fn(c_int, Strings, Strings) = at_start;
 
 unsafe extern "C" fn at_start(_: c_int, arguments: Strings, environment: Strings) {
-    report(c"", program());
+    real::find_all();
+    if take_settings().is_some() {
+        report(agreed::LOADED, 0, 0);
+    }
     // SAFETY: glibc gives a constructor the arguments and environment that `main` will get.
     unsafe { c_compiler::restart_with_prefix_maps(arguments, environment) }
 }

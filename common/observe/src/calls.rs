@@ -1,11 +1,12 @@
-//! Which system calls are observed, and what each one's arguments mean.
+//! Which system calls are observed, and what each one's arguments mean. A call that is neither here nor
+//! known to be harmless keeps its unit from being stored.
 
 use std::io;
 
 use libc::c_long;
 
-use crate::process::{Loaders, Process};
-use crate::{Access, Event, agreed};
+use crate::process::{Mappings, Process};
+use crate::{Access, Circumstance, Event, agreed, harmless, memory};
 
 /// Where a call's path is: the argument with its starting folder, if any, and the one with its text.
 #[derive(Clone, Copy)]
@@ -36,7 +37,17 @@ enum Call {
     Link(At, At),
     List,
     Socket,
-    Connect,
+    /// Names a socket's address, for this access if that is a path.
+    Address(Access),
+    /// Changes the file that its first argument has open.
+    ChangeOpen,
+    /// Reaches the process that its first argument names.
+    Signal,
+    /// Asks for much memory: the filter lets smaller requests pass.
+    Reserve,
+    Ask(Circumstance),
+    /// Does nothing to a result. A disguised run is given another answer.
+    Disguised,
     Unseen(&'static str),
 }
 
@@ -45,6 +56,13 @@ use Follow::{ByFlag, No, Yes};
 
 /// These numbers are the same on every architecture.
 const SYS_FCHMODAT2: c_long = 452;
+const SYS_SETXATTRAT: c_long = 463;
+const SYS_GETXATTRAT: c_long = 464;
+const SYS_LISTXATTRAT: c_long = 465;
+const SYS_REMOVEXATTRAT: c_long = 466;
+const SYS_FILE_GETATTR: c_long = 468;
+const CLOCK: Call = Call::Ask(Circumstance::Clock);
+const IDENTITY: Call = Call::Ask(Circumstance::Surroundings);
 const CHANGES_VIEW: Call = Call::Unseen("it changed its view of the file system");
 
 const CALLS: &[(c_long, Call)] = &[
@@ -64,6 +82,11 @@ const CALLS: &[(c_long, Call)] = &[
     (libc::SYS_lgetxattr, Call::Path(PLAIN, Look, No)),
     (libc::SYS_listxattr, Call::Path(PLAIN, Look, Yes)),
     (libc::SYS_llistxattr, Call::Path(PLAIN, Look, No)),
+    (SYS_GETXATTRAT, Call::Path(AT, Look, ByFlag(2))),
+    (SYS_LISTXATTRAT, Call::Path(AT, Look, ByFlag(2))),
+    (SYS_FILE_GETATTR, Call::Path(AT, Look, ByFlag(4))),
+    (SYS_SETXATTRAT, Call::Path(AT, Write, ByFlag(2))),
+    (SYS_REMOVEXATTRAT, Call::Path(AT, Write, ByFlag(2))),
     (libc::SYS_setxattr, Call::Path(PLAIN, Write, Yes)),
     (libc::SYS_lsetxattr, Call::Path(PLAIN, Write, No)),
     (libc::SYS_removexattr, Call::Path(PLAIN, Write, Yes)),
@@ -81,7 +104,32 @@ const CALLS: &[(c_long, Call)] = &[
     (libc::SYS_fchownat, Call::Path(AT, Write, ByFlag(4))),
     (libc::SYS_utimensat, Call::Path(AT, Write, ByFlag(3))),
     (libc::SYS_socket, Call::Socket),
-    (libc::SYS_connect, Call::Connect),
+    (libc::SYS_connect, Call::Address(Access::Connect)),
+    (libc::SYS_bind, Call::Address(Write)),
+    (libc::SYS_fchmod, Call::ChangeOpen),
+    (libc::SYS_fchown, Call::ChangeOpen),
+    (libc::SYS_fsetxattr, Call::ChangeOpen),
+    (libc::SYS_fremovexattr, Call::ChangeOpen),
+    (libc::SYS_kill, Call::Signal),
+    (libc::SYS_pidfd_open, Call::Signal),
+    (libc::SYS_mmap, Call::Reserve),
+    (libc::SYS_mremap, Call::Reserve),
+    (libc::SYS_clock_gettime, CLOCK),
+    (libc::SYS_gettimeofday, CLOCK),
+    (libc::SYS_uname, IDENTITY),
+    (libc::SYS_getuid, IDENTITY),
+    (libc::SYS_geteuid, IDENTITY),
+    (libc::SYS_getresuid, IDENTITY),
+    (libc::SYS_getgid, IDENTITY),
+    (libc::SYS_getegid, IDENTITY),
+    (libc::SYS_getresgid, IDENTITY),
+    (libc::SYS_getgroups, IDENTITY),
+    (libc::SYS_setuid, Call::Disguised),
+    (libc::SYS_setgid, Call::Disguised),
+    (libc::SYS_setreuid, Call::Disguised),
+    (libc::SYS_setregid, Call::Disguised),
+    (libc::SYS_setresuid, Call::Disguised),
+    (libc::SYS_setresgid, Call::Disguised),
     (libc::SYS_io_uring_setup, Call::Unseen("it used io_uring")),
     (libc::SYS_open_by_handle_at, Call::Unseen("it opened a file by handle")),
     (libc::SYS_chroot, CHANGES_VIEW),
@@ -117,6 +165,7 @@ const OLDER_CALLS: &[(c_long, Call)] = &[
     (libc::SYS_lchown, Call::Path(PLAIN, Write, No)),
     (libc::SYS_utime, Call::Path(PLAIN, Write, Yes)),
     (libc::SYS_utimes, Call::Path(PLAIN, Write, Yes)),
+    (libc::SYS_time, CLOCK),
     (libc::SYS_futimesat, Call::Path(AT, Write, Yes)),
 ];
 #[cfg(target_arch = "aarch64")]
@@ -131,8 +180,13 @@ pub const ARCHITECTURE: u32 = 0xc000_00b7;
 /// Numbers from here up belong to the x32 interface.
 pub const FIRST_FOREIGN_NUMBER: u32 = 0x4000_0000;
 
-pub fn numbers() -> impl Iterator<Item = u32> {
-    CALLS.iter().chain(OLDER_CALLS).map(|(number, _)| *number as u32)
+fn call_of(number: c_long) -> Option<Call> {
+    CALLS.iter().chain(OLDER_CALLS).find(|(known, _)| *known == number).map(|(_, call)| *call)
+}
+
+/// Whether a run may make this call and still be stored.
+pub fn is_known(number: c_long) -> bool {
+    call_of(number).is_some() || harmless::numbers().any(|it| c_long::from(it) == number)
 }
 
 pub fn is_exec(call: &libc::seccomp_data) -> bool {
@@ -140,15 +194,17 @@ pub fn is_exec(call: &libc::seccomp_data) -> bool {
 }
 
 /// The events that one waiting call stands for.
-pub fn events(waiting: &libc::seccomp_notif, loaders: &mut Loaders) -> Vec<Event> {
+pub fn events(waiting: &libc::seccomp_notif, mappings: &mut Mappings) -> Vec<Event> {
     let data = &waiting.data;
-    let known =
-        CALLS.iter().chain(OLDER_CALLS).find(|(number, _)| *number == c_long::from(data.nr));
-    let Some((_, call)) = known.filter(|_| data.arch == ARCHITECTURE) else {
-        return vec![Event::Unseen("it ran a program of another architecture")];
+    if data.arch != ARCHITECTURE || data.nr as u32 >= FIRST_FOREIGN_NUMBER {
+        return vec![Event::Unseen("it ran a program of another architecture".into())];
+    }
+    let Some(call) = call_of(data.nr.into()) else {
+        let what = format!("it made system call {}, whose effect is not known", data.nr);
+        return vec![Event::Unseen(what)];
     };
-    let mut decoder = Decoder { process: Process(waiting.pid), data, loaders, events: Vec::new() };
-    match decoder.decode(*call) {
+    let mut decoder = Decoder { process: Process(waiting.pid), data, mappings, events: Vec::new() };
+    match decoder.decode(call) {
         Ok(()) => decoder.events,
         // The call itself is about to fail in the same way, or its thread is gone.
         Err(error)
@@ -156,14 +212,14 @@ pub fn events(waiting: &libc::seccomp_notif, loaders: &mut Loaders) -> Vec<Event
         {
             Vec::new()
         }
-        Err(_) => vec![Event::Unseen("one of its processes could not be inspected")],
+        Err(_) => vec![Event::Unseen("one of its processes could not be inspected".into())],
     }
 }
 
 struct Decoder<'a> {
     process: Process,
     data: &'a libc::seccomp_data,
-    loaders: &'a mut Loaders,
+    mappings: &'a mut Mappings,
     events: Vec<Event>,
 }
 
@@ -173,6 +229,10 @@ impl Decoder<'_> {
         match call {
             Call::Path(At(Some(0), 1), Look, Yes) if arguments[0] as i32 == agreed::REPORT => {
                 self.report()?
+            }
+            // `futimens` is this call without a path.
+            Call::Path(At(Some(0), 1), Write, _) if arguments[1] == 0 => {
+                self.decode(Call::ChangeOpen)?
             }
             Call::Path(at, access, follow) => {
                 let follow = match follow {
@@ -205,20 +265,54 @@ impl Decoder<'_> {
             Call::List => self.push(self.process.folder(arguments[0] as i32)?, Access::List, true),
             Call::Socket if arguments[0] as i32 == libc::AF_UNIX => {}
             Call::Socket => self.events.push(Event::Network),
-            Call::Connect => self.connect()?,
-            Call::Unseen(what) => self.events.push(Event::Unseen(what)),
+            Call::Address(access) => self.address(access)?,
+            Call::ChangeOpen => {
+                let file = self.process.folder(arguments[0] as i32)?;
+                // A pipe, or a file without a name, is the run's own.
+                if file.is_absolute() && file.exists() {
+                    self.push(file, Write, true);
+                }
+            }
+            Call::Signal if Process::is_of_the_run(arguments[0] as i32) => {}
+            Call::Signal => self.decode(Call::Unseen("it reached a process outside its run"))?,
+            Call::Reserve if memory::has_room_for(self.process, self.data)? => {}
+            Call::Reserve => {
+                self.events.push(Event::Trouble("it asked for more memory than it may have".into()))
+            }
+            Call::Ask(about) => self.events.push(Event::Asked { about, asker: None }),
+            Call::Disguised => {}
+            Call::Unseen(what) => self.events.push(Event::Unseen(what.into())),
         }
         Ok(())
     }
 
     fn report(&mut self) -> io::Result<()> {
-        let name = self.process.string(self.data.args[1])?;
-        let reader = || self.process.string(self.data.args[3]).unwrap_or_default().into();
-        self.events.push(match name.as_encoded_bytes() {
-            [] => Event::Preloaded,
-            bytes if bytes == agreed::C_RELEASE.to_bytes() => Event::CRelease { reader: reader() },
-            _ => Event::Variable { name, reader: reader() },
-        });
+        let [_, name, number, address, ..] = self.data.args;
+        let (process, name) = (self.process, self.process.string(name)?);
+        let (thread, number) = (process.0, number as i32);
+        let reader = || process.string(address).unwrap_or_default().into();
+        let is = |known: &std::ffi::CStr| name.as_encoded_bytes() == known.to_bytes();
+        let mut asked = |about| {
+            let asker = self.mappings.file_at(process, address)?.map(Into::into);
+            io::Result::Ok(Event::Asked { about, asker })
+        };
+        let event = match () {
+            () if is(agreed::LOADED) => Event::Preloaded { process: thread },
+            () if is(agreed::C_RELEASE) => Event::CRelease { reader: reader() },
+            () if is(agreed::LOCALE) => Event::Locale { thread },
+            () if is(agreed::CLOCK) => asked(Circumstance::Clock)?,
+            () if is(agreed::SURROUNDINGS) => asked(Circumstance::Surroundings)?,
+            () if is(agreed::SHORTAGE) => Event::Trouble(format!(
+                "one of its calls failed: {}",
+                io::Error::from_raw_os_error(number)
+            )),
+            () if is(agreed::KILLED) => {
+                Event::Trouble(format!("one of its processes was ended by signal {number}"))
+            }
+            () if is(agreed::REFUSED) => Event::Refused(number as u32),
+            () => Event::Variable { name, reader: reader(), thread },
+        };
+        self.events.push(event);
         Ok(())
     }
 
@@ -235,12 +329,12 @@ impl Decoder<'_> {
         self.path(at, access, !has(libc::O_NOFOLLOW) && !has(libc::O_CREAT | libc::O_EXCL))
     }
 
-    fn connect(&mut self) -> io::Result<()> {
+    fn address(&mut self, access: Access) -> io::Result<()> {
         let address = self.data.args[1];
         if i32::from(self.process.word(address)? as u16) == libc::AF_UNIX {
             let path = self.process.string(address + 2)?;
             if !path.is_empty() {
-                self.push(self.process.absolute(libc::AT_FDCWD, path)?, Access::Connect, true);
+                self.push(self.process.absolute(libc::AT_FDCWD, path)?, access, true);
                 return Ok(());
             }
         }
@@ -256,7 +350,7 @@ impl Decoder<'_> {
         }
         let folder = folder.map_or(libc::AT_FDCWD, |at| self.data.args[at] as i32);
         let by_loader = matches!(access, Look | Access::Read)
-            && self.loaders.hold(self.process, self.data.instruction_pointer)?;
+            && self.mappings.is_the_loaders(self.process, self.data.instruction_pointer)?;
         self.push(
             self.process.absolute(folder, text)?,
             if by_loader { Access::Load } else { access },

@@ -7,15 +7,19 @@
 #[path = "../preload/agreed.rs"]
 mod agreed;
 mod calls;
+mod disguise;
+mod harmless;
 mod listener;
+mod memory;
 mod process;
 mod run;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+pub use calls::is_known;
 pub use listener::Listener;
-pub use run::{CannotObserve, Ended, Network, Observation, Stream, Witness};
+pub use run::{CannotObserve, Ended, Observation, Setting, Stream, Witness};
 
 /// The shared library that must be in a run's `LD_PRELOAD`.
 pub const PRELOAD: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/preload.so"));
@@ -61,14 +65,39 @@ pub enum Event {
         name: OsString,
         /// The program or library whose code asked.
         reader: PathBuf,
+        thread: u32,
     },
     /// Code asked which release of the C library it runs on.
     CRelease {
         reader: PathBuf,
     },
-    /// A process has loaded [`PRELOAD`].
-    Preloaded,
+    /// A process took up the locale that its variables name.
+    Locale {
+        thread: u32,
+    },
+    /// Code asked about its circumstances. Asking again from the same place may not be reported.
+    Asked {
+        about: Circumstance,
+        /// The program or library that asked, if that can be told.
+        asker: Option<PathBuf>,
+    },
+    /// The process with this id has loaded [`PRELOAD`].
+    Preloaded {
+        process: u32,
+    },
     Network,
-    /// The run did something whose reads cannot be followed.
-    Unseen(&'static str),
+    /// Something went wrong that may go right next time.
+    Trouble(String),
+    /// The sandbox refused the system call with this number.
+    Refused(u32),
+    /// The run did something whose reads or effects cannot be followed.
+    Unseen(String),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Circumstance {
+    /// The time of day.
+    Clock,
+    /// Its files, its paths, its host or its user.
+    Surroundings,
 }

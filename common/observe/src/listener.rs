@@ -11,7 +11,7 @@ use libc::{BPF_ABS, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
 use libc::{seccomp_data, seccomp_notif, seccomp_notif_resp, sock_filter};
 use rustix::event::{PollFd, PollFlags, poll};
 
-use crate::calls;
+use crate::{calls, disguise, harmless, memory};
 
 /// `SECCOMP_IOCTL_NOTIF_SET_FLAGS` and its one flag, since Linux 6.6.
 const SET_FLAGS: libc::Ioctl = 0x4008_2104;
@@ -20,32 +20,68 @@ const SYNC_WAKE_UP: u64 = 1;
 /// Where a filtered process's calls wait. Once it is closed, those calls fail.
 pub struct Listener(OwnedFd);
 
+fn step(code: u32, k: u32, jt: u8, jf: u8) -> sock_filter {
+    sock_filter { code: code as u16, jt, jf, k }
+}
+
+fn load(offset: usize) -> sock_filter {
+    step(BPF_LD | BPF_W | BPF_ABS, offset as u32, 0, 0)
+}
+
+/// Skips `jt` instructions if the loaded number passes the test, and `jf` if not.
+fn jump(test: u32, k: u32, jt: u8, jf: u8) -> sock_filter {
+    step(BPF_JMP | test, k, jt, jf)
+}
+
+/// Lets the harmless calls pass, and notifies of all others.
 fn filter() -> Vec<sock_filter> {
-    let step = |code: u32, k: u32, jt: usize, jf: usize| sock_filter {
-        code: code as u16,
-        jt: jt as u8,
-        jf: jf as u8,
-        k,
+    let [allow, notify] =
+        [libc::SECCOMP_RET_ALLOW, libc::SECCOMP_RET_USER_NOTIF].map(|it| step(BPF_RET, it, 0, 0));
+    let low = |argument: usize| load(offset_of!(seccomp_data, args) + 8 * argument);
+    let high = |argument: usize| load(offset_of!(seccomp_data, args) + 8 * argument + 4);
+    let is_large = |argument| {
+        [high(argument), jump(BPF_JEQ, 0, 1, 0), notify, low(argument)]
+            .into_iter()
+            .chain([jump(BPF_JGE, memory::LARGE, 1, 0), allow])
     };
-    let load = |offset: usize| step(BPF_LD | BPF_W | BPF_ABS, offset as u32, 0, 0);
-    let count = calls::numbers().count();
-    // Every jump lands on the last instruction, which notifies.
+    // Each of these passes or not by its arguments. Address space without access is only set aside.
+    let is_a_wall_clock = disguise::WALL_CLOCKS.map(|it| [jump(BPF_JEQ, it as u32, 0, 1), notify]);
+    let by_arguments = [
+        (
+            libc::SYS_mmap,
+            is_large(1).chain([low(2), jump(BPF_JEQ, 0, 0, 1), allow, notify]).collect(),
+        ),
+        (libc::SYS_mremap, is_large(2).chain([notify]).collect()),
+        (libc::SYS_clock_gettime, [&[low(0)], is_a_wall_clock.as_flattened(), &[allow]].concat()),
+    ];
+
     let mut program = vec![
         load(offset_of!(seccomp_data, arch)),
-        step(BPF_JMP | BPF_JEQ, calls::ARCHITECTURE, 0, count + 3),
+        jump(BPF_JEQ, calls::ARCHITECTURE, 1, 0),
+        notify,
         load(offset_of!(seccomp_data, nr)),
-        step(BPF_JMP | BPF_JGE, calls::FIRST_FOREIGN_NUMBER, count + 1, 0),
     ];
-    program.extend(
-        calls::numbers()
-            .enumerate()
-            .map(|(at, number)| step(BPF_JMP | BPF_JEQ, number, count - at, 0)),
-    );
-    program.extend(
-        [libc::SECCOMP_RET_ALLOW, libc::SECCOMP_RET_USER_NOTIF]
-            .map(|action| step(BPF_RET, action, 0, 0)),
-    );
+    for (call, tests) in by_arguments {
+        program.push(jump(BPF_JEQ, call as u32, 0, tests.len() as u8));
+        program.extend(tests);
+    }
+    let mut numbers = Vec::from_iter(harmless::numbers());
+    numbers.sort_unstable();
+    for range in numbers.chunk_by(|one, next| one + 1 == *next) {
+        let (first, last) = (range[0], range[range.len() - 1]);
+        program.extend([jump(BPF_JGE, first, 0, 2), jump(BPF_JGE, last + 1, 1, 0), allow]);
+    }
+    program.push(notify);
     program
+}
+
+/// What becomes of a waiting call.
+pub(crate) enum Answer {
+    GoAhead,
+    /// It is not made, and fails with this `errno`.
+    Fail(i32),
+    /// It is not made, and returns this.
+    Return(i64),
 }
 
 impl Listener {
@@ -81,11 +117,13 @@ impl Listener {
         }
     }
 
-    /// Lets the call go ahead, or fails it with `refusal`.
-    pub(crate) fn answer(&self, call: &seccomp_notif, refusal: Option<i32>) {
-        let (error, flags) =
-            refusal.map_or((0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32), |errno| (-errno, 0));
-        let mut answer = seccomp_notif_resp { id: call.id, val: 0, error, flags };
+    pub(crate) fn answer(&self, call: &seccomp_notif, answer: Answer) {
+        let (val, error, flags) = match answer {
+            Answer::GoAhead => (0, 0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
+            Answer::Fail(errno) => (0, -errno, 0),
+            Answer::Return(value) => (value, 0, 0),
+        };
+        let mut answer = seccomp_notif_resp { id: call.id, val, error, flags };
         // SAFETY: the request reads this struct. It fails only if the caller has been killed.
         unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &mut answer) };
     }
@@ -98,7 +136,7 @@ impl Listener {
                 return;
             }
             if let Some(call) = self.receive() {
-                self.answer(&call, None);
+                self.answer(&call, Answer::GoAhead);
             }
         }
     }

@@ -1,13 +1,13 @@
 //! Looking into a process that is waiting in a system call.
 
 use std::ffi::OsString;
-use std::io::{self, IoSliceMut};
+use std::io::{self, IoSlice, IoSliceMut};
 use std::ops::Range;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::{collections::HashMap, fs};
 
-use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 use nix::unistd::Pid;
 
 /// A read never crosses a multiple of this, since the next page may not be mapped.
@@ -25,6 +25,30 @@ impl Process {
         let from = [RemoteIoVec { base: address as usize, len: into.len() }];
         process_vm_readv(Pid::from_raw(self.0 as i32), &mut [IoSliceMut::new(into)], &from)?;
         Ok(())
+    }
+
+    pub fn write(self, address: u64, bytes: &[u8]) -> io::Result<()> {
+        let to = [RemoteIoVec { base: address as usize, len: bytes.len() }];
+        process_vm_writev(Pid::from_raw(self.0 as i32), &[IoSlice::new(bytes)], &to)?;
+        Ok(())
+    }
+
+    /// A number in its `status` file, such as `PPid`.
+    pub fn status(self, field: &str) -> io::Result<u64> {
+        let status = fs::read(format!("/proc/{}/status", self.0))?;
+        let status = String::from_utf8_lossy(&status);
+        let line = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
+        Ok(line.and_then(|it| it.split_whitespace().next()?.parse().ok()).unwrap_or_default())
+    }
+
+    /// Whether the process or group that `kill` names by `id` descends from the observer, or is gone.
+    pub fn is_of_the_run(id: i32) -> bool {
+        let parents = std::iter::successors(Some(id.unsigned_abs()), |&child| {
+            Self(child).status("PPid").ok().map(|parent| parent as u32)
+        });
+        let mut parents = parents.skip(1).peekable();
+        id.unsigned_abs() > 1
+            && (parents.peek().is_none() || parents.any(|parent| parent == std::process::id()))
     }
 
     pub fn word(self, address: u64) -> io::Result<u64> {
@@ -76,20 +100,24 @@ impl Process {
     }
 }
 
-/// Remembers which code is the dynamic loader's, in each process that has made a call.
+/// Remembers which file each piece of code is from, in each thread that has made a call.
 #[derive(Default)]
-pub struct Loaders(HashMap<u32, Vec<(Range<u64>, bool)>>);
+pub struct Mappings(HashMap<u32, Vec<(Range<u64>, PathBuf)>>);
 
-impl Loaders {
-    /// Whether the instruction at this address is the loader's.
-    pub fn hold(&mut self, process: Process, address: u64) -> io::Result<bool> {
+impl Mappings {
+    /// The file with the instruction at this address. The kernel's own code is `[vdso]`.
+    pub fn file_at(&mut self, process: Process, address: u64) -> io::Result<Option<&Path>> {
         let known = self.0.entry(process.0).or_default();
-        if let Some((_, is_loader)) = known.iter().find(|(range, _)| range.contains(&address)) {
-            return Ok(*is_loader);
+        if !known.iter().any(|(range, _)| range.contains(&address)) {
+            let maps = fs::read(format!("/proc/{}/maps", process.0))?;
+            *known = String::from_utf8_lossy(&maps).lines().filter_map(code_in).collect();
         }
-        let maps = fs::read(format!("/proc/{}/maps", process.0))?;
-        *known = String::from_utf8_lossy(&maps).lines().filter_map(code_in).collect();
-        Ok(known.iter().any(|(range, is_loader)| *is_loader && range.contains(&address)))
+        Ok(known.iter().find(|(range, _)| range.contains(&address)).map(|(_, file)| file.as_path()))
+    }
+
+    pub fn is_the_loaders(&mut self, process: Process, address: u64) -> io::Result<bool> {
+        let name = self.file_at(process, address)?.and_then(|file| file.file_name()?.to_str());
+        Ok(name.is_some_and(|name| name.starts_with("ld-linux") || name.starts_with("ld-2.")))
     }
 
     /// The process is about to be another program.
@@ -98,12 +126,11 @@ impl Loaders {
     }
 }
 
-/// The addresses of an executable mapping, and whether it is the loader.
-fn code_in(line: &str) -> Option<(Range<u64>, bool)> {
-    let (range, rest) = line.split_once(' ')?;
-    let (start, end) = range.split_once('-')?;
-    let name = rest.rsplit('/').next()?;
-    let is_loader = name.starts_with("ld-linux") || name.starts_with("ld-2.");
+/// The addresses of an executable mapping, and its file.
+fn code_in(line: &str) -> Option<(Range<u64>, PathBuf)> {
+    let mut fields = line.splitn(6, ' ');
+    let (start, end) = fields.next()?.split_once('-')?;
+    fields.next().filter(|mode| mode.starts_with("r-x"))?;
     let range = u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?;
-    rest.starts_with("r-x").then_some((range, is_loader))
+    Some((range, fields.nth(3).unwrap_or_default().trim_start().into()))
 }

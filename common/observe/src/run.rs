@@ -4,15 +4,18 @@ use std::ffi::{OsStr, OsString};
 use std::io::{self, PipeReader, Read};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, ExitStatus, Stdio};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 use std::{fmt, sync::mpsc, thread};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, Signal, getegid, geteuid, kill_process, kill_process_group};
 
-use crate::process::Loaders;
-use crate::{Event, Listener, agreed, calls};
+use crate::listener::Answer;
+use crate::process::Mappings;
+use crate::{Event, Listener, agreed, calls, disguise};
 
 /// How long a program's children may outlive it before they count as left behind.
 const GRACE: Duration = Duration::from_millis(500);
@@ -27,13 +30,22 @@ pub enum Stream {
 pub trait Witness {
     fn event(&mut self, event: Event);
     fn output(&mut self, stream: Stream, bytes: &[u8]);
+    /// Whether the run has done, or is about to do, what a stored unit may not.
+    fn objects(&self) -> bool;
 }
 
+/// What a run is for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Network {
-    Allowed,
-    /// Any socket but a Unix one is refused. The attempt is reported all the same.
-    Refused,
+pub enum Setting {
+    /// A build needs it, so it may do whatever it could under cargo.
+    Needed,
+    /// It is made only to be compared, so it must have no effect. It is killed before a call that its
+    /// witness objects to, and after this long.
+    Repeated {
+        within: Duration,
+        /// Whether it is shown another time, host, user and number of processors.
+        disguised: bool,
+    },
 }
 
 /// How to observe.
@@ -41,7 +53,9 @@ pub enum Network {
 pub struct Observation<'a> {
     /// A file that holds [`crate::PRELOAD`]. The loader allows no space or colon in its path.
     pub preload: &'a Path,
-    pub network: Network,
+    /// In the sandbox, any socket but a Unix one is refused. The attempt is reported all the same.
+    pub is_sandboxed: bool,
+    pub setting: Setting,
     /// Called on the thread that starts the program, which inherits what it applies.
     pub confine: &'a (dyn Fn() -> io::Result<()> + Sync),
 }
@@ -84,6 +98,14 @@ impl Observation<'_> {
         }
         command.env("LD_PRELOAD", preload);
         command.env(OsStr::from_bytes(agreed::C_ARGUMENTS.to_bytes()), c_arguments.join("\n"));
+        command.env(OsStr::from_bytes(agreed::SETTINGS.to_bytes()), self.for_the_library());
+        let deadline = match self.setting {
+            Setting::Needed => None,
+            Setting::Repeated { within, .. } => Some(Instant::now() + within),
+        };
+        if deadline.is_some() {
+            command.process_group(0);
+        }
         let ((stdout, to_stdout), (stderr, to_stderr), (running, until_it_ends)) =
             (io::pipe()?, io::pipe()?, io::pipe()?);
         command.stdin(Stdio::null()).stdout(to_stdout).stderr(to_stderr);
@@ -102,9 +124,10 @@ impl Observation<'_> {
                 let mut server = Server {
                     listener,
                     witness,
-                    network: self.network,
-                    started: false,
-                    loaders: Loaders::default(),
+                    observation: *self,
+                    deadline,
+                    program: None,
+                    mappings: Mappings::default(),
                 };
                 server.serve_until_closed(vec![
                     (stdout, Some(Stream::Stdout)),
@@ -112,24 +135,47 @@ impl Observation<'_> {
                     (running, None),
                 ]);
                 let outlived = server.serve_stragglers();
+                if outlived && deadline.is_some() {
+                    server.kill();
+                }
                 outlived.then_some(server.listener)
             });
             let status = starter.join().expect("the starting thread does not panic")?;
             Ok(Ended { status, left_behind: server.flatten() })
         })
     }
+
+    fn is_disguised(&self) -> bool {
+        matches!(self.setting, Setting::Repeated { disguised: true, .. })
+    }
+
+    /// See [`agreed::SETTINGS`].
+    fn for_the_library(&self) -> String {
+        // Files are stamped by a clock that can be a tick behind.
+        let began = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64() - 0.05;
+        let [sandboxed, disguised] = [self.is_sandboxed, self.is_disguised()].map(u8::from);
+        let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
+        format!("{} {sandboxed} {disguised} {uid} {gid} ", began as i64)
+    }
 }
 
 struct Server<'a> {
     listener: Listener,
     witness: &'a mut dyn Witness,
-    network: Network,
-    /// Calls before the first `execve` are the starting thread's own.
-    started: bool,
-    loaders: Loaders,
+    observation: Observation<'a>,
+    /// A repeated run has one.
+    deadline: Option<Instant>,
+    /// The run's first process. Calls before its `execve` are the starting thread's own.
+    program: Option<Pid>,
+    mappings: Mappings,
 }
 
 impl Server<'_> {
+    /// For a repeated run, which has a process group of its own.
+    fn kill(&self) {
+        let _ = self.program.map(|group| kill_process_group(group, Signal::KILL));
+    }
+
     fn serve_until_closed(&mut self, mut pipes: Vec<(PipeReader, Option<Stream>)>) {
         let mut buffer = vec![0; 64 << 10];
         while !pipes.is_empty() {
@@ -137,7 +183,11 @@ impl Server<'_> {
                 pipes.iter().map(|(pipe, _)| pipe.as_fd()).chain([self.listener.as_fd()]);
             let mut waits: Vec<_> =
                 descriptors.map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN)).collect();
-            if poll(&mut waits, None).is_err() {
+            let left = self.deadline.map(|end| end.saturating_duration_since(Instant::now()));
+            if left.is_some_and(|left| left.is_zero()) && self.program.is_some() {
+                return self.kill();
+            }
+            if poll(&mut waits, left.and_then(|it| it.try_into().ok()).as_ref()).is_err() {
                 continue;
             }
             let ready: Vec<_> = waits.iter().map(PollFd::revents).collect();
@@ -175,20 +225,30 @@ impl Server<'_> {
 
     fn serve_call(&mut self) {
         let Some(call) = self.listener.receive() else { return };
-        let mut refusal = None;
-        if self.started {
-            for event in calls::events(&call, &mut self.loaders) {
-                match event {
-                    Event::Network if self.network == Network::Refused => {
-                        refusal = Some(libc::EACCES)
-                    }
-                    Event::Arguments { thread, .. } => self.loaders.forget(thread),
-                    _ => {}
-                }
-                self.witness.event(event);
-            }
+        let caller = Pid::from_raw(call.pid as i32);
+        if self.program.is_none() {
+            self.program = caller.filter(|_| calls::is_exec(&call.data));
+            return self.listener.answer(&call, Answer::GoAhead);
         }
-        self.started |= calls::is_exec(&call.data);
-        self.listener.answer(&call, refusal);
+        let mut answer = Answer::GoAhead;
+        for event in calls::events(&call, &mut self.mappings) {
+            match event {
+                Event::Network if self.observation.is_sandboxed => {
+                    answer = Answer::Fail(libc::EACCES)
+                }
+                Event::Arguments { thread, .. } => self.mappings.forget(thread),
+                _ => {}
+            }
+            self.witness.event(event);
+        }
+        if self.deadline.is_some() && self.witness.objects() {
+            // The caller may have left the group.
+            let _ = caller.map(|caller| kill_process(caller, Signal::KILL));
+            self.kill();
+            answer = Answer::Fail(libc::EPERM);
+        } else if self.observation.is_disguised() {
+            answer = disguise::answer(&call).unwrap_or(answer);
+        }
+        self.listener.answer(&call, answer);
     }
 }

@@ -1,16 +1,19 @@
 //! One run of a recipe, from its command to its record.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
-use std::{fs, io, time::Instant};
+use std::time::{Duration, Instant};
+use std::{fs, io};
 
+use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::time::TimeValLike;
 use shippy_observe::{
-    Access, CannotObserve, Event, Listener, Network, Observation, Stream, Witness,
+    Access, CannotObserve, Event, Listener, Observation, Setting, Stream, Witness,
 };
 use shippy_unit::{
-    Action, Driver, FileName, OutputArea, Read, Recipe, Record, Root, Rooted, UnitResult, Value,
+    Action, Driver, OutputArea, Read, Readings, Recipe, Record, Root, Rooted, UnitResult, Value,
     variables,
 };
 
@@ -18,8 +21,14 @@ use crate::dep_info::{named_variables, rooted_dep_info};
 use crate::messages::{Echo, Messages};
 use crate::outputs::{Collector, Traces};
 use crate::recorder::Recorder;
-use crate::{Environment, Layout, Memo, Reason, Remap, Surroundings, expansion};
+use crate::second_run::{Extent, Outcome};
+use crate::{Layout, Reason, Remap, SecondRun, Surroundings, shortages};
 
+/// A second run is cheap if the first took no more processor time than this, and no longer than the next.
+const CHEAP_WORK: Duration = Duration::from_secs(1);
+const CHEAP_WAIT: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Copy)]
 pub struct Execution<'a> {
     pub recipe: &'a Recipe,
     pub here: Surroundings<'a>,
@@ -34,6 +43,8 @@ pub struct Finished {
     pub status: ExitStatus,
     /// What to store, or why nothing is.
     pub record: Result<Record, Reason>,
+    /// Present if the record awaits one. Until then its key holds all that the run could learn.
+    pub second_run: Option<SecondRun>,
     /// See [`shippy_observe::Ended`].
     pub left_behind: Option<Listener>,
 }
@@ -50,6 +61,10 @@ impl Witness for Watcher<'_, '_> {
 
     fn output(&mut self, stream: Stream, bytes: &[u8]) {
         self.messages.take(stream, bytes);
+    }
+
+    fn objects(&self) -> bool {
+        self.recorder.fault.is_some()
     }
 }
 
@@ -70,18 +85,38 @@ impl Execution<'_> {
                 .args(self.cosmetic);
         }
         let mut watcher = Watcher { recorder, messages };
-        let start = Instant::now();
+        let (start, worked) = (Instant::now(), childrens_work());
         let ended = self.observation.run(command, &remap.for_c(), &mut watcher)?;
-        let milliseconds = start.elapsed().as_millis().try_into().unwrap_or(u32::MAX);
+        let (waited, worked) = (start.elapsed(), childrens_work() - worked);
         if ended.status.success() {
             watcher.recorder.made.extend(set_script_aside(self.recipe, layout));
         }
-        let record = match (ended.status.success(), &ended.left_behind) {
-            (false, _) => Err(Reason(format!("it failed with {}", ended.status))),
+        let was_stopped = self.observation.setting != Setting::Needed;
+        let recorded = match (ended.status.success(), &ended.left_behind) {
+            (false, _) => Err(watcher
+                .recorder
+                .fault
+                .filter(|_| was_stopped)
+                .unwrap_or_else(|| Reason(format!("it failed with {}", ended.status)))),
             (_, Some(_)) => Err("it left a process running".into()),
-            (true, None) => self.record(watcher, milliseconds),
+            (true, None) => self.record(watcher, waited, worked),
         };
-        Ok(Finished { status: ended.status, record, left_behind: ended.left_behind })
+        let (record, second_run) = match recorded {
+            Ok((record, second_run)) => (Ok(record), second_run),
+            Err(reason) => (Err(reason), None),
+        };
+        Ok(Finished { status: ended.status, record, second_run, left_behind: ended.left_behind })
+    }
+
+    /// Runs so much of the unit, to be compared.
+    pub(crate) fn repeat(&self, extent: Extent) -> Result<Outcome, Reason> {
+        if extent == Extent::Expansion {
+            return self.expansion();
+        }
+        let finished = self.run(&mut |_, _| ()).map_err(|error| Reason(error.to_string()))?;
+        let Record { readings, result } = finished.record?;
+        let probes = finished.second_run.map(|it| it.probes).unwrap_or_default();
+        Ok(Outcome { readings, result, probes, expansion: None })
     }
 
     fn path(&self, place: &shippy_unit::Place) -> PathBuf {
@@ -89,7 +124,7 @@ impl Execution<'_> {
     }
 
     /// The program with its environment, and none of the recipe's arguments.
-    fn command(&self) -> Command {
+    pub(crate) fn command(&self) -> Command {
         let mut command = match &self.recipe.action {
             Action::Compile { driver, .. } => compiler(self.rustc, *driver),
             Action::Script { program } => Command::new(self.path(program)),
@@ -104,16 +139,12 @@ impl Execution<'_> {
     fn record(
         &self,
         Watcher { mut recorder, messages }: Watcher,
-        milliseconds: u32,
-    ) -> Result<Record, Reason> {
-        if let Some(fault) = recorder.fault {
-            return Err(fault);
-        }
-        if !recorder.preloaded {
-            return Err(
-                "it is statically linked, so its reads of variables cannot be observed".into()
-            );
-        }
+        waited: Duration,
+        worked: Duration,
+    ) -> Result<(Record, Option<SecondRun>), Reason> {
+        self.check_it_was_seen_whole(&mut recorder)?;
+        let milliseconds = waited.as_millis().try_into().unwrap_or(u32::MAX);
+        let is_first = self.observation.setting == Setting::Needed;
         let layout = self.here.layout;
         let (stdout, stderr) =
             (messages.rooted(Stream::Stdout, layout)?, messages.rooted(Stream::Stderr, layout)?);
@@ -153,7 +184,15 @@ impl Execution<'_> {
         litter
             .iter()
             .for_each(|(path, read)| traces.want(path.as_os_str().as_bytes(), read.clone()));
+        let probes = std::mem::take(&mut recorder.probes);
+        // An instruction that names the folder can have a later compiler look into it.
+        let is_named = crate::instructions(&result.stdout.0).any(|(name, value)| {
+            name != "rerun-if-changed" && Rooted(value.into()).names(Root::Target)
+        });
+        let is_for_rustc_alone =
+            |path: &Path| path.extension().is_some_and(|it| it == "rmeta" || it == "d");
         Collector {
+            dispensable: &|path| !is_named && probes.contains(path) && is_for_rustc_alone(path),
             folder: &folder,
             memo: self.here.memo,
             traces: &mut traces,
@@ -175,20 +214,77 @@ impl Execution<'_> {
             .filter(|root| paths_asked_for.iter().any(|(_, value)| value.names(*root)));
         let unproven: Vec<_> =
             roots.map(Read::Location).filter(|read| !traces.found.contains(read)).collect();
-        if let Some(arguments) = self.recipe.arguments().filter(|_| !unproven.is_empty())
-            && expansion::keeps_a_path(
-                self.command(),
-                &arguments,
-                &paths_asked_for,
-                layout,
-                self.observation,
-            )
-        {
+        if is_first && !unproven.is_empty() && self.keeps_a_path(&paths_asked_for) {
             traces.found.extend(unproven);
         }
         traces.found.into_iter().for_each(|read| recorder.note(read));
         result.linked_with = recorder.free_from_this_system(&folder, &result);
-        Ok(Record { readings: recorder.settle()?, result })
+
+        let second_run = recorder.curiosity.extent.map(|extent| {
+            let is_cheap = match (extent, recorder.curiosity.expanding) {
+                (Extent::Expansion, Some(expanding)) => expanding <= CHEAP_WAIT,
+                _ => waited <= CHEAP_WAIT && worked <= CHEAP_WORK,
+            };
+            let names = probes
+                .iter()
+                .filter_map(|it| it.strip_prefix(&folder).ok()?.to_str()?.parse().ok());
+            SecondRun { extent, is_cheap, probes: names.collect() }
+        });
+        let awaits = is_first && second_run.is_some();
+        if awaits {
+            recorder.note_unseen_variables();
+        }
+        let has_read_the_clock = recorder.curiosity.has_read_the_clock;
+        let mut readings = recorder.settle()?;
+        if awaits {
+            self.bind_to_its_circumstances(&mut readings, has_read_the_clock)?;
+        }
+        Ok((Record { readings, result }, second_run))
+    }
+
+    /// Fails if the run may have read something unseen, or taken a shortage for an answer.
+    fn check_it_was_seen_whole(&self, recorder: &mut Recorder) -> Result<(), Reason> {
+        if let Some(fault) = recorder.fault.take() {
+            return Err(fault);
+        }
+        if !recorder.preloaded {
+            return Err(
+                "it is statically linked, so its reads of variables cannot be observed".into()
+            );
+        }
+        if let Some(program) = recorder.unpreloaded.values().min() {
+            return Err(Reason(format!(
+                "it started {program:?} statically linked or without its variables, so what that read \
+                 of them and of the clock cannot be observed"
+            )));
+        }
+        if recorder.curiosity.extent.is_some() {
+            shortages::check_disk(&self.path(&self.recipe.outputs().folder))?;
+            if !self.observation.is_sandboxed {
+                shortages::check_limits()?;
+            }
+        }
+        Ok(())
+    }
+
+    /// What other units made is as new as the build, so its times are no part of this.
+    fn bind_to_its_circumstances(
+        &self,
+        readings: &mut Readings,
+        has_read_the_clock: bool,
+    ) -> Result<(), Reason> {
+        let files = readings.0.iter().filter(|(_, value)| {
+            matches!(value, Value::File(_) | Value::Unopened(_) | Value::Listing(_))
+        });
+        let files = files.filter_map(|(read, _)| read.place());
+        let files = files
+            .filter(|it| !matches!(it.root, Root::Target | Root::Toolchain) && !it.is_system());
+        let reads = files.cloned().map(Read::Modified).chain([Read::Circumstances]);
+        for read in BTreeSet::from_iter(reads.chain(has_read_the_clock.then_some(Read::Clock))) {
+            let value = self.here.value(&read)?;
+            readings.0.insert(read, value);
+        }
+        Ok(())
     }
 
     /// Returns those variables whose values hold a root.
@@ -281,72 +377,9 @@ fn read_text(path: &Path) -> Result<String, Reason> {
     }
 }
 
-/// As cargo sets it, for scripts and macros that are linked to shared Rust libraries.
-fn library_path(recipe: &Recipe, toolchain: &str, layout: &Layout) -> String {
-    let mut folders = vec![format!("{toolchain}/lib")];
-    let host = recipe.variables.get("HOST").and_then(|host| host.0.parse::<FileName>().ok());
-    folders.extend(host.map(|host| format!("{toolchain}/lib/rustlib/{host}/lib")));
-    let searched = recipe
-        .arguments()
-        .map(|it| it.search_folders("dependency").filter_map(Rooted::place_in).collect::<Vec<_>>());
-    folders.extend(
-        searched
-            .into_iter()
-            .flatten()
-            .filter_map(|place| Some(layout.path(&place)?.to_str()?.to_owned())),
-    );
-    folders.join(":")
-}
-
-/// The start of a failed run's messages, as much as is worth showing.
-const COMPLAINT: usize = 2000;
-
-/// Runs a recipe as the box does: with nothing but the given variables, and no network.
-pub fn again(
-    recipe: &Recipe,
-    variables: &BTreeMap<String, Rooted>,
-    layout: &Layout,
-    preload: &Path,
-    memo: &Memo,
-    confine: &(dyn Fn() -> io::Result<()> + Sync),
-) -> Result<Record, Reason> {
-    let toolchain = layout.given(Root::Toolchain).ok_or("the run has no toolchain")?;
-    let rustc = format!("{toolchain}/bin/rustc");
-    let jobs = std::thread::available_parallelism().map_or(1, usize::from);
-    let machines = [
-        ("PATH", crate::image::PATH.into()),
-        ("HOME", layout.given(Root::Home).ok_or("the run has no home")?.into()),
-        ("LD_LIBRARY_PATH", library_path(recipe, toolchain, layout)),
-        ("NUM_JOBS", jobs.to_string()),
-        ("CARGO", format!("{toolchain}/bin/cargo")),
-        ("RUSTC", rustc.clone()),
-        ("RUSTDOC", format!("{toolchain}/bin/rustdoc")),
-    ];
-    let given = variables
-        .iter()
-        .chain(&recipe.variables)
-        .filter(|(name, _)| !variables::belongs_to_machine(name));
-    let given = given
-        .filter(|(name, _)| variables::can_be_keyed(name))
-        .map(|(name, value)| (name.as_str(), layout.expand(value)));
-    let environment: Environment =
-        given.chain(machines).map(|(name, value)| (name.into(), value.into())).collect();
-    let execution = Execution {
-        recipe,
-        here: Surroundings { layout, environment: &environment, memo, base: recipe.directory.root },
-        observation: Observation { preload, network: Network::Refused, confine },
-        rustc: rustc.as_ref(),
-        cosmetic: &[],
-    };
-    let mut complaint = Vec::new();
-    let finished = execution.run(&mut |stream, bytes| {
-        if stream == Stream::Stderr && complaint.len() < COMPLAINT {
-            complaint.extend(bytes.iter().take(COMPLAINT));
-        }
-    });
-    let finished = finished.map_err(|error| Reason(error.to_string()))?;
-    finished.record.map_err(|reason| match finished.status.success() {
-        true => reason,
-        false => Reason(format!("{reason}: {:?}", String::from_utf8_lossy(&complaint))),
-    })
+/// The processor time of all the children that this process has waited for.
+fn childrens_work() -> Duration {
+    let usage = getrusage(UsageWho::RUSAGE_CHILDREN).ok();
+    let micros = usage.map_or(0, |it| (it.user_time() + it.system_time()).num_microseconds());
+    Duration::from_micros(micros.cast_unsigned())
 }

@@ -1,16 +1,15 @@
-//! Decides whether a crate keeps a path that it got from `env!`, or only includes files through it.
-//!
-//! The crate is expanded once more, with a detour written into each such path. `include!` and its
-//! relatives use the path up. If the detour is anywhere in the expanded source, the crate can keep the
-//! path or compute from it.
+//! Expanding a crate's macros once more, without compiling it.
 
 use std::process::Command;
 
 use memchr::memmem;
-use shippy_observe::{Event, Observation, Stream, Witness};
-use shippy_unit::{Rooted, rustc::Arguments};
+use shippy_observe::{Event, Stream, Witness};
+use shippy_unit::{Digest, Rooted, UnitResult};
 
-use crate::Layout;
+use crate::messages::Messages;
+use crate::recorder::Recorder;
+use crate::second_run::Outcome;
+use crate::{Execution, Reason, Remap};
 
 /// Leads back to `/`, and is in no real text. Kept in pieces so that it is not in this crate either.
 fn detour() -> String {
@@ -33,28 +32,85 @@ impl Witness for Search {
             self.found = memmem::find(&self.tail, self.detour.as_bytes()).is_some();
         }
     }
+
+    fn objects(&self) -> bool {
+        false
+    }
 }
 
-/// `compiler` is the compilation's command without its arguments. Any doubt counts as keeping.
-pub fn keeps_a_path(
-    mut compiler: Command,
-    arguments: &Arguments<Rooted>,
-    paths: &[(String, Rooted)],
-    layout: &Layout,
-    observation: Observation,
-) -> bool {
-    let writes = ["--emit", "--out-dir", "--json", "--cap-lints"];
-    compiler
-        .args(arguments.without(|item| writes.contains(&item.option)).map(|it| layout.expand(it)));
-    compiler.args(["-Zunpretty=expanded", "--cap-lints=allow"]).env("RUSTC_BOOTSTRAP", "1");
-    let detour = detour();
-    for (name, value) in paths {
-        compiler.env(
-            name,
-            value.expand(|root| format!("{detour}{}", layout.given(root).unwrap_or_default())),
-        );
+struct Hashing<'a, 'e> {
+    recorder: Recorder<'a>,
+    source: blake3::Hasher,
+    messages: Messages<'a, 'e>,
+}
+
+impl Witness for Hashing<'_, '_> {
+    fn event(&mut self, event: Event) {
+        self.recorder.event(event);
     }
-    let mut search = Search { detour, tail: Vec::new(), found: false };
-    let ended = observation.run(compiler, &[], &mut search);
-    !ended.is_ok_and(|ended| ended.status.success()) || search.found
+
+    fn output(&mut self, stream: Stream, bytes: &[u8]) {
+        match stream {
+            Stream::Stdout => _ = self.source.update(bytes),
+            Stream::Stderr => self.messages.take(stream, bytes),
+        }
+    }
+
+    fn objects(&self) -> bool {
+        self.recorder.fault.is_some()
+    }
+}
+
+impl Execution<'_> {
+    /// The compilation's command, changed to print the expanded source and to write nothing.
+    fn expanding_command(&self, remapping: Vec<String>) -> Command {
+        const WRITES: [&str; 4] = ["--emit", "--out-dir", "--json", "--cap-lints"];
+        let (mut compiler, arguments) = (self.command(), self.recipe.arguments());
+        let kept = arguments.iter().flat_map(|it| it.without(|item| WRITES.contains(&item.option)));
+        compiler.args(remapping).args(kept.map(|it| self.here.layout.expand(it)));
+        compiler.args(["-Zunpretty=expanded", "--cap-lints=allow"]).env("RUSTC_BOOTSTRAP", "1");
+        compiler
+    }
+
+    /// Whether the crate keeps one of these paths, which it got from `env!`, or only includes files through
+    /// them. Any doubt counts as keeping.
+    ///
+    /// A detour is written into each path. `include!` and its relatives use the path up. If the detour is
+    /// anywhere in the expanded source, the crate can keep the path or compute from it.
+    pub(crate) fn keeps_a_path(&self, paths: &[(String, Rooted)]) -> bool {
+        let (mut compiler, detour) = (self.expanding_command(Vec::new()), detour());
+        let with_detour =
+            |root| format!("{detour}{}", self.here.layout.given(root).unwrap_or_default());
+        compiler.envs(paths.iter().map(|(name, value)| (name, value.expand(with_detour))));
+        let mut search = Search { detour, tail: Vec::new(), found: false };
+        let ended = self.observation.run(compiler, &[], &mut search);
+        !ended.is_ok_and(|ended| ended.status.success()) || search.found
+    }
+
+    /// What the macros give here, with what they print.
+    pub(crate) fn expansion(&self) -> Result<Outcome, Reason> {
+        let (layout, mut unheard) = (self.here.layout, |_, _: &[u8]| ());
+        let remap = Remap::new(self.recipe, layout);
+        let mut hashing = Hashing {
+            recorder: Recorder::new(self.recipe, self.here, self.observation.preload),
+            source: blake3::Hasher::new(),
+            messages: Messages::new(Some(&remap), &mut unheard),
+        };
+        let compiler = self.expanding_command(remap.for_rustc());
+        let ended = self.observation.run(compiler, &remap.for_c(), &mut hashing);
+        let status = ended.map_err(|error| Reason(error.to_string()))?.status;
+        let Hashing { recorder, source, messages } = hashing;
+        let readings = recorder.settle()?;
+        if !status.success() {
+            return Err(Reason(format!("expanding its macros failed with {status}")));
+        }
+        let printed = (Digest::from(source.finalize()), messages.rooted(Stream::Stderr, layout)?);
+        let expansion = Some(Digest::of_value("expansion", &printed));
+        Ok(Outcome {
+            readings,
+            result: UnitResult::default(),
+            probes: Default::default(),
+            expansion,
+        })
+    }
 }

@@ -1,9 +1,12 @@
-//! Reads that do not count: they steer how a program runs, and not what it makes.
+//! Reads that do not count: they steer how a program runs, and not what it makes. The fewer programs a
+//! path is harmless to, the more there is in it that a result could hold.
 
 use std::path::Path;
 
-/// Each with all that is below it.
-const PATHS: &[&str] = &[
+use crate::programs::Code;
+
+/// To any code. Like the next two lists, each is with all that is below it.
+const TO_ALL: &[&str] = &[
     // Devices without content.
     "/dev/full",
     "/dev/null",
@@ -11,17 +14,15 @@ const PATHS: &[&str] = &[
     "/dev/tty",
     "/dev/urandom",
     "/dev/zero",
-    // Core counts and memory, for thread pools and allocators.
-    "/etc/malloc.conf",
-    "/etc/_rjem_malloc.conf",
-    "/proc/loadavg",
-    "/proc/meminfo",
+    // The number of processors, which a second run changes.
+    "/sys/devices/system/cpu/online",
+    "/sys/devices/system/cpu/possible",
+    "/etc/locale.alias",
+];
+
+/// What the system's libraries read in any program, unasked.
+const TO_TOOLS: &[&str] = &[
     "/proc/stat",
-    "/proc/sys/vm",
-    "/sys/devices/system/cpu",
-    "/sys/devices/system/node",
-    "/sys/fs/cgroup",
-    "/sys/kernel/mm",
     // The kernel's limits, which `sysconf` and shells ask for.
     "/proc/sys/fs/nr_open",
     "/proc/sys/fs/pipe-max-size",
@@ -35,50 +36,62 @@ const PATHS: &[&str] = &[
     "/proc/sys/crypto",
     "/selinux",
     "/sys/fs/selinux",
+    // The time zone, which a second run changes.
+    "/etc/localtime",
+    "/usr/share/zoneinfo",
+];
+
+/// To rustc, the C toolchain and the loader.
+const TO_COMPILERS: &[&str] = &[
+    // Processors and memory, for thread pools and allocators.
+    "/etc/malloc.conf",
+    "/etc/_rjem_malloc.conf",
+    "/proc/loadavg",
+    "/proc/meminfo",
+    "/proc/sys/vm",
+    "/sys/devices/system/cpu",
+    "/sys/devices/system/node",
+    "/sys/fs/cgroup",
+    "/sys/kernel/mm",
     // The loader's search path, which GNU ld consults too.
     "/etc/ld.so.cache",
     "/etc/ld.so.conf",
     "/etc/ld.so.conf.d",
     "/etc/ld.so.preload",
-    // The locale and the time zone.
-    "/etc/locale.alias",
-    "/etc/localtime",
+    // The language of their messages.
     "/usr/lib/locale",
     "/usr/share/locale",
     "/usr/share/locale-langpack",
-    "/usr/share/zoneinfo",
 ];
 
-/// In a process's own folder in `/proc`.
-const OF_A_PROCESS: &[&str] = &[
-    "auxv",
-    "cgroup",
-    "cwd",
-    "exe",
-    "fd",
-    "maps",
-    "mountinfo",
-    "mounts",
-    "stat",
-    "statm",
-    "status",
-];
+/// The last kind of code, from compilers to the build's own, to which this path is harmless. It has had its
+/// links resolved.
+pub fn harmless_up_to(path: &Path) -> Option<Code> {
+    let text = path.to_str()?;
+    let is_in = |list: &[&str]| list.iter().any(|folder| path.starts_with(folder));
+    let name = text.rsplit('/').next().unwrap_or_default();
+    // The standard library counts processors by these.
+    let is_a_processor_quota = text.starts_with("/sys/fs/cgroup")
+        && (name.starts_with("cpu.") || name == "cgroup.controllers" || !path.is_file());
+    match () {
+        () if is_in(TO_ALL) || is_a_processor_quota => Some(Code::Own),
+        () if text.starts_with("/usr/lib") && text.contains("/gconv/") => Some(Code::Own),
+        () if is_in(TO_TOOLS) => Some(Code::Tool),
+        () if is_in(TO_COMPILERS) => Some(Code::Compiler),
+        () => of_a_process(text),
+    }
+}
 
-/// `path` has had its links resolved.
-pub fn is_harmless(path: &Path) -> bool {
-    let Some(text) = path.to_str() else { return false };
-    let is_within = |folder: &&str| {
-        text.strip_prefix(folder).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
-    };
-    let of_a_process = || {
-        let mut names = text.strip_prefix("/proc/")?.split('/');
-        names.next().filter(|id| id.parse::<u32>().is_ok())?;
-        let name = names.next();
-        let name = if name == Some("task") { names.nth(1) } else { name };
-        Some(name.is_none_or(|name| OF_A_PROCESS.contains(&name)))
-    };
-    PATHS.iter().any(is_within)
-        || matches!(text, "/dev" | "/proc" | "/sys")
-        || of_a_process() == Some(true)
-        || text.starts_with("/usr/lib") && text.contains("/gconv/")
+fn of_a_process(path: &str) -> Option<Code> {
+    let mut names = path.strip_prefix("/proc/")?.split('/');
+    names.next().filter(|id| id.parse::<u32>().is_ok())?;
+    let name = names.next();
+    match if name == Some("task") { names.nth(1) } else { name } {
+        None | Some("auxv" | "cgroup" | "cwd" | "exe" | "fd" | "maps" | "mountinfo") => {
+            Some(Code::Own)
+        }
+        Some("mounts") => Some(Code::Tool),
+        Some("stat" | "statm" | "status") => Some(Code::Compiler),
+        Some(_) => None,
+    }
 }

@@ -58,8 +58,13 @@ impl Language {
         const ENDINGS: &[&str] = &["awk", "cjs", "js", "make", "mjs", "mk", "pl", "pm", "py", "rb"];
         let is_program = self == Self::Shell
             || path.extension().is_none_or(|ending| ENDINGS.iter().any(|it| ending == *it));
-        if is_program { self.variables_in(&start_of(path, MOST_BYTES)) } else { Vec::new() }
+        if is_program { self.variables_in(&text_of(path)) } else { Vec::new() }
     }
+}
+
+/// As much of a file as is searched for names.
+pub fn text_of(path: &Path) -> Vec<u8> {
+    start_of(path, MOST_BYTES)
 }
 
 fn start_of(path: &Path, most: u64) -> Vec<u8> {

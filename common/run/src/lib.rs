@@ -4,7 +4,9 @@
 #![forbid(unsafe_code)]
 
 mod crate_search;
+mod curiosity;
 mod dep_info;
+mod elf;
 mod execute;
 mod expansion;
 mod harmless;
@@ -15,27 +17,37 @@ mod layout;
 mod link;
 mod memo;
 mod messages;
+mod names;
 mod outputs;
+mod programs;
 mod recorder;
 mod remap;
 mod resolve;
 mod runtime;
+mod sandboxed;
+mod second_run;
 mod settle;
+mod shortages;
 mod surroundings;
 mod table;
+mod variables;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::{fmt, io};
 
+pub use curiosity::is_plain;
 pub use dep_info::{named_files, named_variables, real_dep_info, rooted_dep_info};
-pub use execute::{Execution, Finished, again, compiler, set_script_aside};
+pub use execute::{Execution, Finished, compiler, set_script_aside};
 pub use image::system_image;
 pub use instructions::instructions;
 pub use layout::Layout;
 pub use memo::Memo;
+pub use names::is_common;
 pub use remap::{LINKS_FOLDER, Remap};
 pub use runtime::c_library;
+pub use sandboxed::Sandboxed;
+pub use second_run::{Finding, SecondRun};
 pub use surroundings::Surroundings;
 pub use table::Table;
 

@@ -25,6 +25,11 @@ impl Traces {
         self.wanted.push((Finder::new(text).into_owned(), means));
     }
 
+    /// Looks for what has not been found yet, apart from this search.
+    fn afresh(&self) -> Self {
+        Self { wanted: self.wanted.clone(), found: BTreeSet::new() }
+    }
+
     pub fn search(&mut self, bytes: &[u8]) {
         let held = self.wanted.extract_if(.., |(finder, _)| finder.find(bytes).is_some());
         self.found.extend(held.map(|(_, means)| means));
@@ -56,6 +61,8 @@ pub struct Collector<'a> {
     pub memo: &'a Memo,
     pub traces: &'a mut Traces,
     pub result: &'a mut UnitResult,
+    /// Files of feature probes that nothing can have a use for. One that holds a real path is left out.
+    pub dispensable: &'a dyn Fn(&Path) -> bool,
 }
 
 impl Collector<'_> {
@@ -103,6 +110,13 @@ impl Collector<'_> {
             return Err(Reason(format!("its output {:?} is not a regular file", name.as_str())));
         }
         let (file, metadata) = open_regular(&path)?;
+        if (self.dispensable)(&path) {
+            let mut traces = self.traces.afresh();
+            traces.search_file(&path)?;
+            if !traces.found.is_empty() {
+                return Ok(());
+            }
+        }
         let mut hasher = blake3::Hasher::new();
         self.traces.stream(file, |bytes| _ = hasher.update(bytes))?;
         let blob = Blob { digest: hasher.finalize().into(), executable: is_executable(&metadata) };

@@ -2,21 +2,21 @@
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::ffi::OsString;
 use std::fs::Metadata;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use shippy_observe::{Access, Event};
-use shippy_unit::{FileName, Place, Read, Recipe, Root, Value, variables};
+use shippy_unit::{FileName, Place, Read, Recipe, Root, Value};
 
 use crate::crate_search::CrateSearch;
-use crate::harmless::is_harmless;
+use crate::curiosity::Curiosity;
+use crate::harmless::harmless_up_to;
 use crate::interpreters::{Language, interpreter_of};
 use crate::link::Link;
+use crate::programs::{self, Code};
 use crate::resolve::Resolver;
-use crate::runtime::{self, is_runtime};
-use crate::{Layout, Reason, Surroundings};
+use crate::runtime::is_runtime;
+use crate::{Layout, Reason, Surroundings, shortages};
 
 /// Real runs stay far below this, and it bounds the observer's memory.
 const MOST_PATHS: usize = 200_000;
@@ -31,8 +31,9 @@ pub struct Recorder<'a> {
     pub scratch: Vec<PathBuf>,
     compiler: Option<CrateSearch>,
     pub link: Option<Link>,
+    pub curiosity: Curiosity,
     /// The threads that are interpreters.
-    interpreters: HashMap<u32, Language>,
+    pub interpreters: HashMap<u32, Language>,
     /// Each read, as it was when the run first made it.
     pub seen: BTreeMap<Read, (Value, Option<Metadata>)>,
     /// Paths that the run wrote and that are its own.
@@ -41,8 +42,16 @@ pub struct Recorder<'a> {
     pub by_effect: BTreeSet<String>,
     /// Whether the build's own code has asked for the C library's release since a program last started.
     /// The standard library asks just before it starts one, and keeps the answer to itself.
-    has_asked_release: bool,
+    pub has_asked_release: bool,
     pub preloaded: bool,
+    /// The programs that processes have started, until they load the preloaded library.
+    pub unpreloaded: HashMap<u32, PathBuf>,
+    /// The files that code other than a compiler's ran or read, and that may name variables.
+    pub texts: BTreeSet<Place>,
+    /// What a script's feature probes wrote, for as long as nothing else has touched it.
+    pub probes: BTreeSet<PathBuf>,
+    /// The system calls that the sandbox refused.
+    pub refused: BTreeSet<u32>,
     /// The first thing that keeps the unit from being stored.
     pub fault: Option<Reason>,
 }
@@ -69,12 +78,17 @@ impl<'a> Recorder<'a> {
                 .collect(),
             compiler: CrateSearch::of(recipe, here.layout),
             link: Link::of(recipe, here.layout),
+            curiosity: Curiosity::of(recipe, here.layout),
             interpreters: HashMap::new(),
             seen: BTreeMap::new(),
             made: BTreeSet::new(),
             by_effect: BTreeSet::new(),
             has_asked_release: false,
             preloaded: false,
+            unpreloaded: HashMap::new(),
+            texts: BTreeSet::new(),
+            probes: BTreeSet::new(),
+            refused: BTreeSet::new(),
             fault: None,
         }
     }
@@ -88,26 +102,35 @@ impl<'a> Recorder<'a> {
                 self.path(&path, access, follow, thread)
             }
             Event::Arguments { arguments, thread } => self.arguments(&arguments, thread),
-            Event::Variable { name, reader } => match name.to_str() {
-                Some(name) if variables::is_harmless_to_tools(name) && self.is_tool(&reader) => {}
-                Some(name) if variables::belongs_to_machine(name) && self.is_tool(&reader) => {}
-                Some(name) => self.variable(name),
+            Event::Variable { name, reader, thread } => match name.to_str() {
+                Some(name) => self.asked_for(name, &reader, thread),
                 None => self.fail("it read a variable whose name is not UTF-8".into()),
             },
             Event::CRelease { reader } => {
                 self.note_c_release();
-                self.has_asked_release = !self.is_tool(&reader);
+                self.has_asked_release = self.is_own(&reader);
             }
-            Event::Preloaded => self.preloaded = true,
+            Event::Locale { thread } => self.took_up_the_locale(thread),
+            Event::Asked { about, asker } => {
+                self.curiosity.asked(about, asker.map(|it| Code::of(&it, self.here.layout)))
+            }
+            Event::Preloaded { process } => {
+                self.preloaded = true;
+                self.unpreloaded.remove(&process);
+            }
             Event::Network => self.fail("it used the network".into()),
-            Event::Unseen(what) => self.fail(what.into()),
+            Event::Refused(call) => _ = self.refused.insert(call),
+            Event::Trouble(what) | Event::Unseen(what) => self.fail(Reason(what)),
         }
-        if self.seen.len() + self.made.len() + self.interpreters.len() > MOST_PATHS {
+        let kept = [self.seen.len(), self.made.len(), self.probes.len(), self.refused.len()];
+        if kept.iter().sum::<usize>() + self.interpreters.len() + self.unpreloaded.len()
+            > MOST_PATHS
+        {
             self.fail(Reason(format!("it used more than {MOST_PATHS} paths")));
         }
     }
 
-    fn fail(&mut self, reason: Reason) {
+    pub fn fail(&mut self, reason: Reason) {
         self.fault.get_or_insert(reason);
     }
 
@@ -121,55 +144,28 @@ impl<'a> Recorder<'a> {
         }
     }
 
-    pub fn note_c_release(&mut self) {
-        if std::mem::take(&mut self.has_asked_release) {
-            match runtime::this_release() {
-                Some(release) => self.note(Read::Runtime(release)),
-                None => self.fail("it asked for the C library's release, which is unknown".into()),
+    /// Whose code a waiting thread may be running.
+    fn code_of(&self, thread: u32) -> Code {
+        match Code::of_thread(thread, self.here.layout) {
+            Code::Compiler if self.curiosity.has_a_macro_at_work() => Code::Own,
+            code => code,
+        }
+    }
+
+    fn is_harmless(&self, given: &Path, real: &Path, access: Access, thread: u32) -> bool {
+        // A tool that is told to read such a file is doing so for the script.
+        let was_told = || programs::arguments_of(thread).iter().any(|it| Path::new(it) == given);
+        match harmless_up_to(real) {
+            None => {
+                access == Access::Look && ["/dev", "/proc", "/sys"].map(Path::new).contains(&real)
             }
+            Some(Code::Own) => true,
+            Some(_) if access == Access::Load => true,
+            Some(most) => match self.code_of(thread) {
+                Code::Compiler => true,
+                code => code <= most && !was_told(),
+            },
         }
-    }
-
-    pub fn variable(&mut self, name: &str) {
-        if variables::belongs_to_machine(name) {
-            self.by_effect.insert(name.into());
-            // With no value to look for in the outputs, nothing shows that one would not end up there.
-            if matches!(name, "HOME" | "TMPDIR") && self.here.variable(name).is_none() {
-                self.note(Read::Variable(name.into()));
-            }
-        } else if variables::can_be_keyed(name) && !self.recipe.covers_variable(name) {
-            self.note(Read::Variable(name.into()));
-        }
-    }
-
-    /// Whether code from this file is the toolchain's or the system's, and not the build's own.
-    fn is_tool(&self, program: &Path) -> bool {
-        let (start, rest) = self.here.layout.anchor(program);
-        let root = self.here.layout.place(&start).map(|place| place.root);
-        program.is_absolute()
-            && !rest.as_os_str().is_empty()
-            && !root.is_some_and(Root::is_supplied)
-    }
-
-    fn arguments(&mut self, arguments: &[OsString], thread: u32) {
-        let arguments = arguments.iter().skip(1).map(|it| it.as_bytes());
-        let asks_the_processor = |it: &[u8]| {
-            ["arch", "cpu", "tune"]
-                .iter()
-                .any(|what| it.ends_with(format!("{what}=native").as_bytes()))
-        };
-        if arguments.clone().filter(|it| it.ends_with(b"=native")).any(asks_the_processor) {
-            self.note(Read::Processor);
-        }
-        if let Some(&language) = self.interpreters.get(&thread) {
-            self.interpreted_variables(arguments.flat_map(|it| language.variables_in(it)));
-        }
-    }
-
-    fn interpreted_variables(&mut self, names: impl IntoIterator<Item = String>) {
-        // A shell sets these itself.
-        let counts = |name: &String| !matches!(name.as_str(), "OLDPWD" | "PWD" | "SHLVL" | "_");
-        names.into_iter().filter(counts).for_each(|name| self.variable(&name));
     }
 
     pub fn path(&mut self, given: &Path, access: Access, follow: bool, thread: u32) {
@@ -196,7 +192,9 @@ impl<'a> Recorder<'a> {
             follow,
             thread,
         );
-        if let Some(link) = self.link.as_mut().filter(|_| !is_harmless(&found.path)) {
+        let is_harmless = self.is_harmless(given, &found.path, access, thread);
+        self.curiosity.follow(&found.path, access, self.here.layout);
+        if let Some(link) = self.link.as_mut().filter(|_| !is_harmless) {
             link.follow(given, &found.path, access, self.here.layout);
         }
         let is_a_folder_on_path = || {
@@ -204,7 +202,7 @@ impl<'a> Recorder<'a> {
                 && self.search_path.contains_key(given)
                 && self.is_outside(&found.path)
         };
-        let is_ignored = is_harmless(&found.path)
+        let is_ignored = is_harmless
             || is_a_folder_on_path()
             || on_path.is_some_and(|path| !self.note_program_search(&path, access))
             || access == Access::Load && !self.note_library_search(given, &found.path)
@@ -293,7 +291,14 @@ impl<'a> Recorder<'a> {
                 self.read(path, Read::Path)
             }
             Access::Write | Access::MakeFolder | Access::Remove => self.write(path),
+            Access::Look if self.may_stay_unopened(path) => self.read(path, Read::Status),
             _ => self.read(path, Read::Path),
+        }
+        if matches!(access, Access::Read | Access::Load | Access::Execute) {
+            self.note_text(path, thread);
+        }
+        if matches!(access, Access::Read | Access::Write) && self.recipe.outputs().stem.is_none() {
+            self.note_probe(path, access, thread);
         }
         // An interpreter's own library names many variables and uses few.
         if let Some(&language) = self.interpreters.get(&thread).filter(|_| access == Access::Read)
@@ -303,7 +308,50 @@ impl<'a> Recorder<'a> {
         }
     }
 
+    /// Whether a look at this path shows all that counts of it. What other units made is on the box already.
+    fn may_stay_unopened(&self, path: &Path) -> bool {
+        let root = self.here.layout.place(path).map(|place| place.root);
+        root.is_some_and(|root| root.is_supplied() && root != Root::Target)
+            && !path.symlink_metadata().is_ok_and(|it| it.is_dir() || it.is_symlink())
+    }
+
+    fn note_text(&mut self, path: &Path, thread: u32) {
+        let place = self.here.layout.place(path);
+        let Some(place) = place.filter(|it| it.root != Root::Toolchain && !it.is_system()) else {
+            return;
+        };
+        let is_library =
+            matches!(place.path.name().rsplit_once('.'), Some((_, "rlib" | "rmeta" | "a" | "o")));
+        // A macro is handed the crate's source.
+        let reaches_own_code =
+            || self.recipe.outputs().stem.is_some() || self.code_of(thread) != Code::Compiler;
+        if !is_library
+            && matches!(self.seen.get(&Read::Path(place.clone())), Some((Value::File(_), _)))
+            && reaches_own_code()
+        {
+            self.texts.insert(place);
+        }
+    }
+
+    fn note_probe(&mut self, path: &Path, access: Access, thread: u32) {
+        if self.is_in_outputs_folder(path)
+            && (access == Access::Write || self.probes.contains(path))
+        {
+            match (programs::is_a_probe(thread, self.here.layout), access) {
+                (true, Access::Write) => _ = self.probes.insert(path.into()),
+                (true, _) => {}
+                (false, _) => _ = self.probes.remove(path),
+            }
+        }
+    }
+
     fn started(&mut self, given: &Path, real: &Path, thread: u32) {
+        let can_start =
+            real.metadata().is_ok_and(|it| it.is_file() && crate::memo::is_executable(&it));
+        let is_a_child = thread != std::process::id();
+        if can_start && is_a_child && Code::of(real, self.here.layout) != Code::Compiler {
+            self.unpreloaded.insert(thread, real.into());
+        }
         self.interpreters.remove(&thread);
         let interpreter = interpreter_of(real).filter(|path| path.is_absolute());
         if let Some(interpreter) = &interpreter {
@@ -353,7 +401,8 @@ impl<'a> Recorder<'a> {
         let outputs = self.recipe.outputs();
         let is_own = outputs.holds(&place) || outputs.stem.is_none() && place == outputs.folder;
         let read = kind(place);
-        if is_own || self.seen.contains_key(&read) || is_harmless(path) || self.is_made(path) {
+        let is_harmless = harmless_up_to(path) == Some(Code::Own);
+        if is_own || self.seen.contains_key(&read) || is_harmless || self.is_made(path) {
             return;
         }
         if ["/proc", "/sys", "/dev"].iter().any(|folder| path.starts_with(folder))
@@ -368,6 +417,10 @@ impl<'a> Recorder<'a> {
     /// A refused write counts as well: in the sandbox it would fail where a client's succeeds.
     fn write(&mut self, path: &Path) {
         self.resolver.forget(path);
+        // A tool that has filled the disk removes its file next, so this is the time to look.
+        if let Some(Err(full)) = self.curiosity.extent.map(|_| shortages::check_disk(path)) {
+            self.fail(full);
+        }
         let (place, outputs) = (self.here.layout.place(path), self.recipe.outputs());
         let is_output = place.as_ref().is_some_and(|place| outputs.holds(place));
         let is_the_folder = place.as_ref() == Some(&outputs.folder);
@@ -377,6 +430,10 @@ impl<'a> Recorder<'a> {
         let in_scratch = self.is_in_outputs_folder(path)
             || self.is_outside(path) && self.scratch.iter().any(|folder| path.starts_with(folder));
         if is_output || in_scratch && path.symlink_metadata().is_err() {
+            // The write fails here, as it does in the sandbox in any temporary folder but its own.
+            if let Some(folder) = path.parent().filter(|folder| !folder.exists()) {
+                self.read(folder, Read::Path);
+            }
             self.made.insert(path.into());
             // Its search for a free name is no input.
             if let Some(Entry::Occupied(seen)) =

@@ -1,18 +1,16 @@
 //! The C runtime: what a program needs of it, and what this system's has.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File};
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
-use object::elf::{DT_NEEDED, DT_RPATH, DT_RUNPATH, FileHeader64, GNU_PROPERTY_X86_ISA_1_NEEDED};
+use object::LittleEndian;
+use object::elf::{DT_NEEDED, DT_RPATH, DT_RUNPATH, GNU_PROPERTY_X86_ISA_1_NEEDED};
 use object::read::elf::{Dyn, FileHeader, ProgramHeader};
-use object::{LittleEndian, ReadCache};
 use shippy_unit::RelativePath;
 
-use crate::memo::open_regular;
-
-type Elf = FileHeader64<LittleEndian>;
+use crate::elf::{Header as Elf, open};
 
 /// glibc's loader, where the platform's ABI puts it. The other libraries are beside what it links to.
 const LOADER: &str = if cfg!(target_arch = "x86_64") {
@@ -50,10 +48,6 @@ pub fn is_runtime_folder(folder: &Path) -> bool {
     let below_usr = Path::new("/").join(folder.strip_prefix("/usr").unwrap_or(folder));
     [folder, &below_usr].iter().any(|it| loaders.parent() == Some(it))
         || ["/usr/lib/gcc", "/usr/lib64/gcc"].iter().any(|it| folder.starts_with(it))
-}
-
-fn open(path: &Path) -> Option<ReadCache<File>> {
-    Some(ReadCache::new(open_regular(path).ok()?.0))
 }
 
 fn text(bytes: &[u8]) -> Option<&str> {

@@ -22,12 +22,22 @@ fn is_untouched(before: &Metadata, after: &Metadata) -> bool {
 impl Recorder<'_> {
     pub fn settle(mut self) -> Result<Readings, Reason> {
         self.note_c_release();
+        self.note(Read::Preloads);
         self.drop_implied_folders();
         self.generalize_outside_reads();
         if let Some(fault) = self.fault {
             return Err(fault);
         }
+        let is_opened = |place: &Place| self.seen.contains_key(&Read::Path(place.clone()));
+        let looked = self.seen.keys().filter(|it| matches!(it, Read::Status(at) if is_opened(at)));
+        Vec::from_iter(looked.cloned()).iter().for_each(|read| _ = self.seen.remove(read));
+        let refused =
+            self.refused.into_iter().map(|call| Ok((Read::Refused(call), Value::Provided)));
         let checked = self.seen.into_iter().map(|(read, (value, before))| {
+            // It follows from a file and from variables that are checked themselves.
+            if matches!(read, Read::Names(_)) {
+                return Ok((read, value));
+            }
             let (now, after) = self.here.inspect(&read)?;
             match now == value
                 && before.zip(after).is_none_or(|(before, after)| is_untouched(&before, &after))
@@ -38,14 +48,11 @@ impl Recorder<'_> {
                 }
             }
         });
-        checked.collect::<Result<_, _>>().map(Readings)
+        checked.chain(refused).collect::<Result<_, _>>().map(Readings)
     }
 
     fn places(&self) -> impl Iterator<Item = (&Place, &Value)> {
-        self.seen.iter().filter_map(|(read, (value, _))| match read {
-            Read::Path(place) | Read::Listing(place) => Some((place, value)),
-            _ => None,
-        })
+        self.seen.iter().filter_map(|(read, (value, _))| Some((read.place()?, value)))
     }
 
     /// `realpath` and `mkdir -p` look at every folder on the way to something that exists.
@@ -82,13 +89,26 @@ impl Recorder<'_> {
         let absent: BTreeSet<_> =
             outside.iter().filter(|(_, absent)| *absent).map(|(path, _)| path).collect();
         for (path, is_absent) in &outside {
-            let shared = base.ancestors().skip(1).find(|folder| path.starts_with(folder));
-            let climbed = shared.and_then(|folder| path_below(path, folder)).filter(|_| *is_absent);
-            let climbed = climbed
-                .filter(|rest| self.here.value(&Read::Above(rest.clone())) == Ok(Value::Absent));
+            let climb = |root| {
+                let top = layout.real(root)?;
+                let shared = top.ancestors().skip(1).find(|folder| path.starts_with(folder))?;
+                Some((path_below(path, shared)?, top))
+            };
+            // It was reached from the target directory only if that is the nearer. From as near, a second
+            // run tells the two apart.
+            let (from_base, from_target) = (climb(self.here.base), climb(Root::Target));
+            let length = |it: &Option<(RelativePath, _)>| it.as_ref().map(|it| it.0.as_str().len());
+            let (climbed, above): (_, fn(_) -> _) = match length(&from_target) < length(&from_base)
+            {
+                true => (from_target, Read::AboveTarget),
+                false => (from_base, Read::Above),
+            };
+            let climbed = climbed.filter(|(rest, _)| {
+                *is_absent && self.here.value(&above(rest.clone())) == Ok(Value::Absent)
+            });
             let is_search = climbed
                 .as_ref()
-                .is_some_and(|rest| absent.contains(&base.with_file_name(rest.as_str())));
+                .is_some_and(|(rest, top)| absent.contains(&top.with_file_name(rest.as_str())));
             match (in_full(path), is_search) {
                 // A search upwards tries other folders from another checkout.
                 (Some(place), true) => drop(self.seen.remove(&Read::Path(place))),
@@ -99,7 +119,7 @@ impl Recorder<'_> {
                 (None, _) => {}
             }
             match climbed {
-                Some(rest) => self.note(Read::Above(rest)),
+                Some((rest, _)) => self.note(above(rest)),
                 None if self.belongs_to_a_tool(path, base) => {}
                 None => [self.here.base, Root::Target]
                     .into_iter()

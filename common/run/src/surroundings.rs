@@ -6,14 +6,17 @@ use std::fs::{self, FileType, Metadata};
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
+use rustix::process::{getegid, geteuid};
 use shippy_unit::{
-    Digest, EntryKind, FileName, Manifest, Place, Read, Readings, RelativePath, Root, Value,
+    Digest, EntryKind, FileName, Manifest, Place, Read, Readings, RelativePath, Root, Unopened,
+    Value,
 };
 
 use crate::memo::is_executable;
 use crate::recorder::is_outside;
-use crate::{Environment, Layout, Memo, Reason, runtime};
+use crate::{Environment, Layout, Memo, Reason, names, runtime};
 
 /// What one unit would find if it ran now.
 #[derive(Clone, Copy)]
@@ -59,11 +62,9 @@ impl Surroundings<'_> {
     pub fn readings(&self, manifest: &Manifest) -> Result<Readings, Reason> {
         let mut folders = HashSet::new();
         for read in &manifest.0 {
-            let (mut folder, root) = match read {
-                Read::Path(place) => (parent(place.path.as_str()), place.root),
-                Read::Listing(place) => (place.path.as_str(), place.root),
-                _ => continue,
-            };
+            let Some(place) = read.place() else { continue };
+            let (path, root) = (place.path.as_str(), place.root);
+            let mut folder = if matches!(read, Read::Listing(_)) { path } else { parent(path) };
             while root.is_supplied() && !folder.is_empty() && folders.insert((root, folder)) {
                 if self.layout.real(root).is_some_and(|top| top.join(folder).is_symlink()) {
                     return Err(Reason(format!("{folder:?} is a link here")));
@@ -78,11 +79,9 @@ impl Surroundings<'_> {
     /// The same for a stranger's manifest: `None` if it names something private that exists. What lies
     /// outside the build is not opened, however large it is.
     pub fn shareable_readings(&self, manifest: &Manifest) -> Option<Readings> {
-        let is_outside_and_exists = |read: &Read| match read {
-            Read::Path(place) | Read::Listing(place) if is_outside(place) => {
-                self.layout.path(place).is_some_and(|path| path.symlink_metadata().is_ok())
-            }
-            _ => false,
+        let is_outside_and_exists = |read: &Read| {
+            let path = read.place().filter(|it| is_outside(it)).and_then(|it| self.layout.path(it));
+            path.is_some_and(|path| path.symlink_metadata().is_ok())
         };
         if manifest.0.iter().any(is_outside_and_exists) {
             return None;
@@ -97,13 +96,15 @@ impl Surroundings<'_> {
     /// The value, and for a path that exists its metadata.
     pub(crate) fn inspect(&self, read: &Read) -> Result<(Value, Option<Metadata>), Reason> {
         let value = match read {
-            Read::Path(place) => {
-                return self.at(place).map_err(|error| unreadable(read, error));
+            Read::Path(place) | Read::Status(place) => {
+                let is_opened = matches!(read, Read::Path(_));
+                return self.at(place, is_opened).map_err(|error| unreadable(read, error));
             }
             Read::Listing(place) => listing(self.layout.path(place)),
             Read::Program(name) => Ok(self.program(name)),
             Read::Library(name) => Ok(self.library(name)),
-            Read::Above(path) => Ok(self.above(path)),
+            Read::Above(path) => Ok(self.above(self.base, path)),
+            Read::AboveTarget(path) => Ok(self.above(Root::Target, path)),
             Read::Variable(name) => {
                 Ok(self.variable(name).map_or(Value::Absent, |value| self.text(value, Value::Text)))
             }
@@ -111,7 +112,16 @@ impl Surroundings<'_> {
             Read::Processor => processor(),
             Read::Linker(name) => Ok(self.linker(name)),
             Read::Runtime(need) if runtime::provides(need) => Ok(Value::Provided),
-            Read::Runtime(_) => Ok(Value::Absent),
+            Read::Runtime(_) | Read::Refused(_) => Ok(Value::Absent),
+            Read::Preloads => Ok(self.preloads()),
+            Read::Names(place) => Ok(self.names(place)),
+            Read::Circumstances => Ok(self.circumstances()),
+            Read::Modified(place) => {
+                let time =
+                    self.layout.path(place).and_then(|it| it.metadata().ok()?.modified().ok());
+                Ok(Value::Opaque(Digest::of_value("modified", &format!("{time:?}"))))
+            }
+            Read::Clock => Ok(opaque(format!("{:?}", SystemTime::now()).as_bytes())),
         };
         Ok((value.map_err(|error| unreadable(read, error))?, None))
     }
@@ -128,14 +138,16 @@ impl Surroundings<'_> {
             .filter(|folder| folder.is_absolute())
     }
 
-    fn at(&self, place: &Place) -> io::Result<(Value, Option<Metadata>)> {
+    fn at(&self, place: &Place, is_opened: bool) -> io::Result<(Value, Option<Metadata>)> {
         let Some(path) = self.layout.path(place) else { return Ok((Value::Absent, None)) };
         let metadata = match path.symlink_metadata() {
             Ok(metadata) => metadata,
             Err(error) => {
                 return match error.kind() {
                     ErrorKind::NotADirectory if place.root.is_supplied() => {
-                        Ok((Value::BehindAFile, None))
+                        // Which file it is shows which folders there are.
+                        let is_last = path.parent().is_some_and(Path::is_file);
+                        Ok((if is_last { Value::BehindAFile } else { opaque(b"behind") }, None))
                     }
                     // A search that may not enter a folder finds nothing there.
                     ErrorKind::NotFound
@@ -146,7 +158,11 @@ impl Surroundings<'_> {
             }
         };
         let value = match kind_of(metadata.file_type()) {
-            EntryKind::File => Value::File(self.memo.blob(&path, &metadata)?),
+            EntryKind::File if is_opened => Value::File(self.memo.blob(&path, &metadata)?),
+            EntryKind::File => Value::Unopened(Unopened {
+                bytes: metadata.len(),
+                executable: is_executable(&metadata),
+            }),
             EntryKind::Folder => Value::Folder,
             EntryKind::Link => self.text(path.read_link()?.as_os_str(), Value::Link),
             EntryKind::Other => return Err(io::Error::other("it is a device, a pipe or a socket")),
@@ -201,9 +217,33 @@ impl Surroundings<'_> {
         opaque(place.as_ref().map_or(real.as_os_str().as_bytes(), String::as_bytes))
     }
 
-    fn above(&self, path: &RelativePath) -> Value {
-        let folders =
-            self.layout.real(self.base).into_iter().flat_map(|base| base.ancestors().skip(1));
+    fn preloads(&self) -> Value {
+        let lists = ["LD_PRELOAD", "LD_AUDIT"].map(|it| self.variable(it).unwrap_or_default());
+        match lists.iter().all(|list| list.is_empty()) {
+            true => Value::Absent,
+            false => Value::Opaque(Digest::of_value("preloads", &lists)),
+        }
+    }
+
+    fn names(&self, place: &Place) -> Value {
+        let file =
+            self.layout.path(place).filter(|it| it.symlink_metadata().is_ok_and(|it| it.is_file()));
+        let names = file.map(|file| names::named_in(&file, self.environment));
+        names.map_or(Value::Absent, |names| Value::Opaque(Digest::of_value("names", &names)))
+    }
+
+    fn circumstances(&self) -> Value {
+        // The jobserver's descriptors are other ones in each build.
+        let variables = self.environment.iter().filter(|(name, _)| *name != "CARGO_MAKEFLAGS");
+        let roots = Root::BUILD.map(|root| self.location(root));
+        let (system, user) = (rustix::system::uname(), (geteuid().as_raw(), getegid().as_raw()));
+        let host = [system.nodename(), system.release(), system.version()];
+        let all = (roots, host, user, Vec::from_iter(variables));
+        Value::Opaque(Digest::of_value("circumstances", &all))
+    }
+
+    fn above(&self, root: Root, path: &RelativePath) -> Value {
+        let folders = self.layout.real(root).into_iter().flat_map(|base| base.ancestors().skip(1));
         let found: Vec<_> =
             folders.filter(|folder| folder.join(path).symlink_metadata().is_ok()).collect();
         if found.is_empty() {

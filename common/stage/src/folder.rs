@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
@@ -20,7 +21,10 @@ pub struct Stage {
     path: PathBuf,
 }
 
-/// The time of every input. Runs must learn nothing from when a file was stored.
+/// How much of a run's sources is copied. The rest are hard links, as what other units made always is.
+const MOST_COPIED_BYTES: u64 = 256 << 20;
+
+/// The time of every stored file. Runs must learn nothing from when a file was stored.
 pub fn modified() -> SystemTime {
     SystemTime::UNIX_EPOCH + Duration::from_secs(1_000_000_000)
 }
@@ -46,7 +50,10 @@ impl Stage {
         }
         // No link is followed: every entry's parent is a folder of the tree, made earlier by this
         // loop, and each call below fails if its last name exists already.
-        for (place, input) in tree.iter().filter(|(place, _)| !place.path.is_empty()) {
+        let mut room = MOST_COPIED_BYTES;
+        for (rank, (place, input)) in (0..).zip(tree.iter().filter(|(it, _)| !it.path.is_empty())) {
+            // Each source is newer than the last. A second run has them the other way round.
+            let time = (place.root != Root::Target).then(|| modified() + Duration::from_secs(rank));
             let is_folder = |up: Place| up.path.is_empty() || tree.get(&up) == Some(&Input::Folder);
             let (is_sound, place) = (
                 place.root.is_supplied() && place.parent().is_some_and(is_folder),
@@ -55,7 +62,7 @@ impl Stage {
             if !is_sound {
                 return Err(Setback::Failed(format!("{place:?} is in no folder of the run's")));
             }
-            put(&stage.path.join(&place), input, &file_of).map_err(|error| {
+            put(&stage.path.join(&place), input, &file_of, time, &mut room).map_err(|error| {
                 let reason = format!("cannot stage {place:?}: {error}");
                 match error.kind() {
                     // It was evicted this very moment, and the next try will find that out.
@@ -78,17 +85,33 @@ impl Stage {
     }
 }
 
+/// A file that is to have a `time` of its own is copied, while there is `room`.
 fn put(
     path: &Path,
     input: &Input,
     file_of: impl Fn(Blob) -> io::Result<PathBuf>,
+    time: Option<SystemTime>,
+    room: &mut u64,
 ) -> io::Result<()> {
+    let create = |executable, fill: &dyn Fn(&mut File) -> io::Result<()>| {
+        let mode = if executable { 0o755 } else { 0o644 };
+        let mut file = File::options().write(true).create_new(true).mode(mode).open(path)?;
+        fill(&mut file).and_then(|()| file.set_modified(time.unwrap_or_else(modified)))
+    };
     match input {
         Input::Folder => fs::create_dir(path),
-        Input::Unread => File::create_new(path)?.set_modified(modified()),
+        Input::Unread => create(false, &|_| Ok(())),
+        Input::Unopened(file) => create(file.executable, &|new| new.set_len(file.bytes)),
         Input::UnreadLink => std::os::unix::fs::symlink(path.file_name().unwrap_or_default(), path),
         Input::Link(text) => std::os::unix::fs::symlink(text.expand(path_in_run), path),
-        Input::File(blob) => fs::hard_link(file_of(*blob)?, path),
+        Input::File(blob) => {
+            let stored = file_of(*blob)?;
+            match room.checked_sub(stored.metadata()?.len()).filter(|_| time.is_some()) {
+                Some(left) => *room = left,
+                None => return fs::hard_link(stored, path),
+            }
+            create(blob.executable, &|new| io::copy(&mut File::open(&stored)?, new).map(drop))
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Action, Blob, Digest, EntryKind, Invalid, Key, Place, Read, Readings, Recipe, Root, Rooted,
 };
-use crate::{UnitResult, Value, invalid, variables};
+use crate::{UnitResult, Unopened, Value, invalid, variables};
 
 /// What a client sends the box after a run. The box computes the key from it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -24,6 +24,8 @@ pub struct Offer {
 #[serde(rename_all = "snake_case")]
 pub enum Input {
     File(Blob),
+    /// A file that was only looked at. One of zeroes stands for it.
+    Unopened(Unopened),
     Folder,
     /// A symbolic link with this text, to be expanded with the sandbox's own paths.
     Link(Rooted),
@@ -75,11 +77,28 @@ impl Inputs {
         if let Some(reason) = readings.private_because() {
             return invalid!("the unit cannot be shared: {reason}");
         }
+        let mut inputs = Self::files_of(recipe, readings)?;
+        for (read, value) in &readings.0 {
+            let (Read::Variable(name), Value::Text(text)) = (read, value) else { continue };
+            if recipe.covers_variable(name)
+                || variables::belongs_to_machine(name)
+                || text.0.contains('\0')
+            {
+                return invalid!("the variable {name:?} cannot be given to a run");
+            }
+            inputs.variables.insert(name.clone(), text.clone());
+        }
+        Ok(inputs)
+    }
+
+    /// The tree alone, also for a unit that stays on its machine. It follows from the key, so a run that
+    /// is given it can tell nothing that the key leaves out.
+    pub fn files_of(recipe: &Recipe, readings: &Readings) -> Result<Self, Invalid> {
         let mut inputs = Self::default();
         inputs.add(&recipe.directory, Input::Folder)?;
         inputs.add(&recipe.outputs().folder, Input::Folder)?;
         for (read, value) in &readings.0 {
-            inputs.declare(recipe, read, value)?;
+            inputs.declare(read, value)?;
         }
         for (place, blob) in &recipe.inputs {
             // The recipe follows links. The readings hold each link and the file that it led to.
@@ -95,25 +114,26 @@ impl Inputs {
         }
     }
 
-    fn declare(&mut self, recipe: &Recipe, read: &Read, value: &Value) -> Result<(), Invalid> {
+    fn declare(&mut self, read: &Read, value: &Value) -> Result<(), Invalid> {
         match (read, value) {
-            (Read::Variable(name), Value::Text(text)) => {
-                if recipe.covers_variable(name)
-                    || variables::belongs_to_machine(name)
-                    || text.0.contains('\0')
-                {
-                    return invalid!("the variable {name:?} cannot be given to a run");
-                }
-                self.variables.insert(name.clone(), text.clone());
-                Ok(())
-            }
-            (Read::Path(place) | Read::Listing(place), _) if !place.root.is_supplied() => Ok(()),
+            _ if read.place().is_some_and(|place| !place.root.is_supplied()) => Ok(()),
             (Read::Path(place), Value::File(blob)) => self.add(place, Input::File(*blob)),
-            (Read::Path(place), Value::Folder) => self.add(place, Input::Folder),
-            (Read::Path(place), Value::BehindAFile) => match place.parent() {
-                Some(file) if matches!(self.tree.get(&file), Some(Input::File(_))) => Ok(()),
-                file => self.add(&file.unwrap_or(place.clone()), Input::Unread),
-            },
+            (Read::Status(place), Value::Unopened(file)) if file.bytes <= Self::MOST_BYTES => {
+                match self.tree.get(place) {
+                    Some(Input::File(_)) => Ok(()),
+                    _ => self.add(place, Input::Unopened(*file)),
+                }
+            }
+            (Read::Path(place) | Read::Status(place), Value::Folder) => {
+                self.add(place, Input::Folder)
+            }
+            (Read::Path(place) | Read::Status(place), Value::BehindAFile) => {
+                let file = place.parent().unwrap_or(place.clone());
+                match self.tree.get(&file) {
+                    Some(Input::File(_) | Input::Unopened(_)) => Ok(()),
+                    _ => self.add(&file, Input::Unread),
+                }
+            }
             (Read::Path(place), Value::Link(text)) => self.add(place, Input::Link(text.clone())),
             (Read::Listing(place), Value::Listing(entries)) => {
                 self.add(place, Input::Folder)?;
@@ -127,9 +147,12 @@ impl Inputs {
                     }
                 })
             }
-            (_, Value::Absent)
-            | (Read::Linker(_) | Read::Runtime(_), Value::Provided)
-            | (Read::Program(_) | Read::Library(_) | Read::Above(_) | Read::Location(_), _) => {
+            (Read::Path(_) | Read::Status(_) | Read::Listing(_), Value::Absent)
+            | (Read::Variable(_), Value::Absent | Value::Text(_) | Value::Opaque(_))
+            | (Read::Linker(_) | Read::Runtime(_), Value::Absent | Value::Provided) => Ok(()),
+            (Read::Program(_) | Read::Library(_) | Read::Location(_) | Read::Processor, _)
+            | (Read::Above(_) | Read::AboveTarget(_) | Read::Preloads | Read::Names(_), _)
+            | (Read::Refused(_) | Read::Circumstances | Read::Modified(_) | Read::Clock, _) => {
                 Ok(())
             }
             _ => invalid!("{:?} cannot have that value", read.to_string()),
@@ -142,7 +165,8 @@ impl Inputs {
             Some(known) if *known == input => return Ok(()),
             None if !is_root || input == Input::Folder => {}
             // A listing said only that a file is here.
-            Some(Input::Unread) if matches!(input, Input::File(_)) => {}
+            Some(Input::Unread) if matches!(input, Input::File(_) | Input::Unopened(_)) => {}
+            Some(Input::Unopened(_)) if matches!(input, Input::File(_)) => {}
             _ => return invalid!("{:?} is declared as two different things", place.to_string()),
         }
         if self.tree.len() >= Offer::MOST_INPUTS
@@ -159,6 +183,8 @@ impl Inputs {
     }
 
     const MOST_DEPTH: usize = 64;
+    /// The size of a file that was only looked at. Every usual file system can hold a hole that large.
+    const MOST_BYTES: u64 = 1 << 40;
 
     /// Each blob among them, once.
     pub fn blobs(&self) -> Vec<Digest> {

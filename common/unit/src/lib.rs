@@ -16,7 +16,7 @@ pub mod variables;
 
 pub use claim::{Input, Inputs, Offer};
 pub use digest::{Blob, Digest, Key};
-pub use manifest::{EntryKind, Manifest, Read, Readings, Value};
+pub use manifest::{EntryKind, Manifest, Read, Readings, Unopened, Value};
 pub use place::{FileName, Place, RelativePath, Root};
 pub use recipe::{Action, Driver, OutputArea, Recipe, RecipeFields};
 pub use result::{Record, UnitResult};

@@ -5,7 +5,7 @@ use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Blob, Digest, FileName, Invalid, Place, RelativePath, Root, Rooted};
+use crate::{Blob, Digest, FileName, Invalid, OutputArea, Place, RelativePath, Root, Rooted};
 use crate::{as_text, invalid, variables};
 
 /// The name of one thing that a run's result depends on.
@@ -13,14 +13,18 @@ use crate::{as_text, invalid, variables};
 pub enum Read {
     /// Whatever is at this place, not following a link there.
     Path(Place),
+    /// The same, where it was only looked for: of a file, that shows the size and not the content.
+    Status(Place),
     /// The entries of a folder.
     Listing(Place),
     /// What a search of `PATH` for this name finds.
     Program(FileName),
     /// What a search of `LD_LIBRARY_PATH` for this name finds, outside the toolchain.
     Library(FileName),
-    /// Whether this path exists from any folder above the source root.
+    /// Whether this path exists from any folder above the root that holds the package.
     Above(RelativePath),
+    /// The same from above the target directory, which is often the checkout.
+    AboveTarget(RelativePath),
     Variable(String),
     /// The root's real path, because the result holds it or was computed from it.
     Location(Root),
@@ -30,21 +34,72 @@ pub enum Read {
     Linker(FileName),
     /// Whether the C runtime has this library, or with `LIBRARY/VERSION` that version of its symbols.
     Runtime(RelativePath),
+    /// The libraries that the user has the loader put into every program. Each run's manifest has it.
+    Preloads,
+    /// Which of the variables that are set this file names, and so could pick from the whole environment.
+    Names(Place),
+    /// That the sandbox refused the system call with this number. Elsewhere it is not so.
+    Refused(u32),
+    /// The roots' paths, the host, the user and the whole environment. A manifest has this and the next
+    /// two only until a second run has shown that they do not matter.
+    Circumstances,
+    /// When this file was last written.
+    Modified(Place),
+    /// The time of day, which is never the same twice.
+    Clock,
+}
+
+impl Read {
+    /// The file or folder that this is about, if it is about one.
+    pub fn place(&self) -> Option<&Place> {
+        match self {
+            Self::Path(place)
+            | Self::Status(place)
+            | Self::Listing(place)
+            | Self::Names(place)
+            | Self::Modified(place) => Some(place),
+            _ => None,
+        }
+    }
+
+    /// The same read, of the place that `moved` gives for its own. `None` if that gives none.
+    pub fn map_place(self, moved: impl FnOnce(Place) -> Option<Place>) -> Option<Self> {
+        match self {
+            Self::Path(place) => moved(place).map(Self::Path),
+            Self::Status(place) => moved(place).map(Self::Status),
+            Self::Listing(place) => moved(place).map(Self::Listing),
+            Self::Names(place) => moved(place).map(Self::Names),
+            Self::Modified(place) => moved(place).map(Self::Modified),
+            other => Some(other),
+        }
+    }
+
+    pub fn awaits_a_second_run(&self) -> bool {
+        matches!(self, Self::Circumstances | Self::Modified(_) | Self::Clock)
+    }
 }
 
 impl fmt::Display for Read {
     fn fmt(&self, to: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Path(place) => write!(to, "path:{place}"),
+            Self::Status(place) => write!(to, "status:{place}"),
             Self::Listing(place) => write!(to, "listing:{place}"),
             Self::Program(name) => write!(to, "program:{name}"),
             Self::Library(name) => write!(to, "library:{name}"),
             Self::Above(path) => write!(to, "above:{path}"),
+            Self::AboveTarget(path) => write!(to, "above-target:{path}"),
             Self::Variable(name) => write!(to, "variable:{name}"),
             Self::Location(root) => write!(to, "location:{root}"),
             Self::Processor => write!(to, "processor:"),
             Self::Linker(name) => write!(to, "linker:{name}"),
             Self::Runtime(need) => write!(to, "runtime:{need}"),
+            Self::Preloads => write!(to, "preloads:"),
+            Self::Names(place) => write!(to, "names:{place}"),
+            Self::Refused(call) => write!(to, "refused:{call}"),
+            Self::Circumstances => write!(to, "circumstances:"),
+            Self::Modified(place) => write!(to, "modified:{place}"),
+            Self::Clock => write!(to, "clock:"),
         }
     }
 }
@@ -55,10 +110,12 @@ impl FromStr for Read {
     fn from_str(text: &str) -> Result<Self, Invalid> {
         match text.split_once(':') {
             Some(("path", place)) => place.parse().map(Self::Path),
+            Some(("status", place)) => place.parse().map(Self::Status),
             Some(("listing", place)) => place.parse().map(Self::Listing),
             Some(("program", name)) => name.parse().map(Self::Program),
             Some(("library", name)) => name.parse().map(Self::Library),
             Some(("above", path)) => path.parse().map(Self::Above),
+            Some(("above-target", path)) => path.parse().map(Self::AboveTarget),
             Some(("variable", name)) if variables::can_be_keyed(name) => {
                 Ok(Self::Variable(name.into()))
             }
@@ -66,6 +123,14 @@ impl FromStr for Read {
             Some(("processor", "")) => Ok(Self::Processor),
             Some(("linker", name)) => name.parse().map(Self::Linker),
             Some(("runtime", need)) => need.parse().map(Self::Runtime),
+            Some(("preloads", "")) => Ok(Self::Preloads),
+            Some(("names", place)) => place.parse().map(Self::Names),
+            Some(("refused", call)) if call.parse::<u32>().is_ok() => {
+                Ok(Self::Refused(call.parse().unwrap_or_default()))
+            }
+            Some(("circumstances", "")) => Ok(Self::Circumstances),
+            Some(("modified", place)) => place.parse().map(Self::Modified),
+            Some(("clock", "")) => Ok(Self::Clock),
             _ => invalid!("{text:?} cannot be in a manifest"),
         }
     }
@@ -82,16 +147,25 @@ pub enum EntryKind {
     Other,
 }
 
+/// All that shows of a file without opening it, but for its times and its owner.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Unopened {
+    pub bytes: u64,
+    pub executable: bool,
+}
+
 /// What a [`Read`] found.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Value {
     /// No such file, or an unset variable.
     Absent,
-    /// A file stands where the path has a folder.
+    /// A file stands where the path has its last folder.
     BehindAFile,
     Folder,
     File(Blob),
+    Unopened(Unopened),
     Link(Rooted),
     Listing(BTreeMap<FileName, EntryKind>),
     Text(Rooted),
@@ -110,6 +184,24 @@ impl Manifest {
     pub fn digest(&self) -> Digest {
         Digest::of_value("manifest 1", self)
     }
+
+    /// Whether results with this manifest may be served. One without [`Read::Preloads`] is from the first
+    /// release, which made no second runs. That stands only if no code ran but the toolchain's and the
+    /// system's linker: no script, no macro and no preloaded library.
+    pub fn is_vouched_for(&self) -> bool {
+        let is_foreign_code = |read: &Read| match read {
+            Read::Path(place) if place.root.is_supplied() => {
+                // A search for a library's shared form is not a macro, which has no `.rmeta`.
+                let metadata =
+                    place.to_string().strip_suffix(".so").map(|it| format!("path:{it}.rmeta"));
+                place.path.name() == OutputArea::SCRIPT
+                    || metadata.is_some_and(|it| !it.parse().is_ok_and(|it| self.0.contains(&it)))
+            }
+            Read::Path(place) => place.is_an_unusual_library(),
+            _ => false,
+        };
+        self.0.contains(&Read::Preloads) || !self.0.iter().any(is_foreign_code)
+    }
 }
 
 /// A manifest with the value of each of its names.
@@ -127,6 +219,17 @@ impl Readings {
         self.0.iter().find_map(|(read, value)| private_because(read, value))
     }
 
+    /// Whether a second run has yet to show where else the result holds.
+    pub fn awaits_a_second_run(&self) -> bool {
+        self.0.contains_key(&Read::Circumstances)
+    }
+
+    /// As they will be if a second run gives the same.
+    pub fn confirmed(&self) -> Self {
+        let kept = self.0.iter().filter(|(read, _)| !read.awaits_a_second_run());
+        Self(kept.map(|(read, value)| (read.clone(), value.clone())).collect())
+    }
+
     /// The root whose real path the result depends on, if there is one.
     pub fn bound_to(&self) -> Option<Root> {
         self.0.keys().find_map(|read| match read {
@@ -139,7 +242,14 @@ impl Readings {
 fn private_because(read: &Read, value: &Value) -> Option<String> {
     match (read, value) {
         (_, Value::Absent | Value::BehindAFile) => None,
-        (Read::Path(place) | Read::Listing(place), _) => {
+        (
+            Read::Path(place)
+            | Read::Status(place)
+            | Read::Listing(place)
+            | Read::Names(place)
+            | Read::Modified(place),
+            _,
+        ) => {
             let path = place.path.as_str().escape_debug();
             match place.root {
                 Root::Home => Some(format!("it read ~/{path}, outside the checkout")),
@@ -163,6 +273,8 @@ fn private_because(read: &Read, value: &Value) -> Option<String> {
         (Read::Variable(name), _) if variables::belongs_to_machine(name) => {
             Some(format!("it keeps the value of {}", name.escape_debug()))
         }
+        (Read::Preloads, _) => Some("LD_PRELOAD or LD_AUDIT is set".into()),
+        (Read::Refused(call), _) => Some(format!("it was refused system call {call}")),
         (Read::Processor, _) => Some("it is built for this processor".into()),
         _ => None,
     }

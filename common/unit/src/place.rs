@@ -212,7 +212,19 @@ impl Place {
                 || SYSTEM.iter().any(|folder| self.path.is_within(folder)))
     }
 
-    /// The same, but for what an administrator has installed beside the distribution's.
+    /// Whether this is a shared library that is neither the toolchain's nor where the system keeps
+    /// those of its compiler and linker.
+    pub(crate) fn is_an_unusual_library(&self) -> bool {
+        let folder = self.path.parent().unwrap_or_default();
+        let is_usual = matches!(folder.name(), "lib" | "lib64" | "bfd-plugins")
+            || folder.name().contains("-linux-")
+            || folder.as_str().split('/').any(|name| name == "gcc");
+        self.path.name().contains(".so")
+            && self.root != Root::Toolchain
+            && !(self.is_system() && is_usual)
+    }
+
+    /// The same as [`Self::is_system`], but for what an administrator has installed beside the distribution's.
     pub fn is_the_distributions(&self) -> bool {
         self.is_system() && !self.path.is_within("usr/local")
     }

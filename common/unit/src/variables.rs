@@ -21,15 +21,18 @@ pub fn is_cargos_for_a_script(name: &str) -> bool {
         || matches!(name, "DEBUG" | "HOST" | "OPT_LEVEL" | "PROFILE" | "RUSTC_LINKER" | "TARGET")
 }
 
-/// Counts by its effect (which program or file was found) and not by its text. In the sandbox the
-/// box alone sets these.
+/// Counts by its effect (which program or file was found) and not by its text, as long as a second run
+/// with another text gives the same. In the sandbox the box alone sets these.
 pub fn belongs_to_machine(name: &str) -> bool {
     const NAMES: &[&str] = &[
         "CARGO",
         "CARGO_MAKEFLAGS",
         "HOME",
-        "MAKEFLAGS",
-        "MFLAGS",
+        "LD_AUDIT",
+        "LD_LIBRARY_PATH",
+        "LD_PRELOAD",
+        "LD_PRELOAD_C_ARGUMENTS",
+        "LD_PRELOAD_SETTINGS",
         "NUM_JOBS",
         "PATH",
         "RUSTC",
@@ -39,12 +42,32 @@ pub fn belongs_to_machine(name: &str) -> bool {
         "TMPDIR",
         "_",
     ];
-    NAMES.contains(&name) || name.starts_with("LD_") && name != "LD_RUN_PATH"
+    NAMES.contains(&name)
 }
 
-/// Changes how a compiler or one of the system's tools talks or where it keeps temporary files, and
-/// not what it makes. These still count when a macro or a script reads them.
-pub fn is_harmless_to_tools(name: &str) -> bool {
+/// Those from which the C library takes its locale.
+pub const OF_THE_LOCALE: &[&str] = &[
+    "LANG",
+    "LANGUAGE",
+    "LC_ADDRESS",
+    "LC_ALL",
+    "LC_COLLATE",
+    "LC_CTYPE",
+    "LC_IDENTIFICATION",
+    "LC_MEASUREMENT",
+    "LC_MESSAGES",
+    "LC_MONETARY",
+    "LC_NAME",
+    "LC_NUMERIC",
+    "LC_PAPER",
+    "LC_TELEPHONE",
+    "LC_TIME",
+    "LOCPATH",
+];
+
+/// Changes how rustc or the C toolchain talks, how many threads it has or where it keeps temporary
+/// files, and not what it makes. These count when any other code reads them.
+pub fn only_steers_a_compiler(name: &str) -> bool {
     const NAMES: &[&str] = &[
         "CI",
         "CLICOLOR",
@@ -53,10 +76,10 @@ pub fn is_harmless_to_tools(name: &str) -> bool {
         "COLUMNS",
         "GCC_COLORS",
         "GCC_URLS",
-        "LANG",
-        "LANGUAGE",
         "LINES",
+        "MAKEFLAGS",
         "MALLOC_CONF",
+        "MFLAGS",
         "NO_COLOR",
         "OLDPWD",
         "PWD",
@@ -71,7 +94,7 @@ pub fn is_harmless_to_tools(name: &str) -> bool {
         "TERMINFO",
         "TMP",
     ];
-    NAMES.contains(&name) || name.starts_with("LC_")
+    NAMES.contains(&name) || OF_THE_LOCALE.contains(&name)
 }
 
 pub fn is_shippys(name: &str) -> bool {
@@ -95,8 +118,8 @@ pub fn looks_secret(name: &str) -> bool {
         || name.ends_with("DATABASE_URL")
 }
 
-/// The C toolchain's variables for a target. The `cc` crate may find them by walking the
-/// environment, which cannot be observed, so every script's manifest holds them.
+/// The C toolchain's variables for a target. The `cc` crate puts their names together, and finds them
+/// in a copy of the environment, so every script's manifest holds them.
 pub fn of_the_c_toolchain(target: &str) -> Vec<String> {
     const PER_TARGET: &[&str] = &[
         "AR",

@@ -30,6 +30,8 @@ use crate::{kernel, limits};
 pub const RUN_ID: u32 = 1000;
 pub const PRELOAD: &str = "/shippy-run/observe.so";
 pub const TEMPORARY: &str = "/tmp";
+/// Made once the first run is over.
+pub const SECOND_RUN: &str = "/tmp/second-run";
 pub const DEVICES: [&str; 5] =
     ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"];
 /// What a run sees of the machine, as far as the machine has it.

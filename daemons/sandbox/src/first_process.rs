@@ -11,7 +11,6 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::path::Path;
 use std::sync::mpsc::{self, RecvTimeoutError};
 
 use anyhow::{Context, anyhow};
@@ -21,7 +20,7 @@ use rustix::fs::Mode;
 use rustix::process::{DumpableBehavior, PidfdFlags, Signal};
 use shippy_daemon::config::Limits;
 use shippy_messages::sandbox::{FILES_PER_MESSAGE, path_in_run};
-use shippy_run::{Layout, Memo};
+use shippy_run::{Layout, Memo, Sandboxed};
 use shippy_unit::{Record, Root};
 use shippy_wire::blocking::Channel;
 use shippy_wire::document;
@@ -152,11 +151,21 @@ fn observe(order: &Order, inherited: &Inheritance) -> Result<Record, Failure> {
         // Only now, because the C library installs a handler when it starts its first thread.
         kernel::reset_signals()?;
         run_profile::files(order.recipe.outputs()).restrict().map_err(io::Error::other)?;
-        inherited.filters.run.apply()
+        inherited.filters.run.iter().try_for_each(|filter| filter.apply())
     };
-    let preload = Path::new(file_tree::PRELOAD);
-    shippy_run::again(&order.recipe, &order.variables, &layout, preload, &memo, &confine)
-        .map_err(Failure::of_recipe)
+    let Order { recipe, variables, .. } = order;
+    let (preload, scratch) = (file_tree::PRELOAD.as_ref(), file_tree::SECOND_RUN.as_ref());
+    Sandboxed {
+        recipe,
+        variables,
+        layout: &layout,
+        preload,
+        memo: &memo,
+        scratch,
+        confine: &confine,
+    }
+    .run()
+    .map_err(Failure::of_recipe)
 }
 
 /// Covers a spawner that died before [`die_with_the_spawner`] took effect.

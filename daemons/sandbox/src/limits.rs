@@ -3,8 +3,8 @@
 //! A run that the kernel refuses something may carry on and write a fallback, and rlimits keep no
 //! count of refusals. So the kernel's [`ceiling`] stands above each limit, and the first process
 //! ends a run that it sees past the limit itself, which is on the way there. It also sums over
-//! processes, which rlimits do not. What it cannot see is a run that reaches the ceiling and is
-//! back under the limit between two looks, as with one huge request that is refused outright.
+//! processes, which rlimits do not. A request for memory that is large enough to reach the ceiling in one
+//! step is seen by the observer, and so is a call that fails for want of descriptors, processes or room.
 
 use std::io;
 use std::path::Path;
@@ -73,6 +73,8 @@ pub fn check(limits: &Limits) -> Result<(), Failure> {
     let usage = Usage::now().context("cannot measure the run")?;
     let measures = [
         ("memory", usage.memory_bytes, limits.run_memory_bytes.as_u64()),
+        // Memory that is reserved and never touched leads to the ceiling too.
+        ("memory", usage.reserved_bytes, ceiling(limits.run_memory_bytes.as_u64()) / 8 * 7),
         ("processor time", usage.cpu_milliseconds, u64::from(limits.run_cpu_seconds.get()) * 1000),
         ("processes", usage.threads, limits.run_processes),
         ("descriptors", usage.descriptors, limits.run_descriptors),
@@ -92,6 +94,8 @@ pub fn met(limit_on: &str) -> Failure {
 #[derive(Default)]
 struct Usage {
     memory_bytes: u64,
+    /// Of the process that has most.
+    reserved_bytes: u64,
     cpu_milliseconds: u64,
     threads: u64,
     /// Of the process that has most.
@@ -138,6 +142,7 @@ impl Usage {
             value.and_then(|value| value.split_whitespace().next()?.parse().ok()).unwrap_or(0_u64)
         };
         self.memory_bytes += (field("RssAnon:") + field("RssShmem:") + field("VmSwap:")) * 1024;
+        self.reserved_bytes = self.reserved_bytes.max(field("VmData:") * 1024);
         self.threads += field("Threads:");
 
         // The four times that proc_pid_stat(5) numbers 14 to 17. The name is number 2.

@@ -11,7 +11,9 @@ use crate::file_tree::{DEVICES, TEMPORARY, output_folder};
 pub struct Filters {
     pub spawner: Filter,
     pub first_process: Filter,
-    pub run: Filter,
+    /// The first refuses. The second has the preloaded library report each refusal, since a client's
+    /// machine would have answered, and a run that went on without the answer may differ from its.
+    pub run: [Filter; 2],
 }
 
 impl Filters {
@@ -19,7 +21,10 @@ impl Filters {
         Ok(Self {
             spawner: Filter::allowing(&[RUN, OLDER_FORMS, FIRST_PROCESS, SPAWNER])?,
             first_process: Filter::allowing(&[RUN, OLDER_FORMS, FIRST_PROCESS])?,
-            run: Filter::allowing(&[RUN, OLDER_FORMS])?,
+            run: [
+                Filter::allowing(&[RUN, OLDER_FORMS])?,
+                Filter::trapping_all_but(&[RUN, OLDER_FORMS, REFUSED_QUIETLY])?,
+            ],
         })
     }
 }
@@ -137,6 +142,18 @@ const RUN: &[Allow] = &[
     ]),
 ];
 
+/// Refusals that change nothing, because the caller then does the same in an older way.
+#[rustfmt::skip]
+const REFUSED_QUIETLY: &[Allow] = &[
+    // The C library goes on to `clone`.
+    Calls(&[SYS_clone3]),
+    // `cp` goes on to copy the bytes. These are `RUN`'s own requests, and that one.
+    OneOf { call: SYS_ioctl, argument: 1, values: &[
+        TCGETS as _, TCGETS2 as _, TIOCGWINSZ as _, TIOCGPGRP as _, FIONREAD as _, FIONBIO as _,
+        FIOCLEX as _, FIONCLEX as _, SECCOMP_IOCTL_NOTIF_SET_FLAGS as _, FICLONE as _,
+    ] },
+];
+
 /// Calls that only x86-64 has.
 #[cfg(target_arch = "x86_64")]
 #[rustfmt::skip]
@@ -161,8 +178,8 @@ const OLDER_FORMS: &[Allow] = &[];
 const FIRST_PROCESS: &[Allow] = &[
     // Receiving and answering the observing filter's notifications.
     Calls(&[SYS_ioctl, SYS_seccomp]),
-    // Reading the paths that the run names.
-    Calls(&[SYS_process_vm_readv]),
+    // Reading the paths that the run names, and giving a second run another host and user.
+    Calls(&[SYS_process_vm_readv, SYS_process_vm_writev]),
     // Confining the run.
     Calls(&[SYS_landlock_create_ruleset, SYS_landlock_add_rule, SYS_landlock_restrict_self]),
     // Sealing the record.

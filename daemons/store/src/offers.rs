@@ -1,4 +1,5 @@
-//! Taking an offer: a trusted principal's is published, and anyone else's is kept as a claim.
+//! Taking an offer: a trusted principal's is published, and anyone else's is kept as a claim. So is one that
+//! awaits a second run, since its sender is believed about what it ran and not about where else that holds.
 
 use std::collections::BTreeSet;
 use std::os::fd::OwnedFd;
@@ -79,7 +80,9 @@ fn check(caller: &Caller, offer: Offer) -> Result<Checked, Fault> {
         inputs.map_err(|why| Cause::Malformed.because(format!("the offer is refused: {why}")))?;
     let entry = Entry::new(&offer.recipe, &offer.readings, &offer.result)?;
     let mut blobs: BTreeSet<_> = offer.result.files.values().map(|blob| blob.digest).collect();
-    let purpose = match TrustedPrincipal::new(caller) {
+    let is_proven =
+        !offer.readings.awaits_a_second_run() && offer.readings.manifest().is_vouched_for();
+    let purpose = match TrustedPrincipal::new(caller).filter(|_| is_proven) {
         Some(trusted) => Purpose::Publish(Warrant::Uploader(trusted, entry)),
         None => {
             let (ticket, inputs) = (

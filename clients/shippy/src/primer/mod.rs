@@ -1,9 +1,11 @@
-//! Makes the incremental state that a restored build lacks, so that its first edit is fast.
+//! Makes the incremental state that a restored build lacks, so that its first edit is fast; and the second
+//! runs that were too costly for a build to wait for.
 //!
 //! One process for each local store works through that store's orders, at idle priority, and ends when
 //! none is left. It reads no command from a target directory, and never has the token.
 
 mod compiler;
+mod second_run;
 
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -23,15 +25,17 @@ pub const ROLE: &str = "--prime-incremental-state";
 
 /// Starts a primer for the store in `root`, if it has orders.
 pub fn start(store: &Store, root: &Path) -> Result<()> {
-    if store.has_orders() {
+    let can_prime = if store.has_orders() { Files::can_restrict() } else { Ok(()) };
+    if can_prime.is_err() {
         // Without orders, the next build has nothing to warn about unless it restores a crate.
-        Files::can_restrict()
-            .inspect_err(|_| store.orders().iter().for_each(|it| drop(it.remove())))?;
+        store.orders().iter().for_each(|it| drop(it.remove()));
+    }
+    if store.has_orders() || store.next_postponed().is_some() {
         let mut primer = Command::new("/proc/self/exe");
         primer.arg0("shippy").arg(ROLE).arg(root).env_clear().current_dir("/");
         primer.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
     }
-    Ok(())
+    can_prime
 }
 
 pub fn run(root: &Path) -> ExitCode {
@@ -42,7 +46,7 @@ pub fn run(root: &Path) -> ExitCode {
 fn work(root: &Path) -> Result<()> {
     let store = Store::open(root)?;
     let Some((workshop, _lock)) = store.workshop() else { return Ok(()) };
-    while store.has_orders() {
+    while store.has_orders() || second_run::make_next(&store)? {
         for file in store.orders() {
             // A failure costs the first edit its speed, and nothing else.
             let _ = file.read().map(|order| carry_out(&store, &file, &order, &workshop));

@@ -32,7 +32,7 @@ impl Store {
     }
 
     /// It also keeps out this process's other threads.
-    pub(super) fn try_lock(&self, name: Digest) -> Option<Lock> {
+    pub fn try_lock(&self, name: Digest) -> Option<Lock> {
         let (file, byte) = self.lock_file(name)?;
         fcntl(&file, FcntlArg::F_OFD_SETLK(&byte)).ok().map(|_| Lock { _file: file })
     }

@@ -9,6 +9,7 @@ mod folder;
 mod journal;
 mod lock;
 mod orders;
+mod second_runs;
 mod sweep;
 
 use std::fs::{self, DirBuilder, File};
@@ -25,7 +26,9 @@ use shippy_unit::{Digest, Key, Manifest, UnitResult};
 pub use bases::Basis;
 pub use folder::Folder;
 pub use journal::Tally;
+pub use lock::Lock;
 pub use orders::{Order, OrderFile};
+pub use second_runs::Postponed;
 pub use sweep::Amount;
 
 /// The format's version is the name of the folder that holds everything.

@@ -37,7 +37,7 @@ impl Work<'_> {
         let known = self.store.manifests(self.recipe_digest).unwrap_or_default();
         let seen = known.into_iter().find(|(_, origin)| *origin == Origin::Here);
         let readings = match seen {
-            Some((manifest, _)) => self.here().readings(&manifest)?,
+            Some((manifest, _)) => self.here().readings(&manifest)?.confirmed(),
             None => self.guess(Public::new(&self.unit, project), &marks)?,
         };
         if let Some(root) = readings.bound_to() {

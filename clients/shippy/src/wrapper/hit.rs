@@ -7,7 +7,7 @@ use std::process::ExitStatus;
 use anyhow::{Context, Result, ensure};
 use shippy_messages::http::{Candidate, Candidates, Found};
 use shippy_run::{named_variables, real_dep_info};
-use shippy_unit::{Key, Record, UnitResult};
+use shippy_unit::{Key, Manifest, Read, Record, UnitResult, Value};
 
 use super::{Ending, Work};
 use crate::history::Outcome;
@@ -24,7 +24,8 @@ impl Work<'_> {
         let manifests =
             self.unless_faulty(Fault::LocalStore, self.store.manifests(self.recipe_digest))?;
         manifests.iter().find_map(|(manifest, _)| {
-            let readings = self.here().readings(manifest).ok()?;
+            let readings =
+                self.here().readings(manifest).ok().filter(|_| self.vouches_for(manifest))?;
             let key = Key::new(self.recipe_digest, &readings);
             let (result, origin) =
                 self.unless_faulty(Fault::LocalStore, self.store.result(key))??;
@@ -68,6 +69,7 @@ impl Work<'_> {
     ) -> Option<Ending> {
         // No honest result rests on something private, and a key could confirm a guess at it.
         let readings = self.here().shareable_readings(&candidate.manifest)?;
+        self.vouches_for(&candidate.manifest).then_some(())?;
         let key = Key::new(self.recipe_digest, &readings);
         candidate.hints.contains(&key.hint()).then_some(())?;
         let result = result_of(key)?;
@@ -80,6 +82,14 @@ impl Work<'_> {
             self.store.insert(self.recipe_digest, candidate.manifest, key, &result, Origin::Box);
         self.unless_faulty(Fault::LocalStore, kept);
         self.serve(outcome, Origin::Box, key, &Record { readings, result })
+    }
+
+    /// Of what the first release stored, only plain compilations stand: those that need no second run.
+    fn vouches_for(&self, manifest: &Manifest) -> bool {
+        manifest.0.contains(&Read::Preloads)
+            || manifest.is_vouched_for()
+                && shippy_run::is_plain(&self.unit.recipe)
+                && self.here().value(&Read::Preloads) == Ok(Value::Absent)
     }
 
     /// The record's files have been restored.

@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitStatus, Stdio};
 
-use shippy_observe::{Listener, Network, Observation, PRELOAD, Stream};
+use shippy_observe::{Listener, Observation, PRELOAD, Setting, Stream};
 use shippy_run::{Execution, Finished, Remap, set_script_aside};
 use shippy_unit::{Key, Record};
 
@@ -21,6 +21,7 @@ const ARTIFACT_NOTICE: &[u8] = br#"{"$message_type":"artifact""#;
 impl Work<'_> {
     pub(super) fn miss(&self) -> Ending {
         let _busy = self.store.be_busy();
+        self.claim_outputs();
         if self.is_edit() {
             self.cancel_priming();
             let (causes, earlier) = self.causes();
@@ -73,7 +74,8 @@ impl Work<'_> {
             here: self.here(),
             observation: Observation {
                 preload: &preload,
-                network: Network::Allowed,
+                is_sandboxed: false,
+                setting: Setting::Needed,
                 confine: &|| Ok(()),
             },
             rustc: &self.unit.rustc,
@@ -90,12 +92,18 @@ impl Work<'_> {
                 Stream::Stderr => io::stderr().write_all(bytes),
             };
         };
-        execution.run(&mut echo).map_err(|error| error.to_string())
+        let has_company = self.has_another_writer();
+        let mut finished = execution.run(&mut echo).map_err(|error| error.to_string())?;
+        if has_company && finished.record.is_ok() {
+            finished.record =
+                Err("a process of an earlier build was still writing its outputs".into());
+        }
+        Ok(self.run_again_if_affordable(&execution, finished))
     }
 
     pub(super) fn keep(
         &self,
-        Finished { status, record, left_behind }: Finished,
+        Finished { status, record, second_run, left_behind }: Finished,
         reason: &str,
     ) -> Ending {
         if let Some(listener) = left_behind {
@@ -114,7 +122,10 @@ impl Work<'_> {
         };
         let key = Key::new(self.recipe_digest, &record.readings);
         match self.unless_faulty(Fault::LocalStore, self.store(key, &record)) {
-            Some(()) => self.ending(Outcome::Ran, Origin::Here, reason, key, &record),
+            Some(()) => {
+                second_run.into_iter().for_each(|it| self.put_off(it, &record));
+                self.ending(Outcome::Ran, Origin::Here, reason, key, &record)
+            }
             None => unstored("the local store could not take it"),
         }
     }

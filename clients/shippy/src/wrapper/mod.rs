@@ -15,10 +15,13 @@ mod public;
 mod questions;
 mod roots;
 mod script;
+mod second_run;
 mod sharing;
 mod toolchain;
 mod verify;
+mod writers;
 
+use std::cell::OnceCell;
 use std::ffi::OsString;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
@@ -33,7 +36,8 @@ use crate::history::{Cause, Outcome, Story, UnitReport, Verified};
 use crate::phrases::add_clause;
 use crate::protocol::{Fault, Reply, Sharing};
 use crate::relay::agreed::AFTER_A_MISS;
-use crate::{process, session::Session, store::Store};
+use crate::store::{Lock, Store};
+use crate::{process, session::Session};
 use agent_link::AgentLink;
 use call::Call;
 use describe::Unit;
@@ -52,6 +56,10 @@ struct Work<'a> {
     was_held: bool,
     /// Stands for the box in marks, if there is a box.
     remote: Option<Digest>,
+    /// Set before the unit runs. `None` within if a wrapper of an earlier build still has its outputs.
+    outputs_lock: OnceCell<Option<Lock>>,
+    /// Why the second run that was tried showed nothing.
+    second_run_failure: OnceCell<Reason>,
 }
 
 /// How a unit ended.
@@ -110,7 +118,19 @@ impl<'a> Work<'a> {
         let (recipe_digest, was_held) =
             (unit.recipe.digest(), unit.dep_info().is_some_and(|it| it.exists()));
         let remote = session.has_box.then(|| agent.catch_up(&unit)).flatten();
-        let work = Self { call, session, store, agent, unit, recipe_digest, was_held, remote };
+        let (outputs_lock, second_run_failure) = Default::default();
+        let work = Self {
+            call,
+            session,
+            store,
+            agent,
+            unit,
+            recipe_digest,
+            was_held,
+            remote,
+            outputs_lock,
+            second_run_failure,
+        };
         work.unit.link_roots();
         work.forget_earlier_run();
         Ok(work)

@@ -84,6 +84,14 @@ impl Work<'_> {
                 "it depends on the path of the {root} folder, so it is reused only at that path"
             ));
         }
+        if record.readings.awaits_a_second_run() {
+            clauses.push(match self.second_run_failure.get() {
+                Some(why) => {
+                    format!("it is reused only in this place, as a second run failed: {why}")
+                }
+                None => "it is reused elsewhere only after a second run, which is costly".into(),
+            });
+        }
         let sharing = match record.readings.private_because() {
             Some(why) => Err(why),
             None => self.sharing(outcome, origin, key, record),
@@ -131,8 +139,13 @@ impl Work<'_> {
         let recipe = &self.unit.recipe;
         let package = recipe.variables.get("CARGO_MANIFEST_DIR").and_then(Rooted::place);
         let files = result.files.values().filter(|_| !self.is_script());
+        // The box publishes the unit under this key, once it has made the second run.
+        let public_key = match readings.awaits_a_second_run() {
+            true => Key::new(self.recipe_digest, &readings.confirmed()),
+            false => key,
+        };
         Trace {
-            unit: Keyed { recipe: self.recipe_digest, key },
+            unit: Keyed { recipe: self.recipe_digest, key: public_key },
             manifest: readings.manifest().digest(),
             source: self.unit.layout.real(Root::Source).map(Into::into),
             package: package.unwrap_or_else(|| recipe.directory.clone()),

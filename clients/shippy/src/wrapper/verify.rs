@@ -30,6 +30,7 @@ impl Work<'_> {
         hit: impl FnOnce() -> Ending,
     ) -> Option<Ending> {
         let _busy = self.store.be_busy();
+        self.claim_outputs();
         let finished = match self.observed() {
             Ok(finished) => finished,
             Err(why) => {

@@ -59,6 +59,9 @@ pub fn may_publish<'a>(
     if let Some(root) = record.readings.bound_to() {
         return Err(Invalid(format!("its output depends on where the {root} folder is")));
     }
+    if record.readings.awaits_a_second_run() || !record.readings.0.contains_key(&Read::Preloads) {
+        return Err(Invalid("its runner made no second run, and may be of another version".into()));
+    }
     record.result.fits(recipe.outputs())
 }
 

@@ -132,12 +132,8 @@ impl Seals {
         // Cargo takes a unit's features and variables from it.
         let description = trace.package.join(&"Cargo.toml".parse::<RelativePath>().ok()?);
         let reads = manifest.0.into_iter().chain([Read::Path(description)]);
-        let reads = reads.filter_map(|read| match read {
-            Read::Path(place) => moved(place).map(Read::Path),
-            Read::Listing(place) => moved(place).map(Read::Listing),
-            other => Some(other),
-        });
-        Some(reads.collect())
+        let lasting = reads.filter(|read| !read.awaits_a_second_run());
+        Some(lasting.filter_map(|read| read.map_place(moved)).collect())
     }
 }
 

@@ -8,7 +8,7 @@ use std::process::Command;
 use anyhow::{Context, Result, anyhow, ensure};
 use bytesize::ByteSize;
 use shippy_confine::Files;
-use shippy_observe::{Event, Network, Observation, PRELOAD, Stream, Witness};
+use shippy_observe::{Event, Observation, PRELOAD, Setting, Stream, Witness};
 use shippy_run::{Memo, system_image};
 use shippy_unit::{Digest, Place, Root};
 
@@ -146,9 +146,13 @@ struct Seen {
 }
 
 impl Witness for Seen {
+    fn objects(&self) -> bool {
+        false
+    }
+
     fn event(&mut self, event: Event) {
         self.path |= matches!(event, Event::Path { .. });
-        self.preload |= matches!(event, Event::Preloaded);
+        self.preload |= matches!(event, Event::Preloaded { .. });
     }
 
     fn output(&mut self, _: Stream, _: &[u8]) {}
@@ -158,8 +162,12 @@ fn observe(program: &Path) -> Result<()> {
     let ((_library, preload), mut seen) = (process::memory_file(PRELOAD)?, Seen::default());
     let mut command = Command::new(program);
     command.env_clear().arg("-V");
-    let observation =
-        Observation { preload: &preload, network: Network::Allowed, confine: &|| Ok(()) };
+    let observation = Observation {
+        preload: &preload,
+        is_sandboxed: false,
+        setting: Setting::Needed,
+        confine: &|| Ok(()),
+    };
     observation.run(command, &[], &mut seen).map_err(|error| anyhow!("{error}"))?;
     ensure!(seen.path, "a run's calls cannot be read");
     ensure!(seen.preload, "{} does not load a preloaded library", program.display());

@@ -149,11 +149,13 @@ impl Work<'_> {
             }
         }
         let from_script = Vec::from_iter(self.variables_from_script());
+        let mut named = Vec::new();
         for (read, old) in &then.read.0 {
             let new = self.here().value(read).map_or(Value::Absent, |it| veiled(read, it));
             match read {
                 _ if new == *old => {}
                 Read::Variable(name) if from_script.contains(name) => {}
+                Read::Names(place) => named.push(place),
                 Read::Path(place) | Read::Listing(place) if place.root == Root::Target => {
                     let is_in_use = then.recipe == now.recipe || new != Value::Absent;
                     if is_in_use && !found.add_maker(place) {
@@ -162,6 +164,11 @@ impl Work<'_> {
                 }
                 _ => found.own.extend(self.change(read, old, &new)),
             }
+        }
+        // A changed file can name other variables too, and is the cause then.
+        if let Some(place) = named.first().filter(|_| found.len() == 0) {
+            let [old, new] = [Value::Absent, Value::Provided];
+            found.own.extend(self.change(&Read::Names((*place).clone()), &old, &new));
         }
         found
     }
@@ -183,7 +190,7 @@ impl Work<'_> {
             _ => "changed",
         };
         (old != new).then(|| match read {
-            Read::Path(place) => {
+            Read::Path(place) | Read::Status(place) => {
                 format!(
                     "the file {} {}",
                     self.path_for_people(place),
@@ -202,7 +209,7 @@ impl Work<'_> {
             },
             Read::Program(name) | Read::Linker(name) => format!("PATH leads to another {name}"),
             Read::Library(name) => format!("LD_LIBRARY_PATH leads to another {name}"),
-            Read::Above(path) => {
+            Read::Above(path) | Read::AboveTarget(path) => {
                 format!("{path} in a folder above it {}", verb(["appeared", "is gone"]))
             }
             Read::Location(root) => {
@@ -210,6 +217,13 @@ impl Work<'_> {
             }
             Read::Processor => "the processor is another".into(),
             Read::Runtime(need) => format!("this system's C runtime lacks {need}"),
+            Read::Preloads => "LD_PRELOAD or LD_AUDIT changed".into(),
+            Read::Names(place) => {
+                format!("a variable was set that {} names", self.path_for_people(place))
+            }
+            Read::Refused(_) | Read::Circumstances | Read::Modified(_) | Read::Clock => {
+                "no second run had shown that its result holds at another place or time".into()
+            }
         })
     }
 

@@ -1,0 +1,77 @@
+//! The answers that a disguised run gets about its host, its user and the time. The preloaded library
+//! changes the clocks that need no system call, and files' times and owners.
+
+use std::io;
+use std::time::SystemTime;
+
+use libc::c_long;
+use rustix::process::{getegid, geteuid};
+
+use crate::agreed::{SECONDS_BEHIND, disguised_id};
+use crate::listener::Answer;
+use crate::process::Process;
+
+pub const WALL_CLOCKS: [libc::clockid_t; 4] = [
+    libc::CLOCK_REALTIME,
+    libc::CLOCK_REALTIME_COARSE,
+    libc::CLOCK_REALTIME_ALARM,
+    libc::CLOCK_TAI,
+];
+
+/// The length of each field of a `utsname`.
+const NAME_BYTES: usize = 65;
+
+/// `None` for a call that goes ahead as it is.
+pub fn answer(call: &libc::seccomp_notif) -> Option<Answer> {
+    let (process, arguments) = (Process(call.pid), call.data.args);
+    let [uid, gid] = [geteuid().as_raw(), getegid().as_raw()].map(disguised_id);
+    let fill = |places: &[u64], bytes: &[u8], value| {
+        let mut places = places.iter().filter(|address| **address != 0);
+        places.try_for_each(|address| process.write(*address, bytes)).map(|()| value)
+    };
+    let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |it| it.as_secs() as i64) - SECONDS_BEHIND;
+    let moment = [now, 0].map(i64::to_ne_bytes).concat();
+    let value: io::Result<i64> = match c_long::from(call.data.nr) {
+        libc::SYS_getuid | libc::SYS_geteuid => Ok(uid.into()),
+        libc::SYS_getgid | libc::SYS_getegid => Ok(gid.into()),
+        libc::SYS_getresuid => fill(&arguments[..3], &uid.to_ne_bytes(), 0),
+        libc::SYS_getresgid => fill(&arguments[..3], &gid.to_ne_bytes(), 0),
+        libc::SYS_getgroups if arguments[0] as i32 == 0 => Ok(1),
+        libc::SYS_getgroups => fill(&arguments[1..2], &gid.to_ne_bytes(), 1),
+        libc::SYS_uname => fill(&arguments[..1], &system_names(), 0),
+        libc::SYS_clock_gettime => fill(&arguments[1..2], &moment, 0),
+        libc::SYS_gettimeofday => fill(&arguments[..1], &moment, 0),
+        #[cfg(target_arch = "x86_64")]
+        libc::SYS_time => fill(&arguments[..1], &now.to_ne_bytes(), now),
+        // These would be given ids that are not the run's, as `tar` and `posix_spawn` do.
+        libc::SYS_setuid | libc::SYS_setreuid | libc::SYS_setresuid => Ok(0),
+        libc::SYS_setgid | libc::SYS_setregid | libc::SYS_setresgid => Ok(0),
+        libc::SYS_fchown | libc::SYS_fchownat => Ok(0),
+        #[cfg(target_arch = "x86_64")]
+        libc::SYS_chown | libc::SYS_lchown => Ok(0),
+        _ => return None,
+    };
+    Some(value.map_or(Answer::Fail(libc::EFAULT), Answer::Return))
+}
+
+/// A `utsname` with the same system and architecture, and another host, domain and build of the kernel.
+fn system_names() -> Vec<u8> {
+    let real = rustix::system::uname();
+    let other = |name: &std::ffi::CStr, mark: &str| {
+        [mark.as_bytes(), &name.to_bytes()[..name.count_bytes().min(40)]].concat()
+    };
+    let release = [&other(real.release(), "")[..], b"-other"].concat();
+    let names = [
+        other(real.sysname(), ""),
+        other(real.nodename(), "not-"),
+        release,
+        other(real.version(), "#0 "),
+        other(real.machine(), ""),
+        other(real.domainname(), "not-"),
+    ];
+    let padded = names.map(|mut name| {
+        name.resize(NAME_BYTES, 0);
+        name
+    });
+    padded.concat()
+}

@@ -1,0 +1,115 @@
+//! Whether a run could learn where, when or as whom it ran, and so needs a second run.
+//!
+//! A script always can. A compilation can through a macro that asks, through a linker of the build's own,
+//! or through an option that puts a real path where no search would find it.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use shippy_observe::{Access, Circumstance};
+use shippy_unit::rustc::Item;
+use shippy_unit::{Recipe, Rooted};
+
+use crate::programs::Code;
+use crate::second_run::Extent;
+use crate::{Layout, elf};
+
+pub struct Curiosity {
+    /// How much must be run again, so far.
+    pub extent: Option<Extent>,
+    /// Whether such code, or anything that it started, has learnt the time of day.
+    pub has_read_the_clock: bool,
+    /// Whether such code can go through the whole environment.
+    pub can_walk: bool,
+    /// A compilation's. rustc writes it once every macro has run.
+    dep_info: Option<PathBuf>,
+    has_a_macro: bool,
+    began: Instant,
+    /// How long the macros took, once they have all run.
+    pub expanding: Option<Duration>,
+}
+
+/// Whether remapping may leave a real path in what this option makes.
+fn escapes_remapping(item: &Item<Rooted>) -> bool {
+    match item.option {
+        "" | "--out-dir" | "-L" | "--extern" | "--remap-path-prefix" | "--target" => false,
+        "--remap-path-scope" => true,
+        "-Z" if item.value.contains("remap") => true,
+        _ => item.setting("-C", "rpath").is_some() || Rooted(item.value.into()).names_a_root(),
+    }
+}
+
+/// Whether this is a compilation that needs no second run, unless a macro or its linker gives cause.
+pub fn is_plain(recipe: &Recipe) -> bool {
+    recipe.arguments().is_some_and(|it| !it.items.iter().any(escapes_remapping))
+}
+
+impl Curiosity {
+    pub fn of(recipe: &Recipe, layout: &Layout) -> Self {
+        let (folder, name) = (layout.path(&recipe.outputs().folder), recipe.outputs().dep_info());
+        Self {
+            extent: (!is_plain(recipe)).then_some(Extent::Whole),
+            has_read_the_clock: false,
+            can_walk: false,
+            dep_info: folder.zip(name).map(|(folder, name)| folder.join(name)),
+            has_a_macro: false,
+            began: Instant::now(),
+            expanding: None,
+        }
+    }
+
+    fn is_expanding(&self) -> bool {
+        self.has_a_macro && self.expanding.is_none()
+    }
+
+    /// Whether what the compiler's own process does now may be a macro's doing.
+    pub fn has_a_macro_at_work(&self) -> bool {
+        self.is_expanding() && self.extent.is_some()
+    }
+
+    /// The build's own code has been told something that differs from place to place.
+    pub fn arouse(&mut self) {
+        let extent = if self.is_expanding() { Extent::Expansion } else { Extent::Whole };
+        self.extent = self.extent.max(Some(extent));
+    }
+
+    /// `asker` is `None` where a system call does not show it. rustc itself makes none of those.
+    pub fn asked(&mut self, about: Circumstance, asker: Option<Code>) {
+        let is_own = asker.map_or(self.is_expanding(), |it| it == Code::Own);
+        if is_own {
+            self.arouse();
+        }
+        let is_the_compilers = self.dep_info.is_some() && !is_own && !self.can_walk;
+        self.has_read_the_clock |= about == Circumstance::Clock && !is_the_compilers;
+    }
+
+    /// `file` has had its links resolved.
+    pub fn follow(&mut self, file: &Path, access: Access, layout: &Layout) {
+        let is_a_library = || file.extension().is_some_and(|it| it == "so") && file.is_file();
+        let is_installed = || {
+            Code::of(file, layout) == Code::Compiler
+                || layout.place(file).is_some_and(|place| place.is_system())
+        };
+        match access {
+            Access::Write if self.dep_info.as_deref() == Some(file) => {
+                self.expanding.get_or_insert(self.began.elapsed());
+            }
+            Access::Load if self.dep_info.is_some() && !is_installed() && is_a_library() => {
+                self.has_a_macro = true;
+                let can_walk = elf::can_walk_the_environment(file);
+                self.can_walk |= can_walk;
+                if can_walk || elf::can_ask_the_compiler(file) {
+                    self.arouse();
+                }
+            }
+            Access::Execute if self.dep_info.is_none() => {
+                self.can_walk = self.can_walk || elf::can_walk_the_environment(file)
+            }
+            Access::Execute if self.is_expanding() || !is_installed() && file.is_file() => {
+                self.can_walk = true;
+                self.arouse();
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! What a script's or a macro's own file shows that it can do.
+
+use std::fs::File;
+use std::path::Path;
+
+use memchr::memmem;
+use object::elf::{FileHeader64, PF_X, PT_LOAD, SHT_DYNSYM, SHT_SYMTAB};
+use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
+use object::{LittleEndian, ReadCache};
+
+use crate::memo::open_regular;
+
+pub type Header = FileHeader64<LittleEndian>;
+
+pub fn open(path: &Path) -> Option<ReadCache<File>> {
+    Some(ReadCache::new(open_regular(path).ok()?.0))
+}
+
+/// A part of a program that is loaded. Debug info is not.
+pub struct Segment {
+    pub bytes: Vec<u8>,
+    pub is_code: bool,
+}
+
+/// `None` if the file is no ELF program or library.
+pub fn segments(path: &Path) -> Option<Vec<Segment>> {
+    let (file, endian) = (&open(path)?, LittleEndian);
+    let headers = Header::parse(file).ok()?.program_headers(endian, file).ok()?;
+    let loaded = headers.iter().filter(|it| it.p_type(endian) == PT_LOAD).map(|it| {
+        let is_code = it.p_flags(endian) & PF_X == PF_X;
+        Some(Segment { bytes: it.data(endian, file).ok()?.into(), is_code })
+    });
+    loaded.collect()
+}
+
+/// Whether the names in one kind of symbol table hold any of these. `None` if there is no such table.
+fn has_symbol(path: &Path, is_dynamic: bool, parts: &[&str]) -> Option<bool> {
+    let (file, endian) = (&open(path)?, LittleEndian);
+    let sections = Header::parse(file).ok()?.sections(endian, file).ok()?;
+    let kind = if is_dynamic { SHT_DYNSYM } else { SHT_SYMTAB };
+    let table = sections.iter().find(|it| it.sh_type(endian) == kind)?;
+    let names = sections.section(table.link(endian)).ok()?.data(endian, file).ok()?;
+    Some(parts.iter().any(|part| memmem::find(names, part.as_bytes()).is_some()))
+}
+
+/// Whether it can go through the whole environment, which takes no call that could be observed.
+pub fn can_walk_the_environment(path: &Path) -> bool {
+    has_symbol(path, true, &["environ\0"]).unwrap_or(true)
+}
+
+/// Whether a macro can learn a path from the compiler itself: from its arguments, or from a span. The
+/// linker keeps these functions only if they are used, and a stripped file does not show which it kept.
+pub fn can_ask_the_compiler(path: &Path) -> bool {
+    has_symbol(path, false, &["10local_file", "3env4args", "3env7args_os"]).unwrap_or(true)
+}

@@ -1,0 +1,128 @@
+//! Variables that are found by walking the whole environment, where no `getenv` shows which one is meant.
+//!
+//! Code picks a variable by its name, or by a part of its name, and that text is in a file that the run
+//! read. So a variable counts if such a file has its whole name. For parts, a second run is given decoys:
+//! variables that begin and end with every piece of such text, so that any search for a part finds one.
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::path::Path;
+
+use memchr::memmem;
+use shippy_unit::variables;
+
+use crate::Environment;
+use crate::elf::{self, Segment};
+use crate::interpreters::text_of;
+
+/// Nearly every user has these, and nearly every program holds their letters by chance. A second run has
+/// each, with this value, exactly if the first lacked it.
+pub const COMMON: &[(&str, &str)] = &[
+    ("CI", "true"),
+    ("DISPLAY", ":9"),
+    ("EDITOR", "false"),
+    ("HOSTNAME", "another-host"),
+    ("LANG", "C.UTF-8"),
+    ("LESS", "-R"),
+    ("LOGNAME", "someone"),
+    ("MAIL", "/nowhere"),
+    ("NAME", "another-name"),
+    ("OLDPWD", "/"),
+    ("PAGER", "cat"),
+    ("PWD", "/"),
+    ("RUST_BACKTRACE", "1"),
+    ("SHELL", "/bin/sh"),
+    ("SHLVL", "7"),
+    ("TERM", "dumb"),
+    ("USER", "someone"),
+];
+
+/// Enough for a script that compiles C. Each start of a program copies them all.
+const MOST_DECOYS: usize = 4000;
+const LONGEST_PART: usize = 32;
+/// Shorter text turns up by chance in machine code.
+const SHORTEST_IN_CODE: usize = 4;
+
+pub fn is_common(name: &str) -> bool {
+    COMMON.iter().any(|(common, _)| *common == name)
+}
+
+fn is_in_a_word(byte: u8) -> bool {
+    byte.is_ascii_alphanumeric() || byte == b'_'
+}
+
+/// The names of the variables that are set and that this file holds.
+pub fn named_in<'a>(file: &Path, environment: &'a Environment) -> BTreeSet<&'a str> {
+    let could_count = |name: &&str| {
+        variables::can_be_keyed(name) && !variables::belongs_to_machine(name) && !is_common(name)
+    };
+    let names = environment.keys().filter_map(|name| name.to_str()).filter(could_count);
+    match elf::segments(file) {
+        // Rust's strings follow one another with nothing between them.
+        Some(segments) => {
+            let holds = |name: &str, Segment { bytes, is_code }: &Segment| {
+                (!is_code || name.len() >= SHORTEST_IN_CODE)
+                    && memmem::find(bytes, name.as_bytes()).is_some()
+            };
+            names.filter(|name| segments.iter().any(|it| holds(name, it))).collect()
+        }
+        None => {
+            let text = text_of(file);
+            let ends_at = |at: Option<usize>| {
+                !at.and_then(|at| text.get(at)).is_some_and(|it| is_in_a_word(*it))
+            };
+            let has_word = |name: &&str| {
+                memmem::find_iter(&text, name.as_bytes())
+                    .any(|at| ends_at(at.checked_sub(1)) && ends_at(Some(at + name.len())))
+            };
+            names.filter(has_word).collect()
+        }
+    }
+}
+
+/// Each stretch of capitals, digits and underscores that could hold a part of a variable's name.
+fn stretches_in(file: &Path) -> Vec<String> {
+    let segments = elf::segments(file);
+    let segments =
+        segments.unwrap_or_else(|| vec![Segment { bytes: text_of(file), is_code: false }]);
+    let found = segments.iter().flat_map(|Segment { bytes, is_code }| {
+        let stretches = bytes.split(|byte| !matches!(byte, b'A'..=b'Z' | b'0'..=b'9' | b'_'));
+        let is_likely = |it: &&[u8]| match is_code {
+            true => it.len() >= SHORTEST_IN_CODE && it.contains(&b'_'),
+            false => it.len() >= 3,
+        };
+        stretches
+            .filter(is_likely)
+            .filter(|it| it.iter().filter(|it| it.is_ascii_uppercase()).count() > 1)
+    });
+    found.map(|it| String::from_utf8_lossy(it).into()).collect()
+}
+
+/// Variables that no honest run depends on. Past the limit, stretches with an underscore go first.
+pub fn decoys(files: &[impl AsRef<Path>]) -> Vec<(OsString, OsString)> {
+    let stretches = BTreeSet::from_iter(files.iter().flat_map(|file| stretches_in(file.as_ref())));
+    let mut stretches = Vec::from_iter(stretches);
+    stretches.sort_by_key(|it| (!it.contains('_'), it.len()));
+    let (mut starts, mut ends) = (BTreeSet::new(), BTreeSet::new());
+    for stretch in &stretches {
+        for cut in 0..stretch.len() - 1 {
+            let (from, to) = (&stretch[cut..], &stretch[..cut + 2]);
+            if starts.len() < MOST_DECOYS && from.starts_with(|it: char| !it.is_ascii_digit()) {
+                starts.insert(&from[..from.len().min(LONGEST_PART)]);
+            }
+            if ends.len() < MOST_DECOYS {
+                ends.insert(&to[to.len().saturating_sub(LONGEST_PART)..]);
+            }
+        }
+    }
+    // Cargo's own are in the recipe, so nobody else has one more of those.
+    let mut starts =
+        starts.into_iter().filter(|it| !variables::is_cargos_for_a_script(&format!("{it}0")));
+    let mut ends = ends.into_iter();
+    let names = std::iter::from_fn(|| match (starts.next(), ends.next()) {
+        (None, None) => None,
+        (start, end) => Some(format!("{}0DECOY0{}", start.unwrap_or("X"), end.unwrap_or_default())),
+    });
+    // Even a run that holds no such text can print them all.
+    names.chain(["A_DECOY".into()]).map(|name| (name.into(), "1".into())).collect()
+}

@@ -1,0 +1,103 @@
+//! Running a recipe as the box does: with nothing but the given variables, no network, and its second run
+//! at once.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::{fs, io};
+
+use shippy_observe::{Observation, Setting, Stream};
+use shippy_unit::{FileName, Recipe, Record, Root, Rooted, variables};
+
+use crate::{Environment, Execution, Finding, Layout, Memo, Reason, Surroundings};
+
+/// The start of a failed run's messages, as much as is worth showing.
+const COMPLAINT: usize = 2000;
+
+pub struct Sandboxed<'a> {
+    pub recipe: &'a Recipe,
+    /// Variables beyond cargo's.
+    pub variables: &'a BTreeMap<String, Rooted>,
+    pub layout: &'a Layout,
+    pub preload: &'a Path,
+    pub memo: &'a Memo,
+    /// A folder to make, for the second run.
+    pub scratch: &'a Path,
+    /// See [`Observation::confine`].
+    pub confine: &'a (dyn Fn() -> io::Result<()> + Sync),
+}
+
+impl Sandboxed<'_> {
+    pub fn run(&self) -> Result<Record, Reason> {
+        let Self { recipe, layout, preload, memo, scratch, confine, .. } = *self;
+        let toolchain = layout.given(Root::Toolchain).ok_or("the run has no toolchain")?;
+        let environment = &self.environment(toolchain)?;
+        let execution = Execution {
+            recipe,
+            here: Surroundings { layout, environment, memo, base: recipe.directory.root },
+            observation: Observation {
+                preload,
+                is_sandboxed: true,
+                setting: Setting::Needed,
+                confine,
+            },
+            rustc: &Path::new(toolchain).join("bin/rustc"),
+            cosmetic: &[],
+        };
+        let mut complaint = Vec::new();
+        let finished = execution.run(&mut |stream, bytes| {
+            if stream == Stream::Stderr && complaint.len() < COMPLAINT {
+                complaint.extend(bytes.iter().take(COMPLAINT));
+            }
+        });
+        let finished = finished.map_err(|error| Reason(error.to_string()))?;
+        let record = finished.record.map_err(|reason| match finished.status.success() {
+            true => reason,
+            false => Reason(format!("{reason}: {:?}", String::from_utf8_lossy(&complaint))),
+        })?;
+        // What cannot be published anyway is not worth a second run.
+        let is_hopeless =
+            record.readings.private_because().is_some() || record.readings.bound_to().is_some();
+        let Some(second_run) = finished.second_run.filter(|_| !is_hopeless) else {
+            return Ok(record);
+        };
+        fs::create_dir(scratch)?;
+        match second_run.make(&execution, &record, scratch) {
+            Finding::Holds(record) => Ok(record),
+            Finding::Varies(why) => Err(why),
+            Finding::NotMade(why) => {
+                Err(Reason(format!("it could not be run a second time: {why}")))
+            }
+        }
+    }
+
+    fn environment(&self, toolchain: &str) -> Result<Environment, Reason> {
+        let jobs = std::thread::available_parallelism().map_or(1, usize::from);
+        let machines = [
+            ("PATH", crate::image::PATH.into()),
+            ("HOME", self.layout.given(Root::Home).ok_or("the run has no home")?.into()),
+            ("LD_LIBRARY_PATH", self.library_path(toolchain)),
+            ("NUM_JOBS", jobs.to_string()),
+            ("CARGO", format!("{toolchain}/bin/cargo")),
+            ("RUSTC", format!("{toolchain}/bin/rustc")),
+            ("RUSTDOC", format!("{toolchain}/bin/rustdoc")),
+        ];
+        let given = (self.variables.iter().chain(&self.recipe.variables))
+            .filter(|(name, _)| {
+                !variables::belongs_to_machine(name) && variables::can_be_keyed(name)
+            })
+            .map(|(name, value)| (name.as_str(), self.layout.expand(value)));
+        Ok(given.chain(machines).map(|(name, value)| (name.into(), value.into())).collect())
+    }
+
+    /// As cargo sets it, for scripts and macros that are linked to shared Rust libraries.
+    fn library_path(&self, toolchain: &str) -> String {
+        let mut folders = vec![format!("{toolchain}/lib")];
+        let host = self.recipe.variables.get("HOST").and_then(|it| it.0.parse::<FileName>().ok());
+        folders.extend(host.map(|host| format!("{toolchain}/lib/rustlib/{host}/lib")));
+        let arguments = self.recipe.arguments();
+        let searched = arguments.iter().flat_map(|it| it.search_folders("dependency"));
+        let searched = searched.filter_map(|folder| self.layout.path(&Rooted::place_in(folder)?));
+        folders.extend(searched.filter_map(|folder| folder.into_os_string().into_string().ok()));
+        folders.join(":")
+    }
+}

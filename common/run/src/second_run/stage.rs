@@ -1,0 +1,157 @@
+//! The files of a second run: those that the key covers, and no others, under other roots.
+
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use shippy_unit::{Blob, Input, Inputs, Place, Read, Readings, Root, Value};
+
+use crate::recorder::is_outside;
+use crate::{Execution, Layout, Reason};
+
+pub struct Stage<'a> {
+    pub first: &'a Execution<'a>,
+    pub readings: &'a Readings,
+    pub scratch: &'a Path,
+    /// Where each root of the build is.
+    pub roots: Vec<(Root, PathBuf)>,
+    inputs: Inputs,
+}
+
+/// A root's path in the scratch folder. It has cargo's usual ending exactly if the real one has not, and
+/// another length and depth. The folders above each root are its own, so that a climb shows where it began.
+fn path_for(root: Root, real: &Path, scratch: &Path) -> PathBuf {
+    let usual = match root {
+        Root::Registry => ".cargo/registry/src",
+        Root::Git => ".cargo/git/checkouts",
+        Root::Target => "target",
+        _ => "",
+    };
+    let ending = if real.ends_with(usual) { format!("other-{root}") } else { usual.into() };
+    let mut above = scratch.join(format!("above-{root}/1/2"));
+    let shape = |path: &Path| (path.as_os_str().len(), path.components().count());
+    loop {
+        let (path, (length, depth)) = (above.join(&ending), shape(real));
+        if shape(&path).0 != length && shape(&path).1 != depth {
+            return path;
+        }
+        above.push("3");
+    }
+}
+
+impl<'a> Stage<'a> {
+    pub fn plan(
+        first: &'a Execution<'a>,
+        readings: &'a Readings,
+        scratch: &'a Path,
+    ) -> Result<Self, Reason> {
+        // A run that found something by climbing out of its package is bound to that place already, and
+        // would not find it from another.
+        let base = first.here.base;
+        let is_rooted = base != Root::Target
+            && readings.0.contains_key(&Read::Location(base))
+            && readings.0.iter().any(|(read, value)| {
+                read.place().is_some_and(is_outside) && *value != Value::Absent
+            });
+        let roots = Root::BUILD.into_iter().filter_map(|root| {
+            let real = Path::new(first.here.layout.given(root)?);
+            let stays = is_rooted && root == base;
+            Some((root, if stays { real.into() } else { path_for(root, real, scratch) }))
+        });
+        let inputs = Inputs::files_of(first.recipe, readings)?;
+        Ok(Self { first, readings, scratch, roots: roots.collect(), inputs })
+    }
+
+    pub fn moved_roots(&self) -> impl Iterator<Item = Root> {
+        self.roots.iter().filter(|(_, path)| path.starts_with(self.scratch)).map(|(root, _)| *root)
+    }
+
+    /// Makes the files afresh. In a disguised run they have other modes, and times in the opposite order.
+    pub fn lay_out(&self, is_disguised: bool) -> Result<(), Reason> {
+        self.make_roots()
+            .map_err(|error| Reason(format!("cannot write in {:?}: {error}", self.scratch)))?;
+        let layout = Layout::new(self.roots.clone())?;
+        let moved = Vec::from_iter(self.moved_roots());
+        let mut files = Vec::new();
+        for (place, input) in self.inputs.tree.iter().filter(|(it, _)| moved.contains(&it.root)) {
+            let path = layout.path(place).unwrap_or_default();
+            let file = self.put(place, input, &path, &layout);
+            let file = file
+                .map_err(|error| Reason(format!("cannot copy {:?}: {error}", place.to_string())))?;
+            let time = self.real(place).metadata().and_then(|it| it.modified());
+            files.extend(
+                file.zip(time.ok()).map(|(is_executable, time)| (time, path, is_executable)),
+            );
+        }
+        files.sort();
+        for (older, (time, path, is_executable)) in (1..).zip(files) {
+            let (time, mode) = match is_disguised {
+                true => (SystemTime::now() - Duration::from_secs(3600 + 2 * older), 0o750),
+                false => (time, 0o755),
+            };
+            File::open(&path)?.set_modified(time)?;
+            fs::set_permissions(
+                path,
+                Permissions::from_mode(if is_executable { mode } else { mode & 0o666 }),
+            )?;
+        }
+        Ok(())
+    }
+
+    fn make_roots(&self) -> io::Result<()> {
+        self.scratch.read_dir()?.try_for_each(|entry| fs::remove_dir_all(entry?.path()))?;
+        ["home", "tmp"].iter().try_for_each(|name| fs::create_dir(self.scratch.join(name)))?;
+        for (root, path) in self.roots.iter().filter(|(_, path)| path.starts_with(self.scratch)) {
+            fs::create_dir_all(path.parent().unwrap_or(path))?;
+            match root {
+                Root::Toolchain => symlink(self.real(&(*root).into()), path)?,
+                _ => fs::create_dir(path)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn real(&self, place: &Place) -> PathBuf {
+        self.first.here.layout.path(place).unwrap_or_default()
+    }
+
+    /// For a regular file, says whether it is executable. Every entry's parent is a folder made before it.
+    fn put(
+        &self,
+        place: &Place,
+        input: &Input,
+        path: &Path,
+        layout: &Layout,
+    ) -> io::Result<Option<bool>> {
+        let is_a_library = place.root == Root::Target
+            && self.first.recipe.outputs().stem.is_some()
+            && matches!(place.path.name().rsplit_once('.'), Some((_, "rlib" | "rmeta" | "so")));
+        match input {
+            Input::Folder if place.path.is_empty() => {}
+            Input::Folder => fs::create_dir(path)?,
+            Input::Link(text) => symlink(layout.expand(text), path)?,
+            Input::UnreadLink => symlink(place.path.name(), path)?,
+            Input::Unread => return File::create_new(path).map(|_| Some(false)),
+            Input::Unopened(file) => {
+                return File::create_new(path)?.set_len(file.bytes).map(|()| Some(file.executable));
+            }
+            // These are large, and only the compiler opens them.
+            Input::File(blob) if is_a_library => {
+                self.check(place, *blob).and_then(|()| symlink(self.real(place), path))?
+            }
+            Input::File(blob) => {
+                io::copy(&mut File::open(self.real(place))?, &mut File::create_new(path)?)?;
+                return self.check(place, *blob).map(|()| Some(blob.executable));
+            }
+        }
+        Ok(None)
+    }
+
+    fn check(&self, place: &Place, blob: Blob) -> io::Result<()> {
+        let real = self.real(place);
+        let is_same = self.first.here.memo.blob(&real, &real.metadata()?)? == blob;
+        if is_same { Ok(()) } else { Err(io::Error::other("it has changed")) }
+    }
+}
