@@ -29,7 +29,7 @@ pub const REFUSED: &CStr = c"=refused";
 /// Holds the arguments that a C compiler is given in front of its own, one a line.
 pub const C_ARGUMENTS: &CStr = c"LD_PRELOAD_C_ARGUMENTS";
 
-/// Holds five numbers, with a space after each: when the run began, in seconds since 1970; 1 in the
+/// Holds five numbers, with a space after each: when the run began, in milliseconds since 1970; 1 in the
 /// sandbox; 1 if the run is disguised; and the real uid and gid.
 pub const SETTINGS: &CStr = c"LD_PRELOAD_SETTINGS";
 

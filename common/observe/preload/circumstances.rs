@@ -145,7 +145,9 @@ unsafe fn tell_status(
             return outcome;
         }
         // A file that the run has just made is a clock.
-        if *((status + fields.times[0]) as *const i64) >= settings.began {
+        let changed = (status + fields.times[0]) as *const i64;
+        let milliseconds = i64::from(*changed.add(1).cast::<u32>() / 1_000_000);
+        if (*changed).saturating_mul(1000).saturating_add(milliseconds) >= settings.began {
             report_once(agreed::CLOCK, caller);
         }
         if settings.is_disguised {

@@ -152,10 +152,11 @@ impl Observation<'_> {
     /// See [`agreed::SETTINGS`].
     fn for_the_library(&self) -> String {
         // Files are stamped by a clock that can be a tick behind.
-        let began = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64() - 0.05;
+        let began =
+            SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis().saturating_sub(20);
         let [sandboxed, disguised] = [self.is_sandboxed, self.is_disguised()].map(u8::from);
         let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
-        format!("{} {sandboxed} {disguised} {uid} {gid} ", began as i64)
+        format!("{began} {sandboxed} {disguised} {uid} {gid} ")
     }
 }
 

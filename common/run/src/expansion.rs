@@ -64,7 +64,7 @@ impl Witness for Hashing<'_, '_> {
 impl Execution<'_> {
     /// The compilation's command, changed to print the expanded source and to write nothing.
     fn expanding_command(&self, remapping: Vec<String>) -> Command {
-        const WRITES: [&str; 4] = ["--emit", "--out-dir", "--json", "--cap-lints"];
+        const WRITES: [&str; 3] = ["--emit", "--json", "--cap-lints"];
         let (mut compiler, arguments) = (self.command(), self.recipe.arguments());
         let kept = arguments.iter().flat_map(|it| it.without(|item| WRITES.contains(&item.option)));
         compiler.args(remapping).args(kept.map(|it| self.here.layout.expand(it)));

@@ -104,6 +104,7 @@ impl Recorder<'_> {
     /// For a run that needs a second one: what it can have read with no call that shows it.
     pub(crate) fn note_unseen_variables(&mut self) {
         READ_UNSEEN.iter().for_each(|name| self.variable(name));
+        self.drop_implied_folders();
         // The second run must find these files too, so it cannot be given another home.
         if self.seen.iter().any(|(read, (value, _))| {
             read.place().is_some_and(|it| it.root == Root::Home) && *value != Value::Absent

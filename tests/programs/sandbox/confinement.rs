@@ -252,9 +252,10 @@ fn a_run_that_tried_the_network_fails_though_it_succeeded() {
 }
 
 #[test]
-fn other_refused_calls_do_not_fail_a_run() {
+fn a_run_goes_on_after_a_refused_call_and_its_record_says_so() {
     let made = Helper::start().script(&[format!("call {} -1", libc::SYS_bpf)]).finishes();
     assert_eq!(made.record.result.stderr.0.trim(), errno(libc::ENOSYS));
+    assert!(made.record.readings.0.contains_key(&shippy_unit::Read::Refused(libc::SYS_bpf as u32)));
 }
 
 #[test]

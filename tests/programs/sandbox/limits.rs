@@ -45,7 +45,8 @@ fn a_run_is_held_to_its_number_of_descriptors() {
 fn a_run_is_held_to_what_it_may_write_in_all_folders_together() {
     let together = format!("fill /tmp/a 5\nfill {OUT}/b 5");
     let past = ["fill /tmp/a 9", &format!("child fill {OUT}/a 100"), &together];
-    holds(r#"run_write_bytes = "8 MiB""#, "bytes written", &format!("fill {OUT}/a 7"), &past);
+    // The limit covers the second run too.
+    holds(r#"run_write_bytes = "8 MiB""#, "bytes written", &format!("fill {OUT}/a 3"), &past);
 }
 
 #[test]

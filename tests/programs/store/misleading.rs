@@ -87,7 +87,7 @@ fn a_file_in_the_way_has_another_key_than_nothing() {
 fn leaving_out_a_library_that_the_loader_seeks_by_path_changes_the_key() {
     for name in ["plug.so", "plug"] {
         let commands = format!(
-            "LD_PRELOAD=./{name} /bin/true 2>&1 | grep -o 'too short' > $OUT_DIR/file || true"
+            "LD_PRELOAD=$LD_PRELOAD:./{name} /bin/true 2>&1 | grep -o 'too short' > $OUT_DIR/file || true"
         );
         let unit = Unit::script("one", &commands);
         is_kept_apart(&unit.clone().reads(&format!("source/{name}"), ""), &unit, "too short\n");

@@ -13,6 +13,7 @@ mod misleading;
 mod offers;
 mod provenance;
 mod requests;
+mod senders;
 mod shares;
 pub mod unit;
 mod verification;

@@ -64,7 +64,8 @@ fn a_look_up_shows_names_and_hints_but_no_value_or_key() {
     unit.send(&main);
 
     let answer = bob.post(LOOKUP, &json!({ "recipe": unit.recipe_digest() })).expect(200);
-    let candidate = json!({ "manifest": ["variable:FLAVOUR"], "hints": [unit.key().hint()] });
+    let candidate =
+        json!({ "manifest": ["variable:FLAVOUR", "preloads:"], "hints": [unit.key().hint()] });
     let answer: serde_json::Value = serde_json::from_slice(&answer).unwrap();
     assert_eq!(answer, json!({ "candidates": [candidate] }));
 }

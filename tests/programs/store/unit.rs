@@ -11,7 +11,9 @@ use std::sync::LazyLock;
 use serde_json::json;
 use shippy_messages::http::{Answer, EXEC};
 use shippy_run::{Environment, Layout, Memo, Surroundings};
-use shippy_unit::{Action, Blob, Digest, Driver, Key, Offer, Place, Read, Readings, RecipeFields};
+use shippy_unit::{
+    Action, Blob, Digest, Driver, Input, Key, Offer, Place, Read, Readings, RecipeFields,
+};
 use shippy_unit::{Root, Rooted, UnitResult, Value};
 
 use crate::harness::http::Client;
@@ -55,7 +57,8 @@ impl Unit {
             variables: [("CARGO_PKG_NAME".into(), Rooted(name.into()))].into(),
             inputs: BTreeMap::new(),
         };
-        let (readings, result, contents) = Default::default();
+        let (result, contents) = Default::default();
+        let readings = Readings([(Read::Preloads, Value::Absent)].into());
         Self { recipe, readings, result, contents }
     }
 
@@ -154,12 +157,7 @@ impl Unit {
 
     /// What the box serves to a client that has this unit's files and variables, and no others.
     pub fn find(&self, client: &Client) -> Option<Served> {
-        let folder = tempfile::tempdir().unwrap();
-        let own = [Root::Source, Root::Target, Root::Home];
-        let own = own.map(|root| (root, folder.path().join(root.name())));
-        own.iter().for_each(|(_, path)| fs::create_dir(path).unwrap());
-        let layout = Layout::new(own.into_iter().chain([(Root::Toolchain, SYSROOT.clone())]));
-        let layout = layout.unwrap();
+        let (_folder, layout) = Self::roots();
         let environment = self.lay_out(&layout);
         let memo = Memo::over(tempfile::tempfile().unwrap());
         let here = Surroundings {
@@ -181,21 +179,44 @@ impl Unit {
         })
     }
 
+    /// What a script leaves in one of its files, when it runs outside any sandbox.
+    pub fn run_here(&self, file: &str) -> String {
+        let (_folder, layout) = Self::roots();
+        let (environment, recipe) = (self.lay_out(&layout), self.offer().recipe);
+        let path = |place: &Place| layout.path(place).unwrap();
+        let mut shell = Command::new("/bin/sh");
+        shell.arg("-e").args(recipe.inputs.keys().map(path)).current_dir(path(&recipe.directory));
+        assert!(shell.env_clear().envs(environment).status().unwrap().success());
+        fs::read_to_string(path(&recipe.outputs().folder).join(file)).unwrap()
+    }
+
+    fn roots() -> (tempfile::TempDir, Layout) {
+        let folder = tempfile::tempdir().unwrap();
+        let own = [Root::Source, Root::Target, Root::Home];
+        let own = own.map(|root| (root, folder.path().join(root.name())));
+        own.iter().for_each(|(_, path)| fs::create_dir(path).unwrap());
+        let layout = Layout::new(own.into_iter().chain([(Root::Toolchain, SYSROOT.clone())]));
+        (folder, layout.unwrap())
+    }
+
     fn lay_out(&self, layout: &Layout) -> Environment {
         let inputs = self.offer().inputs().unwrap();
         fs::create_dir_all(layout.path(&self.offer().recipe.outputs().folder).unwrap()).unwrap();
-        for (place, blob) in inputs.files() {
+        for (place, input) in &inputs.tree {
             let path = layout.path(place).unwrap();
-            fs::create_dir_all(path.parent().unwrap()).unwrap();
-            fs::write(&path, &self.contents[&blob.digest]).unwrap();
-            let mode = if blob.executable { 0o755 } else { 0o644 };
-            fs::set_permissions(path, Permissions::from_mode(mode)).unwrap();
-        }
-        for (read, value) in &self.readings.0 {
-            if let (Read::Path(place), Value::Link(text)) = (read, value) {
-                std::os::unix::fs::symlink(layout.expand(text), layout.path(place).unwrap())
-                    .unwrap();
-            }
+            let write = |content: &[u8], executable| {
+                let mode = Permissions::from_mode(if executable { 0o755 } else { 0o644 });
+                fs::write(&path, content).and_then(|()| fs::set_permissions(&path, mode))
+            };
+            let made = match input {
+                Input::Folder => fs::create_dir_all(&path),
+                Input::File(blob) => write(&self.contents[&blob.digest], blob.executable),
+                Input::Unopened(file) => write(&vec![b'?'; file.bytes as usize], file.executable),
+                Input::Unread => write(b"", false),
+                Input::Link(text) => std::os::unix::fs::symlink(layout.expand(text), &path),
+                Input::UnreadLink => std::os::unix::fs::symlink(place.path.name(), &path),
+            };
+            made.unwrap();
         }
         let variables = inputs.variables.iter().chain(&self.recipe.variables);
         let variables = variables.map(|(name, value)| (name.into(), layout.expand(value).into()));

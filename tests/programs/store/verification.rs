@@ -61,26 +61,24 @@ fn the_public_key_covers_what_the_boxs_run_read_and_not_what_the_claim_said() {
 #[test]
 fn a_run_is_repeated_without_a_variable_that_it_was_not_seen_to_read() {
     let (test_box, mallory, bob) = start();
-    // The shell copies its whole environment, which cannot be observed.
-    let commands = "echo cargo:rerun-if-env-changed=NAMED; printf $NAMED$SMUGGLED > $OUT_DIR/file";
-    let unit = Unit::script("one", commands).reads_variable("NAMED", "named");
-    unit.clone().reads_variable("SMUGGLED", "-poison").send(&mallory);
+    let unit =
+        Unit::script("one", "printf $NAMED > $OUT_DIR/file").reads_variable("NAMED", "named");
+    unit.clone().reads_variable("UNREAD", "anything").send(&mallory);
     test_box.wait();
 
+    assert_eq!(test_box.status()["activity"]["box_runs"]["succeeded"], 2);
     assert_eq!(unit.find(&bob).unwrap().text("file"), "named");
     assert!(unit.reads_variable("NAMED", "another").find(&bob).is_none());
 }
 
 #[test]
-fn a_run_that_leaves_a_variable_unread_three_times_is_not_published() {
+fn a_run_that_used_a_variable_unseen_is_not_published() {
     let (test_box, mallory, _) = start();
-    let commands = r#"
-        if [ "$A" ]; then echo cargo:rerun-if-env-changed=B; fi
-        if [ "$B" ]; then echo cargo:rerun-if-env-changed=C; fi"#;
-    let unit = Unit::script("one", commands);
-    ["A", "B", "C"].iter().fold(unit, |unit, name| unit.reads_variable(name, "1")).send(&mallory);
+    // The shell copies its whole environment, and no file holds this name.
+    let unit = Unit::script("one", "start=SMUG; eval echo \\$${start}GLED > $OUT_DIR/file");
+    unit.reads_variable("SMUGGLED", "poison").send(&mallory);
     test_box.wait();
-    assert!(test_box.log().contains("failed: each of 3 runs left a variable unread"));
+    assert!(test_box.log().contains("failed: a second run differed"), "{}", test_box.log());
     assert_eq!(test_box.status()["public_results"], 0);
 }
 

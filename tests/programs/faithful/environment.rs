@@ -1,0 +1,150 @@
+//! Variables that are read without `getenv`, or that look harmless; and calls that nobody listed.
+
+use crate::harness::{Checkout, TestBox};
+
+const RUN: &str = "build-script-run";
+const SECRET: &str = "a-value-that-must-not-leave";
+
+#[test]
+fn a_variable_named_like_the_loaders_counts() {
+    let (test_box, w) = (TestBox::start(), Checkout::new());
+    w.script_gives(r#"env::var("LD_SCRIPT_PATH")"#);
+    w.using(&test_box, &test_box.untrusted("fork")).same();
+    test_box.wait();
+    let second = w.copy().using(&test_box, &test_box.untrusted("laptop"));
+    second.with("LD_SCRIPT_PATH", "/boards/one").same();
+}
+
+#[test]
+fn a_preloaded_library_counts() {
+    let w = Checkout::new();
+    let (source, library) =
+        (w.write(w.scratch("own.c"), "int getpagesize(void) { return 7; }"), w.scratch("own.so"));
+    assert!(
+        w.command("cc")
+            .args(["-shared", "-fPIC", "-o"])
+            .args([&library, &source])
+            .status()
+            .unwrap()
+            .success()
+    );
+    w.script_gives(r#"{ extern "C" { fn getpagesize() -> i32; } unsafe { getpagesize() } }"#);
+    w.same();
+    w.with("LD_PRELOAD", library).same();
+    w.hits();
+}
+
+#[test]
+fn the_locale_counts_for_a_tool_and_not_for_a_compiler() {
+    let w = Checkout::new();
+    w.write("title", "Größe");
+    w.script_gives(r#"run(&["wc", "-m", "title"])"#);
+    let other = Checkout::new();
+    other.calls_c("int value(void) { return 1; }");
+    for locale in ["C.UTF-8", "C"] {
+        w.with("LC_ALL", locale).same();
+        w.with("LC_ALL", "").with("LC_CTYPE", locale).same();
+    }
+    other.with("LC_ALL", "C.UTF-8").same();
+    other.with("LC_ALL", "C").hits();
+}
+
+#[test]
+fn a_terminals_variable_counts_for_a_tool() {
+    let w = Checkout::new();
+    ["a", "b"].iter().for_each(|name| _ = w.write(format!("data/{name}"), ""));
+    w.script_gives(r#"run(&["ls", "-C", "data"])"#);
+    w.with("COLUMNS", "80").same();
+    w.with("COLUMNS", "1").same();
+}
+
+#[test]
+fn a_variable_that_is_picked_from_the_whole_environment_by_its_name_counts() {
+    let picked =
+        r#"env::vars().collect::<std::collections::HashMap<_, _>>().get("board_name").cloned()"#;
+    for give in [Checkout::script_gives, Checkout::macro_gives] {
+        let (test_box, w) = (TestBox::start(), Checkout::new());
+        give(&w, picked);
+        w.same();
+        let chosen = w.with("board_name", "one");
+        chosen.same();
+        chosen.copy().with("JOB_NUMBER", "2").hits();
+        chosen.using(&test_box, &test_box.untrusted("fork")).build();
+        test_box.wait();
+        chosen.copy().using(&test_box, &test_box.untrusted("laptop")).same().assert_all("box");
+        w.copy().using(&test_box, &test_box.untrusted("other")).same();
+    }
+}
+
+#[test]
+fn variables_that_are_picked_by_a_part_of_their_names_are_not_served_stale() {
+    let name = "APP_MODE_URL";
+    for test in [r#"starts_with("APP_")"#, r#"ends_with("_URL")"#, r#"contains("MODE")"#] {
+        let w = Checkout::new();
+        w.script_gives(&format!(
+            r#"env::vars().filter(|it| it.0.{test} && it.1.len() == 1).count()"#
+        ));
+        w.same();
+        w.with(name, "1").same();
+    }
+    let w = Checkout::new();
+    w.write("gen.sh", "env | grep -c ^APP_ || true");
+    w.script_gives(r#"run(&["sh", "gen.sh"])"#);
+    w.same();
+    w.with(name, "1").same();
+}
+
+#[test]
+fn a_script_that_walks_the_environment_for_its_features_hits_everywhere() {
+    let w = Checkout::new();
+    w.script_gives(r#"env::vars().filter(|it| it.0.starts_with("CARGO_FEATURE_")).count()"#);
+    w.same();
+    w.copy().with("JOB_NUMBER", "2").hits();
+}
+
+#[test]
+fn no_other_principal_gets_a_variable_that_the_key_does_not_cover() {
+    let all = r#"env::vars().map(|(name, value)| format!("{name}={value}\n")).collect::<String>()"#;
+    let test_box = TestBox::start();
+    let (main, laptop) = (test_box.trusted("main"), test_box.untrusted("laptop"));
+    let logs = format!(r#"{{ eprint!("{{}}", {all}); 1 }}"#);
+    let writes = format!(r#"fs::write(format!("{{out}}/all"), {all}).is_ok()"#);
+    for (give, expression) in [
+        (Checkout::script_gives as fn(&Checkout, &str), &logs),
+        (Checkout::script_gives, &writes),
+        (Checkout::macro_gives, &logs),
+    ] {
+        let w = Checkout::new();
+        give(&w, expression);
+        w.with("DEPLOY_TOKEN", SECRET).with("plain", SECRET).using(&test_box, &main).build();
+        test_box.wait();
+        let second = w.using(&test_box, &laptop);
+        assert!(!second.build().stderr().contains(SECRET));
+        assert!(
+            !second.command("grep").args(["-rq", SECRET, "target"]).status().unwrap().success()
+        );
+    }
+}
+
+#[test]
+fn a_file_that_is_reached_by_an_unusual_call_is_not_served_stale() {
+    // `open_tree`, `inotify_add_watch`, `name_to_handle_at`, `listxattrat` and `file_getattr`.
+    let (watch, handle) = if cfg!(target_arch = "x86_64") { (254, 303) } else { (27, 264) };
+    for call in [
+        "428, here, name, 0_i64".to_owned(),
+        format!("{watch}, inotify_init1(0) as i64, name, 1_i64"),
+        format!("{handle}, here, name, room.as_mut_ptr(), room[200..].as_mut_ptr(), 0_i64"),
+        "465, here, name, 0_i64, room.as_mut_ptr(), 0_i64".to_owned(),
+        "468, here, name, room.as_mut_ptr(), 24_i64, 0_i64".to_owned(),
+    ] {
+        let w = Checkout::new();
+        w.script_gives(&format!(
+            r#"unsafe {{ extern "C" {{ fn syscall(number: i64, ...) -> i64; fn inotify_init1(flags: i32) -> i32; }}
+            let (here, name, mut room) = (-100_i64, b"optional\0".as_ptr(), [128_u32; 256]);
+            syscall({call}) < 0 && std::io::Error::last_os_error().kind() == std::io::ErrorKind::NotFound }}"#
+        ));
+        let first = w.same();
+        w.write("optional", "");
+        assert_eq!(w.same().unit("app", RUN).outcome, "ran", "{call}: {:?}", first.units);
+    }
+}

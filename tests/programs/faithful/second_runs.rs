@@ -1,0 +1,138 @@
+//! When a second run is made, what it may do, and what it need not agree in.
+
+use std::fs;
+
+use crate::harness::{Checkout, TestBox, eventually};
+
+const RUN: &str = "build-script-run";
+const COSTLY: &str = "std::thread::sleep(std::time::Duration::from_millis(3100));";
+
+fn costly() -> Checkout {
+    let w = Checkout::new();
+    w.script_gives(&format!(r#"{{ {COSTLY} fs::read_to_string("data").unwrap() }}"#));
+    w.write("data", "rows");
+    w
+}
+
+#[test]
+fn a_costly_script_serves_its_own_place_at_once_and_others_after_it_has_run_twice() {
+    let w = costly();
+    w.build().assert_reason("app", RUN, "only after a second run");
+    assert!(!w.scratch("store/v1/second-runs").exists());
+    w.build().assert_all("local");
+    assert_eq!(w.copy().build().unit("app", RUN).outcome, "ran");
+    w.copy().build().assert_all("local");
+}
+
+#[test]
+fn a_costly_script_that_read_the_clock_serves_nowhere_until_its_second_run() {
+    let w = Checkout::new();
+    w.script_gives(&format!("{{ {COSTLY} std::time::SystemTime::now() > std::time::UNIX_EPOCH }}"));
+    w.build();
+    assert_eq!(w.build().unit("app", RUN).outcome, "ran");
+    w.build().assert_all("local");
+}
+
+#[test]
+fn a_costly_script_is_confirmed_in_idle_time() {
+    let w = costly().with("SHIPPY_PRIME", "on").with("CI", "");
+    w.build().assert_reason("app", RUN, "only after a second run");
+    let results = || fs::read_dir(w.scratch("store/v1/results")).unwrap().count();
+    eventually("the second run has given a result", || results() == 4);
+    w.copy().with("SHIPPY_PRIME", "off").build().assert_all("local");
+}
+
+#[test]
+fn a_trusted_principal_leaves_a_costly_second_run_to_the_box() {
+    let (test_box, w) = (TestBox::start(), costly());
+    w.using(&test_box, &test_box.trusted("main")).build();
+    test_box.wait();
+    assert_eq!(test_box.status()["claims"]["matched"], 1);
+    w.copy().using(&test_box, &test_box.untrusted("laptop")).build().assert_all("box");
+}
+
+#[test]
+fn the_box_publishes_no_costly_result_that_holds_a_path_whoever_sent_it() {
+    let (test_box, w) = (TestBox::start(), Checkout::new());
+    w.script_gives(&format!("{{ {COSTLY} out.len() }}"));
+    w.using(&test_box, &test_box.trusted("main")).build();
+    test_box.wait();
+    assert!(test_box.log().contains("its output depends on where"), "{}", test_box.log());
+    let second = w.copy().using(&test_box, &test_box.untrusted("laptop"));
+    assert_eq!(second.build().unit("app", RUN).outcome, "ran");
+}
+
+#[test]
+fn a_unit_with_an_effect_outside_its_outputs_runs_once() {
+    let w = Checkout::new();
+    let log = w.write(w.scratch("log"), "");
+    w.script_gives(&format!(
+        r#"std::io::Write::write_all(&mut fs::File::options().append(true).open({log:?}).unwrap(), b"x").is_ok()"#
+    ));
+    w.build();
+    assert_eq!(fs::read(log).unwrap(), b"x");
+}
+
+#[test]
+fn a_second_run_is_stopped_before_an_effect_that_the_first_did_not_have() {
+    let w = Checkout::new();
+    let victim = w.write(w.scratch("victim"), "kept");
+    w.script_gives(&format!(
+        r#"package.ends_with("first") || fs::remove_file({victim:?}).is_ok()"#
+    ));
+    w.same().assert_reason("app", RUN, "a second run failed");
+    assert!(victim.exists());
+}
+
+#[test]
+fn a_script_that_signals_a_stranger_is_not_stored() {
+    let w = Checkout::new();
+    let own = std::process::id();
+    w.script_gives(&format!(r#"{{ extern "C" {{ fn kill(id: i32, signal: i32) -> i32; }} unsafe {{ kill({own}, 0) }} }}"#));
+    w.same().assert_reason("app", RUN, "a process outside its run");
+}
+
+/// As autocfg and eyre leave them: one under a name of chance, and one that holds its source's path.
+const PROBES: &str = r#"{
+    let (rustc, source) = (env::var("RUSTC").unwrap(), format!("{out}/probe.rs"));
+    fs::write(&source, "pub fn f() {}").unwrap();
+    let name = format!("probe{}", std::process::id() as usize + out.len());
+    run(&[&rustc, "--crate-type=lib", "--emit=llvm-ir", "--crate-name", &name, "--out-dir", &out, &source]);
+    run(&[&rustc, "--crate-type=lib", "--emit", "metadata,dep-info", "--out-dir", &out, &source])
+}"#;
+
+#[test]
+fn probes_that_nothing_reads_cost_no_hit() {
+    let (test_box, w) = (TestBox::start(), Checkout::new());
+    w.script_gives(PROBES);
+    w.same();
+    w.copy().hits();
+    w.using(&test_box, &test_box.untrusted("fork")).build();
+    test_box.wait();
+    let second = w.copy().using(&test_box, &test_box.untrusted("laptop"));
+    second.same().assert_all("box");
+    assert!(
+        !second.command("grep").args(["-rq", "/shippy-run", "target"]).status().unwrap().success()
+    );
+}
+
+#[test]
+fn a_probe_that_the_script_reads_counts_like_any_output() {
+    let w = Checkout::new();
+    w.script(&format!(r#"{PROBES}; fs::read(format!("{{out}}/libprobe.rmeta")).unwrap();"#));
+    w.prints(r#"include_bytes!(concat!(env!("OUT_DIR"), "/libprobe.rmeta")).len()"#);
+    w.same();
+    w.copy().same();
+}
+
+#[test]
+fn a_log_line_that_varies_costs_no_hit_and_is_not_served() {
+    let w = Checkout::new();
+    w.script_gives(r#"{ eprintln!("always\ntook {:?}", std::time::SystemTime::now()); 1 }"#);
+    w.same();
+    let second = w.copy();
+    second.hits();
+    let log =
+        second.command("sh").args(["-c", "cat target/debug/build/*/stderr"]).output().unwrap();
+    assert_eq!(log.stdout, b"always\n");
+}
