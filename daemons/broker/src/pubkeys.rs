@@ -1,6 +1,6 @@
 //! OpenSSH public keys, as people paste them.
 //!
-//! No error quotes its input, which may be a private key.
+//! No error quotes more of its input than an option's name, since it may be a private key.
 
 use ssh_key::public::KeyData;
 use ssh_key::{HashAlg, PublicKey};
@@ -12,6 +12,8 @@ use crate::text::checked_text;
 const MAX_KEYS: usize = 32;
 const MAX_COMMENT_BYTES: usize = 256;
 const MAX_KEY_BYTES: usize = 1024;
+/// Longer than the name of any of sshd's options.
+const MAX_OPTION_BYTES: usize = 20;
 
 /// Weaker keys can be broken, and the RSA library verifies no larger ones.
 const RSA_BITS: std::ops::RangeInclusive<usize> = 2048..=4096;
@@ -59,8 +61,10 @@ fn parse_line(line: &str) -> Result<PublicKey, String> {
     if options.split(',').any(|option| option.eq_ignore_ascii_case("cert-authority")) {
         return Err("a certificate authority cannot sign in: list the key itself".into());
     }
+    if split_key(line).is_none() && split_key(rest).is_some() {
+        return Err(refusal_of(options));
+    }
     let (mut key, encoded_bytes, comment) = split_key(line)
-        .or_else(|| split_key(rest))
         .ok_or("expected an OpenSSH public key on one line, such as `ssh-ed25519 AAAA… comment`")?;
     match key.key_data() {
         KeyData::Rsa(rsa) if !RSA_BITS.contains(&bits(rsa.n.as_positive_bytes())) => {
@@ -86,6 +90,22 @@ fn parse_line(line: &str) -> Result<PublicKey, String> {
     Ok(key)
 }
 
+/// The box enforces no option, and a key that lost its options would be allowed more than its owner
+/// meant. This names the first option and not its value, which may hold a password.
+fn refusal_of(options: &str) -> String {
+    let name = options.split(['=', ',']).next().unwrap_or_default();
+    let is_a_name = |name: &&str| {
+        name.len() <= MAX_OPTION_BYTES
+            && name.chars().all(|it| it.is_ascii_alphanumeric() || it == '-')
+    };
+    let first = Some(name).filter(is_a_name).map(|name| format!(", beginning with `{name}`"));
+    format!(
+        "the key has options{}. The box cannot enforce options such as from= and command=: remove \
+         them only if the key may sign in from anywhere, at any time",
+        first.unwrap_or_default()
+    )
+}
+
 /// The key that `text` begins with, the length of its base64, and the words after it.
 fn split_key(text: &str) -> Option<(PublicKey, usize, Vec<&str>)> {
     let mut words = text.split_whitespace();
@@ -95,7 +115,6 @@ fn split_key(text: &str) -> Option<(PublicKey, usize, Vec<&str>)> {
 }
 
 /// Splits at the first space outside quotes, where the options of an `authorized_keys` line end.
-/// They say what a key may do in sshd, and are not kept.
 fn split_options(line: &str) -> (&str, &str) {
     let (mut quoted, mut previous) = (false, ' ');
     let end = line.find(|character: char| {

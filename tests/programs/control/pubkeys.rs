@@ -17,14 +17,13 @@ fn start() -> Option<(TestBox, Caller)> {
 #[test]
 fn a_key_is_stored_in_one_form_however_it_was_pasted() {
     let Some((test_box, caller)) = start() else { return };
-    let (key, decoy) = (Key::new(&test_box, "zoë").line(), Key::new(&test_box, "decoy").line());
+    let key = Key::new(&test_box, "zoë").line();
     for pasted in [
         format!("{key}\r\n"),
         format!("\u{FEFF}{key}\r"),
         format!("  {}\t \n\n", key.replace(' ', " \t ")),
         key.replace(' ', "\u{A0}"),
         format!("# a comment\n{key}\n{key} again"),
-        format!(r#"no-pty,command="echo \" {decoy}",from="10.0.0.0/8" {key}"#),
     ] {
         caller.succeed(json!({"type": "change", "pubkeys": [pasted]}));
         assert_eq!(caller.record()["pubkeys"], json!([key]), "{pasted:?}");
@@ -37,7 +36,7 @@ fn shippyctl_takes_a_whole_authorized_keys_file() {
     let kinds: [&[&str]; 3] = [&["-t", "ed25519"], &["-t", "ecdsa"], &["-t", "rsa", "-b", "2048"]];
     let keys = kinds.map(|kind| Key::of_kind(&test_box, kind[1], kind).line());
     let file = test_box.scratch("authorized_keys");
-    fs::write(&file, format!("# mine\r\n\r\n{}\r\n", keys.join("\r\nrestrict "))).unwrap();
+    fs::write(&file, format!("# mine\r\n\r\n{}\r\n", keys.join("\r\n "))).unwrap();
     test_box.ctl(&["change", "--pubkeys", file.to_str().unwrap()]);
     assert_eq!(caller.record()["pubkeys"], json!(keys));
 
@@ -46,6 +45,36 @@ fn shippyctl_takes_a_whole_authorized_keys_file() {
     assert_eq!(caller.record()["pubkeys"], json!(keys));
     test_box.ctl(&["change", "--no-pubkeys"]);
     assert_eq!(caller.record()["pubkeys"], json!([]));
+}
+
+#[test]
+fn a_key_with_an_option_is_refused_with_the_reason() {
+    let Some((test_box, caller)) = start() else { return };
+    let (key, decoy) = (Key::new(&test_box, "one").line(), Key::new(&test_box, "decoy").line());
+    for (options, first) in [
+        (r#"from="10.0.0.0/8""#.to_owned(), "from"),
+        (r#"COMMAND="backup --password hush""#.into(), "COMMAND"),
+        (r#"expiry-time="20200101""#.into(), "expiry-time"),
+        ("restrict".into(), "restrict"),
+        ("verify-required".into(), "verify-required"),
+        (format!(r#"no-pty,command="echo \" {decoy}",from="10.0.0.0/8""#), "no-pty"),
+    ] {
+        let keys = [format!("{decoy}\r\n  {options}\t{key}\r\n")];
+        let why = format!("line 2: the key has options, beginning with `{first}`. The box cannot");
+        for request in [
+            json!({"type": "change", "pubkeys": keys}),
+            json!({"type": "add_principal", "principal": "ci", "trusted": false, "pubkeys": keys}),
+            json!({"type": "change_principal", "principal": "ci", "pubkeys": keys}),
+        ] {
+            let answer = caller.ask(request);
+            super::caller::assert_error(&answer, &why);
+            assert!(!answer.to_string().contains("hush"));
+        }
+    }
+    let line = format!(r#"from="10.0.0.0/8" {key}"#);
+    let added = test_box.ctl_command(&["principal", "add", "ci", "--pubkey", &line]).output();
+    assert_exit(&added.unwrap(), 1, "cannot enforce options");
+    assert_eq!(test_box.ctl_json(&["principal", "list"])["principals"], json!([]));
 }
 
 #[test]
