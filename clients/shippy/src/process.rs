@@ -10,7 +10,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, ExitStatus};
-use std::{env, fmt::Display};
+use std::{env, fmt::Display, time::Duration};
 
 use nix::libc;
 use nix::sys::signal::{SigHandler, Signal, raise, signal};
@@ -101,6 +101,26 @@ pub fn environment_of(process: &Path) -> io::Result<Environment> {
 pub fn stat_field(process: impl Display, number: usize) -> Option<String> {
     let status = fs::read_to_string(format!("/proc/{process}/stat")).ok()?;
     Some(status.rsplit(')').next()?.split_whitespace().nth(number)?.into())
+}
+
+/// The processor time of all the processes below this one, living or waited for.
+pub fn time_of_descendants() -> Duration {
+    /// Linux counts in hundredths of a second on every architecture that shippy is written for.
+    const TICK: Duration = Duration::from_millis(10);
+    // In `stat`: a process's user and system time, and then those of the children that it waited for.
+    let (own, waited_for) = (11..13, 13..15);
+    let (mut ticks, mut pending) = (0u32, vec![("self".to_owned(), waited_for.clone())]);
+    while let Some((process, fields)) = pending.pop() {
+        let times = fields.filter_map(|number| stat_field(&process, number)?.parse::<u32>().ok());
+        ticks = times.fold(ticks, u32::saturating_add);
+        for thread in fs::read_dir(format!("/proc/{process}/task")).into_iter().flatten().flatten()
+        {
+            let children = fs::read_to_string(thread.path().join("children")).unwrap_or_default();
+            let children = children.split_whitespace();
+            pending.extend(children.map(|child| (child.to_owned(), own.start..waited_for.end)));
+        }
+    }
+    TICK * ticks
 }
 
 /// The programs that this name can start, the one that it does start first. A full path leads to itself.

@@ -10,6 +10,7 @@ mod explain;
 mod faults;
 mod kinds;
 mod local_store;
+mod locks;
 mod priming;
 mod privacy;
 mod relay;

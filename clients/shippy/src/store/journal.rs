@@ -1,11 +1,12 @@
 //! Each workspace's last build, and the counts over all builds.
 //!
 //! Under plain cargo each wrapper adds its own unit, so these files are changed in place, under a lock.
+//! A writer that cannot get the lock soon goes without its record, and a reader takes none.
 
-use std::fs::File;
+use std::fs::{File, TryLockError};
 use std::io::{self, BufRead, BufReader, Seek, Write};
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, Instant, SystemTime};
 
 use serde::{Deserialize, Serialize};
 use shippy_unit::Digest;
@@ -14,6 +15,10 @@ use super::{BUILDS, Store, in_folder, open_shared};
 use crate::history::{Build, Counts, Journal, Story};
 
 const TALLY: &str = "tally";
+/// A writer needs its lock for microseconds. One that has had it for this long is stopped or hung.
+const LONGEST_HOLD: Duration = Duration::from_secs(2);
+/// Time for a writer that has just taken the lock to date the file.
+const GRACE: Duration = Duration::from_millis(50);
 
 #[derive(Serialize, Deserialize)]
 pub struct Tally {
@@ -27,19 +32,41 @@ impl Default for Tally {
     }
 }
 
+/// A holder dates the file. So one that is stuck delays each later unit by [`GRACE`] alone.
 fn locked(path: &Path) -> io::Result<File> {
     let file = in_folder(path.parent().unwrap_or(path), || open_shared(path))?;
-    file.lock().map(|()| file)
+    let start = Instant::now();
+    loop {
+        match file.try_lock() {
+            Ok(()) => {
+                let _ = file.set_modified(SystemTime::now());
+                return Ok(file);
+            }
+            Err(TryLockError::Error(error)) => return Err(error),
+            Err(TryLockError::WouldBlock) => {}
+        }
+        let (held, waited) = (file.metadata()?.modified()?.elapsed(), start.elapsed());
+        if waited > GRACE && held.unwrap_or_default().max(waited) > LONGEST_HOLD {
+            let why = format!("another process keeps {} locked", path.display());
+            return Err(io::Error::new(io::ErrorKind::TimedOut, why));
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// One that is damaged starts again. A longer one's end may still follow its line.
+fn read_tally(file: &File) -> Tally {
+    let line = BufReader::new(file).lines().next().and_then(Result::ok);
+    line.and_then(|line| serde_json::from_str(&line).ok()).unwrap_or_default()
 }
 
 fn line(value: &impl Serialize) -> io::Result<String> {
     Ok(serde_json::to_string(value)? + "\n")
 }
 
-/// A journal is a line for its build, and one for each unit. A line that a crash cut short is passed over.
+/// A journal is a line for its build, and one for each unit. A line that is cut short is passed over.
 fn read_journal(path: &Path) -> Option<Journal> {
     let file = File::open(path).ok()?;
-    file.lock_shared().ok()?;
     let mut lines = BufReader::new(&file).lines().map_while(Result::ok);
     Some(Journal {
         build: serde_json::from_str(&lines.next()?).ok()?,
@@ -78,11 +105,18 @@ impl Store {
         read_journal(&self.files(BUILDS).max_by_key(|(_, file)| file.modified().ok())?.0)
     }
 
-    /// Returns the changed tally. One that is damaged starts again.
+    /// A new store's counts start now.
+    pub fn tally(&self) -> io::Result<Tally> {
+        self.change_tally(|_| {}).or_else(|error| match error.kind() {
+            io::ErrorKind::TimedOut => Ok(read_tally(&File::open(self.folder.join(TALLY))?)),
+            _ => Err(error),
+        })
+    }
+
+    /// Returns the changed tally.
     pub fn change_tally(&self, change: impl FnOnce(&mut Tally)) -> io::Result<Tally> {
         let mut file = locked(&self.folder.join(TALLY))?;
-        let mut tally = serde_json::from_str(&io::read_to_string(&file).unwrap_or_default())
-            .unwrap_or_default();
+        let mut tally = read_tally(&file);
         change(&mut tally);
         let text = line(&tally)?;
         file.rewind()?;

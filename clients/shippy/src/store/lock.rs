@@ -1,24 +1,69 @@
-//! Lets two builds that need the same unit run it once. The kernel holds the locks, so none can stick.
+//! Lets two builds that need the same unit run it once. The kernel holds the locks, so none outlives
+//! its holder.
+//!
+//! A holder may be stopped, frozen or hung, and in a PID namespace where a waiter cannot see it. So a
+//! holder shows that it is at work, by a heartbeat: it makes its lock one byte longer. A waiter that
+//! sees no beat runs the unit itself.
 
-use std::{fs::File, thread, time::Duration};
+use std::fs::File;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
 
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc::{self, flock};
 use shippy_unit::Digest;
 
 use super::{Store, open_shared};
-use crate::process::stat_field;
+use crate::process::time_of_descendants;
 
 const PAUSE: Duration = Duration::from_millis(10);
+const BEAT: Duration = Duration::from_millis(500);
+/// A waiter gives up after this long without a beat.
+const LONGEST_SILENCE: Duration = Duration::from_secs(3);
+/// A holder stops beating while its unit has used less than [`LEAST_WORK`] in this long.
+const LONGEST_IDLE: Duration = Duration::from_secs(15);
+const LEAST_WORK: Duration = Duration::from_millis(200);
+/// A unit can also hang in a busy loop.
+const LONGEST_WAIT: Duration = Duration::from_secs(60);
 
 /// Held until it is dropped. It is one byte of one file, so nothing is left to clean up.
 pub struct Lock {
     _file: File,
 }
 
-/// Whether the process has been suspended, as by Ctrl-Z.
-fn is_stopped(process: libc::pid_t) -> bool {
-    stat_field(process, 0).is_some_and(|state| state == "T")
+/// The lock on a recipe that is being run, with its heartbeat. Held until it is dropped.
+pub struct RunLock {
+    stop: mpsc::Sender<()>,
+    /// The thread owns the locked file.
+    heart: Option<JoinHandle<()>>,
+}
+
+impl RunLock {
+    fn hold(file: File, mut range: flock) -> Option<Self> {
+        let (stop, stopped) = mpsc::channel();
+        let beat = move || {
+            let (mut worked, mut when) = (Duration::ZERO, Instant::now());
+            while stopped.recv_timeout(BEAT) == Err(RecvTimeoutError::Timeout) {
+                let now = time_of_descendants();
+                if now.abs_diff(worked) >= LEAST_WORK {
+                    (worked, when) = (now, Instant::now());
+                }
+                if when.elapsed() < LONGEST_IDLE {
+                    range.l_len += 1;
+                    let _ = fcntl(&file, FcntlArg::F_OFD_SETLK(&range));
+                }
+            }
+        };
+        Some(Self { stop, heart: Some(thread::Builder::new().spawn(beat).ok()?) })
+    }
+}
+
+impl Drop for RunLock {
+    fn drop(&mut self) {
+        let _ = self.stop.send(());
+        let _ = self.heart.take().map(JoinHandle::join);
+    }
 }
 
 pub(super) fn byte_at(start: i64, kind: libc::c_int) -> flock {
@@ -37,18 +82,23 @@ impl Store {
         fcntl(&file, FcntlArg::F_OFD_SETLK(&byte)).ok().map(|_| Lock { _file: file })
     }
 
-    /// Waits for whoever is running this recipe. `None` means going ahead without the lock. Any
-    /// other lock that this process closes releases it.
-    pub fn lock(&self, recipe: Digest) -> Option<Lock> {
+    /// Waits for whoever is at work on this recipe. `None` means going ahead without the lock.
+    pub fn lock(&self, recipe: Digest) -> Option<RunLock> {
         let (file, byte) = self.lock_file(recipe)?;
+        let start = Instant::now();
+        let (mut length, mut last_beat) = (0, start);
         loop {
-            match fcntl(&file, FcntlArg::F_SETLK(&byte)) {
-                Ok(_) => return Some(Lock { _file: file }),
+            match fcntl(&file, FcntlArg::F_OFD_SETLK(&byte)) {
+                Ok(_) => return RunLock::hold(file, byte),
                 Err(nix::Error::EAGAIN | nix::Error::EACCES) => {}
                 Err(_) => return None,
             }
-            let mut holder = byte;
-            if fcntl(&file, FcntlArg::F_GETLK(&mut holder)).is_err() || is_stopped(holder.l_pid) {
+            let mut held = byte;
+            fcntl(&file, FcntlArg::F_OFD_GETLK(&mut held)).ok()?;
+            if held.l_len != length {
+                (length, last_beat) = (held.l_len, Instant::now());
+            }
+            if last_beat.elapsed() > LONGEST_SILENCE || start.elapsed() > LONGEST_WAIT {
                 return None;
             }
             thread::sleep(PAUSE);

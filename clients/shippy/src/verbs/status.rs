@@ -43,12 +43,12 @@ fn as_lines(heading: String, counts: Counts) -> [String; 3] {
 pub fn run(Arguments { reset, format }: Arguments) -> Result<()> {
     let settings = Settings::of_this_process()?;
     let store = Store::open(&settings.store)?;
-    let tally = store.change_tally(|tally| {
-        if reset {
-            *tally = Tally::default();
+    let Tally { since, counts } = match reset {
+        true => {
+            store.change_tally(|it| *it = Tally::default()).context("cannot reset the counts")?
         }
-    });
-    let Tally { since, counts } = tally.context("cannot read the counts")?;
+        false => store.tally().context("cannot read the counts")?,
+    };
     let last = super::explain::last_build(&store)?;
     let last =
         last.map(|it| (it.build.folder, timestamp(it.ended), Counts::default().with(&it.units)));
