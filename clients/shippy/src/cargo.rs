@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
+use shippy_wire::tokens;
 
 use crate::{process, settings::read_toml};
 
@@ -24,11 +25,33 @@ pub fn is_a_build(arguments: &[OsString]) -> bool {
     const VERBS: &[&str] = &[
         "b", "bench", "build", "c", "check", "clippy", "nextest", "r", "run", "rustc", "t", "test",
     ];
-    let with_the_last = own(arguments).zip([""].into_iter().chain(own(arguments)));
-    let mut words = with_the_last.filter(|(word, last)| {
+    verb(arguments).is_some_and(|verb| VERBS.contains(&verb))
+}
+
+/// Each of cargo's arguments, with the one before it.
+fn with_the_last(arguments: &[OsString]) -> impl Iterator<Item = (&str, &str)> {
+    own(arguments).zip([""].into_iter().chain(own(arguments)))
+}
+
+fn verb(arguments: &[OsString]) -> Option<&str> {
+    let mut words = with_the_last(arguments).filter(|(word, last)| {
         !word.starts_with(['-', '+']) && !matches!(*last, "--color" | "--config" | "-C" | "-Z")
     });
-    words.next().is_some_and(|(verb, _)| VERBS.contains(&verb))
+    words.next().map(|(verb, _)| verb)
+}
+
+/// Whether a token stands where cargo has no use for one, and would repeat it in an error. One may be
+/// meant for a program that cargo runs, or for a setting.
+pub fn would_quote_a_token(arguments: &[OsString]) -> bool {
+    let is_setting =
+        |(word, last): &(&str, &str)| *last == "--config" || word.starts_with("--config=");
+    let mut words = with_the_last(arguments).filter(|it| !is_setting(it)).map(|(word, _)| word);
+    match verb(arguments) {
+        Some(verb) if matches!(verb, "r" | "run") || !is_a_build(arguments) => {
+            tokens::is_in(verb) || words.take_while(|word| *word != verb).any(tokens::is_in)
+        }
+        _ => words.any(tokens::is_in),
+    }
 }
 
 fn value_of<'a>(arguments: &'a [OsString], option: &str) -> Option<&'a str> {

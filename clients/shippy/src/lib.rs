@@ -18,6 +18,7 @@ mod repository;
 mod session;
 mod settings;
 mod store;
+mod token;
 mod verbs;
 mod wrapper;
 
@@ -41,6 +42,9 @@ pub fn main() -> ExitCode {
         [verb, ..] if verbs::is_one(verb) => verbs::run(&arguments),
         command if is_compiler(command) => wrapper::run(command),
         _ => {
+            if cargo::would_quote_a_token(&arguments) {
+                shippy_wire::tokens::refuse_in_arguments("shippy");
+            }
             let status = agent::run(&arguments);
             verbs::add_to_cargos_help(&arguments);
             status

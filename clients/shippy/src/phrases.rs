@@ -2,8 +2,10 @@
 
 use std::fmt;
 
+/// A clause may quote the box, and goes into the report.
 pub fn add_clause(reason: &mut String, clause: impl fmt::Display) {
-    *reason = if reason.is_empty() { clause.to_string() } else { format!("{reason}; {clause}") };
+    let clause = shippy_wire::tokens::redact(&clause.to_string()).into_owned();
+    *reason = if reason.is_empty() { clause } else { format!("{reason}; {clause}") };
 }
 
 pub fn counted(count: impl TryInto<u64>, noun: &str) -> String {

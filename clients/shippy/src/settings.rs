@@ -7,8 +7,11 @@ use std::{ffi::OsStr, fs::File};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytesize::ByteSize;
 use serde::{Deserialize, de::DeserializeOwned};
-use shippy_http::Connection;
+use shippy_http::{Address, Connection};
 use shippy_run::Environment;
+use shippy_wire::tokens;
+
+use crate::token::{Found, Source};
 
 const DEFAULT_MAX_SIZE: ByteSize = ByteSize::gib(20);
 /// The largest settings or token file that is read.
@@ -57,29 +60,41 @@ pub struct Settings {
     pub allow_plain_http: bool,
     /// Takes the place of the system's roots.
     pub ca_file: Option<PathBuf>,
-    pub token: TokenSource,
+    pub token: Option<Source>,
+    /// `server` in the user's file, even if a variable overrides it.
+    configured_server: Option<String>,
     pub exec: Exec,
     pub prime: bool,
     pub verify: Verify,
     pub report: Option<PathBuf>,
-    /// Where GitHub Actions collects Markdown for the job's page.
     pub job_summary: Option<PathBuf>,
 }
 
-pub enum TokenSource {
-    Given(String),
-    File(PathBuf),
-    /// The file beside the user's configuration, which need not exist.
-    Saved(PathBuf),
-    None,
-}
-
 impl Settings {
-    /// `None` if no box is configured.
-    pub fn connection(&self) -> Result<Option<Connection>> {
+    /// What there is for the configured box. An address that is wrong gets nothing.
+    pub fn find_token(&self) -> Result<Found> {
+        let address = self.server.as_ref().and_then(|url| url.parse::<Address>().ok());
+        self.token.as_ref().zip(address).map_or(Ok(Found::Nothing), |(source, address)| {
+            source.token_for(&address, self.configured_server.as_deref())
+        })
+    }
+
+    /// `None` if no box is configured. `warn` hears of a token that is withheld from this box.
+    pub fn connection(&self, warn: impl FnOnce(String)) -> Result<Option<Connection>> {
+        let token = match self.find_token()? {
+            Found::Token(token) => Some(token),
+            Found::Withheld(why) => {
+                warn(why);
+                None
+            }
+            Found::Nothing => None,
+        };
+        self.connection_with(token.as_deref())
+    }
+
+    pub fn connection_with(&self, token: Option<&str>) -> Result<Option<Connection>> {
         let Some(url) = &self.server else { return Ok(None) };
-        let (token, ca_file) = (self.token.read()?, self.ca_file.clone());
-        Connection::new(url, token.as_deref(), ca_file, self.allow_plain_http).map(Some)
+        Connection::new(url, token, self.ca_file.clone(), self.allow_plain_http).map(Some)
     }
 
     pub fn of_this_process() -> Result<Self> {
@@ -130,12 +145,17 @@ impl Settings {
             Some("strict") => Verify::Strict,
             Some(other) => bail!("SHIPPY_VERIFY is {other:?}, which is not off, on or strict"),
         };
-        let token = (text("SHIPPY_TOKEN").map(TokenSource::Given))
-            .or(path("SHIPPY_TOKEN_FILE").map(TokenSource::File))
-            .or(file.token.map(TokenSource::Given))
-            .or(from_file(file.token_file).map(TokenSource::File))
-            .or(folder.as_ref().map(|folder| TokenSource::Saved(folder.join("token"))));
-        let store = path("SHIPPY_DIR").or(from_file(file.dir));
+        let token = (text("SHIPPY_TOKEN").map(Source::Variable))
+            .or(path("SHIPPY_TOKEN_FILE").map(Source::VariableFile))
+            .or(file.token.map(Source::Key))
+            .or(from_file(file.token_file).map(Source::KeyFile))
+            .or(folder.as_ref().map(|folder| Source::DefaultFile(folder.join("token"))));
+        let (store, report) = (path("SHIPPY_DIR").or(from_file(file.dir)), path("SHIPPY_REPORT"));
+        // Either would make a file with the token for its name.
+        for (setting, path) in [("SHIPPY_DIR, or dir,", &store), ("SHIPPY_REPORT", &report)] {
+            ensure!(!path.iter().any(tokens::is_in), "{setting} holds a token and not a path");
+        }
+        let url = |url: String| Some(url.trim().to_owned()).filter(|url| !url.is_empty());
         Ok(Self {
             store: store
                 .or_else(|| Some(in_home("XDG_CACHE_HOME", ".cache")?.join("shippy")))
@@ -144,34 +164,17 @@ impl Settings {
             cargo_home: path("CARGO_HOME")
                 .or_else(|| Some(path("HOME").or_else(std::env::home_dir)?.join(".cargo")))
                 .context("cargo's home is unknown: set CARGO_HOME or HOME")?,
-            server: text("SHIPPY_SERVER")
-                .or(file.server)
-                .map(|url| url.trim().to_owned())
-                .filter(|url| !url.is_empty()),
+            server: text("SHIPPY_SERVER").or(file.server.clone()).and_then(url),
+            configured_server: file.server.and_then(url),
             allow_plain_http: file.allow_plain_http,
             ca_file: path("SHIPPY_CA_FILE").or(from_file(file.ca_file)),
-            token: token.unwrap_or(TokenSource::None),
+            token,
             exec,
             prime: prime && variable("CI").is_none(),
             verify,
-            report: path("SHIPPY_REPORT"),
+            report,
             job_summary: path("GITHUB_STEP_SUMMARY"),
         })
-    }
-}
-
-impl TokenSource {
-    pub fn read(&self) -> Result<Option<String>> {
-        let token = match self {
-            Self::Given(token) => Some(token.clone()),
-            Self::File(path) => Some(
-                read_text(path)?
-                    .with_context(|| format!("the token file {path:?} does not exist"))?,
-            ),
-            Self::Saved(path) => read_text(path)?,
-            Self::None => None,
-        };
-        Ok(token.map(|token| token.trim_start_matches('\u{feff}').trim().to_owned()))
     }
 }
 

@@ -23,7 +23,7 @@ Exit status:
 pub struct Arguments {
     /// The box's control socket: DIR/control.sock for `shippy-box DIR`
     #[arg(long, global = true, value_name = "PATH", env = "SHIPPY_SOCKET")]
-    #[arg(default_value = "/var/lib/shippy/control.sock")]
+    #[arg(default_value = "/var/lib/shippy/control.sock", hide_env_values = true)]
     pub socket: PathBuf,
     /// Print JSON, for scripts
     #[arg(long, global = true)]

@@ -21,6 +21,7 @@ use crate::arguments::Arguments;
 use crate::connection::Failure;
 
 pub fn main() -> ExitCode {
+    shippy_wire::tokens::refuse_in_arguments("shippyctl");
     let printed = commands::run(Arguments::parse()).and_then(|(text, is_well)| {
         match std::io::stdout().write_all(text.as_bytes()) {
             Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),

@@ -15,7 +15,7 @@ use shippy_wire::text::Escaped;
 pub fn for_people(answer: &Answer) -> String {
     match answer {
         Answer::Success {} | Answer::Error { .. } => String::new(),
-        Answer::Token { token, .. } => table([[token.reveal().to_owned()]]),
+        Answer::Token { token, .. } => format!("{}\n", token.reveal().escape_default()),
         Answer::User(user) => fields(user_fields(user)),
         Answer::Status(status) => fields(crate::status::fields(status)),
         Answer::Metrics { text } => {

@@ -84,6 +84,7 @@ pub fn run_with<More: Args>(
     daemon: Daemon,
     serve: impl FnOnce(Startup, More) -> anyhow::Result<()>,
 ) -> ExitCode {
+    shippy_wire::tokens::refuse_in_arguments(daemon.program());
     let command = Command::new(daemon.program());
     let matches =
         Arguments::augment_args(More::augment_args(command)).name(daemon.program()).get_matches();

@@ -1,4 +1,6 @@
 //! HTTP to the box: the address, the token, TLS, and how long and how much an answer may be.
+//!
+//! A redirect is a refusal and is never followed, so the token goes to one address alone.
 
 mod address;
 mod progress;
@@ -23,7 +25,7 @@ use rustls::pki_types::{CertificateDer, pem::PemObject};
 use rustls::{ClientConfig, RootCertStore};
 use serde::{Serialize, de::DeserializeOwned};
 use shippy_messages::http::{Failure, MOST_JSON};
-use shippy_wire::ijson;
+use shippy_wire::{ijson, tokens};
 use tokio_util::io::ReaderStream;
 use tower::{ServiceExt, util::BoxCloneSyncService};
 
@@ -34,6 +36,9 @@ use socket::Socket;
 
 const CHUNK: usize = 256 << 10;
 const MOST_REFUSAL_BYTES: u64 = 16 << 10;
+const BEARER: &str = "Bearer ";
+/// Anything shorter could be an ordinary word of a message.
+const LEAST_TOKEN: usize = 8;
 
 type Body = UnsyncBoxBody<Bytes, io::Error>;
 type Connector = HttpsConnector<BoxCloneSyncService<Uri, Socket, tower::BoxError>>;
@@ -89,7 +94,7 @@ impl Connection {
         allow_plain_http: bool,
     ) -> Result<Self> {
         let address: Address = url.parse().map_err(|form| anyhow!("the box's address {form}"))?;
-        let token = token.map(|it| HeaderValue::try_from(format!("Bearer {it}")));
+        let token = token.map(|it| HeaderValue::try_from(format!("{BEARER}{it}")));
         let mut authorization = token.transpose().context("the token is not one line of text")?;
         authorization.iter_mut().for_each(|header| header.set_sensitive(true));
         ensure!(
@@ -183,10 +188,20 @@ impl Connection {
         let aside = Progress::new();
         let failure = Answer { progress: &aside, ..answer }.bytes(MOST_REFUSAL_BYTES).await.ok();
         let failure = failure.and_then(|json| ijson::from_slice::<Failure>(&json).ok());
-        let detail = failure.map(|it| format!(": {:.300}", it.msg)).unwrap_or_default();
+        let detail =
+            failure.map(|it| format!(": {:.300}", self.redacted(&it.msg))).unwrap_or_default();
         let seconds = head.headers.get(RETRY_AFTER).and_then(|it| it.to_str().ok()?.parse().ok());
         let retry_after = seconds.map(|seconds: u32| Duration::from_secs(seconds.into()));
         bail!(Refusal { status: head.status, retry_after, detail })
+    }
+
+    /// A server may quote the request. Behind a proxy, the token need not look like a box's own.
+    fn redacted(&self, text: &str) -> String {
+        let header = self.authorization.as_ref().and_then(|header| header.to_str().ok());
+        let own =
+            header.and_then(|it| it.strip_prefix(BEARER)).filter(|it| it.len() >= LEAST_TOKEN);
+        let text = tokens::redact(text);
+        own.map_or_else(|| text.to_string(), |own| text.replace(own, tokens::REDACTED))
     }
 
     fn client(&self) -> Result<&Client<Connector, Body>> {

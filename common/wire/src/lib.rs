@@ -14,6 +14,7 @@ pub mod document;
 pub mod ijson;
 mod pool;
 pub mod text;
+pub mod tokens;
 
 pub use address::Address;
 pub use channel::{Channel, Listener};

@@ -12,14 +12,17 @@ pub fn is_unprintable(character: char) -> bool {
         )
 }
 
-/// Displays text with every [unprintable](is_unprintable) character spelt out, as `\n` or `\u{1b}`.
+/// Displays text with every [unprintable](is_unprintable) character spelt out, as `\n` or `\u{1b}`,
+/// and with every token [redacted](crate::tokens::redact).
 pub struct Escaped<'a>(pub &'a str);
 
 impl fmt::Display for Escaped<'_> {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.chars().try_for_each(|character| match is_unprintable(character) {
-            true => write!(formatter, "{}", character.escape_default()),
-            false => formatter.write_char(character),
+        crate::tokens::redact(self.0).chars().try_for_each(|character| {
+            match is_unprintable(character) {
+                true => write!(formatter, "{}", character.escape_default()),
+                false => formatter.write_char(character),
+            }
         })
     }
 }

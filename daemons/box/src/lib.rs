@@ -51,6 +51,7 @@ struct Arguments {
 }
 
 pub fn main() -> ExitCode {
+    shippy_wire::tokens::refuse_in_arguments("shippy-box");
     let arguments = Arguments::parse();
     logging::start("shippy-box", true);
     logging::exit_status(run(&arguments))

@@ -15,7 +15,11 @@ pub struct Refusal {
 
 impl Refusal {
     pub fn invalid(why: impl Display) -> Self {
-        Self { code: None, msg: why.to_string().chars().take(MAX_MESSAGE_CHARS).collect() }
+        let why = why.to_string();
+        Self {
+            code: None,
+            msg: shippy_wire::tokens::redact(&why).chars().take(MAX_MESSAGE_CHARS).collect(),
+        }
     }
 
     pub fn denied(why: impl Display) -> Self {

@@ -6,12 +6,11 @@ use rustix::rand::GetRandomFlags;
 use serde::{Deserialize, Serialize};
 use shippy_messages::control::TokenSummary;
 use shippy_messages::principal::Token;
+use shippy_wire::tokens::PREFIX;
 
 use crate::refusal::Refusal;
 use crate::text::checked_text;
 
-/// Lets secret scanners recognise a token.
-const PREFIX: &str = "shippy_";
 const ID_DIGITS: usize = 16;
 const MAX_LABEL_BYTES: usize = 128;
 

@@ -19,6 +19,7 @@ mod setup;
 mod sharing;
 mod status;
 mod tls;
+mod tokens;
 mod transfers;
 mod verify;
 mod withdrawal;

@@ -13,6 +13,22 @@ use crate::harness::http::blob_path;
 use crate::harness::{TestBox, eventually};
 
 #[test]
+fn a_token_in_a_request_is_neither_kept_nor_quoted() {
+    let test_box = TestBox::without_toolchain("");
+    let (token, caller) = (test_box.untrusted("ci"), super::caller::Caller::of(&test_box));
+    for request in [
+        serde_json::json!({"type": "new_token", "label": token}),
+        serde_json::json!({"type": "change", "name": token}),
+        serde_json::json!({"type": "revoke_token", "id": token}),
+        serde_json::json!({"type": "add_principal", "principal": token, "trusted": false}),
+    ] {
+        let answer = caller.ask(request);
+        assert!(answer["type"] == "error" && !answer.to_string().contains(&token), "{answer}");
+    }
+    assert!(!test_box.log().contains(&token));
+}
+
+#[test]
 fn a_revoked_token_stops_working_at_once_on_an_open_connection() {
     let test_box = TestBox::without_toolchain("");
     let kept = Web::with(&test_box, &test_box.untrusted("ci"));

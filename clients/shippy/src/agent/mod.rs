@@ -119,7 +119,8 @@ impl Agent<'_> {
         let Invocation { arguments, directory, project, cargo_home, .. } = &self.invocation;
         let report = Rc::new(Report::new(Manner::of(arguments, directory, cargo_home)));
         let store = Rc::new(Store::open(&self.settings.store)?);
-        let connection = self.settings.connection().unwrap_or_else(|error| {
+        let connection = self.settings.connection(|why| report.warn(Fault::Box, why));
+        let connection = connection.unwrap_or_else(|error| {
             report.warn(Fault::Box, format_args!("{error:#}; building without the box"));
             None
         });

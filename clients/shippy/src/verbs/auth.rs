@@ -3,22 +3,20 @@
 //! `ssh-keygen` makes the signature, so passphrases, ssh-agent and security keys work as they do for
 //! ssh, and no private key is ever in this process.
 
-use std::fs::DirBuilder;
 use std::io::Write;
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use shippy_http::{Connection, StatusCode, status_of};
 use shippy_messages::sign_in::{self, Challenge, Issued, Proof};
-use tempfile::NamedTempFile;
 
 use crate::say;
-use crate::settings::{Settings, TokenSource};
+use crate::settings::Settings;
+use crate::token::{self, Receipt, TokenFile};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -42,20 +40,23 @@ pub struct Arguments {
     /// Print the token instead of saving it
     #[arg(long)]
     print: bool,
+    /// Let a guest's token take the place of a personal one
+    #[arg(long, requires = "guest", conflicts_with = "print")]
+    replace: bool,
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let mut settings = Settings::of_this_process()?;
-    let file = match std::mem::replace(&mut settings.token, TokenSource::None) {
-        _ if arguments.print => None,
-        TokenSource::File(file) | TokenSource::Saved(file) => Some(file),
-        TokenSource::Given(_) => bail!(
-            "SHIPPY_TOKEN, or `token` in your configuration, would hide a saved token: remove it, or \
-             use --print"
-        ),
-        TokenSource::None => bail!("the token has no place: set HOME or SHIPPY_TOKEN_FILE"),
-    };
+    let settings = Settings::of_this_process()?;
+    let file = (!arguments.print).then(|| token_file(&settings)).transpose()?;
     let desk = Desk::open(&settings)?;
+    let old = file.map_or(Old::Nothing, Old::in_file);
+    if let Some((file, whose)) = file.zip(old.personal()).filter(|_| arguments.guest) {
+        ensure!(
+            arguments.replace,
+            "{} holds {whose}, and a guest's would take its place: use --print, or --replace",
+            file.0.display()
+        );
+    }
     let issued: Issued = match arguments.guest {
         true => desk.post(sign_in::GUEST_PATH, &())?,
         false => desk.sign_in(&arguments.principal.map_or_else(own_name, Ok)?, arguments.key)?,
@@ -65,30 +66,85 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let is_plain = !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic());
     ensure!(is_plain, "the box sent something that is not a token");
     let Some(file) = file else { return Ok(writeln!(std::io::stdout(), "{token}")?) };
-    save(token, &file).with_context(|| format!("cannot save the token in {}", file.display()))?;
-    let expires = Duration::from_secs(issued.expires.min(u64::from(u32::MAX)));
-    let until = super::timestamp(SystemTime::UNIX_EPOCH + expires);
-    let (principal, file) = (issued.principal, file.display());
+    let receipt = Receipt {
+        token: token::digest(token),
+        server: desk.remote.url().into(),
+        principal: issued.principal.clone(),
+        is_guest: arguments.guest,
+        expires: issued.expires,
+    };
+    let saved = file.save(token, receipt);
+    saved.with_context(|| format!("cannot save the token in {}", file.0.display()))?;
+    let until = super::timestamp(time_of(issued.expires));
+    let (principal, file) = (issued.principal, file.0.display());
     say(format_args!("signed in as {principal} until {until}; the token is in {file}"));
+    match old {
+        Old::Known(old) if old.is_guest => {}
+        Old::Known(old) if old.principal == principal && desk.remote.address().is(&old.server) => {}
+        Old::Known(old) => say(format_args!("it takes the place of {}", whose(&old))),
+        Old::Unknown => say("it takes the place of the token that was there"),
+        Old::Nothing => {}
+    }
     Ok(())
+}
+
+fn token_file(settings: &Settings) -> Result<TokenFile<'_>> {
+    let source = settings.token.as_ref();
+    let file = source.context("the token has no place: set HOME or SHIPPY_TOKEN_FILE")?.file();
+    let file = file.context(
+        "SHIPPY_TOKEN, or `token` in your configuration, would hide a saved token: remove it, or use \
+         --print",
+    )?;
+    ensure!(
+        !shippy_wire::tokens::is_in(file.0),
+        "SHIPPY_TOKEN_FILE, or `token_file` in your configuration, holds a token and not a file's name"
+    );
+    Ok(file)
+}
+
+fn time_of(seconds: u64) -> SystemTime {
+    SystemTime::UNIX_EPOCH + Duration::from_secs(seconds.min(u64::from(u32::MAX)))
+}
+
+fn whose(receipt: &Receipt) -> String {
+    format!("the token of {} at {}", receipt.principal, receipt.server)
+}
+
+/// What the token file holds before a sign-in.
+enum Old {
+    Nothing,
+    Known(Receipt),
+    /// Something without a receipt, or that cannot be read.
+    Unknown,
+}
+
+impl Old {
+    fn in_file(file: TokenFile) -> Self {
+        // Opening a pipe could wait for ever. Saving refuses one.
+        match file.0.is_file().then(|| file.read()) {
+            None | Some(Ok(None)) => Self::Nothing,
+            Some(token) => {
+                let receipt = token.ok().flatten().and_then(|token| file.receipt(&token).ok()?);
+                receipt.map_or(Self::Unknown, Self::Known)
+            }
+        }
+    }
+
+    /// Describes it, if it may be a personal token that still works.
+    fn personal(&self) -> Option<String> {
+        match self {
+            Self::Nothing => None,
+            Self::Known(old) => {
+                (!old.is_guest && time_of(old.expires) > SystemTime::now()).then(|| whose(old))
+            }
+            Self::Unknown => Some("a token that may be a personal one".into()),
+        }
+    }
 }
 
 fn own_name() -> Result<String> {
     let account = nix::unistd::User::from_uid(nix::unistd::getuid())?;
     Ok(account.context("your uid has no name: say which principal to sign in as")?.name)
-}
-
-/// A new file takes the old one's place, so the token is never in one that others can read.
-fn save(token: &str, path: &Path) -> Result<()> {
-    let is_special = path.metadata().is_ok_and(|found| !found.is_file());
-    ensure!(!is_special, "it is not a regular file");
-    let folder = path.parent().context("it is not a file")?;
-    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-    let mut file = NamedTempFile::new_in(folder)?;
-    writeln!(file, "{token}")?;
-    file.as_file().sync_all()?;
-    file.persist(path)?;
-    Ok(())
 }
 
 /// The box's routes that need no token.
@@ -99,7 +155,7 @@ struct Desk {
 
 impl Desk {
     fn open(settings: &Settings) -> Result<Self> {
-        let remote = settings.connection()?;
+        let remote = settings.connection_with(None)?;
         let remote = remote.context("no box is configured: set SHIPPY_SERVER to its URL")?;
         ensure!(
             settings.allow_plain_http || remote.address().is_private(),

@@ -15,7 +15,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use serde::Serialize;
-use shippy_wire::text::Escaped;
+use shippy_wire::{text::Escaped, tokens};
 
 use crate::say;
 
@@ -40,6 +40,7 @@ pub fn is_one(word: &OsStr) -> bool {
 }
 
 pub fn run(arguments: &[OsString]) -> ExitCode {
+    tokens::refuse_in_arguments("shippy");
     let done = |()| ExitCode::SUCCESS;
     let outcome = match Verb::parse_from(arguments) {
         Verb::Auth(arguments) => auth::run(arguments).map(done),
@@ -77,7 +78,7 @@ impl Format {
     /// A reader that has gone, as `head` does, is no failure.
     fn print(&self, answer: &impl Serialize, lines: impl FnOnce() -> Vec<String>) -> Result<()> {
         let text = match self.json {
-            true => serde_json::to_string_pretty(answer)? + "\n",
+            true => format!("{}\n", tokens::redact(&serde_json::to_string_pretty(answer)?)),
             false => lines().iter().map(|line| format!("{}\n", Escaped(line))).collect(),
         };
         match io::stdout().write_all(text.as_bytes()) {

@@ -7,7 +7,7 @@ use shippy_messages::about::{ABOUT, About, Standing};
 use shippy_run::c_library;
 
 use super::{Checks, machine::Here};
-use crate::{agent::PATIENCE, settings::Settings};
+use crate::{agent::PATIENCE, settings::Settings, token::Found};
 
 /// With less, most uploads are refused.
 const LEAST_ROOM: ByteSize = ByteSize::mib(1);
@@ -15,24 +15,9 @@ const NEW_TOKEN: &str =
     "run `shippy auth`, or set SHIPPY_TOKEN to what `shippyctl token new NAME` prints on the box";
 
 pub fn check(checks: &mut Checks, settings: &Settings, here: &Here) -> Result<()> {
-    let about = match (settings.token.read(), settings.connection()) {
-        (_, Ok(None)) => {
-            checks.ok("box", "none: the local store serves alone; SHIPPY_SERVER names one");
-            None
-        }
-        (Err(error), _) => {
-            checks.fault("token", error, "correct SHIPPY_TOKEN_FILE, or run `shippy auth`");
-            None
-        }
-        (_, Err(error)) => {
-            checks.fault(
-                "box",
-                error,
-                "correct SHIPPY_SERVER or the token; see shippy-config.toml(5)",
-            );
-            None
-        }
-        (_, Ok(Some(connection))) => ask(checks, &connection)?,
+    let about = match connect(checks, settings) {
+        Some(connection) => ask(checks, &connection)?,
+        None => None,
     };
     match about {
         Some(about) => {
@@ -43,6 +28,28 @@ pub fn check(checks: &mut Checks, settings: &Settings, here: &Here) -> Result<()
         None => here.toolchain.iter().for_each(|(_, version)| checks.ok("toolchain", version)),
     }
     Ok(())
+}
+
+fn connect(checks: &mut Checks, settings: &Settings) -> Option<Connection> {
+    let token = match settings.find_token() {
+        Ok(Found::Token(token)) => Some(token),
+        Ok(Found::Nothing) => None,
+        Ok(Found::Withheld(why)) => {
+            checks.note("token", why, "see TOKENS in shippy-config.toml(5)");
+            None
+        }
+        Err(error) => {
+            checks.fault("token", error, "correct SHIPPY_TOKEN_FILE, or run `shippy auth`");
+            return None;
+        }
+    };
+    let connection = settings.connection_with(token.as_deref()).map_err(|error| {
+        checks.fault("box", error, "correct SHIPPY_SERVER or the token; see shippy-config.toml(5)")
+    });
+    if let Ok(None) = connection {
+        checks.ok("box", "none: the local store serves alone; SHIPPY_SERVER names one");
+    }
+    connection.ok()?
 }
 
 fn ask(checks: &mut Checks, connection: &Connection) -> Result<Option<About>> {
