@@ -80,6 +80,31 @@ pub fn configuration(
     files.filter_map(|path| read_toml(&path).ok()?.map(|table| (path, table)))
 }
 
+/// The folders that cargo's configuration, or a `--config` argument, names as `source.NAME.directory`.
+pub fn directory_sources(
+    arguments: &[OsString],
+    directory: &Path,
+    cargo_home: &Path,
+) -> impl Iterator<Item = PathBuf> {
+    // A path in a file starts from the folder above the file's own.
+    let in_file =
+        |(path, table): (PathBuf, toml::Table)| Some((path.parent()?.parent()?.into(), table));
+    let given = with_the_last(arguments).filter_map(|(word, last)| {
+        word.strip_prefix("--config=").or((last == "--config").then_some(word))
+    });
+    let given = given.filter_map(move |text| match directory.join(text) {
+        path if path.is_file() => in_file((path.clone(), read_toml(&path).ok()??)),
+        _ => Some((directory.to_owned(), text.parse().ok()?)),
+    });
+    let tables = given.chain(configuration(directory, cargo_home).filter_map(in_file));
+    tables.flat_map(|(base, table): (PathBuf, _)| {
+        let sources = table.get("source").and_then(toml::Value::as_table).into_iter().flatten();
+        Vec::from_iter(
+            sources.filter_map(|(_, it)| Some(base.join(it.get("directory")?.as_str()?))),
+        )
+    })
+}
+
 /// The variable by which cargo is given its wrapper. Scripts can ask to run again when `RUSTC_WRAPPER`
 /// changes, so that one is left as plain cargo has it, unless it would win and is not this `shippy`.
 pub fn wrapper_variable(shippy: &Path) -> &'static str {

@@ -8,6 +8,7 @@
 
 mod agent;
 mod cargo;
+mod git;
 mod history;
 mod phrases;
 mod primer;
@@ -19,6 +20,7 @@ mod session;
 mod settings;
 mod store;
 mod token;
+mod vendor;
 mod verbs;
 mod wrapper;
 

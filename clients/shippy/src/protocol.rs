@@ -60,6 +60,7 @@ pub enum Fault {
     Box,
     Observing,
     Priming,
+    Git,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

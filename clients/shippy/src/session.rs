@@ -1,14 +1,15 @@
 //! What every wrapper in a build needs to know.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::{ffi::OsStrExt, process::parent_id};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use shippy_unit::Digest;
 
 use crate::{cargo, history::Build, process, repository::Repository, settings::Settings};
+use crate::{git::Git, vendor::VendorFolders};
 
 /// The agent puts the session in this variable of cargo's.
 pub const VARIABLE: &str = "SHIPPY_SESSION";
@@ -20,6 +21,8 @@ pub struct Session {
     pub cargo_home: PathBuf,
     /// The packages that opt out.
     pub uncached: Vec<String>,
+    pub vendor_folders: VendorFolders,
+    pub git: Git,
     /// The abstract name of the agent's socket.
     pub agent: Option<String>,
     pub has_box: bool,
@@ -35,12 +38,20 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn new(settings: &Settings, repository: &Repository) -> Self {
+    /// For cargo, when it is started in `directory` with these arguments.
+    pub fn new(
+        settings: &Settings,
+        repository: &Repository,
+        arguments: &[OsString],
+        directory: &Path,
+    ) -> Self {
         Self {
             store: settings.store.clone(),
             max_bytes: settings.max_size.0,
             cargo_home: settings.cargo_home.clone(),
             uncached: repository.uncached.clone(),
+            vendor_folders: VendorFolders::of(arguments, directory, &settings.cargo_home),
+            git: settings.git.clone(),
             agent: None,
             has_box: false,
             prime: false,
@@ -66,8 +77,8 @@ impl Session {
         let directory = cargo.join("cwd").read_link()?;
         let arguments = process::strings_in(&cargo.join("cmdline"))?;
         let project = cargo::project_folder(&arguments, &directory);
-        let session =
-            Self::new(&Settings::read(&environment, &directory)?, &Repository::find(&project)?);
+        let settings = Settings::read(&environment, &directory)?;
+        let session = Self::new(&settings, &Repository::find(&project)?, &arguments, &directory);
         // An editor's checks would hide the build that the user wants explained.
         let journal = (!cargo::is_for_a_tool(&arguments)).then(|| Build::of(&project, parent_id()));
         Ok(Self { journal, ..session })

@@ -11,6 +11,7 @@ use shippy_http::{Address, Connection};
 use shippy_run::Environment;
 use shippy_wire::tokens;
 
+use crate::git::Git;
 use crate::token::{Found, Source};
 
 const DEFAULT_MAX_SIZE: ByteSize = ByteSize::gib(20);
@@ -63,10 +64,12 @@ pub struct Settings {
     pub token: Option<Source>,
     /// `server` in the user's file, even if a variable overrides it.
     configured_server: Option<String>,
+    pub git: Git,
     pub exec: Exec,
     pub prime: bool,
     pub verify: Verify,
     pub report: Option<PathBuf>,
+    /// Where GitHub Actions collects Markdown for the job's page.
     pub job_summary: Option<PathBuf>,
 }
 
@@ -169,6 +172,7 @@ impl Settings {
             allow_plain_http: file.allow_plain_http,
             ca_file: path("SHIPPY_CA_FILE").or(from_file(file.ca_file)),
             token,
+            git: Git::of_user(environment),
             exec,
             prime: prime && variable("CI").is_none(),
             verify,

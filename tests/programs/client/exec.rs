@@ -107,6 +107,19 @@ fn vendored_public_packages_run_on_the_box_without_what_was_put_beside_them() {
 }
 
 #[test]
+fn a_vendored_file_that_git_ignores_does_not_go_with_its_package() {
+    let (w, test_box) = (with_registry_packages(), TestBox::start());
+    w.write("packages/lower-1.0.0/my.secret", SECRET);
+    publish(&w, "lower", None, "");
+    vendor(&w);
+    w.write(".gitignore", "*.secret\n/vendor/macros");
+    assert!(w.command("git").args(["init", "-q"]).status().unwrap().success());
+    let build = w.using(&test_box, &test_box.untrusted("laptop")).build();
+    assert!(!test_box.holds(SECRET) && !test_box.holds("pub fn text"));
+    assert_only_these_ran_here(&build, &["macros", "app"]);
+}
+
+#[test]
 fn a_vendored_package_cannot_send_a_file_from_outside_the_checkout_by_a_link() {
     let (w, test_box) = (with_registry_packages(), TestBox::start());
     vendor(&w);

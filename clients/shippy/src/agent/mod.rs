@@ -144,7 +144,7 @@ impl Agent<'_> {
             prime: self.settings.prime,
             exec: (self.settings.exec == Exec::Always).then(|| project.clone()),
             verify: self.settings.verify != Verify::Off,
-            ..Session::new(&self.settings, self.repository)
+            ..Session::new(&self.settings, self.repository, arguments, directory)
         };
         cargo
             .env(session::VARIABLE, serde_json::to_string(&session)?)

@@ -9,7 +9,11 @@ use shippy_run::{Environment, LINKS_FOLDER, Layout, Reason, Remap};
 use shippy_unit::rustc::Arguments;
 use shippy_unit::{Action, Driver, FileName, Place, Recipe, RecipeFields, Root, Rooted};
 
-use super::{Call, launcher, roots::Clues, toolchain::Toolchain};
+use super::{
+    Call, launcher,
+    roots::{self, Clues},
+    toolchain::Toolchain,
+};
 use crate::store::{Folder, Store};
 use crate::{history::Kind, session::Session};
 
@@ -109,7 +113,7 @@ pub fn script_run(call: &Call, session: &Session, store: &Store) -> Result<Unit,
     };
     let (script, directory) = (Path::new(&call.command[0]), call.directory.clone());
     let toolchain = Toolchain::of(needed("RUSTC")?.as_ref(), call, &store.memo)?;
-    let checkout = launcher::checkout_of(script, Path::new(needed("CARGO_MANIFEST_DIR")?));
+    let checkout = launcher::checkout_of(script, roots::package_folder(call)?);
     let clues = Clues {
         checkout,
         directory: &directory,

@@ -37,8 +37,11 @@ impl Work<'_> {
         let known = self.store.manifests(self.recipe_digest).unwrap_or_default();
         let seen = known.into_iter().find(|(_, origin)| *origin == Origin::Here);
         let readings = match seen {
-            Some((manifest, _)) => self.here().readings(&manifest)?,
-            None => self.guess(Public::new(&self.unit, project), &marks)?,
+            Some((manifest, _)) => self
+                .here()
+                .readings(&manifest)
+                .and_then(|it| self.check_withheld(&it).map(|()| it))?,
+            None => self.without_ignored(self.guess(Public::new(&self.unit, project), &marks)?)?,
         };
         if let Some(root) = readings.bound_to() {
             return Err(Reason(format!("it depends on the path of the {root} folder")));

@@ -18,6 +18,7 @@ mod script;
 mod sharing;
 mod toolchain;
 mod verify;
+mod withheld;
 
 use std::ffi::OsString;
 use std::os::fd::{AsFd, OwnedFd};

@@ -1,4 +1,8 @@
 //! Finds a unit's roots from what cargo passes it, without asking cargo.
+//!
+//! What lies under the source root may be uploaded, and a repository can set a unit's variables and plant
+//! files. So that root is always a folder with a manifest in which cargo has started a unit, or a
+//! folder of vendored packages.
 
 use std::path::{Path, PathBuf};
 
@@ -16,6 +20,19 @@ pub fn package_roots(cargo_home: &Path) -> [(Root, PathBuf); 2] {
         .map(|(root, folder)| (root, cargo_home.join(folder)))
 }
 
+fn named_package(call: &Call) -> Result<&Path, Reason> {
+    Ok(Path::new(call.variable("CARGO_MANIFEST_DIR").ok_or("the package's path is not UTF-8")?))
+}
+
+/// The folder of a unit that cargo starts in its package. A build script can set `CARGO_MANIFEST_DIR`,
+/// so that gives only the spelling.
+pub fn package_folder(call: &Call) -> Result<&Path, Reason> {
+    let named = named_package(call)?;
+    let leads_here = named == call.directory
+        || named.is_absolute() && named.canonicalize().is_ok_and(|real| real == call.directory);
+    Ok(if leads_here { named } else { &call.directory })
+}
+
 pub struct Clues<'a> {
     /// The workspace's root, if the package is in it.
     pub checkout: Option<&'a Path>,
@@ -26,33 +43,34 @@ pub struct Clues<'a> {
     pub platform: Option<&'a str>,
 }
 
-impl Clues<'_> {
+impl<'a> Clues<'a> {
     /// The layout, and the source root's name where that is not the checkout.
     pub fn layout(
         &self,
-        call: &Call,
+        call: &'a Call,
         session: &Session,
         toolchain: &Toolchain,
     ) -> Result<(Layout, Option<FileName>), Reason> {
         let packages = package_roots(&session.cargo_home);
-        let manifest_folder = Path::new(
-            call.variable("CARGO_MANIFEST_DIR").ok_or("the package's path is not UTF-8")?,
-        );
+        let named = named_package(call)?;
+        let with_manifest = |folder: &'a Path| match folder.join("Cargo.toml").is_file() {
+            true => Ok(folder),
+            false => Err("its working directory has no Cargo.toml"),
+        };
         let (source, name) = match self.checkout {
-            Some(checkout) => (Some(checkout), None),
-            None if packages.iter().any(|(_, folder)| manifest_folder.starts_with(folder)) => {
-                (None, None)
-            }
-            // A vendored package may use its neighbours' headers, as a registry's does.
-            None if manifest_folder == self.directory
-                && manifest_folder.join(".cargo-checksum.json").is_file() =>
-            {
-                (manifest_folder.parent(), Some("vendor".into()))
-            }
+            Some(checkout) => (Some(with_manifest(checkout)?), None),
+            None if packages.iter().any(|(_, folder)| named.starts_with(folder)) => (None, None),
             None => {
-                let [name, version] = ["CARGO_PKG_NAME", "CARGO_PKG_VERSION"]
-                    .map(|it| call.variable(it).unwrap_or_default());
-                (Some(manifest_folder), Some(format!("{name}-{version}")))
+                let package = with_manifest(package_folder(call)?)?;
+                let vendor = session.vendor_folders.around(self.directory);
+                match vendor.filter(|_| package == self.directory) {
+                    Some(vendor) => (Some(vendor), Some("vendor".into())),
+                    None => {
+                        let [name, version] = ["CARGO_PKG_NAME", "CARGO_PKG_VERSION"]
+                            .map(|it| call.variable(it).unwrap_or_default());
+                        (Some(package), Some(format!("{name}-{version}")))
+                    }
+                }
             }
         };
         let others = [

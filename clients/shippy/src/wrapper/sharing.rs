@@ -119,6 +119,7 @@ impl Work<'_> {
             trace.is_news = outcome != Outcome::Local;
             return Ok(Some(Sharing { trace, upload: None }));
         }
+        self.check_withheld(&record.readings).map_err(|reason| reason.0)?;
         let Record { readings, result } = record.clone();
         let offer = Offer { recipe: self.unit.recipe.clone(), readings, result };
         let inputs = offer.inputs().map_err(|invalid| invalid.0)?;
