@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
+use shippy_wire::tokens;
 
 use crate::{process, settings::read_toml};
 
@@ -24,11 +25,33 @@ pub fn is_a_build(arguments: &[OsString]) -> bool {
     const VERBS: &[&str] = &[
         "b", "bench", "build", "c", "check", "clippy", "nextest", "r", "run", "rustc", "t", "test",
     ];
-    let with_the_last = own(arguments).zip([""].into_iter().chain(own(arguments)));
-    let mut words = with_the_last.filter(|(word, last)| {
+    verb(arguments).is_some_and(|verb| VERBS.contains(&verb))
+}
+
+/// Each of cargo's arguments, with the one before it.
+fn with_the_last(arguments: &[OsString]) -> impl Iterator<Item = (&str, &str)> {
+    own(arguments).zip([""].into_iter().chain(own(arguments)))
+}
+
+fn verb(arguments: &[OsString]) -> Option<&str> {
+    let mut words = with_the_last(arguments).filter(|(word, last)| {
         !word.starts_with(['-', '+']) && !matches!(*last, "--color" | "--config" | "-C" | "-Z")
     });
-    words.next().is_some_and(|(verb, _)| VERBS.contains(&verb))
+    words.next().map(|(verb, _)| verb)
+}
+
+/// Whether a token stands where cargo has no use for one, and would repeat it in an error. One may be
+/// meant for a program that cargo runs, or for a setting.
+pub fn would_quote_a_token(arguments: &[OsString]) -> bool {
+    let is_setting =
+        |(word, last): &(&str, &str)| *last == "--config" || word.starts_with("--config=");
+    let mut words = with_the_last(arguments).filter(|it| !is_setting(it)).map(|(word, _)| word);
+    match verb(arguments) {
+        Some(verb) if matches!(verb, "r" | "run") || !is_a_build(arguments) => {
+            tokens::is_in(verb) || words.take_while(|word| *word != verb).any(tokens::is_in)
+        }
+        _ => words.any(tokens::is_in),
+    }
 }
 
 fn value_of<'a>(arguments: &'a [OsString], option: &str) -> Option<&'a str> {
@@ -55,6 +78,31 @@ pub fn configuration(
     let folders = above.filter(move |folder| folder != cargo_home).chain([cargo_home.into()]);
     let files = folders.flat_map(|folder| ["config", "config.toml"].map(|name| folder.join(name)));
     files.filter_map(|path| read_toml(&path).ok()?.map(|table| (path, table)))
+}
+
+/// The folders that cargo's configuration, or a `--config` argument, names as `source.NAME.directory`.
+pub fn directory_sources(
+    arguments: &[OsString],
+    directory: &Path,
+    cargo_home: &Path,
+) -> impl Iterator<Item = PathBuf> {
+    // A path in a file starts from the folder above the file's own.
+    let in_file =
+        |(path, table): (PathBuf, toml::Table)| Some((path.parent()?.parent()?.into(), table));
+    let given = with_the_last(arguments).filter_map(|(word, last)| {
+        word.strip_prefix("--config=").or((last == "--config").then_some(word))
+    });
+    let given = given.filter_map(move |text| match directory.join(text) {
+        path if path.is_file() => in_file((path.clone(), read_toml(&path).ok()??)),
+        _ => Some((directory.to_owned(), text.parse().ok()?)),
+    });
+    let tables = given.chain(configuration(directory, cargo_home).filter_map(in_file));
+    tables.flat_map(|(base, table): (PathBuf, _)| {
+        let sources = table.get("source").and_then(toml::Value::as_table).into_iter().flatten();
+        Vec::from_iter(
+            sources.filter_map(|(_, it)| Some(base.join(it.get("directory")?.as_str()?))),
+        )
+    })
 }
 
 /// The variable by which cargo is given its wrapper. Scripts can ask to run again when `RUSTC_WRAPPER`

@@ -55,9 +55,11 @@ fn a_script_can_use_the_systems_c_compiler_and_usual_tools() {
         nm liba.a | awk '/ T / { print $3 }' | sort > symbols
         timeout 60 cat /dev/null"#;
     let helper = Helper::start();
-    let run =
+    let mut run =
         helper.script(&[""]).input("source/a.c", "#include <stdio.h>\nint one(void) { return 1; }");
     write(&run.stage, "target/probe", script.as_bytes(), 0o755);
+    let digest = shippy_unit::Digest::of_bytes(script.as_bytes());
+    run.recipe.inputs.values_mut().for_each(|program| program.digest = digest);
     assert_eq!(run.finishes().files["symbols"], b"one\n");
 }
 

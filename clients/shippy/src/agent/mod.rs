@@ -119,7 +119,8 @@ impl Agent<'_> {
         let Invocation { arguments, directory, project, cargo_home, .. } = &self.invocation;
         let report = Rc::new(Report::new(Manner::of(arguments, directory, cargo_home)));
         let store = Rc::new(Store::open(&self.settings.store)?);
-        let connection = self.settings.connection().unwrap_or_else(|error| {
+        let connection = self.settings.connection(|why| report.warn(Fault::Box, why));
+        let connection = connection.unwrap_or_else(|error| {
             report.warn(Fault::Box, format_args!("{error:#}; building without the box"));
             None
         });
@@ -143,7 +144,7 @@ impl Agent<'_> {
             prime: self.settings.prime,
             exec: (self.settings.exec == Exec::Always).then(|| project.clone()),
             verify: self.settings.verify != Verify::Off,
-            ..Session::new(&self.settings, self.repository)
+            ..Session::new(&self.settings, self.repository, arguments, directory)
         };
         cargo
             .env(session::VARIABLE, serde_json::to_string(&session)?)

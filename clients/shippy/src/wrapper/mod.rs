@@ -19,6 +19,7 @@ mod second_run;
 mod sharing;
 mod toolchain;
 mod verify;
+mod withheld;
 mod writers;
 
 use std::cell::OnceCell;
