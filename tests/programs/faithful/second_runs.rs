@@ -126,6 +126,16 @@ fn a_probe_that_the_script_reads_counts_like_any_output() {
 }
 
 #[test]
+fn the_order_of_a_folders_entries_costs_no_hit() {
+    let (test_box, w) = (TestBox::start(), Checkout::new());
+    w.script_gives(r#"Vec::from_iter(fs::read_dir("data").unwrap().map(|it| it.unwrap().path()))"#);
+    (0..9).for_each(|name| _ = w.write(format!("data/{name}"), ""));
+    w.using(&test_box, &test_box.untrusted("fork")).build();
+    test_box.wait();
+    w.copy().using(&test_box, &test_box.untrusted("laptop")).build().assert_all("box");
+}
+
+#[test]
 fn a_log_line_that_varies_costs_no_hit_and_is_not_served() {
     let w = Checkout::new();
     w.script_gives(r#"{ eprintln!("always\ntook {:?}", std::time::SystemTime::now()); 1 }"#);

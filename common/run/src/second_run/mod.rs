@@ -153,7 +153,10 @@ impl Outcome {
         let file = one.differing_files(two).find(|path| !is_leftover(path));
         let differs = |part: bool, name: &str| part.then(|| name.to_owned());
         let told = |result: &UnitResult| -> Vec<String> {
-            result.stdout.0.lines().filter(|it| is_an_instruction(it)).map(String::from).collect()
+            let told = result.stdout.0.lines().filter(|it| is_an_instruction(it));
+            // The order of what cargo is to watch means nothing, and is often that of a folder's entries.
+            let (watched, others): (Vec<_>, _) = told.partition(|it| it.contains(":rerun-if-"));
+            others.into_iter().chain(BTreeSet::from_iter(watched)).map(String::from).collect()
         };
         differs(self.expansion != other.expansion, "what its macros gave")
             .or(file.map(|path| format!("{:?}", path.as_str())))

@@ -1,5 +1,6 @@
 //! The files of a second run: those that the key covers, and no others, under other roots.
 
+use std::collections::HashMap;
 use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -75,7 +76,9 @@ impl<'a> Stage<'a> {
         let layout = Layout::new(self.roots.clone())?;
         let moved = Vec::from_iter(self.moved_roots());
         let mut files = Vec::new();
-        for (place, input) in self.inputs.tree.iter().filter(|(it, _)| moved.contains(&it.root)) {
+        for (place, input) in
+            self.in_order()?.into_iter().filter(|(it, _)| moved.contains(&it.root))
+        {
             let path = layout.path(place).unwrap_or_default();
             let file = self.put(place, input, &path, &layout);
             let file = file
@@ -98,6 +101,30 @@ impl<'a> Stage<'a> {
             )?;
         }
         Ok(())
+    }
+
+    /// Each folder before its entries. Those come so that a listing has the order that the first run's had,
+    /// if this file system lists entries as they were made, or the other way round.
+    fn in_order(&self) -> io::Result<Vec<(&Place, &Input)>> {
+        let names_in = |folder: &Path| -> io::Result<Vec<_>> {
+            folder.read_dir()?.map(|entry| Ok(entry?.file_name())).collect()
+        };
+        let trial = self.scratch.join("order");
+        fs::create_dir(&trial)?;
+        ["1", "2"].iter().try_for_each(|name| fs::create_dir(trial.join(name)))?;
+        let direction = if names_in(&trial)? == ["2", "1"] { -1 } else { 1 };
+        let mut ranks = HashMap::new();
+        for read in self.readings.0.keys() {
+            let Read::Listing(folder) = read else { continue };
+            let names = names_in(&self.real(folder)).unwrap_or_default().into_iter();
+            let places = names.filter_map(|name| Some(folder.join(&name.to_str()?.parse().ok()?)));
+            ranks.extend(places.zip(0_i64..));
+        }
+        let mut entries = Vec::from_iter(&self.inputs.tree);
+        entries.sort_by_cached_key(|(place, _)| {
+            (place.ancestors().count(), ranks.get(*place).map(|rank| rank * direction))
+        });
+        Ok(entries)
     }
 
     fn make_roots(&self) -> io::Result<()> {
