@@ -79,7 +79,7 @@ pub struct Foreseen<M = Manifest> {
 #[derive(Serialize, Deserialize)]
 pub struct Sharing {
     pub trace: Trace,
-    /// `None` if the box has it.
+    /// `None` if it came from a box. Unless it is news, it is sent only if the box has lost it.
     pub upload: Option<Box<Upload>>,
 }
 

@@ -62,7 +62,7 @@ pub enum Command {
     /// Show and set untrusted principals' shares of the store (administrators)
     #[command(subcommand)]
     Share(ShareCommand),
-    /// Check every stored file against its digest (administrators)
+    /// Check the index and every stored file (administrators)
     Check {
         /// Drop what is damaged, with the results and claims that hold it
         #[arg(long)]

@@ -53,7 +53,7 @@ pub fn run(Arguments { socket, json, command }: Arguments) -> anyhow::Result<(St
             return Ok((String::from_utf8(script)?, true));
         }
     };
-    let is_damaged = matches!(&answer, Answer::Checked(it) if it.damaged > 0 && !it.repaired);
+    let is_damaged = matches!(&answer, Answer::Checked(it) if it.needs_attention());
     let text =
         if json { serde_json::to_string(&answer)? + "\n" } else { output::for_people(&answer) };
     Ok((text, !is_damaged))

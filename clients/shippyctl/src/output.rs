@@ -6,7 +6,7 @@ use bytesize::ByteSize;
 use comfy_table::{Table, presets};
 use shippy_messages::control::{Answer, Origin, PrincipalSummary, TokenSummary, User};
 use shippy_messages::records::{
-    AuditRecord, Checked, ClaimSummary, Maker, ResultSummary, ShareSummary, Withdrawn,
+    AuditRecord, Checked, ClaimSummary, IndexHealth, Maker, ResultSummary, ShareSummary, Withdrawn,
     WorkerSummary,
 };
 use shippy_messages::store_admin::Toolchain;
@@ -39,9 +39,11 @@ pub fn for_people(answer: &Answer) -> String {
         Answer::Results(page) => {
             listing(["PUBLISHED", "MADE BY", "ASKED BY", "UNIT"], page.rows.iter().map(result_row))
         }
-        Answer::Withdrawn(Withdrawn { results, dependents }) => fields(vec![
+        Answer::Withdrawn(Withdrawn { results, dependents, evicted, everything }) => fields(vec![
             ("results withdrawn", results.to_string()),
             ("built on those, and withdrawn too", dependents.to_string()),
+            ("no longer stored, and withdrawn too", evicted.to_string()),
+            ("clients drop", if *everything { "all their results" } else { "their copies" }.into()),
         ]),
         Answer::Shares(page) => {
             listing(["HOLDER", "USED", "SHARE"], page.rows.iter().map(share_row))
@@ -102,16 +104,26 @@ fn share_row(share: &ShareSummary) -> [String; 3] {
 }
 
 fn check_fields(checked: &Checked) -> Vec<(&'static str, String)> {
+    let index = match checked.index {
+        IndexHealth::Sound => "sound",
+        IndexHealth::Mended => {
+            "was damaged, and has been mended with nothing lost; look at the disk"
+        }
+        IndexHealth::Damaged => {
+            return vec![("index", format!("damaged, with its mirror: {}", IndexHealth::RECOVERY))];
+        }
+    };
     let mut fields = vec![
+        ("index", index.to_owned()),
         ("blobs checked", checked.blobs.to_string()),
         ("damaged", checked.damaged.to_string()),
         ("results and claims that hold one", checked.results.to_string()),
         ("stray files", checked.strays.to_string()),
     ];
     fields.extend(checked.examples.iter().map(|digest| ("damaged blob", digest.to_string())));
-    if checked.damaged + checked.strays > 0 {
+    if checked.damaged + checked.strays > 0 || checked.index == IndexHealth::Mended {
         let done = if checked.repaired { "yes" } else { "no: run `shippyctl check --repair`" };
-        fields.push(("dropped", done.to_owned()));
+        fields.push(("repaired", done.to_owned()));
     }
     fields
 }

@@ -57,7 +57,9 @@ pub fn results(command: ResultCommand, socket: &Path) -> anyhow::Result<Answer> 
             let selection = conditions.into();
             confirm(&confirmation, || {
                 let count = picked(&selection, &Connection::open(socket)?)?.rows.len();
-                Ok(format!("Withdraw {count} results, and all that was built on them?"))
+                Ok(format!(
+                    "Withdraw {count} stored results, any evicted ones, and all that was built on them?"
+                ))
             })?;
             Ok(Connection::open(socket)?.ask(&Request::Withdraw { selection })?)
         }

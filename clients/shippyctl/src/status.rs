@@ -38,6 +38,9 @@ pub fn fields(status: &Status) -> Vec<(&'static str, String)> {
         ("system image", status.image.clone()),
     ];
     fields.extend(status.sandbox_lacks.iter().map(|lack| ("sandbox lacks", lack.clone())));
+    if let damaged @ 1.. = status.activity.damaged_blobs {
+        fields.push(("damaged blobs", format!("{damaged} dropped: run `shippyctl check`")));
+    }
     let stranded =
         status.stranded.iter().map(|it| format!("{} of {}: {}", it.runs, it.holder, it.why));
     fields.extend(stranded.map(|it| ("runs with no runner", it)));

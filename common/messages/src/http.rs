@@ -18,6 +18,10 @@ pub const BUNDLE: &str = "/v1/bundle";
 pub const FIND_PLAN: &str = "/v1/find-plan";
 /// `POST` a [`KeepPlan`].
 pub const KEEP_PLAN: &str = "/v1/keep-plan";
+/// `POST` a [`Recheck`].
+pub const RECHECK: &str = "/v1/recheck";
+/// `POST` a [`FindLost`], for [`Lost`].
+pub const FIND_LOST: &str = "/v1/find-lost";
 /// `POST` an `Offer`, for an [`Answer`].
 pub const OFFER: &str = "/v1/offer";
 /// `POST` an [`Exec`], for an [`ExecAnswer`]. Until that is known, a live box sends two spaces a second.
@@ -94,6 +98,31 @@ impl Bundle {
     pub const MOST: usize = 1024;
     /// In place of the length of a blob that is missing, or not the caller's.
     pub const MISSING: u64 = u64::MAX;
+}
+
+/// A blob that arrived with another digest. The box hashes its file, and drops it if it is damaged.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Recheck {
+    pub blob: Digest,
+}
+
+/// Asks which of the results that the caller once sent the box would no longer serve it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct FindLost {
+    pub keys: Vec<Key>,
+    /// How far the caller has followed [`Withdrawals`]. If there has been another, nothing counts as lost.
+    pub after: u64,
+}
+
+impl FindLost {
+    pub const MOST: usize = 512;
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Lost {
+    pub keys: Vec<Key>,
 }
 
 /// The units of one build, as a client saw them, for the next client to fetch ahead. It is only advice.
@@ -174,10 +203,29 @@ pub struct Since {
 pub struct Withdrawals {
     /// Chosen at random when the store is made. `next` from another store means nothing here.
     pub store: Digest,
+    /// The store's latest sessions that ended cleanly, and last the present one.
+    #[serde(default)]
+    pub sessions: Vec<Session>,
     /// The hint of each one's key.
     pub withdrawn: Vec<Digest>,
+    /// The widest of the withdrawals that end on this page, also of those that picked no result.
+    pub reach: Option<Reach>,
     pub next: u64,
     pub more: bool,
+}
+
+/// Names one run of the box's store, from its start to its stop.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Session(pub u64);
+
+/// What a client drops for a withdrawal.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reach {
+    /// The results that are listed. A client that may have results which the box does not know drops all.
+    Known,
+    /// All its results: the box has forgotten some that the withdrawal could pick.
+    Everything,
 }
 
 /// The body of every answer whose status is not 2xx.

@@ -107,6 +107,10 @@ pub struct Withdrawn {
     pub results: u64,
     /// Those that were built on them.
     pub dependents: u64,
+    /// Those of either kind that the box no longer stored. Clients may have had copies.
+    pub evicted: u64,
+    /// Whether clients are told to drop all their results, since the box cannot name every one.
+    pub everything: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -163,9 +167,28 @@ pub struct AuditRecord {
     pub lost: u64,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum IndexHealth {
+    #[default]
+    Sound,
+    /// The index or its mirror was damaged, and has been rewritten from the other. Nothing is lost.
+    Mended,
+    /// A page is damaged in both.
+    Damaged,
+}
+
+impl IndexHealth {
+    /// What an operator does about [`Self::Damaged`].
+    pub const RECOVERY: &str = "stop the box, and restore a backup or remove store/index.redb; then \
+        start it and run `shippyctl check --repair` (see DAMAGE in shippy-store(8))";
+}
+
 /// What a check of the whole store found.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Checked {
+    /// If it is damaged, nothing else was checked.
+    pub index: IndexHealth,
     pub blobs: u64,
     /// Blobs whose file is missing, unreadable or has other content.
     pub damaged: u64,
@@ -177,4 +200,11 @@ pub struct Checked {
     pub strays: u64,
     /// Whether all that has been dropped.
     pub repaired: bool,
+}
+
+impl Checked {
+    /// Whether it found damage that no repair has dealt with.
+    pub fn needs_attention(&self) -> bool {
+        !self.repaired && (self.damaged > 0 || self.index != IndexHealth::Sound)
+    }
 }

@@ -86,6 +86,8 @@ pub struct Activity {
     pub audits: AuditCounts,
     /// Requests answered 507.
     pub no_room: u64,
+    /// Blobs that were found damaged as they were used, and dropped.
+    pub damaged_blobs: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]

@@ -35,13 +35,15 @@ pub enum Action {
     Download(Digest),
     /// Comes with the reading end of a pipe. Answered [`Answer::Done`] once the blob is on disk.
     Upload(Digest),
-    /// Answered [`Answer::Done`].
+    /// This and the next are answered [`Answer::Done`].
     KeepPlan(Json),
-    /// This and the next five are answered [`Answer::Json`].
+    Recheck(Json),
+    /// This and the next six are answered [`Answer::Json`].
     Lookup(Json),
     Fetch(Json),
     FetchMany(Json),
     FindPlan(Json),
+    FindLost(Json),
     Offer(Json),
     Withdrawals(Json),
     /// Answered [`Answer::Json`], after any number of [`Answer::Waiting`]. Hanging up ends the run.

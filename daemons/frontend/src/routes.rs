@@ -9,7 +9,9 @@ use axum::response::Response;
 use axum::routing::{MethodRouter, get, post};
 use shippy_daemon::{Allowance, Allowances};
 use shippy_messages::http::{BLOBS, BUNDLE, EXEC, FETCH, FETCH_MANY, FIND_PLAN, HEALTH, KEEP_PLAN};
-use shippy_messages::http::{LOOKUP, MOST_JSON, MOST_PLAN_BYTES, OFFER, WITHDRAWALS};
+use shippy_messages::http::{
+    FIND_LOST, LOOKUP, MOST_JSON, MOST_PLAN_BYTES, OFFER, RECHECK, WITHDRAWALS,
+};
 use shippy_messages::principal::{ShareId, Token};
 use shippy_messages::store::{Access, Action, Answer, Cause, Json, Refusal};
 use shippy_messages::{about, sign_in, status, work};
@@ -56,6 +58,8 @@ pub fn all(most_blob_bytes: u64) -> Router {
         .route(FIND_PLAN, post_json(Action::FindPlan, Access::Read, MOST_QUESTION))
         .route(KEEP_PLAN, post_json(Action::KeepPlan, Access::Write, MOST_PLAN_BYTES))
         .route(WITHDRAWALS, post_json(Action::Withdrawals, Access::Read, MOST_QUESTION))
+        .route(RECHECK, post_json(Action::Recheck, Access::Read, MOST_QUESTION))
+        .route(FIND_LOST, post_json(Action::FindLost, Access::Write, MOST_LIST))
         .route(OFFER, post_json(Action::Offer, Access::Write, MOST_JSON))
         .route(EXEC, post(exec))
         .route(work::LEASE, post_json(Action::Lease, Access::Work, MOST_LIST))

@@ -62,13 +62,51 @@ pub fn all() -> io::Result<impl Iterator<Item = Digest>> {
     Ok(fs::read_dir(folder())?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()))
 }
 
-/// Whether a blob's file is there, and it and any executable copy have its content.
-pub fn is_intact(digest: Digest) -> bool {
-    let hash = |executable| {
-        let file = File::open(path(digest, executable))?;
-        io::Result::Ok(Digest::from(blake3::Hasher::new().update_reader(file)?.finalize()))
+/// Whether a blob's file is there with its content. An executable copy with other content is removed,
+/// and the next run that needs one makes it again. An error says nothing about the file.
+pub fn is_intact(digest: Digest) -> io::Result<bool> {
+    let matches = |executable| {
+        let hash = |file| Ok(blake3::Hasher::new().update_reader(file)?.finalize());
+        match File::open(path(digest, executable)).and_then(hash) {
+            Err(error) if is_shortage(&error) => Err(error),
+            hash => Ok(hash.is_ok_and(|hash| digest == hash.into())),
+        }
     };
-    hash(false).is_ok_and(|found| found == digest) && hash(true).map_or(true, |it| it == digest)
+    if path(digest, true).try_exists()? && !matches(true)? {
+        remove_copy(digest, true)?;
+    }
+    matches(false)
+}
+
+/// Those that are not [intact](is_intact).
+pub fn failing(blobs: impl IntoIterator<Item = Digest>) -> anyhow::Result<Vec<Digest>> {
+    let mut failing = Vec::new();
+    for blob in blobs {
+        match is_intact(blob).with_context(|| format!("cannot check the blob {blob}"))? {
+            true => restore_time(blob),
+            false => failing.push(blob),
+        }
+    }
+    Ok(failing)
+}
+
+fn is_shortage(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM))
+}
+
+/// Whether a blob's file is there with the size and time that it was given. Any write changes the time.
+pub fn looks_untouched(digest: Digest, size: u64) -> bool {
+    let file = path(digest, false).metadata();
+    file.is_ok_and(|it| it.len() == size && it.modified().is_ok_and(|time| time == modified()))
+}
+
+/// Copying a backup can change the time of a blob that is intact.
+fn restore_time(digest: Digest) {
+    // If it fails, the blob is only hashed again.
+    let _ = open(digest).and_then(|file| match file.metadata()?.modified()? == modified() {
+        true => Ok(()),
+        false => file.set_modified(modified()),
+    });
 }
 
 /// The disk's free bytes, and how many of those are kept for the index to record removals.
@@ -187,6 +225,11 @@ pub struct Arrival {
 }
 
 impl Arrival {
+    /// `None` unless this is the digest of no bytes.
+    pub fn if_empty(digest: Digest) -> io::Result<Option<Self>> {
+        if digest == Digest::of_bytes(&[]) { Incoming::new()?.finish(digest) } else { Ok(None) }
+    }
+
     pub fn size(&self) -> u64 {
         self.size
     }

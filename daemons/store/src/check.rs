@@ -1,26 +1,28 @@
-//! Checking every blob against its digest, and dropping what is damaged. The store serves meanwhile.
+//! Checking the index and every blob, and dropping what is damaged. The store serves meanwhile.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::Result;
-use shippy_messages::records::Checked;
+use shippy_messages::records::{Checked, IndexHealth};
 use shippy_unit::Digest;
 
 use crate::index::eviction::Holding;
-use crate::index::{overflow, results, rights};
+use crate::index::{results, rights};
 use crate::{Store, blobs, blocking};
 
 const MOST_EXAMPLES: usize = 10;
 
 pub async fn all(store: &Arc<Store>, repair: bool) -> Result<Checked> {
     let shared = store.clone();
+    let index = blocking(move || shared.index.scrub(repair)).await;
+    if index == IndexHealth::Damaged {
+        return Ok(Checked { index, ..Checked::default() });
+    }
+    let shared = store.clone();
     let (blobs, mut damaged, strays) = blocking(move || survey(&shared)).await?;
     let settle = store.index.write(move |change| {
-        // One that was evicted or uploaded again since is not damaged. Nothing changes them now.
-        damaged.retain(|&digest| {
-            overflow::is_on_disk(change, digest).unwrap_or(false) && !blobs::is_intact(digest)
-        });
+        damaged.retain(|&digest| change.is_damaged(digest));
         let is_stray = |digest: &Digest| matches!(rights::size(change, *digest), Ok(None));
         let strays = strays.into_iter().filter(is_stray).filter(|it| blobs::open(*it).is_ok());
         let strays = Vec::from_iter(strays);
@@ -29,6 +31,7 @@ pub async fn all(store: &Arc<Store>, repair: bool) -> Result<Checked> {
             false => results::holders_of(change, |digest| damaged.contains(&digest))?,
         };
         let checked = Checked {
+            index,
             blobs,
             damaged: damaged.len() as u64,
             examples: damaged.into_iter().take(MOST_EXAMPLES).collect(),
@@ -53,7 +56,7 @@ fn survey(store: &Store) -> Result<(u64, BTreeSet<Digest>, Vec<Digest>)> {
         let some = rights::blobs_after(&store.index.read()?, last)?;
         let Some(&end) = some.last() else { break };
         count += some.len() as u64;
-        damaged.extend(some.into_iter().filter(|digest| !blobs::is_intact(*digest)));
+        damaged.extend(blobs::failing(some)?);
         last = Some(end);
     }
     let snapshot = store.index.read()?;

@@ -7,14 +7,14 @@ use std::time::Duration;
 
 use anyhow::Context;
 use shippy_messages::http::FetchMany;
-use shippy_messages::principal::PrincipalId;
+use shippy_messages::principal::{Caller, PrincipalId};
 use shippy_messages::store::Cause;
 use shippy_unit::{Digest, Key};
 
 use crate::index::eviction::Holding;
 use crate::index::{View, listings, results};
 use crate::requests::Fault;
-use crate::{Store, blobs, lock, overflow};
+use crate::{Store, blobs, damage, lock, overflow};
 
 /// Once an answer is this long, the results that are left count as missing.
 const FULL_ANSWER: usize = 8 << 20;
@@ -27,15 +27,23 @@ fn missing() -> Fault {
     Cause::Missing.because("no such blob, or it is not yours").into()
 }
 
-pub async fn download(
-    store: &Arc<Store>,
-    caller: PrincipalId,
-    digest: Digest,
-) -> Result<File, Fault> {
-    if !store.lacking(&store.index.read()?, caller, &[digest])?.is_empty() {
-        return Err(missing());
+fn require_right(store: &Store, caller: &Caller, digest: Digest) -> Result<(), Fault> {
+    let lacking = store.lacking(&store.index.read()?, caller.id, &[digest])?;
+    lacking.is_empty().then_some(()).ok_or_else(missing)
+}
+
+/// The caller says that a download did not match its digest. The store believes only its own hash.
+pub async fn recheck(store: &Arc<Store>, caller: &Caller, digest: Digest) -> Result<(), Fault> {
+    require_right(store, caller, digest)?;
+    Ok(damage::examine(store, caller, vec![digest]).await?)
+}
+
+pub async fn download(store: &Arc<Store>, caller: &Caller, digest: Digest) -> Result<File, Fault> {
+    require_right(store, caller, digest)?;
+    if damage::is_suspect(&store.index.read()?, digest)? {
+        damage::examine(store, caller, vec![digest]).await?;
     }
-    store.index.touch(Holding::Right(caller, digest));
+    store.index.touch(Holding::Right(caller.id, digest));
     store.config.overflow.iter().for_each(|_| store.index.touch(Holding::Copy(digest)));
     open(store, digest).await
 }

@@ -12,6 +12,7 @@ mod admin;
 mod blobs;
 mod callers;
 mod check;
+mod damage;
 mod exec;
 mod fleet;
 mod grants;
@@ -26,6 +27,7 @@ mod plans;
 pub mod profile;
 mod pulse;
 mod queue;
+mod refill;
 mod requests;
 mod status;
 mod turns;
@@ -37,6 +39,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use shippy_daemon::{Config, Daemon, PeerListener, Socket, Startup, layout};
+use shippy_messages::http::Session;
 use shippy_messages::principal::PrincipalId;
 use shippy_messages::status::Activity;
 use shippy_stage::blocking;
@@ -56,6 +59,7 @@ use turns::Turns;
 /// An offer takes several times its size in memory while it is parsed.
 const MOST_OFFERS_PARSED_AT_ONCE: usize = 2;
 const MOST_COMPARISONS_AT_ONCE: usize = 4;
+const MOST_EXAMINATIONS_AT_ONCE: usize = 4;
 /// How long a stop waits for requests, and then for work on files.
 const PATIENCE_AT_STOP: Duration = Duration::from_secs(2);
 
@@ -63,6 +67,7 @@ const PATIENCE_AT_STOP: Duration = Duration::from_secs(2);
 struct Store {
     config: Config,
     index: Index,
+    session: Session,
     callers: Callers,
     grants: Mutex<Grants>,
     queue: watch::Sender<Queue>,
@@ -70,6 +75,8 @@ struct Store {
     overflow: Overflow,
     parsers: Turns,
     comparers: Turns,
+    /// For looking at blobs' files on a caller's behalf.
+    examiners: Turns,
     execs: exec::Waiting,
     pulse: Pulse,
     arriving: uploads::Arriving,
@@ -117,11 +124,13 @@ fn serve(startup: Startup) -> anyhow::Result<()> {
         image: runtime.block_on(Image::new(config.exec.image))?,
         config,
         index,
+        session: index::sessions::new(),
         callers: Callers::new(),
         grants: Mutex::default(),
         overflow: Overflow::new(),
         parsers: Turns::new(MOST_OFFERS_PARSED_AT_ONCE),
         comparers: Turns::new(MOST_COMPARISONS_AT_ONCE),
+        examiners: Turns::new(MOST_EXAMINATIONS_AT_ONCE),
         arriving: uploads::Arriving::default(),
         pulse: Pulse::default(),
         activity: Mutex::default(),
@@ -149,7 +158,7 @@ fn serve(startup: Startup) -> anyhow::Result<()> {
         Ok(())
     });
     runtime.shutdown_timeout(PATIENCE_AT_STOP);
-    store.index.stop_writing();
+    store.index.close(blobs::has_room_to_evict().then_some(store.session));
     outcome
 }
 

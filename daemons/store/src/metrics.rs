@@ -133,6 +133,8 @@ fn room(page: &mut Page, status: &Status) -> fmt::Result {
     page.gauge("store_used_bytes", "What the store has on the disk.", status.used_bytes)?;
     page.gauge("store_limit_bytes", "The size past which it evicts.", status.limit_bytes)?;
     page.gauge("blobs", "Files in the store.", status.blobs)?;
+    let damaged = status.activity.damaged_blobs;
+    page.counter("damaged_blobs", "Files that were found damaged as they were used.", damaged)?;
     page.gauge("public_results", "Results that are public.", status.public_results)?;
     let Some(overflow) = &status.overflow else { return Ok(()) };
     page.gauge("overflow_bytes", "What object storage holds.", overflow.bytes)?;

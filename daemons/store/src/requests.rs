@@ -8,7 +8,7 @@ use anyhow::Context;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use shippy_messages::about::Arriving;
-use shippy_messages::http::{Fetch, FindPlan, Lookup, MOST_JSON, Since};
+use shippy_messages::http::{Fetch, FindPlan, Lookup, MOST_JSON, Recheck, Since};
 use shippy_messages::principal::ShareId;
 use shippy_messages::sign_in::Application;
 use shippy_messages::store::{Access, Action, Answer, Cause, Json, Refusal, Reply, Request};
@@ -17,7 +17,7 @@ use shippy_wire::{Channel, document, ijson};
 
 use crate::fleet::routes;
 use crate::index::withdrawals;
-use crate::{Store, about, exec, hits, lock, metrics, offers, plans, uploads};
+use crate::{Store, about, exec, hits, lock, metrics, offers, plans, refill, uploads};
 
 /// Why a request was not carried out.
 pub enum Fault {
@@ -108,8 +108,18 @@ async fn answer(
             Ok((Answer::Metrics, Some(text.context("cannot attach an answer")?)))
         }
         Action::Download(digest) => {
-            let file = hits::download(store, caller(Access::Read).await?.id, digest).await?;
+            let file = hits::download(store, &caller(Access::Read).await?, digest).await?;
             Ok((Answer::Blob, Some(file.into())))
+        }
+        Action::Recheck(body) => {
+            let caller = caller(Access::Read).await?;
+            let Recheck { blob } = parse(body, attached)?;
+            hits::recheck(store, &caller, blob).await?;
+            Ok((Answer::Done, None))
+        }
+        Action::FindLost(body) => {
+            let caller = caller(Access::Write).await?;
+            json_of(&refill::find_lost(store, caller, parse(body, attached)?).await?)
         }
         Action::Lookup(body) => {
             let caller = caller(Access::Read).await?;
@@ -137,7 +147,7 @@ async fn answer(
         Action::Withdrawals(body) => {
             caller(Access::Read).await?;
             let Since { after } = parse(body, attached)?;
-            json_of(&withdrawals::since(&store.index.read()?, after)?)
+            json_of(&withdrawals::since(&store.index.read()?, after, store.session)?)
         }
         Action::Lease(body) => {
             let worker = caller(Access::Work).await?;

@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use shippy_daemon::layout;
 use shippy_http::Answer;
+use shippy_stage::blocking;
 use shippy_unit::{Blob, Digest};
 
 /// What a file takes beyond its content.
@@ -120,7 +121,25 @@ impl Cache {
     }
 }
 
+/// Whether a blob's file is there with its content.
+fn is_intact(blob: Blob) -> bool {
+    let hash = |file| Ok(blake3::Hasher::new().update_reader(file)?.finalize());
+    File::open(path(blob)).and_then(hash).is_ok_and(|hash| blob.digest == hash.into())
+}
+
 impl Held<'_> {
+    /// Makes each blob whose file has been damaged count as lacking, so that it is fetched again.
+    pub async fn drop_damaged(&self) {
+        let mut cached = self.blobs.clone();
+        self.lacking().iter().for_each(|blob| _ = cached.remove(blob));
+        let damaged = blocking(|| Vec::from_iter(cached.into_iter().filter(|it| !is_intact(*it))));
+        for blob in damaged.await {
+            log::warn!("the cached input {} was damaged, and is fetched again", blob.digest);
+            self.cache.entries.borrow_mut().entry(blob).and_modify(|entry| entry.bytes = None);
+            let _ = fs::remove_file(path(blob));
+        }
+    }
+
     pub fn lacking(&self) -> Vec<Blob> {
         let entries = self.cache.entries.borrow();
         self.blobs.iter().copied().filter(|blob| entries[blob].bytes.is_none()).collect()

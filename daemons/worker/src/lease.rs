@@ -105,6 +105,7 @@ impl<'a> Lease<'a> {
     async fn stage(&self) -> Result<Stage, Setback> {
         let (cache, tree) = (&self.worker.cache, self.order.inputs.tree.clone());
         let held = cache.hold(self.order.inputs.files().map(|(_, blob)| blob).collect());
+        held.drop_damaged().await;
         let download = async |blob: Blob| {
             cache
                 .receive(blob, self.connection.get(&self.route(blob.digest), PATIENCE).await?)

@@ -1,6 +1,7 @@
 //! `shippy` as its users run it, alone and with a box.
 
 mod ahead;
+mod damaged_box;
 mod dishonest_box;
 mod distributions;
 mod doctor;
@@ -12,6 +13,7 @@ mod kinds;
 mod local_store;
 mod priming;
 mod privacy;
+mod refill;
 mod relay;
 mod settings;
 mod setup;

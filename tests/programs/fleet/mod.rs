@@ -1,6 +1,7 @@
 //! A box with machines behind it: workers, and object storage.
 
 mod audits;
+mod damage;
 mod leases;
 mod machines;
 mod overflow;

@@ -2,6 +2,7 @@
 
 pub mod build;
 pub mod checkout;
+pub mod damage;
 pub mod http;
 pub mod network;
 pub mod stand_in;

@@ -4,6 +4,7 @@ mod ahead;
 mod child;
 mod manner;
 mod progress;
+mod refill;
 mod remote;
 mod report;
 mod server;

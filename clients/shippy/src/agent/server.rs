@@ -10,7 +10,8 @@ use tokio::sync::Notify;
 use tokio::task::{JoinHandle, JoinSet, spawn_blocking, spawn_local};
 use tokio::time::{sleep, timeout};
 
-use super::{ahead::Ahead, remote::Remote, report::Report, uploads};
+use super::uploads::{self, SentBefore};
+use super::{ahead::Ahead, remote::Remote, report::Report};
 use crate::history::{Outcome, Story};
 use crate::protocol::{Reply, Request, Sharing};
 use crate::{session::Session, wrapper};
@@ -166,8 +167,13 @@ impl Services {
         }
         match documents.get(1).map(|sharing| document::read(sharing, MOST_JSON)) {
             Some(Ok(Sharing { trace, upload })) => {
+                let (key, started) = (trace.unit.key, number);
+                match upload {
+                    Some(upload) if trace.is_news => uploads.send(unit, upload),
+                    Some(upload) => uploads.send_if_lost(SentBefore { unit, key, started, upload }),
+                    None => {}
+                }
                 ahead.note_unit(number, trace);
-                upload.into_iter().for_each(|upload| uploads.send(unit, upload));
             }
             Some(Err(error)) => self.report.drop_upload(unit, error),
             None => {}

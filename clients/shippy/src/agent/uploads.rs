@@ -5,20 +5,30 @@ use std::{cell::RefCell, rc::Rc};
 
 use anyhow::Result;
 use futures_util::stream::{FuturesUnordered, StreamExt};
-use shippy_unit::Digest;
+use shippy_unit::{Digest, Key};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::{JoinHandle, spawn_local};
 
 use super::manner::Manner;
 use super::report::{Report, UnitId};
-use super::{progress, remote::Remote};
+use super::{progress, refill, remote::Remote};
 use crate::protocol::{Need, Upload};
 use crate::store::{Marks, Store};
 
 const AT_ONCE: usize = 4;
 
-enum Message {
+/// A local hit on a result that ran here, and that the box has taken before.
+pub struct SentBefore {
+    pub unit: UnitId,
+    pub key: Key,
+    /// Greater for a unit that started later, and so than for all that it is built from.
+    pub started: usize,
+    pub upload: Box<Upload>,
+}
+
+pub enum Message {
     Send(UnitId, Box<Upload>),
+    SendAgain(SentBefore),
     /// Dropped when nothing is being sent.
     Flush(oneshot::Sender<()>),
 }
@@ -29,6 +39,10 @@ pub struct Sender(mpsc::UnboundedSender<Message>);
 impl Sender {
     pub fn send(&self, unit: UnitId, upload: Box<Upload>) {
         let _ = self.0.send(Message::Send(unit, upload));
+    }
+
+    pub fn send_if_lost(&self, result: SentBefore) {
+        let _ = self.0.send(Message::SendAgain(result));
     }
 
     /// Returns once all that can be sent has been.
@@ -53,6 +67,9 @@ struct Queue {
     open: HashMap<usize, (UnitId, Rc<Upload>)>,
     /// The uploads that wait for each mark.
     waiting: HashMap<Digest, Vec<usize>>,
+    /// Marks that are set although the box has lost their result, each with the first upload that
+    /// sends it again. Later uploads wait for that one.
+    lost: HashMap<Digest, usize>,
     ready: Vec<usize>,
 }
 
@@ -63,17 +80,25 @@ impl Queue {
 
     fn consider(&mut self, number: usize) {
         let Some((_, upload)) = self.open.get(&number).cloned() else { return };
-        match self.unmet(&upload) {
-            Some(need) => need
-                .marks
-                .iter()
-                .for_each(|mark| self.waiting.entry(*mark).or_default().push(number)),
+        let is_lost = |mark: &&Digest| self.lost.get(*mark).is_some_and(|by| *by < number);
+        let lost = upload.needs.iter().flat_map(|need| &need.marks).find(is_lost);
+        match self.unmet(&upload).map(|need| &need.marks[..]).or(lost.map(std::slice::from_ref)) {
+            Some(marks) => {
+                marks.iter().for_each(|mark| self.waiting.entry(*mark).or_default().push(number))
+            }
             None => self.ready.push(number),
         }
     }
 
-    fn sent(&mut self, upload: &Upload) {
-        self.marks.set(&upload.gives, upload.offer.recipe.digest());
+    fn add(&mut self, number: usize, unit: UnitId, upload: Box<Upload>, remote: &Remote) {
+        remote.expect(upload.offer.outputs().map(|(_, blob)| blob.digest), &upload.paths);
+        self.open.insert(number, (unit, upload.into()));
+        self.consider(number);
+    }
+
+    /// Looks again at the uploads that wait for one that has ended, with or without success.
+    fn wake(&mut self, ended: usize, upload: &Upload) {
+        self.lost.retain(|_, by| *by != ended);
         let woken: Vec<_> =
             upload.gives.iter().filter_map(|mark| self.waiting.remove(mark)).flatten().collect();
         woken.into_iter().for_each(|number| self.consider(number));
@@ -87,10 +112,14 @@ impl Uploads {
             marks: store.marks()?,
             open: HashMap::new(),
             waiting: HashMap::new(),
+            lost: HashMap::new(),
             ready: Vec::new(),
         };
         let queue = Rc::new(RefCell::new(queue));
-        let task = spawn_local(send_all(receiver, queue.clone(), remote.clone(), report.clone()));
+        let (filtered, to_send) = mpsc::unbounded_channel();
+        let filtering = refill::filter(receiver, filtered, remote.clone());
+        let sending = send_all(to_send, queue.clone(), remote.clone(), report.clone());
+        let task = spawn_local(async { _ = tokio::join!(filtering, sending) });
         Ok(Self { sender: Sender(sender), task, queue, remote, report })
     }
 
@@ -153,19 +182,23 @@ async fn send_all(
             Some(message) = receiver.recv() => match message {
                 Message::Flush(busy) => flushing.push(busy),
                 Message::Send(unit, upload) => {
+                    queue.borrow_mut().add(numbers.next().unwrap_or_default(), unit, upload, &remote);
+                }
+                Message::SendAgain(SentBefore { unit, upload, .. }) => {
                     let (mut queue, number) = (queue.borrow_mut(), numbers.next().unwrap_or_default());
-                    remote.expect(upload.offer.outputs().map(|(_, blob)| blob.digest), &upload.paths);
-                    queue.open.insert(number, (unit, upload.into()));
-                    queue.consider(number);
+                    report.explain(unit, "the box had lost it");
+                    upload.gives.iter().for_each(|mark| _ = queue.lost.entry(*mark).or_insert(number));
+                    queue.add(number, unit, upload, &remote);
                 }
             },
             Some((number, sent)) = sending.next() => {
                 let mut queue = queue.borrow_mut();
-                match (queue.open.remove(&number), sent) {
-                    (Some((_, upload)), Ok(())) => queue.sent(&upload),
-                    (Some((unit, _)), Err(error)) => report.drop_upload(unit, format_args!("{error:#}")),
-                    (None, _) => {}
+                let Some((unit, upload)) = queue.open.remove(&number) else { continue };
+                match sent {
+                    Ok(()) => queue.marks.set(&upload.gives, upload.offer.recipe.digest()),
+                    Err(error) => report.drop_upload(unit, format_args!("{error:#}")),
                 }
+                queue.wake(number, &upload);
             }
             else => return,
         }

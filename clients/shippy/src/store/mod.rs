@@ -19,6 +19,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_NOW};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use shippy_messages::http::Session;
 use shippy_run::{Memo, Table};
 use shippy_unit::{Digest, Key, Manifest, UnitResult};
 
@@ -66,6 +67,10 @@ pub enum Origin {
 pub struct Bookmark {
     pub store: Option<Digest>,
     pub after: u64,
+    pub session: Option<Session>,
+    /// Whether the box has lost track of results that may be here, so that no withdrawal can name them.
+    #[serde(default)]
+    pub has_gap: bool,
 }
 
 fn open_shared(path: &Path) -> io::Result<File> {
@@ -153,12 +158,11 @@ impl Store {
 
     /// Their blobs go with the next sweep.
     pub fn withdraw(&self, hints: &[Digest]) -> Result<()> {
-        hints.iter().map(|hint| self.path(RESULTS, *hint)).try_for_each(
-            |path| match fs::remove_file(&path) {
-                Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-                removed => removed.with_context(|| format!("cannot remove {}", path.display())),
-            },
-        )
+        hints.iter().try_for_each(|hint| remove_result(&self.path(RESULTS, *hint)))
+    }
+
+    pub fn withdraw_all(&self) -> Result<()> {
+        self.files(RESULTS).try_for_each(|(path, _)| remove_result(&path))
     }
 
     /// What a compiler said to a question.
@@ -189,6 +193,13 @@ impl Store {
         written
             .and_then(|()| self.put(file, path).map(drop))
             .with_context(|| format!("cannot write {}", path.display()))
+    }
+}
+
+fn remove_result(path: &Path) -> Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        removed => removed.with_context(|| format!("cannot remove {}", path.display())),
     }
 }
 

@@ -117,6 +117,8 @@ impl Work<'_> {
         if origin == Origin::Box || outcome == Outcome::Local && marks.has(trace.shared) {
             marks.set(&gives, self.recipe_digest);
             trace.is_news = outcome != Outcome::Local;
+        }
+        if origin == Origin::Box {
             return Ok(Some(Sharing { trace, upload: None }));
         }
         let Record { readings, result } = record.clone();

@@ -15,7 +15,7 @@ use super::listings::Listing;
 use super::results::{Entry, now};
 use super::shares::{Cost, payer};
 use super::{CLAIM_RECORDS, CLAIMS, Change, FORGOTTEN, GREATEST, LEAST, PENDING, STAND_INS};
-use super::{View, cursor, page, resume};
+use super::{View, cursor, overflow, page, resume};
 use crate::queue::{Artifact, JobId};
 use crate::verify::{MOST_REASON_BYTES, StandIn};
 
@@ -177,9 +177,9 @@ impl Change {
     }
 
     /// Records how a claim came out, and what takes the place of its files from now on, if anything
-    /// does. False if the claim has been replaced or dropped meanwhile.
+    /// does. False if the claim has been replaced or dropped meanwhile, or goes now for a lost input.
     pub fn settle(
-        &self,
+        &mut self,
         (claim, key): (JobId, Key),
         verdict: Verdict,
         claimed: Vec<Artifact>,
@@ -190,6 +190,10 @@ impl Change {
         let Some(pending) = record.until_settled.take_if(|it| it.sequence == claim.sequence) else {
             return Ok(false);
         };
+        // The box is at fault. Without the claim, its sender's next build offers it again.
+        if matches!(verdict, Verdict::Failed(_)) && overflow::is_any_lost(self, &pending.inputs)? {
+            return self.remove(Holding::Claim(principal, key)).map(|()| false);
+        }
         self.end_pending(principal, &pending)?;
         self.set_evictable(Holding::Claim(principal, key), true)?;
         self.set_stand_in(principal, &claimed, stand_in)?;

@@ -205,7 +205,7 @@ impl Change {
         match holding {
             Holding::Right(principal, digest) => self.drop_right(principal, digest),
             Holding::Claim(principal, key) => self.drop_claim(principal, key),
-            Holding::Public(key) => self.unpublish(key),
+            Holding::Public(key) => self.retire(key),
             Holding::Plan(author, name) => self.drop_plan(author, name),
             Holding::Copy(digest) => self.put_away(digest),
         }

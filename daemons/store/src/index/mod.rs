@@ -1,12 +1,16 @@
 //! The redb index: its tables, and reading them. [`Change`] writes them.
 
 pub mod claims;
+mod departed;
 pub mod eviction;
 pub mod listings;
+mod opening;
 pub mod overflow;
+mod pages;
 pub mod plans;
 pub mod results;
 pub mod rights;
+pub mod sessions;
 pub mod shares;
 pub mod withdrawals;
 pub mod workers;
@@ -20,17 +24,18 @@ use redb::{Database, ReadTransaction, ReadableDatabase, ReadableTable, TableDefi
 use serde::Serialize;
 use shippy_daemon::config::Limits;
 use shippy_daemon::layout;
-use shippy_messages::records::Page;
+use shippy_messages::http::Session;
+use shippy_messages::records::{IndexHealth, Page};
 use shippy_unit::Digest;
 
+use departed::Fingerprint;
 use eviction::{Holding, Uses};
+use pages::Pages;
 pub use writer::Change;
 use writer::Writer;
 
 /// Raised whenever a table's meaning changes.
 const FORMAT: u64 = 1;
-/// Enough for the inner pages of a million results. The kernel caches the rest.
-const CACHE_BYTES: usize = 96 << 20;
 
 /// A digest or a key.
 type Hash = &'static [u8; 32];
@@ -48,6 +53,8 @@ type StoredListing = (bool, Sequence, Vec<(Hash, Vec<Hash>)>);
 type Share = u64;
 /// Whether its author was trusted, when it was written, the share that pays, and its size.
 type StoredPlan = (bool, Sequence, Option<Share>, u64);
+/// A [`departed::Lineage`]: the key, the summary, the files that it was built on, and its own.
+type StoredDeparture = (Hash, Json, Vec<Fingerprint>, Vec<Fingerprint>);
 /// A [`Holding`]: its kind, its principal, and its digest or key.
 type HoldingName = (u8, Principal, Hash);
 /// Microseconds since 1970, never the same twice.
@@ -79,12 +86,15 @@ const LAST_USED: Table<HoldingName, Stamp> = Table::new("last used");
 const BY_AGE: Table<(Stamp, HoldingName), ()> = Table::new("by age");
 /// Public results whose files are only in object storage, least recently used first.
 const COLD: Table<(Stamp, Hash), ()> = Table::new("cold results");
-/// The blobs that have been sent to object storage, each with its [`overflow::Whereabouts`].
+/// The blobs that have been sent to object storage or are lost, each with its [`overflow::Whereabouts`].
 const OVERFLOWN: Table<Hash, u8> = Table::new("overflown blobs");
 /// Objects that may exist, and should not.
 const UNWANTED: Table<Hash, ()> = Table::new("unwanted objects");
 const WORKERS: Table<Principal, Json> = Table::new("workers");
-/// The hints of the keys.
+/// Public results that are no longer stored, in the order that they left.
+const DEPARTED: Table<Sequence, StoredDeparture> = Table::new("departed results");
+const SESSIONS: Table<Sequence, u64> = Table::new("sessions");
+/// The hints of the keys. Each withdrawal ends with a row that says how far it reaches.
 const WITHDRAWN: Table<Stamp, Hash> = Table::new("withdrawn");
 
 /// What a row costs beyond its JSON, with the rows that index it. For a blob, its inode too.
@@ -97,6 +107,7 @@ const GREATEST: Hash = &[0xff; 32];
 
 pub struct Index {
     database: Arc<Database>,
+    pages: Pages,
     writer: Writer,
     uses: Arc<Uses>,
 }
@@ -105,13 +116,24 @@ impl Index {
     pub fn open(limits: &Limits) -> Result<Self> {
         let path = Path::new(layout::STORE).join("index.redb");
         let open = || {
-            let database = Database::builder().set_cache_size(CACHE_BYTES).create(&path)?;
-            prepare(&database).map(|()| Arc::new(database))
+            let (database, pages) = opening::open(&path)?;
+            prepare(&database).map(|()| (Arc::new(database), pages))
         };
-        let database = open().with_context(|| format!("cannot open {}", path.display()))?;
+        let (database, pages) =
+            open().with_context(|| format!("cannot open {}", path.display()))?;
         let uses = Arc::new(Uses::after(&Snapshot(database.begin_read()?))?);
         let writer = Writer::start(database.clone(), limits.clone(), uses.clone())?;
-        Ok(Self { writer, database, uses })
+        Ok(Self { writer, database, pages, uses })
+    }
+
+    /// Reads the whole index from the disk, and mends what its mirror can. Damage that was mended is
+    /// reported until a scrub that `clears` it.
+    pub fn scrub(&self, clears: bool) -> IndexHealth {
+        let health = self.pages.scrub();
+        if clears {
+            self.pages.clear_mended();
+        }
+        health
     }
 
     /// Counts as a use, for eviction. It is written with the next change.
@@ -138,8 +160,11 @@ impl Index {
         self.writer.submit(change).await
     }
 
-    /// Finishes the changes under way.
-    pub fn stop_writing(&self) {
+    /// Finishes the changes under way, and then records that `session` ended cleanly.
+    pub fn close(&self, session: Option<Session>) {
+        if let Some(session) = session {
+            self.writer.submit_unawaited(move |change| change.end_session(session));
+        }
         self.writer.stop();
     }
 }
@@ -164,7 +189,7 @@ fn prepare(database: &Database) -> Result<()> {
     }
     create!(BLOBS RIGHTS PUBLIC PROVENANCE CLAIMS CLAIM_RECORDS PENDING STAND_INS LISTINGS);
     create!(MANIFESTS MANIFEST_USES FORGOTTEN SHARES LAST_USED BY_AGE WITHDRAWN);
-    create!(PLANS PLAN_TEXTS COLD OVERFLOWN UNWANTED WORKERS);
+    create!(PLANS PLAN_TEXTS COLD OVERFLOWN UNWANTED WORKERS DEPARTED SESSIONS);
     let is_unchanged = transaction.list_tables()?.count() == tables;
     if is_unchanged { Ok(transaction.abort()?) } else { Ok(transaction.commit()?) }
 }

@@ -15,6 +15,7 @@ use super::{
     BY_AGE, COLD, Change, GREATEST, LAST_USED, OVERFLOWN, Stamp, UNWANTED, View, results, rights,
     shares,
 };
+use crate::blobs::{self, Arrival};
 
 /// The size of the blobs that object storage has been sent, and of those that the disk lacks.
 pub const SENT_BYTES: &str = "overflown bytes";
@@ -28,7 +29,7 @@ pub enum Whereabouts {
     Disk = 0,
     Both = 1,
     Away = 2,
-    /// Object storage did not give it back. It can be uploaded again.
+    /// Its file was damaged, or object storage did not give it back. It can be uploaded again.
     Lost = 3,
 }
 use Whereabouts::{Away, Both, Disk, Lost};
@@ -40,6 +41,13 @@ pub fn whereabouts(view: &impl View, blob: Digest) -> Result<Whereabouts> {
 
 pub fn is_on_disk(view: &impl View, blob: Digest) -> Result<bool> {
     Ok(rights::size(view, blob)?.is_some() && matches!(whereabouts(view, blob)?, Disk | Both))
+}
+
+pub fn is_any_lost(view: &impl View, blobs: &[Digest]) -> Result<bool> {
+    if view.number(AWAY_BYTES)? == 0 {
+        return Ok(false);
+    }
+    blobs.iter().try_fold(false, |found, blob| Ok(found || whereabouts(view, *blob)? == Lost))
 }
 
 /// The next blobs to send, and how far the order of use has then been gone through. They are files of
@@ -108,7 +116,10 @@ impl Change {
         } else {
             table.insert(&blob.0, to as u8)?
         };
-        self.set_unwanted(blob, matches!(to, Disk | Lost))
+        match (from, to) {
+            (Disk | Lost, Disk | Lost) => Ok(()),
+            _ => self.set_unwanted(blob, matches!(to, Disk | Lost)),
+        }
     }
 
     /// Does nothing unless the blob is there, and is `from` there.
@@ -126,6 +137,23 @@ impl Change {
         self.shift(blob, Away, Lost).map(drop)
     }
 
+    /// No file changes during a change, so one that was evicted or uploaded again is not mistaken.
+    pub fn is_damaged(&self, blob: Digest) -> bool {
+        is_on_disk(self, blob).unwrap_or(false) && matches!(blobs::is_intact(blob), Ok(false))
+    }
+
+    /// Drops a damaged blob's file. The blob is lost, unless object storage has it.
+    pub fn discard(&mut self, blob: Digest) -> Result<()> {
+        // The empty blob is made anew, so that no blob is lost while no bytes are.
+        if let Some(empty) = Arrival::if_empty(blob)? {
+            return self.install(empty).map(drop);
+        }
+        if self.shift(blob, Disk, Lost)? {
+            self.unheld.push(blob);
+        }
+        self.put_away(blob)
+    }
+
     /// Its file has just been given its name.
     pub(super) fn note_on_disk(&mut self, blob: Digest, size: u64) -> Result<()> {
         match whereabouts(self, blob)? {
@@ -135,7 +163,7 @@ impl Change {
         }
     }
 
-    pub fn bring_back(&mut self, blob: Digest, arrival: crate::blobs::Arrival) -> Result<()> {
+    pub fn bring_back(&mut self, blob: Digest, arrival: Arrival) -> Result<()> {
         match whereabouts(self, blob)? {
             Away => self.install(arrival).map(drop),
             Disk | Both | Lost => Ok(()),

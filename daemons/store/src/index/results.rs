@@ -11,10 +11,11 @@ use shippy_messages::records::{Maker, ResultSummary};
 use shippy_messages::store::{Cause, Refusal};
 use shippy_unit::{Digest, Key, Read, Readings, Recipe, Root, UnitResult, Value};
 
+use super::departed::Lineage;
 use super::eviction::Holding;
 use super::listings::Listing;
 use super::shares::{Cost, payer};
-use super::{CLAIMS, Change, PROVENANCE, PUBLIC, ROW_BYTES, View, rights, workers};
+use super::{CLAIMS, Change, PROVENANCE, PUBLIC, ROW_BYTES, View, overflow, rights, workers};
 use crate::callers::TrustedPrincipal;
 use crate::verify::{Upheld, describe};
 
@@ -130,7 +131,7 @@ impl Change {
             arrivals.into_iter().try_for_each(|arrival| self.install(arrival).map(drop))?;
             entry.files.iter().try_for_each(|&digest| self.hold(digest).map(drop))?;
             // Only now, since one that another image made may be all that holds those blobs.
-            self.unpublish(key)?;
+            self.retire(key)?;
             self.transaction
                 .open_table(PUBLIC)?
                 .insert(&key.0.0, entry.stored(made_with.as_ref()))?;
@@ -160,6 +161,12 @@ impl Change {
         Ok(())
     }
 
+    /// Drops a public result, and remembers it for later withdrawals.
+    pub(super) fn retire(&mut self, key: Key) -> Result<()> {
+        lineage(self, key)?.into_iter().try_for_each(|it| self.note_departure(it))?;
+        self.unpublish(key)
+    }
+
     pub(super) fn unpublish(&mut self, key: Key) -> Result<()> {
         let Some(Provenance { recipe, cost, .. }) = provenance(self, key)? else { return Ok(()) };
         for digest in files_of(self, key)? {
@@ -175,6 +182,13 @@ impl Change {
 fn provenance(view: &impl View, key: Key) -> Result<Option<Provenance>> {
     let table = view.table(PROVENANCE)?;
     Ok(table.get(&key.0.0)?.map(|json| serde_json::from_slice(json.value())).transpose()?)
+}
+
+pub(super) fn lineage(view: &impl View, key: Key) -> Result<Option<Lineage>> {
+    let Some(Provenance { summary, built_on, .. }) = provenance(view, key)? else {
+        return Ok(None);
+    };
+    Ok(Some(Lineage::new(key, summary, &built_on, &files_of(view, key)?)))
 }
 
 pub(super) fn files_of(view: &impl View, key: Key) -> Result<Vec<Digest>> {
@@ -199,25 +213,30 @@ pub fn fetch(
     key: Key,
     image: Digest,
 ) -> Result<Option<Fetched>> {
-    let Some(claim) = view.table(CLAIMS)?.get((caller.0, &key.0.0))?.map(|claim| {
+    let claim = view.table(CLAIMS)?.get((caller.0, &key.0.0))?.map(|claim| {
         let (_, files, json) = claim.value();
         Fetched { holding: Holding::Claim(caller, key), json: json.into(), files: digests(files) }
-    }) else {
-        return fetch_public(view, key, image);
-    };
-    Ok(Some(claim))
+    });
+    if_whole(view, claim)?.map_or_else(|| fetch_public(view, key, image), |claim| Ok(Some(claim)))
+}
+
+/// A result that has lost a file is not served until someone uploads that file again.
+fn if_whole(view: &impl View, found: Option<Fetched>) -> Result<Option<Fetched>> {
+    let files = found.as_ref().map_or(&[][..], |found| &found.files);
+    Ok(if overflow::is_any_lost(view, files)? { None } else { found })
 }
 
 /// What the box made with other system files than it has now is not served.
 pub fn fetch_public(view: &impl View, key: Key, image: Digest) -> Result<Option<Fetched>> {
-    Ok(view.table(PUBLIC)?.get(&key.0.0)?.and_then(|result| {
+    let found = view.table(PUBLIC)?.get(&key.0.0)?.and_then(|result| {
         let (made_with, files, json) = result.value();
         made_with.is_none_or(|made_with| *made_with == image.0).then(|| Fetched {
             holding: Holding::Public(key),
             json: json.into(),
             files: digests(files),
         })
-    }))
+    });
+    if_whole(view, found)
 }
 
 fn is_served(view: &impl View, key: Key, image: Digest) -> Result<bool> {

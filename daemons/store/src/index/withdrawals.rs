@@ -5,16 +5,22 @@ use std::ops::Bound;
 
 use anyhow::Result;
 use redb::ReadableTable;
-use shippy_messages::http::Withdrawals;
+use shippy_messages::http::{Reach, Session, Withdrawals};
 use shippy_messages::records::{Page, ResultSummary, Selection, Withdrawn};
 use shippy_unit::{Digest, Key};
 
+use super::departed::{self, Fingerprint, Lineage, fingerprint};
 use super::eviction::{Holding, now};
-use super::results::{Provenance, files_of};
-use super::{Change, PROVENANCE, View, WITHDRAWN, cursor, page, resume};
+use super::results::{self, Provenance};
+use super::{
+    Change, GREATEST, Hash, LEAST, PROVENANCE, View, WITHDRAWN, cursor, page, resume, sessions,
+};
 
 /// A random number, by which a client notices that another store has taken this one's place.
 pub(super) const STORE_ID: &str = "store id";
+/// In the place of a hint, these end a withdrawal, and give its [`Reach`].
+const KNOWN: Hash = LEAST;
+const EVERYTHING: Hash = GREATEST;
 const MOST_IN_AN_ANSWER: usize = 10_000;
 
 pub fn list(view: &impl View, selection: &Selection, after: &str) -> Result<Page<ResultSummary>> {
@@ -27,55 +33,95 @@ pub fn list(view: &impl View, selection: &Selection, after: &str) -> Result<Page
     page(rows.filter(|row| row.as_ref().map_or(true, |(_, summary)| selection.picks(summary))))
 }
 
-pub fn since(view: &impl View, after: u64) -> Result<Withdrawals> {
+pub fn is_any_after(view: &impl View, after: u64) -> Result<bool> {
+    Ok(view.table(WITHDRAWN)?.last()?.is_some_and(|(last, _)| last.value() > after))
+}
+
+pub fn since(view: &impl View, after: u64, current: Session) -> Result<Withdrawals> {
     let table = view.table(WITHDRAWN)?;
     let mut rows = table.range((Bound::Excluded(after), Bound::Unbounded))?;
-    let (mut withdrawn, mut next) = (Vec::new(), after);
+    let (mut withdrawn, mut reach, mut next) = (Vec::new(), None, after);
     for row in rows.by_ref().take(MOST_IN_AN_ANSWER) {
         let (sequence, hint) = row?;
-        withdrawn.push(Digest(*hint.value()));
+        match hint.value() {
+            KNOWN => reach = reach.max(Some(Reach::Known)),
+            EVERYTHING => reach = Some(Reach::Everything),
+            hint => withdrawn.push(Digest(*hint)),
+        }
         next = sequence.value();
     }
     let store = Digest::of_value("store", &view.number(STORE_ID)?);
-    Ok(Withdrawals { store, withdrawn, next, more: rows.next().is_some() })
+    let sessions = [sessions::ended(view)?, vec![current]].concat();
+    Ok(Withdrawals { store, sessions, withdrawn, reach, next, more: rows.next().is_some() })
+}
+
+/// What one pass over all results has withdrawn.
+#[derive(Default)]
+struct Pass {
+    stored: u64,
+    departed: u64,
+    files: HashSet<Fingerprint>,
 }
 
 impl Change {
-    /// Also withdraws what was built on those results, however indirectly.
+    /// Also withdraws what was built on those results, however indirectly. Results that have left
+    /// the store count like the others.
     pub fn withdraw(&mut self, selection: &Selection) -> Result<Withdrawn> {
-        let (results, mut files) = self.withdraw_all(|result| selection.picks(&result.summary))?;
-        let mut dependents = 0;
-        while !files.is_empty() {
-            let is_built_on_one = |it: &Provenance| it.built_on.iter().any(|it| files.contains(it));
-            let (count, theirs) = self.withdraw_all(is_built_on_one)?;
-            (dependents, files) = (dependents + count, theirs);
+        let mut pass = self.withdraw_all(|result| selection.picks(&result.summary))?;
+        let (results, mut dependents, mut evicted) = (pass.stored, 0, pass.departed);
+        while !pass.files.is_empty() {
+            pass = self.withdraw_all(|it| it.built_on.iter().any(|it| pass.files.contains(it)))?;
+            (dependents, evicted) = (dependents + pass.stored, evicted + pass.departed);
         }
-        Ok(Withdrawn { results, dependents })
+        let everything = departed::may_pick_forgotten(self, selection)?;
+        self.announce(if everything { EVERYTHING } else { KNOWN })?;
+        // Otherwise, after a crash, redb takes damage to this commit for a torn write, and undoes it.
+        self.transaction.set_two_phase_commit(true);
+        Ok(Withdrawn { results, dependents, evicted, everything })
     }
 
-    /// Returns how many there were, and their files.
-    fn withdraw_all(
-        &mut self,
-        is_picked: impl Fn(&Provenance) -> bool,
-    ) -> Result<(u64, HashSet<Digest>)> {
-        let mut keys = Vec::new();
+    fn withdraw_all(&mut self, is_picked: impl Fn(&Lineage) -> bool) -> Result<Pass> {
+        let mut stored = Vec::new();
         for row in self.table(PROVENANCE)?.iter()? {
             let (key, provenance) = row?;
-            if is_picked(&serde_json::from_slice(provenance.value())?) {
-                keys.push(Key(Digest(*key.value())));
-            }
+            let Provenance { summary, built_on, .. } = serde_json::from_slice(provenance.value())?;
+            // Only the files of those that are picked are needed, and those are read below.
+            let result = Lineage::new(Key(Digest(*key.value())), summary, &built_on, &[]);
+            stored.extend(is_picked(&result).then_some(result.key));
         }
-        let mut files = HashSet::new();
-        for &key in &keys {
-            files.extend(files_of(self, key)?);
-            self.remove(Holding::Public(key))?;
-            // By the clock, so that a store restored from a backup goes on past what clients have read.
-            let mut withdrawn = self.transaction.open_table(WITHDRAWN)?;
-            let last = withdrawn.last()?.map_or(0, |(last, _)| last.value());
-            withdrawn.insert(now().max(last + 1), &key.hint().0)?;
+        let (mut pass, mut keys) = (Pass::default(), HashSet::<Key>::from_iter(stored.clone()));
+        for result in self.take_departures(&is_picked)? {
+            // Its maker may have sent it again since, at a time that the selection does not pick.
+            let is_back = results::lineage(self, result.key)?.is_some_and(|now| {
+                now.summary.maker == result.summary.maker && now.files == result.files
+            });
+            let is_new = keys.insert(result.key);
+            if is_back {
+                stored.push(result.key);
+            } else if is_new {
+                pass.departed += 1;
+                self.announce(&result.key.hint().0)?;
+            }
+            pass.files.extend(result.files);
+        }
+        for key in stored {
+            let Some(result) = results::lineage(self, key)? else { continue };
+            pass.stored += 1;
+            pass.files.extend(result.files);
+            self.untrack(Holding::Public(key))?;
+            self.unpublish(key)?;
+            self.announce(&key.hint().0)?;
         }
         // Many units make an empty file, and reading one is being built on none of them.
-        files.remove(&Digest::of_bytes(&[]));
-        Ok((keys.len() as u64, files))
+        pass.files.remove(&fingerprint(Digest::of_bytes(&[])));
+        Ok(pass)
+    }
+
+    /// By the clock, so that a store restored from a backup goes on past what clients have read.
+    fn announce(&self, hint: &[u8; 32]) -> Result<()> {
+        let mut withdrawn = self.transaction.open_table(WITHDRAWN)?;
+        let last = withdrawn.last()?.map_or(0, |(last, _)| last.value());
+        withdrawn.insert(now().max(last + 1), hint)?;
+        Ok(())
     }
 }

@@ -82,6 +82,14 @@ impl Writer {
         told.await.ok().context("the change was not committed")
     }
 
+    pub fn submit_unawaited(
+        &self,
+        change: impl FnOnce(&mut Change) -> Result<()> + Send + 'static,
+    ) {
+        let job: Job = Box::new(|under_way| change(under_way).map(|()| Box::new(|| ()) as _));
+        let _ = self.jobs.send(Some(job));
+    }
+
     pub fn stop(&self) {
         let _ = self.jobs.send(None);
         if let Some(thread) = lock(&self.thread).take() {

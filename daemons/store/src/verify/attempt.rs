@@ -78,6 +78,7 @@ impl Task<'_> {
         if let Some(coming) = coming {
             ensure!(coming.await?, "object storage does not give an input back");
         }
+        crate::damage::check_inputs(store, self.inputs.blobs()).await?;
         let (record, outputs) = match seat.runner.id {
             RunnerId::Box => match self.here(image).await {
                 Ok(ran) => ran,

@@ -47,7 +47,7 @@ impl Remote {
         self.unless_failed(found.await)
     }
 
-    /// Downloads blobs in order, passing over those that are missing. `None` if it did not get to the end.
+    /// Downloads blobs in order, passing over those that are missing or bad. `None` if it did not get to the end.
     pub async fn download_many(&self, blobs: &[Blob], pace: &mut impl Pace) -> Option<()> {
         let downloaded = self.while_up(async {
             let mut coming = self.traffic.files_coming.add(blobs.len());
@@ -83,7 +83,10 @@ impl Remote {
                     }
                     answer.resume();
                 }
-                self.receive(&mut answer, blob, length).await?;
+                if !self.receive(&mut answer, blob, length).await? {
+                    self.report_mismatch(blob).await;
+                    answer.resume();
+                }
             }
             coming.one_less();
             pace.passed(if length == Bundle::MISSING { 0 } else { length });

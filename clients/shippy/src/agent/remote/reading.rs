@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 use std::io::Write;
 
-use anyhow::{Context, Result, ensure};
-use futures_util::stream::{self, TryStreamExt};
+use anyhow::{Context, Result};
+use futures_util::stream::{self, StreamExt, TryStreamExt};
 use shippy_http::{Answer, StatusCode, status_of};
-use shippy_messages::http::{self, Fetch, Lookup, MOST_JSON};
+use shippy_messages::http::{self, Fetch, Lookup, MOST_JSON, Recheck};
 use shippy_unit::{Blob, Digest, Key, OutputArea, UnitResult};
 
 use super::{BLOBS_AT_ONCE, Local, PATIENCE, Remote, local};
@@ -38,13 +38,15 @@ impl Remote {
             let mut wanted = BTreeSet::from_iter(result.files.values().copied());
             wanted.retain(|blob| !self.store.holds(*blob).unwrap_or(false));
             let wanted = Vec::from_iter(
-                wanted.into_iter().map(|blob| Ok((blob, self.traffic.files_coming.add(1)))),
+                wanted.into_iter().map(|blob| (blob, self.traffic.files_coming.add(1))),
             );
-            let download = async |(blob, _coming)| self.download(blob).await;
-            stream::iter(wanted).try_for_each_concurrent(BLOBS_AT_ONCE, download).await?;
-            Ok(result)
+            let downloads =
+                stream::iter(wanted).map(async |(blob, _coming)| self.download(blob).await);
+            // A bad blob stops no other download, so that the box finds all of this result's at once.
+            let stored: Vec<_> = downloads.buffer_unordered(BLOBS_AT_ONCE).try_collect().await?;
+            Ok((!stored.contains(&false)).then_some(result))
         });
-        self.unless_failed(fetched.await)
+        self.unless_failed(fetched.await)?
     }
 
     /// What is missing is no fault.
@@ -58,21 +60,41 @@ impl Remote {
         None
     }
 
-    async fn download(&self, blob: Blob) -> Result<()> {
+    /// False if the box lacks the blob, or sent other content.
+    async fn download(&self, blob: Blob) -> Result<bool> {
         let route = format!("{}/{}", http::BLOBS, blob.digest);
-        let mut answer = self.connection.get(&route, PATIENCE).await?;
+        let mut answer = match self.connection.get(&route, PATIENCE).await {
+            Err(error) if status_of(&error) == Some(StatusCode::NOT_FOUND) => return Ok(false),
+            answer => answer?,
+        };
         let length = answer.length().context("it sent a blob without its length")?;
-        self.receive(&mut answer, blob, length).await?;
-        answer.bytes(0).await.map(drop)
+        let is_stored = self.receive(&mut answer, blob, length).await?;
+        answer.bytes(0).await?;
+        if !is_stored {
+            self.report_mismatch(blob).await;
+        }
+        Ok(is_stored)
     }
 
-    /// Stores the next `length` bytes of an answer, which must be this blob.
+    /// A bad blob costs the units that hold it. The box drops its copy, and takes the next upload.
+    pub(super) async fn report_mismatch(&self, Blob { digest, .. }: Blob) {
+        let text = format!(
+            "the box at {} sent a blob that does not match its digest; its unit is built here \
+             (the box's administrator can run shippyctl check)",
+            self.connection.url()
+        );
+        self.report.warn(Fault::Box, text);
+        // If the box does not hear it, the next client tells it again.
+        let _ = self.connection.post(http::RECHECK, &Recheck { blob: digest }, PATIENCE).await;
+    }
+
+    /// Stores the next `length` bytes of an answer. False if they are not this blob.
     pub(super) async fn receive(
         &self,
         answer: &mut Answer<'_>,
         blob: Blob,
         length: u64,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         if length > self.most_blob_bytes {
             return Err(local(anyhow::anyhow!("a file of {length} bytes exceeds the local store")));
         }
@@ -84,8 +106,9 @@ impl Remote {
             file.write_all(bytes).map_err(local)
         };
         answer.exactly(length, keep).await?;
-        let matches = Digest::from(hasher.finalize()) == blob.digest;
-        ensure!(matches, "it sent a blob that does not match its digest");
-        self.store.put_blob(file, blob).map_err(local)
+        if Digest::from(hasher.finalize()) != blob.digest {
+            return Ok(false);
+        }
+        self.store.put_blob(file, blob).map(|()| true).map_err(local)
     }
 }

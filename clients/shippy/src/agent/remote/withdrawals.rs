@@ -1,7 +1,7 @@
 //! Dropping the local copies of results that the box's administrator has withdrawn.
 
 use anyhow::{Result, bail};
-use shippy_messages::http::{Since, WITHDRAWALS, Withdrawals};
+use shippy_messages::http::{Reach, Since, WITHDRAWALS, Withdrawals};
 use shippy_unit::Digest;
 
 use super::{Local, PATIENCE, Remote, local};
@@ -31,14 +31,27 @@ impl Remote {
         for _ in 0..MOST_PAGES {
             let since = Since { after: bookmark.after };
             let answer = self.connection.post(WITHDRAWALS, &since, PATIENCE).await?;
-            let Withdrawals { store, withdrawn, next, more } = answer.json().await?;
+            let Withdrawals { store, sessions, withdrawn, reach, next, more } =
+                answer.json().await?;
             let is_another = bookmark.store != Some(store) && bookmark.after > 0;
-            let reached = Bookmark { store: Some(store), after: if is_another { 0 } else { next } };
+            let is_remembered = bookmark.session.is_some_and(|last| sessions.contains(&last));
+            let has_gap = bookmark.has_gap || bookmark.store.is_some() && !is_remembered;
+            let drops_all = reach.is_some_and(|reach| has_gap || reach == Reach::Everything);
+            let drop_copies = || match drops_all {
+                true => self.store.withdraw_all(),
+                false => self.store.withdraw(&withdrawn),
+            };
+            let reached = Bookmark {
+                store: Some(store),
+                after: if is_another { 0 } else { next },
+                session: sessions.last().copied(),
+                has_gap: has_gap && !drops_all,
+            };
             if reached != *bookmark {
-                self.store.withdraw(&withdrawn).map_err(local)?;
+                drop_copies().map_err(local)?;
                 self.store.set_bookmark(self.connection.url(), &reached).map_err(local)?;
                 // For a build that stored one just now, and did not yet see the bookmark move.
-                self.store.withdraw(&withdrawn).map_err(local)?;
+                drop_copies().map_err(local)?;
                 *bookmark = reached;
             }
             if !more && !is_another {

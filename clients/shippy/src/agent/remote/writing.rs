@@ -1,6 +1,6 @@
 //! Sending the box results and runs, with the files that it asks for.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::fs::File;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures_util::stream::{self, StreamExt, TryStreamExt};
 use shippy_http::{Refusal, StatusCode, status_of};
-use shippy_messages::http::{self, Answer, ExecAnswer};
-use shippy_unit::{Blob, Digest};
+use shippy_messages::http::{self, Answer, ExecAnswer, FindLost, Lost};
+use shippy_unit::{Blob, Digest, Key};
 use tokio::time::{sleep, timeout};
 
 use super::{BLOBS_AT_ONCE, Local, PATIENCE, Remote, WRITE_PATIENCE, local};
@@ -65,6 +65,18 @@ impl Remote {
         let offered = offered.await;
         offer.outputs().for_each(|(_, blob)| self.traffic.sent(&blob.digest));
         offered.inspect_err(|error| pause_after(error).iter().for_each(|_| self.give_up(error)))
+    }
+
+    /// Those of these results that the box has lost. None, if it does not say.
+    pub async fn find_lost(&self, keys: Vec<Key>) -> HashSet<Key> {
+        let asked = FindLost { keys, after: self.bookmark.get().map_or(0, |it| it.after) };
+        let lost = self.write(async {
+            match self.connection.post(http::FIND_LOST, &asked, WRITE_PATIENCE).await {
+                Err(error) if status_of(&error) == Some(StatusCode::NOT_FOUND) => Ok(Vec::new()),
+                answer => answer?.json().await.map(|Lost { keys }| keys),
+            }
+        });
+        HashSet::from_iter(lost.await.unwrap_or_default())
     }
 
     /// Has the box run a recipe. It never answers `Missing`.
