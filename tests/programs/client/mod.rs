@@ -1,6 +1,7 @@
 //! `shippy` as its users run it, alone and with a box.
 
 mod ahead;
+mod damaged_box;
 mod dishonest_box;
 mod distributions;
 mod doctor;
@@ -14,6 +15,7 @@ mod local_store;
 mod locks;
 mod priming;
 mod privacy;
+mod refill;
 mod relay;
 mod roots;
 mod settings;
