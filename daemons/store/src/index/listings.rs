@@ -12,7 +12,7 @@ use anyhow::{Context, Result};
 use redb::ReadableTable;
 use shippy_messages::http::Keyed;
 use shippy_messages::principal::PrincipalId;
-use shippy_unit::{Digest, Key};
+use shippy_unit::{Digest, Key, Manifest};
 
 use super::results::Entry;
 use super::{Change, LISTINGS, MANIFEST_USES, MANIFESTS, Principal, View};
@@ -135,6 +135,12 @@ fn all_listings(
     (audience, &recipe.0, Principal::MIN)..=(audience, &recipe.0, Principal::MAX)
 }
 
+/// See [`Manifest::is_vouched_for`]. Only the first release's manifests need parsing for that.
+fn is_vouched_for(manifest: &[u8]) -> bool {
+    str::from_utf8(manifest).is_ok_and(|json| json.contains(r#""preloads:""#))
+        || serde_json::from_slice(manifest).is_ok_and(|it: Manifest| it.is_vouched_for())
+}
+
 /// The JSON of the manifest that led to a key, if the caller's look-up could show it.
 pub fn manifest_of(
     view: &impl View,
@@ -147,7 +153,8 @@ pub fn manifest_of(
             let (_, row) = row?;
             if let Some((name, _)) = row.value().2.iter().find(|(_, hints)| hints.contains(&&hint))
             {
-                return Ok(view.table(MANIFESTS)?.get(*name)?.map(|json| json.value().into()));
+                let json = view.table(MANIFESTS)?.get(*name)?.map(|json| json.value().to_vec());
+                return Ok(json.filter(|json| is_vouched_for(json)));
             }
         }
     }
@@ -178,7 +185,7 @@ pub fn candidates(view: &impl View, caller: PrincipalId, recipe: Digest) -> Resu
         for (manifest, hints) in lines {
             if !positions.contains_key(manifest) {
                 let json = manifests.get(manifest)?.context("a listed manifest is gone")?;
-                if room == 0 || json.value().len() > bytes {
+                if room == 0 || json.value().len() > bytes || !is_vouched_for(json.value()) {
                     continue;
                 }
                 (room, bytes) = (room - 1, bytes - json.value().len());
