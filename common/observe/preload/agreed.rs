@@ -29,8 +29,9 @@ pub const REFUSED: &CStr = c"=refused";
 /// Holds the arguments that a C compiler is given in front of its own, one a line.
 pub const C_ARGUMENTS: &CStr = c"LD_PRELOAD_C_ARGUMENTS";
 
-/// Holds five numbers, with a space after each: when the run began, in milliseconds since 1970; 1 in the
-/// sandbox; 1 if the run is disguised; and the real uid and gid.
+/// Holds seven numbers, with a space after each: when the run began, in milliseconds since 1970; 1 in the
+/// sandbox; 1 if the run is disguised; the real uid and gid; the observer's process id; and the seed of
+/// hash tables.
 pub const SETTINGS: &CStr = c"LD_PRELOAD_SETTINGS";
 
 /// How far a disguised run's clocks and files are behind. Every field of a date differs. They are not

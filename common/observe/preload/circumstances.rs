@@ -9,6 +9,7 @@ use crate::{agreed, program, report, reports_its_caller, settings, trouble, valu
 
 /// `CLOCK_REALTIME`, its coarse and its alarm form, and `CLOCK_TAI`.
 const WALL_CLOCKS: [i32; 4] = [0, 5, 8, 11];
+const GRND_INSECURE: u32 = 4;
 const PATH_MAX: usize = 4096;
 
 /// Where the owner, the group and the times are in a structure. The first time is the last change's.
@@ -93,6 +94,21 @@ replace!(
             set.iter_mut().take(1).for_each(|first| *first = if count == 1 { 0b11 } else { 0b1 });
         }
         outcome
+    }
+);
+
+// Rust seeds each thread's hash tables with 16 bytes, and is alone in asking for insecure ones. Generators
+// often write in a table's order, and any order is right. So the runs that are compared get the same seeds.
+replace!(
+    getrandom = |real, given, caller| match settings().hash_seed {
+        Some(seed) if given[1] == 16 && given[2] as u32 == GRND_INSECURE => {
+            // Each copy of the standard library is counted apart, by its place in a page, which never moves.
+            static ASKED: [AtomicUsize; 61] = [const { AtomicUsize::new(0) }; 61];
+            let count = ASKED[caller % 4096 % ASKED.len()].fetch_add(1, Relaxed);
+            (given[0] as *mut [i64; 2]).write_unaligned([seed, count as i64]);
+            16
+        }
+        _ => real.call(given),
     }
 );
 

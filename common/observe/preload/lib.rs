@@ -66,6 +66,7 @@ unsafe extern "C" {
         data: *mut c_void,
     ) -> c_int;
     safe fn getauxval(kind: c_ulong) -> c_ulong;
+    safe fn getppid() -> c_int;
     fn syscall(number: c_long, ...) -> c_long;
 }
 
@@ -135,9 +136,12 @@ struct Settings {
     began: i64,
     is_disguised: bool,
     ids: [u32; 2],
+    /// Only the run's first process has one.
+    hash_seed: Option<i64>,
 }
 
-static mut SETTINGS: Settings = Settings { began: 0, is_disguised: false, ids: [0; 2] };
+static mut SETTINGS: Settings =
+    Settings { began: 0, is_disguised: false, ids: [0; 2], hash_seed: None };
 
 fn settings() -> Settings {
     // SAFETY: only the constructor writes it.
@@ -153,8 +157,10 @@ fn take_settings() -> Option<()> {
     let mut next = || numbers.next()?.ok();
     let (began, is_sandboxed, is_disguised) = (next()?, next()? == 1, next()? == 1);
     let ids = [next()? as u32, next()? as u32];
+    let (observer, seed) = (next()?, next()?);
+    let hash_seed = (i64::from(getppid()) == observer).then_some(seed);
     // SAFETY: the constructor runs before the program can start a thread.
-    unsafe { SETTINGS = Settings { began, is_disguised, ids } };
+    unsafe { SETTINGS = Settings { began, is_disguised, ids, hash_seed } };
     if is_sandboxed {
         trouble::catch_refusals();
     }

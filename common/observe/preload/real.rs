@@ -30,7 +30,7 @@ macro_rules! functions {
 }
 
 functions! {
-    clock_gettime gettimeofday time timespec_get
+    clock_gettime gettimeofday time timespec_get getrandom
     statx stat stat64 lstat lstat64 fstat fstat64 fstatat fstatat64
     open open64 openat openat64 opendir getcwd readlink sched_getaffinity setlocale newlocale
     write writev pwrite64 copy_file_range ftruncate64 mkdir fopen fopen64 fflush fclose

@@ -56,6 +56,8 @@ pub struct Observation<'a> {
     /// In the sandbox, any socket but a Unix one is refused. The attempt is reported all the same.
     pub is_sandboxed: bool,
     pub setting: Setting,
+    /// What the run's first process seeds Rust's hash tables with. Choose it at random for a first run.
+    pub hash_seed: i64,
     /// Called on the thread that starts the program, which inherits what it applies.
     pub confine: &'a (dyn Fn() -> io::Result<()> + Sync),
 }
@@ -156,7 +158,11 @@ impl Observation<'_> {
             SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis().saturating_sub(20);
         let [sandboxed, disguised] = [self.is_sandboxed, self.is_disguised()].map(u8::from);
         let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
-        format!("{began} {sandboxed} {disguised} {uid} {gid} ")
+        format!(
+            "{began} {sandboxed} {disguised} {uid} {gid} {} {} ",
+            std::process::id(),
+            self.hash_seed
+        )
     }
 }
 

@@ -228,7 +228,12 @@ impl Execution<'_> {
             let names = probes
                 .iter()
                 .filter_map(|it| it.strip_prefix(&folder).ok()?.to_str()?.parse().ok());
-            SecondRun { extent, is_cheap, probes: names.collect() }
+            SecondRun {
+                extent,
+                hash_seed: self.observation.hash_seed,
+                is_cheap,
+                probes: names.collect(),
+            }
         });
         let awaits = is_first && second_run.is_some();
         if awaits {

@@ -38,6 +38,7 @@ impl Sandboxed<'_> {
                 preload,
                 is_sandboxed: true,
                 setting: Setting::Needed,
+                hash_seed: fastrand::i64(..),
                 confine,
             },
             rustc: &Path::new(toolchain).join("bin/rustc"),

@@ -185,22 +185,12 @@ impl Manifest {
         Digest::of_value("manifest 1", self)
     }
 
-    /// Whether results with this manifest may be served. One without [`Read::Preloads`] is from the first
-    /// release, which made no second runs. That stands only if no code ran but the toolchain's and the
-    /// system's linker: no script, no macro and no preloaded library.
+    /// Whether results with this manifest may be served, as far as names alone show. One without
+    /// [`Read::Preloads`] is from the first release, which made no second runs. Its scripts' runs fall.
     pub fn is_vouched_for(&self) -> bool {
-        let is_foreign_code = |read: &Read| match read {
-            Read::Path(place) if place.root.is_supplied() => {
-                // A search for a library's shared form is not a macro, which has no `.rmeta`.
-                let metadata =
-                    place.to_string().strip_suffix(".so").map(|it| format!("path:{it}.rmeta"));
-                place.path.name() == OutputArea::SCRIPT
-                    || metadata.is_some_and(|it| !it.parse().is_ok_and(|it| self.0.contains(&it)))
-            }
-            Read::Path(place) => place.is_an_unusual_library(),
-            _ => false,
-        };
-        self.0.contains(&Read::Preloads) || !self.0.iter().any(is_foreign_code)
+        let is_a_script =
+            |read: &Read| read.place().is_some_and(|it| it.path.name() == OutputArea::SCRIPT);
+        self.0.contains(&Read::Preloads) || !self.0.iter().any(is_a_script)
     }
 }
 
@@ -217,6 +207,21 @@ impl Readings {
     /// Why a unit that read all this must stay on its machine, if it must.
     pub fn private_because(&self) -> Option<String> {
         self.0.iter().find_map(|(read, value)| private_because(read, value))
+    }
+
+    /// Whether the run may have loaded a macro, or a library that the user preloaded, or have started a
+    /// program from the build's own files.
+    pub fn hold_foreign_code(&self) -> bool {
+        self.0.iter().any(|reading| match reading {
+            (Read::Path(place), Value::File(blob)) => {
+                place.is_an_unusual_library()
+                    || blob.executable
+                        && !place.is_system()
+                        && place.root != Root::Toolchain
+                        && !place.path.name().ends_with(".rs")
+            }
+            _ => false,
+        })
     }
 
     /// Whether a second run has yet to show where else the result holds.

@@ -136,6 +136,22 @@ fn the_order_of_a_folders_entries_costs_no_hit() {
 }
 
 #[test]
+fn the_order_of_a_hash_table_costs_no_hit_and_other_chance_is_not_stored() {
+    let random = r#"{ let mut bytes = [0; 9];
+        std::io::Read::read_exact(&mut fs::File::open("/dev/urandom").unwrap(), &mut bytes).unwrap(); bytes }"#;
+    for (give, kind) in
+        [(Checkout::script_gives as fn(&Checkout, &str), RUN), (Checkout::macro_gives, "binary")]
+    {
+        let w = Checkout::new();
+        give(&w, "std::collections::HashSet::<u8>::from_iter(0..50)");
+        w.build();
+        w.copy().build().assert_all("local");
+        give(&w, random);
+        w.build().assert_reason("app", kind, "not stored: a second run differed");
+    }
+}
+
+#[test]
 fn a_log_line_that_varies_costs_no_hit_and_is_not_served() {
     let w = Checkout::new();
     w.script_gives(r#"{ eprintln!("always\ntook {:?}", std::time::SystemTime::now()); 1 }"#);

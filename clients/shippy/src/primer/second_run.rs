@@ -35,8 +35,13 @@ fn confirm(store: &Store, postponed: &Postponed) -> Result<()> {
         ensure!(here.value(read)? == *value, "its inputs have changed");
     }
     let (_library, preload) = &process::memory_file(PRELOAD)?;
-    let observation =
-        Observation { preload, is_sandboxed: false, setting: Setting::Needed, confine: &|| Ok(()) };
+    let observation = Observation {
+        preload,
+        is_sandboxed: false,
+        setting: Setting::Needed,
+        hash_seed: 0,
+        confine: &|| Ok(()),
+    };
     let first = Execution { recipe, here, observation, rustc, cosmetic };
     let confirmed = second_run.confirm(&first, record, store.scratch_folder()?.path());
     let confirmed = confirmed.context("the second run did not give the same")?;

@@ -7,7 +7,7 @@ use std::process::ExitStatus;
 use anyhow::{Context, Result, ensure};
 use shippy_messages::http::{Candidate, Candidates, Found};
 use shippy_run::{named_variables, real_dep_info};
-use shippy_unit::{Key, Manifest, Read, Record, UnitResult, Value};
+use shippy_unit::{Key, Read, Readings, Record, UnitResult, Value};
 
 use super::{Ending, Work};
 use crate::history::Outcome;
@@ -24,8 +24,7 @@ impl Work<'_> {
         let manifests =
             self.unless_faulty(Fault::LocalStore, self.store.manifests(self.recipe_digest))?;
         manifests.iter().find_map(|(manifest, _)| {
-            let readings =
-                self.here().readings(manifest).ok().filter(|_| self.vouches_for(manifest))?;
+            let readings = self.here().readings(manifest).ok().filter(|it| self.vouches_for(it))?;
             let key = Key::new(self.recipe_digest, &readings);
             let (result, origin) =
                 self.unless_faulty(Fault::LocalStore, self.store.result(key))??;
@@ -69,7 +68,7 @@ impl Work<'_> {
     ) -> Option<Ending> {
         // No honest result rests on something private, and a key could confirm a guess at it.
         let readings = self.here().shareable_readings(&candidate.manifest)?;
-        self.vouches_for(&candidate.manifest).then_some(())?;
+        self.vouches_for(&readings).then_some(())?;
         let key = Key::new(self.recipe_digest, &readings);
         candidate.hints.contains(&key.hint()).then_some(())?;
         let result = result_of(key)?;
@@ -85,9 +84,9 @@ impl Work<'_> {
     }
 
     /// Of what the first release stored, only plain compilations stand: those that need no second run.
-    fn vouches_for(&self, manifest: &Manifest) -> bool {
-        manifest.0.contains(&Read::Preloads)
-            || manifest.is_vouched_for()
+    fn vouches_for(&self, readings: &Readings) -> bool {
+        readings.0.contains_key(&Read::Preloads)
+            || !readings.hold_foreign_code()
                 && shippy_run::is_plain(&self.unit.recipe)
                 && self.here().value(&Read::Preloads) == Ok(Value::Absent)
     }

@@ -76,6 +76,7 @@ impl Work<'_> {
                 preload: &preload,
                 is_sandboxed: false,
                 setting: Setting::Needed,
+                hash_seed: fastrand::i64(..),
                 confine: &|| Ok(()),
             },
             rustc: &self.unit.rustc,

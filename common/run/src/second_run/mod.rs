@@ -38,6 +38,7 @@ pub enum Extent {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct SecondRun {
     pub(crate) extent: Extent,
+    pub(crate) hash_seed: i64,
     /// Whether a build can afford to wait for it.
     pub is_cheap: bool,
     /// The files that a script's feature probes left, and that it never opened.
@@ -90,7 +91,11 @@ impl SecondRun {
             let setting = Setting::Repeated { within, disguised };
             let execution = Execution {
                 here: Surroundings { layout, environment, ..first.here },
-                observation: Observation { setting, ..first.observation },
+                observation: Observation {
+                    setting,
+                    hash_seed: self.hash_seed,
+                    ..first.observation
+                },
                 rustc: toolchain.as_deref().unwrap_or(first.rustc),
                 ..*first
             };

@@ -72,7 +72,7 @@ pub(super) fn plan(
     offer.readings = offer.readings.confirmed();
     let expected = Entry::new(&offer.recipe, &offer.readings, &UnitResult::default())?;
     // A claim of the first release can have the key of a result that is no longer served.
-    let is_public = offer.readings.manifest().is_vouched_for()
+    let is_public = offer.readings.0.contains_key(&Read::Preloads)
         && results::fetch_public(snapshot, expected.key(), image)?.is_some();
     // The run gets all of a replaced folder: the box's files may name others than the claim's did.
     // Going through `inputs` again holds them to the same rules as a client's.

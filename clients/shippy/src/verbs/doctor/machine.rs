@@ -166,6 +166,7 @@ fn observe(program: &Path) -> Result<()> {
         preload: &preload,
         is_sandboxed: false,
         setting: Setting::Needed,
+        hash_seed: 0,
         confine: &|| Ok(()),
     };
     observation.run(command, &[], &mut seen).map_err(|error| anyhow!("{error}"))?;
