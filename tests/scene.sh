@@ -47,9 +47,9 @@ start_box() {
 }
 ctl() { shippyctl --socket "$work/box/control.sock" "$@"; }
 
-# build PRINCIPAL CHECKOUT [CARGO ARGUMENTS...]
+# build PRINCIPAL CHECKOUT [CARGO ARGUMENTS...]: with TRUSTED set, the new principal is trusted.
 build() {
-    ctl principal add "$1"
+    ctl principal add "$1" ${TRUSTED:+--trusted}
     (cd "$2" && SHIPPY_TOKEN=$(ctl token new "$1") SHIPPY_DIR=$work/$1.store SHIPPY_REPORT=$work/$1.json \
         shippy build --locked "${@:3}" 2>&1 | grep -E '^(error|shippy:| +Finished)')
 }

@@ -43,6 +43,29 @@ fn a_costly_script_is_confirmed_in_idle_time() {
 }
 
 #[test]
+fn a_second_run_in_idle_time_runs_nothing_that_was_planted_in_the_target_directory() {
+    let w = costly().with("SHIPPY_PRIME", "on").with("CI", "").doing("run");
+    // The program runs before the build ends, and so before the idle work starts. It plants a script that
+    // gives the same result.
+    let plant = r#"cd "$(dirname target/debug/build/*/shippy-script)"
+        rm shippy-script; printf '#!/bin/sh\necho %s\n' "'cargo:rustc-env=GOT=\"rows\"'" > shippy-script; chmod +x shippy-script"#;
+    w.write("plant.sh", plant);
+    w.prints(r#"std::process::Command::new("sh").arg("plant.sh").status().unwrap()"#);
+    w.build();
+    let count = |name| fs::read_dir(w.scratch("store/v1").join(name)).map_or(0, Iterator::count);
+    eventually("the second run has been taken up", || count("postponed") == 0);
+    let store = w.scratch("store").display().to_string();
+    eventually("the idle work has ended", || {
+        let mut processes = fs::read_dir("/proc").unwrap().flatten();
+        !processes.any(|it| {
+            fs::read_to_string(it.path().join("cmdline")).is_ok_and(|it| it.contains(&store))
+        })
+    });
+    assert_eq!(count("results"), 3);
+    assert!(!w.scratch("store/v1/second-runs").exists());
+}
+
+#[test]
 fn a_trusted_principal_leaves_a_costly_second_run_to_the_box() {
     let (test_box, w) = (TestBox::start(), costly());
     w.using(&test_box, &test_box.trusted("main")).build();

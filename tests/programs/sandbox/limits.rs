@@ -50,6 +50,13 @@ fn a_run_is_held_to_what_it_may_write_in_all_folders_together() {
 }
 
 #[test]
+fn a_huge_request_for_memory_that_is_refused_fails_the_run() {
+    let helper = Helper::with("[limits]\nrun_memory_bytes = 200_000_000");
+    assert_eq!(helper.script(&["reserve-memory 100"]).finishes().record.result.stderr.0, "ok\n");
+    assert!(helper.script(&["reserve-memory 400"]).fails().contains("memory"));
+}
+
+#[test]
 fn holes_and_hard_links_count_at_the_size_that_the_store_would_copy() {
     let holes = format!("hole {OUT}/a 5\nhole {OUT}/b 5");
     let links = format!("fill {OUT}/a 5\nlink {OUT}/a {OUT}/b");
