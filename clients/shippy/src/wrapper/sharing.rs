@@ -129,7 +129,10 @@ impl Work<'_> {
         if origin == Origin::Box {
             return Ok(Some(Sharing { trace, upload: None }));
         }
-        self.check_withheld(&record.readings).map_err(|reason| reason.0)?;
+        // This box has had these very files before, so a warm build need not ask git about them.
+        if trace.is_news {
+            self.check_withheld(&record.readings).map_err(|reason| reason.0)?;
+        }
         let Record { readings, result } = record.clone();
         let offer = Offer { recipe: self.unit.recipe.clone(), readings, result };
         let inputs = offer.inputs().map_err(|invalid| invalid.0)?;
