@@ -20,8 +20,7 @@ fn every_kind_of_unit() -> Checkout {
     w
 }
 
-/// `dep` holds a variable that its script finds by walking the environment. That read is unseen, so a
-/// build with it set claims bytes that its recipe does not give.
+/// `dep` holds a word that comes from the seed of a hash table. So no two first runs give the same bytes.
 fn with_an_unseen_input() -> Checkout {
     let w = Checkout::new();
     w.package("app", &["mid"], "");
@@ -29,7 +28,7 @@ fn with_an_unseen_input() -> Checkout {
     w.package("dep", &[], "");
     w.script_in(
         "dep",
-        r#"let word = env::vars().find(|(name, _)| name == "WORD").map_or("honest".into(), |(_, word)| word);
+        r#"let word = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0).to_string();
         fs::write(format!("{out}/word"), &word).unwrap();
         fs::write(format!("{out}/also-{word}"), "").unwrap();"#,
     );
@@ -90,29 +89,26 @@ fn an_untrusted_build_serves_the_next_principal_and_nothing_runs_there() {
 fn a_differing_claim_goes_back_to_its_sender_and_others_get_the_boxs_output() {
     let (w, test_box) = (with_an_unseen_input(), TestBox::start());
     let sender = test_box.untrusted("fork");
-    w.using(&test_box, &sender).with("WORD", "poison").build();
-    assert_eq!(w.app_prints(), "\"poison\"\n");
+    w.using(&test_box, &sender).build();
+    let claimed = w.app_prints();
     test_box.wait();
     assert!(claims(&test_box, "differed") > 0);
 
-    for (token, word) in [
-        (test_box.untrusted("laptop"), "honest"),
-        (sender, "poison"),
-        (test_box.trusted("main"), "honest"),
-    ] {
+    let served = [test_box.untrusted("laptop"), sender, test_box.trusted("main")].map(|token| {
         let next = w.copy().using(&test_box, &token);
         next.build().assert_all("box");
-        assert_eq!(next.app_prints(), format!("{word:?}\n"));
-    }
+        next.app_prints()
+    });
+    assert!(served[1] == claimed && served[0] != claimed && served[0] == served[2], "{served:?}");
 }
 
 #[test]
 fn a_trusted_result_is_served_without_a_run() {
     let (w, test_box) = (with_an_unseen_input(), TestBox::start_with("exec.local = false"));
-    w.using(&test_box, &test_box.trusted("main")).with("WORD", "as sent").build();
+    w.using(&test_box, &test_box.trusted("main")).build();
     let next = w.copy().using(&test_box, &test_box.untrusted("laptop"));
     next.build().assert_all("box");
-    assert_eq!(next.app_prints(), "\"as sent\"\n");
+    assert_eq!(next.app_prints(), w.app_prints());
     assert_eq!(claims(&test_box, "pending"), 0);
 }
 

@@ -22,7 +22,8 @@ fn hits_from_both_stores_are_run_again_and_agree() {
 #[test]
 fn a_hit_that_differs_is_named_and_replaced_and_can_fail_the_build() {
     let w = Checkout::new();
-    w.script_gives("std::time::SystemTime::now()");
+    // Each first run has another seed for its hash tables.
+    w.script_gives("std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0)");
     w.build();
     let stale = w.app_prints();
     let build = w.with("SHIPPY_VERIFY", "on").build();

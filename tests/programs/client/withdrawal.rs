@@ -4,31 +4,33 @@ use std::fs;
 
 use crate::harness::{Checkout, TestBox};
 
-/// The script finds `WORD` by walking the environment. That is unseen, so it can poison a result.
+/// The script prints the seed of a hash table, so each first run's result can be told from every other.
 fn poisonable() -> Checkout {
     let w = Checkout::new();
-    w.script_gives(r#"env::vars().any(|(name, _)| name == "POISON")"#);
+    w.script_gives("std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0)");
     w
 }
 
 #[test]
 fn a_client_stops_using_its_copies_of_withdrawn_results() {
     let (w, test_box) = (poisonable(), TestBox::without_toolchain(""));
-    w.with("POISON", "1").using(&test_box, &test_box.trusted("leaked")).build();
+    w.using(&test_box, &test_box.trusted("leaked")).build();
+    let poisoned = w.app_prints();
     let laptop = w.using(&test_box, &test_box.untrusted("laptop"));
     laptop.build().assert_all("box");
     laptop.build().assert_all("local");
-    assert_eq!(laptop.app_prints(), "\"true\"\n");
+    assert_eq!(laptop.app_prints(), poisoned);
 
     test_box.ctl(&["result", "withdraw", "--by", "leaked"]);
-    laptop.same().assert_all("ran");
-    laptop.hits();
+    laptop.build().assert_all("ran");
+    laptop.build().assert_all("local");
+    assert_ne!(laptop.app_prints(), poisoned);
 }
 
 #[test]
 fn a_result_from_one_box_is_never_offered_to_another() {
     let (w, [first, second]) = (poisonable(), [""; 2].map(TestBox::without_toolchain));
-    w.with("POISON", "1").using(&first, &first.trusted("main")).build();
+    w.using(&first, &first.trusted("main")).build();
     let laptop = w.using(&first, &first.untrusted("laptop"));
     laptop.build().assert_all("box");
     let moved =

@@ -60,7 +60,9 @@ fn a_recipe_that_varies_on_purpose_gets_no_worker_suspended() {
     let (test_box, alice) = box_and_alice(ALL_AUDITED);
     let _workers =
         [real_worker(&test_box, "own", "own"), real_worker(&test_box, "hired", "default")];
-    Unit::script("clock", "date +%N > $OUT_DIR/file").send(&alice);
+    // The seed for hash tables is chosen anew by each runner, and is the same in its second run.
+    Unit::script("seed", "echo $LD_PRELOAD_SETTINGS | cut -d ' ' -f 7 > $OUT_DIR/file")
+        .send(&alice);
     test_box.wait();
     let hired = worker(&test_box, "hired");
     assert_eq!((&hired["state"], &hired["record"]["unsettled"]), (&json!("connected"), &json!(1)));

@@ -82,15 +82,28 @@ impl Store {
         fcntl(&file, FcntlArg::F_OFD_SETLK(&byte)).ok().map(|_| Lock { _file: file })
     }
 
+    fn awaited(recipe: Digest) -> Digest {
+        Digest::of_value("awaited", &recipe)
+    }
+
+    /// Whether another build has waited for this recipe since its lock was last taken.
+    pub fn is_awaited(&self, recipe: Digest) -> bool {
+        self.marks().is_ok_and(|marks| marks.has(Self::awaited(recipe)))
+    }
+
     /// Waits for whoever is at work on this recipe. `None` means going ahead without the lock.
     pub fn lock(&self, recipe: Digest) -> Option<RunLock> {
         let (file, byte) = self.lock_file(recipe)?;
         let start = Instant::now();
         let (mut length, mut last_beat) = (0, start);
+        let (marks, awaited) = (self.marks().ok()?, Self::awaited(recipe));
         loop {
             match fcntl(&file, FcntlArg::F_OFD_SETLK(&byte)) {
-                Ok(_) => return RunLock::hold(file, byte),
-                Err(nix::Error::EAGAIN | nix::Error::EACCES) => {}
+                Ok(_) => {
+                    marks.has(awaited).then(|| marks.clear(awaited));
+                    return RunLock::hold(file, byte);
+                }
+                Err(nix::Error::EAGAIN | nix::Error::EACCES) => marks.set(&[awaited], recipe),
                 Err(_) => return None,
             }
             let mut held = byte;

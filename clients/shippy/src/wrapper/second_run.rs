@@ -13,7 +13,8 @@ impl Work<'_> {
         Key::new(self.recipe_digest, &record.readings.confirmed())
     }
 
-    /// A costly one is made too if the unit has now run twice for want of it, or is being verified.
+    /// A costly one is made too if the unit has now run twice for want of it, another build waits for it, or
+    /// it is being verified.
     pub(super) fn run_again_if_affordable(
         &self,
         first: &Execution,
@@ -23,7 +24,8 @@ impl Work<'_> {
             return finished;
         };
         let key = self.hoped_for(record);
-        if !(second_run.is_cheap || self.session.verify || self.store.has_put_off(key)) {
+        let is_needed = || self.store.has_put_off(key) || self.store.is_awaited(self.recipe_digest);
+        if !(second_run.is_cheap || self.session.verify || is_needed()) {
             return finished;
         }
         let Some(scratch) = self.unless_faulty(Fault::LocalStore, self.store.scratch_folder())
