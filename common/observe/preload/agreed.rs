@@ -19,6 +19,8 @@ pub const LOCALE: &CStr = c"=locale";
 pub const CLOCK: &CStr = c"=clock";
 /// The code at the address asks about files, or where it is.
 pub const SURROUNDINGS: &CStr = c"=surroundings";
+/// The code at the address goes through the whole environment.
+pub const WALK: &CStr = c"=walk";
 /// A call failed for want of something. The number is its `errno`.
 pub const SHORTAGE: &CStr = c"=shortage";
 /// A child ended by the signal with this number.

@@ -9,6 +9,8 @@ use crate::{agreed, program, report, reports_its_caller, settings, trouble, valu
 
 /// `CLOCK_REALTIME`, its coarse and its alarm form, and `CLOCK_TAI`.
 const WALL_CLOCKS: [i32; 4] = [0, 5, 8, 11];
+/// `_SC_NPROCESSORS_CONF`, `_SC_NPROCESSORS_ONLN` and `_SC_PHYS_PAGES`.
+const MACHINES_SIZE: [i32; 3] = [83, 84, 85];
 const GRND_INSECURE: u32 = 4;
 const PATH_MAX: usize = 4096;
 
@@ -25,6 +27,12 @@ const STATX: Fields = Fields { ids: 20, times: &[112, 64, 80, 96] };
 unsafe extern "C" {
     /// glibc's own `realpath`. A look-up by name can find an older one, which takes no null buffer.
     fn __realpath_chk(path: usize, real: usize, room: usize) -> isize;
+    /// These two are glibc's own too, since an allocator calls them before anything can be looked up.
+    safe fn __sysconf(name: i32) -> isize;
+    fn rawmemchr(text: usize, byte: i32) -> usize;
+    safe fn umask(mask: u32) -> u32;
+    safe fn getrlimit(resource: i32, limit: &mut [u64; 2]) -> i32;
+    safe fn setrlimit(resource: i32, limit: &[u64; 2]) -> i32;
 }
 
 /// Defines functions that go on to `$body`, with five of their arguments and their caller's address.
@@ -96,6 +104,46 @@ replace!(
         outcome
     }
 );
+
+reports_its_caller!(sysconf => configured, "rsi", "x1");
+
+unsafe extern "C" fn configured(name: i32, caller: usize) -> isize {
+    let value = __sysconf(name);
+    if !MACHINES_SIZE.contains(&name) {
+        return value;
+    }
+    report_once(agreed::SURROUNDINGS, caller);
+    match (settings().is_disguised, value) {
+        (false, _) => value,
+        (true, 1) => 2,
+        (true, _) => value / 2,
+    }
+}
+
+/// The entry of [`agreed::SETTINGS`] in the environment.
+pub static LANDMARK: AtomicUsize = AtomicUsize::new(0);
+
+// To copy the environment, as `env::vars` does, is to measure each of its entries.
+reports_its_caller!(strlen => measure, "rsi", "x1");
+
+unsafe extern "C" fn measure(text: usize, caller: usize) -> usize {
+    if text == LANDMARK.load(Relaxed) {
+        report_once(agreed::WALK, caller);
+    }
+    // SAFETY: `strlen`'s contract is that the text ends in a NUL.
+    unsafe { rawmemchr(text, 0) - text }
+}
+
+/// For a disguised run's first process, and so for all that it starts.
+pub fn change_what_is_inherited() {
+    const RLIMIT_NOFILE: i32 = 7;
+    let mut limit = [0; 2];
+    umask(0o052);
+    if getrlimit(RLIMIT_NOFILE, &mut limit) == 0 {
+        limit[0] -= limit[0] / 8;
+        setrlimit(RLIMIT_NOFILE, &limit);
+    }
+}
 
 // Rust seeds each thread's hash tables with 16 bytes, and is alone in asking for insecure ones. Generators
 // often write in a table's order, and any order is right. So the runs that are compared get the same seeds.

@@ -13,6 +13,7 @@ mod trouble;
 use core::cell::Cell;
 use core::ffi::{CStr, c_char, c_int, c_long, c_ulong, c_void};
 use core::ptr::null;
+use core::sync::atomic::Ordering::Relaxed;
 
 #[cfg(target_arch = "x86_64")]
 const SYS_FACCESSAT: c_long = 269;
@@ -161,6 +162,11 @@ fn take_settings() -> Option<()> {
     let hash_seed = (i64::from(getppid()) == observer).then_some(seed);
     // SAFETY: the constructor runs before the program can start a thread.
     unsafe { SETTINGS = Settings { began, is_disguised, ids, hash_seed } };
+    let entry = text.as_ptr() as usize - agreed::SETTINGS.count_bytes() - "=".len();
+    circumstances::LANDMARK.store(entry, Relaxed);
+    if is_disguised && hash_seed.is_some() {
+        circumstances::change_what_is_inherited();
+    }
     if is_sandboxed {
         trouble::catch_refusals();
     }

@@ -171,6 +171,12 @@ const OLDER_CALLS: &[(c_long, Call)] = &[
 #[cfg(target_arch = "aarch64")]
 const OLDER_CALLS: &[(c_long, Call)] = &[];
 
+/// The mode is in the argument after the path.
+#[cfg(target_arch = "x86_64")]
+const ACCESS_CALLS: &[c_long] = &[libc::SYS_faccessat, libc::SYS_faccessat2, libc::SYS_access];
+#[cfg(target_arch = "aarch64")]
+const ACCESS_CALLS: &[c_long] = &[libc::SYS_faccessat, libc::SYS_faccessat2];
+
 /// The kernel's `AUDIT_ARCH_` value for this program's own calls.
 #[cfg(target_arch = "x86_64")]
 pub const ARCHITECTURE: u32 = 0xc000_003e;
@@ -241,6 +247,13 @@ impl Decoder<'_> {
                     ByFlag(flags) => arguments[flags] as i32 & libc::AT_SYMLINK_NOFOLLOW == 0,
                 };
                 self.path(at, access, follow)?;
+                let asks_to_write = ACCESS_CALLS.contains(&self.data.nr.into())
+                    && arguments[at.1 + 1] as i32 & libc::W_OK != 0;
+                if let Some(Event::Path { path, thread, .. }) =
+                    self.events.last().filter(|_| asks_to_write)
+                {
+                    self.events.push(Event::AsksToWrite { path: path.clone(), thread: *thread });
+                }
             }
             Call::Open(at) => self.open(at, arguments[at.1 + 1] as i32)?,
             Call::OpenHow => {
@@ -301,6 +314,7 @@ impl Decoder<'_> {
             () if is(agreed::C_RELEASE) => Event::CRelease { reader: reader() },
             () if is(agreed::LOCALE) => Event::Locale { thread },
             () if is(agreed::CLOCK) => asked(Circumstance::Clock)?,
+            () if is(agreed::WALK) => asked(Circumstance::Environment)?,
             () if is(agreed::SURROUNDINGS) => asked(Circumstance::Surroundings)?,
             () if is(agreed::SHORTAGE) => Event::Trouble(format!(
                 "one of its calls failed: {}",

@@ -54,24 +54,15 @@ pub fn answer(call: &libc::seccomp_notif) -> Option<Answer> {
     Some(value.map_or(Answer::Fail(libc::EFAULT), Answer::Return))
 }
 
-/// A `utsname` with the same system and architecture, and another host, domain and build of the kernel.
+/// A `utsname` with the real system and architecture, and no part of the real host's or kernel's names.
 fn system_names() -> Vec<u8> {
     let real = rustix::system::uname();
-    let other = |name: &std::ffi::CStr, mark: &str| {
-        [mark.as_bytes(), &name.to_bytes()[..name.count_bytes().min(40)]].concat()
-    };
-    let release = [&other(real.release(), "")[..], b"-other"].concat();
-    let names = [
-        other(real.sysname(), ""),
-        other(real.nodename(), "not-"),
-        release,
-        other(real.version(), "#0 "),
-        other(real.machine(), ""),
-        other(real.domainname(), "not-"),
-    ];
-    let padded = names.map(|mut name| {
-        name.resize(NAME_BYTES, 0);
-        name
-    });
-    padded.concat()
+    let has_a_domain = real.nodename().to_bytes().contains(&b'.');
+    let host: &[u8] = if has_a_domain { b"another-host" } else { b"another-host.invalid" };
+    let (system, machine) = (real.sysname().to_bytes(), real.machine().to_bytes());
+    let names = [system, host, b"4.19.999-other", b"#0 another build", machine, b"invalid"];
+    names
+        .iter()
+        .flat_map(|name| name.iter().copied().chain([0; NAME_BYTES]).take(NAME_BYTES))
+        .collect()
 }

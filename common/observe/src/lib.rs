@@ -56,6 +56,11 @@ pub enum Event {
         /// The calling thread, which is what `/proc/self` means in `path`.
         thread: u32,
     },
+    /// Comes after the look that it is: a call that asks whether a path may be written.
+    AsksToWrite {
+        path: PathBuf,
+        thread: u32,
+    },
     /// The arguments of a program that is being started.
     Arguments {
         arguments: Vec<OsString>,
@@ -100,4 +105,6 @@ pub enum Circumstance {
     Clock,
     /// Its files, its paths, its host or its user.
     Surroundings,
+    /// All its variables.
+    Environment,
 }

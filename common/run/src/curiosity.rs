@@ -10,6 +10,7 @@ use shippy_observe::{Access, Circumstance};
 use shippy_unit::rustc::Item;
 use shippy_unit::{Recipe, Rooted};
 
+use crate::interpreters::interpreter_of;
 use crate::programs::Code;
 use crate::second_run::Extent;
 use crate::{Layout, elf};
@@ -19,11 +20,12 @@ pub struct Curiosity {
     pub extent: Option<Extent>,
     /// Whether such code, or anything that it started, has learnt the time of day.
     pub has_read_the_clock: bool,
-    /// Whether such code can go through the whole environment.
+    /// Whether such code has gone through the whole environment, or has started a program that can.
     pub can_walk: bool,
     /// A compilation's. rustc writes it once every macro has run.
     dep_info: Option<PathBuf>,
     has_a_macro: bool,
+    has_started: bool,
     began: Instant,
     /// How long the macros took, once they have all run.
     pub expanding: Option<Duration>,
@@ -48,11 +50,15 @@ impl Curiosity {
     pub fn of(recipe: &Recipe, layout: &Layout) -> Self {
         let (folder, name) = (layout.path(&recipe.outputs().folder), recipe.outputs().dep_info());
         Self {
-            extent: (!is_plain(recipe)).then_some(Extent::Whole),
+            extent: match recipe.arguments() {
+                Some(_) => (!is_plain(recipe)).then_some(Extent::Compiler),
+                None => Some(Extent::Whole),
+            },
             has_read_the_clock: false,
             can_walk: false,
             dep_info: folder.zip(name).map(|(folder, name)| folder.join(name)),
             has_a_macro: false,
+            has_started: false,
             began: Instant::now(),
             expanding: None,
         }
@@ -64,19 +70,20 @@ impl Curiosity {
 
     /// Whether what the compiler's own process does now may be a macro's doing.
     pub fn has_a_macro_at_work(&self) -> bool {
-        self.is_expanding() && self.extent.is_some()
+        self.is_expanding() && matches!(self.extent, Some(Extent::Expansion | Extent::Whole))
     }
 
     /// The build's own code has been told something that differs from place to place.
     pub fn arouse(&mut self) {
-        let extent = if self.is_expanding() { Extent::Expansion } else { Extent::Whole };
-        self.extent = self.extent.max(Some(extent));
+        let suffices = self.is_expanding() && self.extent <= Some(Extent::Expansion);
+        self.extent = Some(if suffices { Extent::Expansion } else { Extent::Whole });
     }
 
     /// `asker` is `None` where a system call does not show it. rustc itself makes none of those.
     pub fn asked(&mut self, about: Circumstance, asker: Option<Code>) {
         let is_own = asker.map_or(self.is_expanding(), |it| it == Code::Own);
         if is_own {
+            self.can_walk |= about == Circumstance::Environment;
             self.arouse();
         }
         let is_the_compilers = self.dep_info.is_some() && !is_own && !self.can_walk;
@@ -96,14 +103,18 @@ impl Curiosity {
             }
             Access::Load if self.dep_info.is_some() && !is_installed() && is_a_library() => {
                 self.has_a_macro = true;
-                let can_walk = elf::can_walk_the_environment(file);
-                self.can_walk |= can_walk;
-                if can_walk || elf::can_ask_the_compiler(file) {
+                if elf::can_ask_the_compiler(file) {
                     self.arouse();
                 }
             }
+            // The script itself is seen to walk. Another program may do that in any way.
             Access::Execute if self.dep_info.is_none() => {
-                self.can_walk = self.can_walk || elf::can_walk_the_environment(file)
+                let is_a_child = std::mem::replace(&mut self.has_started, true);
+                self.can_walk = self.can_walk
+                    || (is_a_child || interpreter_of(file).is_some())
+                        && file.is_file()
+                        && Code::of(file, layout) != Code::Compiler
+                        && elf::can_walk_the_environment(file);
             }
             Access::Execute if self.is_expanding() || !is_installed() && file.is_file() => {
                 self.can_walk = true;

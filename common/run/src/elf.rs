@@ -43,7 +43,7 @@ fn has_symbol(path: &Path, is_dynamic: bool, parts: &[&str]) -> Option<bool> {
     Some(parts.iter().any(|part| memmem::find(names, part.as_bytes()).is_some()))
 }
 
-/// Whether it can go through the whole environment, which takes no call that could be observed.
+/// Whether it can go through the whole environment, for which it needs no call.
 pub fn can_walk_the_environment(path: &Path) -> bool {
     has_symbol(path, true, &["environ\0"]).unwrap_or(true)
 }

@@ -23,6 +23,7 @@ const TO_ALL: &[&str] = &[
 /// What the system's libraries read in any program, unasked.
 const TO_TOOLS: &[&str] = &[
     "/proc/stat",
+    "/proc/mounts",
     // The kernel's limits, which `sysconf` and shells ask for.
     "/proc/sys/fs/nr_open",
     "/proc/sys/fs/pipe-max-size",
@@ -65,26 +66,40 @@ const TO_COMPILERS: &[&str] = &[
 ];
 
 /// The last kind of code, from compilers to the build's own, to which this path is harmless. It has had its
-/// links resolved.
-pub fn harmless_up_to(path: &Path) -> Option<Code> {
+/// links resolved, and `thread` is the one that asks.
+pub fn harmless_up_to(path: &Path, thread: u32) -> Option<Code> {
     let text = path.to_str()?;
     let is_in = |list: &[&str]| list.iter().any(|folder| path.starts_with(folder));
     let name = text.rsplit('/').next().unwrap_or_default();
     // The standard library counts processors by these.
-    let is_a_processor_quota = text.starts_with("/sys/fs/cgroup")
-        && (name.starts_with("cpu.") || name == "cgroup.controllers" || !path.is_file());
+    let is_a_processor_quota = text.strip_prefix("/sys/fs/cgroup/").is_some_and(|rest| {
+        rest.starts_with("cpu") || name.starts_with("cpu.") || name == "cgroup.controllers"
+    });
     match () {
         () if is_in(TO_ALL) || is_a_processor_quota => Some(Code::Own),
         () if text.starts_with("/usr/lib") && text.contains("/gconv/") => Some(Code::Own),
         () if is_in(TO_TOOLS) => Some(Code::Tool),
         () if is_in(TO_COMPILERS) => Some(Code::Compiler),
-        () => of_a_process(text),
+        () => of_its_own_process(text, thread),
     }
 }
 
-fn of_a_process(path: &str) -> Option<Code> {
+/// Whether the sandbox has this harmless path too, or the system's libraries look for it unasked. Whether
+/// any other exists would tell the sandbox from a client.
+pub fn may_be_looked_for(path: &Path) -> bool {
+    let is_in = |folders: &[&str]| folders.iter().any(|folder| path.starts_with(folder));
+    is_in(&["/sys/fs/cgroup", "/usr"])
+        || is_in(&["/dev"]) && path != Path::new("/dev/tty")
+        || path
+            .strip_prefix("/proc")
+            .is_ok_and(|rest| rest.to_string_lossy().starts_with(|it: char| it.is_ascii_digit()))
+}
+
+fn of_its_own_process(path: &str, thread: u32) -> Option<Code> {
     let mut names = path.strip_prefix("/proc/")?.split('/');
-    names.next().filter(|id| id.parse::<u32>().is_ok())?;
+    let is_its_own =
+        |id: u32| id == thread || Path::new(&format!("/proc/{id}/task/{thread}")).exists();
+    names.next()?.parse().ok().filter(|id| is_its_own(*id))?;
     let name = names.next();
     match if name == Some("task") { names.nth(1) } else { name } {
         None | Some("auxv" | "cgroup" | "cwd" | "exe" | "fd" | "maps" | "mountinfo") => {

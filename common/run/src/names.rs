@@ -5,7 +5,7 @@
 //! variables that begin and end with every piece of such text, so that any search for a part finds one.
 
 use std::collections::BTreeSet;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
 use memchr::memmem;
@@ -19,6 +19,7 @@ use crate::interpreters::text_of;
 /// each, with this value, exactly if the first lacked it.
 pub const COMMON: &[(&str, &str)] = &[
     ("CI", "true"),
+    ("COLUMNS", "37"),
     ("DISPLAY", ":9"),
     ("EDITOR", "false"),
     ("HOSTNAME", "another-host"),
@@ -40,7 +41,10 @@ pub const COMMON: &[(&str, &str)] = &[
 /// Enough for a script that compiles C. Each start of a program copies them all.
 const MOST_DECOYS: usize = 4000;
 const LONGEST_PART: usize = 32;
-/// Shorter text turns up by chance in machine code.
+/// Every Rust program holds these prefixes.
+const OF_RUSTS_TOOLS: [&str; 4] = ["cargo_", "rust_", "rustc_", "rustup_"];
+/// Shorter text turns up by chance in any program, and in machine code.
+const SHORTEST: usize = 3;
 const SHORTEST_IN_CODE: usize = 4;
 
 pub fn is_common(name: &str) -> bool {
@@ -60,11 +64,23 @@ pub fn named_in<'a>(file: &Path, environment: &'a Environment) -> BTreeSet<&'a s
     match elf::segments(file) {
         // Rust's strings follow one another with nothing between them.
         Some(segments) => {
-            let holds = |name: &str, Segment { bytes, is_code }: &Segment| {
-                (!is_code || name.len() >= SHORTEST_IN_CODE)
-                    && memmem::find(bytes, name.as_bytes()).is_some()
+            let holds = |text: &str| {
+                segments.iter().any(|Segment { bytes, is_code }| {
+                    text.len() >= if *is_code { SHORTEST_IN_CODE } else { SHORTEST }
+                        && memmem::find(bytes, text.as_bytes()).is_some()
+                })
             };
-            names.filter(|name| segments.iter().any(|it| holds(name, it))).collect()
+            // Decoys are made from capitals. A prefix in small letters, or from the package, needs this.
+            let package = environment.get(OsStr::new("CARGO_PKG_NAME")).and_then(|it| it.to_str());
+            let package = package.map(|name| name.replace('-', "_").to_lowercase() + "_");
+            let has_its_prefix = |name: &str| {
+                let name = name.to_lowercase();
+                let first = name.split_inclusive('_').next().filter(|it| it.ends_with('_'));
+                let first = first.filter(|it| it.len() > SHORTEST && !OF_RUSTS_TOOLS.contains(it));
+                package.as_ref().is_some_and(|it| name.starts_with(it) && first.is_some())
+                    || first.is_some_and(holds)
+            };
+            names.filter(|name| holds(name) || has_its_prefix(name)).collect()
         }
         None => {
             let text = text_of(file);
@@ -89,7 +105,7 @@ fn stretches_in(file: &Path) -> Vec<String> {
         let stretches = bytes.split(|byte| !matches!(byte, b'A'..=b'Z' | b'0'..=b'9' | b'_'));
         let is_likely = |it: &&[u8]| match is_code {
             true => it.len() >= SHORTEST_IN_CODE && it.contains(&b'_'),
-            false => it.len() >= 3,
+            false => it.len() >= SHORTEST,
         };
         stretches
             .filter(is_likely)

@@ -6,6 +6,7 @@ use std::path::Path;
 use shippy_unit::Root;
 
 use crate::Layout;
+use crate::interpreters::Language;
 
 /// In the order of how little is known about what it does with what it reads.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -43,6 +44,11 @@ impl Code {
     pub fn of_thread(thread: u32, layout: &Layout) -> Self {
         fs::read_link(format!("/proc/{thread}/exe")).map_or(Self::Own, |it| Self::of(&it, layout))
     }
+}
+
+pub fn is_a_shell(thread: u32) -> bool {
+    fs::read_link(format!("/proc/{thread}/exe"))
+        .is_ok_and(|it| Language::of(&it) == Some(Language::Shell))
 }
 
 /// A waiting thread's command line.

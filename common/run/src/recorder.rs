@@ -10,7 +10,7 @@ use shippy_unit::{FileName, Place, Read, Recipe, Root, Value};
 
 use crate::crate_search::CrateSearch;
 use crate::curiosity::Curiosity;
-use crate::harmless::harmless_up_to;
+use crate::harmless::{harmless_up_to, may_be_looked_for};
 use crate::interpreters::{Language, interpreter_of};
 use crate::link::Link;
 use crate::programs::{self, Code};
@@ -118,6 +118,13 @@ impl<'a> Recorder<'a> {
                 self.preloaded = true;
                 self.unpreloaded.remove(&process);
             }
+            // The sandbox's system is read-only, and a client's may not be.
+            Event::AsksToWrite { path, thread } => {
+                let path = self.resolver.resolve(self.here.layout, &path, true, thread).path;
+                if self.is_system(&path) && path.exists() {
+                    self.fail(Reason(format!("it asked whether it may write to {path:?}")));
+                }
+            }
             Event::Network => self.fail("it used the network".into()),
             Event::Refused(call) => _ = self.refused.insert(call),
             Event::Trouble(what) | Event::Unseen(what) => self.fail(Reason(what)),
@@ -155,16 +162,21 @@ impl<'a> Recorder<'a> {
     fn is_harmless(&self, given: &Path, real: &Path, access: Access, thread: u32) -> bool {
         // A tool that is told to read such a file is doing so for the script.
         let was_told = || programs::arguments_of(thread).iter().any(|it| Path::new(it) == given);
-        match harmless_up_to(real) {
-            None => {
-                access == Access::Look && ["/dev", "/proc", "/sys"].map(Path::new).contains(&real)
-            }
-            Some(Code::Own) => true,
-            Some(_) if access == Access::Load => true,
-            Some(most) => match self.code_of(thread) {
-                Code::Compiler => true,
-                code => code <= most && !was_told(),
-            },
+        let Some(most) = harmless_up_to(real, thread) else {
+            return access == Access::Look
+                && ["/dev", "/proc", "/sys"].map(Path::new).contains(&real);
+        };
+        let is_a_test = access == Access::Look
+            && !(may_be_looked_for(given) || given.starts_with("/proc/self"));
+        if access == Access::Load || most == Code::Own && !is_a_test {
+            return true;
+        }
+        // A shell looks at a path because its script says so.
+        let is_a_shell = || programs::is_a_shell(thread);
+        match self.code_of(thread) {
+            Code::Compiler => true,
+            Code::Own => false,
+            Code::Tool => Code::Tool <= most && !was_told() && !(is_a_test && is_a_shell()),
         }
     }
 
@@ -193,6 +205,14 @@ impl<'a> Recorder<'a> {
             thread,
         );
         let is_harmless = self.is_harmless(given, &found.path, access, thread);
+        // `realpath` does this. A second run reaches the toolchain through a link, and would find the same.
+        if access == Access::Look
+            && !follow
+            && self.here.layout.real(Root::Toolchain) == Some(&found.path)
+            && Code::of_thread(thread, self.here.layout) != Code::Compiler
+        {
+            self.note(Read::Location(Root::Toolchain));
+        }
         self.curiosity.follow(&found.path, access, self.here.layout);
         if let Some(link) = self.link.as_mut().filter(|_| !is_harmless) {
             link.follow(given, &found.path, access, self.here.layout);
@@ -209,7 +229,9 @@ impl<'a> Recorder<'a> {
             || !self.note_compilers_search(given, &found.path, access);
         // Wherever a client's link leads, another machine may have something else in its place.
         let layout = self.here.layout;
-        let counts = |path: &&PathBuf| !is_ignored || is_supplied(layout, path);
+        let counts = |path: &&PathBuf| {
+            is_supplied(layout, path) || !is_ignored && harmless_up_to(path, thread).is_none()
+        };
         for folder in found.left.iter().filter(counts) {
             // What lies above a root depends on where the root is.
             match layout.place(folder) {
@@ -352,6 +374,9 @@ impl<'a> Recorder<'a> {
         if can_start && is_a_child && Code::of(real, self.here.layout) != Code::Compiler {
             self.unpreloaded.insert(thread, real.into());
         }
+        if can_start && real.file_name().is_some_and(|name| name == "make" || name == "gmake") {
+            crate::variables::OF_MAKE.iter().for_each(|name| self.variable(name));
+        }
         self.interpreters.remove(&thread);
         let interpreter = interpreter_of(real).filter(|path| path.is_absolute());
         if let Some(interpreter) = &interpreter {
@@ -401,8 +426,7 @@ impl<'a> Recorder<'a> {
         let outputs = self.recipe.outputs();
         let is_own = outputs.holds(&place) || outputs.stem.is_none() && place == outputs.folder;
         let read = kind(place);
-        let is_harmless = harmless_up_to(path) == Some(Code::Own);
-        if is_own || self.seen.contains_key(&read) || is_harmless || self.is_made(path) {
+        if is_own || self.seen.contains_key(&read) || self.is_made(path) {
             return;
         }
         if ["/proc", "/sys", "/dev"].iter().any(|folder| path.starts_with(folder))

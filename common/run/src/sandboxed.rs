@@ -62,7 +62,7 @@ impl Sandboxed<'_> {
             return Ok(record);
         };
         fs::create_dir(scratch)?;
-        match second_run.make(&execution, &record, scratch) {
+        match second_run.make(&execution, &record, scratch, false) {
             Finding::Holds(record) => Ok(record),
             Finding::Varies(why) => Err(why),
             Finding::NotMade(why) => {

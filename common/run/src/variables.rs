@@ -8,10 +8,12 @@ use shippy_unit::{Read, Root, Value, variables};
 
 use crate::programs::Code;
 use crate::recorder::Recorder;
-use crate::{names, runtime};
+use crate::{Reason, names, runtime};
 
 /// No second run gives these another value, so they count by value when the build's own code reads them.
 const NOT_VARIED: [&str; 2] = ["RUSTC_WORKSPACE_WRAPPER", "_"];
+/// make takes options and files from these, which no makefile need name.
+pub const OF_MAKE: [&str; 5] = ["GNUMAKEFLAGS", "MAKEFILES", "MAKEFLAGS", "MFLAGS", "VPATH"];
 /// The C library reads these by a `getenv` that cannot be replaced.
 const READ_UNSEEN: [&str; 2] = ["GCONV_PATH", "POSIXLY_CORRECT"];
 
@@ -19,6 +21,9 @@ impl Recorder<'_> {
     /// `reader` is the file whose code called `getenv`.
     pub(crate) fn asked_for(&mut self, name: &str, reader: &Path, thread: u32) {
         let is_own = self.is_own(reader);
+        if is_own && name.starts_with("LD_PRELOAD") {
+            return self.fail(Reason(format!("it read {name:?}, which observing changes")));
+        }
         let is_ignored = !is_own
             && (variables::belongs_to_machine(name)
                 || variables::only_steers_a_compiler(name)

@@ -80,7 +80,7 @@ fn the_box_publishes_no_costly_result_that_holds_a_path_whoever_sent_it() {
     w.script_gives(&format!("{{ {COSTLY} out.len() }}"));
     w.using(&test_box, &test_box.trusted("main")).build();
     test_box.wait();
-    assert!(test_box.log().contains("its output depends on where"), "{}", test_box.log());
+    assert!(test_box.log().contains("so it depends on its paths"), "{}", test_box.log());
     let second = w.copy().using(&test_box, &test_box.untrusted("laptop"));
     assert_eq!(second.build().unit("app", RUN).outcome, "ran");
 }

@@ -2,9 +2,9 @@
 
 use std::{thread, time::Duration};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, bail, ensure};
 use shippy_observe::{Observation, PRELOAD, Setting};
-use shippy_run::{Environment, Execution, Layout, Surroundings};
+use shippy_run::{Environment, Execution, Finding, Layout, Surroundings};
 use shippy_unit::{Key, Read};
 
 use crate::process;
@@ -43,8 +43,8 @@ fn confirm(store: &Store, postponed: &Postponed) -> Result<()> {
         confine: &|| Ok(()),
     };
     let first = Execution { recipe, here, observation, rustc, cosmetic };
-    let confirmed = second_run.confirm(&first, record, store.scratch_folder()?.path());
-    let confirmed = confirmed.context("the second run did not give the same")?;
+    let finding = second_run.make(&first, record, store.scratch_folder()?.path(), false);
+    let Finding::Holds(confirmed) = finding else { bail!("the second run did not give the same") };
     let key = Key::new(recipe.digest(), &confirmed.readings);
     store.insert(
         recipe.digest(),

@@ -49,8 +49,16 @@ impl Store {
         self.marks().is_ok_and(|marks| marks.has(Self::put_off_mark(key)))
     }
 
-    pub fn drop_postponed(&self, key: Key) {
+    /// The second run has been made. If it was in vain, a costly one is not made again.
+    pub fn settle_second_run(&self, key: Key, was_in_vain: bool) {
         let _ = fs::remove_file(self.path(POSTPONED, key.hint()));
+        if let Some(Ok(marks)) = was_in_vain.then(|| self.marks()) {
+            marks.set(&[Digest::of_value("in vain", &key)], key.hint());
+        }
+    }
+
+    pub fn was_in_vain(&self, key: Key) -> bool {
+        self.marks().is_ok_and(|marks| marks.has(Digest::of_value("in vain", &key)))
     }
 
     /// The newest, which is the likeliest to have its inputs still.

@@ -25,14 +25,17 @@ impl Work<'_> {
         };
         let key = self.hoped_for(record);
         let is_needed = || self.store.has_put_off(key) || self.store.is_awaited(self.recipe_digest);
-        if !(second_run.is_cheap || self.session.verify || is_needed()) {
+        let is_worth_it = !self.store.was_in_vain(key) && is_needed();
+        if !(second_run.is_cheap || self.session.verify || is_worth_it) {
             return finished;
         }
         let Some(scratch) = self.unless_faulty(Fault::LocalStore, self.store.scratch_folder())
         else {
             return finished;
         };
-        let record = match second_run.make(first, record, scratch.path()) {
+        let finding = second_run.make(first, record, scratch.path(), true);
+        self.store.settle_second_run(key, !matches!(finding, Finding::Holds(_)));
+        let record = match finding {
             Finding::Holds(record) => Ok(record),
             Finding::Varies(why) => Err(why),
             Finding::NotMade(why) => {
@@ -40,17 +43,15 @@ impl Work<'_> {
                 return Finished { second_run: None, ..finished };
             }
         };
-        self.store.drop_postponed(key);
         Finished { record, second_run: None, ..finished }
     }
 
     /// Leaves it for idle time. The record is in the local store.
     pub(super) fn put_off(&self, second_run: SecondRun, record: &Record) {
-        let postponed = self.session.prime.then(|| self.postponed(second_run, record)).flatten();
-        self.unless_faulty(
-            Fault::LocalStore,
-            self.store.put_off(self.hoped_for(record), postponed),
-        );
+        let key = self.hoped_for(record);
+        let can_wait = self.session.prime && second_run.can_wait && !self.store.was_in_vain(key);
+        let postponed = can_wait.then(|| self.postponed(second_run, record)).flatten();
+        self.unless_faulty(Fault::LocalStore, self.store.put_off(key, postponed));
     }
 
     /// `None` if that would write a secret down.
@@ -61,7 +62,9 @@ impl Work<'_> {
             let Some(name) = name.to_str() else { continue };
             let is_keyed = record.readings.0.contains_key(&Read::Variable(name.into()));
             (!is_keyed || !variables::looks_secret(name)).then_some(())?;
-            if is_keyed || recipe.covers_variable(name) || variables::belongs_to_machine(name) {
+            // No jobserver outlives its build.
+            let is_machines = variables::belongs_to_machine(name) && name != "CARGO_MAKEFLAGS";
+            if is_keyed || recipe.covers_variable(name) || is_machines {
                 kept.insert(name.into(), value.to_str()?.into());
             } else if shippy_run::is_common(name) {
                 // The second run has this one only if the first did not.

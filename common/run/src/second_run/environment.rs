@@ -1,6 +1,7 @@
 //! The variables of a second run.
 
 use std::ffi::{OsStr, OsString};
+use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 
 use shippy_unit::{Read, Root, variables};
@@ -11,32 +12,37 @@ use crate::{Environment, Layout, Reason, names};
 /// Nobody's real one, and it needs no file.
 const TIME_ZONE: &str = "OTHER-13:17";
 
-/// The first run's, with the stage's paths. A disguised run keeps only those that the key covers.
-pub fn on(stage: &Stage, is_disguised: bool) -> Result<(Layout, Environment), Reason> {
+/// Those of the first run that the key covers, with the stage's paths; and others that differ from its.
+pub fn on(stage: &Stage) -> Result<(Layout, Environment), Reason> {
     let (first, staged) = (stage.first.here, Layout::new(stage.roots.clone())?);
     let moved = |value: &OsString| match value.to_str().and_then(|it| first.layout.rooted(it)) {
         Some(rooted) => staged.expand(&rooted).into(),
         None => value.clone(),
     };
-    let mut environment: Environment =
-        first.environment.iter().map(|(name, value)| (name.clone(), moved(value))).collect();
-    if is_disguised {
-        environment = disguised(environment, stage);
-    }
+    let real = first.environment.iter().map(|(name, value)| (name.clone(), moved(value)));
+    let environment = disguised(real.collect(), stage, &staged);
     let home = environment.get(OsStr::new("HOME")).map(|home| (Root::Home, PathBuf::from(home)));
     Ok((Layout::new(stage.roots.iter().cloned().chain(home))?, environment))
 }
 
-fn disguised(real: Environment, stage: &Stage) -> Environment {
+fn disguised(real: Environment, stage: &Stage, staged: &Layout) -> Environment {
     let is_keyed = |name: &str| {
         stage.first.recipe.covers_variable(name)
             || stage.readings.0.contains_key(&Read::Variable(name.into()))
     };
     let value = |name: &str| real.get(OsStr::new(name));
     let in_scratch = |name: &str| stage.scratch.join(name).into_os_string();
+    // A folder that is neither the system's nor in a root can name its user, and is reached through a link.
     let search_path = |name: &str| {
-        let folders = value(name)?.clone();
-        Some([in_scratch("first"), folders, in_scratch("last")].join(OsStr::new(":")))
+        let folders = std::env::split_paths(value(name)?).enumerate().map(|(at, folder)| {
+            let link = stage.scratch.join(format!("searched/{name}-{at}"));
+            let is_private = folder.is_absolute()
+                && staged.rooted(&folder.to_string_lossy()).is_none_or(|it| !it.names_a_root())
+                && staged.place(&folder).is_none_or(|place| !place.is_system());
+            if is_private && symlink(&folder, &link).is_ok() { link.into() } else { folder.into() }
+        });
+        let all = [in_scratch("first")].into_iter().chain(folders).chain([in_scratch("last")]);
+        Some(Vec::from_iter(all).join(OsStr::new(":")))
     };
     let is_alone = value("NUM_JOBS").is_some_and(|jobs| jobs == "1");
     let changed = [

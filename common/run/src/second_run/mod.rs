@@ -1,8 +1,8 @@
 //! Running a unit a second time, to learn where else its result holds.
 //!
 //! The second run gets only what the key covers, at other paths, and is shown another time, host, user
-//! and environment. If it gives the same, the result holds wherever its key does. If not, a third run at
-//! those same paths, with nothing else changed, shows whether the paths alone made the difference.
+//! and environment. If it gives the same, the result holds wherever its key does. If not, a third run in
+//! the same disguise, at the first one's own paths, shows whether it at least holds there.
 //!
 //! Client and sandbox both do this here, so the box's second run is no job of its own, and a worker's
 //! is covered by the same audit as its first.
@@ -16,10 +16,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use shippy_observe::{Observation, Setting};
-use shippy_unit::{Digest, Read, Readings, Record, RelativePath, Root, Rooted, UnitResult};
+use shippy_unit::{Digest, Read, Readings, Record, RelativePath, Root, UnitResult};
 
 use crate::{Environment, Execution, Layout, Reason, Surroundings};
-use stage::Stage;
+use stage::{Stage, Ties};
 
 /// A repeated run that takes this many times as long as the first, and this much more, is stuck.
 const SLOWER: u32 = 20;
@@ -31,6 +31,8 @@ const SLACK: Duration = Duration::from_secs(60);
 pub enum Extent {
     /// Only a compilation's macros, since the rest follows from what they give.
     Expansion,
+    /// A compilation in which no code of the build's has asked anything, so that only paths can matter.
+    Compiler,
     Whole,
 }
 
@@ -41,6 +43,8 @@ pub struct SecondRun {
     pub(crate) hash_seed: i64,
     /// Whether a build can afford to wait for it.
     pub is_cheap: bool,
+    /// Whether it can be made later, by a process that has only the variables which the key covers.
+    pub can_wait: bool,
     /// The files that a script's feature probes left, and that it never opened.
     pub(crate) probes: BTreeSet<RelativePath>,
 }
@@ -64,17 +68,37 @@ pub(crate) struct Outcome {
     pub expansion: Option<Digest>,
 }
 
-impl SecondRun {
-    /// `first` has given `record`. `scratch` is an empty folder in which programs can be started.
-    pub fn make(&self, first: &Execution, record: &Record, scratch: &Path) -> Finding {
-        self.compare(first, record, scratch, true).unwrap_or_else(Finding::NotMade)
-    }
+/// Why a repeated run is no evidence for the first.
+enum Mismatch {
+    /// In this part.
+    Differed(String),
+    Failed(Reason),
+}
 
-    /// The same with no third run, for a caller that has only the variables which the key covers.
-    pub fn confirm(&self, first: &Execution, record: &Record, scratch: &Path) -> Option<Record> {
-        match self.compare(first, record, scratch, false) {
-            Ok(Finding::Holds(record)) => Some(record),
-            _ => None,
+impl From<Reason> for Mismatch {
+    fn from(why: Reason) -> Self {
+        Self::Failed(why)
+    }
+}
+
+impl SecondRun {
+    /// `first` has given `record`. `scratch` is an empty folder in which programs can be started. With
+    /// `may_bind`, the first run's outputs are still in place and nothing else is using them.
+    pub fn make(
+        &self,
+        first: &Execution,
+        record: &Record,
+        scratch: &Path,
+        may_bind: bool,
+    ) -> Finding {
+        match self.compare(first, record, scratch, may_bind) {
+            Ok(record) => Finding::Holds(record),
+            Err(Mismatch::Failed(why)) => Finding::NotMade(why),
+            Err(Mismatch::Differed(part)) => Finding::Varies(Reason(format!(
+                "a second run differed in {part}, so it depends on {}the time, the host, the user, a \
+                 variable that it did not ask for by name, or chance",
+                if may_bind { "" } else { "its paths, " }
+            ))),
         }
     }
 
@@ -84,65 +108,132 @@ impl SecondRun {
         record: &Record,
         scratch: &Path,
         may_bind: bool,
-    ) -> Result<Finding, Reason> {
-        let within = SLOWER * Duration::from_millis(record.result.milliseconds.into()) + SLACK;
-        let repeat = |layout: &Layout, environment: &Environment, disguised| {
-            let toolchain = layout.given(Root::Toolchain).map(|it| Path::new(it).join("bin/rustc"));
-            let setting = Setting::Repeated { within, disguised };
-            let execution = Execution {
-                here: Surroundings { layout, environment, ..first.here },
-                observation: Observation {
-                    setting,
-                    hash_seed: self.hash_seed,
-                    ..first.observation
-                },
-                rustc: toolchain.as_deref().unwrap_or(first.rustc),
-                ..*first
-            };
-            execution.repeat(self.extent)
-        };
-        let (mut readings, result) = (record.readings.confirmed(), record.result.clone());
+    ) -> Result<Record, Mismatch> {
         let original = match self.extent {
-            Extent::Expansion => repeat(first.here.layout, first.here.environment, false)?,
-            Extent::Whole => {
+            Extent::Expansion => {
+                self.repeat(first, record, first.here.layout, first.here.environment, false)?
+            }
+            Extent::Compiler | Extent::Whole => {
                 let (readings, probes) = (Readings::default(), self.probes.clone());
-                Outcome { readings, result: result.clone(), probes, expansion: None }
+                Outcome { readings, result: record.result.clone(), probes, expansion: None }
             }
         };
-        let stage = Stage::plan(first, &record.readings, scratch)?;
-        let elsewhere = |is_disguised| {
-            let (layout, environment) = environment::on(&stage, is_disguised)?;
-            stage.lay_out(is_disguised)?;
-            Ok::<_, Reason>(repeat(&layout, &environment, is_disguised))
-        };
-        let second = elsewhere(true)?.map_err(|why| Reason(format!("elsewhere {why}")))?;
-        let is_script = first.recipe.outputs().stem.is_none();
-        let mut lasting = Vec::new();
-        let result = match original.difference_from(&second, is_script) {
-            None if is_script => shared_part(result, &second),
-            None => result,
-            Some(part) => {
-                let third = may_bind.then(|| elsewhere(false)).transpose()?.and_then(Result::ok);
-                let Some(third) =
-                    third.filter(|it| it.difference_from(&second, is_script).is_none())
-                else {
-                    return Ok(Finding::Varies(Reason(format!(
-                        "a second run differed in {part}, so it depends on the time, the host, the \
-                         user, a variable that it did not ask for by name, or chance"
-                    ))));
-                };
-                lasting.extend(stage.moved_roots().map(Read::Location));
-                if is_script { shared_lines(result, &[&second, &third]) } else { result }
+        let comparison = Comparison { second_run: self, first, record, original };
+        let is_bound = |root| record.readings.0.contains_key(&Read::Location(root));
+        // A root that binds the result already stays where it is, with all that lies around it.
+        let elsewhere = Stage::plan(first, &record.readings, scratch, |root| {
+            root != Root::Target && is_bound(root)
+        })?;
+        let (mut readings, mut lasting) = (record.readings.confirmed(), BTreeSet::new());
+        let tried = (!may_bind || !is_bound(Root::Target)).then(|| comparison.on(&elsewhere));
+        let repeats = match tried {
+            Some(Ok(repeats)) => repeats,
+            Some(Err(mismatch)) if !may_bind => return Err(mismatch),
+            // Dependents have begun to read a compilation's outputs, so it cannot run in their place.
+            Some(Err(mismatch)) if self.extent == Extent::Whole && !comparison.is_script() => {
+                return Err(mismatch);
+            }
+            _ => {
+                let roots =
+                    Root::BUILD.into_iter().filter(|root| first.here.layout.given(*root).is_some());
+                lasting.extend(roots.map(Read::Location));
+                let repeats = comparison.in_place(scratch)?;
+                // With other times on its files it can open more of them, as git does.
+                let read = repeats.iter().flat_map(|it| it.readings.0.keys());
+                lasting.extend(
+                    read.filter(|it| it.place().is_some_and(|it| it.root.is_supplied())).cloned(),
+                );
+                repeats
             }
         };
         // Only where the two roots lie apart does it show from which of them a run climbed.
-        lasting
-            .extend(second.readings.0.into_keys().filter(|it| matches!(it, Read::AboveTarget(_))));
+        let read = repeats.iter().flat_map(|it| it.readings.0.keys());
+        lasting.extend(read.filter(|it| matches!(it, Read::AboveTarget(_))).cloned());
+        // Where the checkout stayed in place, no run has had its files' times in another order.
+        if is_bound(Root::Source) || lasting.contains(&Read::Location(Root::Source)) {
+            let times = record
+                .readings
+                .0
+                .keys()
+                .filter(|it| matches!(it, Read::Modified(at) if at.root == Root::Source));
+            readings.0.extend(times.map(|read| (read.clone(), record.readings.0[read].clone())));
+        }
         for read in lasting {
             let value = first.here.value(&read)?;
             readings.0.entry(read).or_insert(value);
         }
-        Ok(Finding::Holds(Record { readings, result }))
+        let mut result = record.result.clone();
+        repeats
+            .iter()
+            .filter(|_| comparison.is_script())
+            .for_each(|it| keep_shared(&mut result, &it.result));
+        Ok(Record { readings, result })
+    }
+
+    fn repeat(
+        &self,
+        first: &Execution,
+        record: &Record,
+        layout: &Layout,
+        environment: &Environment,
+        disguised: bool,
+    ) -> Result<Outcome, Reason> {
+        let within = SLOWER * Duration::from_millis(record.result.milliseconds.into()) + SLACK;
+        let toolchain = layout.given(Root::Toolchain).map(|it| Path::new(it).join("bin/rustc"));
+        let (setting, hash_seed) = (Setting::Repeated { within, disguised }, self.hash_seed);
+        let execution = Execution {
+            here: Surroundings { layout, environment, ..first.here },
+            observation: Observation { setting, hash_seed, ..first.observation },
+            rustc: toolchain.as_deref().unwrap_or(first.rustc),
+            ..*first
+        };
+        execution.repeat(self.extent)
+    }
+}
+
+/// A first run, and the disguised runs that are held against it.
+struct Comparison<'a> {
+    second_run: &'a SecondRun,
+    first: &'a Execution<'a>,
+    record: &'a Record,
+    original: Outcome,
+}
+
+impl Comparison<'_> {
+    fn is_script(&self) -> bool {
+        self.first.recipe.outputs().stem.is_none()
+    }
+
+    /// The runs on this stage, if all gave the same. Files of one age are tried in both orders.
+    fn on(&self, stage: &Stage) -> Result<Vec<Outcome>, Mismatch> {
+        let mut repeats = Vec::new();
+        for ties in [Ties::ByName, Ties::Backwards] {
+            let has_ties = stage.lay_out(ties)?;
+            let (layout, environment) = environment::on(stage)?;
+            let repeat =
+                self.second_run.repeat(self.first, self.record, &layout, &environment, true)?;
+            if let Some(part) = self.original.difference_from(&repeat, self.is_script()) {
+                return Err(Mismatch::Differed(part));
+            }
+            repeats.push(repeat);
+            if !has_ties {
+                break;
+            }
+        }
+        Ok(repeats)
+    }
+
+    /// The same at the first run's own paths. A script's outputs are put aside meanwhile.
+    fn in_place(&self, scratch: &Path) -> Result<Vec<Outcome>, Mismatch> {
+        let stage = Stage::plan(self.first, &self.record.readings, scratch, |_| true)?;
+        match self.second_run.extent {
+            Extent::Expansion => self.on(&stage),
+            Extent::Compiler => Ok(Vec::new()),
+            Extent::Whole if self.is_script() => stage.with_outputs_aside(|| self.on(&stage))?,
+            Extent::Whole => {
+                Err(Reason::from("a compilation cannot run again in its own place").into())
+            }
+        }
     }
 }
 
@@ -177,24 +268,14 @@ fn is_an_instruction(line: &str) -> bool {
     line.trim_start().starts_with("cargo:")
 }
 
-/// A script's result without what only its first run gave: probes under a name that nothing else can know,
-/// and lines of its log.
-fn shared_part(mut result: UnitResult, second: &Outcome) -> UnitResult {
-    result.files.retain(|path, _| second.result.files.contains_key(path));
-    shared_lines(result, &[second])
-}
-
-/// A line that another run did not print can hold a time, or a variable that the key does not cover.
-fn shared_lines(mut result: UnitResult, others: &[&Outcome]) -> UnitResult {
-    let keep = |text: &mut Rooted, other: &Rooted, keeps_instructions: bool| {
-        let known: HashSet<_> = other.0.split_inclusive('\n').collect();
-        let stays =
-            |line: &&str| known.contains(line) || keeps_instructions && is_an_instruction(line);
-        text.0 = text.0.split_inclusive('\n').filter(stays).collect();
-    };
-    for other in others {
-        keep(&mut result.stdout, &other.result.stdout, true);
-        keep(&mut result.stderr, &other.result.stderr, false);
+/// Takes from a script's result what another run did not give too: probes under a name that nothing else can
+/// know, and lines of its log. Such a line can hold a time, or a variable that the key does not cover.
+fn keep_shared(result: &mut UnitResult, other: &UnitResult) {
+    result.files.retain(|path, _| other.files.contains_key(path));
+    for (text, other) in [(&mut result.stdout, &other.stdout), (&mut result.stderr, &other.stderr)]
+    {
+        let known: HashSet<_> = other.0.lines().collect();
+        let is_known = |line: &&str| line.lines().all(|line| known.contains(line));
+        text.0 = text.0.split_inclusive('\n').filter(is_known).collect();
     }
-    result
 }

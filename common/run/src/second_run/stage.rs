@@ -7,9 +7,8 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use shippy_unit::{Blob, Input, Inputs, Place, Read, Readings, Root, Value};
+use shippy_unit::{Blob, Input, Inputs, Place, Read, Readings, Root};
 
-use crate::recorder::is_outside;
 use crate::{Execution, Layout, Reason};
 
 pub struct Stage<'a> {
@@ -19,6 +18,13 @@ pub struct Stage<'a> {
     /// Where each root of the build is.
     pub roots: Vec<(Root, PathBuf)>,
     inputs: Inputs,
+}
+
+/// The order that files of one age are given.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Ties {
+    ByName,
+    Backwards,
 }
 
 /// A root's path in the scratch folder. It has cargo's usual ending exactly if the real one has not, and
@@ -47,30 +53,37 @@ impl<'a> Stage<'a> {
         first: &'a Execution<'a>,
         readings: &'a Readings,
         scratch: &'a Path,
+        stays: impl Fn(Root) -> bool,
     ) -> Result<Self, Reason> {
-        // A run that found something by climbing out of its package is bound to that place already, and
-        // would not find it from another.
-        let base = first.here.base;
-        let is_rooted = base != Root::Target
-            && readings.0.contains_key(&Read::Location(base))
-            && readings.0.iter().any(|(read, value)| {
-                read.place().is_some_and(is_outside) && *value != Value::Absent
-            });
         let roots = Root::BUILD.into_iter().filter_map(|root| {
             let real = Path::new(first.here.layout.given(root)?);
-            let stays = is_rooted && root == base;
-            Some((root, if stays { real.into() } else { path_for(root, real, scratch) }))
+            Some((root, if stays(root) { real.into() } else { path_for(root, real, scratch) }))
         });
         let inputs = Inputs::files_of(first.recipe, readings)?;
         Ok(Self { first, readings, scratch, roots: roots.collect(), inputs })
     }
 
-    pub fn moved_roots(&self) -> impl Iterator<Item = Root> {
+    fn moved_roots(&self) -> impl Iterator<Item = Root> {
         self.roots.iter().filter(|(_, path)| path.starts_with(self.scratch)).map(|(root, _)| *root)
     }
 
-    /// Makes the files afresh. In a disguised run they have other modes, and times in the opposite order.
-    pub fn lay_out(&self, is_disguised: bool) -> Result<(), Reason> {
+    /// Does `work` with an empty folder in the place of a script's outputs.
+    pub fn with_outputs_aside<T>(&self, work: impl FnOnce() -> T) -> Result<T, Reason> {
+        let folder = self.real(&self.first.recipe.outputs().folder);
+        let [aside, spent] =
+            ["shippy-first-run", "shippy-third-run"].map(|it| folder.with_file_name(it));
+        let _ = [&aside, &spent].map(fs::remove_dir_all);
+        fs::rename(&folder, &aside)?;
+        let outcome = fs::create_dir(&folder).map(|()| work());
+        let _ = fs::rename(&folder, &spent);
+        fs::rename(&aside, &folder)?;
+        let _ = fs::remove_dir_all(spent);
+        Ok(outcome?)
+    }
+
+    /// Makes the files afresh, with other modes and with their times in the opposite order. Says whether
+    /// any of the checkout's have the same time. A package's from a registry never change.
+    pub fn lay_out(&self, ties: Ties) -> Result<bool, Reason> {
         self.make_roots()
             .map_err(|error| Reason(format!("cannot write in {:?}: {error}", self.scratch)))?;
         let layout = Layout::new(self.roots.clone())?;
@@ -85,22 +98,23 @@ impl<'a> Stage<'a> {
                 .map_err(|error| Reason(format!("cannot copy {:?}: {error}", place.to_string())))?;
             let time = self.real(place).metadata().and_then(|it| it.modified());
             files.extend(
-                file.zip(time.ok()).map(|(is_executable, time)| (time, path, is_executable)),
+                file.zip(time.ok()).map(|(executable, time)| (time, place, path, executable)),
             );
         }
         files.sort();
-        for (older, (time, path, is_executable)) in (1..).zip(files) {
-            let (time, mode) = match is_disguised {
-                true => (SystemTime::now() - Duration::from_secs(3600 + 2 * older), 0o750),
-                false => (time, 0o755),
-            };
-            File::open(&path)?.set_modified(time)?;
+        if ties == Ties::Backwards {
+            files.chunk_by_mut(|one, next| one.0 == next.0).for_each(<[_]>::reverse);
+        }
+        for (older, (.., path, executable)) in (1..).zip(&files) {
+            File::open(path)?
+                .set_modified(SystemTime::now() - Duration::from_secs(3600 + 2 * older))?;
             fs::set_permissions(
                 path,
-                Permissions::from_mode(if is_executable { mode } else { mode & 0o666 }),
+                Permissions::from_mode(if *executable { 0o750 } else { 0o640 }),
             )?;
         }
-        Ok(())
+        files.retain(|(_, place, ..)| place.root == Root::Source);
+        Ok(files.windows(2).any(|pair| pair[0].0 == pair[1].0))
     }
 
     /// Each folder before its entries. Those come so that a listing has the order that the first run's had,
@@ -129,7 +143,9 @@ impl<'a> Stage<'a> {
 
     fn make_roots(&self) -> io::Result<()> {
         self.scratch.read_dir()?.try_for_each(|entry| fs::remove_dir_all(entry?.path()))?;
-        ["home", "tmp"].iter().try_for_each(|name| fs::create_dir(self.scratch.join(name)))?;
+        ["home", "tmp", "searched"]
+            .iter()
+            .try_for_each(|name| fs::create_dir(self.scratch.join(name)))?;
         for (root, path) in self.roots.iter().filter(|(_, path)| path.starts_with(self.scratch)) {
             fs::create_dir_all(path.parent().unwrap_or(path))?;
             match root {
