@@ -22,6 +22,10 @@ pub struct Curiosity {
     pub has_read_the_clock: bool,
     /// Whether such code has gone through the whole environment, or has started a program that can.
     pub can_walk: bool,
+    /// Whether it did so itself, and so could use a name that a crate's source gave it.
+    pub has_walked: bool,
+    /// Whether a compilation has started anything but its linker.
+    has_a_child: bool,
     /// A compilation's. rustc writes it once every macro has run.
     dep_info: Option<PathBuf>,
     has_a_macro: bool,
@@ -56,6 +60,8 @@ impl Curiosity {
             },
             has_read_the_clock: false,
             can_walk: false,
+            has_walked: false,
+            has_a_child: false,
             dep_info: folder.zip(name).map(|(folder, name)| folder.join(name)),
             has_a_macro: false,
             has_started: false,
@@ -83,10 +89,11 @@ impl Curiosity {
     pub fn asked(&mut self, about: Circumstance, asker: Option<Code>) {
         let is_own = asker.map_or(self.is_expanding(), |it| it == Code::Own);
         if is_own {
-            self.can_walk |= about == Circumstance::Environment;
+            self.has_walked |= about == Circumstance::Environment;
+            self.can_walk |= self.has_walked;
             self.arouse();
         }
-        let is_the_compilers = self.dep_info.is_some() && !is_own && !self.can_walk;
+        let is_the_compilers = self.dep_info.is_some() && !is_own && !self.has_a_child;
         self.has_read_the_clock |= about == Circumstance::Clock && !is_the_compilers;
     }
 
@@ -117,7 +124,7 @@ impl Curiosity {
                         && elf::can_walk_the_environment(file);
             }
             Access::Execute if self.is_expanding() || !is_installed() && file.is_file() => {
-                self.can_walk = true;
+                (self.has_a_child, self.can_walk) = (true, true);
                 self.arouse();
             }
             _ => {}

@@ -53,3 +53,8 @@ pub fn can_walk_the_environment(path: &Path) -> bool {
 pub fn can_ask_the_compiler(path: &Path) -> bool {
     has_symbol(path, false, &["10local_file", "3env4args", "3env7args_os"]).unwrap_or(true)
 }
+
+/// Whether it holds rustix's own way into the kernel's clocks, which goes past the C library.
+pub fn reads_the_clock_unseen(path: &Path) -> bool {
+    has_symbol(path, false, &["13vdso_wrappers"]).unwrap_or(false)
+}

@@ -15,8 +15,8 @@ use crate::Environment;
 use crate::elf::{self, Segment};
 use crate::interpreters::text_of;
 
-/// Nearly every user has these, and nearly every program holds their letters by chance. A second run has
-/// each, with this value, exactly if the first lacked it.
+/// Many users have these. Unless it is keyed, a second run has each, with this value, exactly if the first
+/// lacked it.
 pub const COMMON: &[(&str, &str)] = &[
     ("CI", "true"),
     ("COLUMNS", "37"),
@@ -41,8 +41,22 @@ pub const COMMON: &[(&str, &str)] = &[
 /// Enough for a script that compiles C. Each start of a program copies them all.
 const MOST_DECOYS: usize = 4000;
 const LONGEST_PART: usize = 32;
-/// Every Rust program holds these prefixes.
-const OF_RUSTS_TOOLS: [&str; 4] = ["cargo_", "rust_", "rustc_", "rustup_"];
+/// Nearly every Rust program holds these words, and many users have variables that begin with them.
+const COMMON_PREFIXES: [&str; 5] = ["cargo", "github", "rust", "rustc", "rustup"];
+/// Nearly every program holds these letters by chance, so they say nothing about the variable.
+const IN_ANY_PROGRAM: [&str; 11] = [
+    "CI",
+    "LESS",
+    "MAIL",
+    "NAME",
+    "OLDPWD",
+    "PWD",
+    "RUST_BACKTRACE",
+    "SHELL",
+    "SHLVL",
+    "TERM",
+    "USER",
+];
 /// Shorter text turns up by chance in any program, and in machine code.
 const SHORTEST: usize = 3;
 const SHORTEST_IN_CODE: usize = 4;
@@ -58,7 +72,9 @@ fn is_in_a_word(byte: u8) -> bool {
 /// The names of the variables that are set and that this file holds.
 pub fn named_in<'a>(file: &Path, environment: &'a Environment) -> BTreeSet<&'a str> {
     let could_count = |name: &&str| {
-        variables::can_be_keyed(name) && !variables::belongs_to_machine(name) && !is_common(name)
+        variables::can_be_keyed(name)
+            && !variables::belongs_to_machine(name)
+            && !IN_ANY_PROGRAM.contains(name)
     };
     let names = environment.keys().filter_map(|name| name.to_str()).filter(could_count);
     match elf::segments(file) {
@@ -70,17 +86,21 @@ pub fn named_in<'a>(file: &Path, environment: &'a Environment) -> BTreeSet<&'a s
                         && memmem::find(bytes, text.as_bytes()).is_some()
                 })
             };
-            // Decoys are made from capitals. A prefix in small letters, or from the package, needs this.
+            // Decoys are made from capitals, and a whole name that is put together matches none. So a name
+            // counts too if its first word is there in small letters, followed by `_` or by the rest.
             let package = environment.get(OsStr::new("CARGO_PKG_NAME")).and_then(|it| it.to_str());
-            let package = package.map(|name| name.replace('-', "_").to_lowercase() + "_");
-            let has_its_prefix = |name: &str| {
-                let name = name.to_lowercase();
-                let first = name.split_inclusive('_').next().filter(|it| it.ends_with('_'));
-                let first = first.filter(|it| it.len() > SHORTEST && !OF_RUSTS_TOOLS.contains(it));
-                package.as_ref().is_some_and(|it| name.starts_with(it) && first.is_some())
-                    || first.is_some_and(holds)
+            let package =
+                package.and_then(|name| name.split(['-', '_']).next()).map(str::to_lowercase);
+            let has_its_parts = |name: &str| {
+                let (first, rest) = name.split_at(name.find('_').unwrap_or_default());
+                let first = first.to_lowercase();
+                first.len() >= SHORTEST
+                    && !COMMON_PREFIXES.contains(&&*first)
+                    && (package.as_ref() == Some(&first)
+                        || holds(&format!("{first}_"))
+                        || holds(rest) && holds(&first))
             };
-            names.filter(|name| holds(name) || has_its_prefix(name)).collect()
+            names.filter(|name| holds(name) || has_its_parts(name)).collect()
         }
         None => {
             let text = text_of(file);

@@ -16,7 +16,7 @@ use crate::link::Link;
 use crate::programs::{self, Code};
 use crate::resolve::Resolver;
 use crate::runtime::is_runtime;
-use crate::{Layout, Reason, Surroundings, shortages};
+use crate::{Layout, Reason, Surroundings, elf, shortages};
 
 /// Real runs stay far below this, and it bounds the observer's memory.
 const MOST_PATHS: usize = 200_000;
@@ -48,6 +48,8 @@ pub struct Recorder<'a> {
     pub unpreloaded: HashMap<u32, PathBuf>,
     /// The files that code other than a compiler's ran or read, and that may name variables.
     pub texts: BTreeSet<Place>,
+    /// Those that a compilation's own process read, for itself or for a macro.
+    pub compilers_texts: BTreeSet<Place>,
     /// What a script's feature probes wrote, for as long as nothing else has touched it.
     pub probes: BTreeSet<PathBuf>,
     /// The system calls that the sandbox refused.
@@ -87,6 +89,7 @@ impl<'a> Recorder<'a> {
             preloaded: false,
             unpreloaded: HashMap::new(),
             texts: BTreeSet::new(),
+            compilers_texts: BTreeSet::new(),
             probes: BTreeSet::new(),
             refused: BTreeSet::new(),
             fault: None,
@@ -317,7 +320,14 @@ impl<'a> Recorder<'a> {
             _ => self.read(path, Read::Path),
         }
         if matches!(access, Access::Read | Access::Load | Access::Execute) {
-            self.note_text(path, thread);
+            self.note_text(path, access, thread);
+        }
+        let runs = access == Access::Execute || access == Access::Load && path.is_file();
+        if runs
+            && Code::of(path, self.here.layout) == Code::Own
+            && elf::reads_the_clock_unseen(path)
+        {
+            self.fail(Reason(format!("{path:?} can read the clock where that cannot be observed")));
         }
         if matches!(access, Access::Read | Access::Write) && self.recipe.outputs().stem.is_none() {
             self.note_probe(path, access, thread);
@@ -337,21 +347,22 @@ impl<'a> Recorder<'a> {
             && !path.symlink_metadata().is_ok_and(|it| it.is_dir() || it.is_symlink())
     }
 
-    fn note_text(&mut self, path: &Path, thread: u32) {
+    fn note_text(&mut self, path: &Path, access: Access, thread: u32) {
         let place = self.here.layout.place(path);
         let Some(place) = place.filter(|it| it.root != Root::Toolchain && !it.is_system()) else {
             return;
         };
         let is_library =
             matches!(place.path.name().rsplit_once('.'), Some((_, "rlib" | "rmeta" | "a" | "o")));
-        // A macro is handed the crate's source.
-        let reaches_own_code =
-            || self.recipe.outputs().stem.is_some() || self.code_of(thread) != Code::Compiler;
-        if !is_library
-            && matches!(self.seen.get(&Read::Path(place.clone())), Some((Value::File(_), _)))
-            && reaches_own_code()
+        if is_library
+            || !matches!(self.seen.get(&Read::Path(place.clone())), Some((Value::File(_), _)))
         {
+            return;
+        }
+        if access != Access::Read || Code::of_thread(thread, self.here.layout) != Code::Compiler {
             self.texts.insert(place);
+        } else if self.recipe.outputs().stem.is_some() {
+            self.compilers_texts.insert(place);
         }
     }
 

@@ -38,6 +38,10 @@ impl Recorder<'_> {
         if is_own && (variables::belongs_to_machine(name) || names_a_root()) {
             self.curiosity.arouse();
         }
+        // Scripts search `PATH` for tools, which counts by what they find. A macro has no such habit.
+        if is_own && name == "PATH" && self.recipe.outputs().stem.is_some() {
+            self.note(Read::Variable(name.into()));
+        }
         self.variable(name);
     }
 
@@ -116,8 +120,11 @@ impl Recorder<'_> {
         }) {
             self.note(Read::Variable("HOME".into()));
         }
-        let texts = std::mem::take(&mut self.texts).into_iter().filter(|_| self.curiosity.can_walk);
-        for place in Vec::from_iter(texts) {
+        let (mut texts, can_walk) = (std::mem::take(&mut self.texts), self.curiosity.can_walk);
+        if self.curiosity.has_walked {
+            texts.append(&mut self.compilers_texts);
+        }
+        for place in texts.into_iter().filter(|_| can_walk) {
             let file = self.here.layout.path(&place).unwrap_or_default();
             names::named_in(&file, self.here.environment)
                 .into_iter()

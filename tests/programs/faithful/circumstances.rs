@@ -134,6 +134,9 @@ fn a_date_from_a_macro_or_the_c_compiler_is_never_reused() {
 fn a_result_that_holds_its_host_or_its_user_is_not_reused() {
     for asked in [
         r#"run(&["uname", "-n"])"#,
+        r#"run(&["uname", "-r"]).split('.').next().map(String::from)"#,
+        r#"run(&["sh", "-c", "umask"])"#,
+        r#"run(&["getconf", "_NPROCESSORS_ONLN"])"#,
         r#"run(&["id", "-u"])"#,
         r#"{ extern "C" { fn geteuid() -> u32; } unsafe { geteuid() == 0 } }"#,
         r#"std::os::unix::fs::MetadataExt::uid(&fs::metadata("build.rs").unwrap())"#,
@@ -174,6 +177,46 @@ fn a_files_time_and_the_order_of_two_are_not_served_stale() {
             w.using(&test_box, &token).same();
             test_box.wait();
         }
+    }
+}
+
+#[test]
+fn files_of_one_age_are_tried_in_both_orders() {
+    for (newer, other) in [("a", "b"), ("b", "a")] {
+        let w = Checkout::new();
+        let time = |name| format!("fs::metadata({name:?}).unwrap().modified().unwrap()");
+        w.script_gives(&format!("{} > {}", time(newer), time(other)));
+        ["a", "b"].iter().for_each(|name| set_modified(&w, name, 1000));
+        w.same();
+        set_modified(&w, newer, 2000);
+        w.same();
+    }
+}
+
+#[test]
+fn an_edit_that_git_would_notice_is_not_served_stale() {
+    let w = Checkout::new();
+    w.script_gives(r#"run(&["git", "--no-optional-locks", "status", "--porcelain", "data"])"#);
+    w.write("data", "one");
+    set_modified(&w, "older", 1000);
+    let commit = "touch -r older data && git init -q && git add data && git -c user.name=a -c user.email=a@invalid commit -qm all";
+    assert!(w.command("sh").args(["-c", commit]).status().unwrap().success());
+    w.same();
+    w.write("data", "two");
+    w.same();
+}
+
+#[test]
+fn no_folder_of_a_senders_path_reaches_another_principal() {
+    let test_box = TestBox::start();
+    let (main, laptop) = (test_box.trusted("main"), test_box.untrusted("laptop"));
+    let picked =
+        r#"env::var("PATH").unwrap().split(':').find(|it| it.contains("cuda")).map(String::from)"#;
+    for give in [Checkout::script_gives, Checkout::macro_gives] {
+        let w = Checkout::new();
+        give(&w, picked);
+        w.with_path_first("/home/alice/cuda/bin".as_ref()).using(&test_box, &main).build();
+        w.using(&test_box, &laptop).same();
     }
 }
 

@@ -95,6 +95,41 @@ fn variables_that_are_picked_by_a_part_of_their_names_are_not_served_stale() {
 }
 
 #[test]
+fn a_name_that_is_put_together_or_that_a_tool_reads_unasked_counts() {
+    for (expression, name, value) in [
+        (
+            r#"env::vars().any(|it| it.0 == format!("{}_STATIC", "zlib".to_uppercase()))"#,
+            "ZLIB_STATIC",
+            "1",
+        ),
+        (r#"env::vars().any(|it| it.0.to_lowercase().starts_with("board_"))"#, "BOARD_KIND", "1"),
+        (
+            r#"env::vars().any(|it| it.0 == "LANG" && it.1.starts_with("de"))"#,
+            "LANG",
+            "de_DE.UTF-8",
+        ),
+        (r#"run(&["make", "-s"])"#, "MAKEFLAGS", "MODE=fast"),
+    ] {
+        let w = Checkout::new().with("LANG", "C.UTF-8");
+        w.write("Makefile", "MODE = slow\nall:\n\techo $(MODE)\n");
+        w.script_gives(expression);
+        w.same();
+        w.with(name, value).same();
+    }
+}
+
+#[test]
+fn a_variable_that_a_crate_only_mentions_is_neither_keyed_nor_sent() {
+    let (test_box, w) = (TestBox::start(), Checkout::new());
+    w.macro_gives(r#"run(&["echo", "built"])"#);
+    w.prints(r#"(mac::text!(), std::env::var("STRIPE_SK").is_ok())"#);
+    w.with("STRIPE_SK", SECRET).using(&test_box, &test_box.untrusted("fork")).build();
+    test_box.wait();
+    assert!(!test_box.holds(SECRET));
+    w.copy().using(&test_box, &test_box.untrusted("laptop")).same().assert_all("box");
+}
+
+#[test]
 fn a_script_that_walks_the_environment_for_its_features_hits_everywhere() {
     let w = Checkout::new();
     w.script_gives(r#"env::vars().filter(|it| it.0.starts_with("CARGO_FEATURE_")).count()"#);

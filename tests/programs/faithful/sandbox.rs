@@ -15,6 +15,9 @@ fn a_run_that_sought_what_the_sandbox_hides_or_refuses_serves_no_client() {
     let questions = [
         r#"fs::read("/etc/ld.so.conf").is_ok()"#,
         r#"Path::new("/proc/meminfo").exists()"#,
+        r#"["/proc/1/cgroup", "/sys/devices/system/cpu/online", "/dev/tty"].map(|it| Path::new(it).exists())"#,
+        r#"run(&["sh", "-c", "[ -e /proc/stat ] && echo yes; [ -w /usr/lib ] && echo yes; ulimit -n"])"#,
+        r#"fs::canonicalize(env::var("RUSTC").unwrap()).unwrap().iter().map(|it| it.len()).sum::<usize>()"#,
         r#"Command::new("cat").arg("/proc/filesystems").output().unwrap().status.success()"#,
         r#"{ extern "C" { fn inotify_init1(flags: i32) -> i32; } unsafe { inotify_init1(0) >= 0 } }"#,
         r#"{ extern "C" { fn memfd_create(name: *const u8, flags: u32) -> i32; } unsafe { memfd_create(b"\0".as_ptr(), 0) >= 0 } }"#,

@@ -34,6 +34,26 @@ fn a_costly_script_that_read_the_clock_serves_nowhere_until_its_second_run() {
 }
 
 #[test]
+fn a_costly_second_run_that_differed_is_not_made_again() {
+    let w = Checkout::new();
+    w.script_gives(&format!("{{ {COSTLY} std::time::SystemTime::now() }}"));
+    w.build();
+    w.build().assert_reason("app", RUN, "a second run differed");
+    w.build().assert_reason("app", RUN, "only after a second run");
+}
+
+#[test]
+fn a_costly_macro_is_confirmed_in_idle_time() {
+    let w =
+        Checkout::new().with("SHIPPY_PRIME", "on").with("CI", "").with("CARGO_INCREMENTAL", "0");
+    w.macro_gives(&format!("{{ {COSTLY} package.exists() }}"));
+    w.build().assert_reason("app", "binary", "only after a second run");
+    let results = || fs::read_dir(w.scratch("store/v1/results")).unwrap().count();
+    eventually("the second run has given a result", || results() == 3);
+    w.copy().with("SHIPPY_PRIME", "off").build().assert_all("local");
+}
+
+#[test]
 fn a_costly_script_is_confirmed_in_idle_time() {
     let w = costly().with("SHIPPY_PRIME", "on").with("CI", "");
     w.build().assert_reason("app", RUN, "only after a second run");
@@ -103,7 +123,7 @@ fn a_second_run_is_stopped_before_an_effect_that_the_first_did_not_have() {
     w.script_gives(&format!(
         r#"package.ends_with("first") || fs::remove_file({victim:?}).is_ok()"#
     ));
-    w.same().assert_reason("app", RUN, "a second run failed");
+    w.same().assert_reason("app", RUN, "only at that path");
     assert!(victim.exists());
 }
 

@@ -62,6 +62,23 @@ fn a_probe_that_was_killed_is_not_kept() {
 }
 
 #[test]
+fn a_probe_that_caught_its_signal_and_failed_is_not_kept() {
+    let w = Checkout::new();
+    w.write("configure", "trap 'exit 1' TERM; echo $$ > $OUT_DIR/id; sleep 2 & wait");
+    w.script_gives(
+        r#"{ let passed = Command::new("sh").arg("configure").status().unwrap().success();
+        fs::remove_file(format!("{out}/id")).unwrap(); std::thread::sleep(std::time::Duration::from_millis(2100 * !passed as u64)); passed }"#,
+    );
+    let mut build = start(&w, SHIPPY);
+    eventually("the probe has started", || written(&w, "id").is_some());
+    kill(Pid::from_raw(written(&w, "id").unwrap().trim().parse().unwrap()), Signal::SIGTERM)
+        .unwrap();
+    assert!(build.wait().unwrap().success());
+    assert_eq!(w.app_prints(), "\"false\"\n");
+    w.same();
+}
+
+#[test]
 fn a_script_that_ran_short_of_descriptors_or_memory_is_not_kept() {
     for (limit, expression, why) in [
         (
