@@ -57,6 +57,8 @@ const IN_ANY_PROGRAM: [&str; 11] = [
     "TERM",
     "USER",
 ];
+/// Whatever drives C compilers holds these, and does not mean `LANG` by them.
+const LONGER_NAMES: [&str; 2] = ["CLANG", "VSLANG"];
 /// Shorter text turns up by chance in any program, and in machine code.
 const SHORTEST: usize = 3;
 const SHORTEST_IN_CODE: usize = 4;
@@ -83,7 +85,12 @@ pub fn named_in<'a>(file: &Path, environment: &'a Environment) -> BTreeSet<&'a s
             let holds = |text: &str| {
                 segments.iter().any(|Segment { bytes, is_code }| {
                     text.len() >= if *is_code { SHORTEST_IN_CODE } else { SHORTEST }
-                        && memmem::find(bytes, text.as_bytes()).is_some()
+                        && memmem::find_iter(bytes, text.as_bytes()).any(|at| {
+                            let before = &bytes[..at + text.len()];
+                            !LONGER_NAMES
+                                .iter()
+                                .any(|it| *it != text && before.ends_with(it.as_bytes()))
+                        })
                 })
             };
             // Decoys are made from capitals, and a whole name that is put together matches none. So a name
