@@ -21,6 +21,8 @@ pub const CLOCK: &CStr = c"=clock";
 pub const SURROUNDINGS: &CStr = c"=surroundings";
 /// The code at the address goes through the whole environment.
 pub const WALK: &CStr = c"=walk";
+/// The code at the address has counted the processors. Each time is reported.
+pub const PROCESSORS: &CStr = c"=processors";
 /// A call failed for want of something. The number is its `errno`.
 pub const SHORTAGE: &CStr = c"=shortage";
 /// A child ended by the signal with this number.

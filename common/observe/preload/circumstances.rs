@@ -11,6 +11,8 @@ use crate::{agreed, program, report, reports_its_caller, settings, trouble, valu
 const WALL_CLOCKS: [i32; 4] = [0, 5, 8, 11];
 /// `_SC_NPROCESSORS_CONF`, `_SC_NPROCESSORS_ONLN` and `_SC_PHYS_PAGES`.
 const MACHINES_SIZE: [i32; 3] = [83, 84, 85];
+/// How much further behind than the clock a file from before the run is, so that its age differs too.
+const SECONDS_OLDER: i64 = agreed::SECONDS_BEHIND / 11;
 const GRND_INSECURE: u32 = 4;
 const PATH_MAX: usize = 4096;
 
@@ -93,7 +95,7 @@ unsafe extern "C" fn resolve(path: usize, real: usize, caller: usize) -> isize {
 // A disguised run seems to have one processor, or two if it has just one.
 replace!(
     sched_getaffinity = |real, given, caller| {
-        report_once(agreed::SURROUNDINGS, caller);
+        report(agreed::PROCESSORS, 0, caller);
         let outcome = real.call(given);
         if outcome as i32 == 0 && settings().is_disguised {
             let set = core::slice::from_raw_parts_mut(given[2] as *mut u8, given[1]);
@@ -112,7 +114,7 @@ unsafe extern "C" fn configured(name: i32, caller: usize) -> isize {
     if !MACHINES_SIZE.contains(&name) {
         return value;
     }
-    report_once(agreed::SURROUNDINGS, caller);
+    report(agreed::PROCESSORS, 0, caller);
     match (settings().is_disguised, value) {
         (false, _) => value,
         (true, 1) => 2,
@@ -211,12 +213,14 @@ unsafe fn tell_status(
         // A file that the run has just made is a clock.
         let changed = (status + fields.times[0]) as *const i64;
         let milliseconds = i64::from(*changed.add(1).cast::<u32>() / 1_000_000);
-        if (*changed).saturating_mul(1000).saturating_add(milliseconds) >= settings.began {
+        let is_new = (*changed).saturating_mul(1000).saturating_add(milliseconds) >= settings.began;
+        if is_new {
             report_once(agreed::CLOCK, caller);
         }
         if settings.is_disguised {
             for time in fields.times.iter().map(|at| (status + at) as *mut i64) {
-                *time = (*time - agreed::SECONDS_BEHIND).abs();
+                *time =
+                    (*time - agreed::SECONDS_BEHIND - if is_new { 0 } else { SECONDS_OLDER }).abs();
             }
             let owners = &mut *((status + fields.ids) as *mut [u32; 2]);
             for (owner, own) in owners.iter_mut().zip(settings.ids).filter(|(a, b)| **a == *b) {

@@ -315,6 +315,7 @@ impl Decoder<'_> {
             () if is(agreed::LOCALE) => Event::Locale { thread },
             () if is(agreed::CLOCK) => asked(Circumstance::Clock)?,
             () if is(agreed::WALK) => asked(Circumstance::Environment)?,
+            () if is(agreed::PROCESSORS) => asked(Circumstance::Processors { thread })?,
             () if is(agreed::SURROUNDINGS) => asked(Circumstance::Surroundings)?,
             () if is(agreed::SHORTAGE) => Event::Trouble(format!(
                 "one of its calls failed: {}",

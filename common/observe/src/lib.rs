@@ -107,4 +107,6 @@ pub enum Circumstance {
     Surroundings,
     /// All its variables.
     Environment,
+    /// How many processors there are. What this thread has just read was for that.
+    Processors { thread: u32 },
 }

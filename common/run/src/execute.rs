@@ -231,6 +231,8 @@ impl Execution<'_> {
             SecondRun {
                 extent,
                 hash_seed: self.observation.hash_seed,
+                can_compare_times: recorder.looked_at.len() > 1,
+                has_walked: recorder.curiosity.can_walk,
                 // The macros are first run as they were, for which they need all the variables that they had.
                 can_wait: extent != Extent::Expansion || !recorder.curiosity.can_walk,
                 is_cheap,

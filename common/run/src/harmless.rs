@@ -14,9 +14,6 @@ const TO_ALL: &[&str] = &[
     "/dev/tty",
     "/dev/urandom",
     "/dev/zero",
-    // The number of processors, which a second run changes.
-    "/sys/devices/system/cpu/online",
-    "/sys/devices/system/cpu/possible",
     "/etc/locale.alias",
 ];
 
@@ -70,13 +67,9 @@ const TO_COMPILERS: &[&str] = &[
 pub fn harmless_up_to(path: &Path, thread: u32) -> Option<Code> {
     let text = path.to_str()?;
     let is_in = |list: &[&str]| list.iter().any(|folder| path.starts_with(folder));
-    let name = text.rsplit('/').next().unwrap_or_default();
-    // The standard library counts processors by these.
-    let is_a_processor_quota = text.strip_prefix("/sys/fs/cgroup/").is_some_and(|rest| {
-        rest.starts_with("cpu") || name.starts_with("cpu.") || name == "cgroup.controllers"
-    });
     match () {
-        () if is_in(TO_ALL) || is_a_processor_quota => Some(Code::Own),
+        () if is_in(TO_ALL) => Some(Code::Own),
+        () if is_for_counting_processors(path) => Some(Code::Tool),
         () if text.starts_with("/usr/lib") && text.contains("/gconv/") => Some(Code::Own),
         () if is_in(TO_TOOLS) => Some(Code::Tool),
         () if is_in(TO_COMPILERS) => Some(Code::Compiler),
@@ -84,11 +77,24 @@ pub fn harmless_up_to(path: &Path, thread: u32) -> Option<Code> {
     }
 }
 
+/// Whether the C library or Rust's reads this to count the processors, whose number a second run changes.
+pub fn is_for_counting_processors(path: &Path) -> bool {
+    let (text, name) =
+        (path.to_string_lossy(), path.file_name().unwrap_or_default().to_string_lossy());
+    let is_a_quota = |rest: &str| {
+        rest.starts_with("cpu") || name.starts_with("cpu.") || name == "cgroup.controllers"
+    };
+    text.strip_prefix("/sys/fs/cgroup/").is_some_and(is_a_quota)
+        || text.starts_with("/proc/") && matches!(&*name, "cgroup" | "mountinfo")
+        || text.starts_with("/sys/devices/system/cpu")
+            && matches!(&*name, "cpu" | "online" | "possible")
+}
+
 /// Whether the sandbox has this harmless path too, or the system's libraries look for it unasked. Whether
 /// any other exists would tell the sandbox from a client.
 pub fn may_be_looked_for(path: &Path) -> bool {
     let is_in = |folders: &[&str]| folders.iter().any(|folder| path.starts_with(folder));
-    is_in(&["/sys/fs/cgroup", "/usr"])
+    is_in(&["/usr"])
         || is_in(&["/dev"]) && path != Path::new("/dev/tty")
         || path
             .strip_prefix("/proc")
@@ -102,9 +108,7 @@ fn of_its_own_process(path: &str, thread: u32) -> Option<Code> {
     names.next()?.parse().ok().filter(|id| is_its_own(*id))?;
     let name = names.next();
     match if name == Some("task") { names.nth(1) } else { name } {
-        None | Some("auxv" | "cgroup" | "cwd" | "exe" | "fd" | "maps" | "mountinfo") => {
-            Some(Code::Own)
-        }
+        None | Some("auxv" | "cwd" | "exe" | "fd" | "maps") => Some(Code::Own),
         Some("mounts") => Some(Code::Tool),
         Some("stat" | "statm" | "status") => Some(Code::Compiler),
         Some(_) => None,

@@ -40,23 +40,14 @@ pub const COMMON: &[(&str, &str)] = &[
 
 /// Enough for a script that compiles C. Each start of a program copies them all.
 const MOST_DECOYS: usize = 4000;
+const WORD: usize = 8;
 const LONGEST_PART: usize = 32;
 /// Nearly every Rust program holds these words, and many users have variables that begin with them.
-const COMMON_PREFIXES: [&str; 5] = ["cargo", "github", "rust", "rustc", "rustup"];
+const COMMON_PREFIXES: [&str; 6] = ["cargo", "debug", "github", "rust", "rustc", "rustup"];
 /// Nearly every program holds these letters by chance, so they say nothing about the variable.
-const IN_ANY_PROGRAM: [&str; 11] = [
-    "CI",
-    "LESS",
-    "MAIL",
-    "NAME",
-    "OLDPWD",
-    "PWD",
-    "RUST_BACKTRACE",
-    "SHELL",
-    "SHLVL",
-    "TERM",
-    "USER",
-];
+const IN_ANY_PROGRAM: [&str; 7] =
+    ["LESS", "MAIL", "NAME", "RUST_BACKTRACE", "SHELL", "TERM", "USER"];
+const SET_BY_A_SHELL: [&str; 3] = ["OLDPWD", "PWD", "SHLVL"];
 /// Whatever drives C compilers holds these, and does not mean `LANG` by them.
 const LONGER_NAMES: [&str; 2] = ["CLANG", "VSLANG"];
 /// Shorter text turns up by chance in any program, and in machine code.
@@ -76,10 +67,13 @@ pub fn named_in<'a>(file: &Path, environment: &'a Environment) -> BTreeSet<&'a s
     let could_count = |name: &&str| {
         variables::can_be_keyed(name)
             && !variables::belongs_to_machine(name)
-            && !IN_ANY_PROGRAM.contains(name)
+            && !SET_BY_A_SHELL.contains(name)
     };
     let names = environment.keys().filter_map(|name| name.to_str()).filter(could_count);
-    match elf::segments(file) {
+    let is_a_library = file.extension().is_some_and(|it| it == "rlib" || it == "rmeta");
+    let as_one_segment =
+        || is_a_library.then(|| vec![Segment { bytes: text_of(file), is_code: false }]);
+    match elf::segments(file).or_else(as_one_segment) {
         // Rust's strings follow one another with nothing between them.
         Some(segments) => {
             let holds = |text: &str| {
@@ -103,11 +97,22 @@ pub fn named_in<'a>(file: &Path, environment: &'a Environment) -> BTreeSet<&'a s
                 let first = first.to_lowercase();
                 first.len() >= SHORTEST
                     && !COMMON_PREFIXES.contains(&&*first)
-                    && (package.as_ref() == Some(&first)
+                    && (package.as_ref() == Some(&first) && holds("CARGO_PKG_NAME")
                         || holds(&format!("{first}_"))
                         || holds(rest) && holds(&first))
             };
-            names.filter(|name| holds(name) || has_its_parts(name)).collect()
+            // Optimised code compares eight bytes at a time, and other code ignores case.
+            let has_its_ends = |name: &str| {
+                let ends = name.get(..WORD).zip(name.get(name.len().saturating_sub(WORD)..));
+                ends.is_some_and(|(start, end)| {
+                    holds(start) && holds(end) && !start.starts_with("CARGO_")
+                })
+            };
+            let has_it_small =
+                |name: &str| name.len() > 5 && !is_common(name) && holds(&name.to_lowercase());
+            let is_held =
+                |it: &&str| holds(it) || has_its_parts(it) || has_its_ends(it) || has_it_small(it);
+            names.filter(|name| !IN_ANY_PROGRAM.contains(name)).filter(is_held).collect()
         }
         None => {
             let text = text_of(file);

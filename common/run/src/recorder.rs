@@ -5,12 +5,12 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::Metadata;
 use std::path::{Path, PathBuf};
 
-use shippy_observe::{Access, Event};
+use shippy_observe::{Access, Circumstance, Event};
 use shippy_unit::{FileName, Place, Read, Recipe, Root, Value};
 
 use crate::crate_search::CrateSearch;
 use crate::curiosity::Curiosity;
-use crate::harmless::{harmless_up_to, may_be_looked_for};
+use crate::harmless::{harmless_up_to, is_for_counting_processors, may_be_looked_for};
 use crate::interpreters::{Language, interpreter_of};
 use crate::link::Link;
 use crate::programs::{self, Code};
@@ -48,10 +48,15 @@ pub struct Recorder<'a> {
     pub unpreloaded: HashMap<u32, PathBuf>,
     /// The files that code other than a compiler's ran or read, and that may name variables.
     pub texts: BTreeSet<Place>,
-    /// Those that a compilation's own process read, for itself or for a macro.
+    /// Those that a compilation's own process read, for itself or for a macro. A library is among
+    /// them, since its `macro_rules!` can hand a name on.
     pub compilers_texts: BTreeSet<Place>,
     /// What a script's feature probes wrote, for as long as nothing else has touched it.
     pub probes: BTreeSet<PathBuf>,
+    /// What each thread has just read that the processors are counted by.
+    counting: HashMap<u32, BTreeSet<PathBuf>>,
+    /// What in the checkout was looked at by path, and not by a compiler.
+    pub looked_at: BTreeSet<Place>,
     /// The system calls that the sandbox refused.
     pub refused: BTreeSet<u32>,
     /// The first thing that keeps the unit from being stored.
@@ -91,6 +96,8 @@ impl<'a> Recorder<'a> {
             texts: BTreeSet::new(),
             compilers_texts: BTreeSet::new(),
             probes: BTreeSet::new(),
+            counting: HashMap::new(),
+            looked_at: BTreeSet::new(),
             refused: BTreeSet::new(),
             fault: None,
         }
@@ -115,6 +122,9 @@ impl<'a> Recorder<'a> {
             }
             Event::Locale { thread } => self.took_up_the_locale(thread),
             Event::Asked { about, asker } => {
+                if let Circumstance::Processors { thread } = about {
+                    self.counting.remove(&thread);
+                }
                 self.curiosity.asked(about, asker.map(|it| Code::of(&it, self.here.layout)))
             }
             Event::Preloaded { process } => {
@@ -132,7 +142,13 @@ impl<'a> Recorder<'a> {
             Event::Refused(call) => _ = self.refused.insert(call),
             Event::Trouble(what) | Event::Unseen(what) => self.fail(Reason(what)),
         }
-        let kept = [self.seen.len(), self.made.len(), self.probes.len(), self.refused.len()];
+        let kept = [
+            self.seen.len(),
+            self.made.len(),
+            self.probes.len(),
+            self.refused.len(),
+            self.counting.values().map(BTreeSet::len).sum(),
+        ];
         if kept.iter().sum::<usize>() + self.interpreters.len() + self.unpreloaded.len()
             > MOST_PATHS
         {
@@ -216,6 +232,16 @@ impl<'a> Recorder<'a> {
         {
             self.note(Read::Location(Root::Toolchain));
         }
+        // Whether such a read is part of counting the processors shows only in what the thread does next.
+        if !is_harmless && is_for_counting_processors(&found.path) {
+            self.counting.entry(thread).or_default().insert(found.path);
+            return;
+        }
+        self.note_what_counted_no_processors(Some(thread));
+        if access == Access::Look && found.path.exists() && self.code_of(thread) != Code::Compiler {
+            let place = self.here.layout.place(&found.path).filter(|it| it.root == Root::Source);
+            self.looked_at.extend(place.filter(|it| !it.path.is_empty()));
+        }
         self.curiosity.follow(&found.path, access, self.here.layout);
         if let Some(link) = self.link.as_mut().filter(|_| !is_harmless) {
             link.follow(given, &found.path, access, self.here.layout);
@@ -252,6 +278,14 @@ impl<'a> Recorder<'a> {
         if access == Access::Execute {
             self.started(given, &found.path, thread);
         }
+    }
+
+    /// For one thread that has gone on to something else, or for all.
+    pub fn note_what_counted_no_processors(&mut self, thread: Option<u32>) {
+        let read = self.counting.extract_if(|it, _| thread.is_none_or(|thread| thread == *it));
+        Vec::from_iter(read.flat_map(|(_, paths)| paths))
+            .iter()
+            .for_each(|it| self.read(it, Read::Path));
     }
 
     /// A search of `PATH` counts by what it finds, and not by the folders that it tried. Says whether
@@ -352,8 +386,7 @@ impl<'a> Recorder<'a> {
         let Some(place) = place.filter(|it| it.root != Root::Toolchain && !it.is_system()) else {
             return;
         };
-        let is_library =
-            matches!(place.path.name().rsplit_once('.'), Some((_, "rlib" | "rmeta" | "a" | "o")));
+        let is_library = matches!(place.path.name().rsplit_once('.'), Some((_, "a" | "o")));
         if is_library
             || !matches!(self.seen.get(&Read::Path(place.clone())), Some((Value::File(_), _)))
         {

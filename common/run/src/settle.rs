@@ -22,6 +22,7 @@ fn is_untouched(before: &Metadata, after: &Metadata) -> bool {
 impl Recorder<'_> {
     pub fn settle(mut self) -> Result<Readings, Reason> {
         self.note_c_release();
+        self.note_what_counted_no_processors(None);
         self.note(Read::Preloads);
         self.drop_implied_folders();
         self.generalize_outside_reads();

@@ -5,6 +5,7 @@ use std::ffi::OsStr;
 use std::fs::{self, FileType, Metadata};
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -117,9 +118,9 @@ impl Surroundings<'_> {
             Read::Names(place) => Ok(self.names(place)),
             Read::Circumstances => Ok(self.circumstances()),
             Read::Modified(place) => {
-                let time =
-                    self.layout.path(place).and_then(|it| it.metadata().ok()?.modified().ok());
-                Ok(Value::Opaque(Digest::of_value("modified", &format!("{time:?}"))))
+                let file = self.layout.path(place).and_then(|it| it.metadata().ok());
+                let status = file.map(|it| (it.mtime(), it.mtime_nsec(), it.mode()));
+                Ok(Value::Opaque(Digest::of_value("modified", &status)))
             }
             Read::Clock => Ok(opaque(format!("{:?}", SystemTime::now()).as_bytes())),
         };

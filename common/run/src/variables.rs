@@ -10,8 +10,8 @@ use crate::programs::Code;
 use crate::recorder::Recorder;
 use crate::{Reason, names, runtime};
 
-/// No second run gives these another value, so they count by value when the build's own code reads them.
-const NOT_VARIED: [&str; 2] = ["RUSTC_WORKSPACE_WRAPPER", "_"];
+/// Nothing else in a key shows what these name, so they count by value when the build's own code reads them.
+const BY_VALUE: [&str; 3] = ["RUSTC_WORKSPACE_WRAPPER", "RUSTDOC", "_"];
 /// make takes options and files from these, which no makefile need name.
 pub const OF_MAKE: [&str; 5] = ["GNUMAKEFLAGS", "MAKEFILES", "MAKEFLAGS", "MFLAGS", "VPATH"];
 /// The C library reads these by a `getenv` that cannot be replaced.
@@ -50,7 +50,7 @@ impl Recorder<'_> {
             self.by_effect.insert(name.into());
             // With no value to look for in the outputs, nothing shows that one would not end up there.
             let is_unset = matches!(name, "HOME" | "TMPDIR") && self.here.variable(name).is_none();
-            if is_unset || NOT_VARIED.contains(&name) {
+            if is_unset || BY_VALUE.contains(&name) {
                 self.note(Read::Variable(name.into()));
             }
         } else if variables::can_be_keyed(name) && !self.recipe.covers_variable(name) {

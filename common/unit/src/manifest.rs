@@ -43,7 +43,7 @@ pub enum Read {
     /// The roots' paths, the host, the user and the whole environment. A manifest has this and the next
     /// two only until a second run has shown that they do not matter.
     Circumstances,
-    /// When this file was last written.
+    /// When this file was last written, and its mode. A result that is bound to its checkout keeps these.
     Modified(Place),
     /// The time of day, which is never the same twice.
     Clock,

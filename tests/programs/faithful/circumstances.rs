@@ -194,6 +194,21 @@ fn files_of_one_age_are_tried_in_both_orders() {
 }
 
 #[test]
+fn a_file_that_is_stale_in_either_order_is_not_taken_to_be_always_so() {
+    let w = Checkout::new();
+    w.script_gives(
+        r#"{ let time = |name| fs::metadata(name).unwrap().modified().unwrap();
+        ["a.y", "b.y"].iter().any(|source| time(*source) > time("made.c")) }"#,
+    );
+    [("a.y", 1000), ("made.c", 2000), ("b.y", 3000)]
+        .iter()
+        .for_each(|(name, time)| set_modified(&w, name, *time));
+    w.same();
+    set_modified(&w, "made.c", 4000);
+    w.same();
+}
+
+#[test]
 fn an_edit_that_git_would_notice_is_not_served_stale() {
     let w = Checkout::new();
     w.script_gives(r#"run(&["git", "--no-optional-locks", "status", "--porcelain", "data"])"#);

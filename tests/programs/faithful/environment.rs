@@ -78,8 +78,8 @@ fn a_variable_that_is_picked_from_the_whole_environment_by_its_name_counts() {
 
 #[test]
 fn variables_that_are_picked_by_a_part_of_their_names_are_not_served_stale() {
-    let name = "APP_MODE_URL";
-    for test in [r#"starts_with("APP_")"#, r#"ends_with("_URL")"#, r#"contains("MODE")"#] {
+    let name = "BOARD_MODE_URL";
+    for test in [r#"starts_with("BOARD_")"#, r#"ends_with("_URL")"#, r#"contains("MODE")"#] {
         let w = Checkout::new();
         w.script_gives(&format!(
             r#"env::vars().filter(|it| it.0.{test} && it.1.len() == 1).count()"#
@@ -88,7 +88,7 @@ fn variables_that_are_picked_by_a_part_of_their_names_are_not_served_stale() {
         w.with(name, "1").same();
     }
     let w = Checkout::new();
-    w.write("gen.sh", "env | grep -c ^APP_ || true");
+    w.write("gen.sh", "env | grep -c ^BOARD_ || true");
     w.script_gives(r#"run(&["sh", "gen.sh"])"#);
     w.same();
     w.with(name, "1").same();
@@ -108,9 +108,12 @@ fn a_name_that_is_put_together_or_that_a_tool_reads_unasked_counts() {
             "LANG",
             "de_DE.UTF-8",
         ),
+        (r#"env::vars().any(|it| it.0 == "CI" && it.1 == "true")"#, "CI", "true"),
+        (r#"env::vars().any(|it| it.0.eq_ignore_ascii_case("flavour"))"#, "FLAVOUR", "1"),
+        (r#"env::var("RUSTDOC")"#, "RUSTDOC", "/opt/rustdoc"),
         (r#"run(&["make", "-s"])"#, "MAKEFLAGS", "MODE=fast"),
     ] {
-        let w = Checkout::new().with("LANG", "C.UTF-8");
+        let w = Checkout::new().with("LANG", "C.UTF-8").with("CI", "false");
         w.write("Makefile", "MODE = slow\nall:\n\techo $(MODE)\n");
         w.script_gives(expression);
         w.same();
@@ -151,7 +154,11 @@ fn no_other_principal_gets_a_variable_that_the_key_does_not_cover() {
     ] {
         let w = Checkout::new();
         give(&w, expression);
-        w.with("DEPLOY_TOKEN", SECRET).with("plain", SECRET).using(&test_box, &main).build();
+        w.with("DEPLOY_TOKEN", SECRET)
+            .with("plain", SECRET)
+            .with("RUSTDOC", format!("/{SECRET}/rustdoc"))
+            .using(&test_box, &main)
+            .build();
         test_box.wait();
         let second = w.using(&test_box, &laptop);
         assert!(!second.build().stderr().contains(SECRET));

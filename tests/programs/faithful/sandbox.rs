@@ -15,6 +15,8 @@ fn a_run_that_sought_what_the_sandbox_hides_or_refuses_serves_no_client() {
     let questions = [
         r#"fs::read("/etc/ld.so.conf").is_ok()"#,
         r#"Path::new("/proc/meminfo").exists()"#,
+        r#"fs::read_to_string("/proc/self/mountinfo").unwrap().contains(" /sys ")"#,
+        r#"fs::read_to_string("/sys/devices/system/cpu/online").ok()"#,
         r#"["/proc/1/cgroup", "/sys/devices/system/cpu/online", "/dev/tty"].map(|it| Path::new(it).exists())"#,
         r#"run(&["sh", "-c", "[ -e /proc/stat ] && echo yes; [ -w /usr/lib ] && echo yes; ulimit -n"])"#,
         r#"fs::canonicalize(env::var("RUSTC").unwrap()).unwrap().iter().map(|it| it.len()).sum::<usize>()"#,
@@ -31,6 +33,13 @@ fn a_run_that_sought_what_the_sandbox_hides_or_refuses_serves_no_client() {
         after_the_box(&test_box, &w, &number.to_string()).same();
     }
     assert!(test_box.log().contains("it was refused system call"), "{}", test_box.log());
+}
+
+#[test]
+fn counting_the_processors_costs_no_hit() {
+    let (test_box, w) = (TestBox::start(), Checkout::new());
+    w.script_gives(r#"(std::thread::available_parallelism().is_ok(), run(&["nproc"]).is_empty())"#);
+    after_the_box(&test_box, &w, "counting").same().assert_all("box");
 }
 
 #[test]
@@ -63,11 +72,10 @@ fn a_climb_from_a_target_directory_elsewhere_is_keyed_on_what_is_there() {
 #[test]
 fn a_folder_with_a_file_in_the_way_is_not_a_file() {
     let (test_box, w) = (TestBox::start(), Checkout::new());
-    w.package("app", &[], "include = ['src', 'build.rs']");
-    w.script_gives(r#"(Path::new(".git").is_dir(), Path::new(".git/refs/heads").exists())"#);
+    w.script_gives(r#"(Path::new("conf").is_dir(), Path::new("conf/refs/heads").exists())"#);
     let second = w.copy().using(&test_box, &test_box.untrusted("laptop"));
-    second.write(".git", "gitdir: elsewhere");
-    w.write(".git/refs", "");
+    second.write("conf", "elsewhere");
+    w.write("conf/refs", "");
     w.using(&test_box, &test_box.untrusted("fork")).build();
     test_box.wait();
     second.same();

@@ -2,61 +2,90 @@
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::fs::symlink;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use shippy_unit::{Read, Root, variables};
 
 use super::stage::Stage;
-use crate::{Environment, Layout, Reason, names};
+use crate::{Environment, Layout, Reason, image, names};
 
 /// Nobody's real one, and it needs no file.
 const TIME_ZONE: &str = "OTHER-13:17";
 
+/// What becomes of the variables that many users have, if the first run had them.
+#[derive(Clone, Copy)]
+pub enum Common {
+    /// They are gone.
+    Flipped,
+    /// They have other values.
+    Changed,
+}
+
 /// Those of the first run that the key covers, with the stage's paths; and others that differ from its.
-pub fn on(stage: &Stage) -> Result<(Layout, Environment), Reason> {
+pub fn on(stage: &Stage, common: Common) -> Result<(Layout, Environment), Reason> {
     let (first, staged) = (stage.first.here, Layout::new(stage.roots.clone())?);
     let moved = |value: &OsString| match value.to_str().and_then(|it| first.layout.rooted(it)) {
         Some(rooted) => staged.expand(&rooted).into(),
         None => value.clone(),
     };
     let real = first.environment.iter().map(|(name, value)| (name.clone(), moved(value)));
-    let environment = disguised(real.collect(), stage, &staged);
+    let environment = disguised(real.collect(), stage, &staged, common);
     let home = environment.get(OsStr::new("HOME")).map(|home| (Root::Home, PathBuf::from(home)));
     Ok((Layout::new(stage.roots.iter().cloned().chain(home))?, environment))
 }
 
-fn disguised(real: Environment, stage: &Stage, staged: &Layout) -> Environment {
+fn disguised(real: Environment, stage: &Stage, staged: &Layout, common: Common) -> Environment {
     let is_keyed = |name: &str| {
         stage.first.recipe.covers_variable(name)
             || stage.readings.0.contains_key(&Read::Variable(name.into()))
     };
     let value = |name: &str| real.get(OsStr::new(name));
     let in_scratch = |name: &str| stage.scratch.join(name).into_os_string();
-    // A folder that is neither the system's nor in a root can name its user, and is reached through a link.
+    // Any folder but a root's and the usual ones says something of its machine, so it is reached through a link.
+    let through_a_link = |folder: &Path, name: String| {
+        let link = stage.scratch.join("searched").join(name);
+        let is_telling = !image::PATH.split(':').any(|usual| folder == Path::new(usual))
+            && staged.rooted(&folder.to_string_lossy()).is_none_or(|it| !it.names_a_root());
+        if is_telling && symlink(folder, &link).is_ok() { link } else { folder.into() }
+    };
     let search_path = |name: &str| {
-        let folders = std::env::split_paths(value(name)?).enumerate().map(|(at, folder)| {
-            let link = stage.scratch.join(format!("searched/{name}-{at}"));
-            let is_private = folder.is_absolute()
-                && staged.rooted(&folder.to_string_lossy()).is_none_or(|it| !it.names_a_root())
-                && staged.place(&folder).is_none_or(|place| !place.is_system());
-            if is_private && symlink(&folder, &link).is_ok() { link.into() } else { folder.into() }
-        });
+        let folders = std::env::split_paths(value(name)?).filter(|folder| folder.is_absolute());
+        let folders =
+            folders.enumerate().map(|(at, it)| through_a_link(&it, format!("{name}-{at}")).into());
         let all = [in_scratch("first")].into_iter().chain(folders).chain([in_scratch("last")]);
         Some(Vec::from_iter(all).join(OsStr::new(":")))
     };
+    let program = |name: &str| {
+        let path = Path::new(value(name)?);
+        let moved = path.parent().filter(|_| path.is_absolute()).zip(path.file_name());
+        Some(
+            moved
+                .map_or(path.into(), |(folder, file)| {
+                    through_a_link(folder, name.into()).join(file)
+                })
+                .into(),
+        )
+    };
     let is_alone = value("NUM_JOBS").is_some_and(|jobs| jobs == "1");
     let changed = [
+        ("CARGO", program("CARGO")),
         ("CARGO_MAKEFLAGS", value("CARGO_MAKEFLAGS").is_none().then(|| "-j1".into())),
         ("HOME", Some(in_scratch("home"))),
         ("LD_LIBRARY_PATH", search_path("LD_LIBRARY_PATH")),
         ("NUM_JOBS", Some(if is_alone { "2" } else { "1" }.into())),
         ("PATH", search_path("PATH")),
+        ("RUSTC", program("RUSTC")),
+        ("RUSTC_WORKSPACE_WRAPPER", program("RUSTC_WORKSPACE_WRAPPER")),
+        ("RUSTDOC", program("RUSTDOC")),
         ("TMPDIR", Some(in_scratch("tmp"))),
         ("TZ", Some(TIME_ZONE.into())),
         ("_", None),
     ];
-    let flipped =
-        names::COMMON.iter().map(|(name, it)| (*name, value(name).is_none().then(|| it.into())));
+    let flipped = names::COMMON.iter().map(|&(name, usual)| match (value(name), common) {
+        (Some(_), Common::Flipped) => (name, None),
+        (Some(real), Common::Changed) if real == usual => (name, Some("0".into())),
+        _ => (name, Some(usual.into())),
+    });
 
     let stays = |name: &str| is_keyed(name) || variables::belongs_to_machine(name);
     let mut environment = real.clone();

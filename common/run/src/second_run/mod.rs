@@ -19,7 +19,8 @@ use shippy_observe::{Observation, Setting};
 use shippy_unit::{Digest, Read, Readings, Record, RelativePath, Root, UnitResult};
 
 use crate::{Environment, Execution, Layout, Reason, Surroundings};
-use stage::{Stage, Ties};
+use environment::Common;
+use stage::{Stage, Times};
 
 /// A repeated run that takes this many times as long as the first, and this much more, is stuck.
 const SLOWER: u32 = 20;
@@ -45,6 +46,10 @@ pub struct SecondRun {
     pub is_cheap: bool,
     /// Whether it can be made later, by a process that has only the variables which the key covers.
     pub can_wait: bool,
+    /// Whether it looked at several of the checkout's files by path, as make does to compare their times.
+    pub(crate) can_compare_times: bool,
+    /// Whether it, or a program that it started, may have gone through the whole environment.
+    pub(crate) has_walked: bool,
     /// The files that a script's feature probes left, and that it never opened.
     pub(crate) probes: BTreeSet<RelativePath>,
 }
@@ -204,21 +209,27 @@ impl Comparison<'_> {
         self.first.recipe.outputs().stem.is_none()
     }
 
-    /// The runs on this stage, if all gave the same. Files of one age are tried in both orders.
+    /// The runs on this stage, if all gave the same. Most units need only one.
     fn on(&self, stage: &Stage) -> Result<Vec<Outcome>, Mismatch> {
+        let SecondRun { can_compare_times, has_walked, is_cheap, .. } = *self.second_run;
+        let variations =
+            match (can_compare_times && stage.moves(Root::Source), has_walked && is_cheap) {
+                // Every pair of files then has both orders, and once no file is newer than another.
+                (true, _) => &[Times::Reversed, Times::ReversedButForTies, Times::Equal][..],
+                (false, true) => &[Times::Reversed; 2],
+                (false, false) => &[Times::Reversed],
+            };
         let mut repeats = Vec::new();
-        for ties in [Ties::ByName, Ties::Backwards] {
-            let has_ties = stage.lay_out(ties)?;
-            let (layout, environment) = environment::on(stage)?;
+        for times in variations {
+            stage.lay_out(*times)?;
+            let common = if repeats.is_empty() { Common::Flipped } else { Common::Changed };
+            let (layout, environment) = environment::on(stage, common)?;
             let repeat =
                 self.second_run.repeat(self.first, self.record, &layout, &environment, true)?;
             if let Some(part) = self.original.difference_from(&repeat, self.is_script()) {
                 return Err(Mismatch::Differed(part));
             }
             repeats.push(repeat);
-            if !has_ties {
-                break;
-            }
         }
         Ok(repeats)
     }

@@ -20,11 +20,14 @@ pub struct Stage<'a> {
     inputs: Inputs,
 }
 
-/// The order that files of one age are given.
+/// How a stage's files are dated.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Ties {
-    ByName,
-    Backwards,
+pub enum Times {
+    /// The newest becomes the oldest.
+    Reversed,
+    /// The same, but those of one second keep their order, a few seconds apart.
+    ReversedButForTies,
+    Equal,
 }
 
 /// A root's path in the scratch folder. It has cargo's usual ending exactly if the real one has not, and
@@ -81,9 +84,8 @@ impl<'a> Stage<'a> {
         Ok(outcome?)
     }
 
-    /// Makes the files afresh, with other modes and with their times in the opposite order. Says whether
-    /// any of the checkout's have the same time. A package's from a registry never change.
-    pub fn lay_out(&self, ties: Ties) -> Result<bool, Reason> {
+    /// Makes the files afresh, with other modes and times.
+    pub fn lay_out(&self, times: Times) -> Result<(), Reason> {
         self.make_roots()
             .map_err(|error| Reason(format!("cannot write in {:?}: {error}", self.scratch)))?;
         let layout = Layout::new(self.roots.clone())?;
@@ -102,19 +104,30 @@ impl<'a> Stage<'a> {
             );
         }
         files.sort();
-        if ties == Ties::Backwards {
-            files.chunk_by_mut(|one, next| one.0 == next.0).for_each(<[_]>::reverse);
+        let second = |time: SystemTime| {
+            time.duration_since(SystemTime::UNIX_EPOCH).ok().map(|it| it.as_secs())
+        };
+        if times == Times::ReversedButForTies {
+            files
+                .chunk_by_mut(|one, next| second(one.0) == second(next.0))
+                .for_each(<[_]>::reverse);
         }
+        let (newest, step) = (
+            SystemTime::now() - Duration::from_secs(3600),
+            if times == Times::Equal { 0 } else { 2 },
+        );
         for (older, (.., path, executable)) in (1..).zip(&files) {
-            File::open(path)?
-                .set_modified(SystemTime::now() - Duration::from_secs(3600 + 2 * older))?;
+            File::open(path)?.set_modified(newest - Duration::from_secs(step * older))?;
             fs::set_permissions(
                 path,
                 Permissions::from_mode(if *executable { 0o750 } else { 0o640 }),
             )?;
         }
-        files.retain(|(_, place, ..)| place.root == Root::Source);
-        Ok(files.windows(2).any(|pair| pair[0].0 == pair[1].0))
+        Ok(())
+    }
+
+    pub fn moves(&self, root: Root) -> bool {
+        self.moved_roots().any(|moved| moved == root)
     }
 
     /// Each folder before its entries. Those come so that a listing has the order that the first run's had,
@@ -160,7 +173,7 @@ impl<'a> Stage<'a> {
         self.first.here.layout.path(place).unwrap_or_default()
     }
 
-    /// For a regular file, says whether it is executable. Every entry's parent is a folder made before it.
+    /// For a file or a folder, says whether it is executable. Every entry's parent is a folder made before it.
     fn put(
         &self,
         place: &Place,
@@ -172,8 +185,8 @@ impl<'a> Stage<'a> {
             && self.first.recipe.outputs().stem.is_some()
             && matches!(place.path.name().rsplit_once('.'), Some((_, "rlib" | "rmeta" | "so")));
         match input {
-            Input::Folder if place.path.is_empty() => {}
-            Input::Folder => fs::create_dir(path)?,
+            Input::Folder if place.path.is_empty() => return Ok(Some(true)),
+            Input::Folder => return fs::create_dir(path).map(|()| Some(true)),
             Input::Link(text) => symlink(layout.expand(text), path)?,
             Input::UnreadLink => symlink(place.path.name(), path)?,
             Input::Unread => return File::create_new(path).map(|_| Some(false)),
