@@ -6,6 +6,7 @@ mod faithful;
 mod fleet;
 mod harness;
 mod manual;
+mod neighbours;
 mod profiles;
 mod sandbox;
 mod store;

@@ -1,0 +1,1 @@
+//! Cargo's configuration and arguments count as cargo reads them.

@@ -1,0 +1,1 @@
+//! Outputs are the files that cargo would leave, and each checkout's are its own.

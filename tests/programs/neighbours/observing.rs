@@ -1,0 +1,1 @@
+//! Being observed changes nothing for a program.

@@ -1,0 +1,1 @@
+//! A path that anything uses leads to the real file.

@@ -1,0 +1,1 @@
+//! Signals, pipes and nested builds behave as under cargo.
