@@ -22,7 +22,7 @@ use crate::messages::{Echo, Messages};
 use crate::outputs::{Collector, Traces};
 use crate::recorder::Recorder;
 use crate::second_run::{Extent, Outcome};
-use crate::{Layout, Reason, Remap, SecondRun, Surroundings, shortages};
+use crate::{Layout, REMAP_OPTION, Reason, Remap, SecondRun, Surroundings, own_path, shortages};
 
 /// A second run is cheap if the first took no more processor time than this, and no longer than the next.
 const CHEAP_WORK: Duration = Duration::from_secs(1);
@@ -35,7 +35,8 @@ pub struct Execution<'a> {
     pub observation: Observation<'a>,
     /// The real compiler. It is the toolchain root's `bin/rustc` where there is such a root.
     pub rustc: &'a Path,
-    /// Arguments that change only how a compiler's messages look.
+    /// Arguments that the recipe leaves out: the width of messages, and the user's remapping as it was
+    /// given, whose effect on the roots the recipe has.
     pub cosmetic: &'a [String],
 }
 
@@ -72,21 +73,26 @@ impl Execution<'_> {
     /// A script's output folder must be empty.
     pub fn run(&self, echo: Echo) -> Result<Finished, CannotObserve> {
         let layout = self.here.layout;
-        let remap = Remap::new(self.recipe, layout);
+        let mut remap = Remap::new(self.recipe, layout);
+        if self.needs_its_real_path(&remap) {
+            remap = remap.turned_off();
+        }
         let mut command = self.command();
         let mut recorder = Recorder::new(self.recipe, self.here, self.observation.preload);
         recorder.path(command.get_program().as_ref(), Access::Execute, true, std::process::id());
         let messages = Messages::new(self.recipe.outputs().stem.is_some().then_some(&remap), echo);
         if let Action::Compile { arguments, .. } = &self.recipe.action {
-            // The user's own remapping comes later, and so wins.
+            // Of several remappings the last wins.
             command
                 .args(remap.for_rustc())
-                .args(arguments.iter().map(|it| layout.expand(it)))
-                .args(self.cosmetic);
+                .args(self.cosmetic)
+                .args(arguments.iter().map(|it| layout.expand(it)));
         }
+        remap.real_roots().for_each(|root| recorder.note(Read::Location(root)));
+        let for_c = remap.for_c(own_path::c_can_take_a_stable_name(self.recipe, layout));
         let mut watcher = Watcher { recorder, messages };
         let (start, worked) = (Instant::now(), childrens_work());
-        let ended = self.observation.run(command, &remap.for_c(), &mut watcher)?;
+        let ended = self.observation.run(command, &for_c, &mut watcher)?;
         let (waited, worked) = (start.elapsed(), childrens_work() - worked);
         if ended.status.success() {
             watcher.recorder.made.extend(set_script_aside(self.recipe, layout));
@@ -221,9 +227,10 @@ impl Execution<'_> {
         result.linked_with = recorder.free_from_this_system(&folder, &result);
 
         let second_run = recorder.curiosity.extent.map(|extent| {
+            let whole_is_cheap = waited <= CHEAP_WAIT && worked <= CHEAP_WORK;
             let is_cheap = match (extent, recorder.curiosity.expanding) {
-                (Extent::Expansion, Some(expanding)) => expanding <= CHEAP_WAIT,
-                _ => waited <= CHEAP_WAIT && worked <= CHEAP_WORK,
+                (Extent::Expansion, Some(expanding)) => whole_is_cheap || expanding <= CHEAP_WORK,
+                _ => whole_is_cheap,
             };
             let names = probes
                 .iter()
@@ -236,6 +243,7 @@ impl Execution<'_> {
                 // The macros are first run as they were, for which they need all the variables that they had.
                 can_wait: extent != Extent::Expansion || !recorder.curiosity.can_walk,
                 is_cheap,
+                whole_is_cheap,
                 probes: names.collect(),
             }
         });
@@ -245,6 +253,19 @@ impl Execution<'_> {
         }
         let has_read_the_clock = recorder.curiosity.has_read_the_clock;
         let mut readings = recorder.settle()?;
+        let is_outside = |(read, value): (&Read, &Value)| {
+            matches!(value, Value::File(_))
+                && read.place().is_some_and(|it| {
+                    crate::recorder::is_outside(it) && it.path.name().ends_with(".rs")
+                })
+        };
+        if self.cosmetic.iter().any(|it| it.starts_with(REMAP_OPTION))
+            && readings.0.iter().any(is_outside)
+        {
+            return Err(
+                "it has source outside the build, whose remapping its key does not cover".into()
+            );
+        }
         if awaits {
             self.bind_to_its_circumstances(&mut readings, has_read_the_clock)?;
         }

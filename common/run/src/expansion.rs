@@ -16,20 +16,22 @@ fn detour() -> String {
     ["/./", "/.//", "/.///", "/."].concat()
 }
 
-struct Search {
-    detour: String,
+struct Search<'a> {
+    texts: &'a [String],
     tail: Vec<u8>,
     found: bool,
 }
 
-impl Witness for Search {
+impl Witness for Search<'_> {
     fn event(&mut self, _: Event) {}
 
     fn output(&mut self, stream: Stream, bytes: &[u8]) {
         if stream == Stream::Stdout && !self.found {
-            self.tail.drain(..self.tail.len().saturating_sub(self.detour.len()));
+            let longest = self.texts.iter().map(String::len).max().unwrap_or_default();
+            self.tail.drain(..self.tail.len().saturating_sub(longest));
             self.tail.extend(bytes);
-            self.found = memmem::find(&self.tail, self.detour.as_bytes()).is_some();
+            self.found =
+                self.texts.iter().any(|it| memmem::find(&self.tail, it.as_bytes()).is_some());
         }
     }
 
@@ -63,7 +65,7 @@ impl Witness for Hashing<'_, '_> {
 
 impl Execution<'_> {
     /// The compilation's command, changed to print the expanded source and to write nothing.
-    fn expanding_command(&self, remapping: Vec<String>) -> Command {
+    pub(crate) fn expanding_command(&self, remapping: Vec<String>) -> Command {
         const WRITES: [&str; 3] = ["--emit", "--json", "--cap-lints"];
         let (mut compiler, arguments) = (self.command(), self.recipe.arguments());
         let kept = arguments.iter().flat_map(|it| it.without(|item| WRITES.contains(&item.option)));
@@ -82,7 +84,12 @@ impl Execution<'_> {
         let with_detour =
             |root| format!("{detour}{}", self.here.layout.given(root).unwrap_or_default());
         compiler.envs(paths.iter().map(|(name, value)| (name, value.expand(with_detour))));
-        let mut search = Search { detour, tail: Vec::new(), found: false };
+        self.expands_to_any(compiler, &[detour])
+    }
+
+    /// Whether the source that this command prints holds any of the texts. A failure counts as yes.
+    pub(crate) fn expands_to_any(&self, compiler: Command, texts: &[String]) -> bool {
+        let mut search = Search { texts, tail: Vec::new(), found: false };
         let ended = self.observation.run(compiler, &[], &mut search);
         !ended.is_ok_and(|ended| ended.status.success()) || search.found
     }
@@ -97,7 +104,7 @@ impl Execution<'_> {
             messages: Messages::new(Some(&remap), &mut unheard),
         };
         let compiler = self.expanding_command(remap.for_rustc());
-        let ended = self.observation.run(compiler, &remap.for_c(), &mut hashing);
+        let ended = self.observation.run(compiler, &remap.for_c(false), &mut hashing);
         let status = ended.map_err(|error| Reason(error.to_string()))?.status;
         let Hashing { recorder, source, messages } = hashing;
         let readings = recorder.settle()?;

@@ -1,17 +1,24 @@
-//! The names that stand for real paths in debug info and panic messages.
+//! The stable names that stand for real paths in debug info, and in dependencies' panic and log locations.
 //!
 //! They are the same on every machine, so outputs are too. They also work: from the checkout, each
 //! leads to the real file, some through a link in the target directory. So a debugger started there
 //! needs no set-up.
 
 use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 
+use shippy_unit::rustc::Arguments;
 use shippy_unit::{Action, Recipe, Root, Rooted};
+use walkdir::WalkDir;
 
 use crate::{Layout, layout::replace_path};
 
-/// The folder, in the target directory, with a link to each root that is not the checkout.
+/// The folder, in the target directory, with links to the sources that are not in the checkout.
 pub const LINKS_FOLDER: &str = "shippy";
+/// rustc's option, with which a user can remap paths too.
+pub const REMAP_OPTION: &str = "--remap-path-prefix";
+/// The variable in which a script is told the user's flags for rustc.
+pub const FLAGS_VARIABLE: &str = "CARGO_ENCODED_RUSTFLAGS";
 const TARGET: &str = "/proc/self/cwd/target";
 /// Spelled apart from [`TARGET`]: rustc finds a dependency's source again only if exactly one
 /// remapped name is a prefix of it.
@@ -20,14 +27,57 @@ const CHECKOUT: &str = "/proc/thread-self/cwd";
 pub struct Remap<'a> {
     recipe: &'a Recipe,
     layout: &'a Layout,
+    /// If not, the unit's outputs name their sources as under cargo.
+    is_on: bool,
+}
+
+/// Whether a tool will open the files that the outputs name: a coverage report the sources, and a
+/// backtrace the debug info that was split off.
+fn is_followed_by_a_tool(arguments: &Arguments<Rooted>) -> bool {
+    let is_on = |value: &str| !matches!(value, "0" | "false" | "n" | "no" | "none" | "off");
+    arguments.codegen("instrument-coverage").is_some_and(is_on)
+        || arguments.codegen("split-debuginfo") == Some("unpacked")
+            && (arguments.codegen("debuginfo").is_some_and(is_on) || arguments.has("-g", ""))
 }
 
 impl<'a> Remap<'a> {
     pub fn new(recipe: &'a Recipe, layout: &'a Layout) -> Self {
-        Self { recipe, layout }
+        Self { recipe, layout, is_on: Self::applies_to(recipe) }
     }
 
-    /// The name of the root's link in [`LINKS_FOLDER`], if it has one.
+    /// False where the user remaps paths, and so wants cargo's bytes; or where a tool needs real ones.
+    pub fn applies_to(recipe: &Recipe) -> bool {
+        match recipe.arguments() {
+            Some(it) => it.values(REMAP_OPTION).next().is_none() && !is_followed_by_a_tool(&it),
+            None => {
+                !recipe.variables.get(FLAGS_VARIABLE).is_some_and(|it| it.0.contains(REMAP_OPTION))
+            }
+        }
+    }
+
+    pub(crate) fn turned_off(self) -> Self {
+        Self { is_on: false, ..self }
+    }
+
+    /// The roots whose real paths a compilation's outputs may hold in compressed form, where no search
+    /// would find them.
+    pub(crate) fn real_roots(&self) -> impl Iterator<Item = Root> {
+        let arguments = self.recipe.arguments().filter(|_| !self.is_on);
+        let roots = arguments.map(|arguments| {
+            let names_the_target = self.recipe.variables.contains_key("OUT_DIR")
+                || arguments.codegen("split-debuginfo").is_some_and(|it| it != "off");
+            let is_remapped_by_the_user = |root: &Root| {
+                let start = format!("{}=", Rooted::mark(*root));
+                arguments.values(REMAP_OPTION).any(|pair| pair.starts_with(&start))
+            };
+            let named = [self.recipe.directory.root].into_iter();
+            let named = named.chain(names_the_target.then_some(Root::Target));
+            Vec::from_iter(named.filter(|root| !is_remapped_by_the_user(root)))
+        });
+        roots.into_iter().flatten()
+    }
+
+    /// The name that stands for the root in [`LINKS_FOLDER`], if it is not the checkout or the target directory.
     pub fn link_name(&self, root: Root) -> Option<&'a str> {
         match root {
             Root::Source => self.recipe.source_name.as_ref().map(|name| name.as_str()),
@@ -36,7 +86,8 @@ impl<'a> Remap<'a> {
         }
     }
 
-    fn shown(&self, root: Root) -> String {
+    /// The root's stable name.
+    pub(crate) fn shown(&self, root: Root) -> String {
         match (self.link_name(root), root) {
             (Some(link), _) => format!("{TARGET}/{LINKS_FOLDER}/{link}"),
             (None, Root::Source) => CHECKOUT.into(),
@@ -66,19 +117,51 @@ impl<'a> Remap<'a> {
                 .collect(),
             (_, shown) => vec![format!("{real}={shown}")],
         };
-        self.layout.spellings().into_iter().rev().flat_map(pairs_of).collect()
+        let roots = self.layout.spellings().into_iter().filter(|_| self.is_on);
+        roots.rev().flat_map(pairs_of).collect()
+    }
+
+    fn links_folder(&self) -> PathBuf {
+        Path::new(self.layout.given(Root::Target).unwrap_or_default()).join(LINKS_FOLDER)
+    }
+
+    /// To quote a dependency in a message, rustc applies a pair backwards. These lead it through the links
+    /// to the sources that no other pair covers. No source is compiled by such a path, so they change no output.
+    fn for_quoting(&self) -> Vec<String> {
+        let is_covered = |name: &str| {
+            let is_here = |root| self.layout.given(root).is_some();
+            self.is_on
+                && Root::BUILD.into_iter().any(|it| is_here(it) && self.link_name(it) == Some(name))
+        };
+        let links = self.links_folder().read_dir().into_iter().flatten().flatten();
+        let pairs = links.filter_map(|link| {
+            let name = link.file_name().into_string().ok().filter(|it| !it.contains('='))?;
+            let pair = format!("{}={TARGET}/{LINKS_FOLDER}/{name}", link.path().to_str()?);
+            (!is_covered(&name)).then(|| format!("{REMAP_OPTION}={pair}"))
+        });
+        pairs.collect()
+    }
+
+    /// The same for cargo's own command, where the stable names do not lead to the target directory by
+    /// themselves. It never changes, since rustc keeps incremental state only for the same options.
+    pub fn for_quoting_in_an_edit(&self) -> Option<String> {
+        let usual = self.layout.path(&self.recipe.directory)?.join("target").canonicalize();
+        let is_usual = usual.is_ok_and(|it| Some(&*it) == self.layout.real(Root::Target));
+        (!is_usual && self.recipe.arguments().is_some())
+            .then(|| format!("{REMAP_OPTION}={}/..={TARGET}", self.links_folder().display()))
     }
 
     pub(crate) fn for_rustc(&self) -> Vec<String> {
-        self.pairs().iter().map(|pair| format!("--remap-path-prefix={pair}")).collect()
+        let own = self.pairs().into_iter().map(|pair| format!("{REMAP_OPTION}={pair}"));
+        own.chain(self.for_quoting()).collect()
     }
 
-    /// Before version 13, gcc does not hand `-ffile-prefix-map` on to the assembler.
-    pub(crate) fn for_c(&self) -> Vec<String> {
-        self.pairs()
-            .iter()
-            .flat_map(|pair| ["debug", "macro"].map(|kind| format!("-f{kind}-prefix-map={pair}")))
-            .collect()
+    /// `__FILE__` is remapped only if `may_change_macros`. Before version 13, gcc does not hand
+    /// `-ffile-prefix-map` on to the assembler.
+    pub(crate) fn for_c(&self, may_change_macros: bool) -> Vec<String> {
+        let kinds = if may_change_macros { &["debug", "macro"][..] } else { &["debug"] };
+        let options = |pair| kinds.iter().map(move |kind| format!("-f{kind}-prefix-map={pair}"));
+        self.pairs().iter().flat_map(options).collect()
     }
 
     /// Puts real paths back into a compiler's message.
@@ -86,10 +169,20 @@ impl<'a> Remap<'a> {
         if !message.contains("/cwd") {
             return;
         }
-        for root in [Root::Source, Root::Registry, Root::Git, Root::Toolchain, Root::Target] {
+        for root in [Root::Source, Root::Registry, Root::Git, Root::Toolchain] {
             if let Some(real) = self.layout.given(root) {
                 replace_path(message, &self.shown(root), real);
             }
         }
+        let (folder, shown) = (self.links_folder(), format!("{TARGET}/{LINKS_FOLDER}"));
+        if message.contains(&shown) {
+            let links = WalkDir::new(&folder).into_iter().flatten().filter_map(|link| {
+                let name = link.path().strip_prefix(&folder).ok()?.to_str()?;
+                let real = link.path().read_link().ok()?.into_os_string().into_string().ok()?;
+                Some((format!("{shown}/{name}"), real))
+            });
+            links.for_each(|(shown, real)| replace_path(message, &shown, &real));
+        }
+        replace_path(message, TARGET, self.layout.given(Root::Target).unwrap_or(TARGET));
     }
 }

@@ -8,7 +8,7 @@ use std::{fs, io};
 use shippy_observe::{Observation, Setting, Stream};
 use shippy_unit::{FileName, Recipe, Record, Root, Rooted, variables};
 
-use crate::{Environment, Execution, Finding, Layout, Memo, Reason, Surroundings};
+use crate::{Environment, Execution, Finding, Layout, Memo, Occasion, Reason, Surroundings};
 
 /// The start of a failed run's messages, as much as is worth showing.
 const COMPLAINT: usize = 2000;
@@ -62,9 +62,10 @@ impl Sandboxed<'_> {
             return Ok(record);
         };
         fs::create_dir(scratch)?;
-        match second_run.make(&execution, &record, scratch, false) {
+        match second_run.make(&execution, &record, scratch, Occasion::Apart) {
             Finding::Holds(record) => Ok(record),
             Finding::Varies(why) => Err(why),
+            Finding::TooCostly => Err("its second run was too costly".into()),
             Finding::NotMade(why) => {
                 Err(Reason(format!("it could not be run a second time: {why}")))
             }

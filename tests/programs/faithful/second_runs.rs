@@ -53,6 +53,35 @@ fn a_costly_macro_is_confirmed_in_idle_time() {
     w.copy().with("SHIPPY_PRIME", "off").build().assert_all("local");
 }
 
+/// The macro adds an unused constant, whose value follows from the package's path.
+fn with_an_unused_item() -> Checkout {
+    let w = Checkout::new();
+    w.macro_gives("package.exists()");
+    let source = fs::read_to_string(w.root.join("mac/src/lib.rs")).unwrap();
+    let item = r#"#[proc_macro] pub fn item(_: proc_macro::TokenStream) -> proc_macro::TokenStream {
+        let length = env::current_dir().unwrap().as_os_str().len();
+        format!("const _: usize = {length};").parse().unwrap() }"#;
+    w.write("mac/src/lib.rs", source + item);
+    w.prints_with("mac::item!();", "mac::text!()");
+    w
+}
+
+#[test]
+fn a_difference_in_what_a_macro_gives_costs_no_hit_unless_it_reaches_the_outputs() {
+    let w = with_an_unused_item();
+    w.same();
+    w.copy().hits();
+}
+
+#[test]
+fn the_box_compiles_a_crate_whose_macros_gave_something_else() {
+    let test_box = TestBox::start();
+    let w = with_an_unused_item();
+    w.using(&test_box, &test_box.untrusted("fork")).build();
+    test_box.wait();
+    w.copy().using(&test_box, &test_box.untrusted("laptop")).same().assert_all("box");
+}
+
 #[test]
 fn a_costly_script_is_confirmed_in_idle_time() {
     let w = costly().with("SHIPPY_PRIME", "on").with("CI", "");

@@ -1,1 +1,243 @@
 //! A path that anything uses leads to the real file.
+
+use std::fs;
+use std::path::PathBuf;
+
+use crate::harness::{Checkout, TestBox};
+
+/// Makes `app` depend on a library `far` in a folder beside the checkout, with `table` as its table's name.
+fn with_a_neighbour(w: &Checkout, table: &str, source: &str) -> PathBuf {
+    let folder = w.scratch("far");
+    w.write(
+        folder.join("Cargo.toml"),
+        "[package]\nname = 'far'\nversion = '0.1.0'\nedition = '2021'",
+    );
+    w.write(folder.join("src/lib.rs"), source);
+    w.package("app", &[], &format!("[{table}]\nfar.path = {folder:?}"));
+    folder
+}
+
+/// The same with a git dependency, in a cargo home of its own.
+fn with_a_git_dependency(source: &str) -> Checkout {
+    let w = Checkout::new();
+    let w = w.with("CARGO_HOME", w.scratch("cargo"));
+    w.package("app", &[], &format!("[dependencies]\nfar.git = '{}'", w.git_package("far", source)));
+    w
+}
+
+fn shell(w: &Checkout, line: &str) -> String {
+    let done = w.command("sh").args(["-c", line]).output().unwrap();
+    assert!(done.status.success(), "{done:?}");
+    String::from_utf8(done.stdout).unwrap()
+}
+
+const WANTS_COPY: &str = "pub fn wants_copy<T: Copy>(_: T) {}\n";
+
+#[test]
+fn an_error_quotes_a_dependency_wherever_the_target_directory_is() {
+    let (beside, from_git) = (Checkout::new(), with_a_git_dependency(WANTS_COPY));
+    with_a_neighbour(&beside, "dependencies", WANTS_COPY);
+    for w in [beside, from_git] {
+        let w = w.with("CARGO_TARGET_DIR", w.scratch("built")).doing("check -q");
+        let errors = |output: std::process::Output| String::from_utf8(output.stderr).unwrap();
+        w.prints("far::wants_copy(String::new())");
+        let expected = errors(w.with("CARGO_TARGET_DIR", w.scratch("plain")).cargo("check -q"));
+        assert!(expected.contains("pub fn wants_copy"), "{expected}");
+        // The second time it is an edit.
+        for _ in 0..2 {
+            assert_eq!(errors(w.attempt("check -q").output), expected);
+        }
+    }
+}
+
+#[test]
+fn a_build_dependency_finds_its_data_through_the_file_macro() {
+    let read =
+        r#"std::fs::read_to_string(std::path::Path::new(HERE).with_file_name("rows")).unwrap()"#;
+    for here in ["const HERE: &str = file!();", "mod inner; const HERE: &str = here!();"] {
+        let w = Checkout::new();
+        let here = here.replace("mod inner;", "#[macro_use] mod inner;");
+        let source = format!("{here} pub fn rows() -> String {{ {read} }}");
+        let folder = with_a_neighbour(&w, "build-dependencies", &source);
+        w.write(folder.join("src/rows"), "three");
+        w.write(folder.join("src/inner.rs"), "macro_rules! here { () => { file!() } }");
+        w.script_gives(r#"{ env::set_current_dir("/").unwrap(); far::rows() }"#);
+        w.same().assert_reason("far", "library", "only at that path");
+    }
+}
+
+#[test]
+fn generated_code_knows_its_real_path() {
+    let w = Checkout::new();
+    w.script(r#"fs::write(format!("{out}/made.rs"), concat!("file", "!()")).unwrap();"#);
+    w.prints(r#"include!(concat!(env!("OUT_DIR"), "/made.rs"))"#);
+    w.same();
+    w.copy().same();
+}
+
+#[test]
+fn a_dependency_that_only_logs_or_tests_with_its_path_is_shared() {
+    let padding = "\n".repeat(300);
+    let w = with_a_git_dependency(&format!(
+        "pub fn place() -> (&'static str, u32) {{ (file!(), line!()) }}{padding}// file!()\n"
+    ));
+    let tested =
+        with_a_git_dependency("pub fn place() {} #[test] fn t() { assert!(file!() != \"\"); }");
+    for w in [w, tested] {
+        w.prints("size_of_val(&far::place())");
+        w.build();
+        w.copy().with("CARGO_HOME", w.scratch("other cargo")).build().assert_all("local");
+    }
+}
+
+#[test]
+fn c_code_finds_a_file_through_its_own_name() {
+    const SOURCE: &str =
+        "#include <unistd.h>\nint value(void) { return chdir(\"/\") + access(__FILE__, R_OK); }";
+    let own = Checkout::new();
+    own.calls_c(SOURCE);
+    let far = Checkout::new();
+    let call = r#"extern "C" { fn value() -> i32; } pub fn get() -> i32 { unsafe { value() } }"#;
+    let folder = with_a_neighbour(&far, "dependencies", call);
+    far.write(folder.join("value.c"), SOURCE);
+    far.write(folder.join("build.rs"), fs::read(own.root.join("build.rs")).unwrap());
+    far.prints("far::get()");
+    for w in [own, far] {
+        w.same();
+        assert_eq!(w.app_prints(), "0\n");
+    }
+}
+
+#[test]
+fn a_coverage_map_names_the_real_files() {
+    let w = Checkout::new()
+        .with("RUSTFLAGS", "-Cinstrument-coverage")
+        .with("CARGO_PROFILE_DEV_DEBUG", "0");
+    w.prints("1");
+    for w in [w.clone(), w.copy()] {
+        let map = || shell(&w, "readelf -x __llvm_covmap target/debug/app");
+        assert!(w.cargo("build").status.success());
+        let expected = map();
+        w.build();
+        assert!(expected.contains("0x") && map() == expected);
+    }
+}
+
+#[test]
+fn a_backtrace_finds_unpacked_debug_info_from_any_folder() {
+    let w = Checkout::new();
+    w.package("app", &[], "[profile.dev]\nsplit-debuginfo = 'unpacked'");
+    w.prints_with(
+        "#[inline(always)] fn inner() -> String { std::backtrace::Backtrace::force_capture().to_string() }",
+        r#"(std::env::set_current_dir("/").unwrap(), inner().contains("app::inner"))"#,
+    );
+    for w in [w.clone(), w.copy()] {
+        w.same();
+        assert_eq!(w.app_prints(), "((), true)\n");
+    }
+}
+
+#[test]
+fn a_program_finds_the_shared_standard_library_by_its_rpath() {
+    let w = Checkout::new().with("RUSTFLAGS", "-Cprefer-dynamic -Crpath");
+    w.prints("1");
+    for w in [w.clone(), w.copy()] {
+        w.build();
+        assert_eq!(shell(&w, "$(find target/debug/deps -name 'app-*' ! -name '*.*')"), "1\n");
+    }
+}
+
+#[test]
+fn the_users_remapping_gives_cargos_bytes_and_hits_elsewhere() {
+    let (test_box, w) =
+        (TestBox::start(), with_a_git_dependency("pub fn get(at: usize) -> u8 { [1][at] }"));
+    w.script(r#"fs::write(format!("{out}/made.rs"), "fn made() -> usize { 0 }").unwrap();"#);
+    w.prints_with(r#"include!(concat!(env!("OUT_DIR"), "/made.rs"));"#, "far::get(made())");
+    let remapping = |w: Checkout, home: &str| {
+        let home = w.scratch(home);
+        let flags = format!(
+            "--remap-path-prefix={}=/src --remap-path-prefix {}/=/cargo",
+            w.root.display(),
+            home.display()
+        );
+        w.with("RUSTFLAGS", flags).with("CARGO_HOME", home).with("CARGO_INCREMENTAL", "0")
+    };
+    let (first, second) = (remapping(w.clone(), "cargo"), remapping(w.copy(), "other/cargo"));
+    let stranger = second.using(&test_box, &test_box.untrusted("laptop"));
+    let first = first
+        .with("SHIPPY_SERVER", test_box.url())
+        .with("SHIPPY_TOKEN", test_box.untrusted("fork"));
+    for (w, outcome) in [(first, "ran"), (second, "local"), (stranger, "box")] {
+        let program = || shell(&w, "sha256sum target/debug/app");
+        w.clean();
+        assert!(w.cargo("build").status.success());
+        let expected = program();
+        w.build().assert_all(outcome);
+        assert_eq!(program(), expected);
+        test_box.wait();
+    }
+}
+
+#[test]
+fn what_the_users_remapping_leaves_real_stays_real() {
+    let w = with_a_git_dependency("pub fn place() -> (&'static str, u32) { (file!(), line!()) }");
+    let w = w.with("RUSTFLAGS", "--remap-path-prefix=/no/such/folder=/src");
+    w.prints("far::place()");
+    w.same();
+    w.copy().with("CARGO_HOME", w.scratch("other cargo")).same();
+}
+
+#[test]
+fn a_script_that_keeps_the_users_flags_gets_this_builds() {
+    let w = Checkout::new();
+    w.script_gives(r#"env::var("CARGO_ENCODED_RUSTFLAGS")"#);
+    for folder in ["one", "two"] {
+        w.with("RUSTFLAGS", format!("--remap-path-prefix=/{folder}=/src")).same();
+    }
+}
+
+#[test]
+fn a_checkout_that_is_named_through_a_link_hits_elsewhere() {
+    let w = Checkout::new();
+    w.script_gives("package.join(\"Cargo.toml\").exists()");
+    for (w, name, outcome) in [(w.clone(), "one", "ran"), (w.copy(), "two", "local")] {
+        std::os::unix::fs::symlink(&w.root, w.scratch(name)).unwrap();
+        let verb = format!("run -q --manifest-path {}/Cargo.toml", w.scratch(name).display());
+        w.doing(&verb).same().assert_all(outcome);
+    }
+}
+
+#[test]
+fn links_lead_only_to_what_the_build_used_and_make_no_loop() {
+    let w = with_a_git_dependency("pub const N: u8 = 1;");
+    let used = fs::read_to_string(w.root.join("Cargo.toml")).unwrap();
+    w.package(
+        "app",
+        &[],
+        &format!("[dependencies]\nunrelated.git = '{}'", w.git_package("unrelated", "")),
+    );
+    w.prints("1");
+    assert!(w.cargo("fetch").status.success());
+    w.write("Cargo.toml", used);
+    // An earlier release linked the whole of each root.
+    fs::create_dir_all(w.root.join("target/shippy")).unwrap();
+    w.link("target/shippy/git", w.scratch("cargo/git/checkouts"));
+    w.shippy("build");
+    let found = shell(&w, "find -L target -name lib.rs");
+    assert!(found.contains("/far-") && !found.contains("unrelated"), "{found}");
+
+    // As for compile-fail tests, a project in the target directory depends on the checkout.
+    let w = Checkout::new();
+    w.write("src/lib.rs", "");
+    w.write(".env", "private");
+    let mut inner = w.clone();
+    inner.root = w.root.join("target/tests/project");
+    inner.write(
+        "Cargo.toml",
+        "[package]\nname = 'inner'\n[dependencies]\napp.path = '../../..'\n[workspace]",
+    );
+    inner.write("src/lib.rs", "");
+    inner.shippy("build");
+    let found = shell(&w, "find -L target -path '*/shippy/*' -type f");
+    assert_eq!(found, "target/tests/project/target/shippy/app-0.1.0/src/lib.rs\n");
+}

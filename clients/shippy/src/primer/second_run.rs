@@ -4,7 +4,7 @@ use std::{thread, time::Duration};
 
 use anyhow::{Result, bail, ensure};
 use shippy_observe::{Observation, PRELOAD, Setting};
-use shippy_run::{Environment, Execution, Finding, Layout, Surroundings};
+use shippy_run::{Environment, Execution, Finding, Layout, Occasion, Surroundings};
 use shippy_unit::{Key, Read};
 
 use crate::process;
@@ -43,7 +43,7 @@ fn confirm(store: &Store, postponed: &Postponed) -> Result<()> {
         confine: &|| Ok(()),
     };
     let first = Execution { recipe, here, observation, rustc, cosmetic };
-    let finding = second_run.make(&first, record, store.scratch_folder()?.path(), false);
+    let finding = second_run.make(&first, record, store.scratch_folder()?.path(), Occasion::Apart);
     let Finding::Holds(confirmed) = finding else { bail!("the second run did not give the same") };
     let key = Key::new(recipe.digest(), &confirmed.readings);
     store.insert(

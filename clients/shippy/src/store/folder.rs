@@ -122,6 +122,13 @@ impl Folder {
         self.write(name, executable, |copy| io::copy(&mut File::open(file)?, copy).map(drop))
     }
 
+    /// Leaves anything that is not a link.
+    pub fn remove_link(&self, name: &str) {
+        if readlinkat(&self.0, name, Vec::new()).is_ok() {
+            let _ = unlinkat(&self.0, name, AtFlags::empty());
+        }
+    }
+
     pub fn symlink(&self, target: &str, name: &str) -> io::Result<()> {
         match readlinkat(&self.0, name, Vec::new()) {
             Ok(present) if present.as_bytes() == target.as_bytes() => Ok(()),

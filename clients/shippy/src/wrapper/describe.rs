@@ -5,7 +5,7 @@ use std::ffi::{OsStr, OsString};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use shippy_run::{Environment, LINKS_FOLDER, Layout, Reason, Remap};
+use shippy_run::{Environment, FLAGS_VARIABLE, Layout, REMAP_OPTION, Reason};
 use shippy_unit::rustc::Arguments;
 use shippy_unit::{Action, Driver, FileName, Place, Recipe, RecipeFields, Root, Rooted};
 
@@ -13,6 +13,7 @@ use super::{
     Call, launcher,
     roots::{self, Clues},
     toolchain::Toolchain,
+    user_remap,
 };
 use crate::store::{Folder, Store};
 use crate::{history::Kind, session::Session};
@@ -22,7 +23,7 @@ pub struct Unit {
     pub layout: Layout,
     pub environment: Environment,
     pub rustc: PathBuf,
-    /// Arguments that change only how messages look. Cargo too replays messages at their old width.
+    /// See [`shippy_run::Execution::cosmetic`]. Cargo too replays messages at their old width.
     pub cosmetic: Vec<String>,
     /// Where cargo asked for incremental state to be kept.
     pub incremental: Option<String>,
@@ -80,7 +81,7 @@ pub fn compilation(call: &Call, session: &Session, store: &Store) -> Result<Unit
     let given = Arguments::parse(&given)?;
     let (directory, source) = (call.directory.clone(), Path::new(given.source()?));
     // Cargo names a source by a relative path exactly when it runs rustc from the workspace's root.
-    let checkout = source.is_relative().then_some(directory.as_path());
+    let checkout = source.is_relative().then(|| roots::as_cargo_spells_it(call, &directory));
     let outputs = Path::new(given.only("--out-dir")?);
     let clues = Clues {
         checkout,
@@ -93,13 +94,16 @@ pub fn compilation(call: &Call, session: &Session, store: &Store) -> Result<Unit
     let kept = given.without(|item| {
         item.option == "--diagnostic-width" || item.setting("-C", "incremental").is_some()
     });
-    let arguments =
-        kept.map(|it| rooted(&layout, it.as_ref(), "an argument")).collect::<Result<_, _>>()?;
+    let kept = user_remap::portable(&Vec::from_iter(kept.copied()), &layout)?;
+    let arguments = kept
+        .iter()
+        .map(|it| rooted(&layout, it.as_ref(), "an argument"))
+        .collect::<Result<_, _>>()?;
     let draft = Draft { call, store, toolchain, layout, source_name, directory: &directory };
     let inputs = given.externs().map(Path::new).chain([source]);
     Ok(Unit {
         cosmetic: given
-            .without(|item| item.option != "--diagnostic-width")
+            .without(|item| !["--diagnostic-width", REMAP_OPTION].contains(&item.option))
             .map(|it| it.to_string())
             .collect(),
         incremental: given.codegen("incremental").map(String::from),
@@ -147,6 +151,15 @@ impl Draft<'_> {
             .filter(|place| place.root.is_supplied())
     }
 
+    /// A variable's value as the recipe has it.
+    fn keyed(&self, name: &str, value: &OsStr) -> Result<Rooted, Reason> {
+        let Some(flags) = value.to_str().filter(|_| name == FLAGS_VARIABLE) else {
+            return rooted(&self.layout, value, name);
+        };
+        let flags = user_remap::portable(&Vec::from_iter(flags.split('\x1f')), &self.layout)?;
+        rooted(&self.layout, flags.join("\x1f").as_ref(), name)
+    }
+
     fn finish<'p>(
         self,
         action: Action,
@@ -165,8 +178,7 @@ impl Draft<'_> {
         let names =
             self.call.environment.iter().filter_map(|(name, value)| Some((name.to_str()?, value)));
         let variables = names.filter(|(name, _)| action.covers_variable(name));
-        let variables =
-            variables.map(|(name, value)| Ok((name.into(), rooted(&self.layout, value, name)?)));
+        let variables = variables.map(|(name, value)| Ok((name.into(), self.keyed(name, value)?)));
         let fields = RecipeFields {
             toolchain: self.toolchain.digest,
             variables: variables.collect::<Result<_, Reason>>()?,
@@ -201,28 +213,11 @@ impl Unit {
         Some(self.path(&outputs.folder).join(outputs.dep_info()?))
     }
 
-    fn target(&self) -> io::Result<Folder> {
+    pub fn target(&self) -> io::Result<Folder> {
         Folder::at(&self.path(&Root::Target.into()))
     }
 
     pub fn outputs_folder(&self) -> io::Result<Folder> {
         self.target()?.open(&self.recipe.outputs().folder.path)
-    }
-
-    /// Makes the links by which a debugger finds this unit's sources. The build does not need them.
-    pub fn link_roots(&self) {
-        let remap = Remap::new(&self.recipe, &self.layout);
-        let link = |root| {
-            let (name, real) = remap.link_name(root).zip(self.layout.real(root)?.to_str())?;
-            let (target, links) = (self.target().ok()?, LINKS_FOLDER.parse().ok()?);
-            let links = target
-                .open(&links)
-                .or_else(|_| target.make(&links).and_then(|()| target.open(&links)));
-            links.ok()?.symlink(real, name).ok()
-        };
-        link(self.recipe.directory.root);
-        if self.path(&Root::Toolchain.into()).join("lib/rustlib/src").exists() {
-            link(Root::Toolchain);
-        }
     }
 }

@@ -49,10 +49,12 @@ impl Work<'_> {
             Some((name.to_str().filter(|it| is_needed(it))?.into(), value.to_str()?.into()))
         });
         let roots = Root::BUILD.into_iter().chain([Root::Home]);
+        let quoting = shippy_run::Remap::new(recipe, layout).for_quoting_in_an_edit();
+        let given = given.map(|it| it.to_str().map(String::from)).chain(quoting.map(Some));
         Some(Order {
             rustc: self.unit.rustc.clone(),
             driver: *driver,
-            arguments: given.map(|it| it.to_str().map(String::from)).collect::<Option<_>>()?,
+            arguments: given.collect::<Option<_>>()?,
             directory: self.unit.path(&recipe.directory),
             variables: variables.collect(),
             roots: roots.filter_map(|it| Some((it, PathBuf::from(layout.given(it)?)))).collect(),

@@ -83,11 +83,18 @@ impl Work<'_> {
         self.serve(outcome, Origin::Box, key, &Record { readings, result })
     }
 
-    /// Of what the first release stored, only plain compilations stand: those that need no second run.
+    /// Of what the first release stored, only plain compilations stand: those that need no second run, and
+    /// no real path.
     fn vouches_for(&self, readings: &Readings) -> bool {
+        let needs_its_path = |read: &Read| {
+            let source = read.place().filter(|it| it.path.name().ends_with(".rs"));
+            source.is_some_and(|it| shippy_run::may_use_its_path(&self.unit.path(it)))
+        };
         readings.0.contains_key(&Read::Preloads)
             || !readings.hold_foreign_code()
                 && shippy_run::is_plain(&self.unit.recipe)
+                && shippy_run::Remap::applies_to(&self.unit.recipe)
+                && !readings.0.keys().any(needs_its_path)
                 && self.here().value(&Read::Preloads) == Ok(Value::Absent)
     }
 

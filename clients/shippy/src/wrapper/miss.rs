@@ -139,7 +139,9 @@ impl Work<'_> {
     /// Runs cargo's own command. Its messages can still name remapped sources of its dependencies.
     fn unobserved(&self, outcome: Outcome, reason: String) -> Ending {
         let remap = Remap::new(&self.unit.recipe, &self.unit.layout);
-        let status = self.call.plain().stderr(Stdio::piped()).spawn().and_then(|mut child| {
+        let mut command = self.call.plain();
+        command.args(remap.for_quoting_in_an_edit());
+        let status = command.stderr(Stdio::piped()).spawn().and_then(|mut child| {
             for line in
                 child.stderr.take().into_iter().flat_map(|pipe| BufReader::new(pipe).split(b'\n'))
             {

@@ -17,7 +17,9 @@ mod roots;
 mod script;
 mod second_run;
 mod sharing;
+mod source_links;
 mod toolchain;
+mod user_remap;
 mod verify;
 mod withheld;
 mod writers;
@@ -132,7 +134,6 @@ impl<'a> Work<'a> {
             outputs_lock,
             second_run_failure,
         };
-        work.unit.link_roots();
         work.forget_earlier_run();
         Ok(work)
     }

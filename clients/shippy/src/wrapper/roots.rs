@@ -33,6 +33,13 @@ pub fn package_folder(call: &Call) -> Result<&Path, Reason> {
     Ok(if leads_here { named } else { &call.directory })
 }
 
+/// A workspace's root, whose links the kernel has resolved, as it stands in cargo's variables.
+pub fn as_cargo_spells_it<'a>(call: &'a Call, real: &'a Path) -> &'a Path {
+    let named = named_package(call).ok().filter(|it| it.is_absolute() && !it.starts_with(real));
+    let mut above = named.into_iter().flat_map(Path::ancestors);
+    above.find(|folder| folder.canonicalize().is_ok_and(|it| it == real)).unwrap_or(real)
+}
+
 pub struct Clues<'a> {
     /// The workspace's root, if the package is in it.
     pub checkout: Option<&'a Path>,

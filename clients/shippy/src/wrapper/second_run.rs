@@ -1,6 +1,6 @@
 //! When a unit's second run is made: at once, in idle time, or by the box.
 
-use shippy_run::{Execution, Finding, Finished, SecondRun};
+use shippy_run::{Execution, Finding, Finished, Occasion, SecondRun};
 use shippy_unit::{Key, Read, Record, Root, variables};
 
 use super::Work;
@@ -26,23 +26,26 @@ impl Work<'_> {
         let key = self.hoped_for(record);
         let is_needed = || self.store.has_put_off(key) || self.store.is_awaited(self.recipe_digest);
         let is_worth_it = !self.store.was_in_vain(key) && is_needed();
-        if !(second_run.is_cheap || self.session.verify || is_worth_it) {
-            return finished;
-        }
+        let occasion = match self.session.verify || is_worth_it {
+            true => Occasion::Patient,
+            false if second_run.is_cheap => Occasion::Hurried,
+            false => return finished,
+        };
         let Some(scratch) = self.unless_faulty(Fault::LocalStore, self.store.scratch_folder())
         else {
             return finished;
         };
-        let finding = second_run.make(first, record, scratch.path(), true);
-        self.store.settle_second_run(key, !matches!(finding, Finding::Holds(_)));
-        let record = match finding {
+        let record = match second_run.make(first, record, scratch.path(), occasion) {
             Finding::Holds(record) => Ok(record),
             Finding::Varies(why) => Err(why),
+            Finding::TooCostly => return finished,
             Finding::NotMade(why) => {
+                self.store.settle_second_run(key, true);
                 self.second_run_failure.get_or_init(|| why);
                 return Finished { second_run: None, ..finished };
             }
         };
+        self.store.settle_second_run(key, record.is_err());
         Finished { record, second_run: None, ..finished }
     }
 

@@ -76,6 +76,7 @@ impl Work<'_> {
         key: Key,
         record: &Record,
     ) -> Ending {
+        self.unit.link_sources(&record.readings);
         self.order_priming(key, &record.readings);
         self.remember_result(key, &record.readings);
         let mut clauses = Vec::from_iter((!reason.is_empty()).then(|| reason.to_owned()));

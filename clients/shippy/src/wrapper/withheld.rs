@@ -80,8 +80,7 @@ impl Work<'_> {
         let profiles = depth.into_iter().flat_map(|at| [names[..=at].join("/"), names[at].into()]);
         let mut folders = profiles
             .flat_map(|profile| CARGOS_FOLDERS.iter().map(move |name| format!("{profile}/{name}")));
-        let is_our_link = place.path.parent().is_some_and(|it| it.as_str() == LINKS_FOLDER)
-            && self.unit.path(place).is_symlink();
+        let is_our_link = place.path.is_within(LINKS_FOLDER) && self.unit.path(place).is_symlink();
         is_our_link || folders.any(|folder| place.path.is_within(&folder))
     }
 }

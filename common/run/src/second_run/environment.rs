@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use shippy_unit::{Read, Root, variables};
 
 use super::stage::Stage;
-use crate::{Environment, Layout, Reason, image, names};
+use crate::{Environment, FLAGS_VARIABLE, Layout, REMAP_OPTION, Reason, image, names};
 
 /// Nobody's real one, and it needs no file.
 const TIME_ZONE: &str = "OTHER-13:17";
@@ -29,7 +29,14 @@ pub fn on(stage: &Stage, common: Common) -> Result<(Layout, Environment), Reason
         None => value.clone(),
     };
     let real = first.environment.iter().map(|(name, value)| (name.clone(), moved(value)));
-    let environment = disguised(real.collect(), stage, &staged, common);
+    let mut environment = disguised(real.collect(), stage, &staged, common);
+    // The recipe has only the effect of the user's remapping, so its text must not matter.
+    let flags =
+        stage.first.recipe.variables.get(FLAGS_VARIABLE).filter(|it| it.0.contains(REMAP_OPTION));
+    environment.extend(flags.map(|flags| {
+        let other = format!("{}\x1f{REMAP_OPTION}=/another=/another", staged.expand(flags));
+        (FLAGS_VARIABLE.into(), other.into())
+    }));
     let home = environment.get(OsStr::new("HOME")).map(|home| (Root::Home, PathBuf::from(home)));
     Ok((Layout::new(stage.roots.iter().cloned().chain(home))?, environment))
 }

@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use shippy_observe::{Observation, Setting};
-use shippy_unit::{Digest, Read, Readings, Record, RelativePath, Root, UnitResult};
+use shippy_unit::{Digest, Read, Readings, Record, RelativePath, Root, Rooted, UnitResult};
 
 use crate::{Environment, Execution, Layout, Reason, Surroundings};
 use environment::Common;
@@ -44,6 +44,8 @@ pub struct SecondRun {
     pub(crate) hash_seed: i64,
     /// Whether a build can afford to wait for it.
     pub is_cheap: bool,
+    /// Whether it can afford to run the whole unit again.
+    pub(crate) whole_is_cheap: bool,
     /// Whether it can be made later, by a process that has only the variables which the key covers.
     pub can_wait: bool,
     /// Whether it looked at several of the checkout's files by path, as make does to compare their times.
@@ -54,6 +56,17 @@ pub struct SecondRun {
     pub(crate) probes: BTreeSet<RelativePath>,
 }
 
+/// When a second run is made.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Occasion {
+    /// In a build that can wait only for a cheap run.
+    Hurried,
+    /// In a build, whatever it costs.
+    Patient,
+    /// In idle time or on the box, where the first run's own paths are not to be had.
+    Apart,
+}
+
 /// What came of a second run.
 pub enum Finding {
     /// The record no longer awaits one. It may be bound to its paths.
@@ -62,6 +75,8 @@ pub enum Finding {
     Varies(Reason),
     /// Nothing has been shown either way.
     NotMade(Reason),
+    /// Only a costly run could show it.
+    TooCostly,
 }
 
 /// What is compared of one run.
@@ -78,6 +93,7 @@ enum Mismatch {
     /// In this part.
     Differed(String),
     Failed(Reason),
+    TooCostly,
 }
 
 impl From<Reason> for Mismatch {
@@ -87,16 +103,18 @@ impl From<Reason> for Mismatch {
 }
 
 impl SecondRun {
-    /// `first` has given `record`. `scratch` is an empty folder in which programs can be started. With
-    /// `may_bind`, the first run's outputs are still in place and nothing else is using them.
+    /// `first` has given `record`. `scratch` is an empty folder in which programs can be started. In a
+    /// build, the first run's outputs are still in place and nothing else is using them.
     pub fn make(
         &self,
         first: &Execution,
         record: &Record,
         scratch: &Path,
-        may_bind: bool,
+        occasion: Occasion,
     ) -> Finding {
-        match self.compare(first, record, scratch, may_bind) {
+        let may_bind = occasion != Occasion::Apart;
+        match self.compare(first, record, scratch, occasion) {
+            Err(Mismatch::TooCostly) => Finding::TooCostly,
             Ok(record) => Finding::Holds(record),
             Err(Mismatch::Failed(why)) => Finding::NotMade(why),
             Err(Mismatch::Differed(part)) => Finding::Varies(Reason(format!(
@@ -112,18 +130,17 @@ impl SecondRun {
         first: &Execution,
         record: &Record,
         scratch: &Path,
-        may_bind: bool,
+        occasion: Occasion,
     ) -> Result<Record, Mismatch> {
+        let may_bind = occasion != Occasion::Apart;
         let original = match self.extent {
             Extent::Expansion => {
-                self.repeat(first, record, first.here.layout, first.here.environment, false)?
+                let Surroundings { layout, environment, .. } = first.here;
+                self.repeat(first, record, self.extent, layout, environment, false)?
             }
-            Extent::Compiler | Extent::Whole => {
-                let (readings, probes) = (Readings::default(), self.probes.clone());
-                Outcome { readings, result: record.result.clone(), probes, expansion: None }
-            }
+            Extent::Compiler | Extent::Whole => self.outcome_of(record),
         };
-        let comparison = Comparison { second_run: self, first, record, original };
+        let comparison = Comparison { second_run: self, first, record, original, occasion };
         let is_bound = |root| record.readings.0.contains_key(&Read::Location(root));
         // A root that binds the result already stays where it is, with all that lies around it.
         let elsewhere = Stage::plan(first, &record.readings, scratch, |root| {
@@ -133,6 +150,7 @@ impl SecondRun {
         let tried = (!may_bind || !is_bound(Root::Target)).then(|| comparison.on(&elsewhere));
         let repeats = match tried {
             Some(Ok(repeats)) => repeats,
+            Some(Err(mismatch @ Mismatch::TooCostly)) => return Err(mismatch),
             Some(Err(mismatch)) if !may_bind => return Err(mismatch),
             // Dependents have begun to read a compilation's outputs, so it cannot run in their place.
             Some(Err(mismatch)) if self.extent == Extent::Whole && !comparison.is_script() => {
@@ -175,10 +193,16 @@ impl SecondRun {
         Ok(Record { readings, result })
     }
 
+    fn outcome_of(&self, record: &Record) -> Outcome {
+        let (readings, probes) = (Readings::default(), self.probes.clone());
+        Outcome { readings, result: record.result.clone(), probes, expansion: None }
+    }
+
     fn repeat(
         &self,
         first: &Execution,
         record: &Record,
+        extent: Extent,
         layout: &Layout,
         environment: &Environment,
         disguised: bool,
@@ -192,7 +216,7 @@ impl SecondRun {
             rustc: toolchain.as_deref().unwrap_or(first.rustc),
             ..*first
         };
-        execution.repeat(self.extent)
+        execution.repeat(extent)
     }
 }
 
@@ -202,6 +226,7 @@ struct Comparison<'a> {
     first: &'a Execution<'a>,
     record: &'a Record,
     original: Outcome,
+    occasion: Occasion,
 }
 
 impl Comparison<'_> {
@@ -219,15 +244,36 @@ impl Comparison<'_> {
                 (false, true) => &[Times::Reversed; 2],
                 (false, false) => &[Times::Reversed],
             };
-        let mut repeats = Vec::new();
+        let (mut repeats, mut is_first_the_measure) = (Vec::new(), false);
         for times in variations {
             stage.lay_out(*times)?;
             let common = if repeats.is_empty() { Common::Flipped } else { Common::Changed };
             let (layout, environment) = environment::on(stage, common)?;
-            let repeat =
-                self.second_run.repeat(self.first, self.record, &layout, &environment, true)?;
-            if let Some(part) = self.original.difference_from(&repeat, self.is_script()) {
-                return Err(Mismatch::Differed(part));
+            let run = |extent| {
+                self.second_run.repeat(self.first, self.record, extent, &layout, &environment, true)
+            };
+            let repeat = run(self.second_run.extent)?;
+            let measure =
+                repeats.first().filter(|_| is_first_the_measure).unwrap_or(&self.original);
+            match measure.difference_from(&repeat, self.is_script()) {
+                None => {}
+                // Macros often write unused items in the order of their paths' hashes. Only compiling shows
+                // whether a difference reaches the outputs.
+                Some(_)
+                    if repeat.expansion.is_some()
+                        && repeats.is_empty()
+                        && stage.moves(Root::Target) =>
+                {
+                    if self.occasion == Occasion::Hurried && !self.second_run.whole_is_cheap {
+                        return Err(Mismatch::TooCostly);
+                    }
+                    let first = self.second_run.outcome_of(self.record);
+                    if let Some(part) = first.difference_from(&run(Extent::Whole)?, false) {
+                        return Err(Mismatch::Differed(part));
+                    }
+                    is_first_the_measure = true;
+                }
+                Some(part) => return Err(Mismatch::Differed(part)),
             }
             repeats.push(repeat);
         }
@@ -270,9 +316,22 @@ impl Outcome {
             .or(match is_script {
                 true => differs(one.folders != two.folders, "its folders")
                     .or(differs(told(one) != told(two), "its instructions")),
-                false => one.differing_parts(two).next().map(String::from),
+                false => {
+                    let [one, two] = [one, two].map(with_sorted_dep_info);
+                    one.differing_parts(&two).next().map(String::from)
+                }
             })
     }
+}
+
+/// The order in which dep-info names files means nothing to cargo.
+fn with_sorted_dep_info(result: &UnitResult) -> UnitResult {
+    let sorted = |text: &Rooted| {
+        let (notes, rules): (Vec<_>, Vec<_>) = text.0.lines().partition(|it| it.starts_with('#'));
+        let words = rules.into_iter().flat_map(str::split_whitespace).chain(notes);
+        Rooted(Vec::from_iter(BTreeSet::from_iter(words)).join("\n"))
+    };
+    UnitResult { dep_info: result.dep_info.as_ref().map(sorted), ..result.clone() }
 }
 
 fn is_an_instruction(line: &str) -> bool {

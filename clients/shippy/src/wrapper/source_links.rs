@@ -1,0 +1,59 @@
+//! The links by which a debugger finds dependencies' sources. The build does not need them.
+//!
+//! Archivers and other tools follow links. So each leads to no more than a package that this build used,
+//! and never to a folder that holds a target directory.
+
+use std::io;
+
+use shippy_run::{LINKS_FOLDER, Remap};
+use shippy_unit::{Place, Read, Readings, RelativePath, Root, Rooted, Value};
+
+use super::describe::Unit;
+use crate::store::Folder;
+
+/// Where a toolchain has the standard library's source.
+const STANDARD_LIBRARY: &str = "lib/rustlib/src";
+/// The kinds of file that debug info names.
+const SOURCE_EXTENSIONS: &[&str] =
+    &["S", "asm", "c", "cc", "cpp", "cxx", "h", "hh", "hpp", "hxx", "inc", "rs", "s"];
+
+impl Unit {
+    pub fn link_sources(&self, readings: &Readings) {
+        let package = self.recipe.variables.get("CARGO_MANIFEST_DIR").and_then(Rooted::place);
+        let standard = STANDARD_LIBRARY.parse().map(|path| Place { root: Root::Toolchain, path });
+        let standard = standard.ok().filter(|it| self.path(it).exists());
+        // A package that is a root by itself is someone's working folder, with much else in it.
+        let (files, package) = match package.filter(|it| !it.path.is_empty()) {
+            Some(package) => (None, Some(package)),
+            None => (Some(readings.0.iter().filter_map(source_file)), None),
+        };
+        for place in package.iter().chain(&standard).chain(files.into_iter().flatten()) {
+            let _ = self.link(place);
+        }
+    }
+
+    fn link(&self, place: &Place) -> io::Result<()> {
+        let Some(root) = Remap::new(&self.recipe, &self.layout).link_name(place.root) else {
+            return Ok(());
+        };
+        let link: RelativePath =
+            format!("{LINKS_FOLDER}/{root}/{}", place.path).parse().map_err(io::Error::other)?;
+        let (target, parent) = (self.target()?, link.parent().unwrap_or_default());
+        let parent = target.open(&parent).or_else(|_| make_folders(&target, &parent))?;
+        parent.symlink(&self.path(place).to_string_lossy(), link.name())
+    }
+}
+
+fn source_file<'a>((read, value): (&'a Read, &Value)) -> Option<&'a Place> {
+    let (Read::Path(place), Value::File(_)) = (read, value) else { return None };
+    let (_, extension) = place.path.name().rsplit_once('.')?;
+    (place.root == Root::Source && SOURCE_EXTENSIONS.contains(&extension)).then_some(place)
+}
+
+/// Below the links' own folder, a link that is in the way is removed.
+fn make_folders(target: &Folder, path: &RelativePath) -> io::Result<Folder> {
+    if let Some(above) = path.parent().filter(|it| !it.is_empty()) {
+        make_folders(target, &above)?.remove_link(path.name());
+    }
+    target.make(path).and_then(|()| target.open(path))
+}
