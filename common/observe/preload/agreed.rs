@@ -19,7 +19,8 @@ pub const LOCALE: &CStr = c"=locale";
 pub const CLOCK: &CStr = c"=clock";
 /// The code at the address asks about files, or where it is.
 pub const SURROUNDINGS: &CStr = c"=surroundings";
-/// The code at the address goes through the whole environment.
+/// The code at the address goes through the whole environment. The number is where in the same file it
+/// was called from, or 0.
 pub const WALK: &CStr = c"=walk";
 /// The code at the address has counted the processors. Each time is reported.
 pub const PROCESSORS: &CStr = c"=processors";

@@ -5,7 +5,9 @@ use core::ffi::{CStr, c_char};
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::real::{Arguments, Real};
-use crate::{agreed, program, report, reports_its_caller, settings, trouble, value_of};
+use crate::{
+    agreed, program, report, reports_its_caller, rustc, settings, trouble, value_of, walk,
+};
 
 /// `CLOCK_REALTIME`, its coarse and its alarm form, and `CLOCK_TAI`.
 const WALL_CLOCKS: [i32; 4] = [0, 5, 8, 11];
@@ -88,6 +90,11 @@ reports_its_caller!(realpath => resolve, "rdx", "x2");
 
 unsafe extern "C" fn resolve(path: usize, real: usize, caller: usize) -> isize {
     report_once(agreed::SURROUNDINGS, caller);
+    // SAFETY: `realpath`'s contract is that a path is a C string.
+    let text = (path != 0 && real == 0).then(|| unsafe { CStr::from_ptr(path as *const c_char) });
+    if let Some(copy) = text.and_then(rustc::copy_if_real) {
+        return copy as isize;
+    }
     // SAFETY: `realpath`'s contract is that a buffer has this room.
     unsafe { __realpath_chk(path, real, PATH_MAX) }
 }
@@ -122,16 +129,10 @@ unsafe extern "C" fn configured(name: i32, caller: usize) -> isize {
     }
 }
 
-/// The entry of [`agreed::SETTINGS`] in the environment.
-pub static LANDMARK: AtomicUsize = AtomicUsize::new(0);
+walk::strlen_with_its_callers_frame!(measure);
 
-// To copy the environment, as `env::vars` does, is to measure each of its entries.
-reports_its_caller!(strlen => measure, "rsi", "x1");
-
-unsafe extern "C" fn measure(text: usize, caller: usize) -> usize {
-    if text == LANDMARK.load(Relaxed) {
-        report_once(agreed::WALK, caller);
-    }
+unsafe extern "C" fn measure(text: usize, caller: usize, frame: usize, stack: usize) -> usize {
+    walk::notice(text, caller, frame, stack);
     // SAFETY: `strlen`'s contract is that the text ends in a NUL.
     unsafe { rawmemchr(text, 0) - text }
 }

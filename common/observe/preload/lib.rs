@@ -8,7 +8,9 @@ mod c_compiler;
 mod c_release;
 mod circumstances;
 mod real;
+mod rustc;
 mod trouble;
+mod walk;
 
 use core::cell::Cell;
 use core::ffi::{CStr, c_char, c_int, c_long, c_ulong, c_void};
@@ -163,7 +165,7 @@ fn take_settings() -> Option<()> {
     // SAFETY: the constructor runs before the program can start a thread.
     unsafe { SETTINGS = Settings { began, is_disguised, ids, hash_seed } };
     let entry = text.as_ptr() as usize - agreed::SETTINGS.count_bytes() - "=".len();
-    circumstances::LANDMARK.store(entry, Relaxed);
+    walk::LANDMARK.store(entry, Relaxed);
     if is_disguised && hash_seed.is_some() {
         circumstances::change_what_is_inherited();
     }

@@ -314,7 +314,9 @@ impl Decoder<'_> {
             () if is(agreed::C_RELEASE) => Event::CRelease { reader: reader() },
             () if is(agreed::LOCALE) => Event::Locale { thread },
             () if is(agreed::CLOCK) => asked(Circumstance::Clock)?,
-            () if is(agreed::WALK) => asked(Circumstance::Environment)?,
+            () if is(agreed::WALK) => {
+                asked(Circumstance::Environment { called_from: number as u32 })?
+            }
             () if is(agreed::PROCESSORS) => asked(Circumstance::Processors { thread })?,
             () if is(agreed::SURROUNDINGS) => asked(Circumstance::Surroundings)?,
             () if is(agreed::SHORTAGE) => Event::Trouble(format!(

@@ -105,8 +105,8 @@ pub enum Circumstance {
     Clock,
     /// Its files, its paths, its host or its user.
     Surroundings,
-    /// All its variables.
-    Environment,
+    /// All its variables. The function that asks was called from this address in its file, if that is not 0.
+    Environment { called_from: u32 },
     /// How many processors there are. What this thread has just read was for that.
     Processors { thread: u32 },
 }

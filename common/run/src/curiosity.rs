@@ -89,7 +89,7 @@ impl Curiosity {
     pub fn asked(&mut self, about: Circumstance, asker: Option<Code>) {
         let is_own = asker.map_or(self.is_expanding(), |it| it == Code::Own);
         if is_own {
-            self.has_walked |= about == Circumstance::Environment;
+            self.has_walked |= matches!(about, Circumstance::Environment { .. });
             self.can_walk |= self.has_walked;
             self.arouse();
         }

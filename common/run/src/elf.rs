@@ -4,8 +4,8 @@ use std::fs::File;
 use std::path::Path;
 
 use memchr::memmem;
-use object::elf::{FileHeader64, PF_X, PT_LOAD, SHT_DYNSYM, SHT_SYMTAB};
-use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
+use object::elf::{ET_DYN, FileHeader64, PF_X, PT_LOAD, SHT_DYNSYM, SHT_SYMTAB};
+use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, Sym};
 use object::{LittleEndian, ReadCache};
 
 use crate::memo::open_regular;
@@ -46,6 +46,26 @@ fn has_symbol(path: &Path, is_dynamic: bool, parts: &[&str]) -> Option<bool> {
 /// Whether it can go through the whole environment, for which it needs no call.
 pub fn can_walk_the_environment(path: &Path) -> bool {
     has_symbol(path, true, &["environ\0"]).unwrap_or(true)
+}
+
+/// Whether this address is in the function by which Rust's `Command` copies the environment for a child.
+pub fn is_preparing_a_child(path: &Path, address: u32) -> bool {
+    let is_in_it = || {
+        let (file, endian) = (&open(path)?, LittleEndian);
+        // Any other file's addresses do not count from where it was loaded.
+        let header = Header::parse(file).ok().filter(|it| it.e_type(endian) == ET_DYN)?;
+        let symbols = header.sections(endian, file).ok()?.symbols(endian, file, SHT_SYMTAB).ok()?;
+        let function = symbols
+            .iter()
+            .find(|it| u64::from(address).wrapping_sub(it.st_value(endian)) < it.st_size(endian))?;
+        let name = symbols.symbol_name(endian, function).ok()?;
+        Some(
+            ["3std3sys", "7Command11capture_env"]
+                .iter()
+                .all(|it| memmem::find(name, it.as_bytes()).is_some()),
+        )
+    };
+    is_in_it().unwrap_or(false)
 }
 
 /// Whether a macro can learn a path from the compiler itself: from its arguments, or from a span. The

@@ -66,7 +66,12 @@ const TO_COMPILERS: &[&str] = &[
 /// links resolved, and `thread` is the one that asks.
 pub fn harmless_up_to(path: &Path, thread: u32) -> Option<Code> {
     let text = path.to_str()?;
-    let is_in = |list: &[&str]| list.iter().any(|folder| path.starts_with(folder));
+    // As text, since this is asked for each call and comparing paths is slow.
+    let is_in = |list: &[&str]| {
+        list.iter()
+            .filter_map(|it| text.strip_prefix(it))
+            .any(|it| it.is_empty() || it.starts_with('/'))
+    };
     match () {
         () if is_in(TO_ALL) => Some(Code::Own),
         () if is_for_counting_processors(path) => Some(Code::Tool),

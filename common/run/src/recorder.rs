@@ -121,6 +121,11 @@ impl<'a> Recorder<'a> {
                 self.has_asked_release = self.is_own(&reader);
             }
             Event::Locale { thread } => self.took_up_the_locale(thread),
+            // What the child then does with its variables is seen for itself.
+            Event::Asked {
+                about: Circumstance::Environment { called_from },
+                asker: Some(file),
+            } if elf::is_preparing_a_child(&file, called_from) => {}
             Event::Asked { about, asker } => {
                 if let Circumstance::Processors { thread } = about {
                     self.counting.remove(&thread);

@@ -190,3 +190,18 @@ fn a_file_that_is_reached_by_an_unusual_call_is_not_served_stale() {
         assert_eq!(w.same().unit("app", RUN).outcome, "ran", "{call}: {:?}", first.units);
     }
 }
+
+#[test]
+fn copying_the_environment_for_a_compiler_makes_no_variable_count() {
+    let start =
+        r#"Command::new("cc").arg("--version").env("LC_ALL", "C").output().unwrap().status"#;
+    let w = Checkout::new();
+    w.script_gives(&format!(r#"({start}, "FLAVOUR_OF_IT")"#));
+    w.same();
+    w.with("FLAVOUR_OF_IT", "sour").hits();
+
+    // The same call of the standard library, made by the script itself.
+    w.script_gives(&format!(r#"({start}, env::vars_os().find(|it| it.0 == "FLAVOUR_OF_IT"))"#));
+    w.same();
+    w.with("FLAVOUR_OF_IT", "sour").same();
+}
