@@ -31,11 +31,14 @@ pub struct Remap<'a> {
     is_on: bool,
 }
 
-/// Whether a tool will open the files that the outputs name: a coverage report the sources, and a
-/// backtrace the debug info that was split off.
+/// Whether a tool will open the files that the outputs name: a coverage report the sources, a backtrace the
+/// debug info that was split off, and a snapshot test its own source. Within the workspace's folder, that
+/// has a relative path and needs no more.
 fn is_followed_by_a_tool(arguments: &Arguments<Rooted>) -> bool {
     let is_on = |value: &str| !matches!(value, "0" | "false" | "n" | "no" | "none" | "off");
+    let is_a_test = arguments.has("--test", "") || arguments.has("--cfg", "test");
     arguments.codegen("instrument-coverage").is_some_and(is_on)
+        || is_a_test && arguments.source().is_ok_and(|it| Rooted::place_in(it).is_some())
         || arguments.codegen("split-debuginfo") == Some("unpacked")
             && (arguments.codegen("debuginfo").is_some_and(is_on) || arguments.has("-g", ""))
 }

@@ -67,6 +67,14 @@ fn a_build_dependency_finds_its_data_through_the_file_macro() {
 }
 
 #[test]
+fn a_test_outside_the_workspaces_folder_knows_its_real_path() {
+    let w = Checkout::new().doing("test -p far --lib -- --nocapture");
+    with_a_neighbour(&w, "dependencies", r#"#[test] fn it() { println!("{}:{}", file!(), line!()); }"#);
+    w.prints("1");
+    w.same();
+}
+
+#[test]
 fn generated_code_knows_its_real_path() {
     let w = Checkout::new();
     w.script(r#"fs::write(format!("{out}/made.rs"), concat!("file", "!()")).unwrap();"#);
