@@ -3,8 +3,9 @@
 //! Started by a user it is the build's *agent*, which runs cargo and alone talks to the box. Started by
 //! cargo it is the *wrapper* of one compilation, and by a launcher that of one build script's run. A
 //! wrapper uses the local store itself, and asks the agent for the rest. In a build with an agent, cargo
-//! starts the small *relay* first, and the agent serves hits in the wrapper's stead. After a build, a
-//! *primer* makes incremental state. Its own verbs, such as `explain`, start no build.
+//! starts the small *relay* first, and the agent serves hits in the wrapper's stead. A *sentinel* helps
+//! the agent to forward signals. After a build, a *primer* makes incremental state. Its own verbs, such as
+//! `explain`, start no build.
 
 mod agent;
 mod cargo;
@@ -13,11 +14,13 @@ mod history;
 mod phrases;
 mod primer;
 mod process;
+mod project;
 mod protocol;
 mod relay;
 mod repository;
 mod session;
 mod settings;
+mod signals;
 mod store;
 mod token;
 mod vendor;
@@ -26,8 +29,10 @@ mod wrapper;
 
 use std::ffi::OsString;
 use std::fmt::Display;
-use std::io::Write;
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::{env, process::ExitCode};
 
 /// How a launcher starts its script's wrapper.
@@ -41,15 +46,17 @@ pub fn main() -> ExitCode {
         [role, _] if role == RUN_SCRIPT => wrapper::run(&arguments),
         [role] if role == WAVE_THROUGH => wrapper::wave_through(),
         [role, store] if role == primer::ROLE => primer::run(store.as_ref()),
+        [role, cargo] if role == agent::sentinel::ROLE => agent::sentinel::run(cargo),
         [verb, ..] if verbs::is_one(verb) => verbs::run(&arguments),
+        [help, verb] if help == "help" && verbs::is_one(verb) => {
+            verbs::run(&[verb.clone(), "--help".into()])
+        }
         command if is_compiler(command) => wrapper::run(command),
         _ => {
-            if cargo::would_quote_a_token(&arguments) {
+            if cargo::Arguments::would_quote_a_token(&arguments) {
                 shippy_wire::tokens::refuse_in_arguments("shippy");
             }
-            let status = agent::run(&arguments);
-            verbs::add_to_cargos_help(&arguments);
-            status
+            agent::run(&arguments)
         }
     }
 }
@@ -63,17 +70,38 @@ fn is_compiler(arguments: &[OsString]) -> bool {
         .take(2)
         .take_while(|it| *it != "--")
         .any(|it| it == "--crate-name" || it == "-vV")
-        || env::var_os("CARGO_CRATE_NAME").is_some()
-            && rest.last().is_some_and(|it| it.as_bytes().starts_with(b"@"));
+        || cargo::argument_file(arguments).is_some_and(|file| {
+            // Cargo's questions about the compiler have no crate's name.
+            env::var_os("CARGO_CRATE_NAME").is_some()
+                || file.file_stem().is_some_and(|it| it == "cargo-argfile")
+        });
     let is_a_scripts_probe = || {
         env::var_os("NUM_JOBS").is_some()
             && ["RUSTC", "RUSTC_WORKSPACE_WRAPPER"]
                 .iter()
                 .any(|name| env::var_os(name).as_ref() == Some(first))
     };
-    !first.as_bytes().starts_with(b"-")
-        && !first.as_bytes().starts_with(b"+")
-        && (first.as_bytes().contains(&b'/') || as_cargo_calls_it || is_a_scripts_probe())
+    let path = Path::new(first);
+    match first.as_bytes() {
+        [b'-' | b'+', ..] => false,
+        _ if path.extension().is_some_and(|it| it == "rs") => false,
+        _ if as_cargo_calls_it || is_a_scripts_probe() => true,
+        name => name.contains(&b'/') && is_a_program(path),
+    }
+}
+
+/// Cargo takes a path in the verb's place for a script. That may be executable too, by way of cargo or shippy.
+fn is_a_program(path: &Path) -> bool {
+    const MAX_SHEBANG_BYTES: u64 = 256;
+    let first_line = || {
+        let file = File::open(path).ok()?.take(MAX_SHEBANG_BYTES);
+        BufReader::new(file).lines().next()?.ok()
+    };
+    let leads_to_cargo = |line: String| {
+        let mut words = line.strip_prefix("#!").unwrap_or_default().split_whitespace();
+        words.any(|word| Path::new(word).ends_with("cargo") || cargo::is_shippy(word))
+    };
+    process::is_executable(path) && !first_line().is_some_and(leads_to_cargo)
 }
 
 /// One of shippy's own lines. Control characters in it stay text.

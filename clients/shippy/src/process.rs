@@ -5,7 +5,7 @@
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
@@ -13,10 +13,13 @@ use std::process::{Command, ExitCode, ExitStatus};
 use std::{env, fmt::Display, time::Duration};
 
 use nix::libc;
-use nix::sys::signal::{SigHandler, Signal, raise, signal};
+use nix::sys::signal::SigSet;
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{Access, MemfdFlags};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior, set_parent_process_death_signal};
 use shippy_run::Environment;
+
+use crate::signals;
 
 /// Keeps the token from whoever reads this process's `/proc` entry. Call it before any thread starts.
 pub fn hide_token() {
@@ -42,14 +45,40 @@ pub fn tie_to_this_thread(command: &mut Command) {
 
 /// Ends as the child did: by its signal, or with its code.
 pub fn end_like(status: ExitStatus) -> ExitCode {
-    if let Some(fatal) = status.signal().and_then(|number| Signal::try_from(number).ok()) {
+    if let Some(fatal) = status.signal() {
         // The child's core is the one worth having.
         let _ = set_dumpable_behavior(DumpableBehavior::NotDumpable);
-        // SAFETY: the default action runs no code of ours.
-        let _ = unsafe { signal(fatal, SigHandler::SigDfl) };
-        let _ = raise(fatal);
+        signals::take_default_action(fatal);
     }
-    ExitCode::from(status.code().or(status.signal().map(|number| 128 + number)).unwrap_or(1) as u8)
+    exit_code(status).into()
+}
+
+/// As a shell gives it. The first process of a container cannot end itself by a signal.
+pub fn exit_code(status: ExitStatus) -> u8 {
+    status.code().or(status.signal().map(|number| 128 + number)).unwrap_or(1) as u8
+}
+
+/// Call it before anything opens a descriptor.
+pub fn close_all_but_standard_streams() {
+    // SAFETY: nothing owns these descriptors yet.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, libc::c_uint::MAX, 0) };
+}
+
+/// Leaves standard input and output to a child, so that their other ends see when the child closes them.
+pub fn give_up_input_and_output() -> io::Result<()> {
+    let null = File::options().read(true).write(true).open("/dev/null")?;
+    Ok(rustix::stdio::dup2_stdin(&null).and(rustix::stdio::dup2_stdout(&null))?)
+}
+
+/// Waits at most this long for a descriptor to be ready, or closed at its other end.
+pub fn is_ready(descriptor: impl AsFd, flags: PollFlags, timeout: Duration) -> bool {
+    poll(&mut [PollFd::new(&descriptor, flags)], timeout.try_into().ok().as_ref()) != Ok(0)
+}
+
+/// Whether a stream is full and stays so, as a pipe to a pager does.
+pub fn is_unread(stream: impl AsFd) -> bool {
+    const WRITE_TIMEOUT: Duration = Duration::from_millis(250);
+    !is_ready(stream, PollFlags::OUT, WRITE_TIMEOUT)
 }
 
 /// For a process that outlives its build. It lets go of the terminal and of all that it inherited, such
@@ -57,9 +86,11 @@ pub fn end_like(status: ExitStatus) -> ExitCode {
 pub fn retire_to_the_background() {
     const IOPRIO_WHO_PROCESS: libc::c_int = 1;
     const IOPRIO_IDLE: libc::c_int = 3 << 13;
-    // SAFETY: nothing owns a descriptor yet, and the one pointer is to a live value of the right type.
+    close_all_but_standard_streams();
+    // The agent that started it has blocked every signal.
+    let _ = SigSet::empty().thread_set_mask();
+    // SAFETY: the one pointer is to a live value of the right type.
     unsafe {
-        libc::syscall(libc::SYS_close_range, 3, libc::c_uint::MAX, 0);
         libc::sched_setscheduler(0, libc::SCHED_IDLE, &std::mem::zeroed());
         libc::syscall(libc::SYS_ioprio_set, IOPRIO_WHO_PROCESS, 0, IOPRIO_IDLE);
     }
@@ -103,6 +134,10 @@ pub fn stat_field(process: impl Display, number: usize) -> Option<String> {
     Some(status.rsplit(')').next()?.split_whitespace().nth(number)?.into())
 }
 
+pub fn is_stopped(process: impl Display) -> bool {
+    stat_field(process, 0).is_some_and(|state| state == "T")
+}
+
 /// The processor time of all the processes below this one, living or waited for.
 pub fn time_of_descendants() -> Duration {
     /// Linux counts in hundredths of a second on every architecture that shippy is written for.
@@ -127,5 +162,9 @@ pub fn time_of_descendants() -> Duration {
 pub fn on_path(name: impl AsRef<Path>) -> impl Iterator<Item = PathBuf> {
     let folders = Vec::from_iter(env::split_paths(&env::var_os("PATH").unwrap_or_default()));
     let paths = folders.into_iter().filter(|it| it.is_absolute()).map(move |it| it.join(&name));
-    paths.filter(|path| path.is_file() && rustix::fs::access(path, Access::EXEC_OK).is_ok())
+    paths.filter(|path| is_executable(path))
+}
+
+pub fn is_executable(path: &Path) -> bool {
+    path.is_file() && rustix::fs::access(path, Access::EXEC_OK).is_ok()
 }

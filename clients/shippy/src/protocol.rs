@@ -61,6 +61,10 @@ pub enum Fault {
     Observing,
     Priming,
     Git,
+    /// A nested cargo has another wrapper.
+    Wrapper,
+    /// A nested cargo's `shippy.toml` cannot be obeyed.
+    Repository,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

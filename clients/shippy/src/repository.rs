@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use serde::{Deserialize, de::IgnoredAny};
-use shippy_unit::variables;
+use shippy_unit::{Digest, variables};
 
 use crate::settings::read_toml;
 
@@ -27,6 +27,8 @@ struct Package {
 
 #[derive(Default)]
 pub struct Repository {
+    /// Whether there is a file.
+    pub exists: bool,
     pub env: BTreeMap<String, String>,
     /// The packages that opt out.
     pub uncached: Vec<String>,
@@ -42,6 +44,10 @@ fn reaches_shippy(name: &str) -> bool {
 }
 
 impl Repository {
+    pub fn env_digest(&self) -> Digest {
+        Digest::of_value("env", &self.env)
+    }
+
     /// Reads the nearest file in `folder` or above it.
     pub fn find(folder: &Path) -> Result<Self> {
         for path in folder.ancestors().map(|folder| folder.join("shippy.toml")) {
@@ -54,6 +60,7 @@ impl Repository {
                 .chain(refused.keys().map(|name| format!("env.{name}")))
                 .collect();
             return Ok(Self {
+                exists: true,
                 env,
                 uncached: fields
                     .packages

@@ -1,15 +1,17 @@
 //! What every wrapper in a build needs to know.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::os::unix::{ffi::OsStrExt, process::parent_id};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
+use shippy_run::Environment;
 use shippy_unit::Digest;
 
-use crate::{cargo, history::Build, process, repository::Repository, settings::Settings};
+use crate::cargo::{Invocation, Running, WrapperOverride};
 use crate::{git::Git, vendor::VendorFolders};
+use crate::{history::Build, process, relay, repository::Repository, settings::Settings};
 
 /// The agent puts the session in this variable of cargo's.
 pub const VARIABLE: &str = "SHIPPY_SESSION";
@@ -21,10 +23,13 @@ pub struct Session {
     pub cargo_home: PathBuf,
     /// The packages that opt out.
     pub uncached: Vec<String>,
+    /// The digest of the `[env]` table that the agent has given to cargo.
+    pub env: Digest,
     pub vendor_folders: VendorFolders,
     pub git: Git,
     /// The abstract name of the agent's socket.
     pub agent: Option<String>,
+    pub wrapper_override: Option<WrapperOverride>,
     pub has_box: bool,
     /// Whether a primer follows this build.
     pub prime: bool,
@@ -38,27 +43,41 @@ pub struct Session {
 }
 
 impl Session {
-    /// For cargo, when it is started in `directory` with these arguments.
-    pub fn new(
-        settings: &Settings,
-        repository: &Repository,
-        arguments: &[OsString],
-        directory: &Path,
-    ) -> Self {
+    pub fn new(settings: &Settings, repository: &Repository, invocation: &Invocation) -> Self {
         Self {
             store: settings.store.clone(),
             max_bytes: settings.max_size.0,
             cargo_home: settings.cargo_home.clone(),
             uncached: repository.uncached.clone(),
-            vendor_folders: VendorFolders::of(arguments, directory, &settings.cargo_home),
+            env: repository.env_digest(),
+            vendor_folders: VendorFolders::of(invocation),
             git: settings.git.clone(),
             agent: None,
+            wrapper_override: None,
             has_box: false,
             prime: false,
             exec: None,
             verify: false,
             journal: None,
         }
+    }
+
+    /// Takes another project's settings in the place of the agent's. The user's stay as they are.
+    pub fn move_to(&mut self, invocation: &Invocation, repository: Repository) {
+        // A tool may build the same packages from a project of its own making, as trybuild does.
+        if repository.exists {
+            self.uncached = repository.uncached;
+        }
+        self.vendor_folders = VendorFolders::of(invocation);
+        self.exec = self.exec.as_ref().map(|_| invocation.project.clone());
+    }
+
+    /// Takes out of a shippy's variables what an agent above it has put there.
+    pub fn leave(environment: &mut Environment) {
+        environment.remove(OsStr::new(relay::agreed::VARIABLE));
+        let session = environment.remove(OsStr::new(VARIABLE));
+        let session = session.and_then(|it| serde_json::from_slice::<Self>(it.as_bytes()).ok());
+        session.and_then(|it| it.wrapper_override).inspect(|it| it.undo(environment));
     }
 
     /// Tells this build from every other.
@@ -69,18 +88,16 @@ impl Session {
     /// A wrapper's session. It comes from cargo's own environment, because a repository's cargo
     /// configuration can put anything in the wrapper's.
     pub fn of_cargo() -> Result<Self> {
-        let cargo = PathBuf::from(format!("/proc/{}", parent_id()));
-        let environment = process::environment_of(&cargo)?;
+        let environment = process::environment_of(Path::new(&format!("/proc/{}", parent_id())))?;
         if let Some(session) = environment.get(OsStr::new(VARIABLE)) {
             return Ok(serde_json::from_slice(session.as_bytes())?);
         }
-        let directory = cargo.join("cwd").read_link()?;
-        let arguments = process::strings_in(&cargo.join("cmdline"))?;
-        let project = cargo::project_folder(&arguments, &directory);
-        let settings = Settings::read(&environment, &directory)?;
-        let session = Self::new(&settings, &Repository::find(&project)?, &arguments, &directory);
+        let cargo = Running::with_id(parent_id())?;
+        let invocation @ Invocation { arguments, project, .. } = &cargo.invocation(&environment);
+        let settings = Settings::read(&environment, cargo.directory())?;
+        let session = Self::new(&settings, &Repository::find(project)?, invocation);
         // An editor's checks would hide the build that the user wants explained.
-        let journal = (!cargo::is_for_a_tool(&arguments)).then(|| Build::of(&project, parent_id()));
+        let journal = (!arguments.is_for_a_tool()).then(|| Build::of(project, parent_id()));
         Ok(Self { journal, ..session })
     }
 }

@@ -164,8 +164,7 @@ impl Settings {
                 .or_else(|| Some(in_home("XDG_CACHE_HOME", ".cache")?.join("shippy")))
                 .context("the local store has no place: set SHIPPY_DIR or HOME")?,
             max_size: max_size.transpose()?.or(file.max_size).unwrap_or(DEFAULT_MAX_SIZE),
-            cargo_home: path("CARGO_HOME")
-                .or_else(|| Some(path("HOME").or_else(std::env::home_dir)?.join(".cargo")))
+            cargo_home: crate::cargo::home(environment, directory)
                 .context("cargo's home is unknown: set CARGO_HOME or HOME")?,
             server: text("SHIPPY_SERVER").or(file.server.clone()).and_then(url),
             configured_server: file.server.and_then(url),

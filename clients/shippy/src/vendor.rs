@@ -3,12 +3,11 @@
 //! A vendored package may use its neighbours' headers, so its root is the folder around it. But any
 //! package can carry a `.cargo-checksum.json`, and must not gain what lies beside it that way.
 
-use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::cargo;
+use crate::cargo::Invocation;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct VendorFolders {
@@ -19,11 +18,9 @@ pub struct VendorFolders {
 }
 
 impl VendorFolders {
-    /// For cargo, when it is started in `directory` with these arguments.
-    pub fn of(arguments: &[OsString], directory: &Path, cargo_home: &Path) -> Self {
-        let start = cargo::project_folder(arguments, directory);
-        let project = start.ancestors().find(|folder| folder.join("Cargo.toml").is_file());
-        let configured = cargo::directory_sources(arguments, directory, cargo_home);
+    pub fn of(Invocation { project, configuration, .. }: &Invocation) -> Self {
+        let project = project.ancestors().find(|folder| folder.join("Cargo.toml").is_file());
+        let configured = configuration.directory_sources();
         // A session is JSON, and a root is UTF-8 anyway.
         let is_text = |path: &PathBuf| path.to_str().is_some();
         Self {

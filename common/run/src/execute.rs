@@ -86,7 +86,7 @@ impl Execution<'_> {
         }
         let mut watcher = Watcher { recorder, messages };
         let (start, worked) = (Instant::now(), childrens_work());
-        let ended = self.observation.run(command, &remap.for_c(), &mut watcher)?;
+        let ended = self.observe(command, &remap.for_c(), &mut watcher)?;
         let (waited, worked) = (start.elapsed(), childrens_work() - worked);
         if ended.status.success() {
             watcher.recorder.made.extend(set_script_aside(self.recipe, layout));

@@ -83,7 +83,7 @@ impl Execution<'_> {
             |root| format!("{detour}{}", self.here.layout.given(root).unwrap_or_default());
         compiler.envs(paths.iter().map(|(name, value)| (name, value.expand(with_detour))));
         let mut search = Search { detour, tail: Vec::new(), found: false };
-        let ended = self.observation.run(compiler, &[], &mut search);
+        let ended = self.observe(compiler, &[], &mut search);
         !ended.is_ok_and(|ended| ended.status.success()) || search.found
     }
 
@@ -97,7 +97,7 @@ impl Execution<'_> {
             messages: Messages::new(Some(&remap), &mut unheard),
         };
         let compiler = self.expanding_command(remap.for_rustc());
-        let ended = self.observation.run(compiler, &remap.for_c(), &mut hashing);
+        let ended = self.observe(compiler, &remap.for_c(), &mut hashing);
         let status = ended.map_err(|error| Reason(error.to_string()))?.status;
         let Hashing { recorder, source, messages } = hashing;
         let readings = recorder.settle()?;

@@ -3,6 +3,7 @@
 
 #![forbid(unsafe_code)]
 
+mod argument_file;
 mod crate_search;
 mod curiosity;
 mod dep_info;
@@ -36,6 +37,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::{fmt, io};
 
+pub use argument_file::ArgumentFile;
 pub use curiosity::is_plain;
 pub use dep_info::{named_files, named_variables, real_dep_info, rooted_dep_info};
 pub use execute::{Execution, Finished, compiler, set_script_aside};

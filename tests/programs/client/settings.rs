@@ -146,9 +146,12 @@ fn a_wrapper_that_the_user_set_keeps_its_place_and_is_named() {
 fn arguments_output_and_status_are_cargos() {
     let w = Checkout::new();
     w.write("src/main.rs", r#"fn main() { println!("{:?}", std::env::args().skip(1).collect::<Vec<_>>()); std::process::exit(7) }"#);
-    for arguments in
-        ["--version", "run -q -- --crate-name -vV", "rustc -q -- -Copt-level=1", "no-such-command"]
-    {
+    for arguments in [
+        "locate-project",
+        "run -q -- --crate-name -vV",
+        "rustc -q -- -Copt-level=1",
+        "no-such-command",
+    ] {
         assert_eq!(w.attempt(arguments).output, w.cargo(arguments), "{arguments}");
     }
 }

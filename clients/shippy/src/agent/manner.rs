@@ -1,9 +1,9 @@
 //! How much shippy says, going by what the user asks of cargo.
 
+use std::env;
 use std::io::{self, IsTerminal};
-use std::{env, ffi::OsString, path::Path};
 
-use crate::cargo::{configuration, own};
+use crate::cargo::Invocation;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Manner {
@@ -14,32 +14,19 @@ pub enum Manner {
 }
 
 impl Manner {
-    pub fn of(arguments: &[OsString], directory: &Path, cargo_home: &Path) -> Self {
-        let tables = Vec::from_iter(configuration(directory, cargo_home));
-        let setting = |variable: &str, keys: &[&str]| {
-            env::var(variable).ok().or_else(|| {
-                let value = tables.iter().find_map(|(_, table)| {
-                    keys.iter().try_fold(table.get("term")?, |value, key| value.get(key))
-                })?;
-                Some(value.as_str().map_or_else(|| value.to_string(), String::from))
-            })
-        };
-        // Switches can be run together, as in `-qr`.
-        let has = |letter, name| {
-            own(arguments).any(|it| {
-                let letters = it.strip_prefix('-').unwrap_or_default();
-                it == name
-                    || letters.chars().take_while(|it| "qrv".contains(*it)).any(|it| it == letter)
-            })
-        };
-        let is_quiet = setting("CARGO_TERM_QUIET", &["quiet"]).is_some_and(|it| it == "true");
-        let wants_progress = setting("CARGO_TERM_PROGRESS_WHEN", &["progress", "when"])
-            .is_none_or(|it| it != "never");
-        let is_watched = io::stderr().is_terminal()
+    pub fn of(Invocation { arguments, configuration, .. }: &Invocation) -> Self {
+        let setting = |keys| configuration.get(keys).map(|(value, _)| value);
+        let is_terminal = io::stderr().is_terminal();
+        // Cargo says nothing of building a script, unless someone is watching.
+        let is_quiet = setting(&["term", "quiet"]) == Some(true.into())
+            || arguments.script().is_some() && !is_terminal;
+        let wants_progress = setting(&["term", "progress", "when"]) != Some("never".into());
+        let is_watched = is_terminal
             && env::var_os("TERM").is_none_or(|it| it != "dumb")
             && env::var_os("CI").is_none_or(|it| it.is_empty());
         match () {
-            () if has('q', "--quiet") || is_quiet && !has('v', "--verbose") => Self::Quiet,
+            () if arguments.has(&["-q", "--quiet"]) => Self::Quiet,
+            () if is_quiet && !arguments.has(&["-v", "--verbose"]) => Self::Quiet,
             () if wants_progress && is_watched => Self::Lively,
             () => Self::Plain,
         }

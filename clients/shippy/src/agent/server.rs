@@ -13,6 +13,7 @@ use tokio::time::{sleep, timeout};
 use super::uploads::{self, SentBefore};
 use super::{ahead::Ahead, remote::Remote, report::Report};
 use crate::history::{Outcome, Story};
+use crate::project::{Projects, Runner};
 use crate::protocol::{Reply, Request, Sharing};
 use crate::{session::Session, wrapper};
 
@@ -32,7 +33,7 @@ pub struct WithBox {
 }
 
 struct Services {
-    session: Arc<Session>,
+    projects: Arc<Projects>,
     remote: Option<WithBox>,
     report: Rc<Report>,
     last: Notify,
@@ -52,8 +53,8 @@ impl Server {
     ) -> Result<Self> {
         let mut listener = Listener::bind(Address::named(name.clone()))
             .context("cannot make the agent's socket")?;
-        let services =
-            Rc::new(Services { session: session.into(), remote, report, last: Notify::new() });
+        let projects = Projects::new(session).into();
+        let services = Rc::new(Services { projects, remote, report, last: Notify::new() });
         let task = spawn_local(async move {
             let mut wrappers = JoinSet::new();
             for number in 0.. {
@@ -107,10 +108,7 @@ impl Services {
                 }
                 (Request::Done {}, _) => return self.done(number, documents),
                 (Request::Relay {}, _) => {
-                    let session = self.session.clone();
-                    let reply =
-                        spawn_blocking(move || wrapper::relayed(&session, peer.pid, documents));
-                    let reply = reply.await.ok().flatten().unwrap_or(Reply::Nothing {});
+                    let reply = self.relay(peer.pid, documents).await.unwrap_or(Reply::Nothing {});
                     return drop(channel.send(&reply, &[]).await);
                 }
                 (Request::Last {}, _) => return self.last.notify_one(),
@@ -152,6 +150,22 @@ impl Services {
                 _ => channel.send(&Reply::Nothing {}, &[]).await,
             };
         }
+    }
+
+    /// `None` leaves the relay's call to a wrapper.
+    async fn relay(&self, id: i32, streams: Vec<OwnedFd>) -> Option<Reply> {
+        let projects = self.projects.clone();
+        let serve = move || {
+            let project = projects.of_relay(id.cast_unsigned());
+            let reply = match project.runner {
+                Runner::Shippy => wrapper::relayed(&project.session, id, streams),
+                Runner::Another(_) | Runner::Nobody => None,
+            };
+            (project, reply)
+        };
+        let (project, reply) = spawn_blocking(serve).await.ok()?;
+        project.warning.iter().for_each(|(fault, text)| self.report.warn(*fault, text));
+        reply
     }
 
     fn done(&self, number: usize, documents: Vec<OwnedFd>) {

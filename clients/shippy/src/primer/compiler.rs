@@ -10,7 +10,7 @@ use std::{fs, thread, time::Duration};
 use anyhow::{Context, Result, anyhow, ensure};
 use rustix::process::{Pid, Signal, kill_process_group};
 use shippy_confine::{Files, Filter, Use, basics};
-use shippy_run::{Surroundings, compiler};
+use shippy_run::{ArgumentFile, Surroundings, compiler};
 use shippy_unit::rustc::Arguments;
 use shippy_unit::{Read, Readings, Root, Value};
 
@@ -40,6 +40,7 @@ impl Compilation<'_> {
         [&state, &outputs].into_iter().try_for_each(fs::create_dir_all)?;
         let (library, _) = process::memory_file(DIVERSION)?;
         let mut command = self.command(&state, &outputs)?;
+        let _arguments = ArgumentFile::if_needed(&mut command, self.order.driver)?;
         // Landlock hides this process's descriptors from the compiler, so it inherits the library.
         command.stdin(library).env("LD_PRELOAD", "/proc/self/fd/0");
         let (files, (tell, started)) = (self.files(), mpsc::channel());

@@ -15,7 +15,7 @@ use nix::libc::{self, flock};
 use shippy_unit::Digest;
 
 use super::{Store, open_shared};
-use crate::process::time_of_descendants;
+use crate::process::{is_unread, time_of_descendants};
 
 const PAUSE: Duration = Duration::from_millis(10);
 const BEAT: Duration = Duration::from_millis(500);
@@ -45,6 +45,10 @@ impl RunLock {
         let beat = move || {
             let (mut worked, mut when) = (Duration::ZERO, Instant::now());
             while stopped.recv_timeout(BEAT) == Err(RecvTimeoutError::Timeout) {
+                // A unit that waits for its output to be read may wait for ever, so it gives the lock up.
+                if is_unread(std::io::stderr()) || is_unread(std::io::stdout()) {
+                    return;
+                }
                 let now = time_of_descendants();
                 if now.abs_diff(worked) >= LEAST_WORK {
                     (worked, when) = (now, Instant::now());

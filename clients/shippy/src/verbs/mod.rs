@@ -17,7 +17,7 @@ use clap::{Args, CommandFactory, Parser, Subcommand};
 use serde::Serialize;
 use shippy_wire::{text::Escaped, tokens};
 
-use crate::say;
+use crate::{cargo, say};
 
 #[derive(Parser)]
 #[command(
@@ -56,12 +56,16 @@ pub fn run(arguments: &[OsString]) -> ExitCode {
     })
 }
 
-/// Cargo's help says nothing of shippy.
-pub fn add_to_cargos_help(arguments: &[OsString]) {
-    if arguments.len() < 2
-        && arguments.iter().all(|it| it == "help" || it == "--help" || it == "-h")
+/// Cargo's version, help and list of verbs say nothing of shippy.
+pub fn add_to_cargos_answer(asked: &cargo::Arguments) {
+    let version = env!("CARGO_PKG_VERSION");
+    if asked.is("version") || asked.verb().is_none() && asked.has(&["--version", "-V"]) {
+        say(format_args!("version {version}"));
+    } else if asked.rest().is_empty()
+        && asked.verb().is_none_or(|verb| verb == "help")
+        && !asked.has(&["--explain", "-Z"])
     {
-        let (version, verbs) = (env!("CARGO_PKG_VERSION"), Verb::command());
+        let verbs = Verb::command();
         let verbs = Vec::from_iter(verbs.get_subcommands().map(|it| it.get_name())).join(", ");
         say(format_args!("version {version} adds {verbs}, each with --help"));
     }

@@ -167,11 +167,12 @@ pub fn run(Arguments { undo, replace, format }: Arguments) -> Result<()> {
     let changed =
         if undo { configuration.undo()? } else { configuration.set_up(&own_path()?, replace)? };
     if !undo
-        && let Some((setting, wrapper)) = cargo::wrapper(&std::env::current_dir()?, &cargo_home)
-        && !cargo::is_shippy(&wrapper)
+        && let Some(wrapper) = cargo::Invocation::here()?.wrapper()
+        && !cargo::is_shippy(&wrapper.program)
     {
         say(format_args!(
-            "warning: {setting} is {wrapper:?}, and wins over this for as long as it is set"
+            "warning: {wrapper} is {:?}, and wins over this for as long as it is set",
+            wrapper.program
         ));
     }
     let file = configuration.path.display();

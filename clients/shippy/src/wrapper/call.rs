@@ -1,7 +1,7 @@
 //! What cargo asked for, of this process or of a relay.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
@@ -11,17 +11,30 @@ use std::{env, fmt::Display};
 use shippy_run::Environment;
 use shippy_unit::variables;
 
-use crate::{RUN_SCRIPT, line, process};
+use crate::{RUN_SCRIPT, cargo, line, process};
 
 pub struct Call {
-    /// The program and its arguments.
+    /// The program and its arguments, also those that cargo has moved to a file.
     pub command: Vec<OsString>,
+    /// The same as cargo gave them, if that was with a file.
+    abridged: Option<Vec<OsString>>,
     pub is_script: bool,
     /// As the program would have had it without shippy.
     pub environment: Environment,
     pub directory: PathBuf,
     /// A relay's standard output and error.
     streams: Option<[File; 2]>,
+}
+
+/// A command with the lines of cargo's argument file in that file's place.
+///
+/// A file that the user's flags name stays as it is. Its text would go to the box in the recipe,
+/// whether or not the file may leave this machine.
+fn in_full(command: &[OsString], directory: &Path) -> Option<Vec<OsString>> {
+    let text = fs::read_to_string(directory.join(cargo::argument_file(command)?)).ok()?;
+    // rustc takes such a line as it is, and on a command line would take it for a file.
+    (!text.lines().any(|line| line.starts_with('@'))).then_some(())?;
+    Some(command.split_last()?.1.iter().cloned().chain(text.lines().map(Into::into)).collect())
 }
 
 impl Call {
@@ -52,8 +65,12 @@ impl Call {
         };
         environment.retain(|name, _| !name.to_str().is_some_and(is_ours));
         let is_script = matches!(arguments, [role, _] if role == RUN_SCRIPT);
-        let command = arguments[usize::from(is_script)..].into();
-        Self { command, is_script, environment, directory, streams: None }
+        let given = arguments[usize::from(is_script)..].to_vec();
+        let (command, abridged) = match in_full(&given, &directory) {
+            Some(command) => (command, Some(given)),
+            None => (given, None),
+        };
+        Self { command, abridged, is_script, environment, directory, streams: None }
     }
 
     /// Cargo's questions about the compiler, and build scripts' probes, are no units.
@@ -71,9 +88,26 @@ impl Call {
         self.variable("CARGO_PKG_NAME").unwrap_or_default().into()
     }
 
+    fn as_given(&self) -> &[OsString] {
+        self.abridged.as_ref().unwrap_or(&self.command)
+    }
+
     pub fn plain(&self) -> Command {
         let mut command = Command::new(&self.command[0]);
-        command.args(&self.command[1..]).env_clear().envs(&self.environment);
+        command.args(&self.as_given()[1..]).env_clear().envs(&self.environment);
+        command
+    }
+
+    /// As cargo would have started it with another wrapper.
+    pub fn through(&self, wrapper: &Path) -> Command {
+        let mut command;
+        if self.is_script {
+            command = self.plain();
+            command.env("RUSTC_WRAPPER", wrapper);
+        } else {
+            command = Command::new(wrapper);
+            command.args(self.as_given()).env_clear().envs(&self.environment);
+        }
         command
     }
 
@@ -92,8 +126,11 @@ impl Call {
     }
 
     pub fn cannot_start(&self, error: impl Display) -> ExitCode {
-        let _ = self
-            .print("", &line(format_args!("cannot run {}: {error}", self.command[0].display())));
+        self.cannot_start_program(&self.command[0], error)
+    }
+
+    pub fn cannot_start_program(&self, program: &OsStr, error: impl Display) -> ExitCode {
+        let _ = self.print("", &line(format_args!("cannot run {}: {error}", program.display())));
         ExitCode::from(127)
     }
 }

@@ -11,9 +11,9 @@ use shippy_unit::{Key, Record};
 
 use super::{Ending, Work};
 use crate::history::{Cause, MISSED, Outcome};
-use crate::process;
 use crate::protocol::Fault;
 use crate::store::Origin;
+use crate::{process, signals::Shield};
 
 /// How rustc tells cargo that an output is ready. Cargo takes the compiler's exit as the same news.
 const ARTIFACT_NOTICE: &[u8] = br#"{"$message_type":"artifact""#;
@@ -94,7 +94,12 @@ impl Work<'_> {
             };
         };
         let has_company = self.has_another_writer();
+        // Ctrl-C reaches the unit too, and the calls of its clean-up fail unless this process answers them.
+        let shield = Shield::raise();
         let mut finished = execution.run(&mut echo).map_err(|error| error.to_string())?;
+        if shield.lower() {
+            finished.record = Err("the build got a signal while it ran".into());
+        }
         if has_company && finished.record.is_ok() {
             finished.record =
                 Err("a process of an earlier build was still writing its outputs".into());

@@ -6,6 +6,7 @@ mod basis;
 mod call;
 mod causes;
 mod describe;
+mod dispatch;
 mod editing;
 mod errand;
 mod hit;
@@ -42,6 +43,7 @@ use crate::{process, session::Session};
 use agent_link::AgentLink;
 use call::Call;
 use describe::Unit;
+use dispatch::Dispatch;
 pub use roots::package_roots;
 pub use toolchain::Toolchain;
 
@@ -166,8 +168,12 @@ impl<'a> Work<'a> {
 /// This process is the wrapper.
 pub fn run(arguments: &[OsString]) -> ExitCode {
     let (start, call) = (Instant::now(), Call::own(arguments));
-    let Some(Ok(session)) = call.is_a_unit().then(Session::of_cargo) else {
-        return call.cannot_start(call.plain().exec());
+    let session = match Dispatch::of(&call) {
+        Dispatch::Serve(session) => session,
+        Dispatch::Exec(mut command) => {
+            let error = command.exec();
+            return call.cannot_start_program(command.get_program(), error);
+        }
     };
     let agent = AgentLink::connect(&session);
     let has_missed =

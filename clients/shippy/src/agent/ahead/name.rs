@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use shippy_run::Environment;
 use shippy_unit::Digest;
 
-use crate::cargo;
+use crate::cargo::Configuration;
 
 /// Cargo's switches and options that change no unit.
 const SWITCHES: &[&str] = &[
@@ -25,7 +25,7 @@ const SWITCHES: &[&str] = &[
     "-vv",
 ];
 const OPTIONS: &[&str] =
-    &["--color", "--jobs", "--manifest-path", "--message-format", "--target-dir", "-j"];
+    &["--color", "--jobs", "--manifest-path", "--message-format", "--target-dir", "-C", "-j", "-m"];
 
 /// What the agent knows of a build before cargo starts.
 #[derive(Clone)]
@@ -33,9 +33,9 @@ pub struct Invocation {
     pub arguments: Vec<OsString>,
     /// Cargo's.
     pub environment: Environment,
-    pub directory: PathBuf,
     pub project: PathBuf,
     pub cargo_home: PathBuf,
+    pub configuration: Configuration,
 }
 
 impl Invocation {
@@ -68,8 +68,7 @@ impl Invocation {
 
     /// Those in cargo's configuration that reach a unit.
     fn settings(&self) -> Vec<[Option<toml::Value>; 6]> {
-        let tables = cargo::configuration(&self.directory, &self.cargo_home);
-        let picked = tables.map(|(_, table)| {
+        let picked = self.configuration.tables().map(|table| {
             let build = |key| table.get("build")?.get(key).cloned();
             let [env, patch, profile, target] =
                 ["env", "patch", "profile", "target"].map(|key| table.get(key).cloned());
@@ -87,10 +86,15 @@ fn selection(arguments: &[OsString]) -> Vec<String> {
         let runs_a_program =
             || kept.iter().any(|it| matches!(&**it, "build" | "bench" | "test" | "nextest"));
         let has_value = |option: &&str| {
-            word.strip_prefix(option).is_some_and(|rest| rest.starts_with('=') || *option == "-j")
+            word.strip_prefix(option).is_some_and(|rest| rest.starts_with('=') || option.len() == 2)
         };
         match &*word {
-            "--" if runs_a_program() => break,
+            // What follows is for the compiler, to which `-C` and `-m` mean something else.
+            "--" if !runs_a_program() => {
+                kept.push(word);
+                kept.extend(words.by_ref());
+            }
+            "--" => break,
             "b" | "r" | "run" if kept.is_empty() => kept.push("build".into()),
             option if OPTIONS.contains(&option) => drop(words.next()),
             other if SWITCHES.contains(&other) || OPTIONS.iter().any(has_value) => {}
@@ -110,6 +114,7 @@ mod tests {
             ("build --locked -j 2 --release -j4 --color=never", "build --release"),
             ("run -q --features a -- --features b", "build --features a"),
             ("rustc --target-dir t -- --cfg secret", "rustc -- --cfg secret"),
+            ("-C here rustc -mCargo.toml -- -Cpanic=abort", "rustc -- -Cpanic=abort"),
         ] {
             let given = Vec::from_iter(given.split(' ').map(OsString::from));
             assert_eq!(selection(&given).join(" "), counted);

@@ -30,7 +30,7 @@ pub struct Here {
 
 pub fn check(checks: &mut Checks, settings: &Settings) -> Result<Here> {
     let directory = std::env::current_dir()?;
-    project(checks, settings, &directory);
+    project(checks, &cargo::Invocation::here()?);
     let memo = match store(checks, settings, &directory) {
         Ok(store) => store.memo,
         Err(error) => {
@@ -76,8 +76,8 @@ pub fn check(checks: &mut Checks, settings: &Settings) -> Result<Here> {
     Ok(Here { toolchain, image })
 }
 
-fn project(checks: &mut Checks, settings: &Settings, directory: &Path) {
-    match Repository::find(directory) {
+fn project(checks: &mut Checks, invocation: &cargo::Invocation) {
+    match Repository::find(&invocation.project) {
         Err(error) => checks.fault("project", error, "correct it; see shippy.toml(5)"),
         Ok(Repository { warning: Some(warning), .. }) => {
             checks.note("project", warning, "see shippy.toml(5)")
@@ -85,24 +85,22 @@ fn project(checks: &mut Checks, settings: &Settings, directory: &Path) {
         Ok(_) => {}
     }
     let is_missing = |path: &Path| path.is_absolute() && !path.exists();
-    match cargo::wrapper(directory, &settings.cargo_home)
-        .filter(|(_, it)| !it.as_os_str().is_empty())
-    {
+    match invocation.wrapper().filter(|it| !it.program.as_os_str().is_empty()) {
         None => checks.ok(
             "cargo",
             "only builds through shippy use the cache; `shippy setup` adds plain cargo's",
         ),
-        Some((setting, wrapper)) if !cargo::is_shippy(&wrapper) => checks.fault(
+        Some(wrapper) if wrapper.is_another() => checks.fault(
             "cargo",
             format_args!(
-                "{setting} names the wrapper {}, so builds go without the cache",
-                wrapper.display()
+                "{wrapper} names the wrapper {}, so builds go without the cache",
+                wrapper.program.display()
             ),
             "remove that setting, or run `shippy setup --replace` if it is in cargo's home",
         ),
-        Some((setting, wrapper)) if is_missing(&wrapper) => checks.fault(
+        Some(wrapper) if is_missing(&wrapper.program) => checks.fault(
             "cargo",
-            format_args!("{setting} names {}, which is gone", wrapper.display()),
+            format_args!("{wrapper} names {}, which is gone", wrapper.program.display()),
             "run `shippy setup` again",
         ),
         Some(_) => checks.ok("cargo", "plain cargo uses the local store too"),

@@ -1,0 +1,86 @@
+//! What shippy reads of cargo's arguments and configuration, in the way that cargo reads them.
+
+mod arguments;
+mod configuration;
+mod running;
+mod wrapper;
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use shippy_run::Environment;
+
+pub use arguments::Arguments;
+use configuration::normalized;
+pub use configuration::{Configuration, home};
+pub use running::Running;
+pub use wrapper::{Wrapper, WrapperOverride, is_shippy};
+
+/// The file to which cargo has moved a compiler's arguments, if they were too long for the kernel.
+/// `command` is the compiler, perhaps behind a workspace wrapper, and what follows it.
+pub fn argument_file(command: &[OsString]) -> Option<&Path> {
+    let ([_, last] | [_, _, last]) = command else { return None };
+    Some(OsStr::from_bytes(last.as_bytes().strip_prefix(b"@")?).as_ref())
+}
+
+/// What one cargo is asked to do.
+#[derive(Clone)]
+pub struct Invocation {
+    /// With aliases expanded.
+    pub arguments: Arguments,
+    /// The folder of the project that it builds.
+    pub project: PathBuf,
+    pub configuration: Configuration,
+}
+
+impl Invocation {
+    /// For a cargo that is about to start in `directory`.
+    pub fn new(words: &[OsString], environment: &Environment, directory: &Path) -> Self {
+        let arguments = Arguments::parse(words);
+        let changed = arguments.directory().and_then(|it| directory.join(it).canonicalize().ok());
+        Self::within(changed.as_deref().unwrap_or(directory), arguments, environment)
+    }
+
+    /// For a cargo that this process would start with no arguments.
+    pub fn here() -> std::io::Result<Self> {
+        Ok(Self::new(&[], &std::env::vars_os().collect(), &std::env::current_dir()?))
+    }
+
+    /// `directory` is where cargo is once it has obeyed `-C`.
+    fn within(directory: &Path, arguments: Arguments, environment: &Environment) -> Self {
+        let read = |start: &Path, settings: &[_]| {
+            Configuration::read(start, settings, environment, directory)
+        };
+        // Cargo expands aliases before it looks at `--config`.
+        let nearby = read(directory, &[]);
+        let arguments = arguments.without_aliases(|name| nearby.alias(name));
+
+        let folder_of = |manifest: &Path| {
+            let manifest = normalized(&directory.join(manifest));
+            manifest.parent().filter(|_| manifest.is_file()).map(PathBuf::from)
+        };
+        // A script, and a package that is installed, are built with the configuration at their own place.
+        let (project, start) = match (arguments.script(), arguments.value("--path")) {
+            (Some(script), _) => (folder_of(script), folder_of(script)),
+            (_, Some(path)) if arguments.is("install") => {
+                (Some(directory.join(path)), Some(directory.join(path)))
+            }
+            _ if arguments.is("install") => (None, home(environment, directory)),
+            _ => {
+                let manifest = arguments.value("--manifest-path").or(arguments.value("-m"));
+                (manifest.and_then(|it| folder_of(it.as_ref())), None)
+            }
+        };
+        let configuration = match (start, arguments.settings()) {
+            (None, settings) if settings.is_empty() => nearby,
+            (start, settings) => read(start.as_deref().unwrap_or(directory), &settings),
+        };
+        let project = project.and_then(|it| it.canonicalize().ok());
+        Self { project: project.unwrap_or_else(|| directory.into()), arguments, configuration }
+    }
+
+    pub fn wrapper(&self) -> Option<Wrapper> {
+        Wrapper::of(&self.configuration)
+    }
+}

@@ -1,0 +1,63 @@
+//! A cargo that is running, as `/proc` shows it.
+
+use std::ffi::OsString;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use shippy_run::Environment;
+
+use super::{Arguments, Invocation};
+use crate::process;
+
+/// Numbers of fields for [`process::stat_field`].
+const PARENT: usize = 1;
+const START_TIME: usize = 19;
+
+/// A process can replace itself with another cargo, and its id can be used again. Two of these are
+/// equal only if neither has happened.
+#[derive(PartialEq)]
+pub struct Running {
+    folder: PathBuf,
+    start_time: Option<String>,
+    command: Vec<OsString>,
+    directory: PathBuf,
+}
+
+impl Running {
+    /// Takes the process with this id for a cargo.
+    pub fn with_id(id: u32) -> io::Result<Self> {
+        let folder = PathBuf::from(format!("/proc/{id}"));
+        Ok(Self {
+            start_time: process::stat_field(id, START_TIME),
+            command: process::strings_in(&folder.join("cmdline"))?,
+            directory: folder.join("cwd").read_link()?,
+            folder,
+        })
+    }
+
+    /// The nearest cargo among the ancestors of a process. That of a compiler's wrapper is its parent,
+    /// and that of a script's probe is further up.
+    pub fn above(mut id: u32) -> Option<Self> {
+        loop {
+            id = process::stat_field(id, PARENT)?.parse().ok()?;
+            let ancestor = Self::with_id(id).ok()?;
+            if Path::new(ancestor.command.first()?).ends_with("cargo") {
+                return Some(ancestor);
+            }
+        }
+    }
+
+    pub fn directory(&self) -> &Path {
+        &self.directory
+    }
+
+    pub fn environment(&self) -> io::Result<Environment> {
+        process::environment_of(&self.folder)
+    }
+
+    /// What it would do with these variables.
+    pub fn invocation(&self, environment: &Environment) -> Invocation {
+        let arguments = Arguments::parse(self.command.get(1..).unwrap_or_default());
+        Invocation::within(&self.directory, arguments, environment)
+    }
+}
