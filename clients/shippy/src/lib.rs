@@ -29,10 +29,7 @@ mod wrapper;
 
 use std::ffi::OsString;
 use std::fmt::Display;
-use std::fs::File;
-use std::io::{BufRead, BufReader, Read, Write};
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::io::Write;
 use std::{env, process::ExitCode};
 
 /// How a launcher starts its script's wrapper.
@@ -51,7 +48,9 @@ pub fn main() -> ExitCode {
         [help, verb] if help == "help" && verbs::is_one(verb) => {
             verbs::run(&[verb.clone(), "--help".into()])
         }
-        command if is_compiler(command) => wrapper::run(command),
+        command @ [_, ..] if relay::has_started_this() || cargo::is_compiler_call(command) => {
+            wrapper::run(command)
+        }
         _ => {
             if cargo::Arguments::would_quote_a_token(&arguments) {
                 shippy_wire::tokens::refuse_in_arguments("shippy");
@@ -59,49 +58,6 @@ pub fn main() -> ExitCode {
             agent::run(&arguments)
         }
     }
-}
-
-/// Whether these arguments are a compiler's command line and not cargo's. Both can begin with `rustc`.
-fn is_compiler(arguments: &[OsString]) -> bool {
-    let Some((first, rest)) = arguments.split_first() else { return false };
-    // A workspace wrapper puts the compiler second.
-    let as_cargo_calls_it = rest
-        .iter()
-        .take(2)
-        .take_while(|it| *it != "--")
-        .any(|it| it == "--crate-name" || it == "-vV")
-        || cargo::argument_file(arguments).is_some_and(|file| {
-            // Cargo's questions about the compiler have no crate's name.
-            env::var_os("CARGO_CRATE_NAME").is_some()
-                || file.file_stem().is_some_and(|it| it == "cargo-argfile")
-        });
-    let is_a_scripts_probe = || {
-        env::var_os("NUM_JOBS").is_some()
-            && ["RUSTC", "RUSTC_WORKSPACE_WRAPPER"]
-                .iter()
-                .any(|name| env::var_os(name).as_ref() == Some(first))
-    };
-    let path = Path::new(first);
-    match first.as_bytes() {
-        [b'-' | b'+', ..] => false,
-        _ if path.extension().is_some_and(|it| it == "rs") => false,
-        _ if as_cargo_calls_it || is_a_scripts_probe() => true,
-        name => name.contains(&b'/') && is_a_program(path),
-    }
-}
-
-/// Cargo takes a path in the verb's place for a script. That may be executable too, by way of cargo or shippy.
-fn is_a_program(path: &Path) -> bool {
-    const MAX_SHEBANG_BYTES: u64 = 256;
-    let first_line = || {
-        let file = File::open(path).ok()?.take(MAX_SHEBANG_BYTES);
-        BufReader::new(file).lines().next()?.ok()
-    };
-    let leads_to_cargo = |line: String| {
-        let mut words = line.strip_prefix("#!").unwrap_or_default().split_whitespace();
-        words.any(|word| Path::new(word).ends_with("cargo") || cargo::is_shippy(word))
-    };
-    process::is_executable(path) && !first_line().is_some_and(leads_to_cargo)
 }
 
 /// One of shippy's own lines. Control characters in it stay text.

@@ -14,13 +14,21 @@ use shippy_unit::Digest;
 #[path = "../relay/agreed.rs"]
 pub mod agreed;
 
+/// In cargo's home. It holds a folder for each shippy that has been used.
+const FOLDER: &str = "shippy";
 const RELAY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/relay"));
+
+/// Whether this process was a relay. Only cargo starts one, and only with a compiler's command.
+pub fn has_started_this() -> bool {
+    let path = PathBuf::from(std::env::args_os().next().unwrap_or_default());
+    path.ends_with(agreed::WHOLE) && path.ancestors().nth(3).is_some_and(|it| it.ends_with(FOLDER))
+}
 
 /// `shippy` is this program's own path.
 pub fn install(cargo_home: &Path, shippy: &Path) -> io::Result<PathBuf> {
     let name =
         Digest::of_value("relay", &(shippy.as_os_str(), Digest::of_bytes(RELAY))).to_string();
-    let folder = cargo_home.join("shippy").join(&name[..16]);
+    let folder = cargo_home.join(FOLDER).join(&name[..16]);
     let [relay, whole] = [agreed::RELAY, agreed::WHOLE].map(|ending| folder.join(ending));
     if !whole.read_link().is_ok_and(|it| it == shippy) {
         fs::create_dir_all(whole.with_file_name(""))?;

@@ -16,6 +16,8 @@ use crate::Execution;
 
 /// The kernel's limit on one argument where pages are smallest, and its lowest on all of them together.
 const MAX_ARGUMENT_BYTES: usize = 128 << 10;
+/// The kernel's highest limit on all of them, however large the stack may grow.
+const MAX_TOTAL_BYTES: usize = 6 << 20;
 /// Room for the variables that observing adds.
 const RESERVED_BYTES: usize = 32 << 10;
 
@@ -24,7 +26,7 @@ fn is_too_long(command: &Command) -> bool {
     let variables = command.get_envs().flat_map(|(name, value)| [name].into_iter().chain(value));
     // Each string takes a pointer and a closing zero too.
     let sizes = command.get_args().chain(variables).map(|it| it.len() + size_of::<usize>() + 1);
-    sizes.sum::<usize>() + RESERVED_BYTES > limit.unwrap_or(MAX_ARGUMENT_BYTES)
+    sizes.sum::<usize>() + RESERVED_BYTES > limit.unwrap_or(MAX_ARGUMENT_BYTES).min(MAX_TOTAL_BYTES)
         || command.get_args().any(|it| it.len() >= MAX_ARGUMENT_BYTES)
 }
 

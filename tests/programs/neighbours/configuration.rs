@@ -3,7 +3,7 @@
 use std::fs;
 
 use crate::harness::checkout::SHIPPY;
-use crate::harness::{Checkout, TestBox, skip};
+use crate::harness::{Checkout, TestBox, eventually, skip};
 
 /// `app` prints whether it was compiled through the wrapper whose setting is returned.
 fn with_a_wrapper_at_hand() -> (Checkout, String) {
@@ -115,11 +115,26 @@ fn an_alias_counts_as_what_it_stands_for() {
         "[alias]\ntask = 'r -q --manifest-path ../first/Cargo.toml'\n\
          wrapped = ['task', '--config', 'wrapped.toml']",
     );
-    let build = outside.doing("task").same();
+    let build = outside.doing("task first --crate-name x").same();
     build.assert_reason("app", "binary", "opts this package out");
     assert_eq!(build.stderr(), "");
     assert_wrapped(&outside.doing("wrapped"), "wrapped.toml");
     assert_wrapped(&outside.with("CARGO_ALIAS_W", "wrapped").doing("w"), "wrapped.toml");
+}
+
+#[test]
+fn a_compilers_words_do_not_make_a_command_the_compilers() {
+    let w = Checkout::new();
+    w.prints("std::env::args().skip(1).collect::<Vec<_>>()");
+    w.write(".cargo/config.toml", "alias.xtask = 'run -q --'");
+    for arguments in
+        ["xtask --crate-name x", "xtask new --crate-name x", "run first -vV", "xtask @list"]
+    {
+        w.doing(arguments).same();
+    }
+    // With a compiler that is named without its path, cargo's question looks like a user's command.
+    let explained = w.with("RUSTC", "rustc").doing("--explain E0004").same();
+    assert!(explained.stdout().contains("pattern"));
 }
 
 #[test]
@@ -212,6 +227,17 @@ fn units_with_an_argument_file_are_stored_and_hit_elsewhere() {
     w.prints("2");
     w.shippy("build").assert_reason("app", "binary", "it was edited");
     assert_eq!(w.app_prints(), "2\n");
+}
+
+#[test]
+fn a_crate_with_an_argument_file_is_primed() {
+    let w = Checkout::new().with("SHIPPY_PRIME", "on").with("CI", "");
+    w.prints("1");
+    with_too_many_features(&w, "app", &[]);
+    w.build();
+    let count = |folder: std::path::PathBuf| folder.read_dir().map_or(0, Iterator::count);
+    eventually("the primer has ended", || count(w.scratch("store/v1/orders")) == 0);
+    assert_eq!(count(w.root.join("target/debug/incremental")), 1);
 }
 
 #[test]

@@ -254,23 +254,29 @@ fn the_reader_sees_a_program_close_its_output() {
 }
 
 #[test]
-fn a_script_cleans_up_after_a_signal_to_the_build() {
+fn a_script_and_its_children_clean_up_after_a_signal_to_the_build() {
     let w = Checkout::new();
     let lock = w.scratch("lock").display().to_string();
-    // A shell says that its child was ended, and cargo's pipe is closed by then.
+    // The shell would say that its child was ended, into a pipe that is closed by then.
     w.write(
         "work.sh",
         format!(
-            "exec 2>/dev/null; trap 'sleep 0.2; rmdir {lock}; exit 1' HUP INT TERM
+            "exec 3>&2 2>/dev/null; trap 'sleep 1; rmdir {lock} 2>&3; exit 1' HUP INT TERM
             mkdir {lock}; while :; do sleep 0.1; done"
         ),
     );
-    w.script(
-        r#"use std::os::unix::process::CommandExt; panic!("{}", Command::new("sh").arg("work.sh").exec());"#,
-    );
     w.prints("1");
-    for tool in BOTH {
-        for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
+    // A script that has become the shell lives through the signal. One that waits for it does not.
+    for (start, signal) in [
+        ("exec", libc::SIGINT),
+        ("exec", libc::SIGHUP),
+        ("output", libc::SIGINT),
+        ("status", libc::SIGTERM),
+    ] {
+        w.script(&format!(
+            r#"use std::os::unix::process::CommandExt; Command::new("sh").arg("work.sh").{start}();"#
+        ));
+        for tool in BOTH {
             w.clean();
             let mut job = Job::start(w.command(tool).args(["build", "-q"]));
             eventually("the script has its lock", || fs::exists(&lock).unwrap());
@@ -397,7 +403,7 @@ fn a_nested_cargo_has_the_cache_and_its_own_projects_opt_outs() {
 fn a_nested_build_keeps_its_projects_wrapper_and_that_is_said() {
     for tool in BOTH {
         let (w, inner) = runs_another_project(tool, r#"(cfg!(wrapped), env!("GOT"))"#);
-        let probe = r#"run(&[&env::var("RUSTC_WRAPPER").unwrap_or("env".into()), &env::var("RUSTC").unwrap(), "--print=cfg"])"#;
+        let probe = r#"run(&[&env::var("RUSTC_WRAPPER").ok().filter(|it| !it.is_empty()).unwrap_or("env".into()), &env::var("RUSTC").unwrap(), "--print=cfg"])"#;
         inner.script(&format!(
             r#"println!("cargo:rustc-env=GOT={{}}", {probe}.contains("wrapped"));"#
         ));
@@ -409,6 +415,18 @@ fn a_nested_build_keeps_its_projects_wrapper_and_that_is_said() {
         build.assert_warns_once("inner/.cargo/config.toml names the wrapper");
         assert_eq!(w.with("RUSTC_WRAPPER", "").same().warnings(), [""; 0]);
     }
+}
+
+#[test]
+fn a_program_that_becomes_cargo_for_another_project_gets_that_projects_wrapper() {
+    let (w, inner) = runs_another_project("cargo", "cfg!(wrapped)");
+    wrapper_in(&inner, "");
+    w.write(
+        "src/main.rs",
+        r#"use std::{os::unix::process::CommandExt, process::Command};
+        fn main() { panic!("{}", Command::new("cargo").args(["run", "-q"]).current_dir("../inner").exec()) }"#,
+    );
+    assert_eq!(w.build().stdout(), "true\n");
 }
 
 #[test]

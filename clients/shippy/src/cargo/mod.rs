@@ -1,28 +1,22 @@
 //! What shippy reads of cargo's arguments and configuration, in the way that cargo reads them.
 
 mod arguments;
+mod compiler_call;
 mod configuration;
 mod running;
 mod wrapper;
 
-use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use shippy_run::Environment;
 
 pub use arguments::Arguments;
+pub use compiler_call::{argument_file, is_compiler_call};
 use configuration::normalized;
 pub use configuration::{Configuration, home};
 pub use running::Running;
 pub use wrapper::{Wrapper, WrapperOverride, is_shippy};
-
-/// The file to which cargo has moved a compiler's arguments, if they were too long for the kernel.
-/// `command` is the compiler, perhaps behind a workspace wrapper, and what follows it.
-pub fn argument_file(command: &[OsString]) -> Option<&Path> {
-    let ([_, last] | [_, _, last]) = command else { return None };
-    Some(OsStr::from_bytes(last.as_bytes().strip_prefix(b"@")?).as_ref())
-}
 
 /// What one cargo is asked to do.
 #[derive(Clone)]

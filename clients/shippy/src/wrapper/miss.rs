@@ -1,19 +1,18 @@
 //! Running a unit that no store has.
 
 use std::io::{self, BufRead, BufReader, Write};
-use std::os::fd::OwnedFd;
-use std::os::unix::process::CommandExt;
-use std::process::{Command, ExitStatus, Stdio};
+use std::process::{ExitStatus, Stdio};
 
-use shippy_observe::{Listener, Observation, PRELOAD, Setting, Stream};
+use shippy_observe::{Observation, PRELOAD, Setting, Stream};
 use shippy_run::{Execution, Finished, Remap, set_script_aside};
 use shippy_unit::{Key, Record};
 
+use super::stand_in::{hand_over, outliving_signals};
 use super::{Ending, Work};
 use crate::history::{Cause, MISSED, Outcome};
+use crate::process;
 use crate::protocol::Fault;
 use crate::store::Origin;
-use crate::{process, signals::Shield};
 
 /// How rustc tells cargo that an output is ready. Cargo takes the compiler's exit as the same news.
 const ARTIFACT_NOTICE: &[u8] = br#"{"$message_type":"artifact""#;
@@ -67,7 +66,7 @@ impl Work<'_> {
             let emptied = self.unit.outputs_folder().and_then(|folder| folder.empty());
             emptied.map_err(|error| format!("cannot empty a script's output folder: {error}"))?;
         }
-        let (_library, preload) = process::memory_file(PRELOAD)
+        let (library, preload) = process::memory_file(PRELOAD)
             .map_err(|error| format!("reads cannot be observed here: {error}"))?;
         let execution = Execution {
             recipe: &self.unit.recipe,
@@ -94,12 +93,8 @@ impl Work<'_> {
             };
         };
         let has_company = self.has_another_writer();
-        // Ctrl-C reaches the unit too, and the calls of its clean-up fail unless this process answers them.
-        let shield = Shield::raise();
-        let mut finished = execution.run(&mut echo).map_err(|error| error.to_string())?;
-        if shield.lower() {
-            finished.record = Err("the build got a signal while it ran".into());
-        }
+        let finished = outliving_signals(&library, || execution.run(&mut echo));
+        let mut finished = finished.map_err(|error| error.to_string())?;
         if has_company && finished.record.is_ok() {
             finished.record =
                 Err("a process of an earlier build was still writing its outputs".into());
@@ -159,13 +154,4 @@ impl Work<'_> {
         }
         Ending::new(status, outcome, reason)
     }
-}
-
-/// A process that outlives its unit, such as a compiler's server, keeps the filter. Someone has to go on
-/// answering its calls, without holding cargo's pipes.
-fn hand_over(listener: Listener) {
-    let mut stand_in = Command::new("/proc/self/exe");
-    stand_in.arg0("shippy").arg(crate::WAVE_THROUGH).env_clear().current_dir("/").process_group(0);
-    let _ =
-        stand_in.stdin(OwnedFd::from(listener)).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
 }

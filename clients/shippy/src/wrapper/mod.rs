@@ -18,6 +18,7 @@ mod roots;
 mod script;
 mod second_run;
 mod sharing;
+mod stand_in;
 mod toolchain;
 mod verify;
 mod withheld;
