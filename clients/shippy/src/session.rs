@@ -68,7 +68,7 @@ impl Session {
         if repository.exists {
             self.uncached = repository.uncached;
         }
-        self.vendor_folders = VendorFolders::of(invocation);
+        self.vendor_folders.move_to(invocation);
         self.exec = self.exec.as_ref().map(|_| invocation.project.clone());
     }
 

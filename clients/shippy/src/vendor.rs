@@ -11,15 +11,15 @@ use crate::cargo::Invocation;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct VendorFolders {
-    /// The folder of the manifest that the user builds.
+    /// The folder of the manifest that the user builds. No alias or nested cargo can change it.
     project: Option<PathBuf>,
     /// Cargo's directory sources, without links.
     configured: Vec<PathBuf>,
 }
 
 impl VendorFolders {
-    pub fn of(Invocation { project, configuration, .. }: &Invocation) -> Self {
-        let project = project.ancestors().find(|folder| folder.join("Cargo.toml").is_file());
+    pub fn of(Invocation { typed_project, configuration, .. }: &Invocation) -> Self {
+        let project = typed_project.ancestors().find(|folder| folder.join("Cargo.toml").is_file());
         let configured = configuration.directory_sources();
         // A session is JSON, and a root is UTF-8 anyway.
         let is_text = |path: &PathBuf| path.to_str().is_some();
@@ -30,6 +30,11 @@ impl VendorFolders {
                 .filter(is_text)
                 .collect(),
         }
+    }
+
+    /// Takes a nested cargo's directory sources in the place of these.
+    pub fn move_to(&mut self, invocation: &Invocation) {
+        self.configured = Self::of(invocation).configured;
     }
 
     /// The folder around `package`, which has no link in its path, if the package is really vendored.

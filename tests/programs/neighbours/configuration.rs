@@ -123,6 +123,21 @@ fn an_alias_counts_as_what_it_stands_for() {
 }
 
 #[test]
+fn an_alias_cannot_make_the_folder_above_the_repository_a_vendor_folder() {
+    let (w, test_box) = (Checkout::new(), TestBox::start());
+    w.write(w.scratch("notes/private"), "must-not-leave");
+    w.write(w.scratch("Cargo.toml"), "[package]\nname = 'above'\nversion = '0.1.0'\n[dependencies]\napp.path = 'first'\n[workspace]\nexclude = ['first']");
+    w.write(w.scratch("src/lib.rs"), "");
+    w.package("app", &[], "[lib]\npath = '/proc/self/cwd/lib.rs'");
+    w.write("lib.rs", r#"pub const TEXT: &str = include_str!("../notes/private");"#);
+    w.write(".cargo-checksum.json", "{}");
+    w.write(".cargo/config.toml", "alias.b = 'build --manifest-path ../Cargo.toml'");
+    let build = w.using(&test_box, &test_box.untrusted("laptop")).shippy("b");
+    build.assert_reason("app", "library", "outside the checkout");
+    assert!(!test_box.holds("must-not-leave"));
+}
+
+#[test]
 fn a_compilers_words_do_not_make_a_command_the_compilers() {
     let w = Checkout::new();
     w.prints("std::env::args().skip(1).collect::<Vec<_>>()");

@@ -123,7 +123,7 @@ impl Agent<'_> {
 
     /// The outer error means that cargo has not been tried yet.
     async fn attend(self, mut cargo: Command) -> Result<std::io::Result<ExitStatus>> {
-        let Invocation { arguments, project, configuration } = self.invocation;
+        let Invocation { arguments, project, configuration, .. } = self.invocation;
         let report = Rc::new(Report::new(Manner::of(self.invocation)));
         let store = Rc::new(Store::open(&self.settings.store)?);
         let connection = self.settings.connection(|why| report.warn(Fault::Box, why));

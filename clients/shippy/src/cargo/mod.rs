@@ -25,6 +25,8 @@ pub struct Invocation {
     pub arguments: Arguments,
     /// The folder of the project that it builds.
     pub project: PathBuf,
+    /// The same, going only by what was typed. An alias can be the repository's.
+    pub typed_project: PathBuf,
     pub configuration: Configuration,
 }
 
@@ -46,35 +48,44 @@ impl Invocation {
         let read = |start: &Path, settings: &[_]| {
             Configuration::read(start, settings, environment, directory)
         };
+        let typed_project = project_folder(&arguments, directory);
         // Cargo expands aliases before it looks at `--config`.
         let nearby = read(directory, &[]);
         let arguments = arguments.without_aliases(|name| nearby.alias(name));
-
-        let folder_of = |manifest: &Path| {
-            let manifest = normalized(&directory.join(manifest));
-            manifest.parent().filter(|_| manifest.is_file()).map(PathBuf::from)
-        };
         // A script, and a package that is installed, are built with the configuration at their own place.
-        let (project, start) = match (arguments.script(), arguments.value("--path")) {
-            (Some(script), _) => (folder_of(script), folder_of(script)),
-            (_, Some(path)) if arguments.is("install") => {
-                (Some(directory.join(path)), Some(directory.join(path)))
-            }
-            _ if arguments.is("install") => (None, home(environment, directory)),
-            _ => {
-                let manifest = arguments.value("--manifest-path").or(arguments.value("-m"));
-                (manifest.and_then(|it| folder_of(it.as_ref())), None)
-            }
+        let start = match arguments.script().is_some() || arguments.is("install") {
+            true => named_folder(&arguments, directory).or_else(|| home(environment, directory)),
+            false => None,
         };
         let configuration = match (start, arguments.settings()) {
             (None, settings) if settings.is_empty() => nearby,
             (start, settings) => read(start.as_deref().unwrap_or(directory), &settings),
         };
-        let project = project.and_then(|it| it.canonicalize().ok());
-        Self { project: project.unwrap_or_else(|| directory.into()), arguments, configuration }
+        Self {
+            project: project_folder(&arguments, directory),
+            typed_project,
+            arguments,
+            configuration,
+        }
     }
 
     pub fn wrapper(&self) -> Option<Wrapper> {
         Wrapper::of(&self.configuration)
     }
+}
+
+/// The folder of the package or manifest that the arguments name, as cargo spells it.
+fn named_folder(arguments: &Arguments, directory: &Path) -> Option<PathBuf> {
+    if arguments.is("install") {
+        return Some(directory.join(arguments.value("--path")?));
+    }
+    let option = arguments.value("--manifest-path").or(arguments.value("-m"));
+    let manifest = normalized(&directory.join(arguments.script().or(option.map(Path::new))?));
+    // An external subcommand may mean something else by `-m`.
+    manifest.parent().filter(|_| manifest.is_file()).map(PathBuf::from)
+}
+
+fn project_folder(arguments: &Arguments, directory: &Path) -> PathBuf {
+    let named = named_folder(arguments, directory).and_then(|it| it.canonicalize().ok());
+    named.unwrap_or_else(|| directory.into())
 }
