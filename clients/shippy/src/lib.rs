@@ -3,8 +3,9 @@
 //! Started by a user it is the build's *agent*, which runs cargo and alone talks to the box. Started by
 //! cargo it is the *wrapper* of one compilation, and by a launcher that of one build script's run. A
 //! wrapper uses the local store itself, and asks the agent for the rest. In a build with an agent, cargo
-//! starts the small *relay* first, and the agent serves hits in the wrapper's stead. After a build, a
-//! *primer* makes incremental state. Its own verbs, such as `explain`, start no build.
+//! starts the small *relay* first, and the agent serves hits in the wrapper's stead. A *sentinel* helps
+//! the agent to forward signals. After a build, a *primer* makes incremental state. Its own verbs, such as
+//! `explain`, start no build.
 
 mod agent;
 mod cargo;
@@ -13,11 +14,13 @@ mod history;
 mod phrases;
 mod primer;
 mod process;
+mod project;
 mod protocol;
 mod relay;
 mod repository;
 mod session;
 mod settings;
+mod signals;
 mod store;
 mod token;
 mod vendor;
@@ -27,7 +30,6 @@ mod wrapper;
 use std::ffi::OsString;
 use std::fmt::Display;
 use std::io::Write;
-use std::os::unix::ffi::OsStrExt;
 use std::{env, process::ExitCode};
 
 /// How a launcher starts its script's wrapper.
@@ -41,39 +43,21 @@ pub fn main() -> ExitCode {
         [role, _] if role == RUN_SCRIPT => wrapper::run(&arguments),
         [role] if role == WAVE_THROUGH => wrapper::wave_through(),
         [role, store] if role == primer::ROLE => primer::run(store.as_ref()),
+        [role, cargo] if role == agent::sentinel::ROLE => agent::sentinel::run(cargo),
         [verb, ..] if verbs::is_one(verb) => verbs::run(&arguments),
-        command if is_compiler(command) => wrapper::run(command),
+        [help, verb] if help == "help" && verbs::is_one(verb) => {
+            verbs::run(&[verb.clone(), "--help".into()])
+        }
+        command @ [_, ..] if relay::has_started_this() || cargo::is_compiler_call(command) => {
+            wrapper::run(command)
+        }
         _ => {
-            if cargo::would_quote_a_token(&arguments) {
+            if cargo::Arguments::would_quote_a_token(&arguments) {
                 shippy_wire::tokens::refuse_in_arguments("shippy");
             }
-            let status = agent::run(&arguments);
-            verbs::add_to_cargos_help(&arguments);
-            status
+            agent::run(&arguments)
         }
     }
-}
-
-/// Whether these arguments are a compiler's command line and not cargo's. Both can begin with `rustc`.
-fn is_compiler(arguments: &[OsString]) -> bool {
-    let Some((first, rest)) = arguments.split_first() else { return false };
-    // A workspace wrapper puts the compiler second.
-    let as_cargo_calls_it = rest
-        .iter()
-        .take(2)
-        .take_while(|it| *it != "--")
-        .any(|it| it == "--crate-name" || it == "-vV")
-        || env::var_os("CARGO_CRATE_NAME").is_some()
-            && rest.last().is_some_and(|it| it.as_bytes().starts_with(b"@"));
-    let is_a_scripts_probe = || {
-        env::var_os("NUM_JOBS").is_some()
-            && ["RUSTC", "RUSTC_WORKSPACE_WRAPPER"]
-                .iter()
-                .any(|name| env::var_os(name).as_ref() == Some(first))
-    };
-    !first.as_bytes().starts_with(b"-")
-        && !first.as_bytes().starts_with(b"+")
-        && (first.as_bytes().contains(&b'/') || as_cargo_calls_it || is_a_scripts_probe())
 }
 
 /// One of shippy's own lines. Control characters in it stay text.

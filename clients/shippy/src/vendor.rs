@@ -3,27 +3,24 @@
 //! A vendored package may use its neighbours' headers, so its root is the folder around it. But any
 //! package can carry a `.cargo-checksum.json`, and must not gain what lies beside it that way.
 
-use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::cargo;
+use crate::cargo::Invocation;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct VendorFolders {
-    /// The folder of the manifest that the user builds.
+    /// The folder of the manifest that the user builds. No alias or nested cargo can change it.
     project: Option<PathBuf>,
     /// Cargo's directory sources, without links.
     configured: Vec<PathBuf>,
 }
 
 impl VendorFolders {
-    /// For cargo, when it is started in `directory` with these arguments.
-    pub fn of(arguments: &[OsString], directory: &Path, cargo_home: &Path) -> Self {
-        let start = cargo::project_folder(arguments, directory);
-        let project = start.ancestors().find(|folder| folder.join("Cargo.toml").is_file());
-        let configured = cargo::directory_sources(arguments, directory, cargo_home);
+    pub fn of(Invocation { typed_project, configuration, .. }: &Invocation) -> Self {
+        let project = typed_project.ancestors().find(|folder| folder.join("Cargo.toml").is_file());
+        let configured = configuration.directory_sources();
         // A session is JSON, and a root is UTF-8 anyway.
         let is_text = |path: &PathBuf| path.to_str().is_some();
         Self {
@@ -33,6 +30,11 @@ impl VendorFolders {
                 .filter(is_text)
                 .collect(),
         }
+    }
+
+    /// Takes a nested cargo's directory sources in the place of these.
+    pub fn move_to(&mut self, invocation: &Invocation) {
+        self.configured = Self::of(invocation).configured;
     }
 
     /// The folder around `package`, which has no link in its path, if the package is really vendored.

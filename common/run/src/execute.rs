@@ -92,7 +92,7 @@ impl Execution<'_> {
         let for_c = remap.for_c(own_path::c_can_take_a_stable_name(self.recipe, layout));
         let mut watcher = Watcher { recorder, messages };
         let (start, worked) = (Instant::now(), childrens_work());
-        let ended = self.observation.run(command, &for_c, &mut watcher)?;
+        let ended = self.observe(command, &for_c, &mut watcher)?;
         let (waited, worked) = (start.elapsed(), childrens_work() - worked);
         if ended.status.success() {
             watcher.recorder.made.extend(set_script_aside(self.recipe, layout));

@@ -90,7 +90,7 @@ impl Execution<'_> {
     /// Whether the source that this command prints holds any of the texts. A failure counts as yes.
     pub(crate) fn expands_to_any(&self, compiler: Command, texts: &[String]) -> bool {
         let mut search = Search { texts, tail: Vec::new(), found: false };
-        let ended = self.observation.run(compiler, &[], &mut search);
+        let ended = self.observe(compiler, &[], &mut search);
         !ended.is_ok_and(|ended| ended.status.success()) || search.found
     }
 
@@ -104,7 +104,7 @@ impl Execution<'_> {
             messages: Messages::new(Some(&remap), &mut unheard),
         };
         let compiler = self.expanding_command(remap.for_rustc());
-        let ended = self.observation.run(compiler, &remap.for_c(false), &mut hashing);
+        let ended = self.observe(compiler, &remap.for_c(false), &mut hashing);
         let status = ended.map_err(|error| Reason(error.to_string()))?.status;
         let Hashing { recorder, source, messages } = hashing;
         let readings = recorder.settle()?;

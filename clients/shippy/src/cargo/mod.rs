@@ -1,0 +1,91 @@
+//! What shippy reads of cargo's arguments and configuration, in the way that cargo reads them.
+
+mod arguments;
+mod compiler_call;
+mod configuration;
+mod running;
+mod wrapper;
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use shippy_run::Environment;
+
+pub use arguments::Arguments;
+pub use compiler_call::{argument_file, is_compiler_call};
+use configuration::normalized;
+pub use configuration::{Configuration, home};
+pub use running::Running;
+pub use wrapper::{Wrapper, WrapperOverride, is_shippy};
+
+/// What one cargo is asked to do.
+#[derive(Clone)]
+pub struct Invocation {
+    /// With aliases expanded.
+    pub arguments: Arguments,
+    /// The folder of the project that it builds.
+    pub project: PathBuf,
+    /// The same, going only by what was typed. An alias can be the repository's.
+    pub typed_project: PathBuf,
+    pub configuration: Configuration,
+}
+
+impl Invocation {
+    /// For a cargo that is about to start in `directory`.
+    pub fn new(words: &[OsString], environment: &Environment, directory: &Path) -> Self {
+        let arguments = Arguments::parse(words);
+        let changed = arguments.directory().and_then(|it| directory.join(it).canonicalize().ok());
+        Self::within(changed.as_deref().unwrap_or(directory), arguments, environment)
+    }
+
+    /// For a cargo that this process would start with no arguments.
+    pub fn here() -> std::io::Result<Self> {
+        Ok(Self::new(&[], &std::env::vars_os().collect(), &std::env::current_dir()?))
+    }
+
+    /// `directory` is where cargo is once it has obeyed `-C`.
+    fn within(directory: &Path, arguments: Arguments, environment: &Environment) -> Self {
+        let read = |start: &Path, settings: &[_]| {
+            Configuration::read(start, settings, environment, directory)
+        };
+        let typed_project = project_folder(&arguments, directory);
+        // Cargo expands aliases before it looks at `--config`.
+        let nearby = read(directory, &[]);
+        let arguments = arguments.without_aliases(|name| nearby.alias(name));
+        // A script, and a package that is installed, are built with the configuration at their own place.
+        let start = match arguments.script().is_some() || arguments.is("install") {
+            true => named_folder(&arguments, directory).or_else(|| home(environment, directory)),
+            false => None,
+        };
+        let configuration = match (start, arguments.settings()) {
+            (None, settings) if settings.is_empty() => nearby,
+            (start, settings) => read(start.as_deref().unwrap_or(directory), &settings),
+        };
+        Self {
+            project: project_folder(&arguments, directory),
+            typed_project,
+            arguments,
+            configuration,
+        }
+    }
+
+    pub fn wrapper(&self) -> Option<Wrapper> {
+        Wrapper::of(&self.configuration)
+    }
+}
+
+/// The folder of the package or manifest that the arguments name, as cargo spells it.
+fn named_folder(arguments: &Arguments, directory: &Path) -> Option<PathBuf> {
+    if arguments.is("install") {
+        return Some(directory.join(arguments.value("--path")?));
+    }
+    let option = arguments.value("--manifest-path").or(arguments.value("-m"));
+    let manifest = normalized(&directory.join(arguments.script().or(option.map(Path::new))?));
+    // An external subcommand may mean something else by `-m`.
+    manifest.parent().filter(|_| manifest.is_file()).map(PathBuf::from)
+}
+
+fn project_folder(arguments: &Arguments, directory: &Path) -> PathBuf {
+    let named = named_folder(arguments, directory).and_then(|it| it.canonicalize().ok());
+    named.unwrap_or_else(|| directory.into())
+}
