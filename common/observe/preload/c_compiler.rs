@@ -1,9 +1,14 @@
 //! Gives C compilers prefix maps, so that their objects are the same at any path. `CFLAGS` could not:
 //! scripts would see it, and those that start the compiler themselves would ignore it.
 
-use core::ffi::{CStr, c_char, c_int};
+use core::ffi::{CStr, c_char, c_int, c_ulong};
 
-use crate::{Strings, agreed, program, strings, value_of};
+use crate::{Strings, agreed, getauxval, objects, program, real, strings, value_of};
+
+const AT_PHDR: c_ulong = 3;
+/// `getDriverOptTable`, which clang exports since release 10, in each namespace that it has had.
+const CLANGS_OPTION_TABLE: [&CStr; 2] =
+    [c"_ZN5clang6driver17getDriverOptTableEv", c"_ZN5clang17getDriverOptTableEv"];
 
 unsafe extern "C" {
     safe fn calloc(count: usize, size: usize) -> *mut *const c_char;
@@ -17,6 +22,15 @@ fn is_c_compiler(path: &CStr) -> bool {
     let mut words = name.rsplit(|&byte| byte == b'-');
     let last = words.find(|word| !word.first().is_some_and(u8::is_ascii_digit));
     matches!(last, Some(b"cc" | b"c++" | b"gcc" | b"g++" | b"clang" | b"clang++"))
+}
+
+/// Whether this program is gcc or clang, in a release that has the option. Any other program of that name
+/// may refuse it. A wrapper needs none, since the compiler that it starts gets them.
+fn takes_prefix_maps() -> bool {
+    let has_text = |text: &[u8]| objects::has_text(getauxval(AT_PHDR) as usize, text);
+    // clang's options are often in a library, and that or the program is too large to search each time.
+    CLANGS_OPTION_TABLE.into_iter().any(real::is_defined)
+        || has_text(b"fdebug-prefix-map=") && has_text(b"print-libgcc-file-name")
 }
 
 /// Starts a compiler that is asked for an object again, with the maps before its own arguments.
@@ -47,6 +61,7 @@ pub unsafe fn restart_with_prefix_maps(arguments: Strings, environment: Strings)
     if given
         .clone()
         .any(|argument| argument.to_bytes() == first || argument.to_bytes().starts_with(b"-cc1"))
+        || !takes_prefix_maps()
     {
         return;
     }

@@ -75,6 +75,12 @@ replace!(stat stat64 lstat lstat64 fstat fstat64 = |real, given, caller| {
 replace!(fstatat fstatat64 = |real, given, caller| tell_status(real, given, given[2], &STAT, caller));
 replace!(statx = |real, given, caller| tell_status(real, given, given[4], &STATX, caller));
 
+// A program that was built for glibc before 2.33 calls these instead, with a version in front.
+replace!(__xstat __xstat64 = |real, given, caller| tell_older_status(real, Real::stat, given, 2, caller));
+replace!(__lxstat __lxstat64 = |real, given, caller| tell_older_status(real, Real::lstat, given, 2, caller));
+replace!(__fxstat __fxstat64 = |real, given, caller| tell_older_status(real, Real::fstat, given, 2, caller));
+replace!(__fxstatat __fxstatat64 = |real, given, caller| tell_older_status(real, Real::fstatat, given, 3, caller));
+
 replace!(open open64 openat openat64 = |real, given, caller| {
     report_once(agreed::SURROUNDINGS, caller);
     trouble::unless_minus_one(real.call(given))
@@ -89,7 +95,11 @@ reports_its_caller!(realpath => resolve, "rdx", "x2");
 unsafe extern "C" fn resolve(path: usize, real: usize, caller: usize) -> isize {
     report_once(agreed::SURROUNDINGS, caller);
     // SAFETY: `realpath`'s contract is that a buffer has this room.
-    unsafe { __realpath_chk(path, real, PATH_MAX) }
+    unsafe {
+        Real::realpath
+            .call_replacement([path, real, 0])
+            .unwrap_or_else(|| __realpath_chk(path, real, PATH_MAX))
+    }
 }
 
 // A disguised run seems to have one processor, or two if it has just one.
@@ -110,7 +120,9 @@ replace!(
 reports_its_caller!(sysconf => configured, "rsi", "x1");
 
 unsafe extern "C" fn configured(name: i32, caller: usize) -> isize {
-    let value = __sysconf(name);
+    // SAFETY: the caller's own argument.
+    let theirs = unsafe { Real::sysconf.call_replacement([name as usize, 0, 0]) };
+    let value = theirs.unwrap_or_else(|| __sysconf(name));
     if !MACHINES_SIZE.contains(&name) {
         return value;
     }
@@ -133,7 +145,11 @@ unsafe extern "C" fn measure(text: usize, caller: usize) -> usize {
         report_once(agreed::WALK, caller);
     }
     // SAFETY: `strlen`'s contract is that the text ends in a NUL.
-    unsafe { rawmemchr(text, 0) - text }
+    unsafe {
+        Real::strlen
+            .call_replacement([text, 0, 0])
+            .map_or_else(|| rawmemchr(text, 0) - text, |it| it as usize)
+    }
 }
 
 /// For a disguised run's first process, and so for all that it starts.
@@ -192,6 +208,21 @@ unsafe fn tell_time(seconds: usize, caller: usize, outcome: isize) -> isize {
         unsafe { *(seconds as *mut i64) -= agreed::SECONDS_BEHIND };
     }
     outcome
+}
+
+/// # Safety
+/// `given` are the arguments of `older`, which fills the structure that the one at `status` points to.
+unsafe fn tell_older_status(
+    older: Real,
+    newer: Real,
+    given: Arguments,
+    status: usize,
+    caller: usize,
+) -> isize {
+    let (status, [_version, a, b, c, d, _]) = (given[status], given);
+    let (real, given) = if older.exists() { (older, given) } else { (newer, [a, b, c, d, 0, 0]) };
+    // SAFETY: by this function's contract. On 64-bit systems every version of the structure is the same.
+    unsafe { tell_status(real, given, status, &STAT, caller) }
 }
 
 /// # Safety

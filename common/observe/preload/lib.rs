@@ -4,71 +4,35 @@
 #![no_std]
 
 mod agreed;
+mod blocking;
 mod c_compiler;
 mod c_release;
 mod circumstances;
+mod kernel;
+mod objects;
 mod real;
+mod signals;
 mod trouble;
 
 use core::cell::Cell;
-use core::ffi::{CStr, c_char, c_int, c_long, c_ulong, c_void};
+use core::ffi::{CStr, c_char, c_int, c_ulong};
 use core::ptr::null;
 use core::sync::atomic::Ordering::Relaxed;
 
-#[cfg(target_arch = "x86_64")]
-const SYS_FACCESSAT: c_long = 269;
-#[cfg(target_arch = "aarch64")]
-const SYS_FACCESSAT: c_long = 48;
+use objects::object_at;
+use real::Real;
+
 const AT_EXECFN: c_ulong = 31;
-const PT_LOAD: u32 = 1;
-const EINTR: c_int = 4;
-const SIGCHLD: c_int = 17;
-const SA_RESTART: c_int = 0x1000_0000;
 
 type Strings = *const *const c_char;
-
-#[repr(C)]
-struct LoadedObject {
-    base: usize,
-    name: *const c_char,
-    segments: *const Segment,
-    segment_count: u16,
-}
-
-#[repr(C)]
-struct Segment {
-    kind: u32,
-    flags: u32,
-    offset: usize,
-    address: usize,
-    physical_address: usize,
-    file_size: usize,
-    memory_size: usize,
-    alignment: usize,
-}
-
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub struct SignalAction {
-    handler: usize,
-    mask: [u64; 16],
-    flags: c_int,
-    restorer: usize,
-}
 
 #[link(name = "c")]
 unsafe extern "C" {
     static environ: Strings;
     safe fn __errno_location() -> *mut c_int;
-    fn __sigaction(signal: c_int, new: *const SignalAction, old: *mut SignalAction) -> c_int;
     safe fn abort() -> !;
-    fn dl_iterate_phdr(
-        each: extern "C" fn(&LoadedObject, usize, &mut Search) -> c_int,
-        data: *mut c_void,
-    ) -> c_int;
     safe fn getauxval(kind: c_ulong) -> c_ulong;
     safe fn getppid() -> c_int;
-    fn syscall(number: c_long, ...) -> c_long;
 }
 
 /// Defines a function that goes on to another, with its caller's address as one more argument. The
@@ -95,7 +59,9 @@ unsafe extern "C" fn read_variable(name: *const c_char, caller: usize) -> *const
     // SAFETY: `getenv`'s contract is that `name` is a C string.
     let name = unsafe { CStr::from_ptr(name) };
     report(name, 0, object_at(caller) as usize);
-    value_of(name)
+    // SAFETY: the caller's own argument.
+    let theirs = unsafe { Real::getenv.call_replacement([name.as_ptr() as usize, 0, 0]) };
+    theirs.map_or_else(|| value_of(name), |value| value as *const c_char)
 }
 
 fn value_of(name: &CStr) -> *const c_char {
@@ -121,14 +87,10 @@ fn errno() -> &'static Cell<c_int> {
 }
 
 fn report(name: &CStr, number: i32, address: usize) {
-    let (before, number) = (errno().get(), c_long::from(number));
+    let arguments =
+        [agreed::REPORT as usize, name.as_ptr() as usize, number as usize, address, 0, 0];
     // SAFETY: the call touches no memory.
-    while unsafe {
-        syscall(SYS_FACCESSAT, agreed::REPORT as c_long, name.as_ptr(), number, address)
-    } == -1
-        && errno().get() == EINTR
-    {}
-    errno().set(before);
+    while unsafe { kernel::call(kernel::FACCESSAT, arguments) } == -kernel::EINTR {}
 }
 
 /// See [`agreed::SETTINGS`].
@@ -177,45 +139,11 @@ fn program() -> *const c_char {
     getauxval(AT_EXECFN) as *const c_char
 }
 
-struct Search {
-    address: usize,
-    found: *const c_char,
-}
-
-/// The path of the program or library whose code is at this address.
-fn object_at(address: usize) -> *const c_char {
-    extern "C" fn each(object: &LoadedObject, _: usize, search: &mut Search) -> c_int {
-        // SAFETY: the loader gives that many segments.
-        let segments =
-            unsafe { core::slice::from_raw_parts(object.segments, object.segment_count.into()) };
-        let offset = search.address.wrapping_sub(object.base);
-        let holds = segments
-            .iter()
-            .any(|it| it.kind == PT_LOAD && offset.wrapping_sub(it.address) < it.memory_size);
-        // SAFETY: the name is a C string, and empty for the program itself.
-        if holds && unsafe { *object.name } != 0 {
-            search.found = object.name;
-        }
-        holds.into()
-    }
-    let mut search = Search { address, found: program() };
-    // SAFETY: `each` is handed `search`, during this call only.
-    unsafe { dl_iterate_phdr(each, (&raw mut search).cast()) };
-    search.found
-}
-
-/// A call that waits for the observer can be interrupted, where `stat` or `open` never would be.
-/// Shells handle `SIGCHLD` and do not expect that, so the kernel is told to restart the call.
+/// AddressSanitizer stops where another library comes before its own. A sanitized program never gets this
+/// library, but one into which the user preloads the sanitizer does. All that it replaces is passed on.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn sigaction(
-    signal: c_int,
-    new: Option<&SignalAction>,
-    old: *mut SignalAction,
-) -> c_int {
-    let more = if signal == SIGCHLD { SA_RESTART } else { 0 };
-    let new = new.map(|action| SignalAction { flags: action.flags | more, ..*action });
-    // SAFETY: the caller's own arguments, one of them copied.
-    unsafe { __sigaction(signal, new.as_ref().map_or(null(), |action| action), old) }
+pub extern "C" fn __asan_default_options() -> *const c_char {
+    c"verify_asan_link_order=0".as_ptr()
 }
 
 #[used]

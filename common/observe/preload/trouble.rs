@@ -2,19 +2,19 @@
 //! was killed, a call that the sandbox refused. A filter sees calls begin, and never how they end.
 
 use core::ffi::c_int;
-use core::ptr::null_mut;
 
 use crate::real::Real;
-use crate::{__sigaction, SignalAction, agreed, errno, report};
+use crate::signals::SA_SIGINFO;
+use crate::{agreed, errno, report};
 
 const EAGAIN: i32 = 11;
 const ENOSYS: isize = 38;
 /// `EIO`, `ENOMEM`, `ENFILE`, `EMFILE`, `EFBIG`, `ENOSPC`, `ENOBUFS`, `ESTALE` and `EDQUOT`.
 const SHORTAGES: [i32; 9] = [5, 12, 23, 24, 27, 28, 105, 116, 122];
 
+const ANY_CHILD: usize = -1_isize as usize;
 const SIGPIPE: i32 = 13;
-const SIGSYS: c_int = 31;
-const SA_SIGINFO: c_int = 4;
+const SIGSYS: usize = 31;
 /// `CLD_KILLED` and `CLD_DUMPED`.
 const BY_A_SIGNAL: [i32; 2] = [2, 3];
 /// In a `siginfo_t`, counted in 32-bit words: its code, and a child's status or a call's number.
@@ -22,6 +22,15 @@ const CODE: usize = 2;
 const DETAIL: usize = 6;
 /// Where a `ucontext_t` has the register that holds a call's outcome.
 const OUTCOME_REGISTER: usize = if cfg!(target_arch = "x86_64") { 144 } else { 184 };
+
+/// The C library's `struct sigaction`.
+#[repr(C)]
+struct SignalAction {
+    handler: usize,
+    mask: [u64; 16],
+    flags: c_int,
+    restorer: usize,
+}
 
 macro_rules! replace {
     ($($name:ident)* = |$outcome:ident| $body:expr) => {$(
@@ -74,41 +83,53 @@ fn killed_by(signal: i32) {
     }
 }
 
+/// Has `wait` fill in a child's status, also where the caller gave no place for one.
+fn wait_with(status: Option<&mut i32>, wait: impl FnOnce(usize) -> isize) -> i32 {
+    let mut own = 0;
+    let status = status.unwrap_or(&mut own);
+    let child = wait((&raw mut *status) as usize) as i32;
+    if child > 0 {
+        ended_with(*status);
+    }
+    child
+}
+
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn wait4(
-    id: i32,
+    id: usize,
     status: Option<&mut i32>,
     flags: usize,
     usage: usize,
 ) -> i32 {
-    let mut own = 0;
-    let status: *mut i32 = status.unwrap_or(&mut own);
-    // SAFETY: the caller's own arguments, with a place for the status if it gave none.
-    unsafe {
-        let child = Real::wait4.call([id as usize, status as usize, flags, usage, 0, 0]) as i32;
-        if child > 0 {
-            ended_with(*status);
-        }
-        child
-    }
+    // SAFETY: the caller's own arguments.
+    wait_with(status, |status| unsafe { Real::wait4.call([id, status, flags, usage, 0, 0]) })
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn wait3(status: Option<&mut i32>, flags: usize, usage: usize) -> i32 {
     // SAFETY: as in the C library, this is `wait4` for any child.
-    unsafe { wait4(-1, status, flags, usage) }
+    wait_with(status, |status| unsafe {
+        (Real::wait3.call_replacement([status, flags, usage]))
+            .unwrap_or_else(|| Real::wait4.call([ANY_CHILD, status, flags, usage, 0, 0]))
+    })
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn waitpid(id: i32, status: Option<&mut i32>, flags: usize) -> i32 {
+pub unsafe extern "C" fn waitpid(id: usize, status: Option<&mut i32>, flags: usize) -> i32 {
     // SAFETY: as in the C library, this is `wait4` without the usage.
-    unsafe { wait4(id, status, flags, 0) }
+    wait_with(status, |status| unsafe {
+        (Real::waitpid.call_replacement([id, status, flags]))
+            .unwrap_or_else(|| Real::wait4.call([id, status, flags, 0, 0, 0]))
+    })
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn wait(status: Option<&mut i32>) -> i32 {
     // SAFETY: as in the C library, this is `wait4` for any child and without the usage.
-    unsafe { wait4(-1, status, 0, 0) }
+    wait_with(status, |status| unsafe {
+        (Real::wait.call_replacement([status, 0, 0]))
+            .unwrap_or_else(|| Real::wait4.call([ANY_CHILD, status, 0, 0, 0, 0]))
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -134,7 +155,7 @@ pub fn catch_refusals() {
         }
     }
     let handler = refused as *const () as usize;
-    let action = SignalAction { handler, mask: [0; 16], flags: SA_SIGINFO, restorer: 0 };
+    let action = SignalAction { handler, mask: [0; 16], flags: SA_SIGINFO as c_int, restorer: 0 };
     // SAFETY: the handler has the signature that `SA_SIGINFO` asks for.
-    unsafe { __sigaction(SIGSYS, &action, null_mut()) };
+    unsafe { Real::sigaction.call([SIGSYS, (&raw const action) as usize, 0, 0, 0, 0]) };
 }

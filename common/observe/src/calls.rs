@@ -45,6 +45,8 @@ enum Call {
     Signal,
     /// Asks for much memory: the filter lets smaller requests pass.
     Reserve,
+    /// Makes an io_uring, which does nothing until it is used.
+    SetUpRing,
     Ask(Circumstance),
     /// Does nothing to a result. A disguised run is given another answer.
     Disguised,
@@ -63,6 +65,9 @@ const SYS_REMOVEXATTRAT: c_long = 466;
 const SYS_FILE_GETATTR: c_long = 468;
 const CLOCK: Call = Call::Ask(Circumstance::Clock);
 const IDENTITY: Call = Call::Ask(Circumstance::Surroundings);
+const USES_A_RING: Call = Call::Unseen("it used io_uring");
+/// With this flag, a thread of the kernel takes up a ring's requests without any further call.
+const IORING_SETUP_SQPOLL: u64 = 2;
 const CHANGES_VIEW: Call = Call::Unseen("it changed its view of the file system");
 
 const CALLS: &[(c_long, Call)] = &[
@@ -130,7 +135,9 @@ const CALLS: &[(c_long, Call)] = &[
     (libc::SYS_setregid, Call::Disguised),
     (libc::SYS_setresuid, Call::Disguised),
     (libc::SYS_setresgid, Call::Disguised),
-    (libc::SYS_io_uring_setup, Call::Unseen("it used io_uring")),
+    (libc::SYS_io_uring_setup, Call::SetUpRing),
+    (libc::SYS_io_uring_enter, USES_A_RING),
+    (libc::SYS_io_uring_register, USES_A_RING),
     (libc::SYS_open_by_handle_at, Call::Unseen("it opened a file by handle")),
     (libc::SYS_chroot, CHANGES_VIEW),
     (libc::SYS_pivot_root, CHANGES_VIEW),
@@ -199,10 +206,32 @@ pub fn is_exec(call: &libc::seccomp_data) -> bool {
     c_long::from(call.nr) == libc::SYS_execve
 }
 
+pub fn is_foreign(call: &libc::seccomp_data) -> bool {
+    call.arch != ARCHITECTURE || call.nr as u32 >= FIRST_FOREIGN_NUMBER
+}
+
+/// The address of the path, if this is a call by which a loader opens a library, in any architecture that
+/// the kernel can run.
+pub fn opened_path(call: &libc::seccomp_data) -> Option<u64> {
+    /// On i386, and on 32-bit Arm.
+    const OPEN_32: i32 = 5;
+    const OPENAT_32: i32 = if cfg!(target_arch = "x86_64") { 295 } else { 322 };
+    let At(_, path) = match (call.arch, call.nr) {
+        (ARCHITECTURE, number) => match call_of((number as u32 % FIRST_FOREIGN_NUMBER).into())? {
+            Call::Open(at) => at,
+            _ => return None,
+        },
+        (_, OPEN_32) => PLAIN,
+        (_, OPENAT_32) => AT,
+        _ => return None,
+    };
+    Some(call.args[path])
+}
+
 /// The events that one waiting call stands for.
 pub fn events(waiting: &libc::seccomp_notif, mappings: &mut Mappings) -> Vec<Event> {
     let data = &waiting.data;
-    if data.arch != ARCHITECTURE || data.nr as u32 >= FIRST_FOREIGN_NUMBER {
+    if is_foreign(data) {
         return vec![Event::Unseen("it ran a program of another architecture".into())];
     }
     let Some(call) = call_of(data.nr.into()) else {
@@ -292,6 +321,10 @@ impl Decoder<'_> {
             Call::Reserve => {
                 self.events.push(Event::Trouble("it asked for more memory than it may have".into()))
             }
+            // The flags are the third 32-bit field of the parameters.
+            Call::SetUpRing
+                if self.process.word(arguments[1].wrapping_add(8))? & IORING_SETUP_SQPOLL == 0 => {}
+            Call::SetUpRing => self.decode(USES_A_RING)?,
             Call::Ask(about) => self.events.push(Event::Asked { about, asker: None }),
             Call::Disguised => {}
             Call::Unseen(what) => self.events.push(Event::Unseen(what.into())),

@@ -8,8 +8,10 @@
 mod agreed;
 mod calls;
 mod disguise;
+mod empty_library;
 mod harmless;
 mod listener;
+mod loaders;
 mod memory;
 mod process;
 mod run;
@@ -23,6 +25,13 @@ pub use run::{CannotObserve, Ended, Observation, Setting, Stream, Witness};
 
 /// The shared library that must be in a run's `LD_PRELOAD`.
 pub const PRELOAD: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/preload.so"));
+
+/// glibc's loader, where the platform's ABI puts it. The other libraries are beside what it links to.
+pub const LOADER: &str = if cfg!(target_arch = "x86_64") {
+    "/lib64/ld-linux-x86-64.so.2"
+} else {
+    "/lib/ld-linux-aarch64.so.1"
+};
 
 /// What a call does with a path.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

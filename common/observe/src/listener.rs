@@ -3,6 +3,7 @@
 
 #![allow(unsafe_code)]
 
+use std::fs::File;
 use std::io;
 use std::mem::offset_of;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
@@ -11,7 +12,7 @@ use libc::{BPF_ABS, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
 use libc::{seccomp_data, seccomp_notif, seccomp_notif_resp, sock_filter};
 use rustix::event::{PollFd, PollFlags, poll};
 
-use crate::{calls, disguise, harmless, memory};
+use crate::{calls, disguise, harmless, loaders, memory};
 
 /// `SECCOMP_IOCTL_NOTIF_SET_FLAGS` and its one flag, since Linux 6.6.
 const SET_FLAGS: libc::Ioctl = 0x4008_2104;
@@ -82,6 +83,8 @@ pub(crate) enum Answer {
     Fail(i32),
     /// It is not made, and returns this.
     Return(i64),
+    /// It is not made, and returns a new descriptor for this file.
+    Open(File),
 }
 
 impl Listener {
@@ -122,10 +125,25 @@ impl Listener {
             Answer::GoAhead => (0, 0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
             Answer::Fail(errno) => (0, -errno, 0),
             Answer::Return(value) => (value, 0, 0),
+            Answer::Open(file) if self.hand_over(call, &file) => return,
+            Answer::Open(_) => return self.answer(call, Answer::GoAhead),
         };
         let mut answer = seccomp_notif_resp { id: call.id, val, error, flags };
         // SAFETY: the request reads this struct. It fails only if the caller has been killed.
         unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &mut answer) };
+    }
+
+    /// Whether the call has returned with a descriptor for the file.
+    fn hand_over(&self, call: &seccomp_notif, file: &File) -> bool {
+        let request = libc::seccomp_notif_addfd {
+            id: call.id,
+            flags: libc::SECCOMP_ADDFD_FLAG_SEND as u32,
+            srcfd: file.as_raw_fd() as u32,
+            newfd: 0,
+            newfd_flags: libc::O_CLOEXEC as u32,
+        };
+        // SAFETY: the request reads this struct.
+        unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ADDFD, &request) >= 0 }
     }
 
     /// Lets every call go ahead unobserved, until the last filtered process has ended.
@@ -136,7 +154,7 @@ impl Listener {
                 return;
             }
             if let Some(call) = self.receive() {
-                self.answer(&call, Answer::GoAhead);
+                self.answer(&call, loaders::answer_after_the_run(&call).unwrap_or(Answer::GoAhead));
             }
         }
     }

@@ -1,6 +1,6 @@
 //! Looking into a process that is waiting in a system call.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io::{self, IoSlice, IoSliceMut};
 use std::ops::Range;
 use std::os::unix::ffi::OsStringExt;
@@ -49,6 +49,14 @@ impl Process {
         let mut parents = parents.skip(1).peekable();
         id.unsigned_abs() > 1
             && (parents.peek().is_none() || parents.any(|parent| parent == std::process::id()))
+    }
+
+    /// Whether it was started with this library first in its `LD_PRELOAD`.
+    pub fn preloads(self, library: &OsStr) -> bool {
+        let variables = fs::read(format!("/proc/{}/environ", self.0)).unwrap_or_default();
+        let mut lists =
+            variables.split(|it| *it == 0).filter_map(|it| it.strip_prefix(b"LD_PRELOAD="));
+        lists.any(|list| list.split(|it| *it == b':').next() == Some(library.as_encoded_bytes()))
     }
 
     pub fn word(self, address: u64) -> io::Result<u64> {
@@ -116,14 +124,18 @@ impl Mappings {
     }
 
     pub fn is_the_loaders(&mut self, process: Process, address: u64) -> io::Result<bool> {
-        let name = self.file_at(process, address)?.and_then(|file| file.file_name()?.to_str());
-        Ok(name.is_some_and(|name| name.starts_with("ld-linux") || name.starts_with("ld-2.")))
+        Ok(self.file_at(process, address)?.is_some_and(is_glibcs_loader))
     }
 
     /// The process is about to be another program.
     pub fn forget(&mut self, thread: u32) {
         self.0.remove(&thread);
     }
+}
+
+pub fn is_glibcs_loader(file: &Path) -> bool {
+    let name = file.file_name().and_then(|name| name.to_str());
+    name.is_some_and(|name| name.starts_with("ld-linux") || name.starts_with("ld-2."))
 }
 
 /// The addresses of an executable mapping, and its file.

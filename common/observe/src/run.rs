@@ -14,7 +14,8 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, Signal, getegid, geteuid, kill_process, kill_process_group};
 
 use crate::listener::Answer;
-use crate::process::Mappings;
+use crate::loaders::Loaders;
+use crate::process::{Mappings, Process};
 use crate::{Event, Listener, agreed, calls, disguise};
 
 /// How long a program's children may outlive it before they count as left behind.
@@ -130,6 +131,7 @@ impl Observation<'_> {
                     deadline,
                     program: None,
                     mappings: Mappings::default(),
+                    loaders: Loaders::default(),
                 };
                 server.serve_until_closed(vec![
                     (stdout, Some(Stream::Stdout)),
@@ -175,6 +177,7 @@ struct Server<'a> {
     /// The run's first process. Calls before its `execve` are the starting thread's own.
     program: Option<Pid>,
     mappings: Mappings,
+    loaders: Loaders,
 }
 
 impl Server<'_> {
@@ -230,6 +233,18 @@ impl Server<'_> {
         true
     }
 
+    fn opens_the_library(&mut self, call: &libc::seccomp_notif, events: &[Event]) -> bool {
+        let library = self.observation.preload.as_os_str();
+        if calls::is_foreign(&call.data) {
+            // Its calls are not decoded, so nothing has shown whether it has become another program.
+            self.mappings.forget(call.pid);
+            let path = calls::opened_path(&call.data).map(|it| Process(call.pid).string(it));
+            return path.is_some_and(|path| path.is_ok_and(|path| path == library));
+        }
+        matches!(events, [Event::Path { path, .. }] if path.as_os_str() == library)
+            && calls::opened_path(&call.data).is_some()
+    }
+
     fn serve_call(&mut self) {
         let Some(call) = self.listener.receive() else { return };
         let caller = Pid::from_raw(call.pid as i32);
@@ -238,7 +253,18 @@ impl Server<'_> {
             return self.listener.answer(&call, Answer::GoAhead);
         }
         let mut answer = Answer::GoAhead;
-        for event in calls::events(&call, &mut self.mappings) {
+        let mut events = calls::events(&call, &mut self.mappings);
+        if self.opens_the_library(&call, &events) {
+            // A run that has changed its view of the file system is one that its witness objects to.
+            let may_be_out_of_reach = self.witness.objects();
+            if let Ok((given, unseen)) =
+                self.loaders.answer(&call, &mut self.mappings, may_be_out_of_reach)
+            {
+                answer = given;
+                events.extend(unseen);
+            }
+        }
+        for event in events {
             match event {
                 Event::Network if self.observation.is_sandboxed => {
                     answer = Answer::Fail(libc::EACCES)

@@ -75,10 +75,7 @@ impl<'a> Remap<'a> {
 
     /// Before version 13, gcc does not hand `-ffile-prefix-map` on to the assembler.
     pub(crate) fn for_c(&self) -> Vec<String> {
-        self.pairs()
-            .iter()
-            .flat_map(|pair| ["debug", "macro"].map(|kind| format!("-f{kind}-prefix-map={pair}")))
-            .collect()
+        self.pairs().iter().map(|pair| format!("-fdebug-prefix-map={pair}")).collect()
     }
 
     /// Puts real paths back into a compiler's message.

@@ -8,16 +8,10 @@ use std::sync::{Mutex, PoisonError};
 use object::LittleEndian;
 use object::elf::{DT_NEEDED, DT_RPATH, DT_RUNPATH, GNU_PROPERTY_X86_ISA_1_NEEDED};
 use object::read::elf::{Dyn, FileHeader, ProgramHeader};
+use shippy_observe::LOADER;
 use shippy_unit::RelativePath;
 
 use crate::elf::{Header as Elf, open};
-
-/// glibc's loader, where the platform's ABI puts it. The other libraries are beside what it links to.
-const LOADER: &str = if cfg!(target_arch = "x86_64") {
-    "/lib64/ld-linux-x86-64.so.2"
-} else {
-    "/lib/ld-linux-aarch64.so.1"
-};
 
 /// Every program loads these, and they differ between systems that build the same code.
 const LIBRARIES: &[&str] =
