@@ -222,6 +222,9 @@ impl Comparison<'_> {
         let mut repeats = Vec::new();
         for times in variations {
             stage.lay_out(*times)?;
+            if self.is_script() && !stage.moves(Root::Target) && !repeats.is_empty() {
+                stage.empty_outputs()?;
+            }
             let common = if repeats.is_empty() { Common::Flipped } else { Common::Changed };
             let (layout, environment) = environment::on(stage, common)?;
             let repeat =

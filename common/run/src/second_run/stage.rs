@@ -84,6 +84,12 @@ impl<'a> Stage<'a> {
         Ok(outcome?)
     }
 
+    /// Between two runs of a script in the place of its outputs, while those are aside.
+    pub fn empty_outputs(&self) -> Result<(), Reason> {
+        let folder = self.real(&self.first.recipe.outputs().folder);
+        Ok(fs::remove_dir_all(&folder).and_then(|()| fs::create_dir(&folder))?)
+    }
+
     /// Makes the files afresh, with other modes and times.
     pub fn lay_out(&self, times: Times) -> Result<(), Reason> {
         self.make_roots()
