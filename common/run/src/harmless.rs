@@ -34,6 +34,8 @@ const TO_TOOLS: &[&str] = &[
     "/proc/sys/crypto",
     "/selinux",
     "/sys/fs/selinux",
+    // libuv, to learn which system calls the kernel has.
+    "/proc/version_signature",
     // The time zone, which a second run changes.
     "/etc/localtime",
     "/usr/share/zoneinfo",

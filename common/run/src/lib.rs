@@ -3,6 +3,7 @@
 
 #![forbid(unsafe_code)]
 
+mod cmake;
 mod crate_search;
 mod curiosity;
 mod dep_info;
@@ -19,6 +20,7 @@ mod memo;
 mod messages;
 mod names;
 mod outputs;
+mod preloads;
 mod programs;
 mod recorder;
 mod remap;
@@ -30,7 +32,9 @@ mod settle;
 mod shortages;
 mod surroundings;
 mod table;
+mod temporary;
 mod variables;
+mod writes;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;

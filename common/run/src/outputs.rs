@@ -8,7 +8,7 @@ use memchr::memmem::Finder;
 use shippy_unit::{Blob, OutputArea, Read, RelativePath, UnitResult};
 
 use crate::memo::{is_executable, open_regular};
-use crate::{Memo, Reason};
+use crate::{Memo, Reason, cmake};
 
 const CHUNK: usize = 256 << 10;
 
@@ -96,7 +96,7 @@ impl Collector<'_> {
                 } else if entry.file_type()?.is_dir() {
                     self.result.folders.insert(path.clone());
                     pending.push(path);
-                } else {
+                } else if !cmake::is_bookkeeping(&entry.path(), top) {
                     self.file(path)?;
                 }
             }

@@ -1,6 +1,5 @@
 //! Sorts a run's events, as they come, into what it read, what it made, and what it should not have done.
 
-use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::Metadata;
 use std::path::{Path, PathBuf};
@@ -8,15 +7,18 @@ use std::path::{Path, PathBuf};
 use shippy_observe::{Access, Circumstance, Event};
 use shippy_unit::{FileName, Place, Read, Recipe, Root, Value};
 
+use crate::cmake::CMake;
 use crate::crate_search::CrateSearch;
 use crate::curiosity::Curiosity;
 use crate::harmless::{harmless_up_to, is_for_counting_processors, may_be_looked_for};
 use crate::interpreters::{Language, interpreter_of};
 use crate::link::Link;
+use crate::preloads::UsersPreloads;
 use crate::programs::{self, Code};
 use crate::resolve::Resolver;
 use crate::runtime::is_runtime;
-use crate::{Layout, Reason, Surroundings, elf, shortages};
+use crate::temporary::TemporaryFolders;
+use crate::{Layout, Reason, Surroundings, elf};
 
 /// Real runs stay far below this, and it bounds the observer's memory.
 const MOST_PATHS: usize = 200_000;
@@ -25,11 +27,13 @@ pub struct Recorder<'a> {
     pub recipe: &'a Recipe,
     pub here: Surroundings<'a>,
     preload: &'a Path,
-    resolver: Resolver,
+    pub resolver: Resolver,
     /// The folders on `PATH`, and each with its links resolved.
     pub search_path: HashMap<PathBuf, PathBuf>,
-    pub scratch: Vec<PathBuf>,
+    pub temporary: TemporaryFolders,
+    pub users_preloads: UsersPreloads,
     compiler: Option<CrateSearch>,
+    pub cmake: CMake,
     pub link: Option<Link>,
     pub curiosity: Curiosity,
     /// The threads that are interpreters.
@@ -66,10 +70,6 @@ pub struct Recorder<'a> {
 impl<'a> Recorder<'a> {
     pub fn new(recipe: &'a Recipe, here: Surroundings<'a>, preload: &'a Path) -> Self {
         let real = |folder: PathBuf| folder.canonicalize().unwrap_or(folder);
-        let scratch = ["/tmp", "/var/tmp", "/usr/tmp", "/dev/shm"].map(PathBuf::from).into_iter();
-        let chosen = ["TMPDIR", "TMP", "TEMP"]
-            .into_iter()
-            .filter_map(|name| here.variable(name).map(PathBuf::from));
         Self {
             recipe,
             here,
@@ -79,11 +79,10 @@ impl<'a> Recorder<'a> {
                 .folders_in("PATH")
                 .map(|folder| (folder.clone(), real(folder)))
                 .collect(),
-            scratch: scratch
-                .chain(chosen.filter(|folder| folder.is_absolute()))
-                .map(real)
-                .collect(),
+            temporary: TemporaryFolders::of(recipe, here),
+            users_preloads: UsersPreloads::of(here),
             compiler: CrateSearch::of(recipe, here.layout),
+            cmake: CMake::default(),
             link: Link::of(recipe, here.layout),
             curiosity: Curiosity::of(recipe, here.layout),
             interpreters: HashMap::new(),
@@ -146,6 +145,8 @@ impl<'a> Recorder<'a> {
             self.seen.len(),
             self.made.len(),
             self.probes.len(),
+            self.cmake.interpreting.len(),
+            self.temporary.count(),
             self.refused.len(),
             self.counting.values().map(BTreeSet::len).sum(),
         ];
@@ -181,6 +182,9 @@ impl<'a> Recorder<'a> {
     fn is_harmless(&self, given: &Path, real: &Path, access: Access, thread: u32) -> bool {
         // A tool that is told to read such a file is doing so for the script.
         let was_told = || programs::arguments_of(thread).iter().any(|it| Path::new(it) == given);
+        if self.cmake.reads_unasked(real, thread) {
+            return true;
+        }
         let Some(most) = harmless_up_to(real, thread) else {
             return access == Access::Look
                 && ["/dev", "/proc", "/sys"].map(Path::new).contains(&real);
@@ -207,8 +211,14 @@ impl<'a> Recorder<'a> {
                 && self.interpreters.contains_key(&thread)
                 && self.is_outside(given)
         };
+        let is_cmakes_way_to_pwd = || {
+            self.here.variable("PWD").is_some_and(|pwd| Path::new(pwd).starts_with(given))
+                && self.is_outside(given)
+                && self.cmake.is_starting(thread)
+        };
         if given == self.preload
-            || access == Access::Look && (is_named_by("PWD") || is_shells_last_folder())
+            || access == Access::Look
+                && (is_named_by("PWD") || is_shells_last_folder() || is_cmakes_way_to_pwd())
         {
             return;
         }
@@ -217,12 +227,16 @@ impl<'a> Recorder<'a> {
             given.parent().and_then(|folder| self.search_path.get(folder)).zip(given.file_name());
         let on_path =
             on_path.filter(|_| access != Access::Load).map(|(folder, name)| folder.join(name));
-        let found = self.resolver.resolve(
+        let mut found = self.resolver.resolve(
             self.here.layout,
             on_path.as_deref().unwrap_or(given),
             follow,
             thread,
         );
+        if access == Access::Look && self.temporary.is_on_the_way(&found.path, self.here.layout) {
+            return;
+        }
+        self.temporary.set_the_way_aside(&mut found, self.here.layout);
         let is_harmless = self.is_harmless(given, &found.path, access, thread);
         // `realpath` does this. A second run reaches the toolchain through a link, and would find the same.
         if access == Access::Look
@@ -240,11 +254,16 @@ impl<'a> Recorder<'a> {
         self.note_what_counted_no_processors(Some(thread));
         if access == Access::Look && found.path.exists() && self.code_of(thread) != Code::Compiler {
             let place = self.here.layout.place(&found.path).filter(|it| it.root == Root::Source);
-            self.looked_at.extend(place.filter(|it| !it.path.is_empty()));
+            let is_temporary = self.is_made(&found.path) || self.temporary.is_one(&found.path);
+            self.looked_at.extend(place.filter(|it| !it.path.is_empty() && !is_temporary));
         }
+        self.cmake.follow(given, access, thread);
         self.curiosity.follow(&found.path, access, self.here.layout);
         if let Some(link) = self.link.as_mut().filter(|_| !is_harmless) {
             link.follow(given, &found.path, access, self.here.layout);
+        }
+        if access == Access::Load {
+            self.note_if_preloaded(given, &found.path);
         }
         let is_a_folder_on_path = || {
             access == Access::Look
@@ -262,13 +281,7 @@ impl<'a> Recorder<'a> {
             is_supplied(layout, path) || !is_ignored && harmless_up_to(path, thread).is_none()
         };
         for folder in found.left.iter().filter(counts) {
-            // What lies above a root depends on where the root is.
-            match layout.place(folder) {
-                Some(place) if place.path.is_empty() && place.root.is_supplied() => {
-                    self.note(Read::Location(place.root))
-                }
-                _ => self.read(folder, Read::Path),
-            }
+            self.note_climb_from(folder);
         }
         found.links.iter().filter(counts).for_each(|link| self.read(link, Read::Path));
         if is_ignored {
@@ -277,6 +290,16 @@ impl<'a> Recorder<'a> {
         self.access(&found.path, access, thread);
         if access == Access::Execute {
             self.started(given, &found.path, thread);
+        }
+    }
+
+    pub(crate) fn note_climb_from(&mut self, folder: &Path) {
+        // What lies above a root depends on where the root is.
+        match self.here.layout.place(folder) {
+            Some(place) if place.path.is_empty() && place.root.is_supplied() => {
+                self.note(Read::Location(place.root))
+            }
+            _ => self.read(folder, Read::Path),
         }
     }
 
@@ -440,29 +463,14 @@ impl<'a> Recorder<'a> {
         self.here.layout.place(path).is_none_or(|place| is_outside(&place))
     }
 
-    fn is_in_outputs_folder(&self, path: &Path) -> bool {
+    pub(crate) fn is_in_outputs_folder(&self, path: &Path) -> bool {
         self.here
             .layout
             .place(path)
             .is_some_and(|place| place.is_within(&self.recipe.outputs().folder))
     }
 
-    /// Takes from `made` what the run left in the temporary folder that it asked for.
-    pub fn take_litter(&mut self) -> Vec<PathBuf> {
-        let asked = self.by_effect.contains("TMPDIR");
-        let is_litter = |path: &PathBuf| {
-            asked
-                && self.scratch.iter().any(|folder| path.parent() == Some(folder))
-                && path.exists()
-        };
-        self.made.extract_if(.., is_litter).collect()
-    }
-
-    fn is_made(&self, path: &Path) -> bool {
-        !self.made.is_empty() && path.ancestors().any(|folder| self.made.contains(folder))
-    }
-
-    fn read(&mut self, path: &Path, kind: fn(Place) -> Read) {
+    pub(crate) fn read(&mut self, path: &Path, kind: fn(Place) -> Read) {
         let Some(place) = self.here.layout.place(path) else {
             return self
                 .fail(Reason(format!("it read {path:?}, whose name is not UTF-8 or is too long")));
@@ -480,39 +488,6 @@ impl<'a> Recorder<'a> {
             return self.fail(Reason(format!("it read {path:?}, which differs from run to run")));
         }
         self.note(read);
-    }
-
-    /// A refused write counts as well: in the sandbox it would fail where a client's succeeds.
-    fn write(&mut self, path: &Path) {
-        self.resolver.forget(path);
-        // A tool that has filled the disk removes its file next, so this is the time to look.
-        if let Some(Err(full)) = self.curiosity.extent.map(|_| shortages::check_disk(path)) {
-            self.fail(full);
-        }
-        let (place, outputs) = (self.here.layout.place(path), self.recipe.outputs());
-        let is_output = place.as_ref().is_some_and(|place| outputs.holds(place));
-        let is_the_folder = place.as_ref() == Some(&outputs.folder);
-        if is_the_folder || is_output && outputs.stem.is_none() || self.is_made(path) {
-            return;
-        }
-        let in_scratch = self.is_in_outputs_folder(path)
-            || self.is_outside(path) && self.scratch.iter().any(|folder| path.starts_with(folder));
-        if is_output || in_scratch && path.symlink_metadata().is_err() {
-            // The write fails here, as it does in the sandbox in any temporary folder but its own.
-            if let Some(folder) = path.parent().filter(|folder| !folder.exists()) {
-                self.read(folder, Read::Path);
-            }
-            self.made.insert(path.into());
-            // Its search for a free name is no input.
-            if let Some(Entry::Occupied(seen)) =
-                place.map(|place| self.seen.entry(Read::Path(place)))
-                && seen.get().0 == Value::Absent
-            {
-                seen.remove();
-            }
-        } else {
-            self.fail(Reason(format!("it wrote to {path:?}, outside its outputs")));
-        }
     }
 }
 

@@ -24,6 +24,7 @@ impl Recorder<'_> {
         self.note_c_release();
         self.note_what_counted_no_processors(None);
         self.note(Read::Preloads);
+        self.note_the_way_to_what_was_not_temporary();
         self.drop_implied_folders();
         self.generalize_outside_reads();
         if let Some(fault) = self.fault {
@@ -67,7 +68,7 @@ impl Recorder<'_> {
             .chain([Root::Home])
             .filter_map(|root| layout.real(root).map(Path::to_owned));
         let always = always
-            .chain(self.scratch.iter().cloned())
+            .chain(self.temporary.implied())
             .chain(layout.path(&self.recipe.outputs().folder));
         for folder in always.chain(layout.path(&self.recipe.directory)) {
             implied.extend(folder.ancestors().filter_map(|folder| layout.place(folder)));
@@ -136,10 +137,13 @@ impl Recorder<'_> {
             .is_some_and(|place| self.seen.contains_key(&Read::Listing(place)))
     }
 
-    /// Whether the path is in `/etc` or in the installation of something on `PATH`, where no climb
-    /// from a package ends.
+    /// Whether the path is in `/etc` or in the installation of a program that is on `PATH` or that
+    /// a variable such as `CMAKE` names, where no climb from a package ends.
     fn belongs_to_a_tool(&self, path: &Path, base: &Path) -> bool {
-        let installations = self.search_path.values().flat_map(|folder| folder.ancestors().take(2));
+        let named = self.here.environment.values().filter_map(|value| Path::new(value).parent());
+        let named = named.filter(|folder| folder.is_absolute() && folder.ends_with("bin"));
+        let folders = self.search_path.values().map(AsRef::as_ref).chain(named);
+        let installations = folders.flat_map(|folder: &Path| folder.ancestors().take(2));
         installations
             .chain([Path::new("/etc")])
             .any(|folder| path.starts_with(folder) && !base.starts_with(folder))

@@ -25,7 +25,9 @@ impl Recorder<'_> {
             return self.fail(Reason(format!("it read {name:?}, which observing changes")));
         }
         let is_ignored = !is_own
+            && !self.users_preloads.has(reader)
             && (variables::belongs_to_machine(name)
+                || name == "PWD" && self.cmake.is_starting(thread)
                 || variables::only_steers_a_compiler(name)
                     && Code::of_thread(thread, self.here.layout) == Code::Compiler);
         if is_ignored {

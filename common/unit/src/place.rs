@@ -174,8 +174,19 @@ pub struct Place {
 }
 
 /// Where the operating system keeps programs, libraries and headers.
-const SYSTEM: &[&str] =
-    &["bin", "sbin", "lib", "lib32", "lib64", "libx32", "etc/alternatives", "nix/store"];
+const SYSTEM: &[&str] = &[
+    "bin",
+    "sbin",
+    "lib",
+    "lib32",
+    "lib64",
+    "libx32",
+    "etc/alternatives",
+    "etc/alpine-release",
+    "etc/arch-release",
+    "etc/debian_version",
+    "nix/store",
+];
 const SYSTEM_IN_USR: &[&str] =
     &["bin", "sbin", "lib", "lib32", "lib64", "libx32", "libexec", "include", "share"];
 

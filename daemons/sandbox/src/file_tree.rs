@@ -35,7 +35,7 @@ pub const SECOND_RUN: &str = "/tmp/second-run";
 pub const DEVICES: [&str; 5] =
     ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"];
 /// What a run sees of the machine, as far as the machine has it.
-pub const SYSTEM: [&str; 9] = [
+pub const SYSTEM: [&str; 12] = [
     "/usr",
     "/bin",
     "/sbin",
@@ -47,6 +47,10 @@ pub const SYSTEM: [&str; 9] = [
     "/etc/alternatives",
     // Without it the loader does not find libraries in /usr/local/lib.
     "/etc/ld.so.cache",
+    // CMake tells by these where the distribution keeps its libraries.
+    "/etc/alpine-release",
+    "/etc/arch-release",
+    "/etc/debian_version",
 ];
 
 /// Empty folders in the state directory, which each run covers in its own namespace.

@@ -82,7 +82,9 @@ fn a_run_sees_nothing_of_the_machine_but_its_system() {
     let [etc, dev, home, pid, proc, variables] =
         helper.script(&acts).complains().try_into().unwrap();
 
-    assert_eq!(etc.trim_start_matches("alternatives "), "group ld.so.cache nsswitch.conf passwd");
+    let on_some_systems = ["alpine-release", "alternatives", "arch-release", "debian_version"];
+    let etc = Vec::from_iter(etc.split(' ').filter(|name| !on_some_systems.contains(name)));
+    assert_eq!(etc, ["group", "ld.so.cache", "nsswitch.conf", "passwd"]);
     assert_eq!(dev, "fd full null random stderr stdin stdout urandom zero");
     assert_eq!(home, "");
     assert_eq!(proc, format!("{pid} self thread-self"));
