@@ -306,19 +306,19 @@ fn the_users_preloaded_library_replaces_what_shippys_does_too() {
 #[test]
 fn the_content_of_a_preloaded_library_counts_and_so_do_the_variables_that_it_reads() {
     let w = Checkout::new();
-    // It has the name of a library of the C runtime, and reads one variable without `getenv`.
+    // It reads one variable that only steers a compiler, and one without `getenv`.
     let library = |base: u32| {
         let source = format!(
             r#"#include <stdlib.h>
             #include <string.h>
             extern char **environ;
             int getpagesize(void) {{
-                int size = {base} + atoi(getenv("COLUMNS"));
+                int size = {base} + atoi(getenv("COLUMNS") ?: "0");
                 for (char **it = environ; *it; it++) size += strncmp(*it, "EXTRA_SIZE=", 11) ? 0 : atoi(*it + 11);
                 return size;
             }}"#
         );
-        compile(&w, "lib/libz.so.7", "-shared -fPIC", &source)
+        compile(&w, "own.so", "-shared -fPIC", &source)
     };
     w.macro_gives(r#"extern "C" { fn getpagesize() -> i32; } unsafe { getpagesize() }"#);
     let w = w.with("LD_PRELOAD", library(4096)).with("COLUMNS", "0");
