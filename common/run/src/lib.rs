@@ -4,6 +4,7 @@
 #![forbid(unsafe_code)]
 
 mod argument_file;
+mod cmake;
 mod crate_search;
 mod curiosity;
 mod dep_info;
@@ -21,6 +22,7 @@ mod messages;
 mod names;
 mod outputs;
 mod own_path;
+mod preloads;
 mod programs;
 mod recorder;
 mod remap;
@@ -32,7 +34,9 @@ mod settle;
 mod shortages;
 mod surroundings;
 mod table;
+mod temporary;
 mod variables;
+mod writes;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
