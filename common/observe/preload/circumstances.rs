@@ -32,7 +32,6 @@ unsafe extern "C" {
     /// These two are glibc's own too, since an allocator calls them before anything can be looked up.
     safe fn __sysconf(name: i32) -> isize;
     fn rawmemchr(text: usize, byte: i32) -> usize;
-    safe fn umask(mask: u32) -> u32;
     safe fn getrlimit(resource: i32, limit: &mut [u64; 2]) -> i32;
     safe fn setrlimit(resource: i32, limit: &[u64; 2]) -> i32;
 }
@@ -140,7 +139,6 @@ unsafe extern "C" fn measure(text: usize, caller: usize) -> usize {
 pub fn change_what_is_inherited() {
     const RLIMIT_NOFILE: i32 = 7;
     let mut limit = [0; 2];
-    umask(0o052);
     if getrlimit(RLIMIT_NOFILE, &mut limit) == 0 {
         limit[0] -= limit[0] / 8;
         setrlimit(RLIMIT_NOFILE, &limit);

@@ -1,6 +1,7 @@
 //! rustc's search for libraries. What other units have put in its folders by then is a matter of
 //! timing, so the search itself does not count. The libraries that it opens are keyed one by one.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use shippy_observe::Access;
@@ -12,9 +13,9 @@ pub struct CrateSearch {
     source: PathBuf,
     /// Until rustc opens the source, no macro has been loaded, and every call is rustc's own.
     starting: bool,
-    library_folders: Vec<Place>,
+    library_folders: HashSet<Place>,
     /// rustc lists these too, but finds a native library by its name.
-    native_folders: Vec<PathBuf>,
+    native_folders: HashSet<PathBuf>,
 }
 
 impl CrateSearch {
@@ -38,9 +39,8 @@ impl CrateSearch {
     /// Whether this access is more than a part of the search.
     pub fn counts(&mut self, given: &Path, real: &Path, place: &Place, access: Access) -> bool {
         self.starting &= !(access == Access::Read && given == self.source);
-        let is_searched = || {
-            self.library_folders.contains(place) || self.native_folders.iter().any(|it| it == real)
-        };
+        let is_searched =
+            || self.library_folders.contains(place) || self.native_folders.contains(real);
         match access {
             Access::List if self.starting => !is_searched() && place.root != Root::Toolchain,
             Access::Look if self.starting => !is_searched(),

@@ -19,6 +19,7 @@ use shippy_unit::{
 
 use crate::dep_info::{named_variables, rooted_dep_info};
 use crate::messages::{Echo, Messages};
+use crate::modes::Modes;
 use crate::outputs::{Collector, Traces};
 use crate::recorder::Recorder;
 use crate::second_run::{Extent, Outcome};
@@ -220,7 +221,7 @@ impl Execution<'_> {
         traces.found.into_iter().for_each(|read| recorder.note(read));
         result.linked_with = recorder.free_from_this_system(&folder, &result);
 
-        let second_run = recorder.curiosity.extent.map(|extent| {
+        let mut second_run = recorder.curiosity.extent.map(|extent| {
             let is_cheap = match (extent, recorder.curiosity.expanding) {
                 (Extent::Expansion, Some(expanding)) => expanding <= CHEAP_WAIT,
                 _ => waited <= CHEAP_WAIT && worked <= CHEAP_WORK,
@@ -237,6 +238,7 @@ impl Execution<'_> {
                 can_wait: extent != Extent::Expansion || !recorder.curiosity.can_walk,
                 is_cheap,
                 probes: names.collect(),
+                modes: Modes::default(),
             }
         });
         let awaits = is_first && second_run.is_some();
@@ -247,6 +249,9 @@ impl Execution<'_> {
         let mut readings = recorder.settle()?;
         if awaits {
             self.bind_to_its_circumstances(&mut readings, has_read_the_clock)?;
+        }
+        if is_first {
+            result.modes = self.first_modes(&readings, &result, second_run.as_mut())?;
         }
         Ok((Record { readings, result }, second_run))
     }

@@ -1,7 +1,7 @@
 //! Sorts a run's events, as they come, into what it read, what it made, and what it should not have done.
 
 use std::collections::btree_map::Entry;
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fs::Metadata;
 use std::path::{Path, PathBuf};
 
@@ -28,6 +28,8 @@ pub struct Recorder<'a> {
     resolver: Resolver,
     /// The folders on `PATH`, and each with its links resolved.
     pub search_path: HashMap<PathBuf, PathBuf>,
+    /// The folders on `LD_LIBRARY_PATH`.
+    loaders_path: HashSet<PathBuf>,
     pub scratch: Vec<PathBuf>,
     compiler: Option<CrateSearch>,
     pub link: Option<Link>,
@@ -79,6 +81,7 @@ impl<'a> Recorder<'a> {
                 .folders_in("PATH")
                 .map(|folder| (folder.clone(), real(folder)))
                 .collect(),
+            loaders_path: here.folders_in("LD_LIBRARY_PATH").collect(),
             scratch: scratch
                 .chain(chosen.filter(|folder| folder.is_absolute()))
                 .map(real)
@@ -319,8 +322,8 @@ impl<'a> Recorder<'a> {
     /// Whether the loader tried this for `LD_LIBRARY_PATH`, which `Read::Library` stands for. It also
     /// tries subfolders that are named for the processor, and never exist.
     fn is_on_loaders_path(&self, given: &Path) -> bool {
-        self.here.folders_in("LD_LIBRARY_PATH").any(|folder| {
-            let first = given.strip_prefix(&folder).map(|rest| rest.iter().next());
+        given.ancestors().filter(|it| self.loaders_path.contains(*it)).any(|folder| {
+            let first = given.strip_prefix(folder).map(|rest| rest.iter().next());
             first.is_ok_and(|first| first.is_none_or(|first| !folder.join(first).is_dir()))
         })
     }

@@ -1,12 +1,12 @@
 //! Running a recipe as the box does: with nothing but the given variables, no network, and its second run
 //! at once.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 use std::{fs, io};
 
 use shippy_observe::{Observation, Setting, Stream};
-use shippy_unit::{FileName, Recipe, Record, Root, Rooted, variables};
+use shippy_unit::{FileName, Place, Readings, Recipe, Record, Root, Rooted, Value, variables};
 
 use crate::{Environment, Execution, Finding, Layout, Memo, Reason, Surroundings};
 
@@ -30,7 +30,7 @@ impl Sandboxed<'_> {
     pub fn run(&self) -> Result<Record, Reason> {
         let Self { recipe, layout, preload, memo, scratch, confine, .. } = *self;
         let toolchain = layout.given(Root::Toolchain).ok_or("the run has no toolchain")?;
-        let environment = &self.environment(toolchain)?;
+        let environment = &self.environment(toolchain, |it| self.was_given_a_library_in(it))?;
         let execution = Execution {
             recipe,
             here: Surroundings { layout, environment, memo, base: recipe.directory.root },
@@ -62,7 +62,11 @@ impl Sandboxed<'_> {
             return Ok(record);
         };
         fs::create_dir(scratch)?;
-        match second_run.make(&execution, &record, scratch, false) {
+        // A claim's sender can add a library that nothing reads, and that must not show in a second run.
+        let keyed = keyed_library_folders(recipe, &record.readings);
+        let environment = &self.environment(toolchain, |folder| keyed.contains(folder))?;
+        let first = Execution { here: Surroundings { environment, ..execution.here }, ..execution };
+        match second_run.make(&first, &record, scratch, false) {
             Finding::Holds(record) => Ok(record),
             Finding::Varies(why) => Err(why),
             Finding::NotMade(why) => {
@@ -71,12 +75,16 @@ impl Sandboxed<'_> {
         }
     }
 
-    fn environment(&self, toolchain: &str) -> Result<Environment, Reason> {
+    fn environment(
+        &self,
+        toolchain: &str,
+        has_library: impl Fn(&Place) -> bool,
+    ) -> Result<Environment, Reason> {
         let jobs = std::thread::available_parallelism().map_or(1, usize::from);
         let machines = [
             ("PATH", crate::image::PATH.into()),
             ("HOME", self.layout.given(Root::Home).ok_or("the run has no home")?.into()),
-            ("LD_LIBRARY_PATH", self.library_path(toolchain)),
+            ("LD_LIBRARY_PATH", self.library_path(toolchain, has_library)),
             ("NUM_JOBS", jobs.to_string()),
             ("CARGO", format!("{toolchain}/bin/cargo")),
             ("RUSTC", format!("{toolchain}/bin/rustc")),
@@ -90,15 +98,35 @@ impl Sandboxed<'_> {
         Ok(given.chain(machines).map(|(name, value)| (name.into(), value.into())).collect())
     }
 
-    /// As cargo sets it, for scripts and macros that are linked to shared Rust libraries.
-    fn library_path(&self, toolchain: &str) -> String {
+    /// As cargo sets it, for scripts and macros that are linked to shared Rust libraries. Cargo may name a
+    /// folder for each dependency, and the loader tries them all for each library of each program. So only
+    /// those are on it that `has_library` picks.
+    fn library_path(&self, toolchain: &str, has_library: impl Fn(&Place) -> bool) -> String {
         let mut folders = vec![format!("{toolchain}/lib")];
         let host = self.recipe.variables.get("HOST").and_then(|it| it.0.parse::<FileName>().ok());
         folders.extend(host.map(|host| format!("{toolchain}/lib/rustlib/{host}/lib")));
         let arguments = self.recipe.arguments();
         let searched = arguments.iter().flat_map(|it| it.search_folders("dependency"));
-        let searched = searched.filter_map(|folder| self.layout.path(&Rooted::place_in(folder)?));
+        let searched = searched.filter_map(Rooted::place_in).filter(has_library);
+        let searched = searched.filter_map(|folder| self.layout.path(&folder));
         folders.extend(searched.filter_map(|folder| folder.into_os_string().into_string().ok()));
         folders.join(":")
     }
+
+    fn was_given_a_library_in(&self, folder: &Place) -> bool {
+        let entries = self.layout.path(folder).and_then(|it| it.read_dir().ok());
+        let mut entries = entries.into_iter().flatten().flatten();
+        entries.any(|entry| entry.file_name().to_str().is_some_and(is_shared_library))
+    }
+}
+
+fn is_shared_library(name: &str) -> bool {
+    name.contains(".so")
+}
+
+/// The folders with a shared library that the key covers.
+fn keyed_library_folders(recipe: &Recipe, readings: &Readings) -> HashSet<Place> {
+    let present = readings.0.iter().filter(|(_, value)| **value != Value::Absent);
+    let places = present.filter_map(|(read, _)| read.place()).chain(recipe.inputs.keys());
+    places.filter(|it| is_shared_library(it.path.name())).filter_map(Place::parent).collect()
 }

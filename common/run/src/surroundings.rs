@@ -11,13 +11,13 @@ use std::time::SystemTime;
 
 use rustix::process::{getegid, geteuid};
 use shippy_unit::{
-    Digest, EntryKind, FileName, Manifest, Place, Read, Readings, RelativePath, Root, Unopened,
-    Value,
+    Digest, EntryKind, FileName, Manifest, Mode, Place, Read, Readings, RelativePath, Root,
+    Unopened, Value,
 };
 
 use crate::memo::is_executable;
 use crate::recorder::is_outside;
-use crate::{Environment, Layout, Memo, Reason, names, runtime};
+use crate::{Environment, Layout, Memo, Reason, modes, names, runtime};
 
 /// What one unit would find if it ran now.
 #[derive(Clone, Copy)]
@@ -100,6 +100,11 @@ impl Surroundings<'_> {
             Read::Path(place) | Read::Status(place) => {
                 let is_opened = matches!(read, Read::Path(_));
                 return self.at(place, is_opened).map_err(|error| unreadable(read, error));
+            }
+            Read::ReadOnly(place) => {
+                let file = self.layout.path(place).and_then(|it| it.metadata().ok());
+                let is_read_only = file.is_some_and(|it| modes::is_read_only(Mode::of(it.mode())));
+                Ok(if is_read_only { Value::Provided } else { Value::Absent })
             }
             Read::Listing(place) => listing(self.layout.path(place)),
             Read::Program(name) => Ok(self.program(name)),
@@ -239,7 +244,7 @@ impl Surroundings<'_> {
         let roots = Root::BUILD.map(|root| self.location(root));
         let (system, user) = (rustix::system::uname(), (geteuid().as_raw(), getegid().as_raw()));
         let host = [system.nodename(), system.release(), system.version()];
-        let all = (roots, host, user, Vec::from_iter(variables));
+        let all = (roots, host, user, modes::own_umask().ok(), Vec::from_iter(variables));
         Value::Opaque(Digest::of_value("circumstances", &all))
     }
 

@@ -21,7 +21,7 @@ pub struct Stage {
     path: PathBuf,
 }
 
-/// How much of a run's sources is copied. The rest are hard links, as what other units made always is.
+/// How much of a run's inputs is copied. The rest are read-only hard links, as compiled Rust always is.
 const MOST_COPIED_BYTES: u64 = 256 << 20;
 
 /// The time of every stored file. Runs must learn nothing from when a file was stored.
@@ -53,7 +53,8 @@ impl Stage {
         let mut room = MOST_COPIED_BYTES;
         for (rank, (place, input)) in (0..).zip(tree.iter().filter(|(it, _)| !it.path.is_empty())) {
             // Each source is newer than the last. A second run has them the other way round.
-            let time = (place.root != Root::Target).then(|| modified() + Duration::from_secs(rank));
+            let age = Duration::from_secs(if place.root == Root::Target { 0 } else { rank });
+            let time = (!place.is_compiled()).then(|| modified() + age);
             let is_folder = |up: Place| up.path.is_empty() || tree.get(&up) == Some(&Input::Folder);
             let (is_sound, place) = (
                 place.root.is_supplied() && place.parent().is_some_and(is_folder),

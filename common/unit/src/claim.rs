@@ -55,6 +55,9 @@ impl Offer {
     /// The inputs for running this again, or why no run could be given them.
     pub fn inputs(&self) -> Result<Inputs, Invalid> {
         self.result.fits(self.recipe.outputs())?;
+        if let Some(reason) = self.result.private_because() {
+            return invalid!("the unit cannot be shared: {reason}");
+        }
         Inputs::new(&self.recipe, &self.readings)
     }
 
@@ -149,7 +152,10 @@ impl Inputs {
             }
             (Read::Path(_) | Read::Status(_) | Read::Listing(_), Value::Absent)
             | (Read::Variable(_), Value::Absent | Value::Text(_) | Value::Opaque(_))
-            | (Read::Linker(_) | Read::Runtime(_), Value::Absent | Value::Provided) => Ok(()),
+            | (
+                Read::Linker(_) | Read::Runtime(_) | Read::ReadOnly(_),
+                Value::Absent | Value::Provided,
+            ) => Ok(()),
             (Read::Program(_) | Read::Library(_) | Read::Location(_) | Read::Processor, _)
             | (Read::Above(_) | Read::AboveTarget(_) | Read::Preloads | Read::Names(_), _)
             | (Read::Refused(_) | Read::Circumstances | Read::Modified(_) | Read::Clock, _) => {

@@ -7,6 +7,7 @@
 mod claim;
 mod digest;
 mod manifest;
+mod modes;
 mod place;
 mod recipe;
 mod result;
@@ -17,6 +18,7 @@ pub mod variables;
 pub use claim::{Input, Inputs, Offer};
 pub use digest::{Blob, Digest, Key};
 pub use manifest::{EntryKind, Manifest, Read, Readings, Unopened, Value};
+pub use modes::{Masked, Mode, ModeRule, OutputMode};
 pub use place::{FileName, Place, RelativePath, Root};
 pub use recipe::{Action, Driver, OutputArea, Recipe, RecipeFields};
 pub use result::{Record, UnitResult};

@@ -15,6 +15,8 @@ pub enum Read {
     Path(Place),
     /// The same, where it was only looked for: of a file, that shows the size and not the content.
     Status(Place),
+    /// Whether its owner may not write to this file, where no second run has shown that not to matter.
+    ReadOnly(Place),
     /// The entries of a folder.
     Listing(Place),
     /// What a search of `PATH` for this name finds.
@@ -55,6 +57,7 @@ impl Read {
         match self {
             Self::Path(place)
             | Self::Status(place)
+            | Self::ReadOnly(place)
             | Self::Listing(place)
             | Self::Names(place)
             | Self::Modified(place) => Some(place),
@@ -67,6 +70,7 @@ impl Read {
         match self {
             Self::Path(place) => moved(place).map(Self::Path),
             Self::Status(place) => moved(place).map(Self::Status),
+            Self::ReadOnly(place) => moved(place).map(Self::ReadOnly),
             Self::Listing(place) => moved(place).map(Self::Listing),
             Self::Names(place) => moved(place).map(Self::Names),
             Self::Modified(place) => moved(place).map(Self::Modified),
@@ -84,6 +88,7 @@ impl fmt::Display for Read {
         match self {
             Self::Path(place) => write!(to, "path:{place}"),
             Self::Status(place) => write!(to, "status:{place}"),
+            Self::ReadOnly(place) => write!(to, "read-only:{place}"),
             Self::Listing(place) => write!(to, "listing:{place}"),
             Self::Program(name) => write!(to, "program:{name}"),
             Self::Library(name) => write!(to, "library:{name}"),
@@ -111,6 +116,7 @@ impl FromStr for Read {
         match text.split_once(':') {
             Some(("path", place)) => place.parse().map(Self::Path),
             Some(("status", place)) => place.parse().map(Self::Status),
+            Some(("read-only", place)) => place.parse().map(Self::ReadOnly),
             Some(("listing", place)) => place.parse().map(Self::Listing),
             Some(("program", name)) => name.parse().map(Self::Program),
             Some(("library", name)) => name.parse().map(Self::Library),
@@ -169,7 +175,7 @@ pub enum Value {
     Link(Rooted),
     Listing(BTreeMap<FileName, EntryKind>),
     Text(Rooted),
-    /// The operating system has what was asked for.
+    /// The operating system has what was asked for, or a question's answer is yes.
     Provided,
     /// Anything else, by digest. It cannot be given to a run.
     Opaque(Digest),
@@ -250,6 +256,7 @@ fn private_because(read: &Read, value: &Value) -> Option<String> {
         (
             Read::Path(place)
             | Read::Status(place)
+            | Read::ReadOnly(place)
             | Read::Listing(place)
             | Read::Names(place)
             | Read::Modified(place),

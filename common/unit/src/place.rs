@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
-use crate::{Invalid, as_text, invalid};
+use crate::{Invalid, OutputArea, as_text, invalid};
 
 /// Linux's own limits on a path and on one name in it.
 const PATH_MAX: usize = 4096;
@@ -222,6 +222,14 @@ impl Place {
         self.path.name().contains(".so")
             && self.root != Root::Toolchain
             && !(self.is_system() && is_usual)
+    }
+
+    /// Whether this is a Rust library, a macro or a build script in the target directory.
+    pub fn is_compiled(&self) -> bool {
+        let name = self.path.name();
+        self.root == Root::Target
+            && (name == OutputArea::SCRIPT
+                || matches!(name.rsplit_once('.'), Some((_, "rlib" | "rmeta" | "so"))))
     }
 
     /// The same as [`Self::is_system`], but for what an administrator has installed beside the distribution's.

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Blob, Digest, Invalid, OutputArea, Readings, RelativePath, Rooted, invalid};
+use crate::{Blob, Digest, Invalid, ModeRule, Offer, OutputArea, Readings, RelativePath};
+use crate::{Rooted, invalid};
 
 /// The outcome of one successful run. Paths start from the recipe's output folder.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -13,6 +14,9 @@ pub struct UnitResult {
     pub files: BTreeMap<RelativePath, Blob>,
     /// Every folder that a script made, so that empty ones come back too.
     pub folders: BTreeSet<RelativePath>,
+    /// For the outputs whose modes do not simply follow the umask.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub modes: Vec<ModeRule>,
     /// A compilation's dep-info. It names paths, so it is text to re-root and not a blob.
     pub dep_info: Option<Rooted>,
     pub stdout: Rooted,
@@ -54,7 +58,19 @@ impl UnitResult {
     }
 
     pub fn agrees_with(&self, other: &Self) -> bool {
-        self.files == other.files && self.differing_parts(other).next().is_none()
+        self.files == other.files
+            && self.modes == other.modes
+            && self.differing_parts(other).next().is_none()
+    }
+
+    /// Why this result must stay on its machine, if it must.
+    pub fn private_because(&self) -> Option<String> {
+        let output =
+            self.modes.iter().filter(|rule| rule.private).find_map(|it| it.outputs.first());
+        output.map(|path| match path.as_str() {
+            "" => "only its owner may read its output folder".into(),
+            name => format!("only its owner may read its output {name:?}"),
+        })
     }
 
     /// Checks that restoring this result writes only what is the unit's own.
@@ -76,7 +92,19 @@ impl UnitResult {
                 || Some(path.as_str()) == dep_info.as_deref()
                 || self.files.contains_key(path) && self.folders.contains(path)
         });
-        match stray {
+        let mut sources = self.modes.iter().flat_map(|rule| &rule.sources);
+        if sources.clone().count() > Offer::MOST_INPUTS || sources.any(|it| !it.root.is_supplied())
+        {
+            return invalid!("its modes are copied from too many files, or from outside the build");
+        }
+        let mut ruled = BTreeSet::new();
+        let stray_mode = self.modes.iter().flat_map(|rule| &rule.outputs).find(|path| {
+            let is_an_output = self.files.contains_key(path)
+                || self.folders.contains(path)
+                || path.is_empty() && !compiles;
+            !is_an_output || !ruled.insert(*path)
+        });
+        match stray.or(stray_mode) {
             Some(path) => invalid!("{:?} is not one of this unit's outputs", path.as_str()),
             None => Ok(()),
         }
@@ -89,4 +117,11 @@ impl UnitResult {
 pub struct Record {
     pub readings: Readings,
     pub result: UnitResult,
+}
+
+impl Record {
+    /// Why this unit must stay on its machine, if it must.
+    pub fn private_because(&self) -> Option<String> {
+        self.readings.private_because().or_else(|| self.result.private_because())
+    }
 }

@@ -17,8 +17,14 @@ pub fn is_cargos(name: &str) -> bool {
 /// Set by cargo for a build script's run. For a compilation these names are the user's.
 pub fn is_cargos_for_a_script(name: &str) -> bool {
     is_cargos(name)
-        || name.starts_with("DEP_")
+        || is_metadata(name)
+        || matches!(name, "CARGO_TRIM_PATHS_REMAP" | "CARGO_TRIM_PATHS_SCOPE")
         || matches!(name, "DEBUG" | "HOST" | "OPT_LEVEL" | "PROFILE" | "RUSTC_LINKER" | "TARGET")
+}
+
+/// What the script of a dependency has told this script: by its `links` name, or by its package's.
+pub fn is_metadata(name: &str) -> bool {
+    name.starts_with("DEP_") || name.starts_with("CARGO_DEP_")
 }
 
 /// Counts by its effect (which program or file was found) and not by its text, as long as a second run

@@ -15,6 +15,9 @@ use super::build::{Behaviour, Build};
 
 pub const SHIPPY: &str = env!("CARGO_BIN_EXE_shippy");
 
+/// Turns on nightly cargo's new layout. `tests/new-layout` sets it for every test.
+pub const NEW_LAYOUT: &str = "CARGO_UNSTABLE_BUILD_DIR_NEW_LAYOUT";
+
 /// One copy of a workspace, with the variables that its builds get. Copies share a local store.
 #[derive(Clone)]
 pub struct Checkout {
@@ -23,6 +26,8 @@ pub struct Checkout {
     variables: Vec<(String, OsString)>,
     /// Cargo's arguments for `same` and `hits`.
     verb: String,
+    /// That of its commands, if it is not the tests' own.
+    umask: Option<u32>,
 }
 
 /// Tells apart the folders and reports of one test.
@@ -40,6 +45,7 @@ impl Checkout {
             scratch,
             variables: Vec::new(),
             verb: "build".into(),
+            umask: None,
         };
         checkout.package("app", &[], "");
         checkout
@@ -61,6 +67,10 @@ impl Checkout {
 
     pub fn with_path_first(&self, folder: &Path) -> Self {
         self.with("PATH", format!("{}:{}", folder.display(), std::env::var("PATH").unwrap()))
+    }
+
+    pub fn with_umask(&self, umask: u32) -> Self {
+        Self { umask: Some(umask), ..self.clone() }
     }
 
     pub fn doing(&self, verb: &str) -> Self {
@@ -178,14 +188,21 @@ impl Checkout {
 
     /// A command in the checkout, free of what the cargo that runs these tests has set.
     pub fn command(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
-        let mut command = Command::new(program);
+        let mut command = match self.umask {
+            Some(umask) => {
+                let mut shell = Command::new("sh");
+                shell.arg("-c").arg(format!("umask {umask:o} && exec \"$0\" \"$@\"")).arg(program);
+                shell
+            }
+            None => Command::new(program),
+        };
         for (name, _) in std::env::vars_os() {
             let text = name.to_string_lossy();
             let is_inherited =
                 ["CARGO", "RUSTC", "RUSTFLAGS", "SHIPPY", "NEXTEST", "OUT_DIR", "LD_", "GITHUB_"]
                     .iter()
                     .any(|it| text.starts_with(it));
-            if is_inherited && text != "CARGO_HOME" {
+            if is_inherited && text != "CARGO_HOME" && text != NEW_LAYOUT {
                 command.env_remove(name);
             }
         }

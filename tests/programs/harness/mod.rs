@@ -41,6 +41,19 @@ pub fn has_tool(program: &str) -> bool {
     found
 }
 
+/// Whether rustup has a nightly toolchain. If not, the calling test is [skipped](skip).
+pub fn has_nightly() -> bool {
+    let listed = std::process::Command::new("rustup").args(["toolchain", "list"]).output();
+    let is_nightly = |line: &str| {
+        line.strip_prefix("nightly-").is_some_and(|rest| rest.starts_with(std::env::consts::ARCH))
+    };
+    let found = listed.is_ok_and(|it| String::from_utf8_lossy(&it.stdout).lines().any(is_nightly));
+    if !found {
+        skip("it needs rustup's nightly toolchain");
+    }
+    found
+}
+
 /// Waits for something that another process is about to do. The limit only turns a hang into a
 /// failure.
 pub fn eventually(what: &str, mut has_happened: impl FnMut() -> bool) {

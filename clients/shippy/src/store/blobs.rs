@@ -1,21 +1,25 @@
 //! Moving files into the local store and out of it.
 
+use std::collections::HashMap;
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use shippy_unit::{Blob, OutputArea, RelativePath, UnitResult};
+use shippy_unit::{Blob, Mode, OutputArea, OutputMode, RelativePath, UnitResult};
 use tempfile::NamedTempFile;
 
-use super::{BLOBS, Folder, Store, TEMPORARY, discard_damaged, folder::mode, in_folder};
+use super::{BLOBS, Folder, Store, TEMPORARY, discard_damaged, in_folder};
+
+/// The mode of each output that has a rule for it.
+pub type OutputModes<'a> = HashMap<&'a RelativePath, OutputMode>;
 
 /// Whether an output can be a hard link to the store's file.
 ///
-/// Links share one mtime, and cargo compares mtimes: touching a shared file for one checkout would make
-/// another look fresh when it is stale. So a link keeps its old time, and only a file whose time cargo
-/// ignores is linked. Cargo takes the newest of a unit's outputs, which is the copied `.rmeta`.
+/// Links share their mode, their time and their content, so only one target directory at a time has a
+/// link, and the store checks the file before each use. Tools such as `strip` change programs in place,
+/// which would cost the store its file. So only what cargo and rustc alone use is linked.
 fn can_link(name: &RelativePath, result: &UnitResult) -> bool {
     let has_metadata =
         |stem| result.files.keys().any(|other| other.as_str().strip_suffix(".rmeta") == Some(stem));
@@ -25,7 +29,6 @@ fn can_link(name: &RelativePath, result: &UnitResult) -> bool {
 }
 
 impl Store {
-    /// One file for each mode, since links share theirs.
     pub(super) fn blob_name(blob: Blob) -> String {
         format!("{}{}", blob.digest, if blob.executable { ".x" } else { "" })
     }
@@ -34,11 +37,12 @@ impl Store {
         self.folder.join(BLOBS).join(Self::blob_name(blob))
     }
 
-    /// Whether the blob is here. One that does not match its digest is removed, and is an error.
+    /// Whether the blob is here. One that does not match its digest is removed, and is an error. Its mode
+    /// does not count, since a checkout that has a link to it can change that.
     pub fn holds(&self, blob: Blob) -> Result<bool> {
         let path = self.blob_path(blob);
         match path.symlink_metadata().and_then(|metadata| self.memo.blob(&path, &metadata)) {
-            Ok(found) if found == blob => Ok(true),
+            Ok(found) if found.digest == blob.digest => Ok(true),
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
             _ => discard_damaged(&path),
         }
@@ -46,7 +50,7 @@ impl Store {
 
     pub fn temporary(&self, executable: bool) -> Result<NamedTempFile> {
         let folder = self.folder.join(TEMPORARY);
-        let permissions = Permissions::from_mode(mode(executable));
+        let permissions = Permissions::from_mode(Mode::usual(executable).bits());
         in_folder(&folder, || {
             tempfile::Builder::new().permissions(permissions.clone()).tempfile_in(&folder)
         })
@@ -84,6 +88,7 @@ impl Store {
         let is_intact =
             || io::Result::Ok(self.memo.blob(output, &output.symlink_metadata()?)? == blob);
         if link
+            && output.symlink_metadata()?.nlink() == 1
             && is_intact()?
             && in_folder(&self.folder.join(BLOBS), || fs::hard_link(output, self.blob_path(blob)))
                 .is_ok()
@@ -99,29 +104,49 @@ impl Store {
         Ok(self.put_blob(copy, blob)?)
     }
 
-    /// Puts a result's files in `folder`. False if one of them has been evicted.
-    pub fn restore(&self, folder: &Folder, result: &UnitResult) -> Result<bool> {
+    /// False if one of the result's files has been evicted.
+    pub fn holds_all(&self, result: &UnitResult) -> Result<bool> {
         for &blob in result.files.values() {
             if !self.holds(blob)? {
                 return Ok(false);
             }
         }
+        Ok(true)
+    }
+
+    /// Puts in `folder` the files of a result that [`Self::holds_all`] has just found. False if one of them
+    /// has been evicted since.
+    pub fn restore(
+        &self,
+        folder: &Folder,
+        result: &UnitResult,
+        modes: &OutputModes,
+    ) -> Result<bool> {
+        let mode_of = |path, executable| *modes.get(path).unwrap_or(&OutputMode::usual(executable));
         for path in &result.folders {
-            folder.make(path)?;
+            folder.make_for(path, mode_of(path, true))?;
         }
         for (path, &blob) in &result.files {
             let inner =
                 path.parent().filter(|up| !up.is_empty()).map(|up| folder.open(&up)).transpose()?;
             let (folder, stored) = (inner.as_ref().unwrap_or(folder), self.blob_path(blob));
-            let linked =
-                can_link(path, result).then(|| folder.link(&stored, path.name()).ok()).flatten();
-            let placed =
-                linked.map_or_else(|| folder.copy(&stored, path.name(), blob.executable), Ok);
-            match placed {
-                Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
-                placed => self
-                    .memo
-                    .vouch(&placed.with_context(|| format!("cannot restore {path}"))?, blob.digest),
+            let (name, mode) = (path.name(), mode_of(path, blob.executable));
+            let link = || folder.link_alone(&stored, name, mode).ok();
+            let placed = match can_link(path, result).then(link).flatten() {
+                Some(linked) => linked,
+                None => match folder.copy(&stored, name, mode) {
+                    Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
+                    // The checkout that has a link to the file may have written to it meanwhile.
+                    Ok(_) if can_link(path, result) && !self.holds(blob)? => return Ok(false),
+                    copied => copied.with_context(|| format!("cannot restore {path}"))?,
+                },
+            };
+            self.memo.vouch(&placed, blob.digest);
+        }
+        // Inner folders come first, since a mode can bar the way to them.
+        for path in result.folders.iter().rev().chain([&RelativePath::default()]) {
+            if let Some(&mode) = modes.get(path) {
+                folder.open(path)?.set_mode(mode)?;
             }
         }
         Ok(true)

@@ -1,20 +1,17 @@
 //! Writing inside a target directory, through no link.
 
-use std::fs::{self, File, Metadata};
+use std::fs::{self, File, Metadata, Permissions};
+use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::{io, path::Path};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{
-    AtFlags, CWD, Mode, OFlags, linkat, mkdirat, openat, readlinkat, renameat, statat, symlinkat,
-    unlinkat,
+    AtFlags, CWD, Mode, OFlags, Timespec, Timestamps, UTIME_NOW, fchmod, futimens, linkat, mkdirat,
+    openat, readlinkat, renameat, statat, symlinkat, unlinkat,
 };
 use rustix::io::Errno;
-use shippy_unit::RelativePath;
-
-/// The umask takes the rest away, as it does for a compiler.
-pub fn mode(executable: bool) -> u32 {
-    if executable { 0o777 } else { 0o666 }
-}
+use shippy_unit::{OutputMode, RelativePath};
 
 /// An open folder. A file written here appears whole, since compilers look at their neighbours.
 pub struct Folder(OwnedFd);
@@ -38,11 +35,13 @@ impl Folder {
 
     /// Makes a folder whose parent exists, unless it is there already.
     pub fn make(&self, path: &RelativePath) -> io::Result<()> {
-        match mkdirat(
-            self.open(&path.parent().unwrap_or_default())?.0,
-            path.name(),
-            Mode::from(0o777),
-        ) {
+        self.make_for(path, OutputMode::usual(true))
+    }
+
+    /// The same, for a folder that is to be filled and then given `mode`.
+    pub fn make_for(&self, path: &RelativePath, mode: OutputMode) -> io::Result<()> {
+        let parent = self.open(&path.parent().unwrap_or_default())?;
+        match mkdirat(parent.0, path.name(), Mode::from(mode.requested.bits() | 0o700)) {
             Err(Errno::EXIST) => Ok(()),
             made => Ok(made?),
         }
@@ -52,16 +51,20 @@ impl Folder {
         statat(&self.0, name, AtFlags::SYMLINK_NOFOLLOW).is_ok()
     }
 
+    fn path(&self) -> PathBuf {
+        format!("/proc/self/fd/{}", self.0.as_raw_fd()).into()
+    }
+
+    /// This folder was made under the umask, so its present mode shows what that allows.
+    pub fn set_mode(&self, mode: OutputMode) -> io::Result<()> {
+        let present = self.path().metadata()?.mode();
+        let wanted = mode.within(shippy_unit::Mode::of(present));
+        let inherited = present & Mode::SGID.bits();
+        fs::set_permissions(self.path(), Permissions::from_mode(wanted.bits() | inherited))
+    }
+
     pub fn empty(&self) -> io::Result<()> {
-        for entry in fs::read_dir(format!("/proc/self/fd/{}", self.0.as_raw_fd()))? {
-            let entry = entry?;
-            if entry.file_type()?.is_dir() {
-                fs::remove_dir_all(entry.path())?
-            } else {
-                fs::remove_file(entry.path())?
-            }
-        }
-        Ok(())
+        shippy_run::empty_folder(&self.path())
     }
 
     /// Has `create` make an entry under a name of its own, and then moves that over `name`.
@@ -74,26 +77,58 @@ impl Folder {
         made
     }
 
+    fn create(&self, name: &str, mode: OutputMode) -> io::Result<File> {
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        let file = File::from(openat(&self.0, name, flags, Mode::from(mode.requested.bits()))?);
+        if mode.forced.bits() != 0 {
+            let allowed = shippy_unit::Mode::of(file.metadata()?.mode());
+            fchmod(&file, mode.within(allowed).bits().into())?;
+        }
+        Ok(file)
+    }
+
     pub fn write(
         &self,
         name: &str,
         executable: bool,
         fill: impl FnOnce(&mut File) -> io::Result<()>,
     ) -> io::Result<Metadata> {
-        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        self.write_as(name, OutputMode::usual(executable), fill)
+    }
+
+    pub fn write_as(
+        &self,
+        name: &str,
+        mode: OutputMode,
+        fill: impl FnOnce(&mut File) -> io::Result<()>,
+    ) -> io::Result<Metadata> {
         let written = self.replace(name, |temporary| {
-            let mut file =
-                File::from(openat(&self.0, temporary, flags, Mode::from(mode(executable)))?);
+            let mut file = self.create(temporary, mode)?;
             fill(&mut file).map(|()| file)
         });
         written?.metadata()
     }
 
-    pub fn link(&self, file: &Path, name: &str) -> io::Result<Metadata> {
-        self.replace(name, |temporary| {
-            Ok(linkat(CWD, file, &self.0, temporary, AtFlags::empty())?)
-        })?;
-        file.symlink_metadata()
+    /// Links to a file that has no other link, and gives it the mode and the time of a new one. Fails if
+    /// the file has another link, or another owner or group than a new one would.
+    pub fn link_alone(&self, file: &Path, name: &str, mode: OutputMode) -> io::Result<Metadata> {
+        let ensure = |holds: bool| holds.then_some(()).ok_or(Errno::MLINK);
+        ensure(file.symlink_metadata()?.nlink() == 1)?;
+        let linked = self.replace(name, |temporary| {
+            let new = self.create(temporary, mode)?.metadata()?;
+            unlinkat(&self.0, temporary, AtFlags::empty())?;
+            linkat(CWD, file, &self.0, temporary, AtFlags::empty())?;
+            let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+            let linked = File::from(openat(&self.0, temporary, flags, Mode::empty())?);
+            let found = linked.metadata()?;
+            // Another build may have linked to it since the first look.
+            ensure(found.nlink() == 2 && (found.uid(), found.gid()) == (new.uid(), new.gid()))?;
+            linked.set_permissions(new.permissions())?;
+            let now = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
+            futimens(&linked, &Timestamps { last_access: now, last_modification: now })?;
+            Ok(linked)
+        });
+        linked?.metadata()
     }
 
     /// Gives this folder a copy of `tree`, which appears whole. Only folders and files are copied.
@@ -110,16 +145,18 @@ impl Folder {
             let name = name.to_string_lossy();
             if kind.is_dir() {
                 copy.copy_tree(&path, &name)?;
-            } else if kind.is_file() && copy.link(&path, &name).is_err() {
-                copy.copy(&path, &name, false)?;
+            } else if kind.is_file()
+                && linkat(CWD, &path, &copy.0, &*name, AtFlags::empty()).is_err()
+            {
+                copy.copy(&path, &name, OutputMode::usual(false))?;
             }
         }
         Ok(())
     }
 
     /// A clone, where the file system has those.
-    pub fn copy(&self, file: &Path, name: &str, executable: bool) -> io::Result<Metadata> {
-        self.write(name, executable, |copy| io::copy(&mut File::open(file)?, copy).map(drop))
+    pub fn copy(&self, file: &Path, name: &str, mode: OutputMode) -> io::Result<Metadata> {
+        self.write_as(name, mode, |copy| io::copy(&mut File::open(file)?, copy).map(drop))
     }
 
     pub fn symlink(&self, target: &str, name: &str) -> io::Result<()> {

@@ -76,10 +76,13 @@ impl Store {
         Some((open_shared(&self.folder.join("locks")).ok()?, byte_at(start, libc::F_WRLCK)))
     }
 
-    /// It also keeps out this process's other threads.
+    /// It also keeps out this process's other threads. On a file system without locks, everyone gets it.
     pub fn try_lock(&self, name: Digest) -> Option<Lock> {
         let (file, byte) = self.lock_file(name)?;
-        fcntl(&file, FcntlArg::F_OFD_SETLK(&byte)).ok().map(|_| Lock { _file: file })
+        match fcntl(&file, FcntlArg::F_OFD_SETLK(&byte)) {
+            Err(nix::Error::EAGAIN | nix::Error::EACCES) => None,
+            _ => Some(Lock { _file: file }),
+        }
     }
 
     fn awaited(recipe: Digest) -> Digest {

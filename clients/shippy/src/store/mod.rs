@@ -25,6 +25,7 @@ use shippy_run::{Memo, Table};
 use shippy_unit::{Digest, Key, Manifest, UnitResult};
 
 pub use bases::Basis;
+pub use blobs::OutputModes;
 pub use folder::Folder;
 pub use journal::Tally;
 pub use lock::Lock;

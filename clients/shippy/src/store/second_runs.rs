@@ -85,7 +85,7 @@ impl Store {
             file.modified().is_ok_and(|it| it.elapsed().is_ok_and(|age| age > ABANDONED))
         };
         let abandoned = self.files(SCRATCH).filter(|(_, file)| is_abandoned(file));
-        abandoned.for_each(|(path, _)| drop(fs::remove_dir_all(path)));
+        abandoned.for_each(|(path, _)| drop(shippy_run::remove_tree(&path)));
         let folder = self.folder.join(SCRATCH);
         fs::create_dir_all(&folder)
             .and_then(|()| tempfile::Builder::new().prefix("").tempdir_in(folder.canonicalize()?))

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 use std::{env, fmt::Display};
 
-use shippy_run::Environment;
+use shippy_run::{Environment, own_umask, umask_of};
 use shippy_unit::variables;
 
 use crate::{RUN_SCRIPT, line, process};
@@ -30,11 +30,12 @@ impl Call {
         Self::new(arguments, env::vars_os().collect(), env::current_dir().unwrap_or_default())
     }
 
-    /// `None` unless paths mean the same to the relay as to this process.
+    /// `None` unless paths mean the same to the relay as to this process, and it has the same umask.
     pub fn of_relay(id: i32, streams: Vec<OwnedFd>) -> Option<Self> {
         let relay = PathBuf::from(format!("/proc/{id}"));
         let view = |process: &Path| ["ns/mnt", "root"].map(|it| process.join(it).read_link().ok());
         (view(&relay) == view("/proc/self".as_ref())).then_some(())?;
+        (umask_of(&relay).ok()? == own_umask().ok()?).then_some(())?;
         let arguments = process::strings_in(&relay.join("cmdline")).ok()?;
         let arguments = arguments.get(1..).filter(|it| !it.is_empty())?;
         let environment = process::environment_of(&relay).ok()?;

@@ -1,17 +1,32 @@
-//! Workspace crates, which cargo compiles incrementally: telling an edit from a first build, and
-//! ordering the state that a first build leaves out.
+//! The user's own crates and scripts, which build on their earlier work: telling an edit from a first
+//! build, and ordering the incremental state that a first build leaves out.
 
 use std::path::PathBuf;
 
 use shippy_unit::{Action, Driver, Key, Read, Readings, Root, variables};
 
-use super::Work;
+use super::{Work, roots::VENDOR};
 use crate::protocol::Fault;
 use crate::store::{Order, OrderFile};
 
 impl Work<'_> {
     pub(super) fn is_edit(&self) -> bool {
-        self.unit.incremental.is_some() && self.was_held
+        match self.is_script() {
+            true => self.is_editable() && self.has_earlier_outputs(),
+            false => self.unit.incremental.is_some() && self.was_held,
+        }
+    }
+
+    /// Whether the package is in the workspace or is a path dependency.
+    fn is_editable(&self) -> bool {
+        let recipe = &self.unit.recipe;
+        recipe.directory.root == Root::Source
+            && recipe.source_name.as_ref().is_none_or(|name| name.as_str() != VENDOR)
+    }
+
+    fn has_earlier_outputs(&self) -> bool {
+        let folder = self.unit.path(&self.unit.recipe.outputs().folder);
+        folder.read_dir().is_ok_and(|mut entries| entries.next().is_some())
     }
 
     fn order_file(&self) -> Option<OrderFile> {

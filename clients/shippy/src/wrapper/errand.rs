@@ -9,7 +9,7 @@ use std::path::Path;
 use shippy_messages::http::{Candidate, Exec, ExecAnswer};
 use shippy_run::Reason;
 use shippy_unit::{
-    Blob, Inputs, Manifest, Place, Read, Readings, RelativePath, Root, Rooted, Value,
+    Blob, Inputs, Manifest, Place, Read, Readings, RelativePath, Root, Rooted, Value, variables,
 };
 
 use super::{Ending, Work, public::Public};
@@ -126,7 +126,7 @@ impl Work<'_> {
     /// A compilation's `OUT_DIR`, or the folders that a script hears of through `DEP_` variables.
     fn folders_from_scripts(&self) -> impl Iterator<Item = Place> {
         let from_script = |name: &str| {
-            if self.is_script() { name.starts_with("DEP_") } else { name == "OUT_DIR" }
+            if self.is_script() { variables::is_metadata(name) } else { name == "OUT_DIR" }
         };
         let variables =
             self.unit.recipe.variables.iter().filter(move |(name, _)| from_script(name));

@@ -2,17 +2,18 @@
 
 use std::ffi::OsStr;
 use std::io::Write;
+use std::os::unix::fs::MetadataExt;
 use std::process::ExitStatus;
 
 use anyhow::{Context, Result, ensure};
 use shippy_messages::http::{Candidate, Candidates, Found};
-use shippy_run::{named_variables, real_dep_info};
-use shippy_unit::{Key, Read, Readings, Record, UnitResult, Value};
+use shippy_run::{named_variables, own_umask, real_dep_info};
+use shippy_unit::{Key, Mode, Read, Readings, Record, UnitResult, Value};
 
 use super::{Ending, Work};
 use crate::history::Outcome;
 use crate::protocol::{Fault, Foreseen, Request};
-use crate::store::Origin;
+use crate::store::{Origin, OutputModes};
 
 impl Work<'_> {
     /// Turns a fault into a warning and a miss.
@@ -115,18 +116,43 @@ impl Work<'_> {
         Ok(())
     }
 
-    /// False if the result has lost a blob.
+    /// `None` if a rule cannot tell an output's mode here, as when the inputs that it may be from differ.
+    fn modes<'r>(&self, result: &'r UnitResult) -> Option<OutputModes<'r>> {
+        let mut modes = OutputModes::new();
+        let umask = if result.modes.is_empty() { Mode::default() } else { own_umask().ok()? };
+        for rule in &result.modes {
+            let mut copied = rule.sources.iter().map(|source| {
+                rule.mode(Some(Mode::of(self.unit.path(source).metadata().ok()?.mode())), umask)
+            });
+            let mode = copied.next().unwrap_or_else(|| rule.mode(None, umask))?;
+            copied.all(|other| other == Some(mode)).then_some(())?;
+            modes.extend(rule.outputs.iter().map(|output| (output, mode)));
+        }
+        Some(modes)
+    }
+
+    /// False if the result has lost a blob, or its modes cannot be told here.
     pub(super) fn restore(&self, result: &UnitResult) -> Result<bool> {
+        let (Some(modes), true) = (self.modes(result), self.store.holds_all(result)?) else {
+            return Ok(false);
+        };
         let folder = self
             .unit
             .outputs_folder()
             .context("cannot restore through a link in the target directory")?;
-        let dep_info = self.unit.recipe.outputs().dep_info();
-        if dep_info.is_none() {
+        let Some((name, text)) =
+            self.unit.recipe.outputs().dep_info().zip(result.dep_info.as_ref())
+        else {
             folder.empty().context("cannot empty a script's output folder")?;
-        }
-        let is_whole = self.store.restore(&folder, result)?;
-        if let Some((name, text)) = dep_info.zip(result.dep_info.as_ref()).filter(|_| is_whole) {
+            let restored = self.store.restore(&folder, result, &modes);
+            // The script must not take a part of a result for its own earlier work.
+            if !matches!(restored, Ok(true)) {
+                let _ = folder.empty();
+            }
+            return restored;
+        };
+        let is_whole = self.store.restore(&folder, result, &modes)?;
+        if is_whole {
             let text = real_dep_info(&self.unit.layout, text);
             folder
                 .write(&name, false, |file| file.write_all(text.as_bytes()))

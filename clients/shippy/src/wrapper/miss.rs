@@ -25,7 +25,10 @@ impl Work<'_> {
         if self.is_edit() {
             self.cancel_priming();
             let (causes, earlier) = self.causes();
-            let reason = "it was edited, so it is compiled incrementally and not stored";
+            let reason = match self.is_script() {
+                true => "it was edited, so it runs with what it left in OUT_DIR and is not stored",
+                false => "it was edited, so it is compiled incrementally and not stored",
+            };
             let ending = self.unobserved(Outcome::Ran, reason.into());
             if ending.has_succeeded() {
                 self.remember_edit(earlier);

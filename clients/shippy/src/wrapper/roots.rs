@@ -12,7 +12,10 @@ use shippy_unit::{FileName, Root};
 use super::{Call, toolchain::Toolchain};
 use crate::session::Session;
 
-/// Cargo keeps one of these in each profile's folder, whatever the layout below it.
+/// The source root's name where that is a folder of vendored packages.
+pub const VENDOR: &str = "vendor";
+
+/// Cargo keeps one of these in each profile's folder, except on NFS in its new layout.
 const PROFILE_SIGNS: &[&str] = &[".fingerprint", ".cargo-build-lock", ".cargo-lock"];
 
 pub fn package_roots(cargo_home: &Path) -> [(Root, PathBuf); 2] {
@@ -64,7 +67,7 @@ impl<'a> Clues<'a> {
                 let package = with_manifest(package_folder(call)?)?;
                 let vendor = session.vendor_folders.around(self.directory);
                 match vendor.filter(|_| package == self.directory) {
-                    Some(vendor) => (Some(vendor), Some("vendor".into())),
+                    Some(vendor) => (Some(vendor), Some(VENDOR.into())),
                     None => {
                         let [name, version] = ["CARGO_PKG_NAME", "CARGO_PKG_VERSION"]
                             .map(|it| call.variable(it).unwrap_or_default());
@@ -86,8 +89,10 @@ impl<'a> Clues<'a> {
     }
 
     fn target(&self) -> Result<PathBuf, Reason> {
-        let is_profile =
-            |folder: &&Path| PROFILE_SIGNS.iter().any(|sign| folder.join(sign).exists());
+        let is_profile = |folder: &&Path| {
+            PROFILE_SIGNS.iter().any(|sign| folder.join(sign).exists())
+                || has_unit_folder(folder, self.outputs)
+        };
         let above = self.outputs.ancestors().skip(1).find(is_profile).and_then(Path::parent);
         let above = above.ok_or("its outputs are not in a target directory")?;
         // A platform is given by name, or as the path of a JSON file.
@@ -101,6 +106,15 @@ impl<'a> Clues<'a> {
         };
         Ok(above.parent().filter(is_platforms).unwrap_or(above).into())
     }
+}
+
+/// In the new layout, a unit's outputs and its fingerprint are in `PROFILE/build/PACKAGE/HASH`.
+fn has_unit_folder(profile: &Path, outputs: &Path) -> bool {
+    let units = profile.join("build");
+    outputs.strip_prefix(&units).is_ok_and(|rest| {
+        let unit = units.join(PathBuf::from_iter(rest.iter().take(2)));
+        rest.iter().count() > 2 && unit.join("fingerprint").is_dir()
+    })
 }
 
 /// Under `--target`, cargo makes the profile's folder for the host too.

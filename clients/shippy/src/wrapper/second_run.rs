@@ -13,8 +13,8 @@ impl Work<'_> {
         Key::new(self.recipe_digest, &record.readings.confirmed())
     }
 
-    /// A costly one is made too if the unit has now run twice for want of it, another build waits for it, or
-    /// it is being verified.
+    /// A costly one is made too if the unit has now run twice for want of it, another build waits for it, it
+    /// is being verified, or only a second run can show that its outputs' modes let it go to the box.
     pub(super) fn run_again_if_affordable(
         &self,
         first: &Execution,
@@ -24,7 +24,12 @@ impl Work<'_> {
             return finished;
         };
         let key = self.hoped_for(record);
-        let is_needed = || self.store.has_put_off(key) || self.store.is_awaited(self.recipe_digest);
+        let may_go_after_it = self.remote.is_some() && second_run.may_lift_privacy(record);
+        let is_needed = || {
+            may_go_after_it
+                || self.store.has_put_off(key)
+                || self.store.is_awaited(self.recipe_digest)
+        };
         let is_worth_it = !self.store.was_in_vain(key) && is_needed();
         if !(second_run.is_cheap || self.session.verify || is_worth_it) {
             return finished;

@@ -9,7 +9,7 @@ use std::process::ExitStatus;
 
 use serde::Serialize;
 use shippy_messages::http::Keyed;
-use shippy_unit::{Action, Blob, Digest, Key, Offer, Place, Record, Root, Rooted};
+use shippy_unit::{Action, Blob, Digest, Key, Offer, Place, Record, Root, Rooted, UnitResult};
 
 use super::{Ending, Work};
 use crate::history::Outcome;
@@ -47,6 +47,22 @@ impl Work<'_> {
             "links",
             (self.unit.layout.given(Root::Target), links.to_uppercase().replace('-', "_")),
         )
+    }
+
+    /// Stands for a key and a value that a script told its dependents' scripts. In `CARGO_DEP_<name>_<key>`
+    /// the name is the dependent's own for the package, and does not show which script that was.
+    fn metadata_mark(&self, key: &str, value: &str) -> Digest {
+        self.mark("metadata", (key.to_uppercase().replace('-', "_"), value.trim_end()))
+    }
+
+    fn metadata_marks(&self, result: &UnitResult) -> Vec<Digest> {
+        let told = shippy_run::instructions(&result.stdout.0).filter(|_| self.is_script());
+        let metadata = told.filter_map(|(name, value)| match name {
+            "metadata" => value.split_once('='),
+            _ if name.starts_with("rustc-") || name.starts_with("rerun-if-") => None,
+            _ => Some((name, value)).filter(|_| name != "warning"),
+        });
+        metadata.map(|(key, value)| self.metadata_mark(key, value)).collect()
     }
 
     fn run_marks(&self) -> impl Iterator<Item = Digest> {
@@ -92,7 +108,7 @@ impl Work<'_> {
                 None => "it is reused elsewhere only after a second run, which is costly".into(),
             });
         }
-        let sharing = match record.readings.private_because() {
+        let sharing = match record.private_because() {
             Some(why) => Err(why),
             None => self.sharing(outcome, origin, key, record),
         };
@@ -120,8 +136,11 @@ impl Work<'_> {
         // A plan knows a script by its run's marks alone, since two scripts can make equal files.
         let files = record.result.files.values().filter(|_| self.is_script());
         let files = files.map(|blob| self.file_mark(blob.digest));
-        let gives: Vec<_> =
-            files.chain(trace.gives.iter().copied()).chain([trace.shared]).collect();
+        let gives: Vec<_> = files
+            .chain(trace.gives.iter().copied())
+            .chain([trace.shared])
+            .chain(self.metadata_marks(&record.result))
+            .collect();
         if origin == Origin::Box || outcome == Outcome::Local && marks.has(trace.shared) {
             marks.set(&gives, self.recipe_digest);
             trace.is_news = outcome != Outcome::Local;
@@ -183,13 +202,19 @@ impl Work<'_> {
                 .map(|mark| Need { name: "its build script's run".into(), marks: vec![mark] });
             return Vec::from_iter(own);
         }
-        // Nothing shows where the `links` name ends and the key begins.
+        // Nothing shows where the name ends and the key begins.
         let from_links = self.unit.recipe.variables.keys().filter_map(|name| {
             let rest = name.strip_prefix("DEP_")?;
             let marks =
                 rest.match_indices('_').map(|(end, _)| self.links_mark(&rest[..end])).collect();
             Some(Need { name: name.clone(), marks })
         });
-        from_links.collect()
+        let from_packages = self.unit.recipe.variables.iter().filter_map(|(name, value)| {
+            let rest = name.strip_prefix("CARGO_DEP_")?;
+            let keys = rest.match_indices('_').map(|(end, _)| &rest[end + 1..]);
+            let marks = keys.map(|key| self.metadata_mark(key, &value.0)).collect();
+            Some(Need { name: name.clone(), marks })
+        });
+        from_links.chain(from_packages).collect()
     }
 }

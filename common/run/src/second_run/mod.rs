@@ -16,11 +16,12 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use shippy_observe::{Observation, Setting};
-use shippy_unit::{Digest, Read, Readings, Record, RelativePath, Root, UnitResult};
+use shippy_unit::{Digest, ModeRule, Read, Readings, Record, RelativePath, Root, UnitResult};
 
+use crate::modes::Modes;
 use crate::{Environment, Execution, Layout, Reason, Surroundings};
 use environment::Common;
-use stage::{Stage, Times};
+use stage::{ReadOnly, Stage, Times};
 
 /// A repeated run that takes this many times as long as the first, and this much more, is stuck.
 const SLOWER: u32 = 20;
@@ -52,6 +53,7 @@ pub struct SecondRun {
     pub(crate) has_walked: bool,
     /// The files that a script's feature probes left, and that it never opened.
     pub(crate) probes: BTreeSet<RelativePath>,
+    pub(crate) modes: Modes,
 }
 
 /// What came of a second run.
@@ -73,6 +75,15 @@ pub(crate) struct Outcome {
     pub expansion: Option<Digest>,
 }
 
+/// The runs on one stage, which all gave the same as the first.
+#[derive(Default)]
+struct Repeats {
+    outcomes: Vec<Outcome>,
+    modes: Vec<ModeRule>,
+    /// What the key must hold of the inputs' modes.
+    read_only: Readings,
+}
+
 /// Why a repeated run is no evidence for the first.
 enum Mismatch {
     /// In this part.
@@ -83,6 +94,26 @@ enum Mismatch {
 impl From<Reason> for Mismatch {
     fn from(why: Reason) -> Self {
         Self::Failed(why)
+    }
+}
+
+impl Execution<'_> {
+    /// The rules for a first run's modes. What it takes to improve on them is left with `second_run`.
+    pub(crate) fn first_modes(
+        &self,
+        readings: &Readings,
+        result: &UnitResult,
+        second_run: Option<&mut SecondRun>,
+    ) -> Result<Vec<ModeRule>, Reason> {
+        let modes = Modes::of_outputs(self.recipe, self.here.layout, result)?;
+        let rules = match second_run.as_ref().map(|it| it.extent) {
+            Some(Extent::Whole) => modes.provisional_rules(result),
+            _ => modes.check_all_are_usual(result).map(|()| Vec::new())?,
+        };
+        if let Some(second_run) = second_run {
+            second_run.modes = modes.with_inputs(self.here.layout, readings);
+        }
+        Ok(rules)
     }
 }
 
@@ -107,6 +138,14 @@ impl SecondRun {
         }
     }
 
+    /// Whether all that keeps the first run's record on its machine is an output's mode, which may be the
+    /// umask's doing.
+    pub fn may_lift_privacy(&self, record: &Record) -> bool {
+        self.modes.umask_hides()
+            && record.result.private_because().is_some()
+            && record.readings.private_because().is_none()
+    }
+
     fn compare(
         &self,
         first: &Execution,
@@ -123,6 +162,7 @@ impl SecondRun {
                 Outcome { readings, result: record.result.clone(), probes, expansion: None }
             }
         };
+        let _umask = self.modes.other_umask();
         let comparison = Comparison { second_run: self, first, record, original };
         let is_bound = |root| record.readings.0.contains_key(&Read::Location(root));
         // A root that binds the result already stays where it is, with all that lies around it.
@@ -130,8 +170,9 @@ impl SecondRun {
             root != Root::Target && is_bound(root)
         })?;
         let (mut readings, mut lasting) = (record.readings.confirmed(), BTreeSet::new());
-        let tried = (!may_bind || !is_bound(Root::Target)).then(|| comparison.on(&elsewhere));
-        let repeats = match tried {
+        let tried =
+            (!may_bind || !is_bound(Root::Target)).then(|| comparison.elsewhere(&elsewhere));
+        let Repeats { outcomes: repeats, modes, read_only } = match tried {
             Some(Ok(repeats)) => repeats,
             Some(Err(mismatch)) if !may_bind => return Err(mismatch),
             // Dependents have begun to read a compilation's outputs, so it cannot run in their place.
@@ -144,7 +185,7 @@ impl SecondRun {
                 lasting.extend(roots.map(Read::Location));
                 let repeats = comparison.in_place(scratch)?;
                 // With other times on its files it can open more of them, as git does.
-                let read = repeats.iter().flat_map(|it| it.readings.0.keys());
+                let read = repeats.outcomes.iter().flat_map(|it| it.readings.0.keys());
                 lasting.extend(
                     read.filter(|it| it.place().is_some_and(|it| it.root.is_supplied())).cloned(),
                 );
@@ -167,7 +208,8 @@ impl SecondRun {
             let value = first.here.value(&read)?;
             readings.0.entry(read).or_insert(value);
         }
-        let mut result = record.result.clone();
+        readings.0.extend(read_only.0);
+        let mut result = UnitResult { modes, ..record.result.clone() };
         repeats
             .iter()
             .filter(|_| comparison.is_script())
@@ -209,8 +251,19 @@ impl Comparison<'_> {
         self.first.recipe.outputs().stem.is_none()
     }
 
+    /// The runs at other paths. A script that copies a source and then writes to the copy fails if the
+    /// source is read-only. So if the first try fails, the key holds which inputs are.
+    fn elsewhere(&self, stage: &Stage) -> Result<Repeats, Mismatch> {
+        self.on(stage, ReadOnly::Flipped).or_else(|mismatch| {
+            match Modes::data_files(&self.record.readings).any(|file| stage.moves(file.root)) {
+                true => self.on(stage, ReadOnly::Kept),
+                false => Err(mismatch),
+            }
+        })
+    }
+
     /// The runs on this stage, if all gave the same. Most units need only one.
-    fn on(&self, stage: &Stage) -> Result<Vec<Outcome>, Mismatch> {
+    fn on(&self, stage: &Stage, read_only: ReadOnly) -> Result<Repeats, Mismatch> {
         let SecondRun { can_compare_times, has_walked, is_cheap, .. } = *self.second_run;
         let variations =
             match (can_compare_times && stage.moves(Root::Source), has_walked && is_cheap) {
@@ -219,28 +272,53 @@ impl Comparison<'_> {
                 (false, true) => &[Times::Reversed; 2],
                 (false, false) => &[Times::Reversed],
             };
-        let mut repeats = Vec::new();
+        let mut repeats = Repeats::default();
         for times in variations {
-            stage.lay_out(*times)?;
-            let common = if repeats.is_empty() { Common::Flipped } else { Common::Changed };
+            stage.lay_out(*times, &self.second_run.modes, read_only)?;
+            let is_first = repeats.outcomes.is_empty();
+            let common = if is_first { Common::Flipped } else { Common::Changed };
             let (layout, environment) = environment::on(stage, common)?;
             let repeat =
                 self.second_run.repeat(self.first, self.record, &layout, &environment, true)?;
             if let Some(part) = self.original.difference_from(&repeat, self.is_script()) {
                 return Err(Mismatch::Differed(part));
             }
-            repeats.push(repeat);
+            if is_first {
+                (repeats.modes, repeats.read_only) = self.modes(&layout, &repeat, read_only)?;
+            }
+            repeats.outcomes.push(repeat);
         }
         Ok(repeats)
     }
 
+    /// What a repeat shows of how the outputs get their modes, and what it leaves open about the inputs'.
+    fn modes(
+        &self,
+        layout: &Layout,
+        repeat: &Outcome,
+        read_only: ReadOnly,
+    ) -> Result<(Vec<ModeRule>, Readings), Mismatch> {
+        let (first, Record { readings, result }) = (&self.second_run.modes, self.record);
+        let second = Modes::of_outputs(self.first.recipe, layout, &repeat.result)?;
+        let second = second.with_inputs(layout, readings);
+        let rules = first.rules(&second, readings, result);
+        let rules =
+            rules.map_err(|path| Mismatch::Differed(format!("the mode of {:?}", path.as_str())))?;
+        let kept = Modes::data_files(readings).filter(|_| read_only == ReadOnly::Kept);
+        let inputs = kept.chain(rules.iter().flat_map(|rule| &rule.sources));
+        let untried = Readings(first.untried(&second, inputs).collect());
+        Ok((rules, untried))
+    }
+
     /// The same at the first run's own paths. A script's outputs are put aside meanwhile.
-    fn in_place(&self, scratch: &Path) -> Result<Vec<Outcome>, Mismatch> {
+    fn in_place(&self, scratch: &Path) -> Result<Repeats, Mismatch> {
         let stage = Stage::plan(self.first, &self.record.readings, scratch, |_| true)?;
         match self.second_run.extent {
-            Extent::Expansion => self.on(&stage),
-            Extent::Compiler => Ok(Vec::new()),
-            Extent::Whole if self.is_script() => stage.with_outputs_aside(|| self.on(&stage))?,
+            Extent::Expansion => self.on(&stage, ReadOnly::Flipped),
+            Extent::Compiler => Ok(Repeats::default()),
+            Extent::Whole if self.is_script() => {
+                stage.with_outputs_aside(|| self.on(&stage, ReadOnly::Flipped))?
+            }
             Extent::Whole => {
                 Err(Reason::from("a compilation cannot run again in its own place").into())
             }
@@ -282,7 +360,10 @@ fn is_an_instruction(line: &str) -> bool {
 /// Takes from a script's result what another run did not give too: probes under a name that nothing else can
 /// know, and lines of its log. Such a line can hold a time, or a variable that the key does not cover.
 fn keep_shared(result: &mut UnitResult, other: &UnitResult) {
-    result.files.retain(|path, _| other.files.contains_key(path));
+    let gone = result.files.extract_if(.., |path, _| !other.files.contains_key(path));
+    for (path, _) in gone {
+        result.modes.iter_mut().for_each(|rule| _ = rule.outputs.remove(&path));
+    }
     for (text, other) in [(&mut result.stdout, &other.stdout), (&mut result.stderr, &other.stderr)]
     {
         let known: HashSet<_> = other.0.lines().collect();

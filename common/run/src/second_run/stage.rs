@@ -9,7 +9,8 @@ use std::time::{Duration, SystemTime};
 
 use shippy_unit::{Blob, Input, Inputs, Place, Read, Readings, Root};
 
-use crate::{Execution, Layout, Reason};
+use crate::modes::{self, Modes};
+use crate::{Execution, Layout, Reason, empty_folder, remove_tree};
 
 pub struct Stage<'a> {
     pub first: &'a Execution<'a>,
@@ -28,6 +29,15 @@ pub enum Times {
     /// The same, but those of one second keep their order, a few seconds apart.
     ReversedButForTies,
     Equal,
+}
+
+/// Which of a stage's files are read-only.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ReadOnly {
+    /// Those that were not.
+    Flipped,
+    /// Those that were, but for cargo's libraries and programs.
+    Kept,
 }
 
 /// A root's path in the scratch folder. It has cargo's usual ending exactly if the real one has not, and
@@ -75,17 +85,17 @@ impl<'a> Stage<'a> {
         let folder = self.real(&self.first.recipe.outputs().folder);
         let [aside, spent] =
             ["shippy-first-run", "shippy-third-run"].map(|it| folder.with_file_name(it));
-        let _ = [&aside, &spent].map(fs::remove_dir_all);
+        let _ = [&aside, &spent].map(|it| remove_tree(it));
         fs::rename(&folder, &aside)?;
         let outcome = fs::create_dir(&folder).map(|()| work());
         let _ = fs::rename(&folder, &spent);
         fs::rename(&aside, &folder)?;
-        let _ = fs::remove_dir_all(spent);
+        let _ = remove_tree(&spent);
         Ok(outcome?)
     }
 
-    /// Makes the files afresh, with other modes and times.
-    pub fn lay_out(&self, times: Times) -> Result<(), Reason> {
+    /// Makes the files afresh, with other times, and other modes than the `first` run's.
+    pub fn lay_out(&self, times: Times, first: &Modes, read_only: ReadOnly) -> Result<(), Reason> {
         self.make_roots()
             .map_err(|error| Reason(format!("cannot write in {:?}: {error}", self.scratch)))?;
         let layout = Layout::new(self.roots.clone())?;
@@ -116,12 +126,19 @@ impl<'a> Stage<'a> {
             SystemTime::now() - Duration::from_secs(3600),
             if times == Times::Equal { 0 } else { 2 },
         );
-        for (older, (.., path, executable)) in (1..).zip(&files) {
+        for (older, (_, place, path, executable)) in (1..).zip(&files) {
             File::open(path)?.set_modified(newest - Duration::from_secs(step * older))?;
-            fs::set_permissions(
-                path,
-                Permissions::from_mode(if *executable { 0o750 } else { 0o640 }),
-            )?;
+            let was_read_only = first.of_input(place).is_some_and(modes::is_read_only);
+            let is_writable = match self.inputs.tree[*place] {
+                // It stays as cargo would have made it, so that a change to its mode shows.
+                _ if **place == self.first.recipe.outputs().folder => continue,
+                Input::File(_) | Input::Unopened(_) => {
+                    was_read_only == (read_only == ReadOnly::Flipped || place.is_compiled())
+                }
+                _ => true,
+            };
+            let mode = first.staged(*executable, is_writable);
+            fs::set_permissions(path, Permissions::from_mode(mode.bits()))?;
         }
         Ok(())
     }
@@ -155,7 +172,9 @@ impl<'a> Stage<'a> {
     }
 
     fn make_roots(&self) -> io::Result<()> {
-        self.scratch.read_dir()?.try_for_each(|entry| fs::remove_dir_all(entry?.path()))?;
+        empty_folder(self.scratch)?;
+        // A default ACL would take the place of the run's umask.
+        let _ = rustix::fs::removexattr(self.scratch, "system.posix_acl_default");
         ["home", "tmp", "searched"]
             .iter()
             .try_for_each(|name| fs::create_dir(self.scratch.join(name)))?;
@@ -209,5 +228,12 @@ impl<'a> Stage<'a> {
         let real = self.real(place);
         let is_same = self.first.here.memo.blob(&real, &real.metadata()?)? == blob;
         if is_same { Ok(()) } else { Err(io::Error::other("it has changed")) }
+    }
+}
+
+/// A run can leave a read-only folder, which whoever made the scratch folder could not simply remove.
+impl Drop for Stage<'_> {
+    fn drop(&mut self) {
+        let _ = empty_folder(self.scratch);
     }
 }

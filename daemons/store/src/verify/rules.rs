@@ -53,7 +53,7 @@ pub fn may_publish<'a>(
             link.to_string()
         )));
     }
-    if let Some(reason) = record.readings.private_because() {
+    if let Some(reason) = record.private_because() {
         return Err(Invalid(format!("the box's run cannot be shared: {reason}")));
     }
     if let Some(root) = record.readings.bound_to() {

@@ -197,6 +197,10 @@ impl Work<'_> {
                     verb(["appeared", "is gone"])
                 )
             }
+            Read::ReadOnly(place) => {
+                let now = verb(["read-only", "writable"]);
+                format!("the file {} became {now}", self.path_for_people(place))
+            }
             Read::Listing(place) => {
                 format!("the entries of the folder {} changed", self.path_for_people(place))
             }

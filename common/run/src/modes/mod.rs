@@ -1,0 +1,228 @@
+//! Learns how a run's outputs got their modes.
+//!
+//! A mode can be chosen outright, follow the umask, or be copied from an input. One run does not show which.
+//! A second has another umask and inputs with other modes, and the two together give a rule for any user.
+
+mod fit;
+mod umask;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::os::unix::fs::MetadataExt;
+
+use serde::{Deserialize, Serialize};
+use shippy_unit::{
+    Digest, Mode, ModeRule, Place, Read, Readings, Recipe, RelativePath, UnitResult, Value,
+};
+
+use crate::{Layout, Reason};
+use fit::{Output, Pair};
+pub use umask::{OtherUmask, own_umask, umask_of};
+
+const SETGID: u32 = 0o2000;
+
+/// The modes in one run.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Modes {
+    /// What the umask allowed.
+    allowed: Mode,
+    /// The empty path is a script's own folder.
+    outputs: BTreeMap<RelativePath, Mode>,
+    inputs: BTreeMap<Place, Mode>,
+}
+
+/// Where an output's mode may have been copied from.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+enum Likeness {
+    /// A file with this content.
+    Content(Digest),
+    AnyFile,
+    AnyFolder,
+}
+
+fn is_owners_alone(mode: Mode) -> bool {
+    mode.bits() & 0o044 == 0
+}
+
+pub fn is_read_only(mode: Mode) -> bool {
+    mode.bits() & 0o200 == 0
+}
+
+fn is_executable(result: &UnitResult, output: &RelativePath) -> bool {
+    result.files.get(output).is_none_or(|blob| blob.executable)
+}
+
+/// The files that a run read or looked at, and the folders that it listed.
+fn inputs_in(readings: &Readings) -> impl Iterator<Item = (&Place, &Value)> {
+    let inputs = readings.0.iter().filter_map(|reading| match reading {
+        (Read::Path(place), value @ Value::File(_))
+        | (Read::Status(place), value @ Value::Unopened(_))
+        | (Read::Listing(place), value @ Value::Listing(_)) => Some((place, value)),
+        _ => None,
+    });
+    inputs.filter(|(place, _)| place.root.is_supplied())
+}
+
+impl Modes {
+    /// Looks at what a run has just left.
+    pub fn of_outputs(
+        recipe: &Recipe,
+        layout: &Layout,
+        result: &UnitResult,
+    ) -> Result<Self, Reason> {
+        let folder = layout.path(&recipe.outputs().folder).unwrap_or_default();
+        let own_folder = recipe.outputs().stem.is_none().then(RelativePath::default);
+        let mut outputs = BTreeMap::new();
+        for output in result.files.keys().chain(&result.folders).chain(&own_folder) {
+            let found = folder.join(output).symlink_metadata()?;
+            // A folder inherits setgid, and so will a restored one.
+            let inherited = if found.is_dir() { SETGID } else { 0 };
+            if found.mode() & 0o7000 & !inherited != 0 && !output.is_empty() {
+                let name = output.as_str();
+                return Err(Reason(format!("its output {name:?} is setuid, setgid or sticky")));
+            }
+            outputs.insert(output.clone(), Mode::of(found.mode()));
+        }
+        Ok(Self { allowed: umask::allowed_in(&folder)?, outputs, inputs: BTreeMap::new() })
+    }
+
+    pub fn with_inputs(self, layout: &Layout, readings: &Readings) -> Self {
+        let inputs = inputs_in(readings).filter_map(|(place, _)| {
+            Some((place.clone(), Mode::of(layout.path(place)?.metadata().ok()?.mode())))
+        });
+        Self { inputs: inputs.collect(), ..self }
+    }
+
+    pub fn of_input(&self, place: &Place) -> Option<Mode> {
+        self.inputs.get(place).copied()
+    }
+
+    /// Whether the umask leaves every new file to its owner alone.
+    pub fn umask_hides(&self) -> bool {
+        is_owners_alone(self.allowed)
+    }
+
+    /// The mode of an input in a second run.
+    pub fn staged(&self, executable: bool, writable: bool) -> Mode {
+        fit::staged(self.allowed, executable, writable)
+    }
+
+    pub fn other_umask(&self) -> OtherUmask {
+        OtherUmask::set(self.allowed)
+    }
+
+    fn is_usual(&self, result: &UnitResult, output: &RelativePath) -> bool {
+        let usual = Mode::usual(is_executable(result, output));
+        self.outputs[output].bits() == usual.bits() & self.allowed.bits()
+    }
+
+    /// For outputs that only the toolchain wrote, whose modes follow the umask.
+    pub fn check_all_are_usual(&self, result: &UnitResult) -> Result<(), Reason> {
+        match self.outputs.iter().find(|(output, _)| !self.is_usual(result, output)) {
+            Some((output, mode)) => Err(Reason(format!(
+                "its output {:?} has mode {mode}, which does not follow the umask",
+                output.as_str()
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    /// The rules of a result that awaits a second run, and so serves only under this umask. Until then, any
+    /// output that only its owner may read could be so by the run's choice.
+    pub fn provisional_rules(&self, result: &UnitResult) -> Vec<ModeRule> {
+        let outputs = self.outputs.iter().filter(|(output, mode)| {
+            !self.is_usual(result, output) || is_owners_alone(**mode) && !output.is_empty()
+        });
+        merged(outputs.map(|(output, &set)| {
+            let rule = ModeRule { set, private: is_owners_alone(set), ..ModeRule::default() };
+            (rule, vec![output])
+        }))
+    }
+
+    /// The rules for any user, from this first run and a second. An error is an output that has none.
+    pub fn rules<'a>(
+        &'a self,
+        second: &Self,
+        readings: &Readings,
+        result: &UnitResult,
+    ) -> Result<Vec<ModeRule>, &'a RelativePath> {
+        let (allowed, inputs) =
+            ([self.allowed, second.allowed], self.inputs_by_likeness(second, readings));
+        let mut groups: BTreeMap<_, Vec<&RelativePath>> = BTreeMap::new();
+        for (path, &mode) in &self.outputs {
+            let Some(&other) = second.outputs.get(path) else { continue };
+            let (modes, executable) = ([mode, other], is_executable(result, path));
+            // Cargo may have made a script's folder under another umask.
+            let is_untouched = path.is_empty() && other == second.allowed;
+            if !is_untouched && !(Output { modes, allowed, executable }).is_usual() {
+                let likeness = result.files.get(path).map_or(Likeness::AnyFolder, |blob| {
+                    let same = Likeness::Content(blob.digest);
+                    if inputs.contains_key(&same) { same } else { Likeness::AnyFile }
+                });
+                groups.entry((modes, executable, likeness)).or_default().push(path);
+            }
+        }
+        let rules = groups.into_iter().map(|((modes, executable, likeness), paths)| {
+            let output = Output { modes, allowed, executable };
+            let like = |likeness| output.rule(inputs.get(&likeness).map_or(&[], Vec::as_slice));
+            let is_by_content = matches!(likeness, Likeness::Content(_));
+            let rule = like(likeness).or_else(|| is_by_content.then(|| like(Likeness::AnyFile))?);
+            let rule = rule.ok_or(paths[0])?;
+            let is_umasks_doing = self.umask_hides()
+                && !is_owners_alone(Mode::of(rule.set.bits() | rule.kept.bits()));
+            Ok((ModeRule { private: is_owners_alone(modes[0]) && !is_umasks_doing, ..rule }, paths))
+        });
+        rules.collect::<Result<Vec<_>, _>>().map(merged)
+    }
+
+    fn inputs_by_likeness<'a>(
+        &self,
+        second: &Self,
+        readings: &'a Readings,
+    ) -> HashMap<Likeness, Vec<(&'a Place, Pair)>> {
+        let mut inputs: HashMap<_, Vec<_>> = HashMap::new();
+        for (place, value) in inputs_in(readings) {
+            let Some(modes) = self.of_input(place).zip(second.of_input(place)) else { continue };
+            let mut add =
+                |likeness| inputs.entry(likeness).or_default().push((place, modes.into()));
+            if let Value::File(blob) = value {
+                add(Likeness::Content(blob.digest));
+            }
+            add(if let Value::Listing(_) = value {
+                Likeness::AnyFolder
+            } else {
+                Likeness::AnyFile
+            });
+        }
+        inputs
+    }
+
+    /// What the key must hold of these inputs: whether each is read-only, unless the two runs differed in that.
+    pub fn untried<'a>(
+        &self,
+        second: &Self,
+        inputs: impl Iterator<Item = &'a Place>,
+    ) -> impl Iterator<Item = (Read, Value)> {
+        inputs.filter_map(|place| {
+            let was_read_only = is_read_only(self.of_input(place)?);
+            let value = if was_read_only { Value::Provided } else { Value::Absent };
+            let was_tried =
+                second.of_input(place).is_some_and(|it| is_read_only(it) != was_read_only);
+            (!was_tried).then(|| (Read::ReadOnly(place.clone()), value))
+        })
+    }
+
+    /// The files among the inputs, apart from cargo's libraries and programs.
+    pub fn data_files(readings: &Readings) -> impl Iterator<Item = &Place> {
+        let files = inputs_in(readings).filter(|(_, value)| !matches!(value, Value::Listing(_)));
+        files.map(|(place, _)| place).filter(|place| !place.is_compiled())
+    }
+}
+
+/// One rule for all the outputs that have the same.
+fn merged<'a>(rules: impl IntoIterator<Item = (ModeRule, Vec<&'a RelativePath>)>) -> Vec<ModeRule> {
+    let mut all: BTreeMap<ModeRule, BTreeSet<RelativePath>> = BTreeMap::new();
+    for (rule, outputs) in rules {
+        all.entry(rule).or_default().extend(outputs.into_iter().cloned());
+    }
+    all.into_iter().map(|(rule, outputs)| ModeRule { outputs, ..rule }).collect()
+}
