@@ -166,7 +166,7 @@ fn a_scripts_temporary_files_do_not_count_unless_its_result_names_them() {
 }
 
 #[test]
-fn a_scripts_folders_and_modes_come_back_and_its_old_files_do_not() {
+fn a_scripts_folders_and_modes_come_back_and_its_old_files_stay_as_under_cargo() {
     let w = Checkout::new();
     w.script(
         r#"let name = fs::read_to_string("name").unwrap();
@@ -177,11 +177,12 @@ fn a_scripts_folders_and_modes_come_back_and_its_old_files_do_not() {
     w.write("name", "one");
     w.same();
     w.hits();
-    let clean = w.app_prints();
+    let plain = w.copy();
+    plain.cargo("build");
     for name in ["two", "one"] {
         w.write("name", name);
-        w.shippy("build");
-        assert_eq!(w.app_prints(), clean.replace("a/one", &format!("a/{name}")));
+        plain.write("name", name);
+        assert_eq!(w.shippy("run").output.stdout, plain.cargo("run").stdout);
     }
 }
 

@@ -67,7 +67,7 @@ fn a_second_run_in_idle_time_runs_nothing_that_was_planted_in_the_target_directo
     let w = costly().with("SHIPPY_PRIME", "on").with("CI", "").doing("run");
     // The program runs before the build ends, and so before the idle work starts. It plants a script that
     // gives the same result.
-    let plant = r#"cd "$(dirname target/debug/build/*/shippy-script)"
+    let plant = r#"cd "$(find target -name shippy-script -printf %h)"
         rm shippy-script; printf '#!/bin/sh\necho %s\n' "'cargo:rustc-env=GOT=\"rows\"'" > shippy-script; chmod +x shippy-script"#;
     w.write("plant.sh", plant);
     w.prints(r#"std::process::Command::new("sh").arg("plant.sh").status().unwrap()"#);
@@ -202,6 +202,6 @@ fn a_log_line_that_varies_costs_no_hit_and_is_not_served() {
     let second = w.copy();
     second.hits();
     let log =
-        second.command("sh").args(["-c", "cat target/debug/build/*/stderr"]).output().unwrap();
+        second.command("sh").args(["-c", "cat $(find target -name stderr)"]).output().unwrap();
     assert_eq!(log.stdout, b"always\n");
 }

@@ -21,12 +21,11 @@ fn build_after(w: &Checkout, before: &[&str], commands: &str) -> crate::harness:
     build
 }
 
+/// The text of a script's output with this name, once it has any.
 fn written(w: &Checkout, name: &str) -> Option<String> {
-    let folders = std::fs::read_dir(w.root.join("target/debug/build")).ok()?;
-    let mut texts = folders
-        .flatten()
-        .filter_map(|it| std::fs::read_to_string(it.path().join("out").join(name)).ok());
-    texts.find(|text| !text.is_empty())
+    let finding = ["target", "-name", name, "-exec", "cat", "{}", "+"];
+    let text = w.command("find").args(finding).output().unwrap().stdout;
+    String::from_utf8(text).ok().filter(|text| !text.is_empty())
 }
 
 fn start(w: &Checkout, program: &str) -> Child {
@@ -113,6 +112,8 @@ fn a_script_that_outlived_a_killed_build_spoils_no_result() {
         let mut killed = start(&w, program);
         eventually("the script has started", || written(&w, "started").is_some());
         killed.kill().and_then(|()| killed.wait()).unwrap();
+        // With an empty output folder, the next run is a clean one and no edit.
+        w.command("find").args(["target", "-name", "started", "-delete"]).status().unwrap();
         w.script("");
         let build = w.shippy("build");
         w.write(&release, "");

@@ -289,6 +289,8 @@ fn an_edited_script_finds_its_earlier_work_and_is_not_stored() {
         build.assert_reason("app", RUN, "it was edited");
     }
     assert_eq!(w.copy().same().unit("app", RUN).outcome, "ran");
+    w.write("parts/one", "1");
+    assert_eq!(w.shippy("build").unit("app", RUN).outcome, "local");
 }
 
 #[test]
@@ -316,7 +318,7 @@ fn only_the_users_own_scripts_keep_their_output_folders() {
 
 #[test]
 fn a_hit_that_has_lost_a_file_leaves_an_edited_scripts_folder_alone() {
-    let w = with_script(r#"cat "$1/data/table" > "made-$(cat "$1/data/table")""#);
+    let w = with_script(r#"cat "$1/data/table" >> made"#);
     w.build();
     w.write("data/table", "columns");
     w.build();
@@ -324,5 +326,5 @@ fn a_hit_that_has_lost_a_file_leaves_an_edited_scripts_folder_alone() {
     fs::remove_file(w.scratch(&format!("store/v1/blobs/{lost}"))).unwrap();
     w.write("data/table", "rows");
     w.shippy("build");
-    assert_eq!(shell(&w, "find target -name 'made-*' | wc -l"), "2\n");
+    assert_eq!(shell(&w, "cat $(find target -name made)"), "columnsrows");
 }

@@ -1,9 +1,10 @@
 //! The user's own crates and scripts, which build on their earlier work: telling an edit from a first
 //! build, and ordering the incremental state that a first build leaves out.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 
-use shippy_unit::{Action, Driver, Key, Read, Readings, Root, variables};
+use shippy_unit::{Action, Driver, Key, Read, Readings, Root, UnitResult, variables};
 
 use super::{Work, roots::VENDOR};
 use crate::protocol::Fault;
@@ -14,6 +15,16 @@ impl Work<'_> {
         match self.is_script() {
             true => self.is_editable() && self.has_earlier_outputs(),
             false => self.unit.incremental.is_some() && self.was_held,
+        }
+    }
+
+    /// Whether restoring this result would remove something that cargo would leave to an edited script.
+    pub(super) fn would_discard_work(&self, result: &UnitResult) -> bool {
+        let folder = &self.unit.recipe.outputs().folder;
+        self.is_script() && self.is_edit() && {
+            let restored = result.files.keys().chain(&result.folders).map(|it| folder.join(it));
+            let restored = HashSet::<_>::from_iter(restored);
+            self.files_below(folder).iter().any(|present| !restored.contains(present))
         }
     }
 

@@ -134,7 +134,7 @@ impl Work<'_> {
     }
 
     /// Every file and folder, following no link.
-    fn files_below(&self, top: &Place) -> Vec<Place> {
+    pub(super) fn files_below(&self, top: &Place) -> Vec<Place> {
         let (mut found, mut folders) = (Vec::new(), vec![top.clone()]);
         while let Some(folder) = folders.pop() {
             for entry in self.unit.path(&folder).read_dir().into_iter().flatten().flatten() {

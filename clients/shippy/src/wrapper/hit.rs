@@ -131,8 +131,11 @@ impl Work<'_> {
         Some(modes)
     }
 
-    /// False if the result has lost a blob, or its modes cannot be told here.
+    /// False if the result has lost a blob, or cannot be used here.
     pub(super) fn restore(&self, result: &UnitResult) -> Result<bool> {
+        if self.would_discard_work(result) {
+            return Ok(false);
+        }
         let (Some(modes), true) = (self.modes(result), self.store.holds_all(result)?) else {
             return Ok(false);
         };
