@@ -16,11 +16,14 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use shippy_observe::{Observation, Setting};
-use shippy_unit::{Digest, Read, Readings, Record, RelativePath, Root, Rooted, UnitResult};
+use shippy_unit::{
+    Digest, ModeRule, Read, Readings, Record, RelativePath, Root, Rooted, UnitResult,
+};
 
+use crate::modes::Modes;
 use crate::{Environment, Execution, Layout, Reason, Surroundings};
 use environment::Common;
-use stage::{Stage, Times};
+use stage::{ReadOnly, Stage, Times};
 
 /// A repeated run that takes this many times as long as the first, and this much more, is stuck.
 const SLOWER: u32 = 20;
@@ -54,6 +57,7 @@ pub struct SecondRun {
     pub(crate) has_walked: bool,
     /// The files that a script's feature probes left, and that it never opened.
     pub(crate) probes: BTreeSet<RelativePath>,
+    pub(crate) modes: Modes,
 }
 
 /// When a second run is made.
@@ -88,6 +92,15 @@ pub(crate) struct Outcome {
     pub expansion: Option<Digest>,
 }
 
+/// The runs on one stage, which all gave the same as the first.
+#[derive(Default)]
+struct Repeats {
+    outcomes: Vec<Outcome>,
+    modes: Vec<ModeRule>,
+    /// What the key must hold of the inputs' modes.
+    read_only: Readings,
+}
+
 /// Why a repeated run is no evidence for the first.
 enum Mismatch {
     /// In this part.
@@ -99,6 +112,26 @@ enum Mismatch {
 impl From<Reason> for Mismatch {
     fn from(why: Reason) -> Self {
         Self::Failed(why)
+    }
+}
+
+impl Execution<'_> {
+    /// The rules for a first run's modes. What it takes to improve on them is left with `second_run`.
+    pub(crate) fn first_modes(
+        &self,
+        readings: &Readings,
+        result: &UnitResult,
+        second_run: Option<&mut SecondRun>,
+    ) -> Result<Vec<ModeRule>, Reason> {
+        let modes = Modes::of_outputs(self.recipe, self.here.layout, result)?;
+        let rules = match second_run.as_ref().map(|it| it.extent) {
+            Some(Extent::Whole) => modes.provisional_rules(result),
+            _ => modes.check_all_are_usual(result).map(|()| Vec::new())?,
+        };
+        if let Some(second_run) = second_run {
+            second_run.modes = modes.with_inputs(self.here.layout, readings);
+        }
+        Ok(rules)
     }
 }
 
@@ -125,6 +158,14 @@ impl SecondRun {
         }
     }
 
+    /// Whether all that keeps the first run's record on its machine is an output's mode, which may be the
+    /// umask's doing.
+    pub fn may_lift_privacy(&self, record: &Record) -> bool {
+        self.modes.umask_hides()
+            && record.result.private_because().is_some()
+            && record.readings.private_because().is_none()
+    }
+
     fn compare(
         &self,
         first: &Execution,
@@ -140,6 +181,7 @@ impl SecondRun {
             }
             Extent::Compiler | Extent::Whole => self.outcome_of(record),
         };
+        let _umask = self.modes.other_umask();
         let comparison = Comparison { second_run: self, first, record, original, occasion };
         let is_bound = |root| record.readings.0.contains_key(&Read::Location(root));
         // A root that binds the result already stays where it is, with all that lies around it.
@@ -147,8 +189,9 @@ impl SecondRun {
             root != Root::Target && is_bound(root)
         })?;
         let (mut readings, mut lasting) = (record.readings.confirmed(), BTreeSet::new());
-        let tried = (!may_bind || !is_bound(Root::Target)).then(|| comparison.on(&elsewhere));
-        let repeats = match tried {
+        let tried =
+            (!may_bind || !is_bound(Root::Target)).then(|| comparison.elsewhere(&elsewhere));
+        let Repeats { outcomes: repeats, modes, read_only } = match tried {
             Some(Ok(repeats)) => repeats,
             Some(Err(mismatch @ Mismatch::TooCostly)) => return Err(mismatch),
             Some(Err(mismatch)) if !may_bind => return Err(mismatch),
@@ -162,7 +205,7 @@ impl SecondRun {
                 lasting.extend(roots.map(Read::Location));
                 let repeats = comparison.in_place(scratch)?;
                 // With other times on its files it can open more of them, as git does.
-                let read = repeats.iter().flat_map(|it| it.readings.0.keys());
+                let read = repeats.outcomes.iter().flat_map(|it| it.readings.0.keys());
                 lasting.extend(
                     read.filter(|it| it.place().is_some_and(|it| it.root.is_supplied())).cloned(),
                 );
@@ -185,7 +228,8 @@ impl SecondRun {
             let value = first.here.value(&read)?;
             readings.0.entry(read).or_insert(value);
         }
-        let mut result = record.result.clone();
+        readings.0.extend(read_only.0);
+        let mut result = UnitResult { modes, ..record.result.clone() };
         repeats
             .iter()
             .filter(|_| comparison.is_script())
@@ -234,8 +278,20 @@ impl Comparison<'_> {
         self.first.recipe.outputs().stem.is_none()
     }
 
+    /// The runs at other paths. A script that copies a source and then writes to the copy fails if the
+    /// source is read-only. So if the first try fails, the key holds which inputs are.
+    fn elsewhere(&self, stage: &Stage) -> Result<Repeats, Mismatch> {
+        self.on(stage, ReadOnly::Flipped).or_else(|mismatch| {
+            let has_data = Modes::data_files(&self.record.readings).any(|it| stage.moves(it.root));
+            match has_data && !matches!(mismatch, Mismatch::TooCostly) {
+                true => self.on(stage, ReadOnly::Kept),
+                false => Err(mismatch),
+            }
+        })
+    }
+
     /// The runs on this stage, if all gave the same. Most units need only one.
-    fn on(&self, stage: &Stage) -> Result<Vec<Outcome>, Mismatch> {
+    fn on(&self, stage: &Stage, read_only: ReadOnly) -> Result<Repeats, Mismatch> {
         let SecondRun { can_compare_times, has_walked, is_cheap, .. } = *self.second_run;
         let variations =
             match (can_compare_times && stage.moves(Root::Source), has_walked && is_cheap) {
@@ -244,29 +300,26 @@ impl Comparison<'_> {
                 (false, true) => &[Times::Reversed; 2],
                 (false, false) => &[Times::Reversed],
             };
-        let (mut repeats, mut is_first_the_measure) = (Vec::new(), false);
+        let (mut repeats, mut is_first_the_measure) = (Repeats::default(), false);
         for times in variations {
-            stage.lay_out(*times)?;
-            if self.is_script() && !stage.moves(Root::Target) && !repeats.is_empty() {
+            stage.lay_out(*times, &self.second_run.modes, read_only)?;
+            let is_first = repeats.outcomes.is_empty();
+            if self.is_script() && !stage.moves(Root::Target) && !is_first {
                 stage.empty_outputs()?;
             }
-            let common = if repeats.is_empty() { Common::Flipped } else { Common::Changed };
+            let common = if is_first { Common::Flipped } else { Common::Changed };
             let (layout, environment) = environment::on(stage, common)?;
             let run = |extent| {
                 self.second_run.repeat(self.first, self.record, extent, &layout, &environment, true)
             };
             let repeat = run(self.second_run.extent)?;
             let measure =
-                repeats.first().filter(|_| is_first_the_measure).unwrap_or(&self.original);
+                repeats.outcomes.first().filter(|_| is_first_the_measure).unwrap_or(&self.original);
             match measure.difference_from(&repeat, self.is_script()) {
                 None => {}
                 // Macros often write unused items in the order of their paths' hashes. Only compiling shows
                 // whether a difference reaches the outputs.
-                Some(_)
-                    if repeat.expansion.is_some()
-                        && repeats.is_empty()
-                        && stage.moves(Root::Target) =>
-                {
+                Some(_) if repeat.expansion.is_some() && is_first && stage.moves(Root::Target) => {
                     if self.occasion == Occasion::Hurried && !self.second_run.whole_is_cheap {
                         return Err(Mismatch::TooCostly);
                     }
@@ -278,18 +331,42 @@ impl Comparison<'_> {
                 }
                 Some(part) => return Err(Mismatch::Differed(part)),
             }
-            repeats.push(repeat);
+            if is_first {
+                (repeats.modes, repeats.read_only) = self.modes(&layout, &repeat, read_only)?;
+            }
+            repeats.outcomes.push(repeat);
         }
         Ok(repeats)
     }
 
+    /// What a repeat shows of how the outputs get their modes, and what it leaves open about the inputs'.
+    fn modes(
+        &self,
+        layout: &Layout,
+        repeat: &Outcome,
+        read_only: ReadOnly,
+    ) -> Result<(Vec<ModeRule>, Readings), Mismatch> {
+        let (first, Record { readings, result }) = (&self.second_run.modes, self.record);
+        let second = Modes::of_outputs(self.first.recipe, layout, &repeat.result)?;
+        let second = second.with_inputs(layout, readings);
+        let rules = first.rules(&second, readings, result);
+        let rules =
+            rules.map_err(|path| Mismatch::Differed(format!("the mode of {:?}", path.as_str())))?;
+        let kept = Modes::data_files(readings).filter(|_| read_only == ReadOnly::Kept);
+        let inputs = kept.chain(rules.iter().flat_map(|rule| &rule.sources));
+        let untried = Readings(first.untried(&second, inputs).collect());
+        Ok((rules, untried))
+    }
+
     /// The same at the first run's own paths. A script's outputs are put aside meanwhile.
-    fn in_place(&self, scratch: &Path) -> Result<Vec<Outcome>, Mismatch> {
+    fn in_place(&self, scratch: &Path) -> Result<Repeats, Mismatch> {
         let stage = Stage::plan(self.first, &self.record.readings, scratch, |_| true)?;
         match self.second_run.extent {
-            Extent::Expansion => self.on(&stage),
-            Extent::Compiler => Ok(Vec::new()),
-            Extent::Whole if self.is_script() => stage.with_outputs_aside(|| self.on(&stage))?,
+            Extent::Expansion => self.on(&stage, ReadOnly::Flipped),
+            Extent::Compiler => Ok(Repeats::default()),
+            Extent::Whole if self.is_script() => {
+                stage.with_outputs_aside(|| self.on(&stage, ReadOnly::Flipped))?
+            }
             Extent::Whole => {
                 Err(Reason::from("a compilation cannot run again in its own place").into())
             }
@@ -344,7 +421,10 @@ fn is_an_instruction(line: &str) -> bool {
 /// Takes from a script's result what another run did not give too: probes under a name that nothing else can
 /// know, and lines of its log. Such a line can hold a time, or a variable that the key does not cover.
 fn keep_shared(result: &mut UnitResult, other: &UnitResult) {
-    result.files.retain(|path, _| other.files.contains_key(path));
+    let gone = result.files.extract_if(.., |path, _| !other.files.contains_key(path));
+    for (path, _) in gone {
+        result.modes.iter_mut().for_each(|rule| _ = rule.outputs.remove(&path));
+    }
     for (text, other) in [(&mut result.stdout, &other.stdout), (&mut result.stderr, &other.stderr)]
     {
         let known: HashSet<_> = other.0.lines().collect();
