@@ -455,8 +455,8 @@ fn a_project_on_cmake_4_hits_elsewhere_unless_it_asks_about_the_machine() {
     };
     let w = Checkout::new().with("CMAKE", cmake);
     builds_with_cmake(&w, "");
-    w.build();
     // A costly second run is made once another build needs it.
+    w.copy().build();
     w.copy().build();
     w.copy().with("PWD", w.scratch("store")).hits();
     builds_with_cmake(&w, "cmake_host_system_information(RESULT fast QUERY HAS_SSE2)");
