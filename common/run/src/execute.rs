@@ -239,6 +239,7 @@ impl Execution<'_> {
                 is_cheap,
                 probes: names.collect(),
                 modes: Modes::default(),
+                has_asked_to_write: recorder.has_asked_to_write,
             }
         });
         let awaits = is_first && second_run.is_some();

@@ -46,6 +46,8 @@ pub struct Recorder<'a> {
     /// The standard library asks just before it starts one, and keeps the answer to itself.
     pub has_asked_release: bool,
     pub preloaded: bool,
+    /// Whether the run has asked if it may write to one of its inputs.
+    pub has_asked_to_write: bool,
     /// The programs that processes have started, until they load the preloaded library.
     pub unpreloaded: HashMap<u32, PathBuf>,
     /// The files that code other than a compiler's ran or read, and that may name variables.
@@ -95,6 +97,7 @@ impl<'a> Recorder<'a> {
             by_effect: BTreeSet::new(),
             has_asked_release: false,
             preloaded: false,
+            has_asked_to_write: false,
             unpreloaded: HashMap::new(),
             texts: BTreeSet::new(),
             compilers_texts: BTreeSet::new(),
@@ -137,6 +140,8 @@ impl<'a> Recorder<'a> {
             // The sandbox's system is read-only, and a client's may not be.
             Event::AsksToWrite { path, thread } => {
                 let path = self.resolver.resolve(self.here.layout, &path, true, thread).path;
+                self.has_asked_to_write |=
+                    is_supplied(self.here.layout, &path) && !self.is_in_outputs_folder(&path);
                 if self.is_system(&path) && path.exists() {
                     self.fail(Reason(format!("it asked whether it may write to {path:?}")));
                 }

@@ -62,7 +62,7 @@ fn a_run_that_climbs_from_its_output_folder_is_keyed_on_what_the_client_has_ther
 #[test]
 fn a_climb_from_a_target_directory_elsewhere_is_keyed_on_what_is_there() {
     let w = Checkout::new().doing("run");
-    w.script_gives(r#"Path::new(&out).ancestors().nth(5).unwrap().join("cfg.toml").exists()"#);
+    w.script_gives(r#"Path::new(&out).ancestors().skip_while(|it| !it.ends_with("debug")).nth(2).unwrap().join("cfg.toml").exists()"#);
     w.same();
     w.write(w.scratch("apart/cfg.toml"), "");
     let apart = w.with("CARGO_TARGET_DIR", w.scratch("apart/built"));

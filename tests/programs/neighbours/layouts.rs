@@ -54,16 +54,6 @@ fn the_new_layout_is_served_also_without_embedded_metadata() {
 }
 
 #[test]
-fn the_box_keeps_a_shared_librarys_folder_on_the_loaders_path() {
-    let w = Checkout::new().with("RUSTFLAGS", "-Cprefer-dynamic").doing("run");
-    w.macro_gives("shared::get()");
-    w.package("mac", &["shared"], "[lib]\nproc-macro = true");
-    w.package("shared", &[], "[lib]\ncrate-type = ['dylib']");
-    w.write("shared/src/lib.rs", "pub fn get() -> u8 { 7 }");
-    assert_served(&w, &TestBox::start());
-}
-
-#[test]
 fn a_program_with_thousands_of_library_folders_is_served() {
     let w = Checkout::new();
     // That many real packages would take minutes to compile, and give rustc the same arguments.

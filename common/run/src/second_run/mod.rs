@@ -54,6 +54,8 @@ pub struct SecondRun {
     /// The files that a script's feature probes left, and that it never opened.
     pub(crate) probes: BTreeSet<RelativePath>,
     pub(crate) modes: Modes,
+    /// Whether it asked if it may write to one of its inputs.
+    pub(crate) has_asked_to_write: bool,
 }
 
 /// What came of a second run.
@@ -254,6 +256,10 @@ impl Comparison<'_> {
     /// The runs at other paths. A script that copies a source and then writes to the copy fails if the
     /// source is read-only. So if the first try fails, the key holds which inputs are.
     fn elsewhere(&self, stage: &Stage) -> Result<Repeats, Mismatch> {
+        // The sandbox refuses every write to an input. A read-only copy would hide that a client does not.
+        if self.second_run.has_asked_to_write {
+            return self.on(stage, ReadOnly::Kept);
+        }
         self.on(stage, ReadOnly::Flipped).or_else(|mismatch| {
             match Modes::data_files(&self.record.readings).any(|file| stage.moves(file.root)) {
                 true => self.on(stage, ReadOnly::Kept),
