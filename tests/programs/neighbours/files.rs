@@ -103,6 +103,14 @@ fn a_copy_has_the_mode_that_its_source_has_now() {
 }
 
 #[test]
+fn a_copy_in_a_result_that_is_bound_to_its_paths_is_not_taken_for_private() {
+    let w = cloned_under(&with_script(r#"pwd > place; cp -p "$1/data/table" ."#), 0o077);
+    let reason = w.build().unit("app", RUN).reason.clone();
+    assert!(reason.contains("only at that path") && !reason.contains("its owner"), "{reason}");
+    same_modes(&w).assert_all("local");
+}
+
+#[test]
 fn a_mode_from_one_of_two_like_sources_is_not_guessed() {
     let w = with_script(r#"cat "$1/data/other" > /dev/null; cp -p "$1/data/table" copy"#);
     w.write("data/other", "rows");

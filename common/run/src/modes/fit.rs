@@ -20,6 +20,8 @@ pub struct Output {
     /// What the umask allowed.
     pub allowed: Pair,
     pub executable: bool,
+    /// Whether an input has the same content.
+    pub is_a_copy: bool,
 }
 
 /// Which of reading, writing and executing these bits touch, as one octal digit.
@@ -39,7 +41,9 @@ impl Output {
 
     /// The rule, without its outputs. `inputs` are those whose mode the output may have copied.
     pub fn rule(&self, inputs: &[(&Place, Pair)]) -> Option<ModeRule> {
-        if self.modes[0] == self.modes[1] {
+        // A run that is repeated in its own place has the same inputs, and so a copy has the same mode.
+        let is_like_its_source = self.is_a_copy && inputs.iter().any(|(_, it)| *it == self.modes);
+        if self.modes[0] == self.modes[1] && !is_like_its_source {
             return Some(ModeRule { set: self.modes[0], ..ModeRule::default() });
         }
         let from_umask = self.fit(None, Masked::Yes).map(|rule| {
@@ -134,7 +138,12 @@ mod tests {
             let sources = [Mode::of(source), staged(Mode::of(allowed), false, source & 0o200 == 0)];
             let allowed = [allowed, allowed ^ 0o077].map(Mode::of);
             let modes = [0, 1].map(|run| Mode::of(way(sources[run].bits(), allowed[run].bits())));
-            let output = Output { modes, allowed, executable: modes[0].bits() & 0o100 != 0 };
+            let output = Output {
+                modes,
+                allowed,
+                executable: modes[0].bits() & 0o100 != 0,
+                is_a_copy: true,
+            };
             let rule = output.rule(&[(&place, sources)]).unwrap();
             for &(source, allowed) in USERS {
                 let given = (!rule.sources.is_empty()).then_some(Mode::of(source));

@@ -153,7 +153,9 @@ impl Modes {
             let (modes, executable) = ([mode, other], is_executable(result, path));
             // Cargo may have made a script's folder under another umask.
             let is_untouched = path.is_empty() && other == second.allowed;
-            if !is_untouched && !(Output { modes, allowed, executable }).is_usual() {
+            if !is_untouched
+                && !(Output { modes, allowed, executable, is_a_copy: false }).is_usual()
+            {
                 let likeness = result.files.get(path).map_or(Likeness::AnyFolder, |blob| {
                     let same = Likeness::Content(blob.digest);
                     if inputs.contains_key(&same) { same } else { Likeness::AnyFile }
@@ -162,10 +164,10 @@ impl Modes {
             }
         }
         let rules = groups.into_iter().map(|((modes, executable, likeness), paths)| {
-            let output = Output { modes, allowed, executable };
+            let is_a_copy = matches!(likeness, Likeness::Content(_));
+            let output = Output { modes, allowed, executable, is_a_copy };
             let like = |likeness| output.rule(inputs.get(&likeness).map_or(&[], Vec::as_slice));
-            let is_by_content = matches!(likeness, Likeness::Content(_));
-            let rule = like(likeness).or_else(|| is_by_content.then(|| like(Likeness::AnyFile))?);
+            let rule = like(likeness).or_else(|| is_a_copy.then(|| like(Likeness::AnyFile))?);
             let rule = rule.ok_or(paths[0])?;
             let is_umasks_doing = self.umask_hides()
                 && !is_owners_alone(Mode::of(rule.set.bits() | rule.kept.bits()));
