@@ -189,8 +189,14 @@ fn a_costly_script_under_a_strict_umask_is_shared_only_if_it_hid_nothing() {
 
 #[test]
 fn a_result_that_awaits_its_second_run_serves_only_under_its_umask() {
-    let w = with_script("sleep 3.1; echo > fixed; chmod 644 fixed");
+    let w = with_script("");
+    w.script(
+        r#"std::thread::sleep(std::time::Duration::from_millis(3100));
+        let mode = std::os::unix::fs::PermissionsExt::from_mode(0o644);
+        fs::File::create(format!("{out}/fixed")).unwrap().set_permissions(mode).unwrap();"#,
+    );
     w.with_umask(0o022).build().assert_reason("app", RUN, "only after a second run");
+    w.with_umask(0o022).build().assert_all("local");
     w.with_umask(0o027).build();
     assert_eq!(shell(&w, "find target -name fixed -printf %m"), "644");
 }
