@@ -73,7 +73,7 @@ fn work(mut caller: Caller, ask: &Ask, handed_out: &Mutex<Vec<String>>) -> usize
             caller.ask("PUT", &file(it.digest), &made.contents[&it.digest]).unwrap();
         }
         let record = Record { readings: made.readings, result: made.result };
-        let finish = json!({ "lease": order.lease, "outcome": Outcome::Finished { record, image: ask.image } });
+        let finish = json!({ "lease": order.lease, "outcome": Outcome::Finished { record: Box::new(record), image: ask.image } });
         caller.ask("POST", FINISH, finish.to_string().as_bytes()).unwrap();
         runs += 1;
     }

@@ -68,7 +68,7 @@ pub struct Finish {
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Outcome {
     /// `image` is the worker's after the run.
-    Finished { record: Record, image: Digest },
+    Finished { record: Box<Record>, image: Digest },
     /// The recipe gave nothing to publish.
     Failed { reason: String },
     /// The worker could not carry out the run.

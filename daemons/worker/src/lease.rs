@@ -99,7 +99,7 @@ impl<'a> Lease<'a> {
                 stream::iter(files).map(Ok).try_for_each_concurrent(TRANSFERS_AT_ONCE, upload);
             uploaded.await.context("cannot send an output")?;
         }
-        Ok(Outcome::Finished { record: finished.record, image })
+        Ok(Outcome::Finished { record: Box::new(finished.record), image })
     }
 
     async fn stage(&self) -> Result<Stage, Setback> {

@@ -58,7 +58,7 @@ impl Puppet {
     /// Says that the run read and made what `unit` did, and sends no file.
     pub fn only_say(&self, order: &Order, unit: &Unit) -> Response {
         let record = Record { readings: unit.readings.clone(), result: unit.result.clone() };
-        let outcome = Outcome::Finished { record, image: self.ask.image };
+        let outcome = Outcome::Finished { record: Box::new(record), image: self.ask.image };
         self.client.post(FINISH, &json!({ "lease": order.lease, "outcome": outcome }))
     }
 

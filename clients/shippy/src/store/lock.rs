@@ -76,8 +76,14 @@ impl Store {
         Some((open_shared(&self.folder.join("locks")).ok()?, byte_at(start, libc::F_WRLCK)))
     }
 
-    /// It also keeps out this process's other threads. On a file system without locks, everyone gets it.
+    /// It also keeps out this process's other threads.
     pub fn try_lock(&self, name: Digest) -> Option<Lock> {
+        let (file, byte) = self.lock_file(name)?;
+        fcntl(&file, FcntlArg::F_OFD_SETLK(&byte)).ok().map(|_| Lock { _file: file })
+    }
+
+    /// The same, for work that must go on where the file system has no locks. There, everyone gets it.
+    pub fn lock_unless_held(&self, name: Digest) -> Option<Lock> {
         let (file, byte) = self.lock_file(name)?;
         match fcntl(&file, FcntlArg::F_OFD_SETLK(&byte)) {
             Err(nix::Error::EAGAIN | nix::Error::EACCES) => None,

@@ -96,7 +96,9 @@ impl Store {
         max_age: Option<Duration>,
         is_dry: bool,
     ) -> io::Result<Option<[Amount; 2]>> {
-        let Some(_lock) = self.try_lock(Digest::of_bytes(b"sweep")) else { return Ok(None) };
+        let Some(_lock) = self.lock_unless_held(Digest::of_bytes(b"sweep")) else {
+            return Ok(None);
+        };
         let (before, Sweep { files, removed, kept }) =
             (self.counted(), self.plan(max_bytes, max_age));
         if !is_dry {

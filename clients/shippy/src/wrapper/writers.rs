@@ -15,7 +15,7 @@ impl Work<'_> {
         let area = self.unit.recipe.outputs();
         let name =
             Digest::of_value("outputs", &(self.unit.path(&area.folder).as_os_str(), &area.stem));
-        self.outputs_lock.get_or_init(|| self.store.try_lock(name));
+        self.outputs_lock.get_or_init(|| self.store.lock_unless_held(name));
     }
 
     /// Ask before the unit starts.

@@ -90,7 +90,7 @@ impl Task<'_> {
                     Leased::Answered(Outcome::Finished { record, image: its }, outputs)
                         if its == image =>
                     {
-                        (record, outputs)
+                        (*record, outputs)
                     }
                     Leased::Answered(Outcome::Finished { .. }, _) => {
                         return Ok(Attempt::Lost("its system's files changed".into()));
