@@ -103,6 +103,14 @@ fn a_copy_has_the_mode_that_its_source_has_now() {
 }
 
 #[test]
+fn a_copy_in_a_result_that_is_bound_to_its_paths_is_not_taken_for_private() {
+    let w = cloned_under(&with_script(r#"pwd > place; cp -p "$1/data/table" ."#), 0o077);
+    let reason = w.build().unit("app", RUN).reason.clone();
+    assert!(reason.contains("only at that path") && !reason.contains("its owner"), "{reason}");
+    same_modes(&w).assert_all("local");
+}
+
+#[test]
 fn a_mode_from_one_of_two_like_sources_is_not_guessed() {
     let w = with_script(r#"cat "$1/data/other" > /dev/null; cp -p "$1/data/table" copy"#);
     w.write("data/other", "rows");
@@ -181,8 +189,14 @@ fn a_costly_script_under_a_strict_umask_is_shared_only_if_it_hid_nothing() {
 
 #[test]
 fn a_result_that_awaits_its_second_run_serves_only_under_its_umask() {
-    let w = with_script("sleep 3.1; echo > fixed; chmod 644 fixed");
+    let w = with_script("");
+    w.script(
+        r#"std::thread::sleep(std::time::Duration::from_millis(3100));
+        let mode = std::os::unix::fs::PermissionsExt::from_mode(0o644);
+        fs::File::create(format!("{out}/fixed")).unwrap().set_permissions(mode).unwrap();"#,
+    );
     w.with_umask(0o022).build().assert_reason("app", RUN, "only after a second run");
+    w.with_umask(0o022).build().assert_all("local");
     w.with_umask(0o027).build();
     assert_eq!(shell(&w, "find target -name fixed -printf %m"), "644");
 }
