@@ -38,12 +38,14 @@ impl Project {
             agent.and_then(|it| it.to_str()) == inherited.agent.as_deref()
         });
         let Some((cargo, mut environment)) = found else { return project };
+        // Where cargo does start another wrapper, that one has had its turn and has started shippy.
+        let is_inner = cargo.invocation(&environment).wrapper().is_some_and(|it| it.is_another());
         inherited.wrapper_override.iter().for_each(|it| it.undo(&mut environment));
         let invocation = cargo.invocation(&environment);
         let subject = || format!("the cargo that was started for {}", invocation.project.display());
         let without_cache = |why| format!("{why}; {} runs without the cache", subject());
 
-        if let Some(wrapper) = invocation.wrapper().filter(Wrapper::is_another) {
+        if let Some(wrapper) = invocation.wrapper().filter(|it| it.is_another() && !is_inner) {
             project.warning = Some((Fault::Wrapper, without_cache(wrapper.conflict())));
             project.runner = Runner::Another(wrapper);
             return project;

@@ -439,6 +439,22 @@ fn a_nested_projects_wrapper_may_start_shippy_in_turn() {
 }
 
 #[test]
+fn a_subcommands_wrapper_that_starts_shippy_in_turn_runs_once_and_has_the_cache() {
+    let w = Checkout::new();
+    w.prints("1");
+    // rustc refuses this option if it is given twice.
+    let wrapper = w.write_program(
+        w.scratch("tools/wrap"),
+        "#!/bin/sh\nexec $CARGO_BUILD_RUSTC_WRAPPER \"$@\" --cap-lints=allow\n",
+    );
+    let start = format!("#!/bin/sh\nRUSTC_WRAPPER={wrapper:?} exec cargo run -q\n");
+    w.write_program(w.scratch("tools/cargo-wrapped"), &start);
+    let w = w.with_path_first(&w.scratch("tools")).doing("wrapped");
+    assert_eq!(w.same().warnings(), [""; 0]);
+    w.hits();
+}
+
+#[test]
 fn what_a_nested_cargo_cannot_have_of_its_shippy_toml_is_said() {
     let (w, inner) = runs_another_project("cargo", "1");
     inner.write("shippy.toml", "env.COLOUR = 'red'");
