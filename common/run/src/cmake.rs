@@ -5,6 +5,7 @@ use std::fs;
 use std::path::Path;
 
 use shippy_observe::Access;
+use walkdir::WalkDir;
 
 use crate::programs::arguments_of;
 
@@ -15,6 +16,8 @@ const TLS_SETTINGS: [&str; 2] = ["/etc/crypto-policies", "/etc/gnutls"];
 
 /// The folder of CMake's own files, in each folder of a build tree.
 const OWN_FOLDER: &str = "CMakeFiles";
+/// In that folder at the top of a build tree.
+const CHECKED: &str = "cmake.check_cache";
 /// What it writes beside that folder, to configure, build and install again.
 #[rustfmt::skip]
 const BESIDE: &[&str] = &[
@@ -82,5 +85,13 @@ pub fn is_bookkeeping(file: &Path, outputs: &Path) -> bool {
         }
         None => BESIDE.contains(&name) && file.with_file_name(OWN_FOLDER).is_dir(),
     };
-    is_cmakes && folders.any(|top| top.join(OWN_FOLDER).join("cmake.check_cache").is_file())
+    is_cmakes && folders.any(|top| top.join(OWN_FOLDER).join(CHECKED).is_file())
+}
+
+/// Whether a script's folder has a build tree that a hit restored without its bookkeeping. CMake could not
+/// tell which of those outputs are out of date.
+pub fn has_a_partial_build_tree(outputs: &Path) -> bool {
+    let entries = WalkDir::new(outputs).into_iter().flatten();
+    let own = Vec::from_iter(entries.filter(|it| it.file_name() == OWN_FOLDER));
+    !own.is_empty() && !own.iter().any(|it| it.path().join(CHECKED).exists())
 }

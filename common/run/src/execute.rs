@@ -54,15 +54,26 @@ pub struct Finished {
 struct Watcher<'a, 'e> {
     recorder: Recorder<'a>,
     messages: Messages<'a, 'e>,
+    stable_names: Vec<String>,
+    /// Whether a macro has taken a stable name, as from `Span::file`, for a path. Nothing is passed on then.
+    is_misled: bool,
 }
 
 impl Witness for Watcher<'_, '_> {
     fn event(&mut self, event: Event) {
+        if let Event::Path { path, .. } = &event
+            && self.recorder.curiosity.is_expanding()
+        {
+            let path = path.as_os_str().as_bytes();
+            self.is_misled |= self.stable_names.iter().any(|it| path.starts_with(it.as_bytes()));
+        }
         self.recorder.event(event);
     }
 
     fn output(&mut self, stream: Stream, bytes: &[u8]) {
-        self.messages.take(stream, bytes);
+        if !self.is_misled {
+            self.messages.take(stream, bytes);
+        }
     }
 
     fn objects(&self) -> bool {
@@ -73,15 +84,18 @@ impl Witness for Watcher<'_, '_> {
 impl Execution<'_> {
     /// A script's output folder must be empty.
     pub fn run(&self, echo: Echo) -> Result<Finished, CannotObserve> {
+        let remap = Remap::new(self.recipe, self.here.layout);
+        let needs_its_real_path = self.needs_its_real_path(&remap);
+        self.run_with(if needs_its_real_path { remap.turned_off() } else { remap }, echo)
+    }
+
+    fn run_with(&self, remap: Remap, echo: Echo) -> Result<Finished, CannotObserve> {
         let layout = self.here.layout;
-        let mut remap = Remap::new(self.recipe, layout);
-        if self.needs_its_real_path(&remap) {
-            remap = remap.turned_off();
-        }
         let mut command = self.command();
         let mut recorder = Recorder::new(self.recipe, self.here, self.observation.preload);
         recorder.path(command.get_program().as_ref(), Access::Execute, true, std::process::id());
-        let messages = Messages::new(self.recipe.outputs().stem.is_some().then_some(&remap), echo);
+        let messages =
+            Messages::new(self.recipe.outputs().stem.is_some().then_some(&remap), &mut *echo);
         if let Action::Compile { arguments, .. } = &self.recipe.action {
             // Of several remappings the last wins.
             command
@@ -91,9 +105,14 @@ impl Execution<'_> {
         }
         remap.real_roots().for_each(|root| recorder.note(Read::Location(root)));
         let for_c = remap.for_c(own_path::c_can_take_a_stable_name(self.recipe, layout));
-        let mut watcher = Watcher { recorder, messages };
+        let mut watcher =
+            Watcher { recorder, messages, stable_names: remap.stable_names(), is_misled: false };
         let (start, worked) = (Instant::now(), childrens_work());
         let ended = self.observe(command, &for_c, &mut watcher)?;
+        if watcher.is_misled {
+            drop(watcher);
+            return self.run_with(remap.turned_off(), echo);
+        }
         let (waited, worked) = (start.elapsed(), childrens_work() - worked);
         if ended.status.success() {
             watcher.recorder.made.extend(set_script_aside(self.recipe, layout));
@@ -122,8 +141,9 @@ impl Execution<'_> {
         }
         let finished = self.run(&mut |_, _| ()).map_err(|error| Reason(error.to_string()))?;
         let Record { readings, result } = finished.record?;
-        let probes = finished.second_run.map(|it| it.probes).unwrap_or_default();
-        Ok(Outcome { readings, result, probes, expansion: None })
+        let (probes, litter) =
+            finished.second_run.map(|it| (it.probes, it.litter)).unwrap_or_default();
+        Ok(Outcome { readings, result, probes, litter, expansion: None })
     }
 
     fn path(&self, place: &shippy_unit::Place) -> PathBuf {
@@ -145,7 +165,7 @@ impl Execution<'_> {
 
     fn record(
         &self,
-        Watcher { mut recorder, messages }: Watcher,
+        Watcher { mut recorder, messages, .. }: Watcher,
         waited: Duration,
         worked: Duration,
     ) -> Result<(Record, Option<SecondRun>), Reason> {
@@ -227,6 +247,10 @@ impl Execution<'_> {
         traces.found.into_iter().for_each(|read| recorder.note(read));
         result.linked_with = recorder.free_from_this_system(&folder, &result);
 
+        // Only whole runs show what each leaves.
+        if !litter.is_empty() {
+            recorder.curiosity.extent = Some(Extent::Whole);
+        }
         let mut second_run = recorder.curiosity.extent.map(|extent| {
             let whole_is_cheap = waited <= CHEAP_WAIT && worked <= CHEAP_WORK;
             let is_cheap = match (extent, recorder.curiosity.expanding) {
@@ -236,6 +260,8 @@ impl Execution<'_> {
             let names = probes
                 .iter()
                 .filter_map(|it| it.strip_prefix(&folder).ok()?.to_str()?.parse().ok());
+            let left =
+                litter.iter().filter_map(|(it, _)| Some(it.file_name()?.to_string_lossy().into()));
             SecondRun {
                 extent,
                 hash_seed: self.observation.hash_seed,
@@ -246,6 +272,7 @@ impl Execution<'_> {
                 is_cheap,
                 whole_is_cheap,
                 probes: names.collect(),
+                litter: left.collect(),
                 modes: Modes::default(),
                 has_asked_to_write: recorder.has_asked_to_write,
             }
@@ -254,7 +281,8 @@ impl Execution<'_> {
         if awaits {
             recorder.note_unseen_variables();
         }
-        let has_read_the_clock = recorder.curiosity.has_read_the_clock;
+        // Like the time, what it left in the temporary folder may be gone by the next build.
+        let has_read_the_clock = recorder.curiosity.has_read_the_clock || !litter.is_empty();
         let mut readings = recorder.settle()?;
         let is_outside = |(read, value): (&Read, &Value)| {
             matches!(value, Value::File(_))

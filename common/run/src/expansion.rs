@@ -1,9 +1,10 @@
 //! Expanding a crate's macros once more, without compiling it.
 
 use std::process::Command;
+use std::time::Duration;
 
 use memchr::memmem;
-use shippy_observe::{Event, Stream, Witness};
+use shippy_observe::{Event, Observation, Setting, Stream, Witness};
 use shippy_unit::{Digest, Rooted, UnitResult};
 
 use crate::messages::Messages;
@@ -16,27 +17,33 @@ fn detour() -> String {
     ["/./", "/.//", "/.///", "/."].concat()
 }
 
+/// The expanded source is searched in pieces that overlap by this much, which is more than any path has.
+const OVERLAP_BYTES: usize = 8 << 10;
+/// An expansion that takes longer is stuck.
+const SEARCH_TIMEOUT: Duration = Duration::from_secs(600);
+
 struct Search<'a> {
-    texts: &'a [String],
+    recorder: Recorder<'a>,
+    is_in: &'a dyn Fn(&[u8]) -> bool,
     tail: Vec<u8>,
     found: bool,
 }
 
 impl Witness for Search<'_> {
-    fn event(&mut self, _: Event) {}
+    fn event(&mut self, event: Event) {
+        self.recorder.event(event);
+    }
 
     fn output(&mut self, stream: Stream, bytes: &[u8]) {
         if stream == Stream::Stdout && !self.found {
-            let longest = self.texts.iter().map(String::len).max().unwrap_or_default();
-            self.tail.drain(..self.tail.len().saturating_sub(longest));
+            self.tail.drain(..self.tail.len().saturating_sub(OVERLAP_BYTES));
             self.tail.extend(bytes);
-            self.found =
-                self.texts.iter().any(|it| memmem::find(&self.tail, it.as_bytes()).is_some());
+            self.found = (self.is_in)(&self.tail);
         }
     }
 
     fn objects(&self) -> bool {
-        false
+        self.recorder.fault.is_some()
     }
 }
 
@@ -84,13 +91,17 @@ impl Execution<'_> {
         let with_detour =
             |root| format!("{detour}{}", self.here.layout.given(root).unwrap_or_default());
         compiler.envs(paths.iter().map(|(name, value)| (name, value.expand(with_detour))));
-        self.expands_to_any(compiler, &[detour])
+        self.expands_to(compiler, &|source| memmem::find(source, detour.as_bytes()).is_some())
     }
 
-    /// Whether the source that this command prints holds any of the texts. A failure counts as yes.
-    pub(crate) fn expands_to_any(&self, compiler: Command, texts: &[String]) -> bool {
-        let mut search = Search { texts, tail: Vec::new(), found: false };
-        let ended = self.observe(compiler, &[], &mut search);
+    /// Whether `is_in` finds something in the source that this command prints. The compiler is killed before
+    /// a macro can have an effect, and any failure counts as yes.
+    pub(crate) fn expands_to(&self, compiler: Command, is_in: &dyn Fn(&[u8]) -> bool) -> bool {
+        let recorder = Recorder::new(self.recipe, self.here, self.observation.preload);
+        let mut search = Search { recorder, is_in, tail: Vec::new(), found: false };
+        let setting = Setting::Repeated { within: SEARCH_TIMEOUT, disguised: false };
+        let observation = Observation { setting, ..self.observation };
+        let ended = Self { observation, ..*self }.observe(compiler, &[], &mut search);
         !ended.is_ok_and(|ended| ended.status.success()) || search.found
     }
 
@@ -117,6 +128,7 @@ impl Execution<'_> {
             readings,
             result: UnitResult::default(),
             probes: Default::default(),
+            litter: Default::default(),
             expansion,
         })
     }

@@ -45,6 +45,7 @@ use std::ffi::OsString;
 use std::{fmt, io};
 
 pub use argument_file::ArgumentFile;
+pub use cmake::has_a_partial_build_tree;
 pub use curiosity::is_plain;
 pub use dep_info::{named_files, named_variables, real_dep_info, rooted_dep_info};
 pub use execute::{Execution, Finished, compiler, set_script_aside};
@@ -55,7 +56,7 @@ pub use memo::Memo;
 pub use modes::{own_umask, umask_of};
 pub use names::is_common;
 pub use own_path::may_use_its_path;
-pub use remap::{FLAGS_VARIABLE, LINKS_FOLDER, REMAP_OPTION, Remap};
+pub use remap::{FLAGS_VARIABLE, LINKS_FOLDER, REMAP_OPTION, Remap, STANDARD_LIBRARY};
 pub use removal::{empty_folder, remove_tree};
 pub use runtime::c_library;
 pub use sandboxed::Sandboxed;

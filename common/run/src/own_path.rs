@@ -3,6 +3,7 @@
 //! `file!()` and `__FILE__` nearly always make the location in a message, and then the line's number
 //! stands next to them. One that stands alone is taken for a path.
 
+use std::collections::BTreeSet;
 use std::io::Read as _;
 use std::path::{Path, PathBuf};
 
@@ -42,13 +43,19 @@ pub fn may_use_its_path(file: &Path) -> bool {
     lone_uses(&text_of(file), "file!", "line!").next().is_some()
 }
 
-/// The files with these extensions in a package's folder, apart from its tests and any build's outputs.
-fn sources_in(folder: &Path, extensions: &[&str]) -> Vec<PathBuf> {
+/// The files with these extensions in a package's folder, apart from other packages and any build's outputs.
+/// A package's tests, examples and benchmarks count only for the unit whose `source` is among them.
+fn sources_in(folder: &Path, source: &Path, extensions: &[&str]) -> Vec<PathBuf> {
     let is_left_out = |entry: &DirEntry| {
-        let name = entry.file_name().to_string_lossy();
-        name.starts_with('.')
-            || matches!(&*name, "benches" | "examples" | "test" | "tests")
-            || entry.file_type().is_dir() && entry.path().join("CACHEDIR.TAG").exists()
+        let (name, path) = (entry.file_name().to_string_lossy(), entry.path());
+        let is_a_target = matches!(&*name, "benches" | "examples" | "test" | "tests")
+            && (entry.depth() == 1 || extensions == C_EXTENSIONS);
+        entry.file_type().is_dir()
+            && !source.starts_with(path)
+            && (is_a_target
+                || name.starts_with('.')
+                || name == "node_modules"
+                || ["CACHEDIR.TAG", "Cargo.toml"].iter().any(|sign| path.join(sign).exists()))
     };
     let is_wanted = |path: &PathBuf| {
         path.extension().is_some_and(|found| extensions.iter().any(|it| found == *it))
@@ -65,7 +72,7 @@ pub fn c_can_take_a_stable_name(recipe: &Recipe, layout: &Layout) -> bool {
         |file: &PathBuf| lone_uses(&text_of(file), "__FILE__", "LINE").next().is_some();
     let package = layout.path(&recipe.directory).filter(|_| recipe.arguments().is_none());
     is_a_dependency
-        && package.is_some_and(|it| !sources_in(&it, C_EXTENSIONS).iter().any(uses_its_path))
+        && package.is_some_and(|it| !sources_in(&it, &it, C_EXTENSIONS).iter().any(uses_its_path))
 }
 
 impl Execution<'_> {
@@ -75,21 +82,27 @@ impl Execution<'_> {
         let Some(arguments) = recipe.arguments().filter(|_| Remap::applies_to(recipe)) else {
             return false;
         };
-        // A workspace's own sources are named by relative paths, which stay as they are.
-        let source = arguments.source().ok().and_then(Rooted::place_in).and_then(|it| it.parent());
-        let generated = recipe.variables.get("OUT_DIR").and_then(Rooted::place);
-        let folders = source.iter().chain(&generated).filter_map(|place| layout.path(place));
-        let names = folders.flat_map(|it| sources_in(&it, &["rs"])).filter_map(|file| {
+        let source = layout.expand(&Rooted(arguments.source().unwrap_or_default().into()));
+        let source = layout.path(&recipe.directory).unwrap_or_default().join(source);
+        let folders = ["CARGO_MANIFEST_DIR", "OUT_DIR"].into_iter();
+        let folders = folders.filter_map(|name| layout.path(&recipe.variables.get(name)?.place()?));
+        // How the stable names that are sought end.
+        let endings = folders.flat_map(|it| sources_in(&it, &source, &["rs"])).filter_map(|file| {
             let text = text_of(&file);
             let last = lone_uses(&text, "file!", "line!").last()?;
-            let place = layout.place(&file)?;
             // In a macro, `file!()` names the file that uses the macro.
-            Some(match memmem::find(&text[..last], b"macro_rules!") {
-                Some(_) => format!("\"{}/", remap.shown(place.root)),
-                None => format!("\"{}/{}", remap.shown(place.root), place.path),
-            })
+            match memmem::find(&text[..last], b"macro_rules!") {
+                Some(_) => Some(".rs".into()),
+                None => Some(format!("/{}", file.file_name()?.to_str()?)),
+            }
         });
-        let names = Vec::from_iter(names);
-        !names.is_empty() && self.expands_to_any(self.expanding_command(remap.for_rustc()), &names)
+        let (endings, starts) = (BTreeSet::from_iter(endings), remap.stable_names());
+        let has_a_name = |source: &[u8]| {
+            let found = starts.iter().flat_map(|it| memmem::find_iter(source, it.as_bytes()));
+            let mut names = found.filter_map(|at| source[at..].split(|it| *it == b'"').next());
+            names.any(|name| endings.iter().any(|it| memmem::find(name, it.as_bytes()).is_some()))
+        };
+        !endings.is_empty()
+            && self.expands_to(self.expanding_command(remap.for_rustc()), &has_a_name)
     }
 }

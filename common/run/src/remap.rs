@@ -15,6 +15,8 @@ use crate::{Layout, layout::replace_path};
 
 /// The folder, in the target directory, with links to the sources that are not in the checkout.
 pub const LINKS_FOLDER: &str = "shippy";
+/// Where a toolchain has the standard library's source.
+pub const STANDARD_LIBRARY: &str = "lib/rustlib/src";
 /// rustc's option, with which a user can remap paths too.
 pub const REMAP_OPTION: &str = "--remap-path-prefix";
 /// The variable in which a script is told the user's flags for rustc.
@@ -62,7 +64,7 @@ impl<'a> Remap<'a> {
         Self { is_on: false, ..self }
     }
 
-    /// The roots whose real paths a compilation's outputs may hold in compressed form, where no search
+    /// The roots whose real paths a compilation's outputs may hold compressed or as bitcode, where no search
     /// would find them.
     pub(crate) fn real_roots(&self) -> impl Iterator<Item = Root> {
         let arguments = self.recipe.arguments().filter(|_| !self.is_on);
@@ -75,6 +77,10 @@ impl<'a> Remap<'a> {
             };
             let named = [self.recipe.directory.root].into_iter();
             let named = named.chain(names_the_target.then_some(Root::Target));
+            // With its source at hand, rustc names the standard library by the real path.
+            let toolchain = self.layout.real(Root::Toolchain);
+            let has_source = toolchain.is_some_and(|it| it.join(STANDARD_LIBRARY).exists());
+            let named = named.chain(has_source.then_some(Root::Toolchain));
             Vec::from_iter(named.filter(|root| !is_remapped_by_the_user(root)))
         });
         roots.into_iter().flatten()
@@ -90,7 +96,7 @@ impl<'a> Remap<'a> {
     }
 
     /// The root's stable name.
-    pub(crate) fn shown(&self, root: Root) -> String {
+    fn shown(&self, root: Root) -> String {
         match (self.link_name(root), root) {
             (Some(link), _) => format!("{TARGET}/{LINKS_FOLDER}/{link}"),
             (None, Root::Source) => CHECKOUT.into(),
@@ -122,6 +128,14 @@ impl<'a> Remap<'a> {
         };
         let roots = self.layout.spellings().into_iter().filter(|_| self.is_on);
         roots.rev().flat_map(pairs_of).collect()
+    }
+
+    /// What the names start with that this unit's own files get.
+    pub(crate) fn stable_names(&self) -> Vec<String> {
+        let pairs = self.pairs();
+        Vec::from_iter(
+            pairs.iter().filter_map(|pair| Some(format!("{}/", pair.rsplit_once('=')?.1))),
+        )
     }
 
     fn links_folder(&self) -> PathBuf {

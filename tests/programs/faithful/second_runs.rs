@@ -74,6 +74,40 @@ fn a_difference_in_what_a_macro_gives_costs_no_hit_unless_it_reaches_the_outputs
 }
 
 #[test]
+fn an_unused_item_for_each_decoy_is_a_difference() {
+    let w = Checkout::new();
+    w.macro_gives("1");
+    let source = fs::read_to_string(w.root.join("mac/src/lib.rs")).unwrap();
+    let items = r#"#[proc_macro] pub fn items(_: proc_macro::TokenStream) -> proc_macro::TokenStream {
+        let item = |(name, value): (String, String)| Some(format!("const X{}: u8 = {value};", name.strip_prefix("OPTION_")?));
+        String::from_iter(env::vars().filter_map(item)).parse().unwrap() }"#;
+    w.write("mac/src/lib.rs", source + items);
+    w.prints_with(
+        "#![allow(warnings)] mod usual { pub const XSIZE: u8 = 1; } use usual::*; mac::items!();",
+        "XSIZE",
+    );
+    w.same();
+    w.with("OPTION_SIZE", "2").same();
+}
+
+#[test]
+fn what_a_script_leaves_in_the_temporary_folder_is_litter_only_if_its_name_varies() {
+    let w = Checkout::new();
+    fs::create_dir(w.scratch("tmp")).unwrap();
+    let w = w.with("TMPDIR", w.scratch("tmp"));
+    w.script_gives(
+        r#"fs::write(env::temp_dir().join(std::process::id().to_string()), "").is_ok()"#,
+    );
+    w.build();
+    w.build().assert_all("local");
+    w.script_gives(r#"fs::write(env::temp_dir().join("schema"), "").is_ok()"#);
+    for _ in 0..2 {
+        w.build().assert_reason("app", RUN, "in the temporary folder");
+        fs::remove_file(w.scratch("tmp/schema")).unwrap();
+    }
+}
+
+#[test]
 fn the_box_compiles_a_crate_whose_macros_gave_something_else() {
     let test_box = TestBox::start();
     let w = with_an_unused_item();

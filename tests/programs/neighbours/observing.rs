@@ -449,6 +449,25 @@ fn a_cmake_project_hits_through_the_box() {
 }
 
 #[test]
+fn an_edited_cmake_rule_takes_effect_after_a_hit() {
+    if !has_tool("cmake") {
+        return;
+    }
+    let w = Checkout::new();
+    let project = |number: u8| {
+        let rule = format!("add_custom_command(OUTPUT made COMMAND echo {number} > made)");
+        builds_with_cmake(&w, &format!("{rule}\nadd_custom_target(it ALL DEPENDS made)"));
+        w.prints(r#"include!(concat!(env!("OUT_DIR"), "/build/made"))"#);
+    };
+    project(1);
+    w.build();
+    w.build();
+    w.build().assert_all("local");
+    project(2);
+    assert_eq!(w.shippy("run").stdout(), "2\n");
+}
+
+#[test]
 fn a_project_on_cmake_4_hits_elsewhere_unless_it_asks_about_the_machine() {
     let Some(cmake) = std::env::var_os("SHIPPY_TEST_CMAKE4") else {
         return skip("it needs the path of CMake 4 in SHIPPY_TEST_CMAKE4");

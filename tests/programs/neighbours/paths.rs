@@ -253,3 +253,96 @@ fn links_lead_only_to_what_the_build_used_and_make_no_loop() {
     let found = shell(&w, "find -L target -path '*/shippy/*' -type f");
     assert_eq!(found, "target/tests/project/target/shippy/app-0.1.0/src/lib.rs\n");
 }
+
+#[test]
+fn a_file_knows_its_real_path_however_it_is_reached() {
+    const HERE: &str = "pub const HERE: &str = file!();";
+    let included = Checkout::new();
+    included.write("parts/one.rs", HERE);
+    included
+        .prints_with(r#"include!(concat!(env!("CARGO_MANIFEST_DIR"), "/parts/one.rs"));"#, "HERE");
+    included.same();
+    for path in ["test/mod.rs", "../shared/one.rs"] {
+        let w = Checkout::new();
+        let folder =
+            with_a_neighbour(&w, "dependencies", &format!("#[path = {path:?}] pub mod part;"));
+        w.write(folder.join("src").join(path), HERE);
+        w.prints("far::part::HERE");
+        w.same();
+    }
+}
+
+/// `far` holds what this expression gives in a macro, and has the `more` source too.
+fn with_a_neighbours_macro(w: &Checkout, expression: &str, more: &str) -> PathBuf {
+    w.macro_gives(expression);
+    fs::rename(w.root.join("mac"), w.scratch("mac")).unwrap();
+    let folder = with_a_neighbour(
+        w,
+        "dependencies",
+        &format!("pub const TEXT: &str = mac::text!(); {more}"),
+    );
+    let manifest = fs::read_to_string(folder.join("Cargo.toml")).unwrap();
+    w.write(folder.join("Cargo.toml"), manifest + "\n[dependencies]\nmac.path = '../mac'");
+    w.prints("far::TEXT");
+    folder
+}
+
+#[test]
+fn a_macro_in_a_dependency_finds_a_file_beside_its_span() {
+    let read = r#"fs::read_to_string(Path::new(&proc_macro::Span::call_site().file()).with_file_name("rows"))"#;
+    for end in ["unwrap()", "ok()"] {
+        let w = Checkout::new();
+        w.write(
+            with_a_neighbours_macro(&w, &format!("{read}.{end}"), "").join("src/rows"),
+            "three",
+        );
+        w.same();
+    }
+}
+
+#[test]
+fn looking_for_a_use_of_the_path_gives_a_macro_no_second_effect() {
+    let w = Checkout::new();
+    let log = w.write(w.scratch("log"), "");
+    let append =
+        format!(r#"fs::write({log:?}, fs::read_to_string({log:?}).unwrap() + "x").is_ok()"#);
+    with_a_neighbours_macro(&w, &append, "#[test] fn it() { file!(); }");
+    w.build();
+    assert_eq!(fs::read_to_string(log).unwrap(), "x");
+}
+
+#[test]
+fn a_package_within_another_of_one_repository_leaves_both_linked() {
+    let w = Checkout::new();
+    let w = w.with("CARGO_HOME", w.scratch("cargo"));
+    w.write(
+        w.scratch("repositories/far/inner/Cargo.toml"),
+        "[package]\nname = 'inner'\nedition = '2021'",
+    );
+    w.write(w.scratch("repositories/far/inner/src/lib.rs"), "");
+    let url = w.git_package("far", "");
+    w.package("app", &[], &format!("[dependencies]\nfar.git = '{url}'\ninner.git = '{url}'"));
+    w.prints("1");
+    w.build();
+    assert_eq!(shell(&w, "find -L target/shippy/git -name lib.rs").lines().count(), 2);
+}
+
+#[test]
+fn without_remapping_a_toolchain_with_its_source_binds_a_result() {
+    let w = Checkout::new();
+    let (real, copy) = (shell(&w, "rustc --print sysroot"), w.scratch("toolchain"));
+    let copy = copy.display();
+    // rustc takes the folder of its own library for its toolchain's, so those two files cannot be links.
+    shell(
+        &w,
+        &format!(
+            "cd {} && mkdir -p {copy}/bin {copy}/lib/rustlib/src && cp bin/rustc {copy}/bin && cp lib/librustc_driver* {copy}/lib \
+         && ln -s $PWD/lib/libLLVM* {copy}/lib && ln -s $PWD/lib/rustlib/*-linux-gnu/ {copy}/lib/rustlib",
+            real.trim()
+        ),
+    );
+    w.write("src/lib.rs", "");
+    let flags = format!("--remap-path-prefix={}=/src", w.root.display());
+    let w = w.with("RUSTC", format!("{copy}/bin/rustc")).with("RUSTFLAGS", flags);
+    w.build().assert_reason("app", "library", "path of the toolchain folder");
+}

@@ -1,18 +1,16 @@
 //! The links by which a debugger finds dependencies' sources. The build does not need them.
 //!
-//! Archivers and other tools follow links. So each leads to no more than a package that this build used,
+//! Archivers and other tools follow links. So each leads to no more than a package or a repository that this build used,
 //! and never to a folder that holds a target directory.
 
 use std::io;
 
-use shippy_run::{LINKS_FOLDER, Remap};
+use shippy_run::{LINKS_FOLDER, Remap, STANDARD_LIBRARY};
 use shippy_unit::{Place, Read, Readings, RelativePath, Root, Rooted, Value};
 
 use super::describe::Unit;
 use crate::store::Folder;
 
-/// Where a toolchain has the standard library's source.
-const STANDARD_LIBRARY: &str = "lib/rustlib/src";
 /// The kinds of file that debug info names.
 const SOURCE_EXTENSIONS: &[&str] =
     &["S", "asm", "c", "cc", "cpp", "cxx", "h", "hh", "hpp", "hxx", "inc", "rs", "s"];
@@ -20,6 +18,11 @@ const SOURCE_EXTENSIONS: &[&str] =
 impl Unit {
     pub fn link_sources(&self, readings: &Readings) {
         let package = self.recipe.variables.get("CARGO_MANIFEST_DIR").and_then(Rooted::place);
+        // The packages of a git repository can lie within each other, so its whole checkout is linked.
+        let is_in_a_checkout =
+            |it: &Place| it.root == Root::Git && it.path.as_str().matches('/').count() > 1;
+        let package =
+            std::iter::successors(package, Place::parent).find(|it| !is_in_a_checkout(it));
         let standard = STANDARD_LIBRARY.parse().map(|path| Place { root: Root::Toolchain, path });
         let standard = standard.ok().filter(|it| self.path(it).exists());
         // A package that is a root by itself is someone's working folder, with much else in it.

@@ -57,6 +57,8 @@ pub struct SecondRun {
     pub(crate) has_walked: bool,
     /// The files that a script's feature probes left, and that it never opened.
     pub(crate) probes: BTreeSet<RelativePath>,
+    /// The names of what it left in the temporary folder.
+    pub(crate) litter: BTreeSet<String>,
     pub(crate) modes: Modes,
     /// Whether it asked if it may write to one of its inputs.
     pub(crate) has_asked_to_write: bool,
@@ -90,6 +92,7 @@ pub(crate) struct Outcome {
     pub readings: Readings,
     pub result: UnitResult,
     pub probes: BTreeSet<RelativePath>,
+    pub litter: BTreeSet<String>,
     /// In place of a result, where only macros ran.
     pub expansion: Option<Digest>,
 }
@@ -107,6 +110,8 @@ struct Repeats {
 enum Mismatch {
     /// In this part.
     Differed(String),
+    /// Both left a file of this name in the temporary folder.
+    Left(String),
     Failed(Reason),
     TooCostly,
 }
@@ -150,6 +155,9 @@ impl SecondRun {
         let may_bind = occasion != Occasion::Apart;
         match self.compare(first, record, scratch, occasion) {
             Err(Mismatch::TooCostly) => Finding::TooCostly,
+            Err(Mismatch::Left(name)) => {
+                Finding::Varies(Reason(format!("it leaves {name:?} in the temporary folder")))
+            }
             Ok(record) => Finding::Holds(record),
             Err(Mismatch::Failed(why)) => Finding::NotMade(why),
             Err(Mismatch::Differed(part)) => Finding::Varies(Reason(format!(
@@ -195,7 +203,9 @@ impl SecondRun {
             (!may_bind || !is_bound(Root::Target)).then(|| comparison.elsewhere(&elsewhere));
         let Repeats { outcomes: repeats, modes, read_only } = match tried {
             Some(Ok(repeats)) => repeats,
-            Some(Err(mismatch @ Mismatch::TooCostly)) => return Err(mismatch),
+            Some(Err(mismatch @ (Mismatch::TooCostly | Mismatch::Left(_)))) => {
+                return Err(mismatch);
+            }
             Some(Err(mismatch)) if !may_bind => return Err(mismatch),
             // Dependents have begun to read a compilation's outputs, so it cannot run in their place.
             Some(Err(mismatch)) if self.extent == Extent::Whole && !comparison.is_script() => {
@@ -241,7 +251,13 @@ impl SecondRun {
 
     fn outcome_of(&self, record: &Record) -> Outcome {
         let (readings, probes) = (Readings::default(), self.probes.clone());
-        Outcome { readings, result: record.result.clone(), probes, expansion: None }
+        Outcome {
+            readings,
+            result: record.result.clone(),
+            probes,
+            litter: self.litter.clone(),
+            expansion: None,
+        }
     }
 
     fn repeat(
@@ -289,7 +305,7 @@ impl Comparison<'_> {
         }
         self.on(stage, ReadOnly::Flipped).or_else(|mismatch| {
             let has_data = Modes::data_files(&self.record.readings).any(|it| stage.moves(it.root));
-            match has_data && !matches!(mismatch, Mismatch::TooCostly) {
+            match has_data && matches!(mismatch, Mismatch::Differed(_) | Mismatch::Failed(_)) {
                 true => self.on(stage, ReadOnly::Kept),
                 false => Err(mismatch),
             }
@@ -319,13 +335,23 @@ impl Comparison<'_> {
                 self.second_run.repeat(self.first, self.record, extent, &layout, &environment, true)
             };
             let repeat = run(self.second_run.extent)?;
+            // A later unit could know that name, and a hit would not make the file.
+            if let Some(name) = repeat.litter.intersection(&self.second_run.litter).next() {
+                return Err(Mismatch::Left(name.clone()));
+            }
             let measure =
                 repeats.outcomes.first().filter(|_| is_first_the_measure).unwrap_or(&self.original);
             match measure.difference_from(&repeat, self.is_script()) {
                 None => {}
                 // Macros often write unused items in the order of their paths' hashes. Only compiling shows
-                // whether a difference reaches the outputs.
-                Some(_) if repeat.expansion.is_some() && is_first && stage.moves(Root::Target) => {
+                // whether a difference reaches the outputs. What a decoy gives is unused too, and a real
+                // variable's would not be.
+                Some(_)
+                    if repeat.expansion.is_some()
+                        && is_first
+                        && !has_walked
+                        && stage.moves(Root::Target) =>
+                {
                     if self.occasion == Occasion::Hurried && !self.second_run.whole_is_cheap {
                         return Err(Mismatch::TooCostly);
                     }
