@@ -91,7 +91,8 @@ pub fn is_bookkeeping(file: &Path, outputs: &Path) -> bool {
 /// Whether a script's folder has a build tree that a hit restored without its bookkeeping. CMake could not
 /// tell which of those outputs are out of date.
 pub fn has_a_partial_build_tree(outputs: &Path) -> bool {
-    let entries = WalkDir::new(outputs).into_iter().flatten();
-    let own = Vec::from_iter(entries.filter(|it| it.file_name() == OWN_FOLDER));
-    !own.is_empty() && !own.iter().any(|it| it.path().join(CHECKED).exists())
+    let mut entries = WalkDir::new(outputs).into_iter().flatten();
+    entries.any(|it| {
+        it.file_name() == CHECKED && !it.path().with_file_name("../CMakeCache.txt").exists()
+    })
 }

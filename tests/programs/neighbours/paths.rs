@@ -332,15 +332,12 @@ fn without_remapping_a_toolchain_with_its_source_binds_a_result() {
     let w = Checkout::new();
     let (real, copy) = (shell(&w, "rustc --print sysroot"), w.scratch("toolchain"));
     let copy = copy.display();
-    // rustc takes the folder of its own library for its toolchain's, so those two files cannot be links.
-    shell(
-        &w,
-        &format!(
-            "cd {} && mkdir -p {copy}/bin {copy}/lib/rustlib/src && cp bin/rustc {copy}/bin && cp lib/librustc_driver* {copy}/lib \
-         && ln -s $PWD/lib/libLLVM* {copy}/lib && ln -s $PWD/lib/rustlib/*-linux-gnu/ {copy}/lib/rustlib",
-            real.trim()
-        ),
-    );
+    let commands = [
+        format!("cd {} && mkdir -p {copy}/bin {copy}/lib/rustlib/src", real.trim()),
+        format!("cp bin/rustc {copy}/bin && cp lib/*.so* {copy}/lib"),
+        format!("ln -s $PWD/lib/rustlib/*-linux-gnu/ {copy}/lib/rustlib"),
+    ];
+    shell(&w, &commands.join(" && "));
     w.write("src/lib.rs", "");
     let flags = format!("--remap-path-prefix={}=/src", w.root.display());
     let w = w.with("RUSTC", format!("{copy}/bin/rustc")).with("RUSTFLAGS", flags);
