@@ -33,6 +33,10 @@ pub trait Witness {
     fn output(&mut self, stream: Stream, bytes: &[u8]);
     /// Whether the run has done, or is about to do, what a stored unit may not.
     fn objects(&self) -> bool;
+    /// Whether even a run that a build needs is to be killed, because it will be made again.
+    fn has_given_up(&self) -> bool {
+        false
+    }
 }
 
 /// What a run is for.
@@ -278,6 +282,12 @@ impl Server<'_> {
             // The caller may have left the group.
             let _ = caller.map(|caller| kill_process(caller, Signal::KILL));
             self.kill();
+            answer = Answer::Fail(libc::EPERM);
+        } else if self.witness.has_given_up() {
+            [caller, self.program]
+                .into_iter()
+                .flatten()
+                .for_each(|it| _ = kill_process(it, Signal::KILL));
             answer = Answer::Fail(libc::EPERM);
         } else if self.observation.is_disguised() {
             answer = disguise::answer(&call).unwrap_or(answer);

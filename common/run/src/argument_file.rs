@@ -83,6 +83,10 @@ impl Witness for Unaware<'_> {
     fn objects(&self) -> bool {
         self.witness.objects()
     }
+
+    fn has_given_up(&self) -> bool {
+        self.witness.has_given_up()
+    }
 }
 
 impl Execution<'_> {

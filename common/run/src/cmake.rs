@@ -1,11 +1,10 @@
 //! What CMake reads and writes for itself in every project, and that is no part of what the project builds.
 
 use std::collections::HashSet;
-use std::fs;
 use std::path::Path;
+use std::{fs, io};
 
 use shippy_observe::Access;
-use walkdir::WalkDir;
 
 use crate::programs::arguments_of;
 
@@ -18,6 +17,7 @@ const TLS_SETTINGS: [&str; 2] = ["/etc/crypto-policies", "/etc/gnutls"];
 const OWN_FOLDER: &str = "CMakeFiles";
 /// In that folder at the top of a build tree.
 const CHECKED: &str = "cmake.check_cache";
+const RULE_HASHES: &str = "CMakeFiles/CMakeRuleHashes.txt";
 /// What it writes beside that folder, to configure, build and install again.
 #[rustfmt::skip]
 const BESIDE: &[&str] = &[
@@ -85,14 +85,20 @@ pub fn is_bookkeeping(file: &Path, outputs: &Path) -> bool {
         }
         None => BESIDE.contains(&name) && file.with_file_name(OWN_FOLDER).is_dir(),
     };
-    is_cmakes && folders.any(|top| top.join(OWN_FOLDER).join(CHECKED).is_file())
+    is_cmakes
+        && !file.ends_with(RULE_HASHES)
+        && folders.any(|top| top.join(OWN_FOLDER).join(CHECKED).is_file())
 }
 
-/// Whether a script's folder has a build tree that a hit restored without its bookkeeping. CMake could not
-/// tell which of those outputs are out of date.
-pub fn has_a_partial_build_tree(outputs: &Path) -> bool {
-    let mut entries = WalkDir::new(outputs).into_iter().flatten();
-    entries.any(|it| {
-        it.file_name() == CHECKED && !it.path().with_file_name("../CMakeCache.txt").exists()
-    })
+/// CMake removes a custom command's output when the command's hash has changed. The hashes cover real paths,
+/// so they are blanked: in any checkout, CMake's next run then makes those outputs again.
+pub fn blank_rule_hashes(file: &Path) -> io::Result<()> {
+    if !file.ends_with(RULE_HASHES) || !file.symlink_metadata()?.is_file() {
+        return Ok(());
+    }
+    let blanked = |line: &str| match line.split_once(' ').filter(|_| !line.starts_with('#')) {
+        Some((hash, output)) => format!("{} {output}", "0".repeat(hash.len())),
+        None => line.into(),
+    };
+    fs::write(file, String::from_iter(fs::read_to_string(file)?.split_inclusive('\n').map(blanked)))
 }

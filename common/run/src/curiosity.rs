@@ -70,7 +70,7 @@ impl Curiosity {
         }
     }
 
-    pub fn is_expanding(&self) -> bool {
+    fn is_expanding(&self) -> bool {
         self.has_a_macro && self.expanding.is_none()
     }
 

@@ -21,6 +21,7 @@ use crate::dep_info::{named_variables, rooted_dep_info};
 use crate::messages::{Echo, Messages};
 use crate::modes::Modes;
 use crate::outputs::{Collector, Traces};
+use crate::own_path::PathUse;
 use crate::recorder::Recorder;
 use crate::second_run::{Extent, Outcome};
 use crate::{Layout, REMAP_OPTION, Reason, Remap, SecondRun, Surroundings, own_path, shortages};
@@ -54,26 +55,23 @@ pub struct Finished {
 struct Watcher<'a, 'e> {
     recorder: Recorder<'a>,
     messages: Messages<'a, 'e>,
-    stable_names: Vec<String>,
-    /// Whether a macro has taken a stable name, as from `Span::file`, for a path. Nothing is passed on then.
-    is_misled: bool,
+    path_use: PathUse<'a>,
 }
 
 impl Witness for Watcher<'_, '_> {
     fn event(&mut self, event: Event) {
-        if let Event::Path { path, .. } = &event
-            && self.recorder.curiosity.is_expanding()
-        {
-            let path = path.as_os_str().as_bytes();
-            self.is_misled |= self.stable_names.iter().any(|it| path.starts_with(it.as_bytes()));
+        if let Event::Path { path, access, .. } = &event {
+            self.path_use.follow(path, *access);
         }
         self.recorder.event(event);
     }
 
     fn output(&mut self, stream: Stream, bytes: &[u8]) {
-        if !self.is_misled {
-            self.messages.take(stream, bytes);
-        }
+        self.messages.take(stream, bytes);
+    }
+
+    fn has_given_up(&self) -> bool {
+        self.path_use.is_found
     }
 
     fn objects(&self) -> bool {
@@ -84,9 +82,7 @@ impl Witness for Watcher<'_, '_> {
 impl Execution<'_> {
     /// A script's output folder must be empty.
     pub fn run(&self, echo: Echo) -> Result<Finished, CannotObserve> {
-        let remap = Remap::new(self.recipe, self.here.layout);
-        let needs_its_real_path = self.needs_its_real_path(&remap);
-        self.run_with(if needs_its_real_path { remap.turned_off() } else { remap }, echo)
+        self.run_with(Remap::new(self.recipe, self.here.layout), echo)
     }
 
     fn run_with(&self, remap: Remap, echo: Echo) -> Result<Finished, CannotObserve> {
@@ -105,11 +101,10 @@ impl Execution<'_> {
         }
         remap.real_roots().for_each(|root| recorder.note(Read::Location(root)));
         let for_c = remap.for_c(own_path::c_can_take_a_stable_name(self.recipe, layout));
-        let mut watcher =
-            Watcher { recorder, messages, stable_names: remap.stable_names(), is_misled: false };
+        let mut watcher = Watcher { recorder, messages, path_use: PathUse::new(self, &remap) };
         let (start, worked) = (Instant::now(), childrens_work());
         let ended = self.observe(command, &for_c, &mut watcher)?;
-        if watcher.is_misled {
+        if watcher.path_use.is_found {
             drop(watcher);
             return self.run_with(remap.turned_off(), echo);
         }
@@ -125,7 +120,7 @@ impl Execution<'_> {
                 .filter(|_| was_stopped)
                 .unwrap_or_else(|| Reason(format!("it failed with {}", ended.status)))),
             (_, Some(_)) => Err("it left a process running".into()),
-            (true, None) => self.record(watcher, waited, worked),
+            (true, None) => self.record(watcher, &remap, waited, worked),
         };
         let (record, second_run) = match recorded {
             Ok((record, second_run)) => (Ok(record), second_run),
@@ -135,9 +130,9 @@ impl Execution<'_> {
     }
 
     /// Runs so much of the unit, to be compared.
-    pub(crate) fn repeat(&self, extent: Extent) -> Result<Outcome, Reason> {
+    pub(crate) fn repeat(&self, extent: Extent, has_stable_names: bool) -> Result<Outcome, Reason> {
         if extent == Extent::Expansion {
-            return self.expansion();
+            return self.expansion(has_stable_names);
         }
         let finished = self.run(&mut |_, _| ()).map_err(|error| Reason(error.to_string()))?;
         let Record { readings, result } = finished.record?;
@@ -166,6 +161,7 @@ impl Execution<'_> {
     fn record(
         &self,
         Watcher { mut recorder, messages, .. }: Watcher,
+        remap: &Remap,
         waited: Duration,
         worked: Duration,
     ) -> Result<(Record, Option<SecondRun>), Reason> {
@@ -267,8 +263,9 @@ impl Execution<'_> {
                 hash_seed: self.observation.hash_seed,
                 can_compare_times: recorder.looked_at.len() > 1,
                 has_walked: recorder.curiosity.can_walk,
+                has_stable_names: !remap.stable_names().is_empty(),
                 // The macros are first run as they were, for which they need all the variables that they had.
-                can_wait: extent != Extent::Expansion || !recorder.curiosity.can_walk,
+                can_wait: area.stem.is_none() || !recorder.curiosity.can_walk,
                 is_cheap,
                 whole_is_cheap,
                 probes: names.collect(),

@@ -24,9 +24,8 @@ const SEARCH_TIMEOUT: Duration = Duration::from_secs(600);
 
 struct Search<'a> {
     recorder: Recorder<'a>,
-    is_in: &'a dyn Fn(&[u8]) -> bool,
+    search: &'a mut dyn FnMut(&[u8]),
     tail: Vec<u8>,
-    found: bool,
 }
 
 impl Witness for Search<'_> {
@@ -35,10 +34,10 @@ impl Witness for Search<'_> {
     }
 
     fn output(&mut self, stream: Stream, bytes: &[u8]) {
-        if stream == Stream::Stdout && !self.found {
+        if stream == Stream::Stdout {
             self.tail.drain(..self.tail.len().saturating_sub(OVERLAP_BYTES));
             self.tail.extend(bytes);
-            self.found = (self.is_in)(&self.tail);
+            (self.search)(&self.tail);
         }
     }
 
@@ -91,24 +90,32 @@ impl Execution<'_> {
         let with_detour =
             |root| format!("{detour}{}", self.here.layout.given(root).unwrap_or_default());
         compiler.envs(paths.iter().map(|(name, value)| (name, value.expand(with_detour))));
-        self.expands_to(compiler, &|source| memmem::find(source, detour.as_bytes()).is_some())
+        let mut is_kept = false;
+        let mut search =
+            |source: &[u8]| is_kept |= memmem::find(source, detour.as_bytes()).is_some();
+        !self.search_expansion(compiler, &mut search) || is_kept
     }
 
-    /// Whether `is_in` finds something in the source that this command prints. The compiler is killed before
-    /// a macro can have an effect, and any failure counts as yes.
-    pub(crate) fn expands_to(&self, compiler: Command, is_in: &dyn Fn(&[u8]) -> bool) -> bool {
+    /// Hands `search` the source that this command prints, and says whether that was all. The compiler is
+    /// killed before a macro can have an effect.
+    pub(crate) fn search_expansion(
+        &self,
+        compiler: Command,
+        search: &mut dyn FnMut(&[u8]),
+    ) -> bool {
         let recorder = Recorder::new(self.recipe, self.here, self.observation.preload);
-        let mut search = Search { recorder, is_in, tail: Vec::new(), found: false };
+        let mut search = Search { recorder, search, tail: Vec::new() };
         let setting = Setting::Repeated { within: SEARCH_TIMEOUT, disguised: false };
         let observation = Observation { setting, ..self.observation };
         let ended = Self { observation, ..*self }.observe(compiler, &[], &mut search);
-        !ended.is_ok_and(|ended| ended.status.success()) || search.found
+        ended.is_ok_and(|ended| ended.status.success())
     }
 
     /// What the macros give here, with what they print.
-    pub(crate) fn expansion(&self) -> Result<Outcome, Reason> {
+    pub(crate) fn expansion(&self, has_stable_names: bool) -> Result<Outcome, Reason> {
         let (layout, mut unheard) = (self.here.layout, |_, _: &[u8]| ());
         let remap = Remap::new(self.recipe, layout);
+        let remap = if has_stable_names { remap } else { remap.turned_off() };
         let mut hashing = Hashing {
             recorder: Recorder::new(self.recipe, self.here, self.observation.preload),
             source: blake3::Hasher::new(),

@@ -97,6 +97,7 @@ impl Collector<'_> {
                     self.result.folders.insert(path.clone());
                     pending.push(path);
                 } else if !cmake::is_bookkeeping(&entry.path(), top) {
+                    cmake::blank_rule_hashes(&entry.path())?;
                     self.file(path)?;
                 }
             }

@@ -3,21 +3,26 @@
 //! `file!()` and `__FILE__` nearly always make the location in a message, and then the line's number
 //! stands next to them. One that stands alone is taken for a path.
 
+use std::cell::OnceCell;
 use std::collections::BTreeSet;
 use std::io::Read as _;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use memchr::memmem;
-use shippy_unit::{Recipe, Root, Rooted};
+use shippy_observe::Access;
+use shippy_unit::{Recipe, Root};
 use walkdir::{DirEntry, WalkDir};
 
 use crate::memo::open_regular;
-use crate::{Execution, Layout, Remap};
+use crate::{Execution, Layout, Remap, elf};
 
 /// How far from a file's name the line's number stands in a location, in bytes.
 const MAX_DISTANCE: usize = 200;
 /// No larger file is written by hand.
 const MAX_SOURCE_BYTES: u64 = 4 << 20;
+/// Bounds the memory for the names in one crate.
+const MAX_NAMES: usize = 20_000;
 const C_EXTENSIONS: &[&str] = &["c", "cc", "cpp", "cxx", "h", "hh", "hpp", "hxx", "inc"];
 
 fn text_of(file: &Path) -> Vec<u8> {
@@ -43,66 +48,100 @@ pub fn may_use_its_path(file: &Path) -> bool {
     lone_uses(&text_of(file), "file!", "line!").next().is_some()
 }
 
-/// The files with these extensions in a package's folder, apart from other packages and any build's outputs.
-/// A package's tests, examples and benchmarks count only for the unit whose `source` is among them.
-fn sources_in(folder: &Path, source: &Path, extensions: &[&str]) -> Vec<PathBuf> {
-    let is_left_out = |entry: &DirEntry| {
-        let (name, path) = (entry.file_name().to_string_lossy(), entry.path());
-        let is_a_target = matches!(&*name, "benches" | "examples" | "test" | "tests")
-            && (entry.depth() == 1 || extensions == C_EXTENSIONS);
-        entry.file_type().is_dir()
-            && !source.starts_with(path)
-            && (is_a_target
-                || name.starts_with('.')
-                || name == "node_modules"
-                || ["CACHEDIR.TAG", "Cargo.toml"].iter().any(|sign| path.join(sign).exists()))
-    };
-    let is_wanted = |path: &PathBuf| {
-        path.extension().is_some_and(|found| extensions.iter().any(|it| found == *it))
-    };
-    let entries =
-        WalkDir::new(folder).into_iter().filter_entry(|it| it.depth() == 0 || !is_left_out(it));
-    entries.flatten().map(DirEntry::into_path).filter(is_wanted).collect()
-}
-
 /// Whether the C code of a script's package can do with a stable `__FILE__`. Only a dependency's may have one.
 pub fn c_can_take_a_stable_name(recipe: &Recipe, layout: &Layout) -> bool {
     let is_a_dependency = recipe.directory.root != Root::Source || recipe.source_name.is_some();
-    let uses_its_path =
-        |file: &PathBuf| lone_uses(&text_of(file), "__FILE__", "LINE").next().is_some();
-    let package = layout.path(&recipe.directory).filter(|_| recipe.arguments().is_none());
-    is_a_dependency
-        && package.is_some_and(|it| !sources_in(&it, &it, C_EXTENSIONS).iter().any(uses_its_path))
+    let package = layout.path(&recipe.directory);
+    let Some(package) = package.filter(|_| is_a_dependency && recipe.arguments().is_none()) else {
+        return false;
+    };
+    // No script compiles these, and the last is a target directory.
+    let is_left_out = |entry: &DirEntry| {
+        matches!(entry.file_name().to_str(), Some(".git" | "examples" | "test" | "tests"))
+            || entry.file_type().is_dir() && entry.path().join("CACHEDIR.TAG").exists()
+    };
+    let entries = WalkDir::new(package).min_depth(1).follow_links(true).into_iter();
+    !entries.filter_entry(|it| !is_left_out(it)).flatten().any(|file| {
+        file.path().extension().is_some_and(|found| C_EXTENSIONS.iter().any(|it| found == *it))
+            && lone_uses(&text_of(file.path()), "__FILE__", "LINE").next().is_some()
+    })
 }
 
-impl Execution<'_> {
-    /// Whether the crate, as it is compiled, takes a path from `file!()` that remapping would change.
-    pub(crate) fn needs_its_real_path(&self, remap: &Remap) -> bool {
-        let (recipe, layout) = (self.recipe, self.here.layout);
-        let Some(arguments) = recipe.arguments().filter(|_| Remap::applies_to(recipe)) else {
-            return false;
+/// Follows a compilation with stable names up to its dep-info, and so before any output, to see whether it
+/// must start again with real ones.
+pub struct PathUse<'a> {
+    execution: &'a Execution<'a>,
+    remap: &'a Remap<'a>,
+    /// What the stable names start with.
+    starts: Vec<String>,
+    dep_info: Option<PathBuf>,
+    /// The stable names in the expanded source, once they are needed. `None` within if expanding failed.
+    expanded: OnceCell<Option<BTreeSet<Vec<u8>>>>,
+    pub is_found: bool,
+}
+
+impl<'a> PathUse<'a> {
+    pub fn new(execution: &'a Execution<'a>, remap: &'a Remap<'a>) -> Self {
+        let (outputs, starts) = (execution.recipe.outputs(), remap.stable_names());
+        let dep_info = execution.here.layout.path(&outputs.folder).zip(outputs.dep_info());
+        let dep_info =
+            dep_info.map(|(folder, name)| folder.join(name)).filter(|_| !starts.is_empty());
+        Self { execution, remap, starts, dep_info, expanded: OnceCell::new(), is_found: false }
+    }
+
+    /// `path` is as the call gave it.
+    pub fn follow(&mut self, path: &Path, access: Access) {
+        let Some(dep_info) = self.dep_info.as_ref().filter(|_| !self.is_found) else { return };
+        if access == Access::Write && path.file_name() == dep_info.file_name() {
+            self.dep_info = None;
+            return;
+        }
+        let has_extension = |wanted: &str| path.extension().is_some_and(|it| it == wanted);
+        let is_the_builds = || {
+            let real =
+                path.canonicalize().ok().and_then(|it| self.execution.here.layout.place(&it));
+            real.is_some_and(|it| it.root.is_supplied())
         };
-        let source = layout.expand(&Rooted(arguments.source().unwrap_or_default().into()));
-        let source = layout.path(&recipe.directory).unwrap_or_default().join(source);
-        let folders = ["CARGO_MANIFEST_DIR", "OUT_DIR"].into_iter();
-        let folders = folders.filter_map(|name| layout.path(&recipe.variables.get(name)?.place()?));
-        // How the stable names that are sought end.
-        let endings = folders.flat_map(|it| sources_in(&it, &source, &["rs"])).filter_map(|file| {
-            let text = text_of(&file);
-            let last = lone_uses(&text, "file!", "line!").last()?;
-            // In a macro, `file!()` names the file that uses the macro.
-            match memmem::find(&text[..last], b"macro_rules!") {
-                Some(_) => Some(".rs".into()),
-                None => Some(format!("/{}", file.file_name()?.to_str()?)),
+        self.is_found = match access {
+            // A macro has taken a stable name for a path.
+            _ if self
+                .starts
+                .iter()
+                .any(|it| path.as_os_str().as_bytes().starts_with(it.as_bytes())) =>
+            {
+                true
             }
-        });
-        let (endings, starts) = (BTreeSet::from_iter(endings), remap.stable_names());
-        let has_a_name = |source: &[u8]| {
-            let found = starts.iter().flat_map(|it| memmem::find_iter(source, it.as_bytes()));
-            let mut names = found.filter_map(|at| source[at..].split(|it| *it == b'"').next());
-            names.any(|name| endings.iter().any(|it| memmem::find(name, it.as_bytes()).is_some()))
+            Access::Read if has_extension("rs") => self.compiles_a_lone_use_in(path),
+            Access::Load if has_extension("so") && is_the_builds() => {
+                elf::can_ask_for_a_files_name(path) && self.expands_to_a_name_with(b"/")
+            }
+            _ => false,
         };
-        !endings.is_empty()
-            && self.expands_to(self.expanding_command(remap.for_rustc()), &has_a_name)
+    }
+
+    fn compiles_a_lone_use_in(&self, file: &Path) -> bool {
+        let text = text_of(file);
+        lone_uses(&text, "file!", "line!").last().is_some_and(|last| {
+            // In a macro, `file!()` names the file that uses the macro.
+            let is_in_a_macro = memmem::find(&text[..last], b"macro_rules!").is_some();
+            let name = file.file_name().filter(|_| !is_in_a_macro).unwrap_or_default();
+            self.expands_to_a_name_with(&[b"/", name.as_bytes()].concat())
+        })
+    }
+
+    fn expands_to_a_name_with(&self, part: &[u8]) -> bool {
+        let names = self.expanded.get_or_init(|| {
+            let (compiler, mut names) =
+                (self.execution.expanding_command(self.remap.for_rustc()), BTreeSet::new());
+            let has_ended = self.execution.search_expansion(compiler, &mut |source| {
+                let found =
+                    self.starts.iter().flat_map(|it| memmem::find_iter(source, it.as_bytes()));
+                let found =
+                    found.filter_map(|at| source[at..].split(|it| b"\"\n".contains(it)).next());
+                names.extend(found.take(MAX_NAMES.saturating_sub(names.len())).map(Vec::from));
+            });
+            Some(names).filter(|names| has_ended && names.len() < MAX_NAMES)
+        });
+        names.as_ref().is_none_or(|names| names.iter().any(|it| memmem::find(it, part).is_some()))
     }
 }

@@ -88,6 +88,10 @@ fn an_unused_item_for_each_decoy_is_a_difference() {
     );
     w.same();
     w.with("OPTION_SIZE", "2").same();
+    // This option has the whole compilation run again.
+    w.script(r#"println!("cargo:rustc-link-arg=-L{out}");"#);
+    w.same();
+    w.with("OPTION_SIZE", "2").same();
 }
 
 #[test]
@@ -100,10 +104,9 @@ fn what_a_script_leaves_in_the_temporary_folder_is_litter_only_if_its_name_varie
     );
     w.build();
     w.build().assert_all("local");
-    w.script_gives(r#"fs::write(env::temp_dir().join("schema"), "").is_ok()"#);
-    for _ in 0..2 {
+    for name in [r#""schema""#, "package.as_os_str().len().to_string()"] {
+        w.script_gives(&format!(r#"fs::write(env::temp_dir().join({name}), "").is_ok()"#));
         w.build().assert_reason("app", RUN, "in the temporary folder");
-        fs::remove_file(w.scratch("tmp/schema")).unwrap();
     }
 }
 

@@ -464,7 +464,7 @@ fn an_edited_cmake_rule_takes_effect_after_a_hit() {
     w.build();
     w.build().assert_all("local");
     project(2);
-    assert_eq!(w.shippy("run").stdout(), "2\n");
+    assert_eq!(w.cargo("run").stdout, b"2\n");
 }
 
 #[test]

@@ -237,6 +237,7 @@ fn links_lead_only_to_what_the_build_used_and_make_no_loop() {
     w.shippy("build");
     let found = shell(&w, "find -L target -name lib.rs");
     assert!(found.contains("/far-") && !found.contains("unrelated"), "{found}");
+    assert_eq!(shell(&w, "find -L target -name .git"), "");
 
     // As for compile-fail tests, a project in the target directory depends on the checkout.
     let w = Checkout::new();
@@ -262,7 +263,7 @@ fn a_file_knows_its_real_path_however_it_is_reached() {
     included
         .prints_with(r#"include!(concat!(env!("CARGO_MANIFEST_DIR"), "/parts/one.rs"));"#, "HERE");
     included.same();
-    for path in ["test/mod.rs", "../shared/one.rs"] {
+    for path in ["test/mod.rs", "../shared/one.rs", "../../beside.rs"] {
         let w = Checkout::new();
         let folder =
             with_a_neighbour(&w, "dependencies", &format!("#[path = {path:?}] pub mod part;"));
@@ -298,6 +299,21 @@ fn a_macro_in_a_dependency_finds_a_file_beside_its_span() {
         );
         w.same();
     }
+}
+
+#[test]
+fn a_macro_in_a_dependency_that_keeps_its_spans_file_gets_the_real_name() {
+    let w = Checkout::new();
+    with_a_neighbours_macro(&w, "proc_macro::Span::call_site().file()", "");
+    w.same();
+}
+
+#[test]
+fn the_second_run_of_a_crate_with_real_paths_has_them_too() {
+    let w = Checkout::new();
+    let stamp = "Path::new(&proc_macro::Span::call_site().file()).exists().then(std::time::SystemTime::now)";
+    with_a_neighbours_macro(&w, stamp, "");
+    w.build().assert_reason("far", "library", "a second run differed");
 }
 
 #[test]

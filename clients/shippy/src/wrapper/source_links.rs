@@ -1,6 +1,6 @@
 //! The links by which a debugger finds dependencies' sources. The build does not need them.
 //!
-//! Archivers and other tools follow links. So each leads to no more than a package or a repository that this build used,
+//! Archivers and other tools follow links. So each leads to no more than a package that this build used,
 //! and never to a folder that holds a target directory.
 
 use std::io;
@@ -18,18 +18,14 @@ const SOURCE_EXTENSIONS: &[&str] =
 impl Unit {
     pub fn link_sources(&self, readings: &Readings) {
         let package = self.recipe.variables.get("CARGO_MANIFEST_DIR").and_then(Rooted::place);
-        // The packages of a git repository can lie within each other, so its whole checkout is linked.
-        let is_in_a_checkout =
-            |it: &Place| it.root == Root::Git && it.path.as_str().matches('/').count() > 1;
-        let package =
-            std::iter::successors(package, Place::parent).find(|it| !is_in_a_checkout(it));
         let standard = STANDARD_LIBRARY.parse().map(|path| Place { root: Root::Toolchain, path });
         let standard = standard.ok().filter(|it| self.path(it).exists());
-        // A package that is a root by itself is someone's working folder, with much else in it.
-        let (files, package) = match package.filter(|it| !it.path.is_empty()) {
-            Some(package) => (None, Some(package)),
-            None => (Some(readings.0.iter().filter_map(source_file)), None),
-        };
+        // Any folder but a published package's holds much else, such as a repository's history.
+        let (files, package) =
+            match package.filter(|it| !it.path.is_empty() && it.root != Root::Git) {
+                Some(package) => (None, Some(package)),
+                None => (Some(readings.0.iter().filter_map(source_file)), None),
+            };
         for place in package.iter().chain(&standard).chain(files.into_iter().flatten()) {
             let _ = self.link(place);
         }
@@ -50,7 +46,8 @@ impl Unit {
 fn source_file<'a>((read, value): (&'a Read, &Value)) -> Option<&'a Place> {
     let (Read::Path(place), Value::File(_)) = (read, value) else { return None };
     let (_, extension) = place.path.name().rsplit_once('.')?;
-    (place.root == Root::Source && SOURCE_EXTENSIONS.contains(&extension)).then_some(place)
+    (matches!(place.root, Root::Source | Root::Git) && SOURCE_EXTENSIONS.contains(&extension))
+        .then_some(place)
 }
 
 /// Below the links' own folder, a link that is in the way is removed.

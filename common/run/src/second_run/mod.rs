@@ -45,6 +45,7 @@ pub enum Extent {
 pub struct SecondRun {
     pub(crate) extent: Extent,
     pub(crate) hash_seed: i64,
+    pub(crate) has_stable_names: bool,
     /// Whether a build can afford to wait for it.
     pub is_cheap: bool,
     /// Whether it can afford to run the whole unit again.
@@ -184,6 +185,12 @@ impl SecondRun {
         occasion: Occasion,
     ) -> Result<Record, Mismatch> {
         let may_bind = occasion != Occasion::Apart;
+        // What a macro makes of a decoy may be unused, and so show in the expansion alone.
+        let is_a_compilation = first.recipe.arguments().is_some();
+        let macros = Self { extent: Extent::Expansion, litter: BTreeSet::new(), ..self.clone() };
+        let of_macros = (is_a_compilation && self.has_walked && self.extent == Extent::Whole)
+            .then(|| macros.compare(first, record, scratch, occasion))
+            .transpose()?;
         let original = match self.extent {
             Extent::Expansion => {
                 let Surroundings { layout, environment, .. } = first.here;
@@ -236,6 +243,7 @@ impl SecondRun {
                 .filter(|it| matches!(it, Read::Modified(at) if at.root == Root::Source));
             readings.0.extend(times.map(|read| (read.clone(), record.readings.0[read].clone())));
         }
+        readings.0.extend(of_macros.into_iter().flat_map(|it| it.readings.0));
         for read in lasting {
             let value = first.here.value(&read)?;
             readings.0.entry(read).or_insert(value);
@@ -278,7 +286,7 @@ impl SecondRun {
             rustc: toolchain.as_deref().unwrap_or(first.rustc),
             ..*first
         };
-        execution.repeat(extent)
+        execution.repeat(extent, self.has_stable_names)
     }
 }
 
@@ -315,13 +323,16 @@ impl Comparison<'_> {
     /// The runs on this stage, if all gave the same. Most units need only one.
     fn on(&self, stage: &Stage, read_only: ReadOnly) -> Result<Repeats, Mismatch> {
         let SecondRun { can_compare_times, has_walked, is_cheap, .. } = *self.second_run;
-        let variations =
-            match (can_compare_times && stage.moves(Root::Source), has_walked && is_cheap) {
-                // Every pair of files then has both orders, and once no file is newer than another.
-                (true, _) => &[Times::Reversed, Times::ReversedButForTies, Times::Equal][..],
-                (false, true) => &[Times::Reversed; 2],
-                (false, false) => &[Times::Reversed],
-            };
+        let has_litter = !self.second_run.litter.is_empty();
+        let variations = match (
+            can_compare_times && stage.moves(Root::Source),
+            has_walked && is_cheap || has_litter,
+        ) {
+            // Every pair of files then has both orders, and once no file is newer than another.
+            (true, _) => &[Times::Reversed, Times::ReversedButForTies, Times::Equal][..],
+            (false, true) => &[Times::Reversed; 2],
+            (false, false) => &[Times::Reversed],
+        };
         let (mut repeats, mut is_first_the_measure) = (Repeats::default(), false);
         for times in variations {
             stage.lay_out(*times, &self.second_run.modes, read_only)?;
@@ -335,8 +346,9 @@ impl Comparison<'_> {
                 self.second_run.repeat(self.first, self.record, extent, &layout, &environment, true)
             };
             let repeat = run(self.second_run.extent)?;
-            // A later unit could know that name, and a hit would not make the file.
-            if let Some(name) = repeat.litter.intersection(&self.second_run.litter).next() {
+            // A later unit could know a name that is fixed or follows from a path, and a hit would not make the file.
+            let earlier = repeats.outcomes.first().map_or(&self.second_run.litter, |it| &it.litter);
+            if let Some(name) = repeat.litter.intersection(earlier).next() {
                 return Err(Mismatch::Left(name.clone()));
             }
             let measure =
