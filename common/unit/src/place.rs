@@ -220,6 +220,8 @@ impl Place {
         self.root == Root::Machine
             && (folder.is_some_and(is_system_folder)
                 || matches!(path, "usr" | "usr/local")
+                // Debian keeps this module of Python's library here, and every start of Python runs it.
+                || path.starts_with("etc/python3") && self.path.name() == "sitecustomize.py"
                 || SYSTEM.iter().any(|folder| self.path.is_within(folder)))
     }
 
@@ -301,6 +303,7 @@ mod tests {
         for path in ["usr/include/stdio.h", "usr/local/lib/libz.a", "lib", "etc/alternatives/cc"] {
             assert!(is_system(path), "{path}");
         }
+        assert!(is_system("etc/python3.11/sitecustomize.py") && !is_system("etc/python3/pip.conf"));
         for path in
             ["usr/src/app/secret", "usr/local/cargo/credentials.toml", "etc/passwd", "library"]
         {

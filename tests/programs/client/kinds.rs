@@ -128,8 +128,12 @@ fn cdylibs_staticlibs_and_dylibs_are_served() {
 
 #[test]
 fn split_debug_info_is_served() {
-    for (kind, ending) in [("unpacked", ".dwo"), ("packed", ".dwp")] {
-        let (second, _) = served(&project().with("CARGO_PROFILE_DEV_SPLIT_DEBUGINFO", kind));
+    let (packed, _) = served(&project().with("CARGO_PROFILE_DEV_SPLIT_DEBUGINFO", "packed"));
+    // Programs name unpacked files by their real paths, so those are served only in their own place.
+    let unpacked = project().with("CARGO_PROFILE_DEV_SPLIT_DEBUGINFO", "unpacked");
+    unpacked.build();
+    unpacked.hits();
+    for (second, ending) in [(unpacked, ".dwo"), (packed, ".dwp")] {
         let mut names = second
             .root
             .join("target/debug/deps")

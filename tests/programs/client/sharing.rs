@@ -77,8 +77,9 @@ fn an_untrusted_build_serves_the_next_principal_and_nothing_runs_there() {
     for line in fs::read_to_string(log).unwrap().lines().filter(|line| line.contains("execve(\"")) {
         let name = line.split('"').nth(1).unwrap().rsplit('/').next().unwrap();
         let is_a_question = name == "rustc" && !line.contains("--emit");
+        // `/proc/self/exe` is shippy too.
         assert!(
-            is_a_question || ["shippy", "cargo", "build-script-build"].contains(&name),
+            is_a_question || ["shippy", "exe", "cargo", "build-script-build"].contains(&name),
             "{line}"
         );
     }

@@ -350,12 +350,12 @@ fn without_remapping_a_toolchain_with_its_source_binds_a_result() {
     let copy = copy.display();
     let commands = [
         format!("cd {} && mkdir -p {copy}/bin {copy}/lib/rustlib/src", real.trim()),
-        format!("cp bin/rustc {copy}/bin && cp lib/*.so* {copy}/lib"),
+        format!("cp bin/rustc bin/cargo {copy}/bin && cp lib/*.so* {copy}/lib"),
         format!("ln -s $PWD/lib/rustlib/*-linux-gnu/ {copy}/lib/rustlib"),
     ];
     shell(&w, &commands.join(" && "));
     w.write("src/lib.rs", "");
     let flags = format!("--remap-path-prefix={}=/src", w.root.display());
-    let w = w.with("RUSTC", format!("{copy}/bin/rustc")).with("RUSTFLAGS", flags);
+    let w = w.with_path_first(&w.scratch("toolchain/bin")).with("RUSTFLAGS", flags);
     w.build().assert_reason("app", "library", "path of the toolchain folder");
 }
