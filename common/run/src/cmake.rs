@@ -5,6 +5,7 @@ use std::path::Path;
 use std::{fs, io};
 
 use shippy_observe::Access;
+use walkdir::WalkDir;
 
 use crate::programs::arguments_of;
 
@@ -91,14 +92,25 @@ pub fn is_bookkeeping(file: &Path, outputs: &Path) -> bool {
 }
 
 /// CMake removes a custom command's output when the command's hash has changed. The hashes cover real paths,
-/// so they are blanked: in any checkout, CMake's next run then makes those outputs again.
+/// so they are blanked: in any checkout, CMake's next run then makes those outputs again. An output
+/// outside the build tree may be a source. It keeps its hash, and its absolute path binds the result.
 pub fn blank_rule_hashes(file: &Path) -> io::Result<()> {
     if !file.ends_with(RULE_HASHES) || !file.symlink_metadata()?.is_file() {
         return Ok(());
     }
-    let blanked = |line: &str| match line.split_once(' ').filter(|_| !line.starts_with('#')) {
-        Some((hash, output)) => format!("{} {output}", "0".repeat(hash.len())),
-        None => line.into(),
+    let blanked = |line: &str| match line.split_once(' ') {
+        Some((hash, output)) if hash != "#" && !output.starts_with('/') => {
+            format!("{} {output}", "0".repeat(hash.len()))
+        }
+        _ => line.into(),
     };
     fs::write(file, String::from_iter(fs::read_to_string(file)?.split_inclusive('\n').map(blanked)))
+}
+
+/// Whether a script's folder has a build tree that a hit restored, in which CMake cannot go on building.
+pub fn has_a_partial_build_tree(outputs: &Path) -> bool {
+    WalkDir::new(outputs).into_iter().flatten().any(|entry| {
+        let top = entry.path().ancestors().nth(2).filter(|_| entry.file_name() == CHECKED);
+        top.is_some_and(|top| !BESIDE.iter().any(|name| top.join(name).exists()))
+    })
 }

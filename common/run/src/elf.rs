@@ -74,9 +74,9 @@ pub fn can_ask_the_compiler(path: &Path) -> bool {
     has_symbol(path, false, &["10local_file", "3env4args", "3env7args_os"]).unwrap_or(true)
 }
 
-/// Whether a macro can ask for the name that a span's file has in messages.
-pub fn can_ask_for_a_files_name(path: &Path) -> bool {
-    has_symbol(path, false, &["4Span4file"]).unwrap_or(true)
+/// Whether a macro can ask for the name that a span's file has in messages. `None` if it is stripped.
+pub fn can_ask_for_a_files_name(path: &Path) -> Option<bool> {
+    has_symbol(path, false, &["4Span4file"])
 }
 
 /// Whether it holds rustix's own way into the kernel's clocks, which goes past the C library.

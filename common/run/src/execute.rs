@@ -29,6 +29,8 @@ use crate::{Layout, REMAP_OPTION, Reason, Remap, SecondRun, Surroundings, own_pa
 /// A second run is cheap if the first took no more processor time than this, and no longer than the next.
 const CHEAP_WORK: Duration = Duration::from_secs(1);
 const CHEAP_WAIT: Duration = Duration::from_secs(3);
+/// The most pieces of output that wait for a compilation to be certain of its paths.
+const MAX_HELD: usize = 64;
 
 #[derive(Clone, Copy)]
 pub struct Execution<'a> {
@@ -56,6 +58,8 @@ struct Watcher<'a, 'e> {
     recorder: Recorder<'a>,
     messages: Messages<'a, 'e>,
     path_use: PathUse<'a>,
+    /// What a compilation has printed that may yet start again, and print it again.
+    held: Vec<(Stream, Vec<u8>)>,
 }
 
 impl Witness for Watcher<'_, '_> {
@@ -67,7 +71,11 @@ impl Witness for Watcher<'_, '_> {
     }
 
     fn output(&mut self, stream: Stream, bytes: &[u8]) {
-        self.messages.take(stream, bytes);
+        self.held.push((stream, bytes.into()));
+        let is_due = self.path_use.is_decided() || bytes.is_empty() || self.held.len() > MAX_HELD;
+        if is_due && !self.path_use.is_found {
+            self.held.drain(..).for_each(|(stream, bytes)| self.messages.take(stream, &bytes));
+        }
     }
 
     fn has_given_up(&self) -> bool {
@@ -101,7 +109,8 @@ impl Execution<'_> {
         }
         remap.real_roots().for_each(|root| recorder.note(Read::Location(root)));
         let for_c = remap.for_c(own_path::c_can_take_a_stable_name(self.recipe, layout));
-        let mut watcher = Watcher { recorder, messages, path_use: PathUse::new(self, &remap) };
+        let mut watcher =
+            Watcher { recorder, messages, path_use: PathUse::new(self, &remap), held: Vec::new() };
         let (start, worked) = (Instant::now(), childrens_work());
         let ended = self.observe(command, &for_c, &mut watcher)?;
         if watcher.path_use.is_found {

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use memchr::memmem;
 use shippy_observe::Access;
-use shippy_unit::{Recipe, Root};
+use shippy_unit::{Recipe, Root, Rooted};
 use walkdir::{DirEntry, WalkDir};
 
 use crate::memo::open_regular;
@@ -43,9 +43,14 @@ fn lone_uses<'a>(text: &'a [u8], name: &'a str, line: &'a str) -> impl Iterator<
     })
 }
 
+fn is_compiled(file: &Path) -> bool {
+    file.extension()
+        .is_some_and(|found| ["a", "o", "rlib", "rmeta", "so"].iter().any(|it| found == *it))
+}
+
 /// Whether this Rust source may use its own path. Only expanding it shows whether that code is compiled.
 pub fn may_use_its_path(file: &Path) -> bool {
-    lone_uses(&text_of(file), "file!", "line!").next().is_some()
+    !is_compiled(file) && lone_uses(&text_of(file), "file!", "line!").next().is_some()
 }
 
 /// Whether the C code of a script's package can do with a stable `__FILE__`. Only a dependency's may have one.
@@ -111,12 +116,29 @@ impl<'a> PathUse<'a> {
             {
                 true
             }
-            Access::Read if has_extension("rs") => self.compiles_a_lone_use_in(path),
+            Access::Read if has_extension("rs") || !is_compiled(path) && is_the_builds() => {
+                self.compiles_a_lone_use_in(path)
+            }
             Access::Load if has_extension("so") && is_the_builds() => {
-                elf::can_ask_for_a_files_name(path) && self.expands_to_a_name_with(b"/")
+                match elf::can_ask_for_a_files_name(path) {
+                    Some(false) => false,
+                    Some(true) if self.has_a_stable_source() => true,
+                    _ => self.expands_to_a_name_with(b"/"),
+                }
             }
             _ => false,
         };
+    }
+
+    /// Until then, the compilation may have to start again.
+    pub fn is_decided(&self) -> bool {
+        self.dep_info.is_none()
+    }
+
+    /// A workspace's own sources are named by relative paths, which stay as they are.
+    fn has_a_stable_source(&self) -> bool {
+        let arguments = self.execution.recipe.arguments();
+        arguments.is_some_and(|it| it.source().is_ok_and(|it| Rooted::place_in(it).is_some()))
     }
 
     fn compiles_a_lone_use_in(&self, file: &Path) -> bool {

@@ -468,6 +468,37 @@ fn an_edited_cmake_rule_takes_effect_after_a_hit() {
 }
 
 #[test]
+fn a_script_that_configures_cmake_only_once_can_be_edited_after_a_hit() {
+    if !has_tool("cmake") {
+        return;
+    }
+    let w = Checkout::new();
+    builds_with_cmake(&w, "");
+    let script = fs::read_to_string(w.root.join("build.rs")).unwrap();
+    w.write(
+        "build.rs",
+        script.replacen("run(&[&cmake", "Path::new(&tree).exists() || \"\" != run(&[&cmake", 1),
+    );
+    w.build();
+    w.build();
+    w.build().assert_all("local");
+    w.write("value.c", "int value(void) { return 8; }");
+    assert_eq!(w.shippy("run").stdout(), "8\n");
+}
+
+#[test]
+fn cmake_keeps_a_source_that_a_rule_could_make() {
+    if !has_tool("cmake") {
+        return;
+    }
+    let w = Checkout::new();
+    builds_with_cmake(&w, "add_custom_command(OUTPUT ${CMAKE_SOURCE_DIR}/value.c COMMAND false)");
+    w.build();
+    w.write("value.c", "int value(void) { return 8; }");
+    assert_eq!(w.shippy("run").stdout(), "8\n");
+}
+
+#[test]
 fn a_project_on_cmake_4_hits_elsewhere_unless_it_asks_about_the_machine() {
     let Some(cmake) = std::env::var_os("SHIPPY_TEST_CMAKE4") else {
         return skip("it needs the path of CMake 4 in SHIPPY_TEST_CMAKE4");

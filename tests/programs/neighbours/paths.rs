@@ -263,7 +263,7 @@ fn a_file_knows_its_real_path_however_it_is_reached() {
     included
         .prints_with(r#"include!(concat!(env!("CARGO_MANIFEST_DIR"), "/parts/one.rs"));"#, "HERE");
     included.same();
-    for path in ["test/mod.rs", "../shared/one.rs", "../../beside.rs"] {
+    for path in ["test/mod.rs", "../shared/one.rs", "../../beside.rs", "part.rs.in"] {
         let w = Checkout::new();
         let folder =
             with_a_neighbour(&w, "dependencies", &format!("#[path = {path:?}] pub mod part;"));
@@ -302,9 +302,11 @@ fn a_macro_in_a_dependency_finds_a_file_beside_its_span() {
 }
 
 #[test]
-fn a_macro_in_a_dependency_that_keeps_its_spans_file_gets_the_real_name() {
+fn a_macro_in_a_dependency_that_asks_for_its_spans_file_gets_the_real_name() {
     let w = Checkout::new();
-    with_a_neighbours_macro(&w, "proc_macro::Span::call_site().file()", "");
+    let relative =
+        "Path::new(&proc_macro::Span::call_site().file()).strip_prefix(&package).is_ok()";
+    with_a_neighbours_macro(&w, relative, "");
     w.same();
 }
 
@@ -314,6 +316,16 @@ fn the_second_run_of_a_crate_with_real_paths_has_them_too() {
     let stamp = "Path::new(&proc_macro::Span::call_site().file()).exists().then(std::time::SystemTime::now)";
     with_a_neighbours_macro(&w, stamp, "");
     w.build().assert_reason("far", "library", "a second run differed");
+}
+
+#[test]
+fn a_compilation_that_starts_again_with_real_paths_warns_once() {
+    let w = Checkout::new();
+    let folder =
+        with_a_neighbour(&w, "dependencies", "pub const TEXT: &str = \"a\\\n\n b\"; pub mod part;");
+    w.write(folder.join("src/part.rs"), "pub const HERE: &str = file!();");
+    w.prints("far::part::HERE");
+    assert!(w.same().stderr().contains("generated 1 warning\n"));
 }
 
 #[test]

@@ -88,7 +88,7 @@ impl Work<'_> {
     /// no real path.
     fn vouches_for(&self, readings: &Readings) -> bool {
         let needs_its_path = |read: &Read| {
-            let source = read.place().filter(|it| it.path.name().ends_with(".rs"));
+            let source = read.place().filter(|it| it.root.is_supplied());
             source.is_some_and(|it| shippy_run::may_use_its_path(&self.unit.path(it)))
         };
         readings.0.contains_key(&Read::Preloads)
