@@ -363,7 +363,7 @@ fn without_remapping_a_toolchain_with_its_source_binds_a_result() {
     let commands = [
         format!("cd {} && mkdir -p {copy}/bin {copy}/lib/rustlib/src", real.trim()),
         format!("cp bin/rustc bin/cargo {copy}/bin && cp lib/*.so* {copy}/lib"),
-        format!("ln -s $PWD/lib/rustlib/*-linux-gnu/ {copy}/lib/rustlib"),
+        format!("cp -r --parents lib/rustlib/*-linux-gnu/lib {copy}"),
     ];
     shell(&w, &commands.join(" && "));
     w.write("src/lib.rs", "");
