@@ -94,8 +94,10 @@ pub fn is_bookkeeping(file: &Path, outputs: &Path) -> bool {
 /// CMake removes a custom command's output when the command's hash has changed. The hashes cover real paths,
 /// so they are blanked: in any checkout, CMake's next run then makes those outputs again. An output
 /// outside the build tree may be a source. It keeps its hash, and its absolute path binds the result.
+/// All keep theirs in a tree that is built among its sources.
 pub fn blank_rule_hashes(file: &Path) -> io::Result<()> {
-    if !file.ends_with(RULE_HASHES) || !file.symlink_metadata()?.is_file() {
+    let is_among_sources = || file.with_file_name("../CMakeLists.txt").exists();
+    if !file.ends_with(RULE_HASHES) || is_among_sources() || !file.symlink_metadata()?.is_file() {
         return Ok(());
     }
     let blanked = |line: &str| match line.split_once(' ') {

@@ -24,7 +24,7 @@ const SEARCH_TIMEOUT: Duration = Duration::from_secs(600);
 
 struct Search<'a> {
     recorder: Recorder<'a>,
-    search: &'a mut dyn FnMut(&[u8]),
+    search: &'a mut dyn FnMut(&[u8], &[u8]),
     tail: Vec<u8>,
 }
 
@@ -37,7 +37,7 @@ impl Witness for Search<'_> {
         if stream == Stream::Stdout {
             self.tail.drain(..self.tail.len().saturating_sub(OVERLAP_BYTES));
             self.tail.extend(bytes);
-            (self.search)(&self.tail);
+            (self.search)(&self.tail, bytes);
         }
     }
 
@@ -92,16 +92,16 @@ impl Execution<'_> {
         compiler.envs(paths.iter().map(|(name, value)| (name, value.expand(with_detour))));
         let mut is_kept = false;
         let mut search =
-            |source: &[u8]| is_kept |= memmem::find(source, detour.as_bytes()).is_some();
+            |source: &[u8], _: &[u8]| is_kept |= memmem::find(source, detour.as_bytes()).is_some();
         !self.search_expansion(compiler, &mut search) || is_kept
     }
 
-    /// Hands `search` the source that this command prints, and says whether that was all. The compiler is
-    /// killed before a macro can have an effect.
+    /// Hands `search` each piece of the source that this command prints: with the overlap, and without. Says
+    /// whether that was all. The compiler is killed before a macro can have an effect.
     pub(crate) fn search_expansion(
         &self,
         compiler: Command,
-        search: &mut dyn FnMut(&[u8]),
+        search: &mut dyn FnMut(&[u8], &[u8]),
     ) -> bool {
         let recorder = Recorder::new(self.recipe, self.here, self.observation.preload);
         let mut search = Search { recorder, search, tail: Vec::new() };

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use memchr::memmem;
 use shippy_observe::Access;
-use shippy_unit::{Recipe, Root, Rooted};
+use shippy_unit::{Digest, Recipe, Root, Rooted};
 use walkdir::{DirEntry, WalkDir};
 
 use crate::memo::open_regular;
@@ -23,6 +23,7 @@ const MAX_DISTANCE: usize = 200;
 const MAX_SOURCE_BYTES: u64 = 4 << 20;
 /// Bounds the memory for the names in one crate.
 const MAX_NAMES: usize = 20_000;
+const MAX_EXPANDED_BYTES: usize = 16 << 20;
 const C_EXTENSIONS: &[&str] = &["c", "cc", "cpp", "cxx", "h", "hh", "hpp", "hxx", "inc"];
 
 fn text_of(file: &Path) -> Vec<u8> {
@@ -37,7 +38,9 @@ fn lone_uses<'a>(text: &'a [u8], name: &'a str, line: &'a str) -> impl Iterator<
         let near = &text[at.saturating_sub(MAX_DISTANCE)..text.len().min(at + MAX_DISTANCE)];
         let before = text[at.saturating_sub(MAX_DISTANCE)..at].rsplit(|byte| *byte == b'\n').next();
         let before = before.unwrap_or_default().trim_ascii_start();
-        !before.last().is_some_and(|it| it.is_ascii_alphanumeric() || *it == b'_')
+        let after = text[at + name.len()..].trim_ascii_start().first();
+        (!name.ends_with('!') || matches!(after, Some(b'(' | b'[' | b'{')))
+            && !before.last().is_some_and(|it| it.is_ascii_alphanumeric() || *it == b'_')
             && !["//", "/*", "* "].iter().any(|comment| before.starts_with(comment.as_bytes()))
             && memmem::find(near, line.as_bytes()).is_none()
     })
@@ -82,6 +85,7 @@ pub struct PathUse<'a> {
     dep_info: Option<PathBuf>,
     /// The stable names in the expanded source, once they are needed. `None` within if expanding failed.
     expanded: OnceCell<Option<BTreeSet<Vec<u8>>>>,
+    differs: OnceCell<bool>,
     pub is_found: bool,
 }
 
@@ -91,7 +95,15 @@ impl<'a> PathUse<'a> {
         let dep_info = execution.here.layout.path(&outputs.folder).zip(outputs.dep_info());
         let dep_info =
             dep_info.map(|(folder, name)| folder.join(name)).filter(|_| !starts.is_empty());
-        Self { execution, remap, starts, dep_info, expanded: OnceCell::new(), is_found: false }
+        Self {
+            execution,
+            remap,
+            starts,
+            dep_info,
+            expanded: OnceCell::new(),
+            differs: OnceCell::new(),
+            is_found: false,
+        }
     }
 
     /// `path` is as the call gave it.
@@ -102,11 +114,10 @@ impl<'a> PathUse<'a> {
             return;
         }
         let has_extension = |wanted: &str| path.extension().is_some_and(|it| it == wanted);
-        let is_the_builds = || {
-            let real =
-                path.canonicalize().ok().and_then(|it| self.execution.here.layout.place(&it));
-            real.is_some_and(|it| it.root.is_supplied())
-        };
+        // rustc remaps a path as it is written, even if it then climbs out of its root.
+        let layout = self.execution.here.layout;
+        let is_the_builds =
+            || layout.place(&layout.anchor(path).0).is_some_and(|it| it.root.is_supplied());
         self.is_found = match access {
             // A macro has taken a stable name for a path.
             _ if self
@@ -120,11 +131,9 @@ impl<'a> PathUse<'a> {
                 self.compiles_a_lone_use_in(path)
             }
             Access::Load if has_extension("so") && is_the_builds() => {
-                match elf::can_ask_for_a_files_name(path) {
-                    Some(false) => false,
-                    Some(true) if self.has_a_stable_source() => true,
-                    _ => self.expands_to_a_name_with(b"/"),
-                }
+                self.has_a_stable_source()
+                    && elf::can_ask_for_a_files_name(path)
+                        .unwrap_or_else(|| self.expands_otherwise_with_real_names())
             }
             _ => false,
         };
@@ -135,10 +144,32 @@ impl<'a> PathUse<'a> {
         self.dep_info.is_none()
     }
 
-    /// A workspace's own sources are named by relative paths, which stay as they are.
+    /// A workspace's own sources are named by relative paths, which stay as they are. Generated ones are not.
     fn has_a_stable_source(&self) -> bool {
-        let arguments = self.execution.recipe.arguments();
-        arguments.is_some_and(|it| it.source().is_ok_and(|it| Rooted::place_in(it).is_some()))
+        let (recipe, arguments) = (self.execution.recipe, self.execution.recipe.arguments());
+        recipe.variables.contains_key("OUT_DIR")
+            || arguments
+                .is_some_and(|it| it.source().is_ok_and(|it| Rooted::place_in(it).is_some()))
+    }
+
+    /// Whether more than the names themselves would change. Any doubt counts as yes.
+    fn expands_otherwise_with_real_names(&self) -> bool {
+        let expanded = |remapping| {
+            let (compiler, mut source) = (self.execution.expanding_command(remapping), Vec::new());
+            let has_ended = self.execution.search_expansion(compiler, &mut |_, piece| {
+                source.extend(piece.iter().take(MAX_EXPANDED_BYTES - source.len()));
+            });
+            let source = String::from_utf8(source).ok();
+            let mut source = source.filter(|it| has_ended && it.len() < MAX_EXPANDED_BYTES)?;
+            self.remap.undo(&mut source);
+            // The printer breaks lines by their length, and ends a list that it has broken with a comma.
+            source.retain(|it| !it.is_whitespace() && it != ',');
+            Some(Digest::of_bytes(source.as_bytes()))
+        };
+        *self.differs.get_or_init(|| {
+            expanded(self.remap.for_rustc())
+                .is_none_or(|stable| expanded(Vec::new()) != Some(stable))
+        })
     }
 
     fn compiles_a_lone_use_in(&self, file: &Path) -> bool {
@@ -155,7 +186,7 @@ impl<'a> PathUse<'a> {
         let names = self.expanded.get_or_init(|| {
             let (compiler, mut names) =
                 (self.execution.expanding_command(self.remap.for_rustc()), BTreeSet::new());
-            let has_ended = self.execution.search_expansion(compiler, &mut |source| {
+            let has_ended = self.execution.search_expansion(compiler, &mut |source, _| {
                 let found =
                     self.starts.iter().flat_map(|it| memmem::find_iter(source, it.as_bytes()));
                 let found =

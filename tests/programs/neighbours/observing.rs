@@ -499,6 +499,21 @@ fn cmake_keeps_a_source_that_a_rule_could_make() {
 }
 
 #[test]
+fn cmake_keeps_such_a_source_in_a_copy_that_it_builds_in() {
+    if !has_tool("cmake") {
+        return;
+    }
+    let w = Checkout::new();
+    builds_with_cmake(&w, "add_custom_command(OUTPUT ${CMAKE_SOURCE_DIR}/value.c COMMAND false)");
+    let script = fs::read_to_string(w.root.join("build.rs")).unwrap();
+    let copy = r#"run(&["mkdir", "-p", &tree]); run(&["cp", "CMakeLists.txt", "value.c", &tree]); run(&[&cmake, "-S", &tree"#;
+    w.write("build.rs", script.replace(r#"run(&[&cmake, "-S", ".""#, copy));
+    w.build();
+    w.write("value.c", "int value(void) { return 8; }");
+    assert_eq!(w.shippy("run").stdout(), "8\n");
+}
+
+#[test]
 fn a_project_on_cmake_4_hits_elsewhere_unless_it_asks_about_the_machine() {
     let Some(cmake) = std::env::var_os("SHIPPY_TEST_CMAKE4") else {
         return skip("it needs the path of CMake 4 in SHIPPY_TEST_CMAKE4");

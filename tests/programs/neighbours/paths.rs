@@ -263,7 +263,9 @@ fn a_file_knows_its_real_path_however_it_is_reached() {
     included
         .prints_with(r#"include!(concat!(env!("CARGO_MANIFEST_DIR"), "/parts/one.rs"));"#, "HERE");
     included.same();
-    for path in ["test/mod.rs", "../shared/one.rs", "../../beside.rs", "part.rs.in"] {
+    for path in
+        ["test/mod.rs", "../shared/one.rs", "../../beside.rs", "part.rs.in", "../../beside.in"]
+    {
         let w = Checkout::new();
         let folder =
             with_a_neighbour(&w, "dependencies", &format!("#[path = {path:?}] pub mod part;"));
@@ -308,6 +310,20 @@ fn a_macro_in_a_dependency_that_asks_for_its_spans_file_gets_the_real_name() {
         "Path::new(&proc_macro::Span::call_site().file()).strip_prefix(&package).is_ok()";
     with_a_neighbours_macro(&w, relative, "");
     w.same();
+    w.with("CARGO_PROFILE_DEV_STRIP", "true").same();
+
+    let generating = Checkout::new();
+    generating.macro_gives(relative);
+    generating.script(r#"fs::write(format!("{out}/made.rs"), "mac::text!()").unwrap();"#);
+    generating.prints(r#"include!(concat!(env!("OUT_DIR"), "/made.rs"))"#);
+    generating.same();
+}
+
+#[test]
+fn a_stripped_macro_does_not_bind_a_dependency_that_logs_its_location() {
+    let w = Checkout::new().with("CARGO_PROFILE_DEV_STRIP", "true");
+    with_a_neighbours_macro(&w, "1", "pub static PLACE: (&str, u32) = (file!(), line!());");
+    assert_eq!(w.same().unit("far", "library").reason, "it was not in the cache");
 }
 
 #[test]

@@ -8,7 +8,7 @@ use std::process::ExitStatus;
 use anyhow::{Context, Result, ensure};
 use shippy_messages::http::{Candidate, Candidates, Found};
 use shippy_run::{named_variables, own_umask, real_dep_info};
-use shippy_unit::{Key, Mode, Read, Readings, Record, UnitResult, Value};
+use shippy_unit::{Key, Mode, Read, Readings, Record, Root, UnitResult, Value};
 
 use super::{Ending, Work};
 use crate::history::Outcome;
@@ -88,7 +88,7 @@ impl Work<'_> {
     /// no real path.
     fn vouches_for(&self, readings: &Readings) -> bool {
         let needs_its_path = |read: &Read| {
-            let source = read.place().filter(|it| it.root.is_supplied());
+            let source = read.place().filter(|it| it.root != Root::Toolchain && !it.is_system());
             source.is_some_and(|it| shippy_run::may_use_its_path(&self.unit.path(it)))
         };
         readings.0.contains_key(&Read::Preloads)
