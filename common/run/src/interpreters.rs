@@ -67,7 +67,7 @@ pub fn text_of(path: &Path) -> Vec<u8> {
     start_of(path, MOST_BYTES)
 }
 
-fn start_of(path: &Path, most: u64) -> Vec<u8> {
+pub fn start_of(path: &Path, most: u64) -> Vec<u8> {
     let mut bytes = Vec::new();
     let _ = open_regular(path).and_then(|(file, _)| file.take(most).read_to_end(&mut bytes));
     bytes

@@ -5,7 +5,6 @@
 
 use std::cell::OnceCell;
 use std::collections::BTreeSet;
-use std::io::Read as _;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -14,7 +13,7 @@ use shippy_observe::Access;
 use shippy_unit::{Digest, Recipe, Root, Rooted};
 use walkdir::{DirEntry, WalkDir};
 
-use crate::memo::open_regular;
+use crate::interpreters::start_of;
 use crate::{Execution, Layout, Remap, elf};
 
 /// How far from a file's name the line's number stands in a location, in bytes.
@@ -27,9 +26,7 @@ const MAX_EXPANDED_BYTES: usize = 16 << 20;
 const C_EXTENSIONS: &[&str] = &["c", "cc", "cpp", "cxx", "h", "hh", "hpp", "hxx", "inc"];
 
 fn text_of(file: &Path) -> Vec<u8> {
-    let mut text = Vec::new();
-    let _ = open_regular(file).map(|(it, _)| it.take(MAX_SOURCE_BYTES).read_to_end(&mut text));
-    text
+    start_of(file, MAX_SOURCE_BYTES)
 }
 
 /// Where `name` stands outside a comment, with no `line` near it.
@@ -144,7 +141,7 @@ impl<'a> PathUse<'a> {
         self.dep_info.is_none()
     }
 
-    /// A workspace's own sources are named by relative paths, which stay as they are. Generated ones are not.
+    /// A workspace's own sources are named by relative paths, which stay as they are. Generated ones get stable names.
     fn has_a_stable_source(&self) -> bool {
         let (recipe, arguments) = (self.execution.recipe, self.execution.recipe.arguments());
         recipe.variables.contains_key("OUT_DIR")

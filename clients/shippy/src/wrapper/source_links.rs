@@ -26,15 +26,14 @@ impl Unit {
                 Some(package) => (None, Some(package)),
                 None => (Some(readings.0.iter().filter_map(source_file)), None),
             };
+        let remap = Remap::new(&self.recipe, &self.layout);
         for place in package.iter().chain(&standard).chain(files.into_iter().flatten()) {
-            let _ = self.link(place);
+            let _ = remap.link_name(place.root).map(|root| self.link(root, place));
         }
     }
 
-    fn link(&self, place: &Place) -> io::Result<()> {
-        let Some(root) = Remap::new(&self.recipe, &self.layout).link_name(place.root) else {
-            return Ok(());
-        };
+    /// `root` is the name that stands for the place's root among the links.
+    fn link(&self, root: &str, place: &Place) -> io::Result<()> {
         let link: RelativePath =
             format!("{LINKS_FOLDER}/{root}/{}", place.path).parse().map_err(io::Error::other)?;
         let (target, parent) = (self.target()?, link.parent().unwrap_or_default());
