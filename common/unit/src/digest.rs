@@ -77,3 +77,20 @@ impl Key {
         Digest::of_value("hint 1", &self)
     }
 }
+
+/// Names a recipe.
+pub type RecipeId = Digest;
+/// Names a file's content.
+pub type BlobId = Digest;
+/// Confirms a key and does not reveal it.
+pub type Hint = Digest;
+/// Names a toolchain: the digest of its `bin/rustc`.
+pub type ToolchainId = Digest;
+/// Names a system image.
+pub type ImageId = Digest;
+/// Names one run's lease to a worker.
+pub type LeaseId = Digest;
+/// Names a prefetch plan.
+pub type PlanId = Digest;
+/// Names a manifest.
+pub type ManifestId = Digest;

@@ -16,7 +16,9 @@ pub mod rustc;
 pub mod variables;
 
 pub use claim::{Input, Inputs, Offer};
-pub use digest::{Blob, Digest, Key};
+pub use digest::{
+    Blob, BlobId, Digest, Hint, ImageId, Key, LeaseId, ManifestId, PlanId, RecipeId, ToolchainId,
+};
 pub use manifest::{EntryKind, Manifest, Read, Readings, Unopened, Value};
 pub use modes::{Masked, Mode, ModeRule, OutputMode};
 pub use place::{FileName, Place, RelativePath, Root};
