@@ -22,7 +22,7 @@ pub struct Curiosity {
     pub has_read_the_clock: bool,
     /// Whether such code has gone through the whole environment, or has started a program that can.
     pub can_walk: bool,
-    /// Whether it did so itself, and so could use a name that a crate's source gave it.
+    /// Whether the build's own code did so itself.
     pub has_walked: bool,
     /// Whether a compilation has started anything but its linker.
     has_a_child: bool,

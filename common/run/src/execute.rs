@@ -226,6 +226,7 @@ impl Execution<'_> {
         Collector {
             dispensable: &|path| !is_named && probes.contains(path) && is_for_rustc_alone(path),
             folder: &folder,
+            layout,
             memo: self.here.memo,
             traces: &mut traces,
             result: &mut result,

@@ -45,7 +45,7 @@ use std::ffi::OsString;
 use std::{fmt, io};
 
 pub use argument_file::ArgumentFile;
-pub use cmake::has_a_partial_build_tree;
+pub use cmake::{has_a_restored_build_tree, restored_rules};
 pub use curiosity::is_plain;
 pub use dep_info::{named_files, named_variables, real_dep_info, rooted_dep_info};
 pub use execute::{Execution, Finished, compiler, set_script_aside};

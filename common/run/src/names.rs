@@ -42,6 +42,10 @@ pub const COMMON: &[(&str, &str)] = &[
 const MOST_DECOYS: usize = 4000;
 const WORD: usize = 8;
 const LONGEST_PART: usize = 32;
+const MAX_SUFFIX: usize = 12;
+/// A decoy has each of these, for code that picks a variable by its value alone.
+const USUAL_VALUES: [&str; 12] =
+    ["", "0", "1", "disabled", "enabled", "false", "no", "off", "on", "true", "yes", "/nowhere"];
 /// Nearly every Rust program holds these words, and many users have variables that begin with them.
 const COMMON_PREFIXES: [&str; 6] = ["cargo", "debug", "github", "rust", "rustc", "rustup"];
 /// Nearly every program holds these letters by chance, so they say nothing about the variable.
@@ -62,18 +66,17 @@ fn is_in_a_word(byte: u8) -> bool {
     byte.is_ascii_alphanumeric() || byte == b'_'
 }
 
+/// Whether a variable that is picked from a copy of the environment counts by its value.
+pub fn can_count(name: &str) -> bool {
+    variables::can_be_keyed(name)
+        && !variables::belongs_to_machine(name)
+        && !SET_BY_A_SHELL.contains(&name)
+}
+
 /// The names of the variables that are set and that this file holds.
 pub fn named_in<'a>(file: &Path, environment: &'a Environment) -> BTreeSet<&'a str> {
-    let could_count = |name: &&str| {
-        variables::can_be_keyed(name)
-            && !variables::belongs_to_machine(name)
-            && !SET_BY_A_SHELL.contains(name)
-    };
-    let names = environment.keys().filter_map(|name| name.to_str()).filter(could_count);
-    let is_a_library = file.extension().is_some_and(|it| it == "rlib" || it == "rmeta");
-    let as_one_segment =
-        || is_a_library.then(|| vec![Segment { bytes: text_of(file), is_code: false }]);
-    match elf::segments(file).or_else(as_one_segment) {
+    let names = environment.keys().filter_map(|name| name.to_str()).filter(|it| can_count(it));
+    match elf::segments(file) {
         // Rust's strings follow one another with nothing between them.
         Some(segments) => {
             let holds = |text: &str| {
@@ -101,6 +104,20 @@ pub fn named_in<'a>(file: &Path, environment: &'a Environment) -> BTreeSet<&'a s
                         || holds(&format!("{first}_"))
                         || holds(rest) && holds(&first))
             };
+            // Code can pick by a prefix and then by the value, which a decoy would have to guess.
+            let has_its_prefix = |name: &str| {
+                let prefix = name.split_inclusive('_').next().filter(|it| it.ends_with('_'));
+                prefix.is_some_and(|prefix| {
+                    prefix.len() > SHORTEST
+                        && !COMMON_PREFIXES.contains(&prefix.to_lowercase().trim_end_matches('_'))
+                        && segments.iter().any(|it| starts_a_name(&it.bytes, prefix))
+                })
+            };
+            // Few variables have small letters, as `https_proxy` does, and decoys have none.
+            let has_its_small_suffix = |name: &str| {
+                let suffix = name.rfind('_').map(|at| &name[at..]);
+                suffix.is_some_and(|it| it.contains(char::is_lowercase) && holds(it))
+            };
             // Optimised code compares eight bytes at a time, and other code ignores case.
             let has_its_ends = |name: &str| {
                 let ends = name.get(..WORD).zip(name.get(name.len().saturating_sub(WORD)..));
@@ -110,8 +127,14 @@ pub fn named_in<'a>(file: &Path, environment: &'a Environment) -> BTreeSet<&'a s
             };
             let has_it_small =
                 |name: &str| name.len() > 5 && !is_common(name) && holds(&name.to_lowercase());
-            let is_held =
-                |it: &&str| holds(it) || has_its_parts(it) || has_its_ends(it) || has_it_small(it);
+            let is_held = |it: &&str| {
+                holds(it)
+                    || has_its_parts(it)
+                    || has_its_ends(it)
+                    || has_it_small(it)
+                    || has_its_prefix(it)
+                    || has_its_small_suffix(it)
+            };
             names.filter(|name| !IN_ANY_PROGRAM.contains(name)).filter(is_held).collect()
         }
         None => {
@@ -126,6 +149,14 @@ pub fn named_in<'a>(file: &Path, environment: &'a Environment) -> BTreeSet<&'a s
             names.filter(has_word).collect()
         }
     }
+}
+
+/// Whether `prefix` is in `bytes` other than as a middle word of some longer name.
+fn starts_a_name(bytes: &[u8], prefix: &str) -> bool {
+    memmem::find_iter(bytes, prefix.as_bytes()).any(|at| {
+        let is_continued = bytes.get(at + prefix.len()).is_some_and(u8::is_ascii_uppercase);
+        !(bytes[..at].ends_with(b"_") && is_continued)
+    })
 }
 
 /// Each stretch of capitals, digits and underscores that could hold a part of a variable's name.
@@ -146,8 +177,21 @@ fn stretches_in(file: &Path) -> Vec<String> {
     found.map(|it| String::from_utf8_lossy(it).into()).collect()
 }
 
+/// In capitals, each text that could be a suffix for which code searches names that it has lower-cased.
+fn small_suffixes_in(file: &Path) -> BTreeSet<String> {
+    let segments = elf::segments(file).unwrap_or_default();
+    let data = segments.iter().filter(|it| !it.is_code);
+    let words = data.flat_map(|it| it.bytes.split(|byte| *byte == b'_').skip(1));
+    // A Rust string has no end mark, so any start of the letters may be all of it.
+    let starts = words.flat_map(|word| {
+        let letters = word.iter().take(MAX_SUFFIX).take_while(|it| it.is_ascii_lowercase()).count();
+        (2..=letters).map(|length| &word[..length])
+    });
+    starts.map(|it| format!("_{}", String::from_utf8_lossy(it).to_uppercase())).collect()
+}
+
 /// Variables that no honest run depends on. Past the limit, stretches with an underscore go first.
-pub fn decoys(files: &[impl AsRef<Path>]) -> Vec<(OsString, OsString)> {
+pub fn decoys(files: &[impl AsRef<Path>], value: &str) -> Vec<(OsString, OsString)> {
     let stretches = BTreeSet::from_iter(files.iter().flat_map(|file| stretches_in(file.as_ref())));
     let mut stretches = Vec::from_iter(stretches);
     stretches.sort_by_key(|it| (!it.contains('_'), it.len()));
@@ -166,11 +210,14 @@ pub fn decoys(files: &[impl AsRef<Path>]) -> Vec<(OsString, OsString)> {
     // Cargo's own are in the recipe, so nobody else has one more of those.
     let mut starts =
         starts.into_iter().filter(|it| !variables::is_cargos_for_a_script(&format!("{it}0")));
-    let mut ends = ends.into_iter();
+    let suffixes = BTreeSet::from_iter(files.iter().flat_map(|it| small_suffixes_in(it.as_ref())));
+    let mut ends = ends.into_iter().chain(suffixes.iter().map(String::as_str)).take(MOST_DECOYS);
     let names = std::iter::from_fn(|| match (starts.next(), ends.next()) {
         (None, None) => None,
         (start, end) => Some(format!("{}0DECOY0{}", start.unwrap_or("X"), end.unwrap_or_default())),
     });
     // Even a run that holds no such text can print them all.
-    names.chain(["A_DECOY".into()]).map(|name| (name.into(), "1".into())).collect()
+    let by_value = (0..).zip(USUAL_VALUES).map(|(at, it)| (format!("A_DECOY_{at}"), it));
+    let decoys = names.map(|name| (name, value)).chain(by_value);
+    decoys.map(|(name, value)| (name.into(), value.into())).collect()
 }

@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 use memchr::memmem::Finder;
 use shippy_unit::{Blob, OutputArea, Read, RelativePath, UnitResult};
 
+use crate::cmake::{self, OwnFile};
 use crate::memo::{is_executable, open_regular};
-use crate::{Memo, Reason, cmake};
+use crate::{Layout, Memo, Reason};
 
 const CHUNK: usize = 256 << 10;
 
@@ -58,6 +59,7 @@ impl Traces {
 
 pub struct Collector<'a> {
     pub folder: &'a Path,
+    pub layout: &'a Layout,
     pub memo: &'a Memo,
     pub traces: &'a mut Traces,
     pub result: &'a mut UnitResult,
@@ -81,6 +83,7 @@ impl Collector<'_> {
             }
         }
         let mut pending = Vec::from_iter(area.stem.is_none().then(RelativePath::default));
+        let mut rules = Vec::new();
         while let Some(folder) = pending.pop() {
             for entry in self.folder.join(&folder).read_dir()? {
                 let entry = entry?;
@@ -88,7 +91,7 @@ impl Collector<'_> {
                     entry.file_name().to_str().ok_or("an output's name is not UTF-8")?.parse()?;
                 let path = folder.join(&name);
                 self.traces.search(path.as_str().as_bytes());
-                if self.result.files.len() + self.result.folders.len() > UnitResult::MOST_FILES {
+                if self.result.entries() + rules.len() > UnitResult::MOST_FILES {
                     return Err(Reason(format!(
                         "it made more than {} files",
                         UnitResult::MOST_FILES
@@ -96,12 +99,19 @@ impl Collector<'_> {
                 } else if entry.file_type()?.is_dir() {
                     self.result.folders.insert(path.clone());
                     pending.push(path);
-                } else if !cmake::is_bookkeeping(&entry.path(), top) {
-                    cmake::blank_rule_hashes(&entry.path())?;
-                    self.file(path)?;
+                } else {
+                    match cmake::own_file(&entry.path(), top) {
+                        Some(OwnFile::Rules) if entry.file_type()?.is_file() => rules.push(path),
+                        Some(_) => {}
+                        None => {
+                            cmake::blank_rule_hashes(&entry.path())?;
+                            self.file(path)?;
+                        }
+                    }
                 }
             }
         }
+        self.result.rooted_files = cmake::read_rules(&rules, top, self.layout);
         Ok(())
     }
 

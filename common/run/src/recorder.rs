@@ -56,9 +56,6 @@ pub struct Recorder<'a> {
     pub unpreloaded: HashMap<u32, PathBuf>,
     /// The files that code other than a compiler's ran or read, and that may name variables.
     pub texts: BTreeSet<Place>,
-    /// Those that a compilation's own process read, for itself or for a macro. A library is among
-    /// them, since its `macro_rules!` can hand a name on.
-    pub compilers_texts: BTreeSet<Place>,
     /// What a script's feature probes wrote, for as long as nothing else has touched it.
     pub probes: BTreeSet<PathBuf>,
     /// What each thread has just read that the processors are counted by.
@@ -99,7 +96,6 @@ impl<'a> Recorder<'a> {
             has_asked_to_write: false,
             unpreloaded: HashMap::new(),
             texts: BTreeSet::new(),
-            compilers_texts: BTreeSet::new(),
             probes: BTreeSet::new(),
             counting: HashMap::new(),
             looked_at: BTreeSet::new(),
@@ -430,8 +426,6 @@ impl<'a> Recorder<'a> {
         }
         if access != Access::Read || Code::of_thread(thread, self.here.layout) != Code::Compiler {
             self.texts.insert(place);
-        } else if self.recipe.outputs().stem.is_some() {
-            self.compilers_texts.insert(place);
         }
     }
 

@@ -121,6 +121,7 @@ impl Surroundings<'_> {
             Read::Runtime(_) | Read::Refused(_) => Ok(Value::Absent),
             Read::Preloads => Ok(self.preloads()),
             Read::Names(place) => Ok(self.names(place)),
+            Read::Environment => Ok(self.whole_environment()),
             Read::Circumstances => Ok(self.circumstances()),
             Read::Modified(place) => {
                 let file = self.layout.path(place).and_then(|it| it.metadata().ok());
@@ -236,6 +237,14 @@ impl Surroundings<'_> {
             self.layout.path(place).filter(|it| it.symlink_metadata().is_ok_and(|it| it.is_file()));
         let names = file.map(|file| names::named_in(&file, self.environment));
         names.map_or(Value::Absent, |names| Value::Opaque(Digest::of_value("names", &names)))
+    }
+
+    /// Leaves out the variables that differ between any two builds. A second run changes those.
+    fn whole_environment(&self) -> Value {
+        let counted =
+            self.environment.iter().filter(|(name, _)| name.to_str().is_none_or(names::can_count));
+        let values = counted.map(|(name, value)| (name, self.text(value, Value::Text)));
+        Value::Opaque(Digest::of_value("environment", &Vec::from_iter(values)))
     }
 
     fn circumstances(&self) -> Value {

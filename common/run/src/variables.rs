@@ -122,10 +122,12 @@ impl Recorder<'_> {
         }) {
             self.note(Read::Variable("HOME".into()));
         }
-        let (mut texts, can_walk) = (std::mem::take(&mut self.texts), self.curiosity.can_walk);
-        if self.curiosity.has_walked {
-            texts.append(&mut self.compilers_texts);
+        // Hardly any macro walks the environment, so keying all of it costs real crates no hit.
+        // Scripts often do, for their features or to start a C compiler.
+        if self.curiosity.has_walked && self.recipe.policy().runs_compiler {
+            self.note(Read::Environment);
         }
+        let (texts, can_walk) = (std::mem::take(&mut self.texts), self.curiosity.can_walk);
         for place in texts.into_iter().filter(|_| can_walk) {
             let file = self.here.layout.path(&place).unwrap_or_default();
             names::named_in(&file, self.here.environment)

@@ -40,6 +40,8 @@ pub enum Read {
     Preloads,
     /// Which of the variables that are set this file names, and so could pick from the whole environment.
     Names(Place),
+    /// Every variable that the recipe leaves out, because a macro went through the whole environment.
+    Environment,
     /// That the sandbox refused the system call with this number. Elsewhere it is not so.
     Refused(u32),
     /// The roots' paths, the host, the user and the whole environment. A manifest has this and the next
@@ -101,6 +103,7 @@ impl fmt::Display for Read {
             Self::Runtime(need) => write!(to, "runtime:{need}"),
             Self::Preloads => write!(to, "preloads:"),
             Self::Names(place) => write!(to, "names:{place}"),
+            Self::Environment => write!(to, "environment:"),
             Self::Refused(call) => write!(to, "refused:{call}"),
             Self::Circumstances => write!(to, "circumstances:"),
             Self::Modified(place) => write!(to, "modified:{place}"),
@@ -131,6 +134,7 @@ impl FromStr for Read {
             Some(("runtime", need)) => need.parse().map(Self::Runtime),
             Some(("preloads", "")) => Ok(Self::Preloads),
             Some(("names", place)) => place.parse().map(Self::Names),
+            Some(("environment", "")) => Ok(Self::Environment),
             Some(("refused", call)) if call.parse::<u32>().is_ok() => {
                 Ok(Self::Refused(call.parse().unwrap_or_default()))
             }
@@ -286,6 +290,7 @@ fn private_because(read: &Read, value: &Value) -> Option<String> {
             Some(format!("it keeps the value of {}", name.escape_debug()))
         }
         (Read::Preloads, _) => Some("LD_PRELOAD or LD_AUDIT is set".into()),
+        (Read::Environment, _) => Some("a macro went through the whole environment".into()),
         (Read::Refused(call), _) => Some(format!("it was refused system call {call}")),
         (Read::Processor, _) => Some("it is built for this processor".into()),
         _ => None,

@@ -19,6 +19,9 @@ pub struct UnitResult {
     pub modes: Vec<ModeRule>,
     /// A compilation's dep-info. It names paths, so it is text to re-root and not a blob.
     pub dep_info: Option<Rooted>,
+    /// The makefiles and the cache of a script's CMake build tree, which name paths too.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub rooted_files: BTreeMap<RelativePath, Rooted>,
     pub stdout: Rooted,
     pub stderr: Rooted,
     /// For a macro or a build script that other systems may use: a digest of the system's files that
@@ -36,6 +39,11 @@ impl UnitResult {
     /// The most files and folders that one result holds.
     pub const MOST_FILES: usize = 20_000;
 
+    /// How many files and folders restoring this makes.
+    pub fn entries(&self) -> usize {
+        self.files.len() + self.folders.len() + self.rooted_files.len()
+    }
+
     /// The files that only one of two results has, or that they have in two versions.
     pub fn differing_files<'a>(
         &'a self,
@@ -51,6 +59,7 @@ impl UnitResult {
         let parts = [
             (self.folders != other.folders, "its folders"),
             (self.dep_info != other.dep_info, "its dep-info"),
+            (self.rooted_files != other.rooted_files, "CMake's files"),
             (self.stdout != other.stdout, "its standard output"),
             (self.stderr != other.stderr, "its standard error"),
         ];
@@ -75,22 +84,24 @@ impl UnitResult {
 
     /// Checks that restoring this result writes only what is the unit's own.
     pub fn fits(&self, area: &OutputArea) -> Result<(), Invalid> {
-        if self.files.len() + self.folders.len() > Self::MOST_FILES {
+        if self.entries() > Self::MOST_FILES {
             return invalid!("a result holds more than {} files", Self::MOST_FILES);
         }
         let compiles = area.stem.is_some();
-        if compiles != self.dep_info.is_some() || compiles && !self.folders.is_empty() {
+        if compiles != self.dep_info.is_some() || compiles && self.entries() > self.files.len() {
             return invalid!("the result is not of its recipe's kind");
         }
         let dep_info = area.dep_info();
         let in_listed_folder = |path: &RelativePath| {
             path.parent().is_some_and(|up| up.is_empty() || self.folders.contains(&up))
         };
-        let stray = self.files.keys().chain(&self.folders).find(|path| {
+        let mut named = BTreeSet::new();
+        let mut paths = self.files.keys().chain(&self.folders).chain(self.rooted_files.keys());
+        let stray = paths.find(|path| {
             !area.allows(path)
                 || !in_listed_folder(path)
                 || Some(path.as_str()) == dep_info.as_deref()
-                || self.files.contains_key(path) && self.folders.contains(path)
+                || !named.insert(*path)
         });
         let mut sources = self.modes.iter().flat_map(|rule| &rule.sources);
         if sources.clone().count() > Offer::MOST_INPUTS || sources.any(|it| !it.root.is_supplied())

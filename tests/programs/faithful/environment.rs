@@ -62,17 +62,44 @@ fn a_terminals_variable_counts_for_a_tool() {
 fn a_variable_that_is_picked_from_the_whole_environment_by_its_name_counts() {
     let picked =
         r#"env::vars().collect::<std::collections::HashMap<_, _>>().get("board_name").cloned()"#;
-    for give in [Checkout::script_gives, Checkout::macro_gives] {
-        let (test_box, w) = (TestBox::start(), Checkout::new());
-        give(&w, picked);
+    let (test_box, w) = (TestBox::start(), Checkout::new());
+    w.script_gives(picked);
+    w.same();
+    let chosen = w.with("board_name", "one");
+    chosen.same();
+    chosen.copy().with("JOB_NUMBER", "2").hits();
+    chosen.using(&test_box, &test_box.untrusted("fork")).build();
+    test_box.wait();
+    chosen.copy().using(&test_box, &test_box.untrusted("laptop")).same().assert_all("box");
+    w.copy().using(&test_box, &test_box.untrusted("other")).same();
+}
+
+#[test]
+fn a_macro_that_walks_the_environment_is_keyed_on_all_of_it() {
+    let (test_box, w) = (TestBox::start(), Checkout::new());
+    w.macro_gives(r#"env::vars().filter(|it| it.1.len() == 77).count()"#);
+    w.same();
+    w.copy().hits();
+    w.using(&test_box, &test_box.trusted("main")).same();
+    let other = w.with("ANYTHING", "x".repeat(77));
+    other.same();
+    test_box.wait();
+    other.copy().using(&test_box, &test_box.untrusted("laptop")).same();
+}
+
+#[test]
+fn a_variable_that_a_script_picks_by_its_value_or_in_small_letters_counts() {
+    for (test, name, value) in [
+        (r#"it.0.starts_with("SETTING_") && it.1 == "strict""#, "SETTING_LEVEL", "strict"),
+        (r#"it.0.ends_with("_SWITCH") && it.1 == "true""#, "FAST_SWITCH", "true"),
+        (r#"it.0.ends_with("_mirror")"#, "zlib_mirror", "near"),
+        (r#"it.0.to_lowercase().ends_with("_level")"#, "NOISE_LEVEL", "3"),
+        (r#"it.1 == "enabled""#, "WHATEVER", "enabled"),
+    ] {
+        let w = Checkout::new();
+        w.script_gives(&format!("env::vars().filter(|it| {test}).count()"));
         w.same();
-        let chosen = w.with("board_name", "one");
-        chosen.same();
-        chosen.copy().with("JOB_NUMBER", "2").hits();
-        chosen.using(&test_box, &test_box.untrusted("fork")).build();
-        test_box.wait();
-        chosen.copy().using(&test_box, &test_box.untrusted("laptop")).same().assert_all("box");
-        w.copy().using(&test_box, &test_box.untrusted("other")).same();
+        w.with(name, value).same();
     }
 }
 

@@ -487,6 +487,42 @@ fn a_script_that_configures_cmake_only_once_can_be_edited_after_a_hit() {
 }
 
 #[test]
+fn plain_cargo_goes_on_building_in_a_cmake_tree_that_came_from_the_box() {
+    if !has_tool("cmake") {
+        return;
+    }
+    let (test_box, w) = (TestBox::start(), Checkout::new());
+    builds_with_cmake(&w, "");
+    w.write("value.c", "#include \"value.h\"\nint value(void) { return VALUE; }");
+    w.write("value.h", "#define VALUE 7");
+    let script = fs::read_to_string(w.root.join("build.rs")).unwrap();
+    let script =
+        script.replacen("run(&[&cmake", "Path::new(&tree).exists() || \"\" != run(&[&cmake", 1);
+    // Installing compares times to the second, so the library is taken from the tree.
+    w.write("build.rs", script.replace("{out}/lib", "{out}/build"));
+    w.using(&test_box, &test_box.untrusted("fork")).build();
+    test_box.wait();
+    let second = w.copy().using(&test_box, &test_box.untrusted("laptop"));
+    assert_eq!(second.build().unit("app", RUN).outcome, "box", "{}", test_box.log());
+    second.write("value.h", "#define VALUE 8");
+    assert_eq!(second.cargo("run").stdout, b"8\n");
+}
+
+#[test]
+fn a_later_unit_reads_cmakes_cache_after_a_hit() {
+    if !has_tool("cmake") {
+        return;
+    }
+    let w = Checkout::new();
+    builds_with_cmake(&w, "");
+    let cache = r#"include_str!(concat!(env!("OUT_DIR"), "/build/CMakeCache.txt"))"#;
+    w.prints(&format!(r#"{cache}.lines().find(|it| it.starts_with("CMAKE_HOME_DIRECTORY"))"#));
+    w.copy().build();
+    w.copy().build();
+    assert_eq!(w.same().unit("app", RUN).outcome, "local");
+}
+
+#[test]
 fn cmake_keeps_a_source_that_a_rule_could_make() {
     if !has_tool("cmake") {
         return;

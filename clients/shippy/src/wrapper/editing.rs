@@ -38,7 +38,7 @@ impl Work<'_> {
     fn has_earlier_outputs(&self) -> bool {
         let folder = self.unit.path(&self.unit.recipe.outputs().folder);
         folder.read_dir().is_ok_and(|mut entries| entries.next().is_some())
-            && !shippy_run::has_a_partial_build_tree(&folder)
+            && !shippy_run::has_a_restored_build_tree(&folder)
     }
 
     fn order_file(&self) -> Option<OrderFile> {

@@ -154,7 +154,20 @@ impl Work<'_> {
             self.unit.recipe.outputs().dep_info().zip(result.dep_info.as_ref())
         else {
             folder.empty().context("cannot empty a script's output folder")?;
-            let restored = self.store.restore(&folder, result, &modes);
+            let restored = self.store.restore(&folder, result, &modes).and_then(|is_whole| {
+                for (path, text) in shippy_run::restored_rules(result, &self.unit.layout) {
+                    // The lists of headers are not restored. With makefiles that are newer than the objects, make compiles each again.
+                    folder.open(&path.parent().unwrap_or_default())?.write(
+                        path.name(),
+                        false,
+                        |file| {
+                            file.write_all(text.as_bytes())?;
+                            file.set_modified(std::time::SystemTime::now())
+                        },
+                    )?;
+                }
+                Ok(is_whole)
+            });
             // The script must not take a part of a result for its own earlier work.
             if !matches!(restored, Ok(true)) {
                 let _ = folder.empty();

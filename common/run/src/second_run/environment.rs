@@ -107,6 +107,10 @@ fn disguised(real: Environment, stage: &Stage, staged: &Layout, common: Common) 
         Read::Names(place) => stage.first.here.layout.path(place),
         _ => None,
     });
-    environment.extend(names::decoys(&Vec::from_iter(texts)));
+    let value = match common {
+        Common::Flipped => "1",
+        Common::Changed => "true",
+    };
+    environment.extend(names::decoys(&Vec::from_iter(texts), value));
     environment
 }

@@ -465,6 +465,7 @@ fn is_an_instruction(line: &str) -> bool {
 /// Takes from a script's result what another run did not give too: probes under a name that nothing else can
 /// know, and lines of its log. Such a line can hold a time, or a variable that the key does not cover.
 fn keep_shared(result: &mut UnitResult, other: &UnitResult) {
+    crate::cmake::keep_shared_rules(result, other);
     let gone = result.files.extract_if(.., |path, _| !other.files.contains_key(path));
     for (path, _) in gone {
         result.modes.iter_mut().for_each(|rule| _ = rule.outputs.remove(&path));

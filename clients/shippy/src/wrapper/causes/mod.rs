@@ -222,6 +222,7 @@ impl Work<'_> {
             Read::Processor => "the processor is another".into(),
             Read::Runtime(need) => format!("this system's C runtime lacks {need}"),
             Read::Preloads => "LD_PRELOAD or LD_AUDIT changed".into(),
+            Read::Environment => "a variable changed, and a macro goes through all of them".into(),
             Read::Names(place) => {
                 format!("a variable was set that {} names", self.path_for_people(place))
             }
