@@ -37,14 +37,15 @@ fn the_threat_model_names_only_files_and_tests_that_exist() {
     let quoted = |text: &str| -> Vec<String> {
         text.split('`').skip(1).step_by(2).map(String::from).collect()
     };
-    let is_a_promise = |line: &&str| line.get(2..3).is_some_and(|it| it.parse::<u8>().is_ok());
-    let promises: Vec<_> =
-        page.lines().filter(|line| line.starts_with('|')).filter(is_a_promise).collect();
+    // A promise is a paragraph that starts with its number in bold. A list of its code and tests follows.
+    let promises = Vec::from_iter(page.split("\n\n**").skip(1));
     assert!(promises.len() > 25);
+    assert_eq!(promises.len(), page.matches("\n- Code:").count(), "a list has no promise");
     for promise in promises {
-        let [_, number, _, code, named_tests, _] = promise.split('|').collect::<Vec<_>>()[..]
-        else {
-            panic!("a promise has four cells: {promise}");
+        let number = promise.split('*').next().unwrap();
+        let list = promise.split("\n\n").nth(1).and_then(|list| list.strip_prefix("- Code:"));
+        let Some((code, named_tests)) = list.and_then(|list| list.split_once("\n- Tests:")) else {
+            panic!("{number} lacks its code or its tests");
         };
         assert!(!quoted(code).is_empty() && !quoted(named_tests).is_empty(), "{number}");
         for name in quoted(code).iter().chain(&quoted(named_tests)) {
@@ -55,6 +56,13 @@ fn the_threat_model_names_only_files_and_tests_that_exist() {
         let is_a_sentence = name.matches('_').count() >= 3 && !name.contains(['.', '/', ' ']);
         assert!(!is_a_sentence || tests.contains(&&*name), "there is no test {name}");
         assert!(!name.ends_with(".rs") || top().join(&name).is_file(), "there is no file {name}");
+    }
+}
+
+#[test]
+fn the_threat_model_has_no_line_too_long_for_a_terminal() {
+    for line in read("SECURITY.md").lines() {
+        assert!(line.chars().count() < 200, "{line}");
     }
 }
 
@@ -93,7 +101,7 @@ fn every_program_has_a_page_with_all_its_flags() {
     {
         let (name, text) = (&page[..page.len() - 2], read(format!("man/{page}.md")));
         let words = match name {
-            // Its own help is cargo's, with one more line.
+            // `shippy --help` is cargo's help, plus one line that lists shippy's verbs.
             "shippy" => Vec::from_iter(verbs(shippy).iter().flat_map(|verb| {
                 words_in_help(shippy, &[verb]).into_iter().chain([format!("`shippy {verb}`")])
             })),
@@ -133,7 +141,7 @@ fn every_setting_of_the_box_is_in_its_page_and_in_the_example() {
     let lines = example
         .lines()
         .map(|line| line.strip_prefix('#').filter(|it| !it.starts_with(' ')).unwrap_or(line));
-    // It cannot stand beside the default of `exec.local`.
+    // `exec.image` is refused unless `exec.local` is false, which is not the default.
     let lines = lines.filter(|line| !line.starts_with("image = "));
     let mut shown = Config::parse(&Vec::from_iter(lines).join("\n"), "example".as_ref()).unwrap();
     let defaults = Config::default();
@@ -177,7 +185,7 @@ fn the_manual_renders_as_roff_that_mandoc_finds_clean() {
     assert!(lint.status.success(), "{}", String::from_utf8_lossy(&lint.stdout));
 }
 
-/// GitHub's, and then GitLab's.
+/// The YAML examples in shippy-ci(7): GitHub's, and then GitLab's.
 fn ci_recipes() -> [String; 2] {
     let page = read("man/shippy-ci.7.md");
     let blocks = page.split("```yaml\n").skip(1).map(|it| it.split("```").next().unwrap().into());
