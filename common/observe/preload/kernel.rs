@@ -1,5 +1,5 @@
-//! System calls that go past the C library, and `syscall` itself, by which programs make those that the C
-//! library has no function for.
+//! Raw system calls that bypass the C library, and the interposed `syscall` function, which programs use for
+//! calls that the C library does not wrap.
 
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -7,10 +7,10 @@ use crate::real::{Arguments, ENOSYS, Real};
 use crate::{errno, objects, signals};
 
 pub const EINTR: isize = 4;
-/// Outcomes from minus this to -1 are errors.
+/// Return values from `-MAX_ERRNO` to -1 are errors.
 const MAX_ERRNO: isize = 4095;
 
-/// Numbers each call: on x86-64, and on aarch64.
+/// Defines each system call's number, given for x86-64 and for aarch64.
 macro_rules! numbers {
     ($($name:ident $x86:literal $arm:literal)*) => {$(
         pub const $name: usize = if cfg!(target_arch = "x86_64") { $x86 } else { $arm };
@@ -28,7 +28,7 @@ numbers! {
     WAIT4 61 260           WAITID 247 95          WRITE 1 64             WRITEV 20 66
 }
 
-/// Returns the outcome, or minus the error, and leaves `errno` alone.
+/// Makes a system call. Returns its result or the negated error, and leaves `errno` alone.
 ///
 /// # Safety
 /// The arguments are what this call takes.
@@ -57,18 +57,18 @@ pub unsafe extern "C" fn syscall() {
     #[cfg(target_arch = "x86_64")]
     core::arch::naked_asm!(
         "cmp edi, {}", "jne {}", "mov rcx, [rsp]", "jmp {}",
-        const IO_URING_SETUP, sym any_call, sym set_up_io_uring,
+        const IO_URING_SETUP, sym raw_syscall, sym set_up_io_uring,
     );
     #[cfg(target_arch = "aarch64")]
     core::arch::naked_asm!(
         "cmp w0, {}", "b.eq 2f", "b {}", "2:", "mov x3, x30", "b {}",
-        const IO_URING_SETUP, sym any_call, sym set_up_io_uring,
+        const IO_URING_SETUP, sym raw_syscall, sym set_up_io_uring,
     );
 }
 
 type Syscall = unsafe extern "C" fn(usize, usize, usize, usize, usize, usize, usize) -> isize;
 
-unsafe extern "C" fn any_call(
+unsafe extern "C" fn raw_syscall(
     number: usize,
     a: usize,
     b: usize,
@@ -79,8 +79,8 @@ unsafe extern "C" fn any_call(
 ) -> isize {
     // SAFETY: the caller's own arguments.
     let make = || unsafe {
-        if let Some(theirs) = Real::syscall.replacement() {
-            return core::mem::transmute::<_, Syscall>(theirs)(number, a, b, c, d, e, f);
+        if let Some(user_override) = Real::syscall.user_override() {
+            return core::mem::transmute::<_, Syscall>(user_override)(number, a, b, c, d, e, f);
         }
         match call(number, [a, b, c, d, e, f]) {
             error if (-MAX_ERRNO..0).contains(&error) => fail_with(-error as i32),
@@ -95,8 +95,8 @@ fn fail_with(error: i32) -> isize {
     -1
 }
 
-/// What goes through io_uring cannot be observed. libuv, which CMake and Node.js use, tries it only for
-/// speed, and does the same with ordinary calls where the kernel lacks it. Any other code gets its ring.
+/// I/O through io_uring cannot be observed. libuv, which CMake and Node.js use, falls back to ordinary calls
+/// if the kernel lacks io_uring, so it gets `ENOSYS`. Any other code gets a real ring.
 unsafe extern "C" fn set_up_io_uring(
     number: usize,
     entries: usize,
@@ -104,11 +104,11 @@ unsafe extern "C" fn set_up_io_uring(
     caller: usize,
 ) -> isize {
     static IN_LIBUV: AtomicUsize = AtomicUsize::new(0);
-    // libuv is often linked into its program, so it is known by the name of a variable that it reads.
+    // libuv is often linked statically, so it is recognized by the name of a variable that it reads.
     if IN_LIBUV.load(Relaxed) == caller || objects::has_text(caller, b"UV_USE_IO_URING") {
         IN_LIBUV.store(caller, Relaxed);
         return fail_with(ENOSYS);
     }
     // SAFETY: the caller's own arguments.
-    unsafe { any_call(number, entries, parameters, 0, 0, 0, 0) }
+    unsafe { raw_syscall(number, entries, parameters, 0, 0, 0, 0) }
 }

@@ -1,4 +1,4 @@
-//! The program and the libraries that this process has loaded.
+//! Finds the loaded ELF object, the program or a library, that an address belongs to.
 
 use core::ffi::{c_char, c_int, c_void};
 use core::slice;
@@ -78,7 +78,7 @@ pub fn has_text(address: usize, text: &[u8]) -> bool {
     let is_in = |it: &Segment| unsafe {
         memmem(object.base + it.address, it.file_size, text.as_ptr(), text.len()) != 0
     };
-    // Only older linkers put constants beside the code, which is far larger.
+    // Executable segments are searched last: they are far larger, and only older linkers put constants there.
     [PF_R, PF_R | PF_X]
         .iter()
         .any(|flags| object.loaded().filter(|it| it.flags == *flags).any(is_in))

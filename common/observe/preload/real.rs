@@ -1,17 +1,17 @@
-//! The functions that this library stands in front of: the C library's, or those of the user's own
-//! preloaded one.
+//! Finds the real function behind each one that this library interposes. It is the C library's, or that of a
+//! library which the user preloads.
 
 use core::ffi::{CStr, c_char, c_void};
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use crate::c_release::__confstr_chk;
+use crate::glibc_version::__confstr_chk;
 use crate::{errno, object_at};
 
 const RTLD_DEFAULT: *mut c_void = core::ptr::null_mut();
 const RTLD_NEXT: *mut c_void = usize::MAX as _;
 pub const ENOSYS: i32 = 38;
 
-/// All of them take whole numbers and pointers alone, so one type passes any call on.
+/// Every interposed function takes only integers and pointers, so one signature can forward any call.
 pub type Arguments = [usize; 6];
 pub type Function = unsafe extern "C" fn(usize, usize, usize, usize, usize, usize) -> isize;
 
@@ -33,34 +33,34 @@ macro_rules! functions {
 }
 
 functions! {
-    /// Calls to these are passed on.
-    PASSED_ON:
+    /// Calls to these are forwarded to the real function.
+    FORWARDED:
         clock_gettime gettimeofday time timespec_get getrandom
         statx stat stat64 lstat lstat64 fstat fstat64 fstatat fstatat64
         open open64 openat openat64 opendir getcwd readlink sched_getaffinity setlocale newlocale
         write writev pwrite64 copy_file_range ftruncate64 mkdir fopen fopen64 fflush fclose
         pipe pipe2 socketpair fork posix_spawn posix_spawnp pthread_create
         wait4 waitid system pclose sigaction signal __sysv_signal;
-    /// So are calls to these, which few programs make. Each is looked up when it is first called.
+    /// These are forwarded too, but few programs call them, so each is looked up on first use.
     #[allow(dead_code)]
-    RARE:
+    FORWARDED_LAZILY:
         __sigaction bsd_signal ssignal sysv_signal sigset siginterrupt
         __xstat __xstat64 __lxstat __lxstat64 __fxstat __fxstat64 __fxstatat __fxstatat64;
-    /// This library does their work itself, unless another library replaces them too.
+    /// This library implements these itself, unless a library that the user preloads overrides them too.
     REIMPLEMENTED:
         getenv strlen sysconf confstr gnu_get_libc_version realpath wait waitpid wait3 syscall;
 }
 
 static ADDRESSES: [AtomicUsize; NAMES.len()] = [const { AtomicUsize::new(0) }; NAMES.len()];
 
-/// Looks them up now, because a look-up is not safe in a signal handler.
-pub fn find_all() {
-    PASSED_ON.iter().for_each(|real| _ = real.address());
-    // No other library has this function.
+/// Looks up the real functions at start-up, because `dlsym` is not safe in a signal handler.
+pub fn resolve_all() {
+    FORWARDED.iter().for_each(|real| _ = real.address());
+    // Only glibc defines `__confstr_chk`, so its address identifies glibc.
     let glibc = object_at(__confstr_chk as *const () as usize);
     for real in REIMPLEMENTED {
-        let theirs = real.look_up().filter(|address| object_at(*address) != glibc);
-        ADDRESSES[*real as usize].store(theirs.unwrap_or(0), Relaxed);
+        let user_override = real.look_up().filter(|address| object_at(*address) != glibc);
+        ADDRESSES[*real as usize].store(user_override.unwrap_or(0), Relaxed);
     }
 }
 
@@ -74,7 +74,7 @@ fn find(libraries: *mut c_void, name: *const c_char) -> Option<usize> {
     // SAFETY: the name ends in a NUL.
     let address = unsafe { dlsym(libraries, name) };
     if address == 0 {
-        // The program must not find that error as its own.
+        // Clears the error, so that the program's own `dlerror` does not return it.
         dlerror();
     }
     errno().set(before);
@@ -99,24 +99,24 @@ impl Real {
         slot.load(Relaxed)
     }
 
-    /// An older C library lacks some functions, and a newer one hides others.
+    /// Whether the real function was found. An older C library lacks some, and a newer one hides others.
     pub fn exists(self) -> bool {
         self.address() != missing as Function as usize
     }
 
     /// For one of [`REIMPLEMENTED`]: the function of the user's own preloaded library, if that has one.
-    pub fn replacement(self) -> Option<Function> {
+    pub fn user_override(self) -> Option<Function> {
         // SAFETY: the address is null or that of the function.
         unsafe { core::mem::transmute(ADDRESSES[self as usize].load(Relaxed)) }
     }
 
-    /// Calls the [`Self::replacement`], if there is one.
+    /// Calls the [`Self::user_override`], if there is one.
     ///
     /// # Safety
     /// As for [`Self::call`].
-    pub unsafe fn call_replacement(self, [a, b, c]: [usize; 3]) -> Option<isize> {
+    pub unsafe fn call_override(self, [a, b, c]: [usize; 3]) -> Option<isize> {
         // SAFETY: by this function's contract.
-        self.replacement().map(|theirs| unsafe { theirs(a, b, c, 0, 0, 0) })
+        self.user_override().map(|user_override| unsafe { user_override(a, b, c, 0, 0, 0) })
     }
 
     /// # Safety

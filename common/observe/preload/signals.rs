@@ -1,9 +1,9 @@
-//! Keeps signals from interrupting calls that wait only for the observer.
+//! Keeps signals from interrupting system calls that are blocked only by the observer.
 //!
-//! To the kernel, a `stat` that waits for the observer is like a `read` that waits for input: unless the
-//! signal's handler has `SA_RESTART`, it fails with `EINTR`. So each such handler is wrapped in one that has
-//! the flag. The wrapper finds the thread set to make its call again, and has the call fail after all if it
-//! is one that blocks by itself.
+//! To the kernel, a `stat` that waits for the observer is like a `read` that waits for input: it fails with
+//! `EINTR` unless the signal's handler has `SA_RESTART`. So each handler without that flag is wrapped in one
+//! that has it. The wrapper checks which call the thread is about to restart. If that call would block even
+//! without the observer, the wrapper makes it fail with `EINTR`, as the program expects.
 
 use core::ffi::c_int;
 use core::sync::atomic::AtomicUsize;
@@ -34,18 +34,19 @@ struct Action {
     mask: u64,
 }
 
-/// What the program set for a signal, when it last set a handler that had to be wrapped.
+/// The program's own handler and flags for a signal, from the last time that they had to be wrapped.
 struct Wrapped {
     handler: AtomicUsize,
     flags: AtomicUsize,
 }
 
-/// A child of `vfork` shares this with its parent, so resetting a signal there must leave it as it is.
+/// Indexed by signal. A `vfork` child shares this memory with its parent, so resetting a signal to its
+/// default must not clear the entry.
 static WRAPPED: [Wrapped; MAX_SIGNAL + 1] =
     [const { Wrapped { handler: AtomicUsize::new(SIG_DFL), flags: AtomicUsize::new(0) } };
         MAX_SIGNAL + 1];
 
-macro_rules! replace {
+macro_rules! interpose {
     ($($name:ident)*) => {$(
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $name(signal: usize, b: usize, c: usize) -> isize {
@@ -55,9 +56,10 @@ macro_rules! replace {
     )*};
 }
 
-replace!(sigaction __sigaction signal bsd_signal ssignal sysv_signal __sysv_signal sigset siginterrupt);
+interpose!(sigaction __sigaction signal bsd_signal ssignal sysv_signal __sysv_signal sigset siginterrupt);
 
-/// Makes a call that sets or reads a signal's action. It finds what the program itself has set.
+/// Makes a call that sets or reads a signal's action. The wrapper is removed meanwhile, so that the program
+/// sees only the action that it set itself.
 pub fn while_unwrapped(signal: usize, call: impl FnOnce() -> isize) -> isize {
     let signal = signal as u32 as usize;
     let Some(wrapped) = WRAPPED.get(signal).filter(|_| !SYNCHRONOUS.contains(&signal)) else {
@@ -87,7 +89,7 @@ impl Wrapped {
         if action.handler == wrapper as Handler as usize {
             return Some(Action { handler, flags, ..action });
         }
-        // The kernel takes away a handler that is to run once, and leaves its flags.
+        // Once an `SA_RESETHAND` handler has run, the kernel resets the handler but keeps the wrapper's flags.
         let has_run = action.handler == SIG_DFL
             && flags & SA_RESETHAND != 0
             && action.flags == flags | SA_RESTART | SA_SIGINFO;
@@ -95,7 +97,7 @@ impl Wrapped {
     }
 }
 
-/// Gives a signal the action that `changed` makes of its present one, if it makes one.
+/// Replaces a signal's action with `changed(current action)`, unless that is `None`.
 fn change(signal: usize, changed: impl Fn(Action) -> Option<Action>) {
     let swap = |new: Option<&Action>| {
         let mut old = Action::default();
@@ -116,7 +118,7 @@ fn change(signal: usize, changed: impl Fn(Action) -> Option<Action>) {
 
 unsafe extern "C" fn wrapper(signal: c_int, about: usize, context: &mut Context) {
     // SAFETY: the arguments are those of a call that the thread is about to make.
-    if context.restarted_call().is_some_and(|(it, given)| unsafe { blocking::blocks(it, given) }) {
+    if context.restarted_call().is_some_and(|(it, args)| unsafe { blocking::blocks(it, args) }) {
         context.return_from_call(-EINTR);
     }
     let handler = WRAPPED[signal as usize].handler.load(Acquire);
@@ -124,7 +126,7 @@ unsafe extern "C" fn wrapper(signal: c_int, about: usize, context: &mut Context)
     unsafe { core::mem::transmute::<usize, Handler>(handler)(signal, about, context) }
 }
 
-/// The start of a `ucontext_t`, from which a thread goes on after a handler.
+/// The start of a `ucontext_t`: the registers with which a thread resumes after a handler.
 #[cfg(target_arch = "x86_64")]
 #[repr(C)]
 struct Context {
@@ -146,7 +148,7 @@ impl Context {
     const SYSCALL: [u8; 2] = [0x0f, 0x05];
 
     fn restarted_call(&self) -> Option<(usize, Arguments)> {
-        // The instruction leaves the address after itself in `rcx`.
+        // The `syscall` instruction leaves the address after itself in `rcx`.
         let is_at_a_call = self.rcx == self.rip.wrapping_add(Self::SYSCALL.len())
             // SAFETY: the thread's next instruction is mapped.
             && unsafe { *(self.rip as *const [u8; 2]) } == Self::SYSCALL;
@@ -159,7 +161,7 @@ impl Context {
     }
 }
 
-/// The start of a `ucontext_t`, from which a thread goes on after a handler.
+/// The start of a `ucontext_t`: the registers with which a thread resumes after a handler.
 #[cfg(target_arch = "aarch64")]
 #[repr(C)]
 struct Context {

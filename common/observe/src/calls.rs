@@ -1,21 +1,21 @@
-//! Which system calls are observed, and what each one's arguments mean. A call that is neither here nor
-//! known to be harmless keeps its unit from being stored.
+//! Decodes observed system calls into events. A call that is neither in these tables nor in the allowlist
+//! keeps its unit from being stored.
 
 use std::io;
 
 use libc::c_long;
 
 use crate::process::{Mappings, Process};
-use crate::{Access, Circumstance, Event, agreed, harmless, memory};
+use crate::{Access, Circumstance, Event, memory, protocol};
 
-/// Where a call's path is: the argument with its starting folder, if any, and the one with its text.
+/// The indices of a call's path arguments: the directory descriptor, if it has one, and the path string.
 #[derive(Clone, Copy)]
-struct At(Option<usize>, usize);
+struct PathArgs(Option<usize>, usize);
 
-const PLAIN: At = At(None, 0);
-const AT: At = At(Some(0), 1);
+const PLAIN: PathArgs = PathArgs(None, 0);
+const AT: PathArgs = PathArgs(Some(0), 1);
 
-/// Whether a link in the last position is followed.
+/// Whether the call follows a symlink in the last component.
 #[derive(Clone, Copy)]
 enum Follow {
     Yes,
@@ -26,30 +26,30 @@ enum Follow {
 
 #[derive(Clone, Copy)]
 enum Call {
-    Path(At, Access, Follow),
+    Path(PathArgs, Access, Follow),
     /// The flags are in the argument after the path.
-    Open(At),
-    /// The argument after the path points to the flags.
+    Open(PathArgs),
+    /// `openat2`: the argument after the path points to a `struct open_how`.
     OpenHow,
-    /// The arguments are in the argument after the path.
-    Execute(At),
-    Rename(At, At),
-    Link(At, At),
+    /// `argv` is the argument after the path.
+    Execute(PathArgs),
+    Rename(PathArgs, PathArgs),
+    Link(PathArgs, PathArgs),
     List,
     Socket,
-    /// Names a socket's address, for this access if that is a path.
+    /// Takes a socket address. If that is a path, the call counts as this access to it.
     Address(Access),
-    /// Changes the file that its first argument has open.
-    ChangeOpen,
-    /// Reaches the process that its first argument names.
+    /// Changes the metadata of the file whose descriptor is the first argument.
+    ChangeByFd,
+    /// Signals, or opens a pidfd for, the process whose id is the first argument.
     Signal,
-    /// Asks for much memory: the filter lets smaller requests pass.
-    Reserve,
-    /// Makes an io_uring, which does nothing until it is used.
-    SetUpRing,
-    Ask(Circumstance),
-    /// Does nothing to a result. A disguised run is given another answer.
-    Disguised,
+    /// Requests a large mapping. The filter does not trap small ones.
+    Allocate,
+    /// Creates an io_uring, which has no effect until it is used.
+    SetUpIoUring,
+    Query(Circumstance),
+    /// Sets a uid or gid. It cannot affect a result, and is trapped only so that it can be spoofed.
+    SetId,
     Unseen(&'static str),
 }
 
@@ -63,10 +63,10 @@ const SYS_GETXATTRAT: c_long = 464;
 const SYS_LISTXATTRAT: c_long = 465;
 const SYS_REMOVEXATTRAT: c_long = 466;
 const SYS_FILE_GETATTR: c_long = 468;
-const CLOCK: Call = Call::Ask(Circumstance::Clock);
-const IDENTITY: Call = Call::Ask(Circumstance::Surroundings);
-const USES_A_RING: Call = Call::Unseen("it used io_uring");
-/// With this flag, a thread of the kernel takes up a ring's requests without any further call.
+const CLOCK: Call = Call::Query(Circumstance::Clock);
+const IDENTITY: Call = Call::Query(Circumstance::Surroundings);
+const USES_IO_URING: Call = Call::Unseen("it used io_uring");
+/// With this flag, a kernel thread runs an io_uring's requests without any further system call.
 const IORING_SETUP_SQPOLL: u64 = 2;
 const CHANGES_VIEW: Call = Call::Unseen("it changed its view of the file system");
 
@@ -99,10 +99,10 @@ const CALLS: &[(c_long, Call)] = &[
     (libc::SYS_mkdirat, Call::Path(AT, MakeFolder, No)),
     (libc::SYS_mknodat, Call::Path(AT, Write, No)),
     (libc::SYS_unlinkat, Call::Path(AT, Remove, No)),
-    (libc::SYS_symlinkat, Call::Path(At(Some(1), 2), Write, No)),
-    (libc::SYS_linkat, Call::Link(AT, At(Some(2), 3))),
-    (libc::SYS_renameat2, Call::Rename(AT, At(Some(2), 3))),
-    (SYS_RENAMEAT, Call::Rename(AT, At(Some(2), 3))),
+    (libc::SYS_symlinkat, Call::Path(PathArgs(Some(1), 2), Write, No)),
+    (libc::SYS_linkat, Call::Link(AT, PathArgs(Some(2), 3))),
+    (libc::SYS_renameat2, Call::Rename(AT, PathArgs(Some(2), 3))),
+    (SYS_RENAMEAT, Call::Rename(AT, PathArgs(Some(2), 3))),
     (libc::SYS_truncate, Call::Path(PLAIN, Write, Yes)),
     (libc::SYS_fchmodat, Call::Path(AT, Write, Yes)),
     (SYS_FCHMODAT2, Call::Path(AT, Write, ByFlag(3))),
@@ -111,14 +111,14 @@ const CALLS: &[(c_long, Call)] = &[
     (libc::SYS_socket, Call::Socket),
     (libc::SYS_connect, Call::Address(Access::Connect)),
     (libc::SYS_bind, Call::Address(Write)),
-    (libc::SYS_fchmod, Call::ChangeOpen),
-    (libc::SYS_fchown, Call::ChangeOpen),
-    (libc::SYS_fsetxattr, Call::ChangeOpen),
-    (libc::SYS_fremovexattr, Call::ChangeOpen),
+    (libc::SYS_fchmod, Call::ChangeByFd),
+    (libc::SYS_fchown, Call::ChangeByFd),
+    (libc::SYS_fsetxattr, Call::ChangeByFd),
+    (libc::SYS_fremovexattr, Call::ChangeByFd),
     (libc::SYS_kill, Call::Signal),
     (libc::SYS_pidfd_open, Call::Signal),
-    (libc::SYS_mmap, Call::Reserve),
-    (libc::SYS_mremap, Call::Reserve),
+    (libc::SYS_mmap, Call::Allocate),
+    (libc::SYS_mremap, Call::Allocate),
     (libc::SYS_clock_gettime, CLOCK),
     (libc::SYS_gettimeofday, CLOCK),
     (libc::SYS_uname, IDENTITY),
@@ -129,15 +129,15 @@ const CALLS: &[(c_long, Call)] = &[
     (libc::SYS_getegid, IDENTITY),
     (libc::SYS_getresgid, IDENTITY),
     (libc::SYS_getgroups, IDENTITY),
-    (libc::SYS_setuid, Call::Disguised),
-    (libc::SYS_setgid, Call::Disguised),
-    (libc::SYS_setreuid, Call::Disguised),
-    (libc::SYS_setregid, Call::Disguised),
-    (libc::SYS_setresuid, Call::Disguised),
-    (libc::SYS_setresgid, Call::Disguised),
-    (libc::SYS_io_uring_setup, Call::SetUpRing),
-    (libc::SYS_io_uring_enter, USES_A_RING),
-    (libc::SYS_io_uring_register, USES_A_RING),
+    (libc::SYS_setuid, Call::SetId),
+    (libc::SYS_setgid, Call::SetId),
+    (libc::SYS_setreuid, Call::SetId),
+    (libc::SYS_setregid, Call::SetId),
+    (libc::SYS_setresuid, Call::SetId),
+    (libc::SYS_setresgid, Call::SetId),
+    (libc::SYS_io_uring_setup, Call::SetUpIoUring),
+    (libc::SYS_io_uring_enter, USES_IO_URING),
+    (libc::SYS_io_uring_register, USES_IO_URING),
     (libc::SYS_open_by_handle_at, Call::Unseen("it opened a file by handle")),
     (libc::SYS_chroot, CHANGES_VIEW),
     (libc::SYS_pivot_root, CHANGES_VIEW),
@@ -152,7 +152,7 @@ const SYS_RENAMEAT: c_long = libc::SYS_renameat;
 const SYS_RENAMEAT: c_long = 38;
 
 #[cfg(target_arch = "x86_64")]
-const OLDER_CALLS: &[(c_long, Call)] = &[
+const LEGACY_CALLS: &[(c_long, Call)] = &[
     (libc::SYS_open, Call::Open(PLAIN)),
     (libc::SYS_creat, Call::Path(PLAIN, Write, Yes)),
     (libc::SYS_stat, Call::Path(PLAIN, Look, Yes)),
@@ -164,9 +164,9 @@ const OLDER_CALLS: &[(c_long, Call)] = &[
     (libc::SYS_mknod, Call::Path(PLAIN, Write, No)),
     (libc::SYS_rmdir, Call::Path(PLAIN, Remove, No)),
     (libc::SYS_unlink, Call::Path(PLAIN, Remove, No)),
-    (libc::SYS_symlink, Call::Path(At(None, 1), Write, No)),
-    (libc::SYS_link, Call::Link(PLAIN, At(None, 1))),
-    (libc::SYS_rename, Call::Rename(PLAIN, At(None, 1))),
+    (libc::SYS_symlink, Call::Path(PathArgs(None, 1), Write, No)),
+    (libc::SYS_link, Call::Link(PLAIN, PathArgs(None, 1))),
+    (libc::SYS_rename, Call::Rename(PLAIN, PathArgs(None, 1))),
     (libc::SYS_chmod, Call::Path(PLAIN, Write, Yes)),
     (libc::SYS_chown, Call::Path(PLAIN, Write, Yes)),
     (libc::SYS_lchown, Call::Path(PLAIN, Write, No)),
@@ -176,7 +176,7 @@ const OLDER_CALLS: &[(c_long, Call)] = &[
     (libc::SYS_futimesat, Call::Path(AT, Write, Yes)),
 ];
 #[cfg(target_arch = "aarch64")]
-const OLDER_CALLS: &[(c_long, Call)] = &[];
+const LEGACY_CALLS: &[(c_long, Call)] = &[];
 
 /// The mode is in the argument after the path.
 #[cfg(target_arch = "x86_64")]
@@ -193,13 +193,8 @@ pub const ARCHITECTURE: u32 = 0xc000_00b7;
 /// Numbers from here up belong to the x32 interface.
 pub const FIRST_FOREIGN_NUMBER: u32 = 0x4000_0000;
 
-fn call_of(number: c_long) -> Option<Call> {
-    CALLS.iter().chain(OLDER_CALLS).find(|(known, _)| *known == number).map(|(_, call)| *call)
-}
-
-/// Whether a run may make this call and still be stored.
-pub fn is_known(number: c_long) -> bool {
-    call_of(number).is_some() || harmless::numbers().any(|it| c_long::from(it) == number)
+fn classify(number: c_long) -> Option<Call> {
+    CALLS.iter().chain(LEGACY_CALLS).find(|(known, _)| *known == number).map(|(_, call)| *call)
 }
 
 pub fn is_exec(call: &libc::seccomp_data) -> bool {
@@ -210,14 +205,14 @@ pub fn is_foreign(call: &libc::seccomp_data) -> bool {
     call.arch != ARCHITECTURE || call.nr as u32 >= FIRST_FOREIGN_NUMBER
 }
 
-/// The address of the path, if this is a call by which a loader opens a library, in any architecture that
-/// the kernel can run.
+/// The address of the path argument, if this is a call by which a dynamic loader opens a library. It covers
+/// every architecture that the kernel can run.
 pub fn opened_path(call: &libc::seccomp_data) -> Option<u64> {
     /// On i386, and on 32-bit Arm.
     const OPEN_32: i32 = 5;
     const OPENAT_32: i32 = if cfg!(target_arch = "x86_64") { 295 } else { 322 };
-    let At(_, path) = match (call.arch, call.nr) {
-        (ARCHITECTURE, number) => match call_of((number as u32 % FIRST_FOREIGN_NUMBER).into())? {
+    let PathArgs(_, path) = match (call.arch, call.nr) {
+        (ARCHITECTURE, number) => match classify((number as u32 % FIRST_FOREIGN_NUMBER).into())? {
             Call::Open(at) => at,
             _ => return None,
         },
@@ -228,13 +223,13 @@ pub fn opened_path(call: &libc::seccomp_data) -> Option<u64> {
     Some(call.args[path])
 }
 
-/// The events that one waiting call stands for.
+/// The events for one blocked system call.
 pub fn events(waiting: &libc::seccomp_notif, mappings: &mut Mappings) -> Vec<Event> {
     let data = &waiting.data;
     if is_foreign(data) {
         return vec![Event::Unseen("it ran a program of another architecture".into())];
     }
-    let Some(call) = call_of(data.nr.into()) else {
+    let Some(call) = classify(data.nr.into()) else {
         let what = format!("it made system call {}, whose effect is not known", data.nr);
         return vec![Event::Unseen(what)];
     };
@@ -262,12 +257,14 @@ impl Decoder<'_> {
     fn decode(&mut self, call: Call) -> io::Result<()> {
         let arguments = self.data.args;
         match call {
-            Call::Path(At(Some(0), 1), Look, Yes) if arguments[0] as i32 == agreed::REPORT => {
+            Call::Path(PathArgs(Some(0), 1), Look, Yes)
+                if arguments[0] as i32 == protocol::REPORT_FD =>
+            {
                 self.report()?
             }
             // `futimens` is this call without a path.
-            Call::Path(At(Some(0), 1), Write, _) if arguments[1] == 0 => {
-                self.decode(Call::ChangeOpen)?
+            Call::Path(PathArgs(Some(0), 1), Write, _) if arguments[1] == 0 => {
+                self.decode(Call::ChangeByFd)?
             }
             Call::Path(at, access, follow) => {
                 let follow = match follow {
@@ -304,29 +301,31 @@ impl Decoder<'_> {
                 self.path(old, Access::Read, true)?;
                 self.path(new, Write, false)?;
             }
-            Call::List => self.push(self.process.folder(arguments[0] as i32)?, Access::List, true),
+            Call::List => {
+                self.push(self.process.path_of_fd(arguments[0] as i32)?, Access::List, true)
+            }
             Call::Socket if arguments[0] as i32 == libc::AF_UNIX => {}
             Call::Socket => self.events.push(Event::Network),
             Call::Address(access) => self.address(access)?,
-            Call::ChangeOpen => {
-                let file = self.process.folder(arguments[0] as i32)?;
-                // A pipe, or a file without a name, is the run's own.
+            Call::ChangeByFd => {
+                let file = self.process.path_of_fd(arguments[0] as i32)?;
+                // A pipe or an unlinked file is private to the run.
                 if file.is_absolute() && file.exists() {
                     self.push(file, Write, true);
                 }
             }
-            Call::Signal if Process::is_of_the_run(arguments[0] as i32) => {}
+            Call::Signal if Process::belongs_to_run(arguments[0] as i32) => {}
             Call::Signal => self.decode(Call::Unseen("it reached a process outside its run"))?,
-            Call::Reserve if memory::has_room_for(self.process, self.data)? => {}
-            Call::Reserve => {
+            Call::Allocate if memory::has_room_for(self.process, self.data)? => {}
+            Call::Allocate => {
                 self.events.push(Event::Trouble("it asked for more memory than it may have".into()))
             }
             // The flags are the third 32-bit field of the parameters.
-            Call::SetUpRing
+            Call::SetUpIoUring
                 if self.process.word(arguments[1].wrapping_add(8))? & IORING_SETUP_SQPOLL == 0 => {}
-            Call::SetUpRing => self.decode(USES_A_RING)?,
-            Call::Ask(about) => self.events.push(Event::Asked { about, asker: None }),
-            Call::Disguised => {}
+            Call::SetUpIoUring => self.decode(USES_IO_URING)?,
+            Call::Query(about) => self.events.push(Event::Asked { about, asker: None }),
+            Call::SetId => {}
             Call::Unseen(what) => self.events.push(Event::Unseen(what.into())),
         }
         Ok(())
@@ -343,33 +342,33 @@ impl Decoder<'_> {
             io::Result::Ok(Event::Asked { about, asker })
         };
         let event = match () {
-            () if is(agreed::LOADED) => Event::Preloaded { process: thread },
-            () if is(agreed::C_RELEASE) => Event::CRelease { reader: reader() },
-            () if is(agreed::LOCALE) => Event::Locale { thread },
-            () if is(agreed::CLOCK) => asked(Circumstance::Clock)?,
-            () if is(agreed::WALK) => {
+            () if is(protocol::LOADED) => Event::Preloaded { process: thread },
+            () if is(protocol::GLIBC_VERSION) => Event::CRelease { reader: reader() },
+            () if is(protocol::LOCALE) => Event::Locale { thread },
+            () if is(protocol::CLOCK) => asked(Circumstance::Clock)?,
+            () if is(protocol::ENV_SCAN) => {
                 asked(Circumstance::Environment { called_from: number as u32 })?
             }
-            () if is(agreed::PROCESSORS) => asked(Circumstance::Processors { thread })?,
-            () if is(agreed::SURROUNDINGS) => asked(Circumstance::Surroundings)?,
-            () if is(agreed::SHORTAGE) => Event::Trouble(format!(
+            () if is(protocol::CPU_COUNT) => asked(Circumstance::Processors { thread })?,
+            () if is(protocol::HOST_STATE) => asked(Circumstance::Surroundings)?,
+            () if is(protocol::RESOURCE_ERROR) => Event::Trouble(format!(
                 "one of its calls failed: {}",
                 io::Error::from_raw_os_error(number)
             )),
-            () if is(agreed::KILLED) => {
+            () if is(protocol::KILLED) => {
                 Event::Trouble(format!("one of its processes was ended by signal {number}"))
             }
-            () if is(agreed::REFUSED) => Event::Refused(number as u32),
+            () if is(protocol::REFUSED) => Event::Refused(number as u32),
             () => Event::Variable { name, reader: reader(), thread },
         };
         self.events.push(event);
         Ok(())
     }
 
-    fn open(&mut self, at: At, flags: i32) -> io::Result<()> {
+    fn open(&mut self, at: PathArgs, flags: i32) -> io::Result<()> {
         let has = |bits| flags & bits == bits;
         let access = if has(libc::O_PATH) || has(libc::O_DIRECTORY) {
-            // That covers `O_TMPFILE` too, whose file has no name.
+            // `O_TMPFILE` includes the `O_DIRECTORY` bit, and its file has no name.
             Look
         } else if flags & (libc::O_ACCMODE | libc::O_CREAT | libc::O_TRUNC) != 0 {
             Write
@@ -392,15 +391,20 @@ impl Decoder<'_> {
         Ok(())
     }
 
-    fn path(&mut self, At(folder, text): At, access: Access, follow: bool) -> io::Result<()> {
+    fn path(
+        &mut self,
+        PathArgs(folder, text): PathArgs,
+        access: Access,
+        follow: bool,
+    ) -> io::Result<()> {
         let text = self.process.string(self.data.args[text])?;
-        // An empty path means the descriptor itself, whose opening was seen.
+        // An empty path means the descriptor itself, which was reported when it was opened.
         if text.is_empty() {
             return Ok(());
         }
         let folder = folder.map_or(libc::AT_FDCWD, |at| self.data.args[at] as i32);
         let by_loader = matches!(access, Look | Access::Read)
-            && self.mappings.is_the_loaders(self.process, self.data.instruction_pointer)?;
+            && self.mappings.is_in_loader(self.process, self.data.instruction_pointer)?;
         self.push(
             self.process.absolute(folder, text)?,
             if by_loader { Access::Load } else { access },

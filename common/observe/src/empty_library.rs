@@ -1,14 +1,14 @@
-//! A shared library with no code and no symbols, which any loader accepts.
+//! Builds an ELF shared library with no code and no symbols, which any dynamic loader accepts.
 
 use object::elf::{
     DT_HASH, DT_NULL, DT_STRSZ, DT_STRTAB, DT_SYMENT, DT_SYMTAB, ELFCLASS64, ET_DYN, PF_R, PF_W,
     PT_DYNAMIC, PT_GNU_STACK, PT_LOAD,
 };
 
-/// As much of a program as [`like`] needs.
+/// How much of a program's ELF header [`matching`] needs.
 pub const HEADER_BYTES: usize = 64;
 
-/// Where the parts of the library are. The symbol table and the string table are zeroes.
+/// The file offsets of the library's parts. The symbol table and the string table are zeroes.
 const DYNAMIC: u64 = 256;
 const HASH: u64 = 384;
 const TABLES: u64 = 448;
@@ -16,8 +16,8 @@ const END: u64 = 512;
 /// The largest page size.
 const ALIGNMENT: u64 = 64 << 10;
 
-/// For the class and the machine of the little-endian program that begins with this header.
-pub fn like(header: &[u8; HEADER_BYTES]) -> Vec<u8> {
+/// An empty library with the ELF class and machine of the little-endian program that has this header.
+pub fn matching(header: &[u8; HEADER_BYTES]) -> Vec<u8> {
     let is_64_bit = header[4] == ELFCLASS64.0;
     let (word, flags_at, header_size, segment_size, symbol_size) =
         if is_64_bit { (8, 48, 64, 56, 24) } else { (4, 36, 52, 32, 16) };

@@ -1,32 +1,31 @@
-//! Runs a program and reports what it and its children ask of the system.
+//! Runs a program and reports the files, variables and system state that it and its children read.
 //!
-//! Files are seen through seccomp user notification, so raw system calls count too. Variables are seen
-//! by a preloaded `getenv`, which reports through the same channel. Each event is delivered while its
-//! call is still waiting, so nothing that a run does later can hide it.
+//! Files are observed through seccomp user notification, so raw system calls count too. Variables and clocks
+//! are observed by a preloaded library, which reports through the same channel. Each event is delivered while
+//! its system call is still blocked, so nothing that the program does later can hide it.
 
-#[path = "../preload/agreed.rs"]
-mod agreed;
+mod allowlist;
 mod calls;
-mod disguise;
 mod empty_library;
-mod harmless;
 mod listener;
 mod loaders;
 mod memory;
 mod process;
+#[path = "../preload/protocol.rs"]
+mod protocol;
 mod run;
+mod spoof;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-pub use calls::is_known;
 pub use listener::Listener;
 pub use run::{CannotObserve, Ended, Observation, Setting, Stream, Witness};
 
 /// The shared library that must be in a run's `LD_PRELOAD`.
 pub const PRELOAD: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/preload.so"));
 
-/// glibc's loader, where the platform's ABI puts it. The other libraries are beside what it links to.
+/// glibc's dynamic loader, at the path that the ABI fixes. The rest of glibc is next to this link's target.
 pub const LOADER: &str = if cfg!(target_arch = "x86_64") {
     "/lib64/ld-linux-x86-64.so.2"
 } else {
@@ -36,19 +35,19 @@ pub const LOADER: &str = if cfg!(target_arch = "x86_64") {
 /// What a call does with a path.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Access {
-    /// Asks what is there, without opening it for its content.
+    /// Reads metadata, as `stat`, `access` and `readlink` do, without opening the content.
     Look,
     Read,
-    /// A read or a look made by the dynamic loader.
+    /// A read or a metadata check by the dynamic loader.
     Load,
     Execute,
     /// Reads a folder's entries.
     List,
     /// Creates or changes a file.
     Write,
-    /// Does nothing where something exists.
+    /// Creates a directory. It has no effect if the path exists.
     MakeFolder,
-    /// Does nothing where nothing exists. Also the old name in a rename.
+    /// Unlinks a path, or renames it away. It has no effect if the path is missing.
     Remove,
     /// Connects to a Unix socket.
     Connect,
@@ -57,15 +56,15 @@ pub enum Access {
 #[derive(Debug)]
 pub enum Event {
     Path {
-        /// Absolute, with its links and `..` still in it.
+        /// Absolute, with symlinks and `..` not yet resolved.
         path: PathBuf,
         access: Access,
-        /// Whether a link in the last position is followed.
+        /// Whether the call follows a symlink in the last component.
         follow: bool,
         /// The calling thread, which is what `/proc/self` means in `path`.
         thread: u32,
     },
-    /// Comes after the look that it is: a call that asks whether a path may be written.
+    /// An `access` call with `W_OK`. It follows the [`Event::Path`] for the same call.
     AsksToWrite {
         path: PathBuf,
         thread: u32,
@@ -81,18 +80,18 @@ pub enum Event {
         reader: PathBuf,
         thread: u32,
     },
-    /// Code asked which release of the C library it runs on.
+    /// Code asked for glibc's version.
     CRelease {
         reader: PathBuf,
     },
-    /// A process took up the locale that its variables name.
+    /// A process loaded the locale that its environment names.
     Locale {
         thread: u32,
     },
-    /// Code asked about its circumstances. Asking again from the same place may not be reported.
+    /// Code queried the system's state. A repeat from the same call site may not be reported.
     Asked {
         about: Circumstance,
-        /// The program or library that asked, if that can be told.
+        /// The program or library that made the query, if it is known.
         asker: Option<PathBuf>,
     },
     /// The process with this id has loaded [`PRELOAD`].
@@ -100,11 +99,11 @@ pub enum Event {
         process: u32,
     },
     Network,
-    /// Something went wrong that may go right next time.
+    /// A failure that may not recur, such as a full disk or a killed child.
     Trouble(String),
     /// The sandbox refused the system call with this number.
     Refused(u32),
-    /// The run did something whose reads or effects cannot be followed.
+    /// The run did something whose reads or effects cannot be observed.
     Unseen(String),
 }
 
@@ -112,10 +111,11 @@ pub enum Event {
 pub enum Circumstance {
     /// The time of day.
     Clock,
-    /// Its files, its paths, its host or its user.
+    /// File metadata, real paths, the host or the user.
     Surroundings,
-    /// All its variables. The function that asks was called from this address in its file, if that is not 0.
+    /// The whole environment. `called_from` is the file offset of the code that called the scanning function,
+    /// or 0 if it is unknown.
     Environment { called_from: u32 },
-    /// How many processors there are. What this thread has just read was for that.
+    /// The number of CPUs. The files that this thread has just read were only read to count them.
     Processors { thread: u32 },
 }

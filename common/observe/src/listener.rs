@@ -1,5 +1,5 @@
-//! The observing filter and its listener. No library installs a filter that notifies, so these are
-//! the raw calls.
+//! The seccomp filter, and the descriptor on which its notifications arrive. No crate installs a filter with
+//! user notification, so this module makes the raw system calls.
 
 #![allow(unsafe_code)]
 
@@ -12,13 +12,13 @@ use libc::{BPF_ABS, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
 use libc::{seccomp_data, seccomp_notif, seccomp_notif_resp, sock_filter};
 use rustix::event::{PollFd, PollFlags, poll};
 
-use crate::{calls, disguise, harmless, loaders, memory};
+use crate::{allowlist, calls, loaders, memory, spoof};
 
 /// `SECCOMP_IOCTL_NOTIF_SET_FLAGS` and its one flag, since Linux 6.6.
 const SET_FLAGS: libc::Ioctl = 0x4008_2104;
 const SYNC_WAKE_UP: u64 = 1;
 
-/// Where a filtered process's calls wait. Once it is closed, those calls fail.
+/// The seccomp notification descriptor. Once it is closed, every call that the filter traps fails.
 pub struct Listener(OwnedFd);
 
 fn step(code: u32, k: u32, jt: u8, jf: u8) -> sock_filter {
@@ -34,7 +34,7 @@ fn jump(test: u32, k: u32, jt: u8, jf: u8) -> sock_filter {
     step(BPF_JMP | test, k, jt, jf)
 }
 
-/// Lets the harmless calls pass, and notifies of all others.
+/// The BPF program: it allows the calls in [`allowlist`], and sends all others to the listener.
 fn filter() -> Vec<sock_filter> {
     let [allow, notify] =
         [libc::SECCOMP_RET_ALLOW, libc::SECCOMP_RET_USER_NOTIF].map(|it| step(BPF_RET, it, 0, 0));
@@ -43,17 +43,17 @@ fn filter() -> Vec<sock_filter> {
     let is_large = |argument| {
         [high(argument), jump(BPF_JEQ, 0, 1, 0), notify, low(argument)]
             .into_iter()
-            .chain([jump(BPF_JGE, memory::LARGE, 1, 0), allow])
+            .chain([jump(BPF_JGE, memory::LARGE_REQUEST_BYTES, 1, 0), allow])
     };
-    // Each of these passes or not by its arguments. Address space without access is only set aside.
-    let is_a_wall_clock = disguise::WALL_CLOCKS.map(|it| [jump(BPF_JEQ, it as u32, 0, 1), notify]);
+    // These calls are trapped only for some arguments. A `PROT_NONE` mapping only reserves address space.
+    let is_wall_clock = spoof::WALL_CLOCKS.map(|it| [jump(BPF_JEQ, it as u32, 0, 1), notify]);
     let by_arguments = [
         (
             libc::SYS_mmap,
             is_large(1).chain([low(2), jump(BPF_JEQ, 0, 0, 1), allow, notify]).collect(),
         ),
         (libc::SYS_mremap, is_large(2).chain([notify]).collect()),
-        (libc::SYS_clock_gettime, [&[low(0)], is_a_wall_clock.as_flattened(), &[allow]].concat()),
+        (libc::SYS_clock_gettime, [&[low(0)], is_wall_clock.as_flattened(), &[allow]].concat()),
     ];
 
     let mut program = vec![
@@ -66,7 +66,7 @@ fn filter() -> Vec<sock_filter> {
         program.push(jump(BPF_JEQ, call as u32, 0, tests.len() as u8));
         program.extend(tests);
     }
-    let mut numbers = Vec::from_iter(harmless::numbers());
+    let mut numbers = Vec::from_iter(allowlist::numbers());
     numbers.sort_unstable();
     for range in numbers.chunk_by(|one, next| one + 1 == *next) {
         let (first, last) = (range[0], range[range.len() - 1]);
@@ -76,19 +76,19 @@ fn filter() -> Vec<sock_filter> {
     program
 }
 
-/// What becomes of a waiting call.
-pub(crate) enum Answer {
-    GoAhead,
-    /// It is not made, and fails with this `errno`.
+/// The observer's response to a blocked system call.
+pub(crate) enum Response {
+    Continue,
+    /// The call is skipped, and fails with this `errno`.
     Fail(i32),
-    /// It is not made, and returns this.
+    /// The call is skipped, and returns this value.
     Return(i64),
-    /// It is not made, and returns a new descriptor for this file.
+    /// The call is skipped, and returns a new descriptor for this file.
     Open(File),
 }
 
 impl Listener {
-    /// Filters the calling thread and all that it starts.
+    /// Installs the filter on the calling thread. Everything that the thread starts inherits it.
     pub(crate) fn install() -> io::Result<Self> {
         rustix::thread::set_no_new_privs(true)?;
         let mut filter = filter();
@@ -100,9 +100,9 @@ impl Listener {
                 descriptor => Ok(Self(OwnedFd::from_raw_fd(descriptor as i32))),
             }
         };
-        // This filter guards nothing, so it need not cost the run its speculation.
+        // The filter is no security boundary, so it does not need the slow speculation mitigations.
         let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
-        // Since Linux 5.19, a signal need not interrupt a call that the observer has taken up.
+        // With this flag (Linux 5.19), only a fatal signal interrupts a call that the observer has received.
         let listener = install(flags | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV)
             .or_else(|_| install(flags))?;
         // SAFETY: this request takes a number. An older kernel refuses it and is only slower.
@@ -110,7 +110,7 @@ impl Listener {
         Ok(listener)
     }
 
-    /// The next waiting call, or `None` if it was interrupted meanwhile.
+    /// The next blocked call, or `None` if a signal has interrupted it meanwhile.
     pub(crate) fn receive(&self) -> Option<seccomp_notif> {
         // SAFETY: zeroes are valid for this plain struct, which is the one that the request fills.
         unsafe {
@@ -120,21 +120,21 @@ impl Listener {
         }
     }
 
-    pub(crate) fn answer(&self, call: &seccomp_notif, answer: Answer) {
-        let (val, error, flags) = match answer {
-            Answer::GoAhead => (0, 0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
-            Answer::Fail(errno) => (0, -errno, 0),
-            Answer::Return(value) => (value, 0, 0),
-            Answer::Open(file) if self.hand_over(call, &file) => return,
-            Answer::Open(_) => return self.answer(call, Answer::GoAhead),
+    pub(crate) fn respond(&self, call: &seccomp_notif, response: Response) {
+        let (val, error, flags) = match response {
+            Response::Continue => (0, 0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
+            Response::Fail(errno) => (0, -errno, 0),
+            Response::Return(value) => (value, 0, 0),
+            Response::Open(file) if self.inject_fd(call, &file) => return,
+            Response::Open(_) => return self.respond(call, Response::Continue),
         };
-        let mut answer = seccomp_notif_resp { id: call.id, val, error, flags };
+        let mut response = seccomp_notif_resp { id: call.id, val, error, flags };
         // SAFETY: the request reads this struct. It fails only if the caller has been killed.
-        unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &mut answer) };
+        unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &mut response) };
     }
 
-    /// Whether the call has returned with a descriptor for the file.
-    fn hand_over(&self, call: &seccomp_notif, file: &File) -> bool {
+    /// Completes the call with a new descriptor for `file`. Returns whether that worked.
+    fn inject_fd(&self, call: &seccomp_notif, file: &File) -> bool {
         let request = libc::seccomp_notif_addfd {
             id: call.id,
             flags: libc::SECCOMP_ADDFD_FLAG_SEND as u32,
@@ -146,7 +146,7 @@ impl Listener {
         unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ADDFD, &request) >= 0 }
     }
 
-    /// Lets every call go ahead unobserved, until the last filtered process has ended.
+    /// Lets every call continue unobserved, until the last filtered process has exited.
     pub fn wave_through(self) {
         loop {
             let mut ready = [PollFd::new(&self, PollFlags::IN)];
@@ -154,7 +154,10 @@ impl Listener {
                 return;
             }
             if let Some(call) = self.receive() {
-                self.answer(&call, loaders::answer_after_the_run(&call).unwrap_or(Answer::GoAhead));
+                self.respond(
+                    &call,
+                    loaders::respond_to_orphan(&call).unwrap_or(Response::Continue),
+                );
             }
         }
     }

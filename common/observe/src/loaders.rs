@@ -1,5 +1,5 @@
-//! Programs that cannot take the preloaded library. Their loader would complain of it or stop, so when it
-//! opens the library it is handed an empty one instead. `LD_PRELOAD` stays as it is for their children.
+//! Handles programs that cannot load the preloaded library. Their dynamic loader would warn or abort, so it
+//! is given an empty library when it opens the real one. `LD_PRELOAD` stays unchanged for their children.
 
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -12,29 +12,29 @@ use object::read::elf::{Dyn, FileHeader, ProgramHeader};
 use object::{LittleEndian, ReadCache};
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use crate::listener::Answer;
-use crate::process::{Mappings, Process, is_glibcs_loader};
+use crate::listener::Response;
+use crate::process::{Mappings, Process, is_glibc_loader};
 use crate::{Event, LOADER, PRELOAD, calls, empty_library};
 
-/// No more of a C library than this is searched for its versions.
+/// How much of a C library is searched for symbol versions.
 const MAX_LIBRARY_BYTES: u64 = 32 << 20;
 
-/// Why a program cannot take the library.
+/// Why a program cannot load the preloaded library.
 #[derive(Clone, Copy)]
-enum Obstacle {
+enum Incompatibility {
     Architecture,
-    AnotherLibc,
+    OtherLibc,
     OlderGlibc,
-    /// A sanitizer sets itself up before any library is ready. It must come before all of them, and takes
-    /// memory that they have written for uninitialized.
+    /// A sanitizer's runtime initializes before any library is ready. It must be loaded first, and it treats
+    /// memory written by uninstrumented libraries as uninitialized.
     Sanitizer,
 }
 
-impl Obstacle {
-    fn clause(self) -> &'static str {
+impl Incompatibility {
+    fn description(self) -> &'static str {
         match self {
             Self::Architecture => "is of another architecture",
-            Self::AnotherLibc => "has another C library than glibc",
+            Self::OtherLibc => "has another C library than glibc",
             Self::OlderGlibc => "has an older glibc of its own",
             Self::Sanitizer => "starts up before its libraries, as a sanitized program does",
         }
@@ -43,52 +43,52 @@ impl Obstacle {
 
 #[derive(Default)]
 pub struct Loaders {
-    /// Whether each loader's glibc has all that the library needs.
+    /// For each dynamic loader, whether its glibc has the symbol versions that the preloaded library needs.
     is_recent: HashMap<PathBuf, bool>,
 }
 
 impl Loaders {
-    /// For a waiting call that opens the library. With `may_be_out_of_reach`, the library's path may lead
-    /// nowhere for the caller. An event says what stays unseen.
-    pub fn answer(
+    /// Responds to a blocked call that opens the preloaded library. With `may_be_unreachable`, the path may
+    /// not resolve for the caller, so it gets a copy. The event, if any, says what cannot be observed.
+    pub fn respond(
         &mut self,
         call: &libc::seccomp_notif,
         mappings: &mut Mappings,
-        may_be_out_of_reach: bool,
-    ) -> io::Result<(Answer, Option<Event>)> {
+        may_be_unreachable: bool,
+    ) -> io::Result<(Response, Option<Event>)> {
         let process = Process(call.pid);
         let caller = mappings.file_at(process, call.data.instruction_pointer)?;
         let caller = caller.unwrap_or(Path::new(""));
-        // A program that has the library reads it too, to print a backtrace.
+        // This is not the loader: a program opens its loaded libraries to symbolize a backtrace.
         if is_glibc(caller) {
-            return Ok((Answer::GoAhead, None));
+            return Ok((Response::Continue, None));
         }
         let link = format!("/proc/{}/exe", process.0);
         let program = File::open(&link)?;
-        let obstacle = match () {
-            () if calls::is_foreign(&call.data) => Obstacle::Architecture,
-            () if !is_glibcs_loader(caller) => Obstacle::AnotherLibc,
-            () if !self.is_recent(caller) => Obstacle::OlderGlibc,
-            () if has_preinit_array(&program) == Some(true) => Obstacle::Sanitizer,
-            () if may_be_out_of_reach || is_another_users(&link) => {
-                return Ok((Answer::Open(in_memory(PRELOAD)?), None));
+        let incompatibility = match () {
+            () if calls::is_foreign(&call.data) => Incompatibility::Architecture,
+            () if !is_glibc_loader(caller) => Incompatibility::OtherLibc,
+            () if !self.is_recent(caller) => Incompatibility::OlderGlibc,
+            () if has_preinit_array(&program) == Some(true) => Incompatibility::Sanitizer,
+            () if may_be_unreachable || has_other_owner(&link) => {
+                return Ok((Response::Open(memfd_with(PRELOAD)?), None));
             }
-            () => return Ok((Answer::GoAhead, None)),
+            () => return Ok((Response::Continue, None)),
         };
         let mut header = [0; empty_library::HEADER_BYTES];
         program.read_exact_at(&mut header, 0)?;
-        let library = in_memory(&empty_library::like(&header))?;
-        // AddressSanitizer stops unless it is the first library that has a name. glibc's loader opens its
-        // own copy of the path, and then keeps that as the name.
-        if let Some(path) = calls::opened_path(&call.data).filter(|_| is_glibcs_loader(caller)) {
+        let library = memfd_with(&empty_library::matching(&header))?;
+        // AddressSanitizer aborts unless it is the first library with a non-empty name. glibc's loader keeps
+        // the string that it passed to `open` as the library's name, so that string is emptied.
+        if let Some(path) = calls::opened_path(&call.data).filter(|_| is_glibc_loader(caller)) {
             process.write(path, &[0])?;
         }
         let unseen = format!(
             "it ran {:?}, which {}, so its reads of variables and of the clock cannot be observed",
             fs::read_link(link)?,
-            obstacle.clause()
+            incompatibility.description()
         );
-        Ok((Answer::Open(library), Some(Event::Unseen(unseen))))
+        Ok((Response::Open(library), Some(Event::Unseen(unseen))))
     }
 
     fn is_recent(&mut self, loader: &Path) -> bool {
@@ -100,13 +100,13 @@ impl Loaders {
     }
 }
 
-/// For any waiting call of a process that has outlived its run. The library's path was that of one of the
-/// observer's descriptors, and the observer is gone.
-pub fn answer_after_the_run(call: &libc::seccomp_notif) -> Option<Answer> {
+/// Gives a copy of the preloaded library to a process that has outlived its run and tries to open it. The
+/// path in `LD_PRELOAD` named a descriptor of the observer under `/proc`, and the observer has exited.
+pub fn respond_to_orphan(call: &libc::seccomp_notif) -> Option<Response> {
     let process = Process(call.pid);
     let path = process.string(calls::opened_path(&call.data)?).ok()?;
     (Path::new(&path).starts_with("/proc") && process.preloads(&path)).then_some(())?;
-    Some(Loaders::default().answer(call, &mut Mappings::default(), true).ok()?.0)
+    Some(Loaders::default().respond(call, &mut Mappings::default(), true).ok()?.0)
 }
 
 fn is_glibc(file: &Path) -> bool {
@@ -114,11 +114,11 @@ fn is_glibc(file: &Path) -> bool {
     ["libc.so.6", "libc-2.", "libpthread"].iter().any(|start| name.starts_with(start))
 }
 
-fn is_another_users(link: &str) -> bool {
+fn has_other_owner(link: &str) -> bool {
     fs::symlink_metadata(link).is_ok_and(|it| it.uid() != rustix::process::geteuid().as_raw())
 }
 
-/// It does not wait for a FIFO's writer.
+/// Opens without blocking, in case the path is a FIFO.
 fn read_library(path: &Path) -> io::Result<Vec<u8>> {
     let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
     let mut bytes = Vec::new();
@@ -139,7 +139,7 @@ fn has_preinit_array(program: &File) -> Option<bool> {
     Some(entries.iter().any(|entry| entry.tag(endian) == DT_PREINIT_ARRAY))
 }
 
-fn in_memory(bytes: &[u8]) -> io::Result<File> {
+fn memfd_with(bytes: &[u8]) -> io::Result<File> {
     let mut file = File::from(memfd_create(c"shippy-preload", MemfdFlags::CLOEXEC)?);
     file.write_all(bytes)?;
     file.rewind()?;

@@ -1,5 +1,5 @@
-//! Telling beforehand that a large request for memory will be refused. `malloc` makes its requests where
-//! no preloaded library sees them end, and a program can carry on without.
+//! Predicts whether the kernel will refuse a large allocation. A program may carry on after such a failure
+//! with different output, and no preloaded library can see the result of the `mmap` inside `malloc`.
 
 use std::io;
 
@@ -7,10 +7,11 @@ use rustix::process::{Resource, getrlimit};
 
 use crate::process::Process;
 
-/// A smaller request fails only near a limit, where a run is not stored anyway.
-pub const LARGE: u32 = 64 << 20;
+/// Smaller requests are not checked. They fail only near a limit, where a run is not stored anyway.
+pub const LARGE_REQUEST_BYTES: u32 = 64 << 20;
 
-/// For a waiting `mmap` or `mremap`. The run has the observer's limits, or lower ones of its own choice.
+/// Whether a blocked `mmap` or `mremap` will succeed. It uses the observer's rlimits, which the run inherited
+/// and can only have lowered itself.
 pub fn has_room_for(process: Process, call: &libc::seccomp_data) -> io::Result<bool> {
     let [_, length, third, flags, ..] = call.args;
     let is_remap = libc::c_long::from(call.nr) == libc::SYS_mremap;

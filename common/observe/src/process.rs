@@ -1,4 +1,4 @@
-//! Looking into a process that is waiting in a system call.
+//! Inspects the memory and `/proc` entries of a process that is blocked in a system call.
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, IoSlice, IoSliceMut};
@@ -11,10 +11,10 @@ use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 use nix::unistd::Pid;
 
 /// A read never crosses a multiple of this, since the next page may not be mapped.
-const STEP: u64 = 256;
+const READ_CHUNK_BYTES: u64 = 256;
 /// The kernel's limit on one argument. Paths are far shorter.
-const LONGEST_STRING: usize = 128 << 10;
-const MOST_ARGUMENTS: u64 = 1 << 16;
+const MAX_STRING_BYTES: usize = 128 << 10;
+const MAX_ARGUMENTS: u64 = 1 << 16;
 
 /// A thread, by its id.
 #[derive(Clone, Copy)]
@@ -33,7 +33,7 @@ impl Process {
         Ok(())
     }
 
-    /// A number in its `status` file, such as `PPid`.
+    /// A numeric field of `/proc/PID/status`, such as `PPid`.
     pub fn status(self, field: &str) -> io::Result<u64> {
         let status = fs::read(format!("/proc/{}/status", self.0))?;
         let status = String::from_utf8_lossy(&status);
@@ -42,7 +42,7 @@ impl Process {
     }
 
     /// Whether the process or group that `kill` names by `id` descends from the observer, or is gone.
-    pub fn is_of_the_run(id: i32) -> bool {
+    pub fn belongs_to_run(id: i32) -> bool {
         let parents = std::iter::successors(Some(id.unsigned_abs()), |&child| {
             Self(child).status("PPid").ok().map(|parent| parent as u32)
         });
@@ -51,7 +51,7 @@ impl Process {
             && (parents.peek().is_none() || parents.any(|parent| parent == std::process::id()))
     }
 
-    /// Whether it was started with this library first in its `LD_PRELOAD`.
+    /// Whether the process was started with this library first in its `LD_PRELOAD`.
     pub fn preloads(self, library: &OsStr) -> bool {
         let variables = fs::read(format!("/proc/{}/environ", self.0)).unwrap_or_default();
         let mut lists =
@@ -66,9 +66,9 @@ impl Process {
     }
 
     pub fn string(self, mut address: u64) -> io::Result<OsString> {
-        let (mut text, mut buffer) = (Vec::new(), [0; STEP as usize]);
-        while text.len() < LONGEST_STRING {
-            let piece = &mut buffer[..(STEP - address % STEP) as usize];
+        let (mut text, mut buffer) = (Vec::new(), [0; READ_CHUNK_BYTES as usize]);
+        while text.len() < MAX_STRING_BYTES {
+            let piece = &mut buffer[..(READ_CHUNK_BYTES - address % READ_CHUNK_BYTES) as usize];
             self.read(address, piece)?;
             let end = piece.iter().position(|&byte| byte == 0);
             text.extend(&piece[..end.unwrap_or(piece.len())]);
@@ -83,7 +83,7 @@ impl Process {
     /// A null-terminated array of strings, which may itself be null.
     pub fn strings(self, list: u64) -> io::Result<Vec<OsString>> {
         let mut strings = Vec::new();
-        for at in (0..MOST_ARGUMENTS).take_while(|_| list != 0) {
+        for at in (0..MAX_ARGUMENTS).take_while(|_| list != 0) {
             match self.word(list.wrapping_add(at * 8))? {
                 0 => break,
                 address => strings.push(self.string(address)?),
@@ -92,7 +92,7 @@ impl Process {
         Ok(strings)
     }
 
-    pub fn folder(self, descriptor: i32) -> io::Result<PathBuf> {
+    pub fn path_of_fd(self, descriptor: i32) -> io::Result<PathBuf> {
         match descriptor {
             libc::AT_FDCWD => fs::read_link(format!("/proc/{}/cwd", self.0)),
             _ => fs::read_link(format!("/proc/{}/fd/{descriptor}", self.0)),
@@ -103,12 +103,12 @@ impl Process {
         if Path::new(&path).is_absolute() {
             Ok(path.into())
         } else {
-            Ok(self.folder(folder)?.join(path))
+            Ok(self.path_of_fd(folder)?.join(path))
         }
     }
 }
 
-/// Remembers which file each piece of code is from, in each thread that has made a call.
+/// A cache of each thread's executable mappings, to find the file that a code address belongs to.
 #[derive(Default)]
 pub struct Mappings(HashMap<u32, Vec<(Range<u64>, PathBuf)>>);
 
@@ -118,28 +118,29 @@ impl Mappings {
         let known = self.0.entry(process.0).or_default();
         if !known.iter().any(|(range, _)| range.contains(&address)) {
             let maps = fs::read(format!("/proc/{}/maps", process.0))?;
-            *known = String::from_utf8_lossy(&maps).lines().filter_map(code_in).collect();
+            *known =
+                String::from_utf8_lossy(&maps).lines().filter_map(parse_code_mapping).collect();
         }
         Ok(known.iter().find(|(range, _)| range.contains(&address)).map(|(_, file)| file.as_path()))
     }
 
-    pub fn is_the_loaders(&mut self, process: Process, address: u64) -> io::Result<bool> {
-        Ok(self.file_at(process, address)?.is_some_and(is_glibcs_loader))
+    pub fn is_in_loader(&mut self, process: Process, address: u64) -> io::Result<bool> {
+        Ok(self.file_at(process, address)?.is_some_and(is_glibc_loader))
     }
 
-    /// The process is about to be another program.
+    /// Drops a thread's cached mappings. Call it when the thread is about to `execve`.
     pub fn forget(&mut self, thread: u32) {
         self.0.remove(&thread);
     }
 }
 
-pub fn is_glibcs_loader(file: &Path) -> bool {
+pub fn is_glibc_loader(file: &Path) -> bool {
     let name = file.file_name().and_then(|name| name.to_str());
     name.is_some_and(|name| name.starts_with("ld-linux") || name.starts_with("ld-2."))
 }
 
-/// The addresses of an executable mapping, and its file.
-fn code_in(line: &str) -> Option<(Range<u64>, PathBuf)> {
+/// The address range and the file in a line of `/proc/PID/maps`, if the mapping is executable.
+fn parse_code_mapping(line: &str) -> Option<(Range<u64>, PathBuf)> {
     let mut fields = line.splitn(6, ' ');
     let (start, end) = fields.next()?.split_once('-')?;
     fields.next().filter(|mode| mode.starts_with("r-x"))?;

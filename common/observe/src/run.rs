@@ -1,4 +1,4 @@
-//! Starting a program under the filter, and serving it until it ends.
+//! Starts a program under the seccomp filter, and handles its notifications until it exits.
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, PipeReader, Read};
@@ -13,13 +13,13 @@ use std::{fmt, sync::mpsc, thread};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, Signal, getegid, geteuid, kill_process, kill_process_group};
 
-use crate::listener::Answer;
+use crate::listener::Response;
 use crate::loaders::Loaders;
 use crate::process::{Mappings, Process};
-use crate::{Event, Listener, agreed, calls, disguise};
+use crate::{Event, Listener, calls, protocol, spoof};
 
 /// How long a program's children may outlive it before they count as left behind.
-const GRACE: Duration = Duration::from_millis(500);
+const ORPHAN_TIMEOUT: Duration = Duration::from_millis(500);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Stream {
@@ -27,13 +27,13 @@ pub enum Stream {
     Stderr,
 }
 
-/// Receives what a run does, as it does it.
+/// Receives a run's events and output as they happen.
 pub trait Witness {
     fn event(&mut self, event: Event);
     fn output(&mut self, stream: Stream, bytes: &[u8]);
-    /// Whether the run has done, or is about to do, what a stored unit may not.
+    /// Whether the run has done, or is about to do, something that keeps its unit from being stored.
     fn objects(&self) -> bool;
-    /// Whether even a run that a build needs is to be killed, because it will be made again.
+    /// Whether to kill the run, even one that a build needs, because the caller is going to restart it.
     fn has_given_up(&self) -> bool {
         false
     }
@@ -42,18 +42,18 @@ pub trait Witness {
 /// What a run is for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Setting {
-    /// A build needs it, so it may do whatever it could under cargo.
+    /// A build needs the run's outputs, so it may do whatever it could under cargo.
     Needed,
-    /// It is made only to be compared, so it must have no effect. It is killed before a call that its
-    /// witness objects to, and after this long.
+    /// The run is only for comparison, so it must have no side effects. It is killed before a call that would
+    /// keep it from being stored, and at the timeout.
     Repeated {
         within: Duration,
-        /// Whether it is shown another time, host, user and number of processors.
+        /// Whether the time, host, user and number of CPUs are spoofed.
         disguised: bool,
     },
 }
 
-/// How to observe.
+/// The options for one observed run.
 #[derive(Clone, Copy)]
 pub struct Observation<'a> {
     /// A file that holds [`crate::PRELOAD`]. The loader allows no space or colon in its path.
@@ -61,19 +61,19 @@ pub struct Observation<'a> {
     /// In the sandbox, any socket but a Unix one is refused. The attempt is reported all the same.
     pub is_sandboxed: bool,
     pub setting: Setting,
-    /// What the run's first process seeds Rust's hash tables with. Choose it at random for a first run.
+    /// The seed for Rust's hash tables in the run's first process. Choose it at random for a first run.
     pub hash_seed: i64,
-    /// Called on the thread that starts the program, which inherits what it applies.
+    /// Applies extra restrictions. It is called on the spawning thread, so the program inherits them.
     pub confine: &'a (dyn Fn() -> io::Result<()> + Sync),
 }
 
 pub struct Ended {
     pub status: ExitStatus,
-    /// Present if processes were left behind. Their calls fail once it is dropped.
+    /// Present if some processes outlived the program. Their observed calls fail once it is dropped.
     pub left_behind: Option<Listener>,
 }
 
-/// The program was not started.
+/// Observation could not be set up, and the program was not started.
 #[derive(Debug)]
 pub struct CannotObserve(io::Error);
 
@@ -90,13 +90,13 @@ impl From<io::Error> for CannotObserve {
 }
 
 impl Observation<'_> {
-    /// Runs `command`, whose program is an absolute path and whose environment is given in full. The
-    /// start of that one program is not reported. C compilers that it starts get `c_arguments` too.
+    /// Runs `command`, which must have an absolute program path and a complete environment. Its own `execve`
+    /// is not reported. Any C compiler that it starts gets `c_arguments` in addition to its own.
     pub fn run(
         &self,
         mut command: Command,
         c_arguments: &[String],
-        witness: &mut dyn Witness,
+        sink: &mut dyn Witness,
     ) -> Result<Ended, CannotObserve> {
         let mut preload = OsString::from(self.preload);
         if let Some((_, Some(theirs))) = command.get_envs().find(|(name, _)| *name == "LD_PRELOAD")
@@ -104,8 +104,8 @@ impl Observation<'_> {
             preload.extend([OsStr::new(":"), theirs]);
         }
         command.env("LD_PRELOAD", preload);
-        command.env(OsStr::from_bytes(agreed::C_ARGUMENTS.to_bytes()), c_arguments.join("\n"));
-        command.env(OsStr::from_bytes(agreed::SETTINGS.to_bytes()), self.for_the_library());
+        command.env(OsStr::from_bytes(protocol::C_ARGUMENTS.to_bytes()), c_arguments.join("\n"));
+        command.env(OsStr::from_bytes(protocol::SETTINGS.to_bytes()), self.preload_settings());
         let deadline = match self.setting {
             Setting::Needed => None,
             Setting::Repeated { within, .. } => Some(Instant::now() + within),
@@ -113,14 +113,15 @@ impl Observation<'_> {
         if deadline.is_some() {
             command.process_group(0);
         }
-        let ((stdout, to_stdout), (stderr, to_stderr), (running, until_it_ends)) =
+        let ((stdout, to_stdout), (stderr, to_stderr), (exit_reader, exit_writer)) =
             (io::pipe()?, io::pipe()?, io::pipe()?);
         command.stdin(Stdio::null()).stdout(to_stdout).stderr(to_stderr);
         let (send, installed) = mpsc::channel();
         thread::scope(|scope| {
-            // A filter binds one thread, so this one alone is observed, and the caller's can serve it.
+            // A seccomp filter applies to one thread and its children. So a new thread installs it and spawns
+            // the program, while the calling thread stays unfiltered and handles the notifications.
             let starter = thread::Builder::new().spawn_scoped(scope, move || {
-                let _until_it_ends = until_it_ends;
+                let _exit_writer = exit_writer;
                 (self.confine)()?;
                 let _ = send.send(Listener::install()?);
                 let mut child = command.spawn()?;
@@ -130,7 +131,7 @@ impl Observation<'_> {
             let server = installed.recv().ok().map(|listener| {
                 let mut server = Server {
                     listener,
-                    witness,
+                    sink,
                     observation: *self,
                     deadline,
                     program: None,
@@ -140,9 +141,9 @@ impl Observation<'_> {
                 server.serve_until_closed(vec![
                     (stdout, Some(Stream::Stdout)),
                     (stderr, Some(Stream::Stderr)),
-                    (running, None),
+                    (exit_reader, None),
                 ]);
-                let outlived = server.serve_stragglers();
+                let outlived = server.serve_orphans();
                 if outlived && deadline.is_some() {
                     server.kill();
                 }
@@ -153,19 +154,19 @@ impl Observation<'_> {
         })
     }
 
-    fn is_disguised(&self) -> bool {
+    fn is_spoofed(&self) -> bool {
         matches!(self.setting, Setting::Repeated { disguised: true, .. })
     }
 
-    /// See [`agreed::SETTINGS`].
-    fn for_the_library(&self) -> String {
-        // Files are stamped by a clock that can be a tick behind.
-        let began =
+    /// The value of the variable [`protocol::SETTINGS`].
+    fn preload_settings(&self) -> String {
+        // File timestamps come from a coarse clock, which can be a tick behind this one.
+        let start_time_ms =
             SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis().saturating_sub(20);
-        let [sandboxed, disguised] = [self.is_sandboxed, self.is_disguised()].map(u8::from);
+        let [sandboxed, spoofed] = [self.is_sandboxed, self.is_spoofed()].map(u8::from);
         let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
         format!(
-            "{began} {sandboxed} {disguised} {uid} {gid} {} {} ",
+            "{start_time_ms} {sandboxed} {spoofed} {uid} {gid} {} {} ",
             std::process::id(),
             self.hash_seed
         )
@@ -174,18 +175,18 @@ impl Observation<'_> {
 
 struct Server<'a> {
     listener: Listener,
-    witness: &'a mut dyn Witness,
+    sink: &'a mut dyn Witness,
     observation: Observation<'a>,
-    /// A repeated run has one.
+    /// When to kill the run. Only a repeated run has a deadline.
     deadline: Option<Instant>,
-    /// The run's first process. Calls before its `execve` are the starting thread's own.
+    /// The run's first process, once it has called `execve`. Earlier calls come from spawning it.
     program: Option<Pid>,
     mappings: Mappings,
     loaders: Loaders,
 }
 
 impl Server<'_> {
-    /// For a repeated run, which has a process group of its own.
+    /// Kills the run's process group. Only a repeated run has a group of its own.
     fn kill(&self) {
         let _ = self.program.map(|group| kill_process_group(group, Signal::KILL));
     }
@@ -212,7 +213,7 @@ impl Server<'_> {
                 }
                 let length = pipe.read(&mut buffer).unwrap_or(0);
                 if let Some(stream) = stream {
-                    self.witness.output(*stream, &buffer[..length]);
+                    self.sink.output(*stream, &buffer[..length]);
                 }
                 length > 0
             });
@@ -222,9 +223,9 @@ impl Server<'_> {
         }
     }
 
-    /// Whether any process still has the filter after [`GRACE`].
-    fn serve_stragglers(&mut self) -> bool {
-        let end = Instant::now() + GRACE;
+    /// Serves the processes that outlive the program. Returns whether any is left after [`ORPHAN_TIMEOUT`].
+    fn serve_orphans(&mut self) -> bool {
+        let end = Instant::now() + ORPHAN_TIMEOUT;
         while let Some(left) = end.checked_duration_since(Instant::now()) {
             let mut waits = [PollFd::new(&self.listener, PollFlags::IN)];
             let _ = poll(&mut waits, Timespec::try_from(left).ok().as_ref());
@@ -237,10 +238,10 @@ impl Server<'_> {
         true
     }
 
-    fn opens_the_library(&mut self, call: &libc::seccomp_notif, events: &[Event]) -> bool {
+    fn opens_preload(&mut self, call: &libc::seccomp_notif, events: &[Event]) -> bool {
         let library = self.observation.preload.as_os_str();
         if calls::is_foreign(&call.data) {
-            // Its calls are not decoded, so nothing has shown whether it has become another program.
+            // Another architecture's calls are not decoded, so an `execve` may have changed the mappings unseen.
             self.mappings.forget(call.pid);
             let path = calls::opened_path(&call.data).map(|it| Process(call.pid).string(it));
             return path.is_some_and(|path| path.is_ok_and(|path| path == library));
@@ -254,44 +255,44 @@ impl Server<'_> {
         let caller = Pid::from_raw(call.pid as i32);
         if self.program.is_none() {
             self.program = caller.filter(|_| calls::is_exec(&call.data));
-            return self.listener.answer(&call, Answer::GoAhead);
+            return self.listener.respond(&call, Response::Continue);
         }
-        let mut answer = Answer::GoAhead;
+        let mut response = Response::Continue;
         let mut events = calls::events(&call, &mut self.mappings);
-        if self.opens_the_library(&call, &events) {
-            // A run that has changed its view of the file system is one that its witness objects to.
-            let may_be_out_of_reach = self.witness.objects();
+        if self.opens_preload(&call, &events) {
+            // After `chroot` or `mount` the library's path may not resolve. Such a run is always unstorable.
+            let may_be_unreachable = self.sink.objects();
             if let Ok((given, unseen)) =
-                self.loaders.answer(&call, &mut self.mappings, may_be_out_of_reach)
+                self.loaders.respond(&call, &mut self.mappings, may_be_unreachable)
             {
-                answer = given;
+                response = given;
                 events.extend(unseen);
             }
         }
         for event in events {
             match event {
                 Event::Network if self.observation.is_sandboxed => {
-                    answer = Answer::Fail(libc::EACCES)
+                    response = Response::Fail(libc::EACCES)
                 }
                 Event::Arguments { thread, .. } => self.mappings.forget(thread),
                 _ => {}
             }
-            self.witness.event(event);
+            self.sink.event(event);
         }
-        if self.deadline.is_some() && self.witness.objects() {
-            // The caller may have left the group.
+        if self.deadline.is_some() && self.sink.objects() {
+            // The calling process may have left the process group, so it is killed separately.
             let _ = caller.map(|caller| kill_process(caller, Signal::KILL));
             self.kill();
-            answer = Answer::Fail(libc::EPERM);
-        } else if self.witness.has_given_up() {
+            response = Response::Fail(libc::EPERM);
+        } else if self.sink.has_given_up() {
             [caller, self.program]
                 .into_iter()
                 .flatten()
                 .for_each(|it| _ = kill_process(it, Signal::KILL));
-            answer = Answer::Fail(libc::EPERM);
-        } else if self.observation.is_disguised() {
-            answer = disguise::answer(&call).unwrap_or(answer);
+            response = Response::Fail(libc::EPERM);
+        } else if self.observation.is_spoofed() {
+            response = spoof::respond(&call).unwrap_or(response);
         }
-        self.listener.answer(&call, answer);
+        self.listener.respond(&call, response);
     }
 }

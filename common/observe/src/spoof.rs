@@ -1,5 +1,5 @@
-//! The answers that a disguised run gets about its host, its user and the time. The preloaded library
-//! changes the clocks that need no system call, and files' times and owners.
+//! Fakes the host, the user and the time in the system calls of a second run. The preloaded library does the
+//! same for clocks that need no system call, and for files' timestamps and owners.
 
 use std::io;
 use std::time::SystemTime;
@@ -7,9 +7,9 @@ use std::time::SystemTime;
 use libc::c_long;
 use rustix::process::{getegid, geteuid};
 
-use crate::agreed::{SECONDS_BEHIND, disguised_id};
-use crate::listener::Answer;
+use crate::listener::Response;
 use crate::process::Process;
+use crate::protocol::{CLOCK_OFFSET_SECONDS, spoofed_id};
 
 pub const WALL_CLOCKS: [libc::clockid_t; 4] = [
     libc::CLOCK_REALTIME,
@@ -19,18 +19,19 @@ pub const WALL_CLOCKS: [libc::clockid_t; 4] = [
 ];
 
 /// The length of each field of a `utsname`.
-const NAME_BYTES: usize = 65;
+const UTSNAME_FIELD_BYTES: usize = 65;
 
-/// `None` for a call that goes ahead as it is.
-pub fn answer(call: &libc::seccomp_notif) -> Option<Answer> {
+/// The faked response to a call, or `None` if the call is not spoofed.
+pub fn respond(call: &libc::seccomp_notif) -> Option<Response> {
     let (process, arguments) = (Process(call.pid), call.data.args);
-    let [uid, gid] = [geteuid().as_raw(), getegid().as_raw()].map(disguised_id);
+    let [uid, gid] = [geteuid().as_raw(), getegid().as_raw()].map(spoofed_id);
     let fill = |places: &[u64], bytes: &[u8], value| {
         let mut places = places.iter().filter(|address| **address != 0);
         places.try_for_each(|address| process.write(*address, bytes)).map(|()| value)
     };
-    let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |it| it.as_secs() as i64) - SECONDS_BEHIND;
-    let moment = [now, 0].map(i64::to_ne_bytes).concat();
+    let now =
+        SystemTime::UNIX_EPOCH.elapsed().map_or(0, |it| it.as_secs() as i64) - CLOCK_OFFSET_SECONDS;
+    let timestamp = [now, 0].map(i64::to_ne_bytes).concat();
     let value: io::Result<i64> = match c_long::from(call.data.nr) {
         libc::SYS_getuid | libc::SYS_geteuid => Ok(uid.into()),
         libc::SYS_getgid | libc::SYS_getegid => Ok(gid.into()),
@@ -38,12 +39,12 @@ pub fn answer(call: &libc::seccomp_notif) -> Option<Answer> {
         libc::SYS_getresgid => fill(&arguments[..3], &gid.to_ne_bytes(), 0),
         libc::SYS_getgroups if arguments[0] as i32 == 0 => Ok(1),
         libc::SYS_getgroups => fill(&arguments[1..2], &gid.to_ne_bytes(), 1),
-        libc::SYS_uname => fill(&arguments[..1], &system_names(), 0),
-        libc::SYS_clock_gettime => fill(&arguments[1..2], &moment, 0),
-        libc::SYS_gettimeofday => fill(&arguments[..1], &moment, 0),
+        libc::SYS_uname => fill(&arguments[..1], &fake_utsname(), 0),
+        libc::SYS_clock_gettime => fill(&arguments[1..2], &timestamp, 0),
+        libc::SYS_gettimeofday => fill(&arguments[..1], &timestamp, 0),
         #[cfg(target_arch = "x86_64")]
         libc::SYS_time => fill(&arguments[..1], &now.to_ne_bytes(), now),
-        // These would be given ids that are not the run's, as `tar` and `posix_spawn` do.
+        // `tar` and `posix_spawn` pass the spoofed ids to these calls, which would fail if they were really made.
         libc::SYS_setuid | libc::SYS_setreuid | libc::SYS_setresuid => Ok(0),
         libc::SYS_setgid | libc::SYS_setregid | libc::SYS_setresgid => Ok(0),
         libc::SYS_fchown | libc::SYS_fchownat => Ok(0),
@@ -51,11 +52,11 @@ pub fn answer(call: &libc::seccomp_notif) -> Option<Answer> {
         libc::SYS_chown | libc::SYS_lchown => Ok(0),
         _ => return None,
     };
-    Some(value.map_or(Answer::Fail(libc::EFAULT), Answer::Return))
+    Some(value.map_or(Response::Fail(libc::EFAULT), Response::Return))
 }
 
 /// A `utsname` with the real system and architecture, and no part of the real host's or kernel's names.
-fn system_names() -> Vec<u8> {
+fn fake_utsname() -> Vec<u8> {
     let real = rustix::system::uname();
     let has_a_domain = real.nodename().to_bytes().contains(&b'.');
     let host: &[u8] = if has_a_domain { b"another-host" } else { b"another-host.invalid" };
@@ -63,6 +64,8 @@ fn system_names() -> Vec<u8> {
     let names = [system, host, b"4.19.999-other", b"#0 another build", machine, b"invalid"];
     names
         .iter()
-        .flat_map(|name| name.iter().copied().chain([0; NAME_BYTES]).take(NAME_BYTES))
+        .flat_map(|name| {
+            name.iter().copied().chain([0; UTSNAME_FIELD_BYTES]).take(UTSNAME_FIELD_BYTES)
+        })
         .collect()
 }

@@ -1,23 +1,24 @@
-//! Code that copies the whole environment, as `env::vars` does. To do so it measures each entry.
+//! Detects code that copies the whole environment, as `env::vars` does. Such code calls `strlen` on every
+//! entry, including the one for this library's settings, which nothing else has a reason to read.
 
 use core::ffi::c_int;
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use crate::{agreed, report};
+use crate::{protocol, report};
 
-/// No frame of the function that measures is larger, and this much of a stack is always mapped.
+/// The largest stack frame expected of `strlen`'s caller. This much of a stack is always mapped.
 const MAX_FRAME_BYTES: usize = 512;
 
-/// The entry of [`agreed::SETTINGS`] in the environment.
-pub static LANDMARK: AtomicUsize = AtomicUsize::new(0);
+/// The address of the entry for [`protocol::SETTINGS`] in the environment.
+pub static SETTINGS_ENTRY: AtomicUsize = AtomicUsize::new(0);
 
 unsafe extern "C" {
     /// The second of the four words is where the file at this address was loaded.
     safe fn dladdr(address: usize, about: &mut [usize; 4]) -> c_int;
 }
 
-/// Defines `strlen`, which goes on with its caller's address, frame pointer and stack pointer.
-macro_rules! strlen_with_its_callers_frame {
+/// Exports `strlen`, which jumps to `$then` with its caller's address, frame pointer and stack pointer.
+macro_rules! interpose_strlen {
     ($then:ident) => {
         #[unsafe(no_mangle)]
         #[unsafe(naked)]
@@ -29,13 +30,13 @@ macro_rules! strlen_with_its_callers_frame {
         }
     };
 }
-pub(crate) use strlen_with_its_callers_frame;
+pub(crate) use interpose_strlen;
 
-/// Reports a walk if `text` is the landmark. Rust's standard library has frame pointers, so for
-/// `env::vars_os` the frame shows which code called that.
-pub fn notice(text: usize, caller: usize, frame: usize, stack: usize) {
+/// Reports a scan if `text` is [`SETTINGS_ENTRY`]. Rust's standard library has frame pointers, so for
+/// `env::vars_os` the frame also shows which code called that.
+pub fn report_if_scanning(text: usize, caller: usize, frame: usize, stack: usize) {
     static LAST: AtomicUsize = AtomicUsize::new(0);
-    if text != LANDMARK.load(Relaxed) {
+    if text != SETTINGS_ENTRY.load(Relaxed) {
         return;
     }
     let is_a_frame = frame.wrapping_sub(stack) < MAX_FRAME_BYTES && frame % 8 == 0;
@@ -48,6 +49,6 @@ pub fn notice(text: usize, caller: usize, frame: usize, stack: usize) {
     if LAST.swap(caller ^ outer.rotate_left(32), Relaxed) != caller ^ outer.rotate_left(32) {
         let base = base_of(outer).filter(|base| base_of(caller) == Some(*base));
         let offset = base.and_then(|base| i32::try_from(outer - base).ok());
-        report(agreed::WALK, offset.unwrap_or(0), caller);
+        report(protocol::ENV_SCAN, offset.unwrap_or(0), caller);
     }
 }

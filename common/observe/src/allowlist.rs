@@ -1,5 +1,5 @@
-//! The system calls that a run may make unobserved. None names a file, and none reaches beyond the run's
-//! own processes and what they have opened.
+//! The system calls that the filter allows without notifying the observer. None takes a path, and none
+//! affects anything but the run's own processes and open descriptors.
 
 use libc::*;
 
@@ -10,10 +10,10 @@ const CALLS: &[c_long] = &[
     SYS_preadv2, SYS_pwritev2, SYS_lseek, SYS_fstat, SYS_fstatfs, SYS_fgetxattr, SYS_flistxattr,
     SYS_copy_file_range, SYS_splice, SYS_tee, SYS_vmsplice, SYS_readahead, SYS_ftruncate, SYS_fallocate,
     SYS_flock, SYS_fsync, SYS_fdatasync, SYS_syncfs, SYS_sync, SYS_ioctl, SYS_fcntl, SENDFILE, FADVISE,
-    // Descriptors that name no file. Watching a path with the last is another call.
+    // Descriptors without a path. `inotify_add_watch` takes one, so it is not listed.
     SYS_close, SYS_close_range, SYS_dup, SYS_dup3, SYS_pipe2, SYS_eventfd2, SYS_memfd_create,
     SYS_signalfd4, SYS_timerfd_create, SYS_timerfd_settime, SYS_timerfd_gettime, SYS_inotify_init1,
-    // The working directory is one of a run's paths, which a second run changes.
+    // A second run changes the working directory and the umask, which shows whether they matter.
     SYS_getcwd, SYS_fchdir, SYS_umask,
     // Waiting.
     SYS_futex, SYS_futex_waitv, SYS_ppoll, SYS_pselect6, SYS_epoll_create1, SYS_epoll_ctl,
@@ -23,23 +23,23 @@ const CALLS: &[c_long] = &[
     SYS_brk, SYS_munmap, SYS_mprotect, SYS_madvise, SYS_msync, SYS_mincore, SYS_membarrier, SYS_mlock,
     SYS_mlock2, SYS_munlock, SYS_mlockall, SYS_munlockall, SYS_mbind, SYS_get_mempolicy,
     SYS_set_mempolicy, SYS_pkey_alloc, SYS_pkey_free, SYS_pkey_mprotect, MAP_SHADOW_STACK, MSEAL,
-    // Its own threads and processes.
+    // The run's own threads and processes.
     SYS_clone, SYS_clone3, SYS_exit, SYS_exit_group, SYS_wait4, SYS_waitid, SYS_setpgid, SYS_setsid,
     SYS_set_tid_address, SYS_set_robust_list, SYS_get_robust_list, SYS_rseq, SYS_prctl, SYS_seccomp,
     SYS_prlimit64, SYS_personality, SYS_capget,
-    // Signals. Naming a process to send one to is observed.
+    // Signals. `kill` and `pidfd_open`, which name another process, are observed.
     SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_rt_sigsuspend, SYS_rt_sigpending,
     SYS_rt_sigtimedwait, SYS_sigaltstack, SYS_tkill, SYS_tgkill, SYS_pidfd_send_signal,
-    // Timers, and time that has passed.
+    // Timers and elapsed time.
     SYS_clock_getres, SYS_times, SYS_getitimer, SYS_setitimer, SYS_timer_create, SYS_timer_settime,
     SYS_timer_gettime, SYS_timer_getoverrun, SYS_timer_delete, SYS_getrusage,
-    // What differs from one run to the next, so that a second run shows whether it matters.
+    // Values that differ between any two runs, so a second run shows whether they matter.
     SYS_getpid, SYS_getppid, SYS_gettid, SYS_getpgid, SYS_getsid, SYS_getcpu, SYS_getrandom,
-    // How it is scheduled, and the machine's size, by which thread pools are made.
+    // Scheduling, and the machine's size, which programs use to size thread pools.
     SYS_getpriority, SYS_setpriority, SYS_sched_getaffinity, SYS_sched_setaffinity, SYS_sched_getparam,
     SYS_sched_setparam, SYS_sched_getscheduler, SYS_sched_setscheduler, SYS_sched_getattr,
     SYS_sched_get_priority_max, SYS_sched_get_priority_min, SYS_sysinfo,
-    // Sockets that it has. Making, binding and connecting one are observed.
+    // Sockets that are already open. `socket`, `bind` and `connect` are observed.
     SYS_socketpair, SYS_listen, SYS_accept, SYS_accept4, SYS_shutdown, SYS_sendto, SYS_recvfrom,
     SYS_sendmsg, SYS_recvmsg, SYS_getsockname, SYS_getpeername, SYS_getsockopt, SYS_setsockopt,
 ];
@@ -50,17 +50,17 @@ const FADVISE: c_long = if cfg!(target_arch = "x86_64") { 221 } else { 223 };
 const MAP_SHADOW_STACK: c_long = 453;
 const MSEAL: c_long = 462;
 
-/// Each does what one of the above does, but the last, by which the loader sets the thread pointer.
+/// Older equivalents of the calls above, and `arch_prctl`, by which the loader sets the thread pointer.
 #[cfg(target_arch = "x86_64")]
 #[rustfmt::skip]
-const OLDER_CALLS: &[c_long] = &[
+const LEGACY_CALLS: &[c_long] = &[
     SYS_dup2, SYS_pipe, SYS_poll, SYS_select, SYS_epoll_create, SYS_epoll_wait, SYS_eventfd, SYS_pause,
     SYS_alarm, SYS_fork, SYS_vfork, SYS_getpgrp, SYS_getrlimit, SYS_setrlimit, SYS_inotify_init,
     SYS_arch_prctl,
 ];
 #[cfg(target_arch = "aarch64")]
-const OLDER_CALLS: &[c_long] = &[];
+const LEGACY_CALLS: &[c_long] = &[];
 
 pub fn numbers() -> impl Iterator<Item = u32> {
-    CALLS.iter().chain(OLDER_CALLS).map(|number| *number as u32)
+    CALLS.iter().chain(LEGACY_CALLS).map(|number| *number as u32)
 }
