@@ -4,7 +4,8 @@
 
 use std::sync::LazyLock;
 
-use shippy_run::{Layout, named_variables, real_dep_info, rooted_dep_info};
+use shippy_inputs::Layout;
+use shippy_record::{named_variables, real_dep_info, rooted_dep_info};
 
 mod layouts;
 

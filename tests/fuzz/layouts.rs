@@ -1,6 +1,6 @@
 //! Checkouts that need not exist.
 
-use shippy_run::Layout;
+use shippy_inputs::Layout;
 use shippy_unit::Root;
 
 /// A checkout at `top`, with its target directory inside.

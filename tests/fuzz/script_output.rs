@@ -5,7 +5,8 @@
 
 use std::sync::LazyLock;
 
-use shippy_run::{Layout, instructions};
+use shippy_inputs::Layout;
+use shippy_record::instructions;
 
 mod layouts;
 

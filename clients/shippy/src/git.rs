@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
-use shippy_run::Environment;
+use shippy_inputs::Environment;
 
 const PATIENCE: Duration = Duration::from_secs(10);
 

@@ -17,7 +17,7 @@ use nix::sys::signal::SigSet;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{Access, MemfdFlags};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior, set_parent_process_death_signal};
-use shippy_run::Environment;
+use shippy_inputs::Environment;
 
 use crate::signals;
 

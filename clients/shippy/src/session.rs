@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use shippy_run::Environment;
+use shippy_inputs::Environment;
 use shippy_unit::Digest;
 
 use crate::cargo::{Invocation, Running, WrapperOverride};

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytesize::ByteSize;
 use serde::{Deserialize, de::DeserializeOwned};
 use shippy_http::{Address, Connection};
-use shippy_run::Environment;
+use shippy_inputs::Environment;
 use shippy_wire::tokens;
 
 use crate::git::Git;

@@ -2,51 +2,29 @@
 
 use std::collections::{BTreeSet, HashSet};
 use std::ffi::OsStr;
-use std::fs::{self, FileType, Metadata};
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use rustix::process::{getegid, geteuid};
+use shippy_system::runtime;
 use shippy_unit::{
-    Digest, EntryKind, FileName, Manifest, Mode, Place, Read, Readings, RelativePath, Root,
-    Unopened, Value,
+    Digest, EntryKind, FileName, Manifest, Place, Read, Readings, RelativePath, Root, Unopened,
+    Value,
 };
 
-use crate::memo::is_executable;
-use crate::recorder::is_outside;
-use crate::{Environment, Layout, Memo, Reason, modes, names, runtime};
+use crate::{Environment, FileStatus, FileView, Layout, Reason, names, own_umask};
 
 /// What one unit would find if it ran now.
 #[derive(Clone, Copy)]
-pub struct Surroundings<'a> {
+pub struct BuildContext<'a> {
     pub layout: &'a Layout,
     /// The unit's whole environment.
     pub environment: &'a Environment,
-    pub memo: &'a Memo,
+    pub files: &'a dyn FileView,
     /// The root that holds the unit's package.
     pub base: Root,
-}
-
-/// `None` where nothing is there.
-fn unless_absent<T>(found: io::Result<T>) -> io::Result<Option<T>> {
-    match found {
-        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
-            Ok(None)
-        }
-        found => found.map(Some),
-    }
-}
-
-fn kind_of(kind: FileType) -> EntryKind {
-    match kind {
-        _ if kind.is_file() => EntryKind::File,
-        _ if kind.is_dir() => EntryKind::Folder,
-        _ if kind.is_symlink() => EntryKind::Link,
-        _ => EntryKind::Other,
-    }
 }
 
 fn parent(path: &str) -> &str {
@@ -57,7 +35,7 @@ fn opaque(bytes: &[u8]) -> Value {
     Value::Opaque(Digest::of_bytes(bytes))
 }
 
-impl Surroundings<'_> {
+impl<'a> BuildContext<'a> {
     /// Fails if the manifest has a path that here goes through a link. A run names what its links led
     /// to, so that one saw a folder there, which differs in where `..` leads.
     pub fn readings(&self, manifest: &Manifest) -> Result<Readings, Reason> {
@@ -67,7 +45,7 @@ impl Surroundings<'_> {
             let (path, root) = (place.path.as_str(), place.root);
             let mut folder = if matches!(read, Read::Listing(_)) { path } else { parent(path) };
             while root.is_supplied() && !folder.is_empty() && folders.insert((root, folder)) {
-                if self.layout.real(root).is_some_and(|top| top.join(folder).is_symlink()) {
+                if self.layout.real(root).is_some_and(|top| self.is_symlink(&top.join(folder))) {
                     return Err(Reason(format!("{folder:?} is a link here")));
                 }
                 folder = parent(folder);
@@ -81,8 +59,9 @@ impl Surroundings<'_> {
     /// outside the build is not opened, however large it is.
     pub fn shareable_readings(&self, manifest: &Manifest) -> Option<Readings> {
         let is_outside_and_exists = |read: &Read| {
-            let path = read.place().filter(|it| is_outside(it)).and_then(|it| self.layout.path(it));
-            path.is_some_and(|path| path.symlink_metadata().is_ok())
+            let path =
+                read.place().filter(|it| it.is_outside()).and_then(|it| self.layout.path(it));
+            path.is_some_and(|path| self.files.has_entry(&path))
         };
         if manifest.0.iter().any(is_outside_and_exists) {
             return None;
@@ -94,19 +73,19 @@ impl Surroundings<'_> {
         Ok(self.inspect(read)?.0)
     }
 
-    /// The value, and for a path that exists its metadata.
-    pub(crate) fn inspect(&self, read: &Read) -> Result<(Value, Option<Metadata>), Reason> {
+    /// The value, and for a path that exists its status.
+    pub fn inspect(&self, read: &Read) -> Result<(Value, Option<FileStatus>), Reason> {
         let value = match read {
             Read::Path(place) | Read::Status(place) => {
                 let is_opened = matches!(read, Read::Path(_));
                 return self.at(place, is_opened).map_err(|error| unreadable(read, error));
             }
             Read::ReadOnly(place) => {
-                let file = self.layout.path(place).and_then(|it| it.metadata().ok());
-                let is_read_only = file.is_some_and(|it| modes::is_read_only(Mode::of(it.mode())));
+                let file = self.layout.path(place).and_then(|it| self.files.stat(&it).ok());
+                let is_read_only = file.is_some_and(|it| it.is_read_only());
                 Ok(if is_read_only { Value::Provided } else { Value::Absent })
             }
-            Read::Listing(place) => listing(self.layout.path(place)),
+            Read::Listing(place) => self.listing(place),
             Read::Program(name) => Ok(self.program(name)),
             Read::Library(name) => Ok(self.library(name)),
             Read::Above(path) => Ok(self.above(self.base, path)),
@@ -124,8 +103,8 @@ impl Surroundings<'_> {
             Read::Environment => Ok(self.whole_environment()),
             Read::Circumstances => Ok(self.circumstances()),
             Read::Modified(place) => {
-                let file = self.layout.path(place).and_then(|it| it.metadata().ok());
-                let status = file.map(|it| (it.mtime(), it.mtime_nsec(), it.mode()));
+                let file = self.layout.path(place).and_then(|it| self.files.stat(&it).ok());
+                let status = file.map(|it| (it.modified.0, it.modified.1, it.mode));
                 Ok(Value::Opaque(Digest::of_value("modified", &status)))
             }
             Read::Clock => Ok(opaque(format!("{:?}", SystemTime::now()).as_bytes())),
@@ -138,22 +117,22 @@ impl Surroundings<'_> {
     }
 
     /// The folders in a variable such as `PATH`.
-    pub(crate) fn folders_in(&self, name: &str) -> impl Iterator<Item = PathBuf> {
+    pub fn folders_in(&self, name: &str) -> impl Iterator<Item = PathBuf> {
         self.variable(name)
             .into_iter()
             .flat_map(std::env::split_paths)
             .filter(|folder| folder.is_absolute())
     }
 
-    fn at(&self, place: &Place, is_opened: bool) -> io::Result<(Value, Option<Metadata>)> {
+    fn at(&self, place: &Place, is_opened: bool) -> io::Result<(Value, Option<FileStatus>)> {
         let Some(path) = self.layout.path(place) else { return Ok((Value::Absent, None)) };
-        let metadata = match path.symlink_metadata() {
-            Ok(metadata) => metadata,
+        let status = match self.files.lstat(&path) {
+            Ok(status) => status,
             Err(error) => {
                 return match error.kind() {
                     ErrorKind::NotADirectory if place.root.is_supplied() => {
                         // Which file it is shows which folders there are.
-                        let is_last = path.parent().is_some_and(Path::is_file);
+                        let is_last = path.parent().is_some_and(|it| self.files.is_file(it));
                         Ok((if is_last { Value::BehindAFile } else { opaque(b"behind") }, None))
                     }
                     // A search that may not enter a folder finds nothing there.
@@ -164,17 +143,17 @@ impl Surroundings<'_> {
                 };
             }
         };
-        let value = match kind_of(metadata.file_type()) {
-            EntryKind::File if is_opened => Value::File(self.memo.blob(&path, &metadata)?),
+        let value = match status.kind {
+            EntryKind::File if is_opened => Value::File(self.files.content(&path, &status)?),
             EntryKind::File => Value::Unopened(Unopened {
-                bytes: metadata.len(),
-                executable: is_executable(&metadata),
+                bytes: status.bytes,
+                executable: status.is_executable(),
             }),
             EntryKind::Folder => Value::Folder,
-            EntryKind::Link => self.text(path.read_link()?.as_os_str(), Value::Link),
+            EntryKind::Link => self.text(self.files.read_link(&path)?.as_os_str(), Value::Link),
             EntryKind::Other => return Err(io::Error::other("it is a device, a pipe or a socket")),
         };
-        Ok((value, Some(metadata)))
+        Ok((value, Some(status)))
     }
 
     fn text(&self, text: &OsStr, as_value: fn(shippy_unit::Rooted) -> Value) -> Value {
@@ -184,23 +163,23 @@ impl Surroundings<'_> {
     }
 
     fn find_program(&self, name: &FileName) -> Option<PathBuf> {
-        let runs = |path: &PathBuf| {
-            path.metadata().is_ok_and(|file| file.is_file() && is_executable(&file))
-        };
-        self.folders_in("PATH").map(|folder| folder.join(name)).find(runs)
+        self.folders_in("PATH")
+            .map(|folder| folder.join(name))
+            .find(|path| self.files.is_program(path))
     }
 
     fn program(&self, name: &FileName) -> Value {
-        self.whereabouts(self.find_program(name))
+        self.search_result(self.find_program(name))
     }
 
-    pub(crate) fn linker(&self, name: &FileName) -> Value {
+    pub fn linker(&self, name: &FileName) -> Value {
         let found = self.find_program(name);
-        let place = found.as_ref().and_then(|path| self.layout.place(&path.canonicalize().ok()?));
+        let place =
+            found.as_ref().and_then(|path| self.layout.place(&self.files.canonicalize(path).ok()?));
         if place.is_some_and(|it| it.is_the_distributions()) {
             Value::Provided
         } else {
-            self.whereabouts(found)
+            self.search_result(found)
         }
     }
 
@@ -213,13 +192,15 @@ impl Surroundings<'_> {
                 .any(|(root, kind)| *kind == Root::Toolchain && folder.starts_with(root))
         };
         let folders = self.folders_in("LD_LIBRARY_PATH").filter(|it| !is_the_toolchains(it));
-        self.whereabouts(folders.map(|folder| folder.join(name)).find(|path| path.is_file()))
+        self.search_result(
+            folders.map(|folder| folder.join(name)).find(|path| self.files.is_file(path)),
+        )
     }
 
     /// Which file a search led to. That file's content is an entry of its own.
-    fn whereabouts(&self, found: Option<PathBuf>) -> Value {
+    fn search_result(&self, found: Option<PathBuf>) -> Value {
         let Some(path) = found else { return Value::Absent };
-        let real = path.canonicalize().unwrap_or(path);
+        let real = self.files.real_path(path);
         let place = self.layout.place(&real).map(|place| place.to_string());
         opaque(place.as_ref().map_or(real.as_os_str().as_bytes(), String::as_bytes))
     }
@@ -234,8 +215,8 @@ impl Surroundings<'_> {
 
     fn names(&self, place: &Place) -> Value {
         let file =
-            self.layout.path(place).filter(|it| it.symlink_metadata().is_ok_and(|it| it.is_file()));
-        let names = file.map(|file| names::named_in(&file, self.environment));
+            self.layout.path(place).filter(|it| self.files.lstat(it).is_ok_and(|it| it.is_file()));
+        let names = file.map(|file| self.variables_named_in(&file));
         names.map_or(Value::Absent, |names| Value::Opaque(Digest::of_value("names", &names)))
     }
 
@@ -253,14 +234,38 @@ impl Surroundings<'_> {
         let roots = Root::BUILD.map(|root| self.location(root));
         let (system, user) = (rustix::system::uname(), (geteuid().as_raw(), getegid().as_raw()));
         let host = [system.nodename(), system.release(), system.version()];
-        let all = (roots, host, user, modes::own_umask().ok(), Vec::from_iter(variables));
+        let all = (roots, host, user, own_umask().ok(), Vec::from_iter(variables));
         Value::Opaque(Digest::of_value("circumstances", &all))
+    }
+
+    fn is_symlink(&self, path: &Path) -> bool {
+        self.files.lstat(path).is_ok_and(|it| it.kind == EntryKind::Link)
+    }
+
+    /// The variables that are set and whose names this file holds, whole or in parts.
+    pub fn variables_named_in(&self, file: &Path) -> BTreeSet<&'a str> {
+        names::named_in(self.files, file, self.environment)
+    }
+
+    fn listing(&self, folder: &Place) -> io::Result<Value> {
+        let entries = match self.layout.path(folder).map(|it| self.files.entries(&it)) {
+            None => return Ok(Value::Absent),
+            Some(Err(error))
+                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) =>
+            {
+                return Ok(Value::Absent);
+            }
+            Some(entries) => entries?.into_iter(),
+        };
+        let entries = entries.map(|(name, kind)| Some((name.to_str()?.parse().ok()?, kind)));
+        let entries = entries.collect::<Option<_>>();
+        entries.map(Value::Listing).ok_or_else(|| io::Error::other("a name in it is not UTF-8"))
     }
 
     fn above(&self, root: Root, path: &RelativePath) -> Value {
         let folders = self.layout.real(root).into_iter().flat_map(|base| base.ancestors().skip(1));
         let found: Vec<_> =
-            folders.filter(|folder| folder.join(path).symlink_metadata().is_ok()).collect();
+            folders.filter(|folder| self.files.has_entry(&folder.join(path))).collect();
         if found.is_empty() {
             Value::Absent
         } else {
@@ -280,35 +285,10 @@ fn unreadable(read: &Read, error: io::Error) -> Reason {
     Reason(format!("its input {:?} cannot be keyed: {error}", read.to_string()))
 }
 
-fn listing(folder: Option<PathBuf>) -> io::Result<Value> {
-    let Some(entries) =
-        folder.as_deref().map(Path::read_dir).map(unless_absent).transpose()?.flatten()
-    else {
-        return Ok(Value::Absent);
-    };
-    let entries = entries.map(|entry| {
-        let entry = entry?;
-        let name = entry.file_name().to_str().and_then(|name| name.parse().ok());
-        Ok((
-            name.ok_or_else(|| io::Error::other("a name in it is not UTF-8"))?,
-            kind_of(entry.file_type()?),
-        ))
-    });
-    entries.collect::<io::Result<_>>().map(Value::Listing)
-}
-
 fn processor() -> io::Result<Value> {
-    const FIELDS: &[&str] = &[
-        "vendor_id",
-        "cpu family",
-        "model",
-        "stepping",
-        "cache size",
-        "flags",
-        "CPU ",
-        "Features",
-    ];
-    let text = fs::read_to_string("/proc/cpuinfo")?;
+    const FIELDS: [&str; 8] =
+        ["vendor_id", "cpu family", "model", "stepping", "cache size", "flags", "CPU ", "Features"];
+    let text = std::fs::read_to_string("/proc/cpuinfo")?;
     let lines: BTreeSet<_> =
         text.lines().filter(|line| FIELDS.iter().any(|field| line.starts_with(field))).collect();
     Ok(Value::Opaque(Digest::of_value("processor", &lines)))

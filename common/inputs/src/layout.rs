@@ -95,7 +95,7 @@ impl Layout {
 
     /// Splits a path into a folder without links and the rest. Links on the way to a root are the
     /// machine's affair, and no input of a unit.
-    pub(crate) fn anchor<'a>(&self, path: &'a Path) -> (PathBuf, &'a Path) {
+    pub fn anchor<'a>(&self, path: &'a Path) -> (PathBuf, &'a Path) {
         let rests =
             self.roots.iter().filter_map(|it| Some((it, path.strip_prefix(&it.given).ok()?)));
         match rests.min_by_key(|(_, rest)| rest.as_os_str().len()) {
@@ -135,7 +135,7 @@ fn below<'a>(path: &'a str, folder: &str) -> Option<&'a str> {
 }
 
 /// Replaces `path` wherever it is a whole path or the start of one, and not a piece of a longer name.
-pub(crate) fn replace_path(text: &mut String, path: &str, with: &str) {
+pub fn replace_path(text: &mut String, path: &str, with: &str) {
     if !text.contains(path) {
         return;
     }

@@ -1,53 +1,39 @@
-//! Files' digests, remembered for as long as the kernel says that the file is unchanged.
+//! The real file system, with each file's digest remembered for as long as the file is unchanged.
 
+use std::ffi::OsString;
 use std::fs::{File, Metadata};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::{Duration, SystemTime};
-use std::{io, path::Path};
 
-use rustix::fs::OFlags;
-use shippy_unit::{Blob, Digest};
+use shippy_system::{image, open_regular};
+use shippy_unit::{Blob, BlobId, Digest, EntryKind, ImageId};
 
-use crate::Table;
+use crate::files::kind_of;
+use crate::{FileStatus, FileView, Table};
 
 /// A second change within this long of the first may leave a file's times as they were.
 const TICK: Duration = Duration::from_millis(20);
 /// The same, on a file system that keeps whole seconds.
 const COARSE_TICK: Duration = Duration::from_secs(2);
-
-const LARGE: u64 = 1 << 20;
+/// Threads that need the same file hash it once if it has more bytes than this.
+const LARGE_BYTES: u64 = 1 << 20;
 
 pub struct Memo(Table);
 
-/// Size and mtime can be kept through a change. Inode and ctime cannot.
-fn stamp(file: &Metadata) -> Digest {
-    let times =
-        [file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()].map(|time| time as u64);
-    let words = [[file.dev(), file.ino(), file.size(), 0], times];
+/// Identifies one version of a file. Size and mtime can be kept through a change; inode and ctime cannot.
+fn stamp(file: &FileStatus) -> Digest {
+    let times = [file.modified.0, file.modified.1, file.changed.0, file.changed.1];
+    let words = [[file.device, file.inode, file.bytes, 0], times.map(i64::cast_unsigned)];
     Digest::of_bytes(words.map(|four| four.map(u64::to_le_bytes)).as_flattened().as_flattened())
 }
 
-fn is_settled(file: &Metadata) -> bool {
-    let changed = SystemTime::UNIX_EPOCH
-        + Duration::new(file.ctime().max(0) as u64, file.ctime_nsec() as u32);
-    changed.elapsed().is_ok_and(|age| age > if file.ctime_nsec() == 0 { COARSE_TICK } else { TICK })
-}
-
-/// Opens a file for reading. If it has become a pipe meanwhile, that does not block.
-pub(crate) fn open_regular(path: &Path) -> io::Result<(File, Metadata)> {
-    let file =
-        File::options().read(true).custom_flags(OFlags::NONBLOCK.bits() as i32).open(path)?;
-    let metadata = file.metadata()?;
-    if metadata.is_file() {
-        Ok((file, metadata))
-    } else {
-        Err(io::Error::other("not a regular file"))
-    }
-}
-
-pub(crate) fn is_executable(file: &Metadata) -> bool {
-    file.mode() & 0o100 != 0
+/// Whether the file's last change is so old that a further one would get another ctime.
+fn is_settled(file: &FileStatus) -> bool {
+    let (seconds, nanoseconds) = file.changed;
+    let changed = SystemTime::UNIX_EPOCH + Duration::new(seconds.max(0) as u64, nanoseconds as u32);
+    changed.elapsed().is_ok_and(|age| age > if nanoseconds == 0 { COARSE_TICK } else { TICK })
 }
 
 impl Memo {
@@ -57,30 +43,74 @@ impl Memo {
 
     /// The regular file at `path`, which `metadata` was just read from.
     pub fn blob(&self, path: &Path, metadata: &Metadata) -> io::Result<Blob> {
-        let executable = is_executable(metadata);
-        if let Some(digest) = self.0.get(stamp(metadata)) {
-            return Ok(Blob { digest, executable });
+        self.content(path, &metadata.into())
+    }
+
+    /// Records the digest of a file that the caller has itself just written or linked.
+    pub fn remember(&self, file: &Metadata, digest: BlobId) {
+        self.set_digest(&file.into(), digest);
+    }
+}
+
+impl FileView for Memo {
+    fn lstat(&self, path: &Path) -> io::Result<FileStatus> {
+        Ok((&path.symlink_metadata()?).into())
+    }
+
+    fn stat(&self, path: &Path) -> io::Result<FileStatus> {
+        Ok((&path.metadata()?).into())
+    }
+
+    fn read_link(&self, path: &Path) -> io::Result<PathBuf> {
+        path.read_link()
+    }
+
+    fn canonicalize(&self, path: &Path) -> io::Result<PathBuf> {
+        path.canonicalize()
+    }
+
+    fn entries(&self, folder: &Path) -> io::Result<Vec<(OsString, EntryKind)>> {
+        let entries = folder.read_dir()?;
+        entries.map(|it| it.and_then(|it| Ok((it.file_name(), kind_of(it.file_type()?))))).collect()
+    }
+
+    fn content(&self, path: &Path, status: &FileStatus) -> io::Result<Blob> {
+        static LOCKS: [Mutex<()>; 64] = [const { Mutex::new(()) }; 64];
+        let executable = status.is_executable();
+        let known =
+            || self.0.get(stamp(status)).map(|it| Blob { digest: BlobId::from(it), executable });
+        if let Some(blob) = known() {
+            return Ok(blob);
         }
-        // Threads that need the same large file hash it once.
-        static TURNS: [Mutex<()>; 64] = [const { Mutex::new(()) }; 64];
-        let turn =
-            (metadata.len() > LARGE).then(|| TURNS[metadata.ino() as usize % TURNS.len()].lock());
-        if let Some(digest) = turn.as_ref().and_then(|_| self.0.get(stamp(metadata))) {
-            return Ok(Blob { digest, executable });
+        let lock =
+            (status.bytes > LARGE_BYTES).then(|| LOCKS[status.inode as usize % LOCKS.len()].lock());
+        if let Some(blob) = lock.as_ref().and_then(|_| known()) {
+            return Ok(blob);
         }
         let (file, before) = open_regular(path)?;
+        let before = FileStatus::from(&before);
         let settled = is_settled(&before);
-        let digest = blake3::Hasher::new().update_reader(&file)?.finalize().into();
-        if settled && stamp(&file.metadata()?) == stamp(&before) {
-            self.0.set(stamp(&before), digest);
+        let digest: BlobId = blake3::Hasher::new().update_reader(&file)?.finalize().into();
+        if settled && stamp(&(&file.metadata()?).into()) == stamp(&before) {
+            self.0.set(stamp(&before), digest.into());
         }
         Ok(Blob { digest, executable })
     }
 
-    /// Records the digest of a file that the caller has itself just written or linked.
-    pub fn vouch(&self, file: &Metadata, digest: Digest) {
-        if file.ctime_nsec() != 0 {
-            self.0.set(stamp(file), digest);
+    fn read_start(&self, path: &Path, limit: u64) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        let _ = open_regular(path).and_then(|(file, _)| file.take(limit).read_to_end(&mut bytes));
+        bytes
+    }
+
+    fn set_digest(&self, status: &FileStatus, digest: BlobId) {
+        if status.changed.1 != 0 {
+            self.0.set(stamp(status), digest.into());
         }
     }
+}
+
+/// The identity of this machine's system image.
+pub fn system_image(memo: &Memo) -> ImageId {
+    image::identify(|path| memo.content(path, &memo.stat(path).ok()?).ok())
 }

@@ -1,19 +1,17 @@
 //! Variables that are found by walking the whole environment, where no `getenv` shows which one is meant.
 //!
 //! Code picks a variable by its name, or by a part of its name, and that text is in a file that the run
-//! read. So a variable counts if such a file has its whole name. For parts, a second run is given decoys:
-//! variables that begin and end with every piece of such text, so that any search for a part finds one.
+//! read. So a variable counts if such a file has its whole name. A second run's decoys cover most searches for a part of a name.
 
 use std::collections::BTreeSet;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::path::Path;
 
 use memchr::memmem;
+use shippy_system::elf::{self, Segment};
 use shippy_unit::variables;
 
-use crate::Environment;
-use crate::elf::{self, Segment};
-use crate::interpreters::text_of;
+use crate::{Environment, FileView};
 
 /// Many users have these. Unless it is keyed, a second run has each, with this value, exactly if the first
 /// lacked it.
@@ -38,14 +36,7 @@ pub const COMMON: &[(&str, &str)] = &[
     ("USER", "someone"),
 ];
 
-/// Enough for a script that compiles C. Each start of a program copies them all.
-const MOST_DECOYS: usize = 4000;
 const WORD: usize = 8;
-const LONGEST_PART: usize = 32;
-const MAX_SUFFIX: usize = 12;
-/// A decoy has each of these, for code that picks a variable by its value alone.
-const USUAL_VALUES: [&str; 12] =
-    ["", "0", "1", "disabled", "enabled", "false", "no", "off", "on", "true", "yes", "/nowhere"];
 /// Nearly every Rust program holds these words, and many users have variables that begin with them.
 const COMMON_PREFIXES: [&str; 6] = ["cargo", "debug", "github", "rust", "rustc", "rustup"];
 /// Nearly every program holds these letters by chance, so they say nothing about the variable.
@@ -55,8 +46,8 @@ const SET_BY_A_SHELL: [&str; 3] = ["OLDPWD", "PWD", "SHLVL"];
 /// Whatever drives C compilers holds these, and does not mean `LANG` by them.
 const LONGER_NAMES: [&str; 2] = ["CLANG", "VSLANG"];
 /// Shorter text turns up by chance in any program, and in machine code.
-const SHORTEST: usize = 3;
-const SHORTEST_IN_CODE: usize = 4;
+pub const SHORTEST: usize = 3;
+pub const SHORTEST_IN_CODE: usize = 4;
 
 pub fn is_common(name: &str) -> bool {
     COMMON.iter().any(|(common, _)| *common == name)
@@ -74,7 +65,11 @@ pub fn can_count(name: &str) -> bool {
 }
 
 /// The names of the variables that are set and that this file holds.
-pub fn named_in<'a>(file: &Path, environment: &'a Environment) -> BTreeSet<&'a str> {
+pub(crate) fn named_in<'a>(
+    files: &dyn FileView,
+    file: &Path,
+    environment: &'a Environment,
+) -> BTreeSet<&'a str> {
     let names = environment.keys().filter_map(|name| name.to_str()).filter(|it| can_count(it));
     match elf::segments(file) {
         // Rust's strings follow one another with nothing between them.
@@ -138,7 +133,7 @@ pub fn named_in<'a>(file: &Path, environment: &'a Environment) -> BTreeSet<&'a s
             names.filter(|name| !IN_ANY_PROGRAM.contains(name)).filter(is_held).collect()
         }
         None => {
-            let text = text_of(file);
+            let text = files.searched_text(file);
             let ends_at = |at: Option<usize>| {
                 !at.and_then(|at| text.get(at)).is_some_and(|it| is_in_a_word(*it))
             };
@@ -157,67 +152,4 @@ fn starts_a_name(bytes: &[u8], prefix: &str) -> bool {
         let is_continued = bytes.get(at + prefix.len()).is_some_and(u8::is_ascii_uppercase);
         !(bytes[..at].ends_with(b"_") && is_continued)
     })
-}
-
-/// Each stretch of capitals, digits and underscores that could hold a part of a variable's name.
-fn stretches_in(file: &Path) -> Vec<String> {
-    let segments = elf::segments(file);
-    let segments =
-        segments.unwrap_or_else(|| vec![Segment { bytes: text_of(file), is_code: false }]);
-    let found = segments.iter().flat_map(|Segment { bytes, is_code }| {
-        let stretches = bytes.split(|byte| !matches!(byte, b'A'..=b'Z' | b'0'..=b'9' | b'_'));
-        let is_likely = |it: &&[u8]| match is_code {
-            true => it.len() >= SHORTEST_IN_CODE && it.contains(&b'_'),
-            false => it.len() >= SHORTEST,
-        };
-        stretches
-            .filter(is_likely)
-            .filter(|it| it.iter().filter(|it| it.is_ascii_uppercase()).count() > 1)
-    });
-    found.map(|it| String::from_utf8_lossy(it).into()).collect()
-}
-
-/// In capitals, each text that could be a suffix for which code searches names that it has lower-cased.
-fn small_suffixes_in(file: &Path) -> BTreeSet<String> {
-    let segments = elf::segments(file).unwrap_or_default();
-    let data = segments.iter().filter(|it| !it.is_code);
-    let words = data.flat_map(|it| it.bytes.split(|byte| *byte == b'_').skip(1));
-    // A Rust string has no end mark, so any start of the letters may be all of it.
-    let starts = words.flat_map(|word| {
-        let letters = word.iter().take(MAX_SUFFIX).take_while(|it| it.is_ascii_lowercase()).count();
-        (2..=letters).map(|length| &word[..length])
-    });
-    starts.map(|it| format!("_{}", String::from_utf8_lossy(it).to_uppercase())).collect()
-}
-
-/// Variables that no honest run depends on. Past the limit, stretches with an underscore go first.
-pub fn decoys(files: &[impl AsRef<Path>], value: &str) -> Vec<(OsString, OsString)> {
-    let stretches = BTreeSet::from_iter(files.iter().flat_map(|file| stretches_in(file.as_ref())));
-    let mut stretches = Vec::from_iter(stretches);
-    stretches.sort_by_key(|it| (!it.contains('_'), it.len()));
-    let (mut starts, mut ends) = (BTreeSet::new(), BTreeSet::new());
-    for stretch in &stretches {
-        for cut in 0..stretch.len() - 1 {
-            let (from, to) = (&stretch[cut..], &stretch[..cut + 2]);
-            if starts.len() < MOST_DECOYS && from.starts_with(|it: char| !it.is_ascii_digit()) {
-                starts.insert(&from[..from.len().min(LONGEST_PART)]);
-            }
-            if ends.len() < MOST_DECOYS {
-                ends.insert(&to[to.len().saturating_sub(LONGEST_PART)..]);
-            }
-        }
-    }
-    // Cargo's own are in the recipe, so nobody else has one more of those.
-    let mut starts =
-        starts.into_iter().filter(|it| !variables::is_cargos_for_a_script(&format!("{it}0")));
-    let suffixes = BTreeSet::from_iter(files.iter().flat_map(|it| small_suffixes_in(it.as_ref())));
-    let mut ends = ends.into_iter().chain(suffixes.iter().map(String::as_str)).take(MOST_DECOYS);
-    let names = std::iter::from_fn(|| match (starts.next(), ends.next()) {
-        (None, None) => None,
-        (start, end) => Some(format!("{}0DECOY0{}", start.unwrap_or("X"), end.unwrap_or_default())),
-    });
-    // Even a run that holds no such text can print them all.
-    let by_value = (0..).zip(USUAL_VALUES).map(|(at, it)| (format!("A_DECOY_{at}"), it));
-    let decoys = names.map(|name| (name, value)).chain(by_value);
-    decoys.map(|(name, value)| (name.into(), value.into())).collect()
 }

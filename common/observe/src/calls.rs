@@ -6,7 +6,7 @@ use std::io;
 use libc::c_long;
 
 use crate::process::{Mappings, Process};
-use crate::{Access, Circumstance, Event, memory, protocol};
+use crate::{Access, Event, SystemQuery, memory, protocol};
 
 /// The indices of a call's path arguments: the directory descriptor, if it has one, and the path string.
 #[derive(Clone, Copy)]
@@ -47,13 +47,13 @@ enum Call {
     Allocate,
     /// Creates an io_uring, which has no effect until it is used.
     SetUpIoUring,
-    Query(Circumstance),
+    Query(SystemQuery),
     /// Sets a uid or gid. It cannot affect a result, and is trapped only so that it can be spoofed.
     SetId,
-    Unseen(&'static str),
+    Unobservable(&'static str),
 }
 
-use Access::{Look, MakeFolder, Remove, Write};
+use Access::{MakeDir, Remove, Stat, Write};
 use Follow::{ByFlag, No, Yes};
 
 /// These numbers are the same on every architecture.
@@ -63,40 +63,40 @@ const SYS_GETXATTRAT: c_long = 464;
 const SYS_LISTXATTRAT: c_long = 465;
 const SYS_REMOVEXATTRAT: c_long = 466;
 const SYS_FILE_GETATTR: c_long = 468;
-const CLOCK: Call = Call::Query(Circumstance::Clock);
-const IDENTITY: Call = Call::Query(Circumstance::Surroundings);
-const USES_IO_URING: Call = Call::Unseen("it used io_uring");
+const CLOCK: Call = Call::Query(SystemQuery::Clock);
+const IDENTITY: Call = Call::Query(SystemQuery::HostState);
+const USES_IO_URING: Call = Call::Unobservable("it used io_uring");
 /// With this flag, a kernel thread runs an io_uring's requests without any further system call.
 const IORING_SETUP_SQPOLL: u64 = 2;
-const CHANGES_VIEW: Call = Call::Unseen("it changed its view of the file system");
+const CHANGES_VIEW: Call = Call::Unobservable("it changed its view of the file system");
 
 const CALLS: &[(c_long, Call)] = &[
     (libc::SYS_openat, Call::Open(AT)),
-    (libc::SYS_newfstatat, Call::Path(AT, Look, ByFlag(3))),
-    (libc::SYS_statx, Call::Path(AT, Look, ByFlag(2))),
-    (libc::SYS_faccessat, Call::Path(AT, Look, Yes)),
-    (libc::SYS_faccessat2, Call::Path(AT, Look, ByFlag(3))),
-    (libc::SYS_readlinkat, Call::Path(AT, Look, No)),
+    (libc::SYS_newfstatat, Call::Path(AT, Stat, ByFlag(3))),
+    (libc::SYS_statx, Call::Path(AT, Stat, ByFlag(2))),
+    (libc::SYS_faccessat, Call::Path(AT, Stat, Yes)),
+    (libc::SYS_faccessat2, Call::Path(AT, Stat, ByFlag(3))),
+    (libc::SYS_readlinkat, Call::Path(AT, Stat, No)),
     (libc::SYS_getdents64, Call::List),
     (libc::SYS_openat2, Call::OpenHow),
     (libc::SYS_execve, Call::Execute(PLAIN)),
     (libc::SYS_execveat, Call::Execute(AT)),
-    (libc::SYS_chdir, Call::Path(PLAIN, Look, Yes)),
-    (libc::SYS_statfs, Call::Path(PLAIN, Look, Yes)),
-    (libc::SYS_getxattr, Call::Path(PLAIN, Look, Yes)),
-    (libc::SYS_lgetxattr, Call::Path(PLAIN, Look, No)),
-    (libc::SYS_listxattr, Call::Path(PLAIN, Look, Yes)),
-    (libc::SYS_llistxattr, Call::Path(PLAIN, Look, No)),
-    (SYS_GETXATTRAT, Call::Path(AT, Look, ByFlag(2))),
-    (SYS_LISTXATTRAT, Call::Path(AT, Look, ByFlag(2))),
-    (SYS_FILE_GETATTR, Call::Path(AT, Look, ByFlag(4))),
+    (libc::SYS_chdir, Call::Path(PLAIN, Stat, Yes)),
+    (libc::SYS_statfs, Call::Path(PLAIN, Stat, Yes)),
+    (libc::SYS_getxattr, Call::Path(PLAIN, Stat, Yes)),
+    (libc::SYS_lgetxattr, Call::Path(PLAIN, Stat, No)),
+    (libc::SYS_listxattr, Call::Path(PLAIN, Stat, Yes)),
+    (libc::SYS_llistxattr, Call::Path(PLAIN, Stat, No)),
+    (SYS_GETXATTRAT, Call::Path(AT, Stat, ByFlag(2))),
+    (SYS_LISTXATTRAT, Call::Path(AT, Stat, ByFlag(2))),
+    (SYS_FILE_GETATTR, Call::Path(AT, Stat, ByFlag(4))),
     (SYS_SETXATTRAT, Call::Path(AT, Write, ByFlag(2))),
     (SYS_REMOVEXATTRAT, Call::Path(AT, Write, ByFlag(2))),
     (libc::SYS_setxattr, Call::Path(PLAIN, Write, Yes)),
     (libc::SYS_lsetxattr, Call::Path(PLAIN, Write, No)),
     (libc::SYS_removexattr, Call::Path(PLAIN, Write, Yes)),
     (libc::SYS_lremovexattr, Call::Path(PLAIN, Write, No)),
-    (libc::SYS_mkdirat, Call::Path(AT, MakeFolder, No)),
+    (libc::SYS_mkdirat, Call::Path(AT, MakeDir, No)),
     (libc::SYS_mknodat, Call::Path(AT, Write, No)),
     (libc::SYS_unlinkat, Call::Path(AT, Remove, No)),
     (libc::SYS_symlinkat, Call::Path(PathArgs(Some(1), 2), Write, No)),
@@ -138,7 +138,7 @@ const CALLS: &[(c_long, Call)] = &[
     (libc::SYS_io_uring_setup, Call::SetUpIoUring),
     (libc::SYS_io_uring_enter, USES_IO_URING),
     (libc::SYS_io_uring_register, USES_IO_URING),
-    (libc::SYS_open_by_handle_at, Call::Unseen("it opened a file by handle")),
+    (libc::SYS_open_by_handle_at, Call::Unobservable("it opened a file by handle")),
     (libc::SYS_chroot, CHANGES_VIEW),
     (libc::SYS_pivot_root, CHANGES_VIEW),
     (libc::SYS_mount, CHANGES_VIEW),
@@ -155,12 +155,12 @@ const SYS_RENAMEAT: c_long = 38;
 const LEGACY_CALLS: &[(c_long, Call)] = &[
     (libc::SYS_open, Call::Open(PLAIN)),
     (libc::SYS_creat, Call::Path(PLAIN, Write, Yes)),
-    (libc::SYS_stat, Call::Path(PLAIN, Look, Yes)),
-    (libc::SYS_lstat, Call::Path(PLAIN, Look, No)),
-    (libc::SYS_access, Call::Path(PLAIN, Look, Yes)),
-    (libc::SYS_readlink, Call::Path(PLAIN, Look, No)),
+    (libc::SYS_stat, Call::Path(PLAIN, Stat, Yes)),
+    (libc::SYS_lstat, Call::Path(PLAIN, Stat, No)),
+    (libc::SYS_access, Call::Path(PLAIN, Stat, Yes)),
+    (libc::SYS_readlink, Call::Path(PLAIN, Stat, No)),
     (libc::SYS_getdents, Call::List),
-    (libc::SYS_mkdir, Call::Path(PLAIN, MakeFolder, No)),
+    (libc::SYS_mkdir, Call::Path(PLAIN, MakeDir, No)),
     (libc::SYS_mknod, Call::Path(PLAIN, Write, No)),
     (libc::SYS_rmdir, Call::Path(PLAIN, Remove, No)),
     (libc::SYS_unlink, Call::Path(PLAIN, Remove, No)),
@@ -227,11 +227,11 @@ pub fn opened_path(call: &libc::seccomp_data) -> Option<u64> {
 pub fn events(waiting: &libc::seccomp_notif, mappings: &mut Mappings) -> Vec<Event> {
     let data = &waiting.data;
     if is_foreign(data) {
-        return vec![Event::Unseen("it ran a program of another architecture".into())];
+        return vec![Event::Unobservable("it ran a program of another architecture".into())];
     }
     let Some(call) = classify(data.nr.into()) else {
         let what = format!("it made system call {}, whose effect is not known", data.nr);
-        return vec![Event::Unseen(what)];
+        return vec![Event::Unobservable(what)];
     };
     let mut decoder = Decoder { process: Process(waiting.pid), data, mappings, events: Vec::new() };
     match decoder.decode(call) {
@@ -242,7 +242,7 @@ pub fn events(waiting: &libc::seccomp_notif, mappings: &mut Mappings) -> Vec<Eve
         {
             Vec::new()
         }
-        Err(_) => vec![Event::Unseen("one of its processes could not be inspected".into())],
+        Err(_) => vec![Event::Unobservable("one of its processes could not be inspected".into())],
     }
 }
 
@@ -257,7 +257,7 @@ impl Decoder<'_> {
     fn decode(&mut self, call: Call) -> io::Result<()> {
         let arguments = self.data.args;
         match call {
-            Call::Path(PathArgs(Some(0), 1), Look, Yes)
+            Call::Path(PathArgs(Some(0), 1), Stat, Yes)
                 if arguments[0] as i32 == protocol::REPORT_FD =>
             {
                 self.report()?
@@ -278,7 +278,8 @@ impl Decoder<'_> {
                 if let Some(Event::Path { path, thread, .. }) =
                     self.events.last().filter(|_| asks_to_write)
                 {
-                    self.events.push(Event::AsksToWrite { path: path.clone(), thread: *thread });
+                    self.events
+                        .push(Event::WriteAccessCheck { path: path.clone(), thread: *thread });
                 }
             }
             Call::Open(at) => self.open(at, arguments[at.1 + 1] as i32)?,
@@ -315,18 +316,20 @@ impl Decoder<'_> {
                 }
             }
             Call::Signal if Process::belongs_to_run(arguments[0] as i32) => {}
-            Call::Signal => self.decode(Call::Unseen("it reached a process outside its run"))?,
-            Call::Allocate if memory::has_room_for(self.process, self.data)? => {}
-            Call::Allocate => {
-                self.events.push(Event::Trouble("it asked for more memory than it may have".into()))
+            Call::Signal => {
+                self.decode(Call::Unobservable("it reached a process outside its run"))?
             }
+            Call::Allocate if memory::has_room_for(self.process, self.data)? => {}
+            Call::Allocate => self
+                .events
+                .push(Event::TransientFailure("it asked for more memory than it may have".into())),
             // The flags are the third 32-bit field of the parameters.
             Call::SetUpIoUring
                 if self.process.word(arguments[1].wrapping_add(8))? & IORING_SETUP_SQPOLL == 0 => {}
             Call::SetUpIoUring => self.decode(USES_IO_URING)?,
-            Call::Query(about) => self.events.push(Event::Asked { about, asker: None }),
+            Call::Query(query) => self.events.push(Event::Query { query, caller: None }),
             Call::SetId => {}
-            Call::Unseen(what) => self.events.push(Event::Unseen(what.into())),
+            Call::Unobservable(what) => self.events.push(Event::Unobservable(what.into())),
         }
         Ok(())
     }
@@ -337,27 +340,27 @@ impl Decoder<'_> {
         let (thread, number) = (process.0, number as i32);
         let reader = || process.string(address).unwrap_or_default().into();
         let is = |known: &std::ffi::CStr| name.as_encoded_bytes() == known.to_bytes();
-        let mut asked = |about| {
-            let asker = self.mappings.file_at(process, address)?.map(Into::into);
-            io::Result::Ok(Event::Asked { about, asker })
+        let mut asked = |query| {
+            let caller = self.mappings.file_at(process, address)?.map(Into::into);
+            io::Result::Ok(Event::Query { query, caller })
         };
         let event = match () {
             () if is(protocol::LOADED) => Event::Preloaded { process: thread },
-            () if is(protocol::GLIBC_VERSION) => Event::CRelease { reader: reader() },
+            () if is(protocol::GLIBC_VERSION) => Event::GlibcVersion { reader: reader() },
             () if is(protocol::LOCALE) => Event::Locale { thread },
-            () if is(protocol::CLOCK) => asked(Circumstance::Clock)?,
+            () if is(protocol::CLOCK) => asked(SystemQuery::Clock)?,
             () if is(protocol::ENV_SCAN) => {
-                asked(Circumstance::Environment { called_from: number as u32 })?
+                asked(SystemQuery::Environment { called_from: number as u32 })?
             }
-            () if is(protocol::CPU_COUNT) => asked(Circumstance::Processors { thread })?,
-            () if is(protocol::HOST_STATE) => asked(Circumstance::Surroundings)?,
-            () if is(protocol::RESOURCE_ERROR) => Event::Trouble(format!(
+            () if is(protocol::CPU_COUNT) => asked(SystemQuery::CpuCount { thread })?,
+            () if is(protocol::HOST_STATE) => asked(SystemQuery::HostState)?,
+            () if is(protocol::RESOURCE_ERROR) => Event::TransientFailure(format!(
                 "one of its calls failed: {}",
                 io::Error::from_raw_os_error(number)
             )),
-            () if is(protocol::KILLED) => {
-                Event::Trouble(format!("one of its processes was ended by signal {number}"))
-            }
+            () if is(protocol::KILLED) => Event::TransientFailure(format!(
+                "one of its processes was ended by signal {number}"
+            )),
             () if is(protocol::REFUSED) => Event::Refused(number as u32),
             () => Event::Variable { name, reader: reader(), thread },
         };
@@ -369,7 +372,7 @@ impl Decoder<'_> {
         let has = |bits| flags & bits == bits;
         let access = if has(libc::O_PATH) || has(libc::O_DIRECTORY) {
             // `O_TMPFILE` includes the `O_DIRECTORY` bit, and its file has no name.
-            Look
+            Stat
         } else if flags & (libc::O_ACCMODE | libc::O_CREAT | libc::O_TRUNC) != 0 {
             Write
         } else {
@@ -403,7 +406,7 @@ impl Decoder<'_> {
             return Ok(());
         }
         let folder = folder.map_or(libc::AT_FDCWD, |at| self.data.args[at] as i32);
-        let by_loader = matches!(access, Look | Access::Read)
+        let by_loader = matches!(access, Stat | Access::Read)
             && self.mappings.is_in_loader(self.process, self.data.instruction_pointer)?;
         self.push(
             self.process.absolute(folder, text)?,

@@ -20,7 +20,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 pub use listener::Listener;
-pub use run::{CannotObserve, Ended, Observation, Setting, Stream, Witness};
+pub use run::{EventSink, ObserveError, Observer, RunExit, RunMode, Stream};
 
 /// The shared library that must be in a run's `LD_PRELOAD`.
 pub const PRELOAD: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/preload.so"));
@@ -36,7 +36,7 @@ pub const LOADER: &str = if cfg!(target_arch = "x86_64") {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Access {
     /// Reads metadata, as `stat`, `access` and `readlink` do, without opening the content.
-    Look,
+    Stat,
     Read,
     /// A read or a metadata check by the dynamic loader.
     Load,
@@ -46,7 +46,7 @@ pub enum Access {
     /// Creates or changes a file.
     Write,
     /// Creates a directory. It has no effect if the path exists.
-    MakeFolder,
+    MakeDir,
     /// Unlinks a path, or renames it away. It has no effect if the path is missing.
     Remove,
     /// Connects to a Unix socket.
@@ -65,7 +65,7 @@ pub enum Event {
         thread: u32,
     },
     /// An `access` call with `W_OK`. It follows the [`Event::Path`] for the same call.
-    AsksToWrite {
+    WriteAccessCheck {
         path: PathBuf,
         thread: u32,
     },
@@ -81,7 +81,7 @@ pub enum Event {
         thread: u32,
     },
     /// Code asked for glibc's version.
-    CRelease {
+    GlibcVersion {
         reader: PathBuf,
     },
     /// A process loaded the locale that its environment names.
@@ -89,10 +89,10 @@ pub enum Event {
         thread: u32,
     },
     /// Code queried the system's state. A repeat from the same call site may not be reported.
-    Asked {
-        about: Circumstance,
+    Query {
+        query: SystemQuery,
         /// The program or library that made the query, if it is known.
-        asker: Option<PathBuf>,
+        caller: Option<PathBuf>,
     },
     /// The process with this id has loaded [`PRELOAD`].
     Preloaded {
@@ -100,22 +100,22 @@ pub enum Event {
     },
     Network,
     /// A failure that may not recur, such as a full disk or a killed child.
-    Trouble(String),
+    TransientFailure(String),
     /// The sandbox refused the system call with this number.
     Refused(u32),
     /// The run did something whose reads or effects cannot be observed.
-    Unseen(String),
+    Unobservable(String),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Circumstance {
+pub enum SystemQuery {
     /// The time of day.
     Clock,
     /// File metadata, real paths, the host or the user.
-    Surroundings,
+    HostState,
     /// The whole environment. `called_from` is the file offset of the code that called the scanning function,
     /// or 0 if it is unknown.
     Environment { called_from: u32 },
     /// The number of CPUs. The files that this thread has just read were only read to count them.
-    Processors { thread: u32 },
+    CpuCount { thread: u32 },
 }

@@ -147,7 +147,7 @@ impl Listener {
     }
 
     /// Lets every call continue unobserved, until the last filtered process has exited.
-    pub fn wave_through(self) {
+    pub fn pass_through(self) {
         loop {
             let mut ready = [PollFd::new(&self, PollFlags::IN)];
             if poll(&mut ready, None).is_ok() && !ready[0].revents().contains(PollFlags::IN) {

@@ -88,7 +88,7 @@ impl Loaders {
             fs::read_link(link)?,
             incompatibility.description()
         );
-        Ok((Response::Open(library), Some(Event::Unseen(unseen))))
+        Ok((Response::Open(library), Some(Event::Unobservable(unseen))))
     }
 
     fn is_recent(&mut self, loader: &Path) -> bool {

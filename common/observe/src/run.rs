@@ -28,76 +28,76 @@ pub enum Stream {
 }
 
 /// Receives a run's events and output as they happen.
-pub trait Witness {
+pub trait EventSink {
     fn event(&mut self, event: Event);
     fn output(&mut self, stream: Stream, bytes: &[u8]);
     /// Whether the run has done, or is about to do, something that keeps its unit from being stored.
-    fn objects(&self) -> bool;
+    fn is_unstorable(&self) -> bool;
     /// Whether to kill the run, even one that a build needs, because the caller is going to restart it.
-    fn has_given_up(&self) -> bool {
+    fn wants_restart(&self) -> bool {
         false
     }
 }
 
 /// What a run is for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Setting {
+pub enum RunMode {
     /// A build needs the run's outputs, so it may do whatever it could under cargo.
-    Needed,
+    Build,
     /// The run is only for comparison, so it must have no side effects. It is killed before a call that would
     /// keep it from being stored, and at the timeout.
-    Repeated {
-        within: Duration,
+    Repeat {
+        timeout: Duration,
         /// Whether the time, host, user and number of CPUs are spoofed.
-        disguised: bool,
+        spoofed: bool,
     },
 }
 
 /// The options for one observed run.
 #[derive(Clone, Copy)]
-pub struct Observation<'a> {
+pub struct Observer<'a> {
     /// A file that holds [`crate::PRELOAD`]. The loader allows no space or colon in its path.
     pub preload: &'a Path,
     /// In the sandbox, any socket but a Unix one is refused. The attempt is reported all the same.
     pub is_sandboxed: bool,
-    pub setting: Setting,
+    pub mode: RunMode,
     /// The seed for Rust's hash tables in the run's first process. Choose it at random for a first run.
     pub hash_seed: i64,
     /// Applies extra restrictions. It is called on the spawning thread, so the program inherits them.
     pub confine: &'a (dyn Fn() -> io::Result<()> + Sync),
 }
 
-pub struct Ended {
+pub struct RunExit {
     pub status: ExitStatus,
     /// Present if some processes outlived the program. Their observed calls fail once it is dropped.
     pub left_behind: Option<Listener>,
 }
 
-/// Observation could not be set up, and the program was not started.
+/// Observer could not be set up, and the program was not started.
 #[derive(Debug)]
-pub struct CannotObserve(io::Error);
+pub struct ObserveError(io::Error);
 
-impl fmt::Display for CannotObserve {
+impl fmt::Display for ObserveError {
     fn fmt(&self, to: &mut fmt::Formatter) -> fmt::Result {
         write!(to, "reads cannot be observed here: {}", self.0)
     }
 }
 
-impl From<io::Error> for CannotObserve {
+impl From<io::Error> for ObserveError {
     fn from(error: io::Error) -> Self {
         Self(error)
     }
 }
 
-impl Observation<'_> {
+impl Observer<'_> {
     /// Runs `command`, which must have an absolute program path and a complete environment. Its own `execve`
     /// is not reported. Any C compiler that it starts gets `c_arguments` in addition to its own.
     pub fn run(
         &self,
         mut command: Command,
         c_arguments: &[String],
-        sink: &mut dyn Witness,
-    ) -> Result<Ended, CannotObserve> {
+        sink: &mut dyn EventSink,
+    ) -> Result<RunExit, ObserveError> {
         let mut preload = OsString::from(self.preload);
         if let Some((_, Some(theirs))) = command.get_envs().find(|(name, _)| *name == "LD_PRELOAD")
         {
@@ -106,9 +106,9 @@ impl Observation<'_> {
         command.env("LD_PRELOAD", preload);
         command.env(OsStr::from_bytes(protocol::C_ARGUMENTS.to_bytes()), c_arguments.join("\n"));
         command.env(OsStr::from_bytes(protocol::SETTINGS.to_bytes()), self.preload_settings());
-        let deadline = match self.setting {
-            Setting::Needed => None,
-            Setting::Repeated { within, .. } => Some(Instant::now() + within),
+        let deadline = match self.mode {
+            RunMode::Build => None,
+            RunMode::Repeat { timeout, .. } => Some(Instant::now() + timeout),
         };
         if deadline.is_some() {
             command.process_group(0);
@@ -150,12 +150,12 @@ impl Observation<'_> {
                 outlived.then_some(server.listener)
             });
             let status = starter.join().expect("the starting thread does not panic")?;
-            Ok(Ended { status, left_behind: server.flatten() })
+            Ok(RunExit { status, left_behind: server.flatten() })
         })
     }
 
     fn is_spoofed(&self) -> bool {
-        matches!(self.setting, Setting::Repeated { disguised: true, .. })
+        matches!(self.mode, RunMode::Repeat { spoofed: true, .. })
     }
 
     /// The value of the variable [`protocol::SETTINGS`].
@@ -175,8 +175,8 @@ impl Observation<'_> {
 
 struct Server<'a> {
     listener: Listener,
-    sink: &'a mut dyn Witness,
-    observation: Observation<'a>,
+    sink: &'a mut dyn EventSink,
+    observation: Observer<'a>,
     /// When to kill the run. Only a repeated run has a deadline.
     deadline: Option<Instant>,
     /// The run's first process, once it has called `execve`. Earlier calls come from spawning it.
@@ -261,7 +261,7 @@ impl Server<'_> {
         let mut events = calls::events(&call, &mut self.mappings);
         if self.opens_preload(&call, &events) {
             // After `chroot` or `mount` the library's path may not resolve. Such a run is always unstorable.
-            let may_be_unreachable = self.sink.objects();
+            let may_be_unreachable = self.sink.is_unstorable();
             if let Ok((given, unseen)) =
                 self.loaders.respond(&call, &mut self.mappings, may_be_unreachable)
             {
@@ -279,12 +279,12 @@ impl Server<'_> {
             }
             self.sink.event(event);
         }
-        if self.deadline.is_some() && self.sink.objects() {
+        if self.deadline.is_some() && self.sink.is_unstorable() {
             // The calling process may have left the process group, so it is killed separately.
             let _ = caller.map(|caller| kill_process(caller, Signal::KILL));
             self.kill();
             response = Response::Fail(libc::EPERM);
-        } else if self.sink.has_given_up() {
+        } else if self.sink.wants_restart() {
             [caller, self.program]
                 .into_iter()
                 .flatten()

@@ -8,9 +8,8 @@ use shippy_observe::Access;
 use shippy_unit::{RelativePath, Rooted, UnitResult};
 use walkdir::WalkDir;
 
-use crate::Layout;
-use crate::interpreters::start_of;
-use crate::programs::arguments_of;
+use crate::reads::programs::{arguments_of, program_of};
+use shippy_inputs::{BuildContext, FileView, Layout};
 
 /// CMake 4 describes the machine as it starts, for statistics that it keeps on request.
 const READ_AT_START: [&str; 2] = ["/proc/cpuinfo", "/proc/meminfo"];
@@ -55,24 +54,27 @@ impl CMake {
     }
 
     /// Whether a waiting thread is CMake's, and reads this without any project's code having asked for it.
-    pub fn reads_unasked(&self, path: &Path, thread: u32) -> bool {
+    pub fn reads_unasked(&self, path: &Path, thread: u32, files: &dyn FileView) -> bool {
         let is_in = |list: &[&str]| list.iter().any(|it| path.starts_with(it));
         // These options run a script of any name.
-        let has_a_script =
-            || arguments_of(thread).iter().any(|it| it.starts_with("-P") || it.starts_with("-C"));
-        is_in(&TLS_SETTINGS) && is_cmake(thread)
-            || is_in(&READ_AT_START) && self.is_starting(thread) && !has_a_script()
+        let has_a_script = || {
+            arguments_of(thread, files)
+                .iter()
+                .any(|it| it.starts_with("-P") || it.starts_with("-C"))
+        };
+        is_in(&TLS_SETTINGS) && is_cmake(thread, files)
+            || is_in(&READ_AT_START) && self.is_starting(thread, files) && !has_a_script()
     }
 
     /// Whether a waiting thread is CMake's, and has yet to read a project. Until then it only compares `PWD`
     /// with its working directory, to spell that as the user does.
-    pub fn is_starting(&self, thread: u32) -> bool {
-        !self.interpreting.contains(&thread) && is_cmake(thread)
+    pub fn is_starting(&self, thread: u32, files: &dyn FileView) -> bool {
+        !self.interpreting.contains(&thread) && is_cmake(thread, files)
     }
 }
 
-fn is_cmake(thread: u32) -> bool {
-    fs::read_link(format!("/proc/{thread}/exe")).is_ok_and(|it| it.ends_with("cmake"))
+fn is_cmake(thread: u32, files: &dyn FileView) -> bool {
+    program_of(thread, files).is_some_and(|it| it.ends_with("cmake"))
 }
 
 /// What one of CMake's own files in a build tree is for.
@@ -113,14 +115,14 @@ pub fn own_file(file: &Path, outputs: &Path) -> Option<OwnFile> {
 pub fn read_rules(
     names: &[RelativePath],
     outputs: &Path,
-    layout: &Layout,
+    here: BuildContext,
 ) -> BTreeMap<RelativePath, Rooted> {
     let read_all = |names: &mut dyn Iterator<Item = &RelativePath>| {
-        let mut room = UnitResult::MOST_TEXT;
+        let mut room = UnitResult::MAX_TEXT_BYTES;
         let texts = names.map(|name| {
-            let bytes = start_of(&outputs.join(name), room as u64 + 1);
+            let bytes = here.files.read_start(&outputs.join(name), room as u64 + 1);
             room = room.checked_sub(bytes.len())?;
-            Some((name.clone(), layout.rooted(str::from_utf8(&bytes).ok()?)?))
+            Some((name.clone(), here.layout.rooted(str::from_utf8(&bytes).ok()?)?))
         });
         texts.collect::<Option<BTreeMap<_, _>>>()
     };

@@ -2,7 +2,7 @@
 
 use shippy_unit::{Root, Rooted};
 
-use crate::{Layout, layout::replace_path};
+use shippy_inputs::{Layout, replace_path};
 
 fn escaped(path: &str) -> String {
     path.replace(' ', "\\ ")

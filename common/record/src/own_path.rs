@@ -13,8 +13,9 @@ use shippy_observe::Access;
 use shippy_unit::{Digest, Recipe, Root, Rooted};
 use walkdir::{DirEntry, WalkDir};
 
-use crate::interpreters::start_of;
-use crate::{Execution, Layout, Remap, elf};
+use crate::{Execution, Remap};
+use shippy_inputs::{BuildContext, FileView};
+use shippy_system::elf;
 
 /// How far from a file's name the line's number stands in a location, in bytes.
 const MAX_DISTANCE: usize = 200;
@@ -24,10 +25,6 @@ const MAX_SOURCE_BYTES: u64 = 4 << 20;
 const MAX_NAMES: usize = 20_000;
 const MAX_EXPANDED_BYTES: usize = 16 << 20;
 const C_EXTENSIONS: &[&str] = &["c", "cc", "cpp", "cxx", "h", "hh", "hpp", "hxx", "inc"];
-
-fn text_of(file: &Path) -> Vec<u8> {
-    start_of(file, MAX_SOURCE_BYTES)
-}
 
 /// Where `name` stands outside a comment, with no `line` near it.
 fn lone_uses<'a>(text: &'a [u8], name: &'a str, line: &'a str) -> impl Iterator<Item = usize> + 'a {
@@ -49,15 +46,17 @@ fn is_compiled(file: &Path) -> bool {
 }
 
 /// Whether this Rust source may use its own path. Only expanding it shows whether that code is compiled.
-pub fn may_use_its_path(file: &Path) -> bool {
-    !is_compiled(file) && lone_uses(&text_of(file), "file!", "line!").next().is_some()
+pub fn may_use_its_path(file: &Path, files: &dyn FileView) -> bool {
+    !is_compiled(file)
+        && lone_uses(&files.read_start(file, MAX_SOURCE_BYTES), "file!", "line!").next().is_some()
 }
 
 /// Whether the C code of a script's package can do with a stable `__FILE__`. Only a dependency's may have one.
-pub fn c_can_take_a_stable_name(recipe: &Recipe, layout: &Layout) -> bool {
+pub fn c_can_take_a_stable_name(recipe: &Recipe, here: BuildContext) -> bool {
     let is_a_dependency = recipe.directory.root != Root::Source || recipe.source_name.is_some();
-    let package = layout.path(&recipe.directory);
-    let Some(package) = package.filter(|_| is_a_dependency && recipe.arguments().is_none()) else {
+    let package = here.layout.path(&recipe.directory);
+    let Some(package) = package.filter(|_| is_a_dependency && !recipe.policy().runs_compiler)
+    else {
         return false;
     };
     // No script compiles these, and the last is a target directory.
@@ -68,7 +67,9 @@ pub fn c_can_take_a_stable_name(recipe: &Recipe, layout: &Layout) -> bool {
     let entries = WalkDir::new(package).min_depth(1).follow_links(true).into_iter();
     !entries.filter_entry(|it| !is_left_out(it)).flatten().any(|file| {
         file.path().extension().is_some_and(|found| C_EXTENSIONS.iter().any(|it| found == *it))
-            && lone_uses(&text_of(file.path()), "__FILE__", "LINE").next().is_some()
+            && lone_uses(&here.files.read_start(file.path(), MAX_SOURCE_BYTES), "__FILE__", "LINE")
+                .next()
+                .is_some()
     })
 }
 
@@ -170,7 +171,7 @@ impl<'a> PathUse<'a> {
     }
 
     fn compiles_a_lone_use_in(&self, file: &Path) -> bool {
-        let text = text_of(file);
+        let text = self.execution.here.files.read_start(file, MAX_SOURCE_BYTES);
         lone_uses(&text, "file!", "line!").last().is_some_and(|last| {
             // In a macro, `file!()` names the file that uses the macro.
             let is_in_a_macro = memmem::find(&text[..last], b"macro_rules!").is_some();

@@ -11,7 +11,7 @@ use shippy_unit::rustc::Arguments;
 use shippy_unit::{Action, Recipe, Root, Rooted};
 use walkdir::WalkDir;
 
-use crate::{Layout, layout::replace_path};
+use shippy_inputs::{Layout, replace_path};
 
 /// The folder, in the target directory, with links to the sources that are not in the checkout.
 pub const LINKS_FOLDER: &str = "shippy";

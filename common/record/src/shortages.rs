@@ -5,7 +5,7 @@ use std::path::Path;
 
 use rustix::process::{Resource, getrlimit};
 
-use crate::Reason;
+use shippy_inputs::Reason;
 
 /// With less free than this, a write may have failed inside the C library, where nothing sees it.
 const LEAST_BYTES: u64 = 1 << 20;

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use rustix::fs::MemfdFlags;
-use shippy_run::{Memo, system_image};
+use shippy_inputs::{Memo, system_image};
 use shippy_unit::Digest;
 
 const RECENT: Duration = Duration::from_secs(1);

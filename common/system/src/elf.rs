@@ -8,7 +8,7 @@ use object::elf::{ET_DYN, FileHeader64, PF_X, PT_LOAD, SHT_DYNSYM, SHT_SYMTAB};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, Sym};
 use object::{LittleEndian, ReadCache};
 
-use crate::memo::open_regular;
+use crate::open_regular;
 
 pub type Header = FileHeader64<LittleEndian>;
 

@@ -6,9 +6,8 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use shippy_unit::Digest;
+use shippy_unit::{Blob, ImageId};
 
-use crate::Memo;
 use crate::runtime::is_runtime;
 
 /// Where a run on the box finds programs.
@@ -18,16 +17,15 @@ const LIBRARY_FOLDERS: [&str; 6] =
     ["/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/usr/local/lib64"];
 
 /// It depends on content alone, so machines with the same packages have the same.
-pub fn system_image(memo: &Memo) -> Digest {
+pub fn identify(blob_at: impl Fn(&Path) -> Option<Blob>) -> ImageId {
     let programs = PATH.split(':').flat_map(|folder| PROGRAMS.map(|it| Path::new(folder).join(it)));
     let multiarch = format!("{}-linux-gnu", std::env::consts::ARCH);
     let folders = LIBRARY_FOLDERS.map(PathBuf::from).into_iter();
     let folders = folders.flat_map(|folder| [folder.join(&multiarch), folder]);
     let entries = folders.filter_map(|folder| folder.read_dir().ok()).flatten().flatten();
     let libraries = entries.map(|entry| entry.path()).filter(|path| is_runtime(path));
-    let files = programs.chain(libraries).filter_map(|path| {
-        let blob = memo.blob(&path, &path.metadata().ok()?).ok()?;
-        Some((path.to_str()?.to_owned(), blob))
-    });
-    Digest::of_value("image 1", &files.collect::<BTreeMap<_, _>>())
+    let files = programs
+        .chain(libraries)
+        .filter_map(|path| Some((path.to_str()?.to_owned(), blob_at(&path)?)));
+    ImageId::of_value("image 1", &files.collect::<BTreeMap<_, _>>())
 }

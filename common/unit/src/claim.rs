@@ -46,7 +46,7 @@ pub struct Inputs {
 
 impl Offer {
     /// The most entries in a run's tree of inputs.
-    pub const MOST_INPUTS: usize = 100_000;
+    pub const MAX_INPUTS: usize = 100_000;
 
     pub fn key(&self) -> Key {
         Key::new(self.recipe.digest(), &self.readings)
@@ -121,7 +121,9 @@ impl Inputs {
         match (read, value) {
             _ if read.place().is_some_and(|place| !place.root.is_supplied()) => Ok(()),
             (Read::Path(place), Value::File(blob)) => self.add(place, Input::File(*blob)),
-            (Read::Status(place), Value::Unopened(file)) if file.bytes <= Self::MOST_BYTES => {
+            (Read::Status(place), Value::Unopened(file))
+                if file.bytes <= Self::MAX_UNOPENED_BYTES =>
+            {
                 match self.tree.get(place) {
                     Some(Input::File(_)) => Ok(()),
                     _ => self.add(place, Input::Unopened(*file)),
@@ -176,22 +178,22 @@ impl Inputs {
             Some(Input::Unopened(_)) if matches!(input, Input::File(_)) => {}
             _ => return invalid!("{:?} is declared as two different things", place.to_string()),
         }
-        if self.tree.len() >= Offer::MOST_INPUTS
-            || place.path.as_str().split('/').count() > Self::MOST_DEPTH
+        if self.tree.len() >= Offer::MAX_INPUTS
+            || place.path.as_str().split('/').count() > Self::MAX_DEPTH
         {
             return invalid!(
                 "a run has over {} inputs, or one over {} deep",
-                Offer::MOST_INPUTS,
-                Self::MOST_DEPTH
+                Offer::MAX_INPUTS,
+                Self::MAX_DEPTH
             );
         }
         self.tree.insert(place.clone(), input);
         place.parent().map_or(Ok(()), |parent| self.add(&parent, Input::Folder))
     }
 
-    const MOST_DEPTH: usize = 64;
+    const MAX_DEPTH: usize = 64;
     /// The size of a file that was only looked at. Every usual file system can hold a hole that large.
-    const MOST_BYTES: u64 = 1 << 40;
+    const MAX_UNOPENED_BYTES: u64 = 1 << 40;
 
     /// Each blob among them, once.
     pub fn blobs(&self) -> Vec<Digest> {

@@ -27,6 +27,11 @@ impl Mode {
         Self::of(!self.0)
     }
 
+    /// Whether its owner may not write.
+    pub fn is_read_only(self) -> bool {
+        self.bits() & 0o200 == 0
+    }
+
     pub fn bits(self) -> u32 {
         self.0
     }

@@ -237,12 +237,21 @@ impl Place {
             && !(self.is_system() && is_usual)
     }
 
+    /// Whether this belongs neither to the build nor to the operating system.
+    pub fn is_outside(&self) -> bool {
+        matches!(self.root, Root::Home | Root::Machine) && !self.is_system()
+    }
+
     /// Whether this is a Rust library, a macro or a build script in the target directory.
     pub fn is_compiled(&self) -> bool {
-        let name = self.path.name();
-        self.root == Root::Target
-            && (name == OutputArea::SCRIPT
-                || matches!(name.rsplit_once('.'), Some((_, "rlib" | "rmeta" | "so"))))
+        self.is_rust_library()
+            || self.root == Root::Target && self.path.name() == OutputArea::SCRIPT
+    }
+
+    /// Whether this is a Rust library or a macro in the target directory.
+    pub fn is_rust_library(&self) -> bool {
+        let ending = self.path.name().rsplit_once('.').map(|(_, ending)| ending);
+        self.root == Root::Target && matches!(ending, Some("rlib" | "rmeta" | "so"))
     }
 
     /// The same as [`Self::is_system`], but for what an administrator has installed beside the distribution's.

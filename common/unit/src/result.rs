@@ -35,9 +35,9 @@ pub struct UnitResult {
 
 impl UnitResult {
     /// The most that a run may print on one stream and still be stored.
-    pub const MOST_TEXT: usize = 4 << 20;
+    pub const MAX_TEXT_BYTES: usize = 4 << 20;
     /// The most files and folders that one result holds.
-    pub const MOST_FILES: usize = 20_000;
+    pub const MAX_FILES: usize = 20_000;
 
     /// How many files and folders restoring this makes.
     pub fn entries(&self) -> usize {
@@ -84,8 +84,8 @@ impl UnitResult {
 
     /// Checks that restoring this result writes only what is the unit's own.
     pub fn fits(&self, area: &OutputArea) -> Result<(), Invalid> {
-        if self.entries() > Self::MOST_FILES {
-            return invalid!("a result holds more than {} files", Self::MOST_FILES);
+        if self.entries() > Self::MAX_FILES {
+            return invalid!("a result holds more than {} files", Self::MAX_FILES);
         }
         let compiles = area.stem.is_some();
         if compiles != self.dep_info.is_some() || compiles && self.entries() > self.files.len() {
@@ -104,8 +104,7 @@ impl UnitResult {
                 || !named.insert(*path)
         });
         let mut sources = self.modes.iter().flat_map(|rule| &rule.sources);
-        if sources.clone().count() > Offer::MOST_INPUTS || sources.any(|it| !it.root.is_supplied())
-        {
+        if sources.clone().count() > Offer::MAX_INPUTS || sources.any(|it| !it.root.is_supplied()) {
             return invalid!("its modes are copied from too many files, or from outside the build");
         }
         let mut ruled = BTreeSet::new();

@@ -24,7 +24,7 @@ pub const BETWEEN_LOOKS: Duration = Duration::from_millis(20);
 
 /// Files and folders take memory that a tmpfs does not count as bytes. Each input in the output
 /// folder takes one too.
-pub const MOST_INODES: u64 = 2 * Offer::MOST_INPUTS as u64;
+pub const MOST_INODES: u64 = 2 * Offer::MAX_INPUTS as u64;
 
 /// Address space that allocators and linkers reserve and never use.
 const RESERVED_BYTES: u64 = 16 << 30;

@@ -19,7 +19,7 @@ impl Image {
             return Ok(Self { own: None, current: image.into(), c_library: None.into() });
         }
         let own = shippy_stage::Image::new()?;
-        let (current, c_library) = (own.look().await, blocking(shippy_run::c_library).await);
+        let (current, c_library) = (own.look().await, blocking(shippy_system::c_library).await);
         Ok(Self { own: Some(own), current: current.into(), c_library: c_library.into() })
     }
 
@@ -38,7 +38,7 @@ impl Image {
         let now = own.look().await;
         if std::mem::replace(&mut *lock(&self.current), now) != now {
             log::warn!("the system's files have changed: what the box made before is not served");
-            let c_library = blocking(shippy_run::c_library).await;
+            let c_library = blocking(shippy_system::c_library).await;
             *lock(&self.c_library) = c_library;
         }
         now

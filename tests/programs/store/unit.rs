@@ -9,8 +9,8 @@ use std::process::Command;
 use std::sync::LazyLock;
 
 use serde_json::json;
+use shippy_inputs::{BuildContext, Environment, Layout, Memo};
 use shippy_messages::http::{Answer, EXEC};
-use shippy_run::{Environment, Layout, Memo, Surroundings};
 use shippy_unit::{
     Action, Blob, Digest, Driver, Input, Key, Offer, Place, Read, Readings, RecipeFields,
 };
@@ -160,10 +160,10 @@ impl Unit {
         let (_folder, layout) = Self::roots();
         let environment = self.lay_out(&layout);
         let memo = Memo::over(tempfile::tempfile().unwrap());
-        let here = Surroundings {
+        let here = BuildContext {
             layout: &layout,
             environment: &environment,
-            memo: &memo,
+            files: &memo,
             base: Root::Source,
         };
 

@@ -17,7 +17,7 @@ use std::process::{Command, ExitCode, ExitStatus};
 use std::{env, path::PathBuf, rc::Rc};
 
 use anyhow::{Context, Result, bail};
-use shippy_run::Environment;
+use shippy_inputs::Environment;
 use tokio::task::LocalSet;
 
 use crate::cargo::{Invocation, Wrapper, WrapperOverride};

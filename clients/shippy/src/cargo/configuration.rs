@@ -7,7 +7,7 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::{fmt, fs};
 
-use shippy_run::Environment;
+use shippy_inputs::Environment;
 use toml::{Table, Value};
 
 /// Where a setting was made.

@@ -9,7 +9,7 @@ mod wrapper;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use shippy_run::Environment;
+use shippy_inputs::Environment;
 
 pub use arguments::Arguments;
 pub use compiler_call::{argument_file, is_compiler_call};

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use shippy_run::Environment;
+use shippy_inputs::Environment;
 
 use super::{Arguments, Invocation};
 use crate::process;

@@ -5,7 +5,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use shippy_run::Environment;
+use shippy_inputs::Environment;
 
 use super::configuration::{Configuration, Origin};
 use crate::process;

@@ -10,7 +10,8 @@ use std::{fs, thread, time::Duration};
 use anyhow::{Context, Result, anyhow, ensure};
 use rustix::process::{Pid, Signal, kill_process_group};
 use shippy_confine::{Files, Filter, Use, basics};
-use shippy_run::{ArgumentFile, Surroundings, compiler};
+use shippy_inputs::BuildContext;
+use shippy_record::{ArgumentFile, compiler};
 use shippy_unit::rustc::Arguments;
 use shippy_unit::{Read, Readings, Root, Value};
 
@@ -26,7 +27,7 @@ const GLANCE: Duration = Duration::from_millis(25);
 
 pub struct Compilation<'a> {
     pub order: &'a Order,
-    pub here: Surroundings<'a>,
+    pub here: BuildContext<'a>,
     pub readings: &'a Readings,
     /// The one folder in which it can write.
     pub workshop: &'a Path,

@@ -14,7 +14,7 @@ use std::{fs, io};
 
 use anyhow::{Context, Result, ensure};
 use shippy_confine::Files;
-use shippy_run::{Environment, Layout, Surroundings};
+use shippy_inputs::{BuildContext, Environment, Layout};
 use shippy_unit::{Key, Root};
 
 use crate::process;
@@ -64,10 +64,10 @@ fn carry_out(store: &Store, file: &OrderFile, order: &Order, workshop: &Path) ->
     let layout = Layout::new(order.roots.clone())?;
     let environment: Environment =
         order.variables.iter().map(|(name, value)| (name.into(), value.into())).collect();
-    let here = Surroundings {
+    let here = BuildContext {
         layout: &layout,
         environment: &environment,
-        memo: &store.memo,
+        files: &store.memo,
         base: order.base,
     };
     // The compiler loads macros from the target directory. They must be the ones that were keyed.

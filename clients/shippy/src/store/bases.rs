@@ -4,7 +4,7 @@ use std::io;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use shippy_run::Table;
+use shippy_inputs::Table;
 use shippy_unit::{Digest, Readings};
 
 use super::{BASES, Store, open_shared, read_record};

@@ -67,7 +67,7 @@ impl Store {
 
     /// `file` is known to hold the blob.
     pub fn put_blob(&self, file: NamedTempFile, blob: Blob) -> io::Result<()> {
-        self.memo.vouch(&self.put(file, &self.blob_path(blob))?.metadata()?, blob.digest);
+        self.memo.remember(&self.put(file, &self.blob_path(blob))?.metadata()?, blob.digest);
         Ok(())
     }
 
@@ -94,7 +94,7 @@ impl Store {
                 .is_ok()
         {
             let linked = output.symlink_metadata()?;
-            self.memo.vouch(&linked, blob.digest);
+            self.memo.remember(&linked, blob.digest);
             self.count(linked.len());
             return Ok(());
         }
@@ -141,7 +141,7 @@ impl Store {
                     copied => copied.with_context(|| format!("cannot restore {path}"))?,
                 },
             };
-            self.memo.vouch(&placed, blob.digest);
+            self.memo.remember(&placed, blob.digest);
         }
         // Inner folders come first, since a mode can bar the way to them.
         for path in result.folders.iter().rev().chain([&RelativePath::default()]) {

@@ -64,7 +64,7 @@ impl Folder {
     }
 
     pub fn empty(&self) -> io::Result<()> {
-        shippy_run::empty_folder(&self.path())
+        shippy_record::empty_folder(&self.path())
     }
 
     /// Has `create` make an entry under a name of its own, and then moves that over `name`.

@@ -20,8 +20,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_NOW};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use shippy_inputs::{Memo, Table};
 use shippy_messages::http::Session;
-use shippy_run::{Memo, Table};
 use shippy_unit::{Digest, Key, Manifest, UnitResult};
 
 pub use bases::Basis;

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
-use shippy_run::SecondRun;
+use shippy_record::SecondRun;
 use shippy_unit::{Digest, Key, Recipe, Record, Root};
 use tempfile::TempDir;
 
@@ -27,7 +27,7 @@ pub struct Postponed {
     pub record: Record,
     pub second_run: SecondRun,
     pub rustc: PathBuf,
-    pub cosmetic: Vec<String>,
+    pub unkeyed_arguments: Vec<String>,
     /// Only those that a second run is given.
     pub variables: BTreeMap<String, String>,
     pub roots: Vec<(Root, PathBuf)>,
@@ -85,7 +85,7 @@ impl Store {
             file.modified().is_ok_and(|it| it.elapsed().is_ok_and(|age| age > ABANDONED))
         };
         let abandoned = self.files(SCRATCH).filter(|(_, file)| is_abandoned(file));
-        abandoned.for_each(|(path, _)| drop(shippy_run::remove_tree(&path)));
+        abandoned.for_each(|(path, _)| drop(shippy_record::remove_tree(&path)));
         let folder = self.folder.join(SCRATCH);
         fs::create_dir_all(&folder)
             .and_then(|()| tempfile::Builder::new().prefix("").tempdir_in(folder.canonicalize()?))

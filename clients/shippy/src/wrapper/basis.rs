@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use shippy_run::{instructions, named_files, named_variables};
+use shippy_record::{instructions, named_files, named_variables};
 use shippy_unit::rustc::Item;
 use shippy_unit::{Digest, Key, Read, Readings, Root, Rooted, Value, variables};
 

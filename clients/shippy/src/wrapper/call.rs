@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 use std::{env, fmt::Display};
 
-use shippy_run::{Environment, own_umask, umask_of};
+use shippy_inputs::{Environment, own_umask, umask_of};
 use shippy_unit::variables;
 
 use crate::{RUN_SCRIPT, cargo, line, process};

@@ -5,7 +5,8 @@ use std::ffi::{OsStr, OsString};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use shippy_run::{Environment, FLAGS_VARIABLE, Layout, REMAP_OPTION, Reason};
+use shippy_inputs::{Environment, Layout, Reason};
+use shippy_record::{FLAGS_VARIABLE, REMAP_OPTION};
 use shippy_unit::rustc::Arguments;
 use shippy_unit::{Action, Driver, FileName, Place, Recipe, RecipeFields, Root, Rooted};
 
@@ -23,8 +24,8 @@ pub struct Unit {
     pub layout: Layout,
     pub environment: Environment,
     pub rustc: PathBuf,
-    /// See [`shippy_run::Execution::cosmetic`]. Cargo too replays messages at their old width.
-    pub cosmetic: Vec<String>,
+    /// See [`shippy_record::Execution::unkeyed_arguments`]. Cargo too replays messages at their old width.
+    pub unkeyed_arguments: Vec<String>,
     /// Where cargo asked for incremental state to be kept.
     pub incremental: Option<String>,
 }
@@ -102,7 +103,7 @@ pub fn compilation(call: &Call, session: &Session, store: &Store) -> Result<Unit
     let draft = Draft { call, store, toolchain, layout, source_name, directory: &directory };
     let inputs = given.externs().map(Path::new).chain([source]);
     Ok(Unit {
-        cosmetic: given
+        unkeyed_arguments: given
             .without(|item| !["--diagnostic-width", REMAP_OPTION].contains(&item.option))
             .map(|it| it.to_string())
             .collect(),
@@ -196,7 +197,7 @@ impl Draft<'_> {
             layout: self.layout,
             environment,
             rustc,
-            cosmetic: Vec::new(),
+            unkeyed_arguments: Vec::new(),
             incremental: None,
         })
     }

@@ -38,7 +38,7 @@ impl Work<'_> {
     fn has_earlier_outputs(&self) -> bool {
         let folder = self.unit.path(&self.unit.recipe.outputs().folder);
         folder.read_dir().is_ok_and(|mut entries| entries.next().is_some())
-            && !shippy_run::has_a_restored_build_tree(&folder)
+            && !shippy_record::has_a_restored_build_tree(&folder)
     }
 
     fn order_file(&self) -> Option<OrderFile> {
@@ -76,7 +76,7 @@ impl Work<'_> {
             Some((name.to_str().filter(|it| is_needed(it))?.into(), value.to_str()?.into()))
         });
         let roots = Root::BUILD.into_iter().chain([Root::Home]);
-        let quoting = shippy_run::Remap::new(recipe, layout).for_quoting_in_an_edit();
+        let quoting = shippy_record::Remap::new(recipe, layout).for_quoting_in_an_edit();
         let given = given.map(|it| it.to_str().map(String::from)).chain(quoting.map(Some));
         Some(Order {
             rustc: self.unit.rustc.clone(),

@@ -6,8 +6,8 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
+use shippy_inputs::Reason;
 use shippy_messages::http::{Candidate, Exec, ExecAnswer};
-use shippy_run::Reason;
 use shippy_unit::{
     Blob, Inputs, Manifest, Place, Read, Readings, RelativePath, Root, Rooted, Value, variables,
 };

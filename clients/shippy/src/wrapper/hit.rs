@@ -1,4 +1,4 @@
-//! Finding a unit's result, here or on the box, and putting it in place.
+//! Verdict a unit's result, here or on the box, and putting it in place.
 
 use std::ffi::OsStr;
 use std::io::Write;
@@ -6,8 +6,9 @@ use std::os::unix::fs::MetadataExt;
 use std::process::ExitStatus;
 
 use anyhow::{Context, Result, ensure};
+use shippy_inputs::own_umask;
 use shippy_messages::http::{Candidate, Candidates, Found};
-use shippy_run::{named_variables, own_umask, real_dep_info};
+use shippy_record::{named_variables, real_dep_info};
 use shippy_unit::{Key, Mode, Read, Readings, Record, Root, UnitResult, Value};
 
 use super::{Ending, Work};
@@ -89,12 +90,14 @@ impl Work<'_> {
     fn vouches_for(&self, readings: &Readings) -> bool {
         let needs_its_path = |read: &Read| {
             let source = read.place().filter(|it| it.root != Root::Toolchain && !it.is_system());
-            source.is_some_and(|it| shippy_run::may_use_its_path(&self.unit.path(it)))
+            source.is_some_and(|it| {
+                shippy_record::may_use_its_path(&self.unit.path(it), &self.store.memo)
+            })
         };
         readings.0.contains_key(&Read::Preloads)
             || !readings.hold_foreign_code()
-                && shippy_run::is_plain(&self.unit.recipe)
-                && shippy_run::Remap::applies_to(&self.unit.recipe)
+                && shippy_record::is_plain(&self.unit.recipe)
+                && shippy_record::Remap::applies_to(&self.unit.recipe)
                 && !readings.0.keys().any(needs_its_path)
                 && self.here().value(&Read::Preloads) == Ok(Value::Absent)
     }
@@ -155,7 +158,7 @@ impl Work<'_> {
         else {
             folder.empty().context("cannot empty a script's output folder")?;
             let restored = self.store.restore(&folder, result, &modes).and_then(|is_whole| {
-                for (path, text) in shippy_run::restored_rules(result, &self.unit.layout) {
+                for (path, text) in shippy_record::restored_rules(result, &self.unit.layout) {
                     // The lists of headers are not restored. With makefiles that are newer than the objects, make compiles each again.
                     folder.open(&path.parent().unwrap_or_default())?.write(
                         path.name(),

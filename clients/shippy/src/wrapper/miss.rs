@@ -3,8 +3,8 @@
 use std::io::{self, BufRead, BufReader, Write};
 use std::process::{ExitStatus, Stdio};
 
-use shippy_observe::{Observation, PRELOAD, Setting, Stream};
-use shippy_run::{Execution, Finished, Remap, set_script_aside};
+use shippy_observe::{Observer, PRELOAD, RunMode, Stream};
+use shippy_record::{Execution, Finished, Remap, set_script_aside};
 use shippy_unit::{Key, Record};
 
 use super::stand_in::{hand_over, outliving_signals};
@@ -74,15 +74,15 @@ impl Work<'_> {
         let execution = Execution {
             recipe: &self.unit.recipe,
             here: self.here(),
-            observation: Observation {
+            observer: Observer {
                 preload: &preload,
                 is_sandboxed: false,
-                setting: Setting::Needed,
+                mode: RunMode::Build,
                 hash_seed: fastrand::i64(..),
                 confine: &|| Ok(()),
             },
             rustc: &self.unit.rustc,
-            cosmetic: &self.unit.cosmetic,
+            unkeyed_arguments: &self.unit.unkeyed_arguments,
         };
         let mut echo = |stream, bytes: &[u8]| {
             let _ = match stream {

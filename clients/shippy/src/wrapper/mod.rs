@@ -33,8 +33,8 @@ use std::os::unix::process::CommandExt;
 use std::process::{ExitCode, ExitStatus};
 use std::{env, io, time::Instant};
 
+use shippy_inputs::{BuildContext, Memo, Reason};
 use shippy_observe::Listener;
-use shippy_run::{Memo, Reason, Surroundings};
 use shippy_unit::Digest;
 
 use crate::history::{Cause, Outcome, Story, UnitReport, Verified};
@@ -141,9 +141,9 @@ impl<'a> Work<'a> {
         Ok(work)
     }
 
-    fn here(&self) -> Surroundings<'_> {
+    fn here(&self) -> BuildContext<'_> {
         let Unit { layout, environment, recipe, .. } = &self.unit;
-        Surroundings { layout, environment, memo: &self.store.memo, base: recipe.directory.root }
+        BuildContext { layout, environment, files: &self.store.memo, base: recipe.directory.root }
     }
 
     fn hit(&self) -> Option<Ending> {
@@ -220,6 +220,6 @@ pub fn toolchain_here(memo: &Memo) -> Result<Toolchain, Reason> {
 pub fn wave_through() -> ExitCode {
     let listener = io::stdin().as_fd().try_clone_to_owned();
     listener
-        .map(|listener| Listener::from(listener).wave_through())
+        .map(|listener| Listener::from(listener).pass_through())
         .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }

@@ -6,7 +6,7 @@
 
 use std::path::{Path, PathBuf};
 
-use shippy_run::{Layout, Reason};
+use shippy_inputs::{Layout, Reason};
 use shippy_unit::{FileName, Root};
 
 use super::{Call, toolchain::Toolchain};

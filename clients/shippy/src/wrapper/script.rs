@@ -29,7 +29,7 @@ impl Work<'_> {
     /// Those that the package's script set with `rustc-env`.
     pub(super) fn variables_from_script(&self) -> impl Iterator<Item = String> {
         let printed = self.printed_by_script();
-        let set = shippy_run::instructions(&printed).filter(|(name, _)| *name == "rustc-env");
+        let set = shippy_record::instructions(&printed).filter(|(name, _)| *name == "rustc-env");
         let names = set.filter_map(|(_, set)| Some(set.split_once('=')?.0.to_owned()));
         let can_be_given = |name: &String| {
             shippy_unit::variables::can_be_keyed(name) && !self.unit.recipe.covers_variable(name)

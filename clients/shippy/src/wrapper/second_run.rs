@@ -1,6 +1,6 @@
 //! When a unit's second run is made: at once, in idle time, or by the box.
 
-use shippy_run::{Execution, Finding, Finished, Occasion, SecondRun};
+use shippy_record::{Execution, Finished, SecondRun, Timing, Verdict};
 use shippy_unit::{Key, Read, Record, Root, variables};
 
 use super::Work;
@@ -32,8 +32,8 @@ impl Work<'_> {
         };
         let is_worth_it = !self.store.was_in_vain(key) && is_needed();
         let occasion = match self.session.verify || is_worth_it {
-            true => Occasion::Patient,
-            false if second_run.is_cheap => Occasion::Hurried,
+            true => Timing::InBuild,
+            false if second_run.is_cheap => Timing::InBuildIfCheap,
             false => return finished,
         };
         let Some(scratch) = self.unless_faulty(Fault::LocalStore, self.store.scratch_folder())
@@ -41,10 +41,10 @@ impl Work<'_> {
             return finished;
         };
         let record = match second_run.make(first, record, scratch.path(), occasion) {
-            Finding::Holds(record) => Ok(record),
-            Finding::Varies(why) => Err(why),
-            Finding::TooCostly => return finished,
-            Finding::NotMade(why) => {
+            Verdict::Confirmed(record) => Ok(record),
+            Verdict::Varies(why) => Err(why),
+            Verdict::TooCostly => return finished,
+            Verdict::NotRun(why) => {
                 self.store.settle_second_run(key, true);
                 self.second_run_failure.get_or_init(|| why);
                 return Finished { second_run: None, ..finished };
@@ -74,7 +74,7 @@ impl Work<'_> {
             let is_machines = variables::belongs_to_machine(name) && name != "CARGO_MAKEFLAGS";
             if is_keyed || recipe.covers_variable(name) || is_machines {
                 kept.insert(name.into(), value.to_str()?.into());
-            } else if shippy_run::is_common(name) {
+            } else if shippy_inputs::is_common(name) {
                 // The second run has this one only if the first did not.
                 kept.insert(name.into(), String::new());
             }
@@ -85,7 +85,7 @@ impl Work<'_> {
             record: record.clone(),
             second_run,
             rustc: self.unit.rustc.clone(),
-            cosmetic: self.unit.cosmetic.clone(),
+            unkeyed_arguments: self.unit.unkeyed_arguments.clone(),
             variables: kept,
             roots: roots.filter_map(|it| Some((it, layout.given(it)?.into()))).collect(),
         })

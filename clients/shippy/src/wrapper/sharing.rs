@@ -56,7 +56,7 @@ impl Work<'_> {
     }
 
     fn metadata_marks(&self, result: &UnitResult) -> Vec<Digest> {
-        let told = shippy_run::instructions(&result.stdout.0).filter(|_| self.is_script());
+        let told = shippy_record::instructions(&result.stdout.0).filter(|_| self.is_script());
         let metadata = told.filter_map(|(name, value)| match name {
             "metadata" => value.split_once('='),
             _ if name.starts_with("rustc-") || name.starts_with("rerun-if-") => None,

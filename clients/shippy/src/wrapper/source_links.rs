@@ -5,7 +5,7 @@
 
 use std::io;
 
-use shippy_run::{LINKS_FOLDER, Remap, STANDARD_LIBRARY};
+use shippy_record::{LINKS_FOLDER, Remap, STANDARD_LIBRARY};
 use shippy_unit::{Place, Read, Readings, RelativePath, Root, Rooted, Value};
 
 use super::describe::Unit;

@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 
 use rustix::io::{FdFlags, fcntl_setfd};
 use shippy_observe::Listener;
-use shippy_run::Finished;
+use shippy_record::Finished;
 
 use crate::signals::Shield;
 

@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use shippy_run::{Memo, Reason};
+use shippy_inputs::{Memo, Reason};
 use shippy_unit::Digest;
 
 use super::Call;

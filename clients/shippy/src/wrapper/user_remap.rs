@@ -5,7 +5,8 @@
 
 use std::path::Path;
 
-use shippy_run::{Layout, REMAP_OPTION, Reason};
+use shippy_inputs::{Layout, Reason};
+use shippy_record::REMAP_OPTION;
 
 /// Stands for a folder that is in no root.
 const OUTSIDE: &str = "/outside-the-build";

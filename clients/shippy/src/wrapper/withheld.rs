@@ -4,7 +4,8 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use shippy_run::{LINKS_FOLDER, Reason};
+use shippy_inputs::Reason;
+use shippy_record::LINKS_FOLDER;
 use shippy_unit::{Place, Read, Readings, Root, Value};
 
 use super::Work;

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::process::Command;
 
 use nix::unistd::{SysconfVar, sysconf};
-use shippy_observe::{Access, CannotObserve, Ended, Event, Stream, Witness};
+use shippy_observe::{Access, Event, EventSink, ObserveError, RunExit, Stream};
 use shippy_unit::{Action, Driver};
 use tempfile::TempPath;
 
@@ -65,47 +65,47 @@ impl ArgumentFile {
 /// Keeps reads of the argument file from a witness. What is in it is in the recipe already.
 struct Unaware<'a> {
     file: &'a Path,
-    witness: &'a mut dyn Witness,
+    sink: &'a mut dyn EventSink,
 }
 
-impl Witness for Unaware<'_> {
+impl EventSink for Unaware<'_> {
     fn event(&mut self, event: Event) {
         match &event {
-            Event::Path { path, access: Access::Read | Access::Look, .. } if path == self.file => {}
-            _ => self.witness.event(event),
+            Event::Path { path, access: Access::Read | Access::Stat, .. } if path == self.file => {}
+            _ => self.sink.event(event),
         }
     }
 
     fn output(&mut self, stream: Stream, bytes: &[u8]) {
-        self.witness.output(stream, bytes);
+        self.sink.output(stream, bytes);
     }
 
-    fn objects(&self) -> bool {
-        self.witness.objects()
+    fn is_unstorable(&self) -> bool {
+        self.sink.is_unstorable()
     }
 
-    fn has_given_up(&self) -> bool {
-        self.witness.has_given_up()
+    fn wants_restart(&self) -> bool {
+        self.sink.wants_restart()
     }
 }
 
 impl Execution<'_> {
-    /// [`shippy_observe::Observation::run`], with an argument file if one is needed.
+    /// [`shippy_observe::Observer::run`], with an argument file if one is needed.
     pub(crate) fn observe(
         &self,
         mut command: Command,
         c_arguments: &[String],
-        witness: &mut dyn Witness,
-    ) -> Result<Ended, CannotObserve> {
+        sink: &mut dyn EventSink,
+    ) -> Result<RunExit, ObserveError> {
         let file = match self.recipe.action {
             Action::Compile { driver, .. } => ArgumentFile::if_needed(&mut command, driver)?,
             Action::Script { .. } => None,
         };
         match &file {
             Some(ArgumentFile(file)) => {
-                self.observation.run(command, c_arguments, &mut Unaware { file, witness })
+                self.observer.run(command, c_arguments, &mut Unaware { file, sink })
             }
-            None => self.observation.run(command, c_arguments, witness),
+            None => self.observer.run(command, c_arguments, sink),
         }
     }
 }

@@ -4,13 +4,14 @@ use std::process::Command;
 use std::time::Duration;
 
 use memchr::memmem;
-use shippy_observe::{Event, Observation, Setting, Stream, Witness};
-use shippy_unit::{Digest, Rooted, UnitResult};
+use shippy_observe::{Event, EventSink, Observer, RunMode, Stream};
+use shippy_unit::{Digest, Rooted};
 
-use crate::messages::Messages;
-use crate::recorder::Recorder;
+use super::messages::{Echo, Messages};
+use crate::reads::Recorder;
 use crate::second_run::Outcome;
-use crate::{Execution, Reason, Remap};
+use crate::{Execution, Remap};
+use shippy_inputs::Reason;
 
 /// Leads back to `/`, and is in no real text. Kept in pieces so that it is not in this crate either.
 fn detour() -> String {
@@ -22,49 +23,22 @@ const OVERLAP_BYTES: usize = 8 << 10;
 /// An expansion that takes longer is stuck.
 const SEARCH_TIMEOUT: Duration = Duration::from_secs(600);
 
-struct Search<'a> {
+/// Records what the macros read, and hands on what the compiler prints.
+struct ExpansionSink<'a, 'o> {
     recorder: Recorder<'a>,
-    search: &'a mut dyn FnMut(&[u8], &[u8]),
-    tail: Vec<u8>,
+    output: Echo<'o>,
 }
 
-impl Witness for Search<'_> {
+impl EventSink for ExpansionSink<'_, '_> {
     fn event(&mut self, event: Event) {
         self.recorder.event(event);
     }
 
     fn output(&mut self, stream: Stream, bytes: &[u8]) {
-        if stream == Stream::Stdout {
-            self.tail.drain(..self.tail.len().saturating_sub(OVERLAP_BYTES));
-            self.tail.extend(bytes);
-            (self.search)(&self.tail, bytes);
-        }
+        (self.output)(stream, bytes);
     }
 
-    fn objects(&self) -> bool {
-        self.recorder.fault.is_some()
-    }
-}
-
-struct Hashing<'a, 'e> {
-    recorder: Recorder<'a>,
-    source: blake3::Hasher,
-    messages: Messages<'a, 'e>,
-}
-
-impl Witness for Hashing<'_, '_> {
-    fn event(&mut self, event: Event) {
-        self.recorder.event(event);
-    }
-
-    fn output(&mut self, stream: Stream, bytes: &[u8]) {
-        match stream {
-            Stream::Stdout => _ = self.source.update(bytes),
-            Stream::Stderr => self.messages.take(stream, bytes),
-        }
-    }
-
-    fn objects(&self) -> bool {
+    fn is_unstorable(&self) -> bool {
         self.recorder.fault.is_some()
     }
 }
@@ -103,11 +77,21 @@ impl Execution<'_> {
         compiler: Command,
         search: &mut dyn FnMut(&[u8], &[u8]),
     ) -> bool {
-        let recorder = Recorder::new(self.recipe, self.here, self.observation.preload);
-        let mut search = Search { recorder, search, tail: Vec::new() };
-        let setting = Setting::Repeated { within: SEARCH_TIMEOUT, disguised: false };
-        let observation = Observation { setting, ..self.observation };
-        let ended = Self { observation, ..*self }.observe(compiler, &[], &mut search);
+        let mut tail = Vec::new();
+        let output = &mut |stream, bytes: &[u8]| {
+            if stream == Stream::Stdout {
+                tail.drain(..tail.len().saturating_sub(OVERLAP_BYTES));
+                tail.extend(bytes);
+                search(&tail, bytes);
+            }
+        };
+        let mode = RunMode::Repeat { timeout: SEARCH_TIMEOUT, spoofed: false };
+        let execution = Self { observer: Observer { mode, ..self.observer }, ..*self };
+        let ended = execution.observe(
+            compiler,
+            &[],
+            &mut ExpansionSink { recorder: self.recorder(), output },
+        );
         ended.is_ok_and(|ended| ended.status.success())
     }
 
@@ -116,27 +100,22 @@ impl Execution<'_> {
         let (layout, mut unheard) = (self.here.layout, |_, _: &[u8]| ());
         let remap = Remap::new(self.recipe, layout);
         let remap = if has_stable_names { remap } else { remap.turned_off() };
-        let mut hashing = Hashing {
-            recorder: Recorder::new(self.recipe, self.here, self.observation.preload),
-            source: blake3::Hasher::new(),
-            messages: Messages::new(Some(&remap), &mut unheard),
+        let (mut source, mut messages) =
+            (blake3::Hasher::new(), Messages::new(Some(&remap), &mut unheard));
+        let output = &mut |stream, bytes: &[u8]| match stream {
+            Stream::Stdout => _ = source.update(bytes),
+            Stream::Stderr => messages.take(stream, bytes),
         };
-        let compiler = self.expanding_command(remap.for_rustc());
-        let ended = self.observe(compiler, &remap.for_c(false), &mut hashing);
+        let mut sink = ExpansionSink { recorder: self.recorder(), output };
+        let ended =
+            self.observe(self.expanding_command(remap.for_rustc()), &remap.for_c(false), &mut sink);
         let status = ended.map_err(|error| Reason(error.to_string()))?.status;
-        let Hashing { recorder, source, messages } = hashing;
-        let readings = recorder.settle()?;
+        let readings = sink.recorder.finish()?;
         if !status.success() {
             return Err(Reason(format!("expanding its macros failed with {status}")));
         }
         let printed = (Digest::from(source.finalize()), messages.rooted(Stream::Stderr, layout)?);
         let expansion = Some(Digest::of_value("expansion", &printed));
-        Ok(Outcome {
-            readings,
-            result: UnitResult::default(),
-            probes: Default::default(),
-            litter: Default::default(),
-            expansion,
-        })
+        Ok(Outcome { readings, expansion, ..Outcome::default() })
     }
 }

@@ -3,7 +3,8 @@
 use shippy_observe::Stream;
 use shippy_unit::{Rooted, UnitResult};
 
-use crate::{Layout, Reason, Remap};
+use crate::Remap;
+use shippy_inputs::{Layout, Reason};
 
 /// Receives each line as the user should see it.
 pub type Echo<'a> = &'a mut dyn FnMut(Stream, &[u8]);
@@ -34,7 +35,7 @@ impl<'a, 'e> Messages<'a, 'e> {
         kept.partial.extend(bytes);
         let complete = match memchr::memrchr(b'\n', bytes) {
             Some(last) => kept.partial.len() - bytes.len() + last + 1,
-            None if bytes.is_empty() || kept.partial.len() > UnitResult::MOST_TEXT => {
+            None if bytes.is_empty() || kept.partial.len() > UnitResult::MAX_TEXT_BYTES => {
                 kept.partial.len()
             }
             None => return,
@@ -46,7 +47,7 @@ impl<'a, 'e> Messages<'a, 'e> {
             lines = text.into();
         }
         (self.echo)(stream, &lines);
-        if kept.text.len() <= UnitResult::MOST_TEXT {
+        if kept.text.len() <= UnitResult::MAX_TEXT_BYTES {
             kept.text.extend(lines);
         }
     }
@@ -56,8 +57,11 @@ impl<'a, 'e> Messages<'a, 'e> {
     }
 
     pub fn rooted(&self, stream: Stream, layout: &Layout) -> Result<Rooted, Reason> {
-        if self.text(stream).len() > UnitResult::MOST_TEXT {
-            return Err(Reason(format!("it printed more than {} bytes", UnitResult::MOST_TEXT)));
+        if self.text(stream).len() > UnitResult::MAX_TEXT_BYTES {
+            return Err(Reason(format!(
+                "it printed more than {} bytes",
+                UnitResult::MAX_TEXT_BYTES
+            )));
         }
         let text = str::from_utf8(self.text(stream))
             .map_err(|_| "it printed something that is not UTF-8")?;

@@ -5,23 +5,23 @@ use std::io::{self, Read as _};
 use std::path::{Path, PathBuf};
 
 use memchr::memmem::Finder;
-use shippy_unit::{Blob, OutputArea, Read, RelativePath, UnitResult};
+use shippy_unit::{Blob, Read, Recipe, RelativePath, UnitResult};
 
 use crate::cmake::{self, OwnFile};
-use crate::memo::{is_executable, open_regular};
-use crate::{Layout, Memo, Reason};
+use shippy_inputs::{BuildContext, FileStatus, Reason};
+use shippy_system::open_regular;
 
 const CHUNK: usize = 256 << 10;
 
 /// Looks for texts that tie a result to this machine.
 #[derive(Default)]
-pub struct Traces {
+pub struct PathScanner {
     wanted: Vec<(Finder<'static>, Read)>,
     /// What the result turned out to depend on.
     pub found: BTreeSet<Read>,
 }
 
-impl Traces {
+impl PathScanner {
     pub fn want(&mut self, text: &[u8], means: Read) {
         self.wanted.push((Finder::new(text).into_owned(), means));
     }
@@ -59,9 +59,8 @@ impl Traces {
 
 pub struct Collector<'a> {
     pub folder: &'a Path,
-    pub layout: &'a Layout,
-    pub memo: &'a Memo,
-    pub traces: &'a mut Traces,
+    pub here: BuildContext<'a>,
+    pub scanner: &'a mut PathScanner,
     pub result: &'a mut UnitResult,
     /// Files of feature probes that nothing can have a use for. One that holds a real path is left out.
     pub dispensable: &'a dyn Fn(&Path) -> bool,
@@ -69,8 +68,8 @@ pub struct Collector<'a> {
 
 impl Collector<'_> {
     /// `made` is what the run wrote, apart from what a script wrote in its own folder.
-    pub fn collect(&mut self, area: &OutputArea, made: &BTreeSet<PathBuf>) -> Result<(), Reason> {
-        let top = self.folder;
+    pub fn collect(&mut self, recipe: &Recipe, made: &BTreeSet<PathBuf>) -> Result<(), Reason> {
+        let (top, area) = (self.folder, recipe.outputs());
         for path in made.iter().filter(|path| path.symlink_metadata().is_ok() && *path != top) {
             let name =
                 path.strip_prefix(self.folder).ok().and_then(|name| name.to_str()?.parse().ok());
@@ -82,7 +81,8 @@ impl Collector<'_> {
                 }
             }
         }
-        let mut pending = Vec::from_iter(area.stem.is_none().then(RelativePath::default));
+        let mut pending =
+            Vec::from_iter(recipe.policy().owns_output_folder.then(RelativePath::default));
         let mut rules = Vec::new();
         while let Some(folder) = pending.pop() {
             for entry in self.folder.join(&folder).read_dir()? {
@@ -90,11 +90,11 @@ impl Collector<'_> {
                 let name =
                     entry.file_name().to_str().ok_or("an output's name is not UTF-8")?.parse()?;
                 let path = folder.join(&name);
-                self.traces.search(path.as_str().as_bytes());
-                if self.result.entries() + rules.len() > UnitResult::MOST_FILES {
+                self.scanner.search(path.as_str().as_bytes());
+                if self.result.entries() + rules.len() > UnitResult::MAX_FILES {
                     return Err(Reason(format!(
                         "it made more than {} files",
-                        UnitResult::MOST_FILES
+                        UnitResult::MAX_FILES
                     )));
                 } else if entry.file_type()?.is_dir() {
                     self.result.folders.insert(path.clone());
@@ -111,7 +111,7 @@ impl Collector<'_> {
                 }
             }
         }
-        self.result.rooted_files = cmake::read_rules(&rules, top, self.layout);
+        self.result.rooted_files = cmake::read_rules(&rules, top, self.here);
         Ok(())
     }
 
@@ -122,16 +122,17 @@ impl Collector<'_> {
         }
         let (file, metadata) = open_regular(&path)?;
         if (self.dispensable)(&path) {
-            let mut traces = self.traces.afresh();
-            traces.search_file(&path)?;
-            if !traces.found.is_empty() {
+            let mut scanner = self.scanner.afresh();
+            scanner.search_file(&path)?;
+            if !scanner.found.is_empty() {
                 return Ok(());
             }
         }
         let mut hasher = blake3::Hasher::new();
-        self.traces.stream(file, |bytes| _ = hasher.update(bytes))?;
-        let blob = Blob { digest: hasher.finalize().into(), executable: is_executable(&metadata) };
-        self.memo.vouch(&metadata, blob.digest);
+        self.scanner.stream(file, |bytes| _ = hasher.update(bytes))?;
+        let status = FileStatus::from(&metadata);
+        let blob = Blob { digest: hasher.finalize().into(), executable: status.is_executable() };
+        self.here.files.set_digest(&status, blob.digest);
         self.result.files.insert(name, blob);
         Ok(())
     }

@@ -5,10 +5,11 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 use std::{fs, io};
 
-use shippy_observe::{Observation, Setting, Stream};
+use shippy_observe::{Observer, RunMode, Stream};
 use shippy_unit::{FileName, Place, Readings, Recipe, Record, Root, Rooted, Value, variables};
 
-use crate::{Environment, Execution, Finding, Layout, Memo, Occasion, Reason, Surroundings};
+use crate::{Execution, Timing, Verdict};
+use shippy_inputs::{BuildContext, Environment, Layout, Memo, Reason};
 
 /// The start of a failed run's messages, as much as is worth showing.
 const COMPLAINT: usize = 2000;
@@ -22,7 +23,7 @@ pub struct Sandboxed<'a> {
     pub memo: &'a Memo,
     /// A folder to make, for the second run.
     pub scratch: &'a Path,
-    /// See [`Observation::confine`].
+    /// See [`Observer::confine`].
     pub confine: &'a (dyn Fn() -> io::Result<()> + Sync),
 }
 
@@ -33,16 +34,16 @@ impl Sandboxed<'_> {
         let environment = &self.environment(toolchain, |it| self.was_given_a_library_in(it))?;
         let execution = Execution {
             recipe,
-            here: Surroundings { layout, environment, memo, base: recipe.directory.root },
-            observation: Observation {
+            here: BuildContext { layout, environment, files: memo, base: recipe.directory.root },
+            observer: Observer {
                 preload,
                 is_sandboxed: true,
-                setting: Setting::Needed,
+                mode: RunMode::Build,
                 hash_seed: fastrand::i64(..),
                 confine,
             },
             rustc: &Path::new(toolchain).join("bin/rustc"),
-            cosmetic: &[],
+            unkeyed_arguments: &[],
         };
         let mut complaint = Vec::new();
         let finished = execution.run(&mut |stream, bytes| {
@@ -65,12 +66,12 @@ impl Sandboxed<'_> {
         // A claim's sender can add a library that nothing reads, and that must not show in a second run.
         let keyed = keyed_library_folders(recipe, &record.readings);
         let environment = &self.environment(toolchain, |folder| keyed.contains(folder))?;
-        let first = Execution { here: Surroundings { environment, ..execution.here }, ..execution };
-        match second_run.make(&first, &record, scratch, Occasion::Apart) {
-            Finding::Holds(record) => Ok(record),
-            Finding::Varies(why) => Err(why),
-            Finding::TooCostly => Err("its second run was too costly".into()),
-            Finding::NotMade(why) => {
+        let first = Execution { here: BuildContext { environment, ..execution.here }, ..execution };
+        match second_run.make(&first, &record, scratch, Timing::Deferred) {
+            Verdict::Confirmed(record) => Ok(record),
+            Verdict::Varies(why) => Err(why),
+            Verdict::TooCostly => Err("its second run was too costly".into()),
+            Verdict::NotRun(why) => {
                 Err(Reason(format!("it could not be run a second time: {why}")))
             }
         }
@@ -83,7 +84,7 @@ impl Sandboxed<'_> {
     ) -> Result<Environment, Reason> {
         let jobs = std::thread::available_parallelism().map_or(1, usize::from);
         let machines = [
-            ("PATH", crate::image::PATH.into()),
+            ("PATH", shippy_system::image::PATH.into()),
             ("HOME", self.layout.given(Root::Home).ok_or("the run has no home")?.into()),
             ("LD_LIBRARY_PATH", self.library_path(toolchain, has_library)),
             ("NUM_JOBS", jobs.to_string()),

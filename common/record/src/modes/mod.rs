@@ -14,9 +14,9 @@ use shippy_unit::{
     Digest, Mode, ModeRule, Place, Read, Readings, Recipe, RelativePath, UnitResult, Value,
 };
 
-use crate::{Layout, Reason};
 use fit::{Output, Pair};
-pub use umask::{OtherUmask, own_umask, umask_of};
+use shippy_inputs::{Layout, Reason};
+pub use umask::OtherUmask;
 
 const SETGID: u32 = 0o2000;
 
@@ -43,10 +43,6 @@ fn is_owners_alone(mode: Mode) -> bool {
     mode.bits() & 0o044 == 0
 }
 
-pub fn is_read_only(mode: Mode) -> bool {
-    mode.bits() & 0o200 == 0
-}
-
 fn is_executable(result: &UnitResult, output: &RelativePath) -> bool {
     result.files.get(output).is_none_or(|blob| blob.executable)
 }
@@ -70,7 +66,7 @@ impl Modes {
         result: &UnitResult,
     ) -> Result<Self, Reason> {
         let folder = layout.path(&recipe.outputs().folder).unwrap_or_default();
-        let own_folder = recipe.outputs().stem.is_none().then(RelativePath::default);
+        let own_folder = recipe.policy().owns_output_folder.then(RelativePath::default);
         let mut outputs = BTreeMap::new();
         for output in result.files.keys().chain(&result.folders).chain(&own_folder) {
             let found = folder.join(output).symlink_metadata()?;
@@ -205,10 +201,10 @@ impl Modes {
         inputs: impl Iterator<Item = &'a Place>,
     ) -> impl Iterator<Item = (Read, Value)> {
         inputs.filter_map(|place| {
-            let was_read_only = is_read_only(self.of_input(place)?);
+            let was_read_only = self.of_input(place)?.is_read_only();
             let value = if was_read_only { Value::Provided } else { Value::Absent };
             let was_tried =
-                second.of_input(place).is_some_and(|it| is_read_only(it) != was_read_only);
+                second.of_input(place).is_some_and(|it| it.is_read_only() != was_read_only);
             (!was_tried).then(|| (Read::ReadOnly(place.clone()), value))
         })
     }

@@ -1,23 +1,11 @@
-//! Reading the umask, and changing it for a second run.
+//! Finding what the umask allows, and changing it for a second run.
 
 use std::fs::{self, File};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::{io, path::Path};
 
+use shippy_inputs::own_umask;
 use shippy_unit::Mode;
-
-/// The umask of the process with this folder in `/proc`. The system call can only read it by changing it.
-pub fn umask_of(process: &Path) -> io::Result<Mode> {
-    let status = fs::read(process.join("status"))?;
-    let status = String::from_utf8_lossy(&status);
-    let digits = status.lines().find_map(|line| line.strip_prefix("Umask:"));
-    let bits = digits.and_then(|digits| u32::from_str_radix(digits.trim(), 8).ok());
-    bits.map(Mode::of).ok_or_else(|| io::Error::other("the kernel does not show the umask"))
-}
-
-pub fn own_umask() -> io::Result<Mode> {
-    umask_of("/proc/self".as_ref())
-}
 
 /// The bits that a new file in this folder can have. A default ACL takes the umask's place, and some file
 /// systems have modes of their own, so this makes a file to find out.

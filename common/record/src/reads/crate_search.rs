@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use shippy_observe::Access;
 use shippy_unit::{Place, Recipe, Root, Rooted};
 
-use crate::Layout;
+use shippy_inputs::BuildContext;
 
 pub struct CrateSearch {
     source: PathBuf,
@@ -20,11 +20,12 @@ pub struct CrateSearch {
 
 impl CrateSearch {
     /// `None` for a script.
-    pub fn of(recipe: &Recipe, layout: &Layout) -> Option<Self> {
+    pub fn of(recipe: &Recipe, here: BuildContext) -> Option<Self> {
+        let layout = here.layout;
         let arguments = recipe.arguments()?;
         let start = layout.path(&recipe.directory)?;
         let path = |text: &str| start.join(layout.expand(&Rooted(text.into())));
-        let real = |text| path(text).canonicalize().unwrap_or_else(|_| path(text));
+        let real = |text| here.files.real_path(path(text));
         Some(Self {
             source: path(arguments.source().ok()?),
             starting: true,
@@ -43,8 +44,8 @@ impl CrateSearch {
             || self.library_folders.contains(place) || self.native_folders.contains(real);
         match access {
             Access::List if self.starting => !is_searched() && place.root != Root::Toolchain,
-            Access::Look if self.starting => !is_searched(),
-            Access::Look => self.library(place).is_none(),
+            Access::Stat if self.starting => !is_searched(),
+            Access::Stat => self.library(place).is_none(),
             _ => true,
         }
     }

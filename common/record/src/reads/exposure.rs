@@ -6,18 +6,19 @@
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use shippy_observe::{Access, Circumstance};
+use shippy_observe::{Access, SystemQuery};
 use shippy_unit::rustc::Item;
-use shippy_unit::{Recipe, Rooted};
+use shippy_unit::{Recipe, Rooted, UnitKind};
 
-use crate::interpreters::interpreter_of;
-use crate::programs::Code;
-use crate::second_run::Extent;
-use crate::{Layout, elf};
+use super::interpreters::interpreter_of;
+use super::programs::Code;
+use crate::second_run::Scope;
+use shippy_inputs::{BuildContext, Layout};
+use shippy_system::elf;
 
-pub struct Curiosity {
+pub struct Exposure {
     /// How much must be run again, so far.
-    pub extent: Option<Extent>,
+    pub scope: Option<Scope>,
     /// Whether such code, or anything that it started, has learnt the time of day.
     pub has_read_the_clock: bool,
     /// Whether such code has gone through the whole environment, or has started a program that can.
@@ -50,13 +51,13 @@ pub fn is_plain(recipe: &Recipe) -> bool {
     recipe.arguments().is_some_and(|it| !it.items.iter().any(escapes_remapping))
 }
 
-impl Curiosity {
+impl Exposure {
     pub fn of(recipe: &Recipe, layout: &Layout) -> Self {
         let (folder, name) = (layout.path(&recipe.outputs().folder), recipe.outputs().dep_info());
         Self {
-            extent: match recipe.arguments() {
-                Some(_) => (!is_plain(recipe)).then_some(Extent::Compiler),
-                None => Some(Extent::Whole),
+            scope: match recipe.kind() {
+                UnitKind::Compile => (!is_plain(recipe)).then_some(Scope::Compiler),
+                UnitKind::Script => Some(Scope::Whole),
             },
             has_read_the_clock: false,
             can_walk: false,
@@ -76,30 +77,31 @@ impl Curiosity {
 
     /// Whether what the compiler's own process does now may be a macro's doing.
     pub fn has_a_macro_at_work(&self) -> bool {
-        self.is_expanding() && matches!(self.extent, Some(Extent::Expansion | Extent::Whole))
+        self.is_expanding() && matches!(self.scope, Some(Scope::Expansion | Scope::Whole))
     }
 
     /// The build's own code has been told something that differs from place to place.
-    pub fn arouse(&mut self) {
-        let suffices = self.is_expanding() && self.extent <= Some(Extent::Expansion);
-        self.extent = Some(if suffices { Extent::Expansion } else { Extent::Whole });
+    pub fn require_second_run(&mut self) {
+        let suffices = self.is_expanding() && self.scope <= Some(Scope::Expansion);
+        self.scope = Some(if suffices { Scope::Expansion } else { Scope::Whole });
     }
 
     /// `asker` is `None` where a system call does not show it. rustc itself makes none of those.
-    pub fn asked(&mut self, about: Circumstance, asker: Option<Code>) {
-        let is_own = asker.map_or(self.is_expanding(), |it| it == Code::Own);
+    pub fn asked(&mut self, query: SystemQuery, caller: Option<Code>) {
+        let is_own = caller.map_or(self.is_expanding(), |it| it == Code::Own);
         if is_own {
-            self.has_walked |= matches!(about, Circumstance::Environment { .. });
+            self.has_walked |= matches!(query, SystemQuery::Environment { .. });
             self.can_walk |= self.has_walked;
-            self.arouse();
+            self.require_second_run();
         }
         let is_the_compilers = self.dep_info.is_some() && !is_own && !self.has_a_child;
-        self.has_read_the_clock |= about == Circumstance::Clock && !is_the_compilers;
+        self.has_read_the_clock |= query == SystemQuery::Clock && !is_the_compilers;
     }
 
     /// `file` has had its links resolved.
-    pub fn follow(&mut self, file: &Path, access: Access, layout: &Layout) {
-        let is_a_library = || file.extension().is_some_and(|it| it == "so") && file.is_file();
+    pub fn follow(&mut self, file: &Path, access: Access, here: BuildContext) {
+        let BuildContext { layout, files, .. } = here;
+        let is_a_library = || file.extension().is_some_and(|it| it == "so") && files.is_file(file);
         let is_installed = || {
             Code::of(file, layout) == Code::Compiler
                 || layout.place(file).is_some_and(|place| place.is_system())
@@ -111,21 +113,21 @@ impl Curiosity {
             Access::Load if self.dep_info.is_some() && !is_installed() && is_a_library() => {
                 self.has_a_macro = true;
                 if elf::can_ask_the_compiler(file) {
-                    self.arouse();
+                    self.require_second_run();
                 }
             }
             // The script itself is seen to walk. Another program may do that in any way.
             Access::Execute if self.dep_info.is_none() => {
                 let is_a_child = std::mem::replace(&mut self.has_started, true);
                 self.can_walk = self.can_walk
-                    || (is_a_child || interpreter_of(file).is_some())
-                        && file.is_file()
+                    || (is_a_child || interpreter_of(file, files).is_some())
+                        && files.is_file(file)
                         && Code::of(file, layout) != Code::Compiler
                         && elf::can_walk_the_environment(file);
             }
-            Access::Execute if self.is_expanding() || !is_installed() && file.is_file() => {
+            Access::Execute if self.is_expanding() || !is_installed() && files.is_file(file) => {
                 (self.has_a_child, self.can_walk) = (true, true);
-                self.arouse();
+                self.require_second_run();
             }
             _ => {}
         }

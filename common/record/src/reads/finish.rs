@@ -1,26 +1,23 @@
 //! Turns what a finished run was seen to read into readings that hold on other machines too.
 
 use std::collections::BTreeSet;
-use std::fs::Metadata;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use shippy_unit::{Place, Read, Readings, RelativePath, Root, Value};
 
-use crate::Reason;
-use crate::recorder::{Recorder, is_outside};
+use super::Recorder;
+use shippy_inputs::{FileStatus, Reason};
 
 /// A file that changed and changed back has new times. Making a hard link changes only its ctime.
-fn is_untouched(before: &Metadata, after: &Metadata) -> bool {
-    let written = |file: &Metadata| (file.ino(), file.size(), file.mtime(), file.mtime_nsec());
-    let changed = |file: &Metadata| (file.ctime(), file.ctime_nsec());
-    let is_linked = before.nlink() > 1 || after.nlink() > 1;
+fn is_untouched(before: &FileStatus, after: &FileStatus) -> bool {
+    let written = |file: &FileStatus| (file.inode, file.bytes, file.modified);
+    let is_linked = before.links > 1 || after.links > 1;
     !before.is_file()
-        || written(before) == written(after) && (is_linked || changed(before) == changed(after))
+        || written(before) == written(after) && (is_linked || before.changed == after.changed)
 }
 
 impl Recorder<'_> {
-    pub fn settle(mut self) -> Result<Readings, Reason> {
+    pub fn finish(mut self) -> Result<Readings, Reason> {
         self.note_c_release();
         self.note_what_counted_no_processors(None);
         self.note(Read::Preloads);
@@ -81,7 +78,7 @@ impl Recorder<'_> {
     fn generalize_outside_reads(&mut self) {
         let layout = self.here.layout;
         let Some(base) = layout.real(self.here.base) else { return };
-        let outside = self.places().filter(|(place, _)| is_outside(place));
+        let outside = self.places().filter(|(place, _)| place.is_outside());
         let outside: Vec<_> = outside
             .filter_map(|(place, value)| Some((layout.path(place)?, *value == Value::Absent)))
             .collect();
@@ -114,7 +111,7 @@ impl Recorder<'_> {
             match (in_full(path), is_search) {
                 // A search upwards tries other folders from another checkout.
                 (Some(place), true) => drop(self.seen.remove(&Read::Path(place))),
-                (Some(place), false) if path.is_dir() && self.was_listed(path) => {
+                (Some(place), false) if self.here.files.is_dir(path) && self.was_listed(path) => {
                     self.note(Read::Listing(place))
                 }
                 (Some(place), false) => self.note(Read::Path(place)),

@@ -3,7 +3,9 @@
 
 use std::path::Path;
 
-use crate::programs::Code;
+use shippy_inputs::FileView;
+
+use super::programs::Code;
 
 /// To any code. Like the next two lists, each is with all that is below it.
 const TO_ALL: &[&str] = &[
@@ -66,7 +68,7 @@ const TO_COMPILERS: &[&str] = &[
 
 /// The last kind of code, from compilers to the build's own, to which this path is harmless. It has had its
 /// links resolved, and `thread` is the one that asks.
-pub fn harmless_up_to(path: &Path, thread: u32) -> Option<Code> {
+pub fn harmless_up_to(path: &Path, thread: u32, files: &dyn FileView) -> Option<Code> {
     let text = path.to_str()?;
     // As text, since this is asked for each call and comparing paths is slow.
     let is_in = |list: &[&str]| {
@@ -80,7 +82,7 @@ pub fn harmless_up_to(path: &Path, thread: u32) -> Option<Code> {
         () if text.starts_with("/usr/lib") && text.contains("/gconv/") => Some(Code::Own),
         () if is_in(TO_TOOLS) => Some(Code::Tool),
         () if is_in(TO_COMPILERS) => Some(Code::Compiler),
-        () => of_its_own_process(text, thread),
+        () => of_its_own_process(text, thread, files),
     }
 }
 
@@ -108,10 +110,10 @@ pub fn may_be_looked_for(path: &Path) -> bool {
             .is_ok_and(|rest| rest.to_string_lossy().starts_with(|it: char| it.is_ascii_digit()))
 }
 
-fn of_its_own_process(path: &str, thread: u32) -> Option<Code> {
+fn of_its_own_process(path: &str, thread: u32, files: &dyn FileView) -> Option<Code> {
     let mut names = path.strip_prefix("/proc/")?.split('/');
     let is_its_own =
-        |id: u32| id == thread || Path::new(&format!("/proc/{id}/task/{thread}")).exists();
+        |id: u32| id == thread || files.exists(format!("/proc/{id}/task/{thread}").as_ref());
     names.next()?.parse().ok().filter(|id| is_its_own(*id))?;
     let name = names.next();
     match if name == Some("task") { names.nth(1) } else { name } {

@@ -2,14 +2,11 @@
 //! program does, and is searched here for anything that could name a variable.
 
 use std::ffi::OsStr;
-use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use crate::memo::open_regular;
+use shippy_inputs::FileView;
 
-/// No more of a program than this is searched.
-const MOST_BYTES: u64 = 16 << 20;
 /// The kernel reads no further for a `#!` line.
 const FIRST_LINE: u64 = 256;
 
@@ -54,28 +51,17 @@ impl Language {
     }
 
     /// Nothing for a file that is data.
-    pub fn variables_in_file(self, path: &Path) -> Vec<String> {
+    pub fn variables_in_file(self, path: &Path, files: &dyn FileView) -> Vec<String> {
         const ENDINGS: &[&str] = &["awk", "cjs", "js", "make", "mjs", "mk", "pl", "pm", "py", "rb"];
         let is_program = self == Self::Shell
             || path.extension().is_none_or(|ending| ENDINGS.iter().any(|it| ending == *it));
-        if is_program { self.variables_in(&text_of(path)) } else { Vec::new() }
+        if is_program { self.variables_in(&files.searched_text(path)) } else { Vec::new() }
     }
 }
 
-/// As much of a file as is searched for names.
-pub fn text_of(path: &Path) -> Vec<u8> {
-    start_of(path, MOST_BYTES)
-}
-
-pub fn start_of(path: &Path, most: u64) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    let _ = open_regular(path).and_then(|(file, _)| file.take(most).read_to_end(&mut bytes));
-    bytes
-}
-
 /// The program that a `#!` line names. The kernel opens that one, so no call shows it.
-pub fn interpreter_of(script: &Path) -> Option<PathBuf> {
-    let start = start_of(script, FIRST_LINE);
+pub fn interpreter_of(script: &Path, files: &dyn FileView) -> Option<PathBuf> {
+    let start = files.read_start(script, FIRST_LINE);
     let word =
         start.strip_prefix(b"#!")?.split(u8::is_ascii_whitespace).find(|word| !word.is_empty())?;
     Some(OsStr::from_bytes(word).into())

@@ -9,9 +9,9 @@ use std::path::{Path, PathBuf};
 use shippy_observe::Access;
 use shippy_unit::{Digest, FileName, Read, Recipe, UnitResult, Value};
 
-use crate::Layout;
-use crate::recorder::Recorder;
-use crate::runtime::{is_runtime, is_runtime_folder, needs_of};
+use super::Recorder;
+use shippy_inputs::{BuildContext, Layout};
+use shippy_system::runtime::{is_runtime, is_runtime_folder, needs_of};
 
 pub struct Link {
     dep_info: PathBuf,
@@ -67,10 +67,10 @@ impl Link {
     }
 
     /// `real` is where `given` leads.
-    pub fn follow(&mut self, given: &Path, real: &Path, access: Access, layout: &Layout) {
+    pub fn follow(&mut self, given: &Path, real: &Path, access: Access, here: BuildContext) {
         let is_another_library = || {
-            layout.place(real).is_some_and(|place| place.is_system())
-                && real.is_file()
+            here.layout.place(real).is_some_and(|place| place.is_system())
+                && here.files.is_file(real)
                 && !is_in_every_link(given, real)
         };
         self.stage = match (&self.stage, access) {

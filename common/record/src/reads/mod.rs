@@ -1,31 +1,48 @@
 //! Sorts a run's events, as they come, into what it read, what it made, and what it should not have done.
 
+mod access;
+mod crate_search;
+mod exposure;
+mod finish;
+mod harmless;
+mod interpreters;
+mod link;
+mod paths;
+mod preloads;
+pub mod programs;
+mod resolve;
+mod searches;
+mod temporary;
+#[cfg(test)]
+mod tests;
+mod variables;
+mod writes;
+
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
-use std::fs::Metadata;
 use std::path::{Path, PathBuf};
 
-use shippy_observe::{Access, Circumstance, Event};
-use shippy_unit::{FileName, Place, Read, Recipe, Root, Value};
+use shippy_inputs::{BuildContext, FileStatus, Layout, Reason};
+use shippy_observe::{Event, SystemQuery};
+use shippy_system::elf;
+use shippy_unit::{Place, Read, Recipe, Value};
 
 use crate::cmake::CMake;
-use crate::crate_search::CrateSearch;
-use crate::curiosity::Curiosity;
-use crate::harmless::{harmless_up_to, is_for_counting_processors, may_be_looked_for};
-use crate::interpreters::{Language, interpreter_of};
-use crate::link::Link;
-use crate::preloads::UsersPreloads;
-use crate::programs::{self, Code};
-use crate::resolve::Resolver;
-use crate::runtime::is_runtime;
-use crate::temporary::TemporaryFolders;
-use crate::{Layout, Reason, Surroundings, elf};
+use crate_search::CrateSearch;
+use exposure::Exposure;
+pub use exposure::is_plain;
+use interpreters::Language;
+use link::Link;
+use preloads::UsersPreloads;
+use programs::Code;
+use resolve::Resolver;
+use temporary::TemporaryFolders;
 
 /// Real runs stay far below this, and it bounds the observer's memory.
-const MOST_PATHS: usize = 200_000;
+const MAX_PATHS: usize = 200_000;
 
 pub struct Recorder<'a> {
     pub recipe: &'a Recipe,
-    pub here: Surroundings<'a>,
+    pub here: BuildContext<'a>,
     preload: &'a Path,
     pub resolver: Resolver,
     /// The folders on `PATH`, and each with its links resolved.
@@ -37,11 +54,11 @@ pub struct Recorder<'a> {
     compiler: Option<CrateSearch>,
     pub cmake: CMake,
     pub link: Option<Link>,
-    pub curiosity: Curiosity,
+    pub exposure: Exposure,
     /// The threads that are interpreters.
     pub interpreters: HashMap<u32, Language>,
     /// Each read, as it was when the run first made it.
-    pub seen: BTreeMap<Read, (Value, Option<Metadata>)>,
+    pub seen: BTreeMap<Read, (Value, Option<FileStatus>)>,
     /// Paths that the run wrote and that are its own.
     pub made: BTreeSet<PathBuf>,
     /// The machine's variables that a macro or a script asked for.
@@ -69,8 +86,7 @@ pub struct Recorder<'a> {
 }
 
 impl<'a> Recorder<'a> {
-    pub fn new(recipe: &'a Recipe, here: Surroundings<'a>, preload: &'a Path) -> Self {
-        let real = |folder: PathBuf| folder.canonicalize().unwrap_or(folder);
+    pub fn new(recipe: &'a Recipe, here: BuildContext<'a>, preload: &'a Path) -> Self {
         Self {
             recipe,
             here,
@@ -78,15 +94,15 @@ impl<'a> Recorder<'a> {
             resolver: Resolver::default(),
             search_path: here
                 .folders_in("PATH")
-                .map(|folder| (folder.clone(), real(folder)))
+                .map(|folder| (folder.clone(), here.files.real_path(folder)))
                 .collect(),
             loaders_path: here.folders_in("LD_LIBRARY_PATH").collect(),
             temporary: TemporaryFolders::of(recipe, here),
             users_preloads: UsersPreloads::of(here),
-            compiler: CrateSearch::of(recipe, here.layout),
+            compiler: CrateSearch::of(recipe, here),
             cmake: CMake::default(),
             link: Link::of(recipe, here.layout),
-            curiosity: Curiosity::of(recipe, here.layout),
+            exposure: Exposure::of(recipe, here.layout),
             interpreters: HashMap::new(),
             seen: BTreeMap::new(),
             made: BTreeSet::new(),
@@ -117,38 +133,38 @@ impl<'a> Recorder<'a> {
                 Some(name) => self.asked_for(name, &reader, thread),
                 None => self.fail("it read a variable whose name is not UTF-8".into()),
             },
-            Event::CRelease { reader } => {
+            Event::GlibcVersion { reader } => {
                 self.note_c_release();
                 self.has_asked_release = self.is_own(&reader);
             }
             Event::Locale { thread } => self.took_up_the_locale(thread),
             // What the child then does with its variables is seen for itself.
-            Event::Asked {
-                about: Circumstance::Environment { called_from },
-                asker: Some(file),
+            Event::Query {
+                query: SystemQuery::Environment { called_from },
+                caller: Some(file),
             } if elf::is_preparing_a_child(&file, called_from) => {}
-            Event::Asked { about, asker } => {
-                if let Circumstance::Processors { thread } = about {
+            Event::Query { query, caller } => {
+                if let SystemQuery::CpuCount { thread } = query {
                     self.counting.remove(&thread);
                 }
-                self.curiosity.asked(about, asker.map(|it| Code::of(&it, self.here.layout)))
+                self.exposure.asked(query, caller.map(|it| Code::of(&it, self.here.layout)))
             }
             Event::Preloaded { process } => {
                 self.preloaded = true;
                 self.unpreloaded.remove(&process);
             }
             // The sandbox's system is read-only, and a client's may not be.
-            Event::AsksToWrite { path, thread } => {
-                let path = self.resolver.resolve(self.here.layout, &path, true, thread).path;
+            Event::WriteAccessCheck { path, thread } => {
+                let path = self.resolver.resolve(self.here, &path, true, thread).path;
                 self.has_asked_to_write |=
                     is_supplied(self.here.layout, &path) && !self.is_in_outputs_folder(&path);
-                if self.is_system(&path) && path.exists() {
+                if self.is_system(&path) && self.here.files.exists(&path) {
                     self.fail(Reason(format!("it asked whether it may write to {path:?}")));
                 }
             }
             Event::Network => self.fail("it used the network".into()),
             Event::Refused(call) => _ = self.refused.insert(call),
-            Event::Trouble(what) | Event::Unseen(what) => self.fail(Reason(what)),
+            Event::TransientFailure(what) | Event::Unobservable(what) => self.fail(Reason(what)),
         }
         let kept = [
             self.seen.len(),
@@ -159,10 +175,9 @@ impl<'a> Recorder<'a> {
             self.refused.len(),
             self.counting.values().map(BTreeSet::len).sum(),
         ];
-        if kept.iter().sum::<usize>() + self.interpreters.len() + self.unpreloaded.len()
-            > MOST_PATHS
+        if kept.iter().sum::<usize>() + self.interpreters.len() + self.unpreloaded.len() > MAX_PATHS
         {
-            self.fail(Reason(format!("it used more than {MOST_PATHS} paths")));
+            self.fail(Reason(format!("it used more than {MAX_PATHS} paths")));
         }
     }
 
@@ -180,294 +195,12 @@ impl<'a> Recorder<'a> {
         }
     }
 
-    /// Whose code a waiting thread may be running.
-    fn code_of(&self, thread: u32) -> Code {
-        match Code::of_thread(thread, self.here.layout) {
-            Code::Compiler if self.curiosity.has_a_macro_at_work() => Code::Own,
-            code => code,
-        }
-    }
-
-    fn is_harmless(&self, given: &Path, real: &Path, access: Access, thread: u32) -> bool {
-        // A tool that is told to read such a file is doing so for the script.
-        let was_told = || programs::arguments_of(thread).iter().any(|it| Path::new(it) == given);
-        if self.cmake.reads_unasked(real, thread) {
-            return true;
-        }
-        let Some(most) = harmless_up_to(real, thread) else {
-            return access == Access::Look
-                && ["/dev", "/proc", "/sys"].map(Path::new).contains(&real);
-        };
-        let is_a_test = access == Access::Look
-            && !(may_be_looked_for(given) || given.starts_with("/proc/self"));
-        if access == Access::Load || most == Code::Own && !is_a_test {
-            return true;
-        }
-        // A shell looks at a path because its script says so.
-        let is_a_shell = || programs::is_a_shell(thread);
-        match self.code_of(thread) {
-            Code::Compiler => true,
-            Code::Own => false,
-            Code::Tool => Code::Tool <= most && !was_told() && !(is_a_test && is_a_shell()),
-        }
-    }
-
-    pub fn path(&mut self, given: &Path, access: Access, follow: bool, thread: u32) {
-        // gcc and shells check whether `PWD` is still the working directory, and bash that `OLDPWD` exists.
-        let is_named_by = |name| self.here.variable(name) == Some(given.as_os_str());
-        let is_shells_last_folder = || {
-            is_named_by("OLDPWD")
-                && self.interpreters.contains_key(&thread)
-                && self.is_outside(given)
-        };
-        let is_cmakes_way_to_pwd = || {
-            self.here.variable("PWD").is_some_and(|pwd| Path::new(pwd).starts_with(given))
-                && self.is_outside(given)
-                && self.cmake.is_starting(thread)
-        };
-        if given == self.preload
-            || access == Access::Look
-                && (is_named_by("PWD") || is_shells_last_folder() || is_cmakes_way_to_pwd())
-        {
-            return;
-        }
-        self.has_asked_release &= access != Access::Execute;
-        let on_path =
-            given.parent().and_then(|folder| self.search_path.get(folder)).zip(given.file_name());
-        let on_path =
-            on_path.filter(|_| access != Access::Load).map(|(folder, name)| folder.join(name));
-        let mut found = self.resolver.resolve(
-            self.here.layout,
-            on_path.as_deref().unwrap_or(given),
-            follow,
-            thread,
-        );
-        if access == Access::Look && self.temporary.is_on_the_way(&found.path, self.here.layout) {
-            return;
-        }
-        self.temporary.set_the_way_aside(&mut found, self.here.layout);
-        let is_harmless = self.is_harmless(given, &found.path, access, thread);
-        // `realpath` does this. A second run reaches the toolchain through a link, and would find the same.
-        if access == Access::Look
-            && !follow
-            && self.here.layout.real(Root::Toolchain) == Some(&found.path)
-            && Code::of_thread(thread, self.here.layout) != Code::Compiler
-        {
-            self.note(Read::Location(Root::Toolchain));
-        }
-        // Whether such a read is part of counting the processors shows only in what the thread does next.
-        if !is_harmless && is_for_counting_processors(&found.path) {
-            self.counting.entry(thread).or_default().insert(found.path);
-            return;
-        }
-        self.note_what_counted_no_processors(Some(thread));
-        if access == Access::Look && found.path.exists() && self.code_of(thread) != Code::Compiler {
-            let place = self.here.layout.place(&found.path).filter(|it| it.root == Root::Source);
-            let is_temporary = self.is_made(&found.path) || self.temporary.is_one(&found.path);
-            self.looked_at.extend(place.filter(|it| !it.path.is_empty() && !is_temporary));
-        }
-        self.cmake.follow(given, access, thread);
-        self.curiosity.follow(&found.path, access, self.here.layout);
-        if let Some(link) = self.link.as_mut().filter(|_| !is_harmless) {
-            link.follow(given, &found.path, access, self.here.layout);
-        }
-        if access == Access::Load {
-            self.note_if_preloaded(given, &found.path);
-        }
-        let is_a_folder_on_path = || {
-            access == Access::Look
-                && self.search_path.contains_key(given)
-                && self.is_outside(&found.path)
-        };
-        let is_ignored = is_harmless
-            || is_a_folder_on_path()
-            || on_path.is_some_and(|path| !self.note_program_search(&path, access))
-            || access == Access::Load && !self.note_library_search(given, &found.path)
-            || !self.note_compilers_search(given, &found.path, access);
-        // Wherever a client's link leads, another machine may have something else in its place.
-        let layout = self.here.layout;
-        let counts = |path: &&PathBuf| {
-            is_supplied(layout, path) || !is_ignored && harmless_up_to(path, thread).is_none()
-        };
-        for folder in found.left.iter().filter(counts) {
-            self.note_climb_from(folder);
-        }
-        found.links.iter().filter(counts).for_each(|link| self.read(link, Read::Path));
-        if is_ignored {
-            return;
-        }
-        self.access(&found.path, access, thread);
-        if access == Access::Execute {
-            self.started(given, &found.path, thread);
-        }
-    }
-
-    pub(crate) fn note_climb_from(&mut self, folder: &Path) {
-        // What lies above a root depends on where the root is.
-        match self.here.layout.place(folder) {
-            Some(place) if place.path.is_empty() && place.root.is_supplied() => {
-                self.note(Read::Location(place.root))
-            }
-            _ => self.read(folder, Read::Path),
-        }
-    }
-
-    /// For one thread that has gone on to something else, or for all.
-    pub fn note_what_counted_no_processors(&mut self, thread: Option<u32>) {
-        let read = self.counting.extract_if(|it, _| thread.is_none_or(|thread| thread == *it));
-        Vec::from_iter(read.flat_map(|(_, paths)| paths))
-            .iter()
-            .for_each(|it| self.read(it, Read::Path));
-    }
-
-    /// A search of `PATH` counts by what it finds, and not by the folders that it tried. Says whether
-    /// the path itself counts too, as do the next two.
-    fn note_program_search(&mut self, path: &Path, access: Access) -> bool {
-        name_of(path).into_iter().for_each(|name| self.note(Read::Program(name)));
-        !(matches!(access, Access::Look | Access::Execute)
-            && self.is_outside(path)
-            && path.symlink_metadata().is_err())
-    }
-
-    fn note_library_search(&mut self, given: &Path, real: &Path) -> bool {
-        let name =
-            name_of(given).filter(|name| name.as_str().contains(".so") && !is_runtime(given));
-        let is_sought_by_path =
-            is_supplied(self.here.layout, real) && !self.is_on_loaders_path(given);
-        let Some(name) = name else {
-            return is_sought_by_path || real.is_file() && !self.is_system(real);
-        };
-        let is_built = self
-            .here
-            .layout
-            .place(real)
-            .is_some_and(|place| matches!(place.root, Root::Target | Root::Toolchain));
-        if !is_built {
-            self.note(Read::Library(name));
-        }
-        is_sought_by_path || real.is_file() || self.is_system(real)
-    }
-
-    /// Whether the loader tried this for `LD_LIBRARY_PATH`, which `Read::Library` stands for. It also
-    /// tries subfolders that are named for the processor, and never exist.
-    fn is_on_loaders_path(&self, given: &Path) -> bool {
-        given.ancestors().filter(|it| self.loaders_path.contains(*it)).any(|folder| {
-            let first = given.strip_prefix(folder).map(|rest| rest.iter().next());
-            first.is_ok_and(|first| first.is_none_or(|first| !folder.join(first).is_dir()))
-        })
-    }
-
-    fn note_compilers_search(&mut self, given: &Path, real: &Path, access: Access) -> bool {
-        let (Some(search), Some(place)) = (&mut self.compiler, self.here.layout.place(real)) else {
-            return true;
-        };
-        let counts = search.counts(given, real, &place, access);
-        if let Some(other) =
-            search.other_form(&place, access).filter(|it| !self.recipe.outputs().holds(it))
-        {
-            self.note(Read::Path(other));
-        }
-        counts
-    }
-
-    fn access(&mut self, path: &Path, access: Access, thread: u32) {
-        let exists = || path.symlink_metadata().is_ok();
-        match access {
-            Access::List => self.read(path, Read::Listing),
-            Access::Connect if exists() => {
-                self.fail(Reason(format!("it talked to the server at {path:?}")))
-            }
-            Access::MakeFolder if exists() => self.read(path, Read::Path),
-            Access::Remove if !exists() && !self.is_in_outputs_folder(path) => {
-                self.read(path, Read::Path)
-            }
-            Access::Write | Access::MakeFolder | Access::Remove => self.write(path),
-            Access::Look if self.may_stay_unopened(path) => self.read(path, Read::Status),
-            _ => self.read(path, Read::Path),
-        }
-        if matches!(access, Access::Read | Access::Load | Access::Execute) {
-            self.note_text(path, access, thread);
-        }
-        let runs = access == Access::Execute || access == Access::Load && path.is_file();
-        if runs
-            && Code::of(path, self.here.layout) == Code::Own
-            && elf::reads_the_clock_unseen(path)
-        {
-            self.fail(Reason(format!("{path:?} can read the clock where that cannot be observed")));
-        }
-        if matches!(access, Access::Read | Access::Write) && self.recipe.outputs().stem.is_none() {
-            self.note_probe(path, access, thread);
-        }
-        // An interpreter's own library names many variables and uses few.
-        if let Some(&language) = self.interpreters.get(&thread).filter(|_| access == Access::Read)
-            && (language == Language::Shell || !self.is_system(path))
-        {
-            self.interpreted_variables(language.variables_in_file(path));
-        }
-    }
-
-    /// Whether a look at this path shows all that counts of it. What other units made is on the box already.
-    fn may_stay_unopened(&self, path: &Path) -> bool {
-        let root = self.here.layout.place(path).map(|place| place.root);
-        root.is_some_and(|root| root.is_supplied() && root != Root::Target)
-            && !path.symlink_metadata().is_ok_and(|it| it.is_dir() || it.is_symlink())
-    }
-
-    fn note_text(&mut self, path: &Path, access: Access, thread: u32) {
-        let place = self.here.layout.place(path);
-        let Some(place) = place.filter(|it| it.root != Root::Toolchain && !it.is_system()) else {
-            return;
-        };
-        let is_library = matches!(place.path.name().rsplit_once('.'), Some((_, "a" | "o")));
-        if is_library
-            || !matches!(self.seen.get(&Read::Path(place.clone())), Some((Value::File(_), _)))
-        {
-            return;
-        }
-        if access != Access::Read || Code::of_thread(thread, self.here.layout) != Code::Compiler {
-            self.texts.insert(place);
-        }
-    }
-
-    fn note_probe(&mut self, path: &Path, access: Access, thread: u32) {
-        if self.is_in_outputs_folder(path)
-            && (access == Access::Write || self.probes.contains(path))
-        {
-            match (programs::is_a_probe(thread, self.here.layout), access) {
-                (true, Access::Write) => _ = self.probes.insert(path.into()),
-                (true, _) => {}
-                (false, _) => _ = self.probes.remove(path),
-            }
-        }
-    }
-
-    fn started(&mut self, given: &Path, real: &Path, thread: u32) {
-        let can_start =
-            real.metadata().is_ok_and(|it| it.is_file() && crate::memo::is_executable(&it));
-        let is_a_child = thread != std::process::id();
-        if can_start && is_a_child && Code::of(real, self.here.layout) != Code::Compiler {
-            self.unpreloaded.insert(thread, real.into());
-        }
-        if can_start && real.file_name().is_some_and(|name| name == "make" || name == "gmake") {
-            crate::variables::OF_MAKE.iter().for_each(|name| self.variable(name));
-        }
-        self.interpreters.remove(&thread);
-        let interpreter = interpreter_of(real).filter(|path| path.is_absolute());
-        if let Some(interpreter) = &interpreter {
-            self.path(interpreter, Access::Read, true, thread);
-        }
-        self.interpreters.extend(
-            Language::of(interpreter.as_deref().unwrap_or(given))
-                .map(|language| (thread, language)),
-        );
-    }
-
     fn is_system(&self, path: &Path) -> bool {
         self.here.layout.place(path).is_some_and(|place| place.is_system())
     }
 
     fn is_outside(&self, path: &Path) -> bool {
-        self.here.layout.place(path).is_none_or(|place| is_outside(&place))
+        self.here.layout.place(path).is_none_or(|place| place.is_outside())
     }
 
     pub(crate) fn is_in_outputs_folder(&self, path: &Path) -> bool {
@@ -483,14 +216,15 @@ impl<'a> Recorder<'a> {
                 .fail(Reason(format!("it read {path:?}, whose name is not UTF-8 or is too long")));
         };
         let outputs = self.recipe.outputs();
-        let is_own = outputs.holds(&place) || outputs.stem.is_none() && place == outputs.folder;
+        let is_own = outputs.holds(&place)
+            || self.recipe.policy().owns_output_folder && place == outputs.folder;
         let read = kind(place);
         if is_own || self.seen.contains_key(&read) || self.is_made(path) {
             return;
         }
         if ["/proc", "/sys", "/dev"].iter().any(|folder| path.starts_with(folder))
             && !path.starts_with("/dev/shm")
-            && path.exists()
+            && self.here.files.exists(path)
         {
             return self.fail(Reason(format!("it read {path:?}, which differs from run to run")));
         }
@@ -498,15 +232,6 @@ impl<'a> Recorder<'a> {
     }
 }
 
-/// Whether a place belongs neither to the build nor to the operating system.
-pub fn is_outside(place: &Place) -> bool {
-    matches!(place.root, Root::Home | Root::Machine) && !place.is_system()
-}
-
 fn is_supplied(layout: &Layout, path: &Path) -> bool {
     layout.place(path).is_some_and(|place| place.root.is_supplied())
-}
-
-fn name_of(path: &Path) -> Option<FileName> {
-    path.file_name()?.to_str()?.parse().ok()
 }

@@ -1,12 +1,11 @@
 //! Whose code a process of a run is.
 
-use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use shippy_inputs::{BuildContext, FileView, Layout};
 use shippy_unit::Root;
 
-use crate::Layout;
-use crate::interpreters::Language;
+use super::interpreters::Language;
 
 /// In the order of how little is known about what it does with what it reads.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -41,28 +40,32 @@ impl Code {
     }
 
     /// Of the program that a waiting thread belongs to.
-    pub fn of_thread(thread: u32, layout: &Layout) -> Self {
-        fs::read_link(format!("/proc/{thread}/exe")).map_or(Self::Own, |it| Self::of(&it, layout))
+    pub fn of_thread(thread: u32, here: BuildContext) -> Self {
+        program_of(thread, here.files).map_or(Self::Own, |it| Self::of(&it, here.layout))
     }
 }
 
-pub fn is_a_shell(thread: u32) -> bool {
-    fs::read_link(format!("/proc/{thread}/exe"))
-        .is_ok_and(|it| Language::of(&it) == Some(Language::Shell))
+/// The program that a waiting thread belongs to.
+pub fn program_of(thread: u32, files: &dyn FileView) -> Option<PathBuf> {
+    files.read_link(format!("/proc/{thread}/exe").as_ref()).ok()
+}
+
+pub fn is_a_shell(thread: u32, files: &dyn FileView) -> bool {
+    program_of(thread, files).is_some_and(|it| Language::of(&it) == Some(Language::Shell))
 }
 
 /// A waiting thread's command line.
-pub fn arguments_of(thread: u32) -> Vec<String> {
-    let line = fs::read(format!("/proc/{thread}/cmdline")).unwrap_or_default();
+pub fn arguments_of(thread: u32, files: &dyn FileView) -> Vec<String> {
+    let line = files.read_start(format!("/proc/{thread}/cmdline").as_ref(), u64::MAX);
     String::from_utf8_lossy(&line).split_terminator('\0').map(String::from).collect()
 }
 
 /// Whether this thread is of a rustc that makes nothing to link or run, as when a script tries out a feature.
-pub fn is_a_probe(thread: u32, layout: &Layout) -> bool {
-    if Code::of_thread(thread, layout) != Code::Compiler {
+pub fn is_a_probe(thread: u32, here: BuildContext) -> bool {
+    if Code::of_thread(thread, here) != Code::Compiler {
         return false;
     }
-    let arguments = arguments_of(thread);
+    let arguments = arguments_of(thread, here.files);
     let after_the_option = arguments.windows(2).filter(|it| it[0] == "--emit").map(|it| &*it[1]);
     let lists =
         arguments.iter().filter_map(|it| it.strip_prefix("--emit=")).chain(after_the_option);

@@ -4,10 +4,11 @@ use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
 use std::path::{Component, Path, PathBuf};
 
-use crate::Layout;
+use shippy_inputs::BuildContext;
+use shippy_unit::EntryKind;
 
 /// The kernel gives up after this many.
-const MOST_LINKS: usize = 40;
+const MAX_LINKS: usize = 40;
 
 pub struct Resolved {
     /// Without links or `..`. It need not exist.
@@ -39,7 +40,14 @@ impl Resolver {
         }
     }
 
-    pub fn resolve(&mut self, layout: &Layout, path: &Path, follow: bool, thread: u32) -> Resolved {
+    pub fn resolve(
+        &mut self,
+        here: BuildContext,
+        path: &Path,
+        follow: bool,
+        thread: u32,
+    ) -> Resolved {
+        let BuildContext { layout, files, .. } = here;
         let (mut at, rest) = layout.anchor(path);
         let (mut pending, mut links, mut left, mut followed) =
             (Vec::new(), Vec::new(), Vec::new(), 0);
@@ -58,15 +66,15 @@ impl Resolver {
             if self.folders.contains(at.as_os_str()) || pending.is_empty() && !follow {
                 continue;
             }
-            match at.symlink_metadata() {
-                Ok(found) if found.is_dir() => drop(self.folders.insert(at.clone().into())),
-                Ok(found) if found.is_symlink() && followed < MOST_LINKS => {
-                    let Ok(target) = at.read_link() else { break };
+            match files.lstat(&at).map(|it| it.kind) {
+                Ok(EntryKind::Folder) => drop(self.folders.insert(at.clone().into())),
+                Ok(EntryKind::Link) if followed < MAX_LINKS => {
+                    let Ok(target) = files.read_link(&at) else { break };
                     let is_kernels = at.starts_with("/proc") || at.starts_with("/dev");
                     // A descriptor's link may lead to a pipe or a memory file, which has no path.
                     if at.starts_with("/proc")
                         && at.parent().is_some_and(|up| up.ends_with("fd"))
-                        && !(target.is_absolute() && target.exists())
+                        && !(target.is_absolute() && files.exists(&target))
                     {
                         break;
                     }
@@ -82,7 +90,7 @@ impl Resolver {
                     push_names(&mut pending, rest);
                 }
                 // A file is in the way. What lies just behind it says which file that is.
-                Ok(found) if found.is_file() => {
+                Ok(EntryKind::File) => {
                     at.extend(
                         pending.pop().map(|name| if name == ".." { "behind".into() } else { name }),
                     );

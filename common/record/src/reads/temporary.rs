@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 
 use shippy_unit::{Read, Recipe};
 
-use crate::recorder::{Recorder, is_outside};
-use crate::resolve::{Resolved, Resolver};
-use crate::{Layout, Surroundings};
+use super::Recorder;
+use super::resolve::{Resolved, Resolver};
+use shippy_inputs::{BuildContext, Layout};
 
 const USUAL: [&str; 4] = ["/tmp", "/var/tmp", "/usr/tmp", "/dev/shm"];
 /// Compilers try each of these.
@@ -23,7 +23,7 @@ struct Folder {
 impl Folder {
     /// A root that lies in a temporary folder is not temporary.
     fn holds(&self, path: &Path, layout: &Layout) -> bool {
-        let root = |path| layout.place(path).filter(|it| !is_outside(it)).map(|it| it.root);
+        let root = |path| layout.place(path).filter(|it| !it.is_outside()).map(|it| it.root);
         path.starts_with(&self.way.path)
             && root(path).is_none_or(|it| root(&self.way.path) == Some(it))
     }
@@ -32,13 +32,13 @@ impl Folder {
 pub struct TemporaryFolders(Vec<Folder>);
 
 impl TemporaryFolders {
-    pub fn of(recipe: &Recipe, here: Surroundings) -> Self {
+    pub fn of(recipe: &Recipe, here: BuildContext) -> Self {
         let start = here.layout.path(&recipe.directory).unwrap_or_default();
         let chosen = VARIABLES.into_iter().filter_map(|name| here.variable(name));
         let chosen = chosen.filter(|name| !name.is_empty()).map(|name| start.join(name));
         let mut resolver = Resolver::default();
         let folders = USUAL.map(PathBuf::from).into_iter().chain(chosen).map(|name| Folder {
-            way: resolver.resolve(here.layout, &name, true, std::process::id()),
+            way: resolver.resolve(here, &name, true, std::process::id()),
             reached: BTreeSet::new(),
         });
         Self(folders.collect())
@@ -55,7 +55,7 @@ impl TemporaryFolders {
     /// Whether this is a link outside the build that leads to one. `realpath` looks at each.
     pub fn is_on_the_way(&self, path: &Path, layout: &Layout) -> bool {
         self.0.iter().any(|folder| folder.way.links.iter().any(|link| link == path))
-            && layout.place(path).is_none_or(|place| is_outside(&place))
+            && layout.place(path).is_none_or(|place| place.is_outside())
     }
 
     /// Takes from a path in a temporary folder the links and the `..` that only led to that folder.

@@ -6,9 +6,10 @@ use std::path::Path;
 
 use shippy_unit::{Read, Root, Value, variables};
 
-use crate::programs::Code;
-use crate::recorder::Recorder;
-use crate::{Reason, names, runtime};
+use super::Recorder;
+use super::programs::Code;
+use shippy_inputs::Reason;
+use shippy_system::runtime;
 
 /// Nothing else in a key shows what these name, so they count by value when the build's own code reads them.
 const BY_VALUE: [&str; 3] = ["RUSTC_WORKSPACE_WRAPPER", "RUSTDOC", "_"];
@@ -27,9 +28,9 @@ impl Recorder<'_> {
         let is_ignored = !is_own
             && !self.users_preloads.has(reader)
             && (variables::belongs_to_machine(name)
-                || name == "PWD" && self.cmake.is_starting(thread)
+                || name == "PWD" && self.cmake.is_starting(thread, self.here.files)
                 || variables::only_steers_a_compiler(name)
-                    && Code::of_thread(thread, self.here.layout) == Code::Compiler);
+                    && Code::of_thread(thread, self.here) == Code::Compiler);
         if is_ignored {
             return;
         }
@@ -38,10 +39,10 @@ impl Recorder<'_> {
             matches!(value, Ok(Value::Text(text)) if text.names_a_root())
         };
         if is_own && (variables::belongs_to_machine(name) || names_a_root()) {
-            self.curiosity.arouse();
+            self.exposure.require_second_run();
         }
         // Scripts search `PATH` for tools, which counts by what they find. A macro has no such habit.
-        if is_own && name == "PATH" && self.recipe.outputs().stem.is_some() {
+        if is_own && name == "PATH" && !self.recipe.policy().searches_path {
             self.note(Read::Variable(name.into()));
         }
         self.variable(name);
@@ -62,7 +63,7 @@ impl Recorder<'_> {
 
     /// A compiler's locale decides only the language of its messages, which a second run compares.
     pub(crate) fn took_up_the_locale(&mut self, thread: u32) {
-        if Code::of_thread(thread, self.here.layout) != Code::Compiler {
+        if Code::of_thread(thread, self.here) != Code::Compiler {
             variables::OF_THE_LOCALE.iter().for_each(|name| self.variable(name));
         }
     }
@@ -124,15 +125,13 @@ impl Recorder<'_> {
         }
         // Hardly any macro walks the environment, so keying all of it costs real crates no hit.
         // Scripts often do, for their features or to start a C compiler.
-        if self.curiosity.has_walked && self.recipe.policy().runs_compiler {
+        if self.exposure.has_walked && self.recipe.policy().runs_compiler {
             self.note(Read::Environment);
         }
-        let (texts, can_walk) = (std::mem::take(&mut self.texts), self.curiosity.can_walk);
+        let (texts, can_walk) = (std::mem::take(&mut self.texts), self.exposure.can_walk);
         for place in texts.into_iter().filter(|_| can_walk) {
             let file = self.here.layout.path(&place).unwrap_or_default();
-            names::named_in(&file, self.here.environment)
-                .into_iter()
-                .for_each(|it| self.variable(it));
+            self.here.variables_named_in(&file).into_iter().for_each(|it| self.variable(it));
             self.note(Read::Names(place));
         }
     }

@@ -6,8 +6,11 @@ use std::path::{Path, PathBuf};
 
 use shippy_unit::{Read, Root, variables};
 
+use super::decoys::decoys;
 use super::stage::Stage;
-use crate::{Environment, FLAGS_VARIABLE, Layout, REMAP_OPTION, Reason, image, names};
+use crate::{FLAGS_VARIABLE, REMAP_OPTION};
+use shippy_inputs::{Environment, Layout, Reason, names};
+use shippy_system::image;
 
 /// Nobody's real one, and it needs no file.
 const TIME_ZONE: &str = "OTHER-13:17";
@@ -111,6 +114,6 @@ fn disguised(real: Environment, stage: &Stage, staged: &Layout, common: Common) 
         Common::Flipped => "1",
         Common::Changed => "true",
     };
-    environment.extend(names::decoys(&Vec::from_iter(texts), value));
+    environment.extend(decoys(stage.first.here.files, &Vec::from_iter(texts), value));
     environment
 }

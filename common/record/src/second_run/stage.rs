@@ -7,10 +7,11 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use shippy_unit::{Blob, Input, Inputs, Place, Read, Readings, Root};
+use shippy_unit::{Blob, Input, Inputs, Mode, Place, Read, Readings, Root};
 
-use crate::modes::{self, Modes};
-use crate::{Execution, Layout, Reason, empty_folder, remove_tree};
+use crate::modes::Modes;
+use crate::{Execution, empty_folder, remove_tree};
+use shippy_inputs::{Layout, Reason};
 
 pub struct Stage<'a> {
     pub first: &'a Execution<'a>,
@@ -134,7 +135,7 @@ impl<'a> Stage<'a> {
         );
         for (older, (_, place, path, executable)) in (1..).zip(&files) {
             File::open(path)?.set_modified(newest - Duration::from_secs(step * older))?;
-            let was_read_only = first.of_input(place).is_some_and(modes::is_read_only);
+            let was_read_only = first.of_input(place).is_some_and(Mode::is_read_only);
             let is_writable = match self.inputs.tree[*place] {
                 // It stays as cargo would have made it, so that a change to its mode shows.
                 _ if **place == self.first.recipe.outputs().folder => continue,
@@ -206,9 +207,7 @@ impl<'a> Stage<'a> {
         path: &Path,
         layout: &Layout,
     ) -> io::Result<Option<bool>> {
-        let is_a_library = place.root == Root::Target
-            && self.first.recipe.outputs().stem.is_some()
-            && matches!(place.path.name().rsplit_once('.'), Some((_, "rlib" | "rmeta" | "so")));
+        let is_a_library = self.first.recipe.policy().runs_compiler && place.is_rust_library();
         match input {
             Input::Folder if place.path.is_empty() => return Ok(Some(true)),
             Input::Folder => return fs::create_dir(path).map(|()| Some(true)),
@@ -232,7 +231,7 @@ impl<'a> Stage<'a> {
 
     fn check(&self, place: &Place, blob: Blob) -> io::Result<()> {
         let real = self.real(place);
-        let is_same = self.first.here.memo.blob(&real, &real.metadata()?)? == blob;
+        let is_same = self.first.here.files.content(&real, &(&real.metadata()?).into())? == blob;
         if is_same { Ok(()) } else { Err(io::Error::other("it has changed")) }
     }
 }

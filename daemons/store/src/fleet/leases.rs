@@ -119,7 +119,7 @@ impl Fleet {
             let room = lease
                 .room
                 .checked_sub(output.size())
-                .filter(|_| lease.outputs.len() < UnitResult::MOST_FILES);
+                .filter(|_| lease.outputs.len() < UnitResult::MAX_FILES);
             lease.room = room.ok_or_else(|| {
                 Cause::TooLarge.because("its outputs are more than a run may write")
             })?;

@@ -63,7 +63,7 @@ pub(super) fn plan(
         // Once it is gone, the claimed bytes are used, and the key covers them.
         let Some(public) = results::public(snapshot, stand_in.key, image)? else { continue };
         replacements.add(&places, &stand_in, &public);
-        if replacements.values.len() > Offer::MOST_INPUTS {
+        if replacements.values.len() > Offer::MAX_INPUTS {
             return Err(Setback::Failed("the box's versions of its inputs are too many".into()));
         }
     }

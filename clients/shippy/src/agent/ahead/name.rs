@@ -6,7 +6,7 @@ use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use shippy_run::Environment;
+use shippy_inputs::Environment;
 use shippy_unit::Digest;
 
 use crate::cargo::Configuration;

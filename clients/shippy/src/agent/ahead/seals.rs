@@ -9,8 +9,8 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use shippy_inputs::{BuildContext, Environment, Layout};
 use shippy_messages::http::{Keyed, Plan, Step};
-use shippy_run::{Environment, Layout, Surroundings};
 use shippy_unit::{Digest, Key, Manifest, Place, Read, RelativePath, Root};
 
 use super::Invocation;
@@ -58,7 +58,7 @@ impl Seals {
     fn pad(&mut self, hint: Digest, reads: &[&Read], after: &[Key]) -> Option<Digest> {
         let (layout, environment, memo) = (&self.layout, &self.environment, &self.store.memo);
         let new = reads.iter().copied().filter(|read| !self.values.contains_key(read)).cloned();
-        let here = Surroundings { layout, environment, memo, base: Root::Source };
+        let here = BuildContext { layout, environment, files: memo, base: Root::Source };
         let found = here.shareable_readings(&Manifest(new.collect()))?.0.into_iter();
         self.values.extend(found.map(|(read, value)| (read, Digest::of_value("value", &value))));
         let mut hasher = blake3::Hasher::new_derive_key("shippy seal 1");

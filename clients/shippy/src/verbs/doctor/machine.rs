@@ -8,8 +8,8 @@ use std::process::Command;
 use anyhow::{Context, Result, anyhow, ensure};
 use bytesize::ByteSize;
 use shippy_confine::Files;
-use shippy_observe::{Event, Observation, PRELOAD, Setting, Stream, Witness};
-use shippy_run::{Memo, system_image};
+use shippy_inputs::{Memo, system_image};
+use shippy_observe::{Event, EventSink, Observer, PRELOAD, RunMode, Stream};
 use shippy_unit::{Digest, Place, Root};
 
 use super::Checks;
@@ -143,8 +143,8 @@ struct Seen {
     preload: bool,
 }
 
-impl Witness for Seen {
-    fn objects(&self) -> bool {
+impl EventSink for Seen {
+    fn is_unstorable(&self) -> bool {
         false
     }
 
@@ -160,14 +160,14 @@ fn observe(program: &Path) -> Result<()> {
     let ((_library, preload), mut seen) = (process::memory_file(PRELOAD)?, Seen::default());
     let mut command = Command::new(program);
     command.env_clear().arg("-V");
-    let observation = Observation {
+    let observer = Observer {
         preload: &preload,
         is_sandboxed: false,
-        setting: Setting::Needed,
+        mode: RunMode::Build,
         hash_seed: 0,
         confine: &|| Ok(()),
     };
-    observation.run(command, &[], &mut seen).map_err(|error| anyhow!("{error}"))?;
+    observer.run(command, &[], &mut seen).map_err(|error| anyhow!("{error}"))?;
     ensure!(seen.path, "a run's calls cannot be read");
     ensure!(seen.preload, "{} does not load a preloaded library", program.display());
     Ok(())

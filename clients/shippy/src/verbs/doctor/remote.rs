@@ -4,7 +4,7 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use shippy_http::{Connection, StatusCode, is_of_another_version, status_of};
 use shippy_messages::about::{ABOUT, About, Standing};
-use shippy_run::c_library;
+use shippy_system::c_library;
 
 use super::{Checks, machine::Here};
 use crate::{agent::PATIENCE, settings::Settings, token::Found};

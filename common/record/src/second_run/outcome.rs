@@ -1,0 +1,76 @@
+//! What one run gave, and how it differs from another.
+
+use std::collections::{BTreeSet, HashSet};
+
+use shippy_unit::{Digest, Readings, RelativePath, Rooted, UnitKind, UnitResult};
+
+/// What is compared of one run.
+#[derive(Default)]
+pub struct Outcome {
+    pub readings: Readings,
+    pub result: UnitResult,
+    pub probes: BTreeSet<RelativePath>,
+    pub leftovers: BTreeSet<String>,
+    /// In place of a result, where only macros ran.
+    pub expansion: Option<Digest>,
+}
+
+impl Outcome {
+    /// The first thing that differs, for people. Of what a script prints, cargo reads only instructions.
+    pub(super) fn difference_from(&self, other: &Self, kind: UnitKind) -> Option<String> {
+        let (one, two) = (&self.result, &other.result);
+        let is_leftover = |path: &&RelativePath| {
+            [self, other]
+                .iter()
+                .all(|it| it.probes.contains(*path) || !it.result.files.contains_key(*path))
+        };
+        let file = one.differing_files(two).find(|path| !is_leftover(path));
+        let differs = |part: bool, name: &str| part.then(|| name.to_owned());
+        let told = |result: &UnitResult| -> Vec<String> {
+            let told = result.stdout.0.lines().filter(|it| is_an_instruction(it));
+            // The order of what cargo is to watch means nothing, and is often that of a folder's entries.
+            let (watched, others): (Vec<_>, _) = told.partition(|it| it.contains(":rerun-if-"));
+            others.into_iter().chain(BTreeSet::from_iter(watched)).map(String::from).collect()
+        };
+        differs(self.expansion != other.expansion, "what its macros gave")
+            .or(file.map(|path| format!("{:?}", path.as_str())))
+            .or(match kind {
+                UnitKind::Script => differs(one.folders != two.folders, "its folders")
+                    .or(differs(told(one) != told(two), "its instructions")),
+                UnitKind::Compile => {
+                    let [one, two] = [one, two].map(with_sorted_dep_info);
+                    one.differing_parts(&two).next().map(String::from)
+                }
+            })
+    }
+}
+
+/// The order in which dep-info names files means nothing to cargo.
+fn with_sorted_dep_info(result: &UnitResult) -> UnitResult {
+    let sorted = |text: &Rooted| {
+        let (notes, rules): (Vec<_>, Vec<_>) = text.0.lines().partition(|it| it.starts_with('#'));
+        let words = rules.into_iter().flat_map(str::split_whitespace).chain(notes);
+        Rooted(Vec::from_iter(BTreeSet::from_iter(words)).join("\n"))
+    };
+    UnitResult { dep_info: result.dep_info.as_ref().map(sorted), ..result.clone() }
+}
+
+fn is_an_instruction(line: &str) -> bool {
+    line.trim_start().starts_with("cargo:")
+}
+
+/// Takes from a script's result what another run did not give too: probes under a name that nothing else can
+/// know, and lines of its log. Such a line can hold a time, or a variable that the key does not cover.
+pub fn keep_shared(result: &mut UnitResult, other: &UnitResult) {
+    crate::cmake::keep_shared_rules(result, other);
+    let gone = result.files.extract_if(.., |path, _| !other.files.contains_key(path));
+    for (path, _) in gone {
+        result.modes.iter_mut().for_each(|rule| _ = rule.outputs.remove(&path));
+    }
+    for (text, other) in [(&mut result.stdout, &other.stdout), (&mut result.stderr, &other.stderr)]
+    {
+        let known: HashSet<_> = other.0.lines().collect();
+        let is_known = |line: &&str| line.lines().all(|line| known.contains(line));
+        text.0 = text.0.split_inclusive('\n').filter(is_known).collect();
+    }
+}
