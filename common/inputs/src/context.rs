@@ -1,4 +1,4 @@
-//! The present value of each name in a manifest.
+//! Computes the current value of each entry in a manifest.
 
 use std::collections::{BTreeSet, HashSet};
 use std::ffi::OsStr;
@@ -36,8 +36,8 @@ fn opaque(bytes: &[u8]) -> Value {
 }
 
 impl<'a> BuildContext<'a> {
-    /// Fails if the manifest has a path that here goes through a link. A run names what its links led
-    /// to, so that one saw a folder there, which differs in where `..` leads.
+    /// Fails if a path in the manifest now goes through a symlink. Manifests hold resolved paths, so the
+    /// recorded run saw a directory there, and `..` would now lead somewhere else.
     pub fn readings(&self, manifest: &Manifest) -> Result<Readings, Reason> {
         let mut folders = HashSet::new();
         for read in &manifest.0 {
@@ -55,8 +55,8 @@ impl<'a> BuildContext<'a> {
         values.collect::<Result<_, _>>().map(Readings)
     }
 
-    /// The same for a stranger's manifest: `None` if it names something private that exists. What lies
-    /// outside the build is not opened, however large it is.
+    /// Like [`Self::readings`], for a manifest from the box. `None` if it names something private that
+    /// exists. Files outside the build are never opened, since the manifest's author chooses them.
     pub fn shareable_readings(&self, manifest: &Manifest) -> Option<Readings> {
         let is_outside_and_exists = |read: &Read| {
             let path =
@@ -73,12 +73,14 @@ impl<'a> BuildContext<'a> {
         Ok(self.inspect(read)?.0)
     }
 
-    /// The value, and for a path that exists its status.
+    /// The value of a read, with the stat result if it is an existing path.
     pub fn inspect(&self, read: &Read) -> Result<(Value, Option<FileStatus>), Reason> {
         let value = match read {
             Read::Path(place) | Read::Status(place) => {
                 let is_opened = matches!(read, Read::Path(_));
-                return self.at(place, is_opened).map_err(|error| unreadable(read, error));
+                return self
+                    .inspect_path(place, is_opened)
+                    .map_err(|error| unreadable(read, error));
             }
             Read::ReadOnly(place) => {
                 let file = self.layout.path(place).and_then(|it| self.files.stat(&it).ok());
@@ -116,7 +118,7 @@ impl<'a> BuildContext<'a> {
         self.environment.get(OsStr::new(name)).map(AsRef::as_ref)
     }
 
-    /// The folders in a variable such as `PATH`.
+    /// The directories in a variable such as `PATH`.
     pub fn folders_in(&self, name: &str) -> impl Iterator<Item = PathBuf> {
         self.variable(name)
             .into_iter()
@@ -124,18 +126,22 @@ impl<'a> BuildContext<'a> {
             .filter(|folder| folder.is_absolute())
     }
 
-    fn at(&self, place: &Place, is_opened: bool) -> io::Result<(Value, Option<FileStatus>)> {
+    fn inspect_path(
+        &self,
+        place: &Place,
+        is_opened: bool,
+    ) -> io::Result<(Value, Option<FileStatus>)> {
         let Some(path) = self.layout.path(place) else { return Ok((Value::Absent, None)) };
         let status = match self.files.lstat(&path) {
             Ok(status) => status,
             Err(error) => {
                 return match error.kind() {
                     ErrorKind::NotADirectory if place.root.is_supplied() => {
-                        // Which file it is shows which folders there are.
+                        // Which component is the file matters: it reveals which directories exist.
                         let is_last = path.parent().is_some_and(|it| self.files.is_file(it));
                         Ok((if is_last { Value::BehindAFile } else { opaque(b"behind") }, None))
                     }
-                    // A search that may not enter a folder finds nothing there.
+                    // A search treats a directory that it may not enter as empty.
                     ErrorKind::NotFound
                     | ErrorKind::NotADirectory
                     | ErrorKind::PermissionDenied => Ok((Value::Absent, None)),
@@ -186,18 +192,18 @@ impl<'a> BuildContext<'a> {
     fn library(&self, name: &FileName) -> Value {
         // What is found in the toolchain is keyed as one of its files.
         let spellings = self.layout.spellings();
-        let is_the_toolchains = |folder: &PathBuf| {
+        let is_in_toolchain = |folder: &PathBuf| {
             spellings
                 .iter()
                 .any(|(root, kind)| *kind == Root::Toolchain && folder.starts_with(root))
         };
-        let folders = self.folders_in("LD_LIBRARY_PATH").filter(|it| !is_the_toolchains(it));
+        let folders = self.folders_in("LD_LIBRARY_PATH").filter(|it| !is_in_toolchain(it));
         self.search_result(
             folders.map(|folder| folder.join(name)).find(|path| self.files.is_file(path)),
         )
     }
 
-    /// Which file a search led to. That file's content is an entry of its own.
+    /// The value of a search: the place that it found. That file's content is a separate manifest entry.
     fn search_result(&self, found: Option<PathBuf>) -> Value {
         let Some(path) = found else { return Value::Absent };
         let real = self.files.real_path(path);
@@ -220,16 +226,18 @@ impl<'a> BuildContext<'a> {
         names.map_or(Value::Absent, |names| Value::Opaque(Digest::of_value("names", &names)))
     }
 
-    /// Leaves out the variables that differ between any two builds. A second run changes those.
+    /// Omits the variables that differ between any two builds. A second run varies those instead.
     fn whole_environment(&self) -> Value {
-        let counted =
-            self.environment.iter().filter(|(name, _)| name.to_str().is_none_or(names::can_count));
+        let counted = self
+            .environment
+            .iter()
+            .filter(|(name, _)| name.to_str().is_none_or(names::is_keyed_by_value));
         let values = counted.map(|(name, value)| (name, self.text(value, Value::Text)));
         Value::Opaque(Digest::of_value("environment", &Vec::from_iter(values)))
     }
 
     fn circumstances(&self) -> Value {
-        // The jobserver's descriptors are other ones in each build.
+        // The jobserver's file descriptors differ in every build.
         let variables = self.environment.iter().filter(|(name, _)| *name != "CARGO_MAKEFLAGS");
         let roots = Root::BUILD.map(|root| self.location(root));
         let (system, user) = (rustix::system::uname(), (geteuid().as_raw(), getegid().as_raw()));
@@ -242,7 +250,7 @@ impl<'a> BuildContext<'a> {
         self.files.lstat(path).is_ok_and(|it| it.kind == EntryKind::Link)
     }
 
-    /// The variables that are set and whose names this file holds, whole or in parts.
+    /// The set variables whose names appear in this file, whole or in parts.
     pub fn variables_named_in(&self, file: &Path) -> BTreeSet<&'a str> {
         names::named_in(self.files, file, self.environment)
     }
@@ -274,10 +282,8 @@ impl<'a> BuildContext<'a> {
     }
 
     fn location(&self, root: Root) -> Value {
-        Value::Opaque(Digest::of_value(
-            "location",
-            &(self.layout.given(root), self.layout.real(root)),
-        ))
+        let paths = (self.layout.given(root), self.layout.real(root));
+        Value::Opaque(Digest::of_value("location", &paths))
     }
 }
 

@@ -1,5 +1,5 @@
-//! The view of the file system through which inputs are valued and reads are classified. Programs use
-//! [`crate::Memo`], which shows the real one. Tests of the rules use files in memory.
+//! The file system interface used to evaluate and classify reads. [`crate::Memo`] implements it for the real
+//! file system, and the tests implement it in memory.
 
 use std::ffi::OsString;
 use std::fs::{FileType, Metadata};
@@ -9,11 +9,10 @@ use std::path::{Path, PathBuf};
 
 use shippy_unit::{Blob, BlobId, EntryKind, Mode};
 
-/// What `stat` tells of a file.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct FileStatus {
     pub kind: EntryKind,
-    /// With the bits for the file's type.
+    /// `st_mode`, including the file type.
     pub mode: u32,
     pub bytes: u64,
     pub device: u64,
@@ -74,20 +73,20 @@ pub trait FileView: Sync {
     fn content(&self, path: &Path, status: &FileStatus) -> io::Result<Blob>;
     /// At most `limit` bytes from the start of a regular file. Empty if it cannot be read.
     fn read_start(&self, path: &Path, limit: u64) -> Vec<u8>;
-    /// Spares hashing a file whose digest the caller has just computed.
+    /// Caches a digest that the caller has just computed, to avoid hashing the file again.
     fn set_digest(&self, _status: &FileStatus, _digest: BlobId) {}
 
-    /// As much of a file as is searched for variables' names.
+    /// The part of a file that is searched for the names of variables.
     fn searched_text(&self, path: &Path) -> Vec<u8> {
         self.read_start(path, 16 << 20)
     }
 
-    /// `path` with its symlinks resolved, or as it is if it leads nowhere.
+    /// The canonical form of `path`, or `path` itself if it cannot be resolved.
     fn real_path(&self, path: PathBuf) -> PathBuf {
         self.canonicalize(&path).unwrap_or(path)
     }
 
-    /// Whether there is an entry of this name, even a symlink that leads nowhere.
+    /// Like `exists`, but also true for a dangling symlink.
     fn has_entry(&self, path: &Path) -> bool {
         self.lstat(path).is_ok()
     }

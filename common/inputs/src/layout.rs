@@ -7,28 +7,28 @@ use shippy_unit::{Place, Root, Rooted};
 
 use crate::Reason;
 
-struct Known {
+struct RootPaths {
     root: Root,
     /// As cargo spells it.
     given: String,
-    /// With every link resolved.
+    /// With every symlink resolved.
     real: String,
 }
 
 pub struct Layout {
     /// Innermost first.
-    roots: Vec<Known>,
+    roots: Vec<RootPaths>,
 }
 
 impl Layout {
-    /// A root that is left out is never matched. It need not exist yet.
+    /// Omitted roots never match a path. A root's directory need not exist yet.
     pub fn new(roots: impl IntoIterator<Item = (Root, PathBuf)>) -> Result<Self, Reason> {
         let mut known = Vec::new();
         for (root, path) in roots {
             let real = path.canonicalize().unwrap_or_else(|_| path.clone());
             match (plain_text(&path), plain_text(&real)) {
-                (Some(given), Some(real)) => known.push(Known { root, given, real }),
-                // Without a home, its files are simply outside.
+                (Some(given), Some(real)) => known.push(RootPaths { root, given, real }),
+                // An unusable home is omitted, so its files fall under `Root::Machine`.
                 _ if root == Root::Home => {}
                 _ => {
                     return Err(Reason(format!(
@@ -41,11 +41,11 @@ impl Layout {
         Ok(Self { roots: known })
     }
 
-    fn known(&self, root: Root) -> Option<&Known> {
+    fn known(&self, root: Root) -> Option<&RootPaths> {
         self.roots.iter().find(|it| it.root == root)
     }
 
-    fn of_the_build(&self) -> impl Iterator<Item = &Known> {
+    fn build_roots(&self) -> impl Iterator<Item = &RootPaths> {
         self.roots.iter().filter(|it| it.root != Root::Home)
     }
 
@@ -54,7 +54,7 @@ impl Layout {
         self.known(root).map(|it| it.given.as_str())
     }
 
-    /// The root with its links resolved.
+    /// The root with its symlinks resolved.
     pub fn real(&self, root: Root) -> Option<&Path> {
         if root == Root::Machine {
             Some(Path::new("/"))
@@ -66,7 +66,7 @@ impl Layout {
     /// Every way in which a root of the build may be written, innermost first.
     pub fn spellings(&self) -> Vec<(&str, Root)> {
         let mut all: Vec<_> = self
-            .of_the_build()
+            .build_roots()
             .flat_map(|it| [(&*it.given, it.root), (&*it.real, it.root)])
             .collect();
         all.sort_by_key(|(text, _)| Reverse(text.len()));
@@ -74,28 +74,30 @@ impl Layout {
         all
     }
 
-    /// Where a place is, if its root is here at all.
+    /// The real path of a place. `None` if this layout lacks its root.
     pub fn path(&self, place: &Place) -> Option<PathBuf> {
         let root = self.real(place.root)?;
         Some(if place.path.is_empty() { root.into() } else { root.join(&place.path) })
     }
 
-    /// The place of a path that has no link or `..` in it. `None` if it is not UTF-8.
+    /// The place of a canonical path. `None` if it is not UTF-8.
     pub fn place(&self, real: &Path) -> Option<Place> {
         let text = real.to_str()?;
-        let within =
-            |it: &Known| Some(Place { root: it.root, path: below(text, &it.real)?.parse().ok()? });
-        let anywhere = || Some(Place { root: Root::Machine, path: below(text, "")?.parse().ok()? });
-        self.of_the_build()
+        let within = |it: &RootPaths| {
+            Some(Place { root: it.root, path: strip_dir(text, &it.real)?.parse().ok()? })
+        };
+        let anywhere =
+            || Some(Place { root: Root::Machine, path: strip_dir(text, "")?.parse().ok()? });
+        self.build_roots()
             .find_map(within)
             .or_else(|| anywhere().filter(Place::is_system))
             .or_else(|| within(self.known(Root::Home)?))
             .or_else(anywhere)
     }
 
-    /// Splits a path into a folder without links and the rest. Links on the way to a root are the
-    /// machine's affair, and no input of a unit.
-    pub fn anchor<'a>(&self, path: &'a Path) -> (PathBuf, &'a Path) {
+    /// Splits a path into its root's canonical directory and the remainder. Symlinks that lead to a root are
+    /// specific to the machine, so they must not become inputs of a unit.
+    pub fn split_at_root<'a>(&self, path: &'a Path) -> (PathBuf, &'a Path) {
         let rests =
             self.roots.iter().filter_map(|it| Some((it, path.strip_prefix(&it.given).ok()?)));
         match rests.min_by_key(|(_, rest)| rest.as_os_str().len()) {
@@ -104,7 +106,7 @@ impl Layout {
         }
     }
 
-    /// `text` with marks for the roots' paths. `None` if it has something like a mark already.
+    /// `text` with the roots' paths replaced by marks. `None` if it already contains a mark.
     pub fn rooted(&self, text: &str) -> Option<Rooted> {
         let mut rooted = Rooted(text.into());
         if rooted.names_a_root() {
@@ -129,7 +131,7 @@ fn plain_text(path: &Path) -> Option<String> {
     is_plain.then(|| text.into())
 }
 
-fn below<'a>(path: &'a str, folder: &str) -> Option<&'a str> {
+fn strip_dir<'a>(path: &'a str, folder: &str) -> Option<&'a str> {
     let rest = path.strip_prefix(folder)?;
     if rest.is_empty() { Some(rest) } else { rest.strip_prefix('/') }
 }

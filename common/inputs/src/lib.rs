@@ -1,5 +1,5 @@
-//! Gives a manifest its present values: where the roots are, and what each read would find there now.
-//! Client and sandbox both use this, so that they arrive at the same keys. It runs nothing.
+//! Evaluates manifests: where the roots are, and what each read would find there now. Client and sandbox both
+//! use this crate, so that they compute the same keys. It runs nothing.
 
 #![forbid(unsafe_code)]
 

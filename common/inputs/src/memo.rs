@@ -13,27 +13,29 @@ use shippy_unit::{Blob, BlobId, Digest, EntryKind, ImageId};
 use crate::files::kind_of;
 use crate::{FileStatus, FileView, Table};
 
-/// A second change within this long of the first may leave a file's times as they were.
-const TICK: Duration = Duration::from_millis(20);
-/// The same, on a file system that keeps whole seconds.
-const COARSE_TICK: Duration = Duration::from_secs(2);
-/// Threads that need the same file hash it once if it has more bytes than this.
+/// The resolution of file timestamps. Two changes within this interval may get the same ctime.
+const TIME_RESOLUTION: Duration = Duration::from_millis(20);
+/// The resolution on a file system that stores whole seconds.
+const COARSE_TIME_RESOLUTION: Duration = Duration::from_secs(2);
+/// Files larger than this are hashed under a lock, so that concurrent threads hash each only once.
 const LARGE_BYTES: u64 = 1 << 20;
 
 pub struct Memo(Table);
 
-/// Identifies one version of a file. Size and mtime can be kept through a change; inode and ctime cannot.
-fn stamp(file: &FileStatus) -> Digest {
+/// Identifies one version of a file. A writer can preserve size and mtime, but not inode and ctime.
+fn fingerprint(file: &FileStatus) -> Digest {
     let times = [file.modified.0, file.modified.1, file.changed.0, file.changed.1];
     let words = [[file.device, file.inode, file.bytes, 0], times.map(i64::cast_unsigned)];
     Digest::of_bytes(words.map(|four| four.map(u64::to_le_bytes)).as_flattened().as_flattened())
 }
 
-/// Whether the file's last change is so old that a further one would get another ctime.
+/// Whether the last change is old enough that another change would get a different ctime.
 fn is_settled(file: &FileStatus) -> bool {
     let (seconds, nanoseconds) = file.changed;
     let changed = SystemTime::UNIX_EPOCH + Duration::new(seconds.max(0) as u64, nanoseconds as u32);
-    changed.elapsed().is_ok_and(|age| age > if nanoseconds == 0 { COARSE_TICK } else { TICK })
+    changed.elapsed().is_ok_and(|age| {
+        age > if nanoseconds == 0 { COARSE_TIME_RESOLUTION } else { TIME_RESOLUTION }
+    })
 }
 
 impl Memo {
@@ -41,7 +43,7 @@ impl Memo {
         Self(Table::over(file))
     }
 
-    /// The regular file at `path`, which `metadata` was just read from.
+    /// The blob of the regular file at `path`. `metadata` must have just been read from it.
     pub fn blob(&self, path: &Path, metadata: &Metadata) -> io::Result<Blob> {
         self.content(path, &metadata.into())
     }
@@ -77,8 +79,9 @@ impl FileView for Memo {
     fn content(&self, path: &Path, status: &FileStatus) -> io::Result<Blob> {
         static LOCKS: [Mutex<()>; 64] = [const { Mutex::new(()) }; 64];
         let executable = status.is_executable();
-        let known =
-            || self.0.get(stamp(status)).map(|it| Blob { digest: BlobId::from(it), executable });
+        let known = || {
+            self.0.get(fingerprint(status)).map(|it| Blob { digest: BlobId::from(it), executable })
+        };
         if let Some(blob) = known() {
             return Ok(blob);
         }
@@ -91,8 +94,8 @@ impl FileView for Memo {
         let before = FileStatus::from(&before);
         let settled = is_settled(&before);
         let digest: BlobId = blake3::Hasher::new().update_reader(&file)?.finalize().into();
-        if settled && stamp(&(&file.metadata()?).into()) == stamp(&before) {
-            self.0.set(stamp(&before), digest.into());
+        if settled && fingerprint(&(&file.metadata()?).into()) == fingerprint(&before) {
+            self.0.set(fingerprint(&before), Digest(digest.0));
         }
         Ok(Blob { digest, executable })
     }
@@ -105,7 +108,7 @@ impl FileView for Memo {
 
     fn set_digest(&self, status: &FileStatus, digest: BlobId) {
         if status.changed.1 != 0 {
-            self.0.set(stamp(status), digest.into());
+            self.0.set(fingerprint(status), Digest(digest.0));
         }
     }
 }

@@ -1,7 +1,7 @@
-//! Variables that are found by walking the whole environment, where no `getenv` shows which one is meant.
+//! Guesses which variables a run used when it iterated over the environment instead of calling `getenv`.
 //!
-//! Code picks a variable by its name, or by a part of its name, and that text is in a file that the run
-//! read. So a variable counts if such a file has its whole name. A second run's decoys cover most searches for a part of a name.
+//! Code selects a variable by its name or a part of it, and that text is in some file that the run read. So a
+//! variable is keyed if such a file contains its name. A second run's decoys catch most partial matches.
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
@@ -13,8 +13,7 @@ use shippy_unit::variables;
 
 use crate::{Environment, FileView};
 
-/// Many users have these. Unless it is keyed, a second run has each, with this value, exactly if the first
-/// lacked it.
+/// Widely set variables. A second run toggles each unkeyed one between unset and this value.
 pub const COMMON: &[(&str, &str)] = &[
     ("CI", "true"),
     ("COLUMNS", "37"),
@@ -36,47 +35,47 @@ pub const COMMON: &[(&str, &str)] = &[
     ("USER", "someone"),
 ];
 
-const WORD: usize = 8;
+const WORD_BYTES: usize = 8;
 /// Nearly every Rust program holds these words, and many users have variables that begin with them.
 const COMMON_PREFIXES: [&str; 6] = ["cargo", "debug", "github", "rust", "rustc", "rustup"];
-/// Nearly every program holds these letters by chance, so they say nothing about the variable.
-const IN_ANY_PROGRAM: [&str; 7] =
-    ["LESS", "MAIL", "NAME", "RUST_BACKTRACE", "SHELL", "TERM", "USER"];
-const SET_BY_A_SHELL: [&str; 3] = ["OLDPWD", "PWD", "SHLVL"];
-/// Whatever drives C compilers holds these, and does not mean `LANG` by them.
+/// Nearly every binary contains these strings by chance, so a match is no evidence.
+const UBIQUITOUS: [&str; 7] = ["LESS", "MAIL", "NAME", "RUST_BACKTRACE", "SHELL", "TERM", "USER"];
+const SET_BY_SHELL: [&str; 3] = ["OLDPWD", "PWD", "SHLVL"];
+/// Code that drives C compilers contains these strings, which must not match `LANG`.
 const LONGER_NAMES: [&str; 2] = ["CLANG", "VSLANG"];
-/// Shorter text turns up by chance in any program, and in machine code.
-pub const SHORTEST: usize = 3;
-pub const SHORTEST_IN_CODE: usize = 4;
+/// Shorter strings occur by chance in any binary. Machine code needs a higher minimum than data.
+pub const MIN_MATCH: usize = 3;
+pub const MIN_CODE_MATCH: usize = 4;
 
 pub fn is_common(name: &str) -> bool {
     COMMON.iter().any(|(common, _)| *common == name)
 }
 
-fn is_in_a_word(byte: u8) -> bool {
+fn is_word_byte(byte: u8) -> bool {
     byte.is_ascii_alphanumeric() || byte == b'_'
 }
 
-/// Whether a variable that is picked from a copy of the environment counts by its value.
-pub fn can_count(name: &str) -> bool {
+/// Whether a variable that is read from a copy of the environment is keyed by its value.
+pub fn is_keyed_by_value(name: &str) -> bool {
     variables::can_be_keyed(name)
         && !variables::belongs_to_machine(name)
-        && !SET_BY_A_SHELL.contains(&name)
+        && !SET_BY_SHELL.contains(&name)
 }
 
-/// The names of the variables that are set and that this file holds.
+/// The set variables whose names appear in this file.
 pub(crate) fn named_in<'a>(
     files: &dyn FileView,
     file: &Path,
     environment: &'a Environment,
 ) -> BTreeSet<&'a str> {
-    let names = environment.keys().filter_map(|name| name.to_str()).filter(|it| can_count(it));
+    let names =
+        environment.keys().filter_map(|name| name.to_str()).filter(|it| is_keyed_by_value(it));
     match elf::segments(file) {
-        // Rust's strings follow one another with nothing between them.
+        // Rust's string literals are packed without separators, so word boundaries cannot be required.
         Some(segments) => {
-            let holds = |text: &str| {
+            let contains = |text: &str| {
                 segments.iter().any(|Segment { bytes, is_code }| {
-                    text.len() >= if *is_code { SHORTEST_IN_CODE } else { SHORTEST }
+                    text.len() >= if *is_code { MIN_CODE_MATCH } else { MIN_MATCH }
                         && memmem::find_iter(bytes, text.as_bytes()).any(|at| {
                             let before = &bytes[..at + text.len()];
                             !LONGER_NAMES
@@ -85,61 +84,62 @@ pub(crate) fn named_in<'a>(
                         })
                 })
             };
-            // Decoys are made from capitals, and a whole name that is put together matches none. So a name
-            // counts too if its first word is there in small letters, followed by `_` or by the rest.
+            // Decoys are derived from upper-case text, so they miss a name that is assembled at run time.
+            // Such a name matches if its first word appears in lower case, with `_` or the rest of the name.
             let package = environment.get(OsStr::new("CARGO_PKG_NAME")).and_then(|it| it.to_str());
             let package =
                 package.and_then(|name| name.split(['-', '_']).next()).map(str::to_lowercase);
-            let has_its_parts = |name: &str| {
+            let has_parts = |name: &str| {
                 let (first, rest) = name.split_at(name.find('_').unwrap_or_default());
                 let first = first.to_lowercase();
-                first.len() >= SHORTEST
+                first.len() >= MIN_MATCH
                     && !COMMON_PREFIXES.contains(&&*first)
-                    && (package.as_ref() == Some(&first) && holds("CARGO_PKG_NAME")
-                        || holds(&format!("{first}_"))
-                        || holds(rest) && holds(&first))
+                    && (package.as_ref() == Some(&first) && contains("CARGO_PKG_NAME")
+                        || contains(&format!("{first}_"))
+                        || contains(rest) && contains(&first))
             };
-            // Code can pick by a prefix and then by the value, which a decoy would have to guess.
-            let has_its_prefix = |name: &str| {
+            // Code can select by prefix and then test the value, which a decoy would have to guess.
+            let has_prefix = |name: &str| {
                 let prefix = name.split_inclusive('_').next().filter(|it| it.ends_with('_'));
                 prefix.is_some_and(|prefix| {
-                    prefix.len() > SHORTEST
+                    prefix.len() > MIN_MATCH
                         && !COMMON_PREFIXES.contains(&prefix.to_lowercase().trim_end_matches('_'))
-                        && segments.iter().any(|it| starts_a_name(&it.bytes, prefix))
+                        && segments.iter().any(|it| occurs_as_prefix(&it.bytes, prefix))
                 })
             };
-            // Few variables have small letters, as `https_proxy` does, and decoys have none.
-            let has_its_small_suffix = |name: &str| {
+            // Decoys have no lower-case letters, so they do not cover names such as `https_proxy`.
+            let has_lowercase_suffix = |name: &str| {
                 let suffix = name.rfind('_').map(|at| &name[at..]);
-                suffix.is_some_and(|it| it.contains(char::is_lowercase) && holds(it))
+                suffix.is_some_and(|it| it.contains(char::is_lowercase) && contains(it))
             };
-            // Optimised code compares eight bytes at a time, and other code ignores case.
-            let has_its_ends = |name: &str| {
-                let ends = name.get(..WORD).zip(name.get(name.len().saturating_sub(WORD)..));
+            // Optimised code compares a name eight bytes at a time, so the whole name may not appear.
+            let has_both_ends = |name: &str| {
+                let ends =
+                    name.get(..WORD_BYTES).zip(name.get(name.len().saturating_sub(WORD_BYTES)..));
                 ends.is_some_and(|(start, end)| {
-                    holds(start) && holds(end) && !start.starts_with("CARGO_")
+                    contains(start) && contains(end) && !start.starts_with("CARGO_")
                 })
             };
-            let has_it_small =
-                |name: &str| name.len() > 5 && !is_common(name) && holds(&name.to_lowercase());
-            let is_held = |it: &&str| {
-                holds(it)
-                    || has_its_parts(it)
-                    || has_its_ends(it)
-                    || has_it_small(it)
-                    || has_its_prefix(it)
-                    || has_its_small_suffix(it)
+            let has_lowercase =
+                |name: &str| name.len() > 5 && !is_common(name) && contains(&name.to_lowercase());
+            let is_named = |it: &&str| {
+                contains(it)
+                    || has_parts(it)
+                    || has_both_ends(it)
+                    || has_lowercase(it)
+                    || has_prefix(it)
+                    || has_lowercase_suffix(it)
             };
-            names.filter(|name| !IN_ANY_PROGRAM.contains(name)).filter(is_held).collect()
+            names.filter(|name| !UBIQUITOUS.contains(name)).filter(is_named).collect()
         }
         None => {
             let text = files.searched_text(file);
-            let ends_at = |at: Option<usize>| {
-                !at.and_then(|at| text.get(at)).is_some_and(|it| is_in_a_word(*it))
+            let is_boundary = |at: Option<usize>| {
+                !at.and_then(|at| text.get(at)).is_some_and(|it| is_word_byte(*it))
             };
             let has_word = |name: &&str| {
                 memmem::find_iter(&text, name.as_bytes())
-                    .any(|at| ends_at(at.checked_sub(1)) && ends_at(Some(at + name.len())))
+                    .any(|at| is_boundary(at.checked_sub(1)) && is_boundary(Some(at + name.len())))
             };
             names.filter(has_word).collect()
         }
@@ -147,7 +147,7 @@ pub(crate) fn named_in<'a>(
 }
 
 /// Whether `prefix` is in `bytes` other than as a middle word of some longer name.
-fn starts_a_name(bytes: &[u8], prefix: &str) -> bool {
+fn occurs_as_prefix(bytes: &[u8], prefix: &str) -> bool {
     memmem::find_iter(bytes, prefix.as_bytes()).any(|at| {
         let is_continued = bytes.get(at + prefix.len()).is_some_and(u8::is_ascii_uppercase);
         !(bytes[..at].ends_with(b"_") && is_continued)

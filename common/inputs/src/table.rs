@@ -8,7 +8,7 @@ use shippy_unit::Digest;
 
 const BUCKETS: u64 = 1 << 14;
 const WAYS: usize = 4;
-/// A slot is the start of the key, the value, and a check over the whole key and the value.
+/// A slot holds the key's first bytes (the tag), the value, and a checksum of the whole key and the value.
 const TAG: usize = 8;
 const SLOT: usize = 56;
 
@@ -43,7 +43,7 @@ impl Table {
         (slot == slot_for(key, value)).then_some(value)
     }
 
-    /// A bucket is kept newest first, so that the entry which falls out is its oldest.
+    /// Buckets are ordered newest first, so a full one evicts its oldest entry.
     pub fn set(&self, key: Digest, value: Digest) {
         let (offset, mut slots) = self.bucket(key);
         let replaced =

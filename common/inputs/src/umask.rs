@@ -4,7 +4,7 @@ use std::{fs, io, path::Path};
 
 use shippy_unit::Mode;
 
-/// The umask of the process with this folder in `/proc`. The system call can only read it by changing it.
+/// Reads a umask from the process's directory in `/proc`, since umask(2) cannot read without changing it.
 pub fn umask_of(process: &Path) -> io::Result<Mode> {
     let status = fs::read(process.join("status"))?;
     let status = String::from_utf8_lossy(&status);

@@ -1,73 +1,72 @@
-//! What CMake reads and writes for itself in every project, and that is no part of what the project builds.
+//! Handles the files that CMake reads and writes for its own bookkeeping, which are not build products.
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 use std::{fs, io};
 
+use shippy_inputs::{BuildContext, FileView, Layout};
 use shippy_observe::Access;
 use shippy_unit::{RelativePath, Rooted, UnitResult};
 use walkdir::WalkDir;
 
 use crate::reads::programs::{arguments_of, program_of};
-use shippy_inputs::{BuildContext, FileView, Layout};
 
-/// CMake 4 describes the machine as it starts, for statistics that it keeps on request.
+/// CMake 4 reads these at start-up, for its optional instrumentation.
 const READ_AT_START: [&str; 2] = ["/proc/cpuinfo", "/proc/meminfo"];
-/// Its TLS library reads these, for downloads.
+/// CMake's TLS library reads these at start-up, for downloads.
 const TLS_SETTINGS: [&str; 2] = ["/etc/crypto-policies", "/etc/gnutls"];
 
-/// The folder of CMake's own files, in each folder of a build tree.
-const OWN_FOLDER: &str = "CMakeFiles";
-/// In that folder at the top of a build tree.
-const CHECKED: &str = "cmake.check_cache";
+const CMAKE_FILES: &str = "CMakeFiles";
+/// Marks the top of a build tree, in its `CMakeFiles`.
+const CHECK_CACHE: &str = "cmake.check_cache";
 const CACHE: &str = "CMakeCache.txt";
-/// In the folder of CMake's probes.
-const SYSTEM: &str = "CMakeSystem.cmake";
+/// Marks the directory of CMake's compiler probes.
+const SYSTEM_PROBE: &str = "CMakeSystem.cmake";
 const RULE_HASHES: &str = "CMakeFiles/CMakeRuleHashes.txt";
-/// What it writes beside that folder, to configure, build and install again.
+/// The files that CMake generates next to `CMakeFiles`.
 #[rustfmt::skip]
-const BESIDE: &[&str] = &[
+const GENERATED: &[&str] = &[
     ".ninja_deps", ".ninja_log", CACHE, "CPackConfig.cmake", "CPackSourceConfig.cmake",
     "CTestTestfile.cmake", "Makefile", "build.ninja", "cmake_install.cmake", "install_manifest.txt",
 ];
-/// The last parts of the names of its rules and logs in that folder. Objects are there too.
+/// The extensions of CMake's rules and logs in `CMakeFiles`, which also contains objects.
 #[rustfmt::skip]
-const ENDINGS: &[&str] = &[
+const EXTENSIONS: &[&str] = &[
     "Makefile2", "cmake", "d", "internal", "json", "log", "make", "marks", "ninja", "rsp", "txt", "yaml",
 ];
 
 #[derive(Default)]
 pub struct CMake {
-    /// The threads that have read a file in CMake's language, which may ask about the machine.
+    /// The threads that have read a CMake script, and so may query the machine on a project's behalf.
     pub interpreting: HashSet<u32>,
 }
 
 impl CMake {
-    pub fn follow(&mut self, path: &Path, access: Access, thread: u32) {
-        let is_a_list_file =
+    pub fn on_access(&mut self, path: &Path, access: Access, thread: u32) {
+        let is_script =
             || path.ends_with("CMakeLists.txt") || path.extension().is_some_and(|it| it == "cmake");
         match access {
-            Access::Read if is_a_list_file() => _ = self.interpreting.insert(thread),
+            Access::Read if is_script() => _ = self.interpreting.insert(thread),
             Access::Execute => _ = self.interpreting.remove(&thread),
             _ => {}
         }
     }
 
-    /// Whether a waiting thread is CMake's, and reads this without any project's code having asked for it.
-    pub fn reads_unasked(&self, path: &Path, thread: u32, files: &dyn FileView) -> bool {
+    /// Whether this read is part of CMake's own start-up, rather than requested by a project.
+    pub fn is_startup_read(&self, path: &Path, thread: u32, files: &dyn FileView) -> bool {
         let is_in = |list: &[&str]| list.iter().any(|it| path.starts_with(it));
-        // These options run a script of any name.
-        let has_a_script = || {
+        // These options run a script with an arbitrary file name.
+        let has_script = || {
             arguments_of(thread, files)
                 .iter()
                 .any(|it| it.starts_with("-P") || it.starts_with("-C"))
         };
         is_in(&TLS_SETTINGS) && is_cmake(thread, files)
-            || is_in(&READ_AT_START) && self.is_starting(thread, files) && !has_a_script()
+            || is_in(&READ_AT_START) && self.is_starting(thread, files) && !has_script()
     }
 
-    /// Whether a waiting thread is CMake's, and has yet to read a project. Until then it only compares `PWD`
-    /// with its working directory, to spell that as the user does.
+    /// Whether the thread is a CMake that has not read a project yet. Until then it uses `PWD` only to spell
+    /// its working directory as the user does.
     pub fn is_starting(&self, thread: u32, files: &dyn FileView) -> bool {
         !self.interpreting.contains(&thread) && is_cmake(thread, files)
     }
@@ -77,52 +76,51 @@ fn is_cmake(thread: u32, files: &dyn FileView) -> bool {
     program_of(thread, files).is_some_and(|it| it.ends_with("cmake"))
 }
 
-/// What one of CMake's own files in a build tree is for.
+/// The kinds of file that CMake generates for itself in a build tree.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum OwnFile {
+pub enum CMakeFile {
     /// The cache or a makefile. It holds real paths, so it is stored as text with marks for the roots.
     Rules,
-    /// A log, a probe or a list of headers. These hold the kernel's release, times and random names, and
-    /// CMake's next run makes them again.
+    /// A log, probe or dependency list. These vary between runs, and CMake's next run regenerates them.
     Disposable,
 }
 
-/// `None` for any other file below `outputs`, such as an object.
-pub fn own_file(file: &Path, outputs: &Path) -> Option<OwnFile> {
+/// Classifies a file below `outputs`. `None` if it is not CMake's own, such as an object.
+pub fn classify(file: &Path, outputs: &Path) -> Option<CMakeFile> {
     let name = file.file_name()?.to_str()?;
-    let ending = name.rsplit('.').next()?;
+    let extension = name.rsplit('.').next()?;
     let mut folders = file.ancestors().skip(1).take_while(|folder| folder.starts_with(outputs));
-    let own_folder = folders.clone().find(|folder| folder.ends_with(OWN_FOLDER));
-    // CMake probes the compilers in a folder that is named for its own version.
-    let first = own_folder.and_then(|own| file.strip_prefix(own).ok()?.iter().next()?.to_str());
-    let is_a_probe = first.is_some_and(|it| {
+    let cmake_files = folders.clone().find(|folder| folder.ends_with(CMAKE_FILES));
+    // CMake probes the compilers in a directory that is named for its own version.
+    let first = cmake_files.and_then(|own| file.strip_prefix(own).ok()?.iter().next()?.to_str());
+    let is_probe = first.is_some_and(|it| {
         it != name && it.starts_with(|it: char| it.is_ascii_digit()) && !it.ends_with(".dir")
     });
-    let is_cmakes = match own_folder {
-        Some(_) => is_a_probe || ENDINGS.contains(&ending),
-        None => BESIDE.contains(&name) && file.with_file_name(OWN_FOLDER).is_dir(),
+    let is_generated = match cmake_files {
+        Some(_) => is_probe || EXTENSIONS.contains(&extension),
+        None => GENERATED.contains(&name) && file.with_file_name(CMAKE_FILES).is_dir(),
     };
-    let is_disposable = is_a_probe
+    let is_disposable = is_probe
         || name.starts_with(".ninja")
-        || matches!(ending, "d" | "internal" | "json" | "log" | "yaml");
-    (is_cmakes
+        || matches!(extension, "d" | "internal" | "json" | "log" | "yaml");
+    (is_generated
         && !file.ends_with(RULE_HASHES)
-        && folders.any(|top| top.join(OWN_FOLDER).join(CHECKED).is_file()))
-    .then_some(if is_disposable { OwnFile::Disposable } else { OwnFile::Rules })
+        && folders.any(|top| top.join(CMAKE_FILES).join(CHECK_CACHE).is_file()))
+    .then_some(if is_disposable { CMakeFile::Disposable } else { CMakeFile::Rules })
 }
 
-/// The text of these files below `outputs`. If that is too much for a result, only the caches are kept.
+/// Reads these files below `outputs` as rooted text. If they exceed the size limit, keeps only the caches.
 pub fn read_rules(
     names: &[RelativePath],
     outputs: &Path,
-    here: BuildContext,
+    context: BuildContext,
 ) -> BTreeMap<RelativePath, Rooted> {
     let read_all = |names: &mut dyn Iterator<Item = &RelativePath>| {
-        let mut room = UnitResult::MAX_TEXT_BYTES;
+        let mut budget = UnitResult::MAX_TEXT_BYTES;
         let texts = names.map(|name| {
-            let bytes = here.files.read_start(&outputs.join(name), room as u64 + 1);
-            room = room.checked_sub(bytes.len())?;
-            Some((name.clone(), here.layout.rooted(str::from_utf8(&bytes).ok()?)?))
+            let bytes = context.files.read_start(&outputs.join(name), budget as u64 + 1);
+            budget = budget.checked_sub(bytes.len())?;
+            Some((name.clone(), context.layout.rooted(str::from_utf8(&bytes).ok()?)?))
         });
         texts.collect::<Option<BTreeMap<_, _>>>()
     };
@@ -131,8 +129,8 @@ pub fn read_rules(
         .unwrap_or_default()
 }
 
-/// Drops what a second run did not give too, since it tells of the first one's machine. The makefiles
-/// include one another, so they stay or go together.
+/// Drops the CMake files that differed in a second run, since they describe the first run's machine. The
+/// makefiles include one another, so they are kept or dropped together.
 pub fn keep_shared_rules(result: &mut UnitResult, other: &UnitResult) {
     let are_all_shared = result.rooted_files == other.rooted_files;
     result.rooted_files.retain(|name, text| {
@@ -140,8 +138,7 @@ pub fn keep_shared_rules(result: &mut UnitResult, other: &UnitResult) {
     });
 }
 
-/// The files of CMake's to restore, with this checkout's paths. A makefile would have to quote a path
-/// with other characters, so then there are only the caches.
+/// The CMake files to restore, with this checkout's paths. Makefiles are omitted if a path needs quoting.
 pub fn restored_rules<'a>(
     result: &'a UnitResult,
     layout: &'a Layout,
@@ -153,13 +150,12 @@ pub fn restored_rules<'a>(
     files.map(|(name, text)| (name, layout.expand(text)))
 }
 
-/// CMake removes a custom command's output when the command's hash has changed. The hashes cover real paths,
-/// so they are blanked: in any checkout, CMake's next run then makes those outputs again. An output
-/// outside the build tree may be a source. It keeps its hash, and its absolute path binds the result.
-/// All keep theirs in a tree that is built among its sources.
+/// CMake deletes a custom command's output when the command's hash changes. The hashes cover real paths, so
+/// they are zeroed, and CMake's next run regenerates those outputs in any checkout. An output outside the
+/// build tree may be a source, so it keeps its hash, as does every output of an in-source build.
 pub fn blank_rule_hashes(file: &Path) -> io::Result<()> {
-    let is_among_sources = || file.with_file_name("../CMakeLists.txt").exists();
-    if !file.ends_with(RULE_HASHES) || is_among_sources() || !file.symlink_metadata()?.is_file() {
+    let is_in_source = || file.with_file_name("../CMakeLists.txt").exists();
+    if !file.ends_with(RULE_HASHES) || is_in_source() || !file.symlink_metadata()?.is_file() {
         return Ok(());
     }
     let blanked = |line: &str| match line.split_once(' ') {
@@ -171,12 +167,17 @@ pub fn blank_rule_hashes(file: &Path) -> io::Result<()> {
     fs::write(file, String::from_iter(fs::read_to_string(file)?.split_inclusive('\n').map(blanked)))
 }
 
-/// Whether a script's folder has a build tree that a hit restored, which lacks CMake's probes.
+/// Whether a script's output directory has a build tree that a hit restored. Such a tree lacks the probes.
 pub fn has_a_restored_build_tree(outputs: &Path) -> bool {
     let has_probes = |own: &Path| {
-        own.read_dir().into_iter().flatten().flatten().any(|it| it.path().join(SYSTEM).exists())
+        own.read_dir()
+            .into_iter()
+            .flatten()
+            .flatten()
+            .any(|it| it.path().join(SYSTEM_PROBE).exists())
     };
     WalkDir::new(outputs).into_iter().flatten().any(|entry| {
-        entry.file_name() == CHECKED && entry.path().parent().is_some_and(|own| !has_probes(own))
+        entry.file_name() == CHECK_CACHE
+            && entry.path().parent().is_some_and(|own| !has_probes(own))
     })
 }

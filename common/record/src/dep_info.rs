@@ -1,14 +1,13 @@
 //! rustc's dep-info: make rules, in which a space is escaped, then `# env-dep:` lines, where it is not.
 
-use shippy_unit::{Root, Rooted};
-
 use shippy_inputs::{Layout, replace_path};
+use shippy_unit::{Root, Rooted};
 
 fn escaped(path: &str) -> String {
     path.replace(' ', "\\ ")
 }
 
-/// `None` if it has something like a mark already.
+/// `None` if the text already contains a mark.
 pub fn rooted_dep_info(layout: &Layout, text: &str) -> Option<Rooted> {
     let mut text = text.to_owned();
     for (spelling, _) in layout.spellings().iter().filter(|(spelling, _)| spelling.contains(' ')) {

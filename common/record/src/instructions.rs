@@ -1,4 +1,4 @@
-//! What a build script tells cargo.
+//! Parses a build script's `cargo:` instructions.
 
 /// Each instruction's name and value, in either of cargo's spellings.
 pub fn instructions(printed: &str) -> impl Iterator<Item = (&str, &str)> {

@@ -1,46 +1,42 @@
 //! The stable names that stand for real paths in debug info, and in dependencies' panic and log locations.
 //!
-//! They are the same on every machine, so outputs are too. They also work: from the checkout, each
-//! leads to the real file, some through a link in the target directory. So a debugger started there
-//! needs no set-up.
+//! The names are the same on every machine, so outputs are too. From the checkout each resolves to the real
+//! file, some through a symlink in the target directory, so a debugger started there needs no set-up.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use shippy_inputs::{Layout, replace_path};
 use shippy_unit::rustc::Arguments;
 use shippy_unit::{Action, Recipe, Root, Rooted};
 use walkdir::WalkDir;
 
-use shippy_inputs::{Layout, replace_path};
-
-/// The folder, in the target directory, with links to the sources that are not in the checkout.
+/// The subdirectory of the target directory that has symlinks to the sources outside the checkout.
 pub const LINKS_FOLDER: &str = "shippy";
 /// Where a toolchain has the standard library's source.
 pub const STANDARD_LIBRARY: &str = "lib/rustlib/src";
-/// rustc's option, with which a user can remap paths too.
 pub const REMAP_OPTION: &str = "--remap-path-prefix";
 /// The variable in which a script is told the user's flags for rustc.
 pub const FLAGS_VARIABLE: &str = "CARGO_ENCODED_RUSTFLAGS";
-const TARGET: &str = "/proc/self/cwd/target";
-/// Spelled apart from [`TARGET`]: rustc finds a dependency's source again only if exactly one
-/// remapped name is a prefix of it.
-const CHECKOUT: &str = "/proc/thread-self/cwd";
+const STABLE_TARGET: &str = "/proc/self/cwd/target";
+/// Must not be a prefix of [`STABLE_TARGET`]: rustc finds a dependency's source again only if exactly one
+/// remapped name is a prefix of its path.
+const STABLE_CHECKOUT: &str = "/proc/thread-self/cwd";
 
 pub struct Remap<'a> {
     recipe: &'a Recipe,
     layout: &'a Layout,
-    /// If not, the unit's outputs name their sources as under cargo.
+    /// If false, the unit's outputs contain real paths, as under cargo.
     is_on: bool,
 }
 
-/// Whether a tool will open the files that the outputs name: a coverage report the sources, a backtrace the
-/// debug info that was split off, and a snapshot test its own source. Within the workspace's folder, that
-/// has a relative path and needs no more.
-fn is_followed_by_a_tool(arguments: &Arguments<Rooted>) -> bool {
+/// Whether a tool will open the paths in the outputs: a coverage report the sources, a backtrace the split
+/// debug info, or a snapshot test its own source. A test in the workspace has a relative path already.
+fn tool_needs_real_paths(arguments: &Arguments<Rooted>) -> bool {
     let is_on = |value: &str| !matches!(value, "0" | "false" | "n" | "no" | "none" | "off");
-    let is_a_test = arguments.has("--test", "") || arguments.has("--cfg", "test");
+    let is_test = arguments.has("--test", "") || arguments.has("--cfg", "test");
     arguments.codegen("instrument-coverage").is_some_and(is_on)
-        || is_a_test && arguments.source().is_ok_and(|it| Rooted::place_in(it).is_some())
+        || is_test && arguments.source().is_ok_and(|it| Rooted::place_in(it).is_some())
         || arguments.codegen("split-debuginfo") == Some("unpacked")
             && (arguments.codegen("debuginfo").is_some_and(is_on) || arguments.has("-g", ""))
 }
@@ -50,10 +46,10 @@ impl<'a> Remap<'a> {
         Self { recipe, layout, is_on: Self::applies_to(recipe) }
     }
 
-    /// False where the user remaps paths, and so wants cargo's bytes; or where a tool needs real ones.
+    /// False if the user remaps paths, and so expects cargo's exact output, or if a tool needs real paths.
     pub fn applies_to(recipe: &Recipe) -> bool {
         match recipe.arguments() {
-            Some(it) => it.values(REMAP_OPTION).next().is_none() && !is_followed_by_a_tool(&it),
+            Some(it) => it.values(REMAP_OPTION).next().is_none() && !tool_needs_real_paths(&it),
             None => {
                 !recipe.variables.get(FLAGS_VARIABLE).is_some_and(|it| it.0.contains(REMAP_OPTION))
             }
@@ -64,14 +60,14 @@ impl<'a> Remap<'a> {
         Self { is_on: false, ..self }
     }
 
-    /// The roots whose real paths a compilation's outputs may hold compressed or as bitcode, where no search
-    /// would find them.
+    /// The roots whose real paths an unremapped compilation may embed in compressed data or bitcode, where
+    /// scanning the outputs would not find them.
     pub(crate) fn real_roots(&self) -> impl Iterator<Item = Root> {
         let arguments = self.recipe.arguments().filter(|_| !self.is_on);
         let roots = arguments.map(|arguments| {
             let names_the_target = self.recipe.variables.contains_key("OUT_DIR")
                 || arguments.codegen("split-debuginfo").is_some_and(|it| it != "off");
-            let is_remapped_by_the_user = |root: &Root| {
+            let is_user_remapped = |root: &Root| {
                 let start = format!("{}=", Rooted::mark(*root));
                 arguments.values(REMAP_OPTION).any(|pair| pair.starts_with(&start))
             };
@@ -81,12 +77,12 @@ impl<'a> Remap<'a> {
             let toolchain = self.layout.real(Root::Toolchain);
             let has_source = toolchain.is_some_and(|it| it.join(STANDARD_LIBRARY).exists());
             let named = named.chain(has_source.then_some(Root::Toolchain));
-            Vec::from_iter(named.filter(|root| !is_remapped_by_the_user(root)))
+            Vec::from_iter(named.filter(|root| !is_user_remapped(root)))
         });
         roots.into_iter().flatten()
     }
 
-    /// The name that stands for the root in [`LINKS_FOLDER`], if it is not the checkout or the target directory.
+    /// The name of the root's symlink in [`LINKS_FOLDER`]. The checkout and the target directory have none.
     pub fn link_name(&self, root: Root) -> Option<&'a str> {
         match root {
             Root::Source => self.recipe.source_name.as_ref().map(|name| name.as_str()),
@@ -95,17 +91,16 @@ impl<'a> Remap<'a> {
         }
     }
 
-    /// The root's stable name.
-    fn shown(&self, root: Root) -> String {
+    fn stable_name(&self, root: Root) -> String {
         match (self.link_name(root), root) {
-            (Some(link), _) => format!("{TARGET}/{LINKS_FOLDER}/{link}"),
-            (None, Root::Source) => CHECKOUT.into(),
-            (None, _) => TARGET.into(),
+            (Some(link), _) => format!("{STABLE_TARGET}/{LINKS_FOLDER}/{link}"),
+            (None, Root::Source) => STABLE_CHECKOUT.into(),
+            (None, _) => STABLE_TARGET.into(),
         }
     }
 
-    /// The folders at the top of the target directory that the recipe names. Each is remapped by
-    /// itself, since the directory as a whole would be a prefix of the links' names.
+    /// The top-level directories of the target directory that the recipe names. Each is remapped separately,
+    /// because the target directory's own stable name is a prefix of those in [`LINKS_FOLDER`].
     fn target_folders(&self) -> BTreeSet<&'a str> {
         let arguments = match &self.recipe.action {
             Action::Compile { arguments, .. } => arguments.as_slice(),
@@ -116,21 +111,21 @@ impl<'a> Remap<'a> {
         texts.filter_map(|text| text.0.split_once(&start)?.1.split('/').next()).collect()
     }
 
-    /// Each `real=shown`, outermost first, as the last match wins.
+    /// Each `real=stable` mapping, outermost first, because the last match wins.
     fn pairs(&self) -> Vec<String> {
-        let pairs_of = |(real, root): (&str, Root)| match (root, self.shown(root)) {
-            (Root::Target, shown) => self
+        let pairs_of = |(real, root): (&str, Root)| match (root, self.stable_name(root)) {
+            (Root::Target, stable_name) => self
                 .target_folders()
                 .iter()
-                .map(|top| format!("{real}/{top}={shown}/{top}"))
+                .map(|top| format!("{real}/{top}={stable_name}/{top}"))
                 .collect(),
-            (_, shown) => vec![format!("{real}={shown}")],
+            (_, stable_name) => vec![format!("{real}={stable_name}")],
         };
         let roots = self.layout.spellings().into_iter().filter(|_| self.is_on);
         roots.rev().flat_map(pairs_of).collect()
     }
 
-    /// What the names start with that this unit's own files get.
+    /// The prefixes of the stable names that this unit's files get. Empty if remapping is off.
     pub(crate) fn stable_names(&self) -> Vec<String> {
         let pairs = self.pairs();
         Vec::from_iter(
@@ -142,30 +137,33 @@ impl<'a> Remap<'a> {
         Path::new(self.layout.given(Root::Target).unwrap_or_default()).join(LINKS_FOLDER)
     }
 
-    /// To quote a dependency in a message, rustc applies a pair backwards. These lead it through the links
-    /// to the sources that no other pair covers. No source is compiled by such a path, so they change no output.
+    /// To quote a dependency's source in a diagnostic, rustc applies a mapping in reverse. These extra
+    /// mappings cover the symlinks that no other does. No source is compiled by such a path, so no output
+    /// changes.
     fn for_quoting(&self) -> Vec<String> {
         let is_covered = |name: &str| {
-            let is_here = |root| self.layout.given(root).is_some();
+            let has_root = |root| self.layout.given(root).is_some();
             self.is_on
-                && Root::BUILD.into_iter().any(|it| is_here(it) && self.link_name(it) == Some(name))
+                && Root::BUILD
+                    .into_iter()
+                    .any(|it| has_root(it) && self.link_name(it) == Some(name))
         };
         let links = self.links_folder().read_dir().into_iter().flatten().flatten();
         let pairs = links.filter_map(|link| {
             let name = link.file_name().into_string().ok().filter(|it| !it.contains('='))?;
-            let pair = format!("{}={TARGET}/{LINKS_FOLDER}/{name}", link.path().to_str()?);
+            let pair = format!("{}={STABLE_TARGET}/{LINKS_FOLDER}/{name}", link.path().to_str()?);
             (!is_covered(&name)).then(|| format!("{REMAP_OPTION}={pair}"))
         });
         pairs.collect()
     }
 
-    /// The same for cargo's own command, where the stable names do not lead to the target directory by
-    /// themselves. It never changes, since rustc keeps incremental state only for the same options.
+    /// The mapping that lets cargo's own incremental command quote dependencies, if the target directory is
+    /// not `./target`. It is constant, because rustc keeps incremental state only for identical options.
     pub fn for_quoting_in_an_edit(&self) -> Option<String> {
         let usual = self.layout.path(&self.recipe.directory)?.join("target").canonicalize();
         let is_usual = usual.is_ok_and(|it| Some(&*it) == self.layout.real(Root::Target));
         (!is_usual && self.recipe.arguments().is_some())
-            .then(|| format!("{REMAP_OPTION}={}/..={TARGET}", self.links_folder().display()))
+            .then(|| format!("{REMAP_OPTION}={}/..={STABLE_TARGET}", self.links_folder().display()))
     }
 
     pub(crate) fn for_rustc(&self) -> Vec<String> {
@@ -188,18 +186,23 @@ impl<'a> Remap<'a> {
         }
         for root in [Root::Source, Root::Registry, Root::Git, Root::Toolchain] {
             if let Some(real) = self.layout.given(root) {
-                replace_path(message, &self.shown(root), real);
+                replace_path(message, &self.stable_name(root), real);
             }
         }
-        let (folder, shown) = (self.links_folder(), format!("{TARGET}/{LINKS_FOLDER}"));
-        if message.contains(&shown) {
+        let (folder, stable_name) =
+            (self.links_folder(), format!("{STABLE_TARGET}/{LINKS_FOLDER}"));
+        if message.contains(&stable_name) {
             let links = WalkDir::new(&folder).into_iter().flatten().filter_map(|link| {
                 let name = link.path().strip_prefix(&folder).ok()?.to_str()?;
                 let real = link.path().read_link().ok()?.into_os_string().into_string().ok()?;
-                Some((format!("{shown}/{name}"), real))
+                Some((format!("{stable_name}/{name}"), real))
             });
-            links.for_each(|(shown, real)| replace_path(message, &shown, &real));
+            links.for_each(|(stable_name, real)| replace_path(message, &stable_name, &real));
         }
-        replace_path(message, TARGET, self.layout.given(Root::Target).unwrap_or(TARGET));
+        replace_path(
+            message,
+            STABLE_TARGET,
+            self.layout.given(Root::Target).unwrap_or(STABLE_TARGET),
+        );
     }
 }

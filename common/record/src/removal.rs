@@ -1,10 +1,10 @@
-//! Removing what a run has left, also where it made a folder read-only.
+//! Removes a run's files, even from directories that it made read-only.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::{io, path::Path};
 
-/// Removes all that is in a folder, and gives its owner every right to it. No link inside is followed.
+/// Empties a directory and gives its owner full access to it. Symlinks inside are not followed.
 pub fn empty_folder(folder: &Path) -> io::Result<()> {
     let mode = folder.metadata()?.permissions().mode();
     if mode & 0o700 != 0o700 {

@@ -1,18 +1,17 @@
-//! Signs that a run was short of something. A script may take that for an answer, as when a feature
-//! probe fails, and still succeed.
+//! Detects that a run may have lacked a resource. A script can mistake the resulting error for an answer, as
+//! when a feature probe fails, and still succeed.
 
 use std::path::Path;
 
 use rustix::process::{Resource, getrlimit};
-
 use shippy_inputs::Reason;
 
-/// With less free than this, a write may have failed inside the C library, where nothing sees it.
-const LEAST_BYTES: u64 = 1 << 20;
-const LEAST_FILES: u64 = 16;
+/// With less free space, a write may have failed inside libc, where the observer cannot see it.
+const MIN_FREE_BYTES: u64 = 1 << 20;
+const MIN_FREE_INODES: u64 = 16;
 
 /// Below these limits an ordinary compiler can fail, and nothing shows why.
-const LEAST: [(Resource, u64, &str); 6] = [
+const MIN_LIMITS: [(Resource, u64, &str); 6] = [
     (Resource::As, 4 << 30, "address space"),
     (Resource::Data, 2 << 30, "memory"),
     (Resource::Stack, 2 << 20, "the stack"),
@@ -21,21 +20,21 @@ const LEAST: [(Resource, u64, &str); 6] = [
     (Resource::Nproc, 256, "processes"),
 ];
 
-/// For the file system that has this path, or would have it.
+/// Fails if the file system of `path`, or of its nearest existing ancestor, is nearly full.
 pub fn check_disk(path: &Path) -> Result<(), Reason> {
     let Some(disk) = path.ancestors().find_map(|it| rustix::fs::statvfs(it).ok()) else {
         return Ok(());
     };
-    // A file system without a fixed size counts none at all.
-    let is_full = disk.f_blocks > 0 && disk.f_bavail.saturating_mul(disk.f_frsize) < LEAST_BYTES
-        || disk.f_files > 0 && disk.f_ffree < LEAST_FILES;
+    // A file system without a fixed size reports totals of zero.
+    let is_full = disk.f_blocks > 0 && disk.f_bavail.saturating_mul(disk.f_frsize) < MIN_FREE_BYTES
+        || disk.f_files > 0 && disk.f_ffree < MIN_FREE_INODES;
     if is_full { Err(Reason(format!("the disk that holds {path:?} was full"))) } else { Ok(()) }
 }
 
-/// For this process's limits, which a run inherits. The sandbox watches its own.
+/// Fails if this process has a low rlimit, which a run inherits. The sandbox checks its own limits.
 pub fn check_limits() -> Result<(), Reason> {
-    let is_low = |resource, least| getrlimit(resource).current.is_some_and(|limit| limit < least);
-    match LEAST.iter().find(|(resource, least, _)| is_low(*resource, *least)) {
+    let is_low = |resource, min| getrlimit(resource).current.is_some_and(|limit| limit < min);
+    match MIN_LIMITS.iter().find(|(resource, min, _)| is_low(*resource, *min)) {
         Some((.., on)) => Err(Reason(format!("it ran under a low limit on {on}"))),
         None => Ok(()),
     }

@@ -1,4 +1,4 @@
-//! What a script's or a macro's own file shows that it can do.
+//! Inspects the binary of a script or a macro for what it is able to do.
 
 use std::fs::File;
 use std::path::Path;
@@ -16,7 +16,7 @@ pub fn open(path: &Path) -> Option<ReadCache<File>> {
     Some(ReadCache::new(open_regular(path).ok()?.0))
 }
 
-/// A part of a program that is loaded. Debug info is not.
+/// A loadable segment. Debug info is in none.
 pub struct Segment {
     pub bytes: Vec<u8>,
     pub is_code: bool,
@@ -33,7 +33,7 @@ pub fn segments(path: &Path) -> Option<Vec<Segment>> {
     loaded.collect()
 }
 
-/// Whether the names in one kind of symbol table hold any of these. `None` if there is no such table.
+/// Whether any symbol's name contains one of `parts`. `None` if the file lacks that symbol table.
 fn has_symbol(path: &Path, is_dynamic: bool, parts: &[&str]) -> Option<bool> {
     let (file, endian) = (&open(path)?, LittleEndian);
     let sections = Header::parse(file).ok()?.sections(endian, file).ok()?;
@@ -43,16 +43,16 @@ fn has_symbol(path: &Path, is_dynamic: bool, parts: &[&str]) -> Option<bool> {
     Some(parts.iter().any(|part| memmem::find(names, part.as_bytes()).is_some()))
 }
 
-/// Whether it can go through the whole environment, for which it needs no call.
-pub fn can_walk_the_environment(path: &Path) -> bool {
+/// Whether the binary imports `environ`, through which it can read variables without an observable call.
+pub fn imports_environ(path: &Path) -> bool {
     has_symbol(path, true, &["environ\0"]).unwrap_or(true)
 }
 
-/// Whether this address is in the function by which Rust's `Command` copies the environment for a child.
-pub fn is_preparing_a_child(path: &Path, address: u32) -> bool {
-    let is_in_it = || {
+/// Whether this address is in the function with which Rust's `Command` copies the environment for a child.
+pub fn is_in_capture_env(path: &Path, address: u32) -> bool {
+    let lookup = || {
         let (file, endian) = (&open(path)?, LittleEndian);
-        // Any other file's addresses do not count from where it was loaded.
+        // Only in a position-independent file are symbol addresses relative to the load address.
         let header = Header::parse(file).ok().filter(|it| it.e_type(endian) == ET_DYN)?;
         let symbols = header.sections(endian, file).ok()?.symbols(endian, file, SHT_SYMTAB).ok()?;
         let function = symbols
@@ -65,21 +65,21 @@ pub fn is_preparing_a_child(path: &Path, address: u32) -> bool {
                 .all(|it| memmem::find(name, it.as_bytes()).is_some()),
         )
     };
-    is_in_it().unwrap_or(false)
+    lookup().unwrap_or(false)
 }
 
-/// Whether a macro can learn a path from the compiler itself: from its arguments, or from a span. The
-/// linker keeps these functions only if they are used, and a stripped file does not show which it kept.
-pub fn can_ask_the_compiler(path: &Path) -> bool {
+/// Whether a macro can get a real path from rustc's arguments or from a span. The linker keeps those
+/// functions only if they are used. A stripped file is assumed to use them.
+pub fn can_query_real_paths(path: &Path) -> bool {
     has_symbol(path, false, &["10local_file", "3env4args", "3env7args_os"]).unwrap_or(true)
 }
 
-/// Whether a macro can ask for the name that a span's file has in messages. `None` if it is stripped.
-pub fn can_ask_for_a_files_name(path: &Path) -> Option<bool> {
+/// Whether a macro calls `Span::file`. `None` if it is stripped.
+pub fn calls_span_file(path: &Path) -> Option<bool> {
     has_symbol(path, false, &["4Span4file"])
 }
 
-/// Whether it holds rustix's own way into the kernel's clocks, which goes past the C library.
-pub fn reads_the_clock_unseen(path: &Path) -> bool {
+/// Whether the binary contains rustix's vDSO code, which reads the clock without libc and so unobserved.
+pub fn has_vdso_clock(path: &Path) -> bool {
     has_symbol(path, false, &["13vdso_wrappers"]).unwrap_or(false)
 }

@@ -16,7 +16,7 @@ const PROGRAMS: [&str; 6] = ["ar", "as", "c++", "cc", "ld", "sh"];
 const LIBRARY_FOLDERS: [&str; 6] =
     ["/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/usr/local/lib64"];
 
-/// It depends on content alone, so machines with the same packages have the same.
+/// Hashes the system's link tools and C runtime by content, so machines with the same packages agree.
 pub fn identify(blob_at: impl Fn(&Path) -> Option<Blob>) -> ImageId {
     let programs = PATH.split(':').flat_map(|folder| PROGRAMS.map(|it| Path::new(folder).join(it)));
     let multiarch = format!("{}-linux-gnu", std::env::consts::ARCH);

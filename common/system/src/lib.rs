@@ -15,7 +15,7 @@ use rustix::fs::OFlags;
 
 pub use runtime::c_library;
 
-/// Opens a file for reading. If it has become a pipe meanwhile, that does not block.
+/// Opens a regular file for reading. Does not block if the path has been replaced by a FIFO.
 pub fn open_regular(path: &Path) -> io::Result<(File, Metadata)> {
     let file =
         File::options().read(true).custom_flags(OFlags::NONBLOCK.bits() as i32).open(path)?;

@@ -1,4 +1,4 @@
-//! The C runtime: what a program needs of it, and what this system's has.
+//! The C runtime: what a binary requires of it, and what this system provides.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -17,14 +17,14 @@ use crate::elf::{Header as Elf, open};
 const LIBRARIES: &[&str] =
     &["libc", "libdl", "libgcc_s", "libm", "libpthread", "librt", "libstdc++", "libutil", "libz"];
 
-/// Their releases compute different results, so a tool that calls them serves one system alone.
-const VARYING: &[&str] = &["libm.so", "libstdc++.so", "libz.so"];
+/// Results differ between releases of these libraries, so a binary that links them is not portable.
+const VERSION_SENSITIVE: &[&str] = &["libm.so", "libstdc++.so", "libz.so"];
 
-/// In a library's place, it begins a need for one release of glibc and no other.
+/// The first component of a requirement for one exact glibc release, as in `release/2.36`.
 const RELEASE: &str = "release";
 
-/// Whether this names a library of the C runtime. It counts when a linker reads it, and not when the
-/// loader does. Any other library is part of the tool that loads it.
+/// Whether this is a library of the C runtime. Those are keyed when a linker reads them, but not when the
+/// loader does. Any other library is keyed as part of the program that loads it.
 pub fn is_runtime(path: &Path) -> bool {
     let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
     name.split_once(".so")
@@ -35,12 +35,12 @@ fn path_of(library: &str) -> Option<PathBuf> {
     Some(Path::new(LOADER).canonicalize().ok()?.with_file_name(library))
 }
 
-/// Whether the distribution keeps its C runtime, or its compiler's, in this real folder.
-pub fn is_runtime_folder(folder: &Path) -> bool {
-    let loaders = Path::new(LOADER).canonicalize().unwrap_or_default();
-    // Older systems keep the two halves in `/lib` and `/usr/lib`.
+/// Whether this canonical directory is where the distribution keeps the C runtime or gcc's libraries.
+pub fn is_runtime_dir(folder: &Path) -> bool {
+    let loader = Path::new(LOADER).canonicalize().unwrap_or_default();
+    // Systems without a merged /usr split the runtime between `/lib` and `/usr/lib`.
     let below_usr = Path::new("/").join(folder.strip_prefix("/usr").unwrap_or(folder));
-    [folder, &below_usr].iter().any(|it| loaders.parent() == Some(it))
+    [folder, &below_usr].iter().any(|it| loader.parent() == Some(it))
         || ["/usr/lib/gcc", "/usr/lib64/gcc"].iter().any(|it| folder.starts_with(it))
 }
 
@@ -48,9 +48,9 @@ fn text(bytes: &[u8]) -> Option<&str> {
     str::from_utf8(bytes).ok()
 }
 
-/// Each library that the loader must find for this file, and each `LIBRARY/VERSION`. `None` if that is not
-/// all that it needs: it has a loader or a search path of its own, or wants a newer processor.
-pub fn needs_of(program: &Path) -> Option<BTreeSet<RelativePath>> {
+/// Each shared library and each `LIBRARY/VERSION` of symbols that this binary requires. `None` if it is not
+/// portable: it has its own loader or search path, needs a newer CPU, or links a version-sensitive library.
+pub fn requirements_of(program: &Path) -> Option<BTreeSet<RelativePath>> {
     let (file, endian) = (&open(program)?, LittleEndian);
     let header = Elf::parse(file).ok()?;
     for segment in header.program_headers(endian, file).ok()? {
@@ -59,9 +59,9 @@ pub fn needs_of(program: &Path) -> Option<BTreeSet<RelativePath>> {
         for note in segment.notes(endian, file).ok()?.into_iter().flatten() {
             for property in note.ok()?.gnu_properties(endian).into_iter().flatten() {
                 let property = property.ok()?;
-                let is_a_level = property.pr_type() == GNU_PROPERTY_X86_ISA_1_NEEDED;
+                let is_isa_level = property.pr_type() == GNU_PROPERTY_X86_ISA_1_NEEDED;
                 // The lowest bit is the baseline.
-                (!is_a_level || property.data_u32(endian).ok()? <= 1).then_some(())?;
+                (!is_isa_level || property.data_u32(endian).ok()? <= 1).then_some(())?;
             }
         }
     }
@@ -72,7 +72,7 @@ pub fn needs_of(program: &Path) -> Option<BTreeSet<RelativePath>> {
         match entry.tag(endian) {
             DT_NEEDED => {
                 let name = text(entry.string(endian, names).ok()?)?;
-                (!VARYING.iter().any(|it| name.starts_with(it))).then_some(())?;
+                (!VERSION_SENSITIVE.iter().any(|it| name.starts_with(it))).then_some(())?;
                 needs.insert(name.parse().ok()?);
             }
             DT_RPATH | DT_RUNPATH => return None,
@@ -105,18 +105,18 @@ fn versions_in(library: &str) -> Option<BTreeSet<String>> {
     versions.collect()
 }
 
-/// The need of a run that asked for the C library's release.
-pub fn this_release() -> Option<RelativePath> {
+/// The requirement to record for a run that asked for glibc's version.
+pub fn glibc_requirement() -> Option<RelativePath> {
     format!("{RELEASE}/{}", c_library()?).parse().ok()
 }
 
-/// Whether this system's C runtime meets a need from [`needs_of`] or [`this_release`].
+/// Whether this system meets a requirement from [`requirements_of`] or [`glibc_requirement`].
 pub fn provides(need: &RelativePath) -> bool {
     if need.first() == RELEASE {
-        return this_release().as_ref() == Some(need);
+        return glibc_requirement().as_ref() == Some(need);
     }
-    static KNOWN: Mutex<BTreeMap<String, BTreeSet<String>>> = Mutex::new(BTreeMap::new());
-    let (library, mut known) = (need.first(), KNOWN.lock().unwrap_or_else(PoisonError::into_inner));
+    static CACHE: Mutex<BTreeMap<String, BTreeSet<String>>> = Mutex::new(BTreeMap::new());
+    let (library, mut known) = (need.first(), CACHE.lock().unwrap_or_else(PoisonError::into_inner));
     if !known.contains_key(library) && is_runtime(library.as_ref()) {
         known.extend(versions_in(library).map(|versions| (library.into(), versions)));
     }
@@ -127,9 +127,9 @@ pub fn provides(need: &RelativePath) -> bool {
 /// The version of this system's glibc, such as `2.36`, from the banner in its file. The one that this
 /// process has loaded is out of date after an upgrade.
 pub fn c_library() -> Option<String> {
-    const BEFORE: &[u8] = b" release version ";
+    const BANNER: &[u8] = b" release version ";
     let library = fs::read(path_of("libc.so.6")?).ok()?;
-    let rest = &library[memchr::memmem::find(&library, BEFORE)? + BEFORE.len()..];
+    let rest = &library[memchr::memmem::find(&library, BANNER)? + BANNER.len()..];
     let version = rest.split(|byte| !matches!(byte, b'0'..=b'9' | b'.')).next()?;
     Some(text(version)?.trim_end_matches('.').to_owned())
 }

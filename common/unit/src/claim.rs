@@ -1,12 +1,11 @@
-//! A result with what is needed to key it and to run it again. From an untrusted principal, that
-//! is a claim.
+//! Offers: a result with what is needed to key it and to rerun it. An untrusted principal's is a claim.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Action, Blob, Digest, EntryKind, Invalid, Key, Place, Read, Readings, Recipe, Root, Rooted,
+    Action, Blob, BlobId, EntryKind, Invalid, Key, Place, Read, Readings, Recipe, Root, Rooted,
 };
 use crate::{UnitResult, Unopened, Value, invalid, variables};
 
@@ -24,21 +23,21 @@ pub struct Offer {
 #[serde(rename_all = "snake_case")]
 pub enum Input {
     File(Blob),
-    /// A file that was only looked at. One of zeroes stands for it.
+    /// A file that was only passed to stat. It is staged as zeroes of the same size.
     Unopened(Unopened),
     Folder,
-    /// A symbolic link with this text, to be expanded with the sandbox's own paths.
+    /// A symlink with this text, to be expanded with the sandbox's own paths.
     Link(Rooted),
-    /// A file that was listed or in the way, and never read. An empty one stands for it.
+    /// A file that was only listed, or that caused `ENOTDIR`. It is staged empty.
     Unread,
-    /// A link that was listed and never followed. One that leads to itself stands for it.
+    /// A symlink that was listed but never followed. It is staged pointing to itself.
     UnreadLink,
 }
 
 /// All that a client supplies to a run besides its recipe.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Inputs {
-    /// Every entry's parent is in here as a folder, and sorts before it. All roots are supplied ones.
+    /// Every entry's parent is present as a directory, and sorts before it. All are under supplied roots.
     pub tree: BTreeMap<Place, Input>,
     /// Variables beyond cargo's.
     pub variables: BTreeMap<String, Rooted>,
@@ -52,7 +51,7 @@ impl Offer {
         Key::new(self.recipe.digest(), &self.readings)
     }
 
-    /// The inputs for running this again, or why no run could be given them.
+    /// The inputs for rerunning this unit, or why it cannot be rerun on the box.
     pub fn inputs(&self) -> Result<Inputs, Invalid> {
         self.result.fits(self.recipe.outputs())?;
         if let Some(reason) = self.result.private_because() {
@@ -75,7 +74,7 @@ impl Offer {
 }
 
 impl Inputs {
-    /// The inputs that these readings declare, or why no run could be given them.
+    /// The inputs that these readings declare, or why they cannot be staged on the box.
     pub fn new(recipe: &Recipe, readings: &Readings) -> Result<Self, Invalid> {
         if let Some(reason) = readings.private_because() {
             return invalid!("the unit cannot be shared: {reason}");
@@ -94,8 +93,8 @@ impl Inputs {
         Ok(inputs)
     }
 
-    /// The tree alone, also for a unit that stays on its machine. It follows from the key, so a run that
-    /// is given it can tell nothing that the key leaves out.
+    /// Only the file tree, without the check for private inputs. The key determines the tree, so a run that
+    /// is staged from it can learn nothing that the key omits.
     pub fn files_of(recipe: &Recipe, readings: &Readings) -> Result<Self, Invalid> {
         let mut inputs = Self::default();
         inputs.add(&recipe.directory, Input::Folder)?;
@@ -104,13 +103,13 @@ impl Inputs {
             inputs.declare(read, value)?;
         }
         for (place, blob) in &recipe.inputs {
-            // The recipe follows links. The readings hold each link and the file that it led to.
+            // The recipe's path may go through a symlink. The readings already have it and its target.
             let is_link = |place: Place| matches!(inputs.tree.get(&place), Some(Input::Link(_)));
             if !is_link(place.clone()) && !place.ancestors().any(is_link) {
                 inputs.add(place, Input::File(*blob))?;
             }
         }
-        // A script's output folder starts empty, and nothing may stand where a compiler writes.
+        // A script's output directory starts empty, and no input may occupy a compiler's output path.
         match inputs.tree.keys().find(|place| recipe.outputs().holds(place)) {
             Some(place) => invalid!("{:?} is an input where an output goes", place.to_string()),
             None => Ok(inputs),
@@ -173,7 +172,7 @@ impl Inputs {
         match self.tree.get(place) {
             Some(known) if *known == input => return Ok(()),
             None if !is_root || input == Input::Folder => {}
-            // A listing said only that a file is here.
+            // A more precise entry replaces a placeholder.
             Some(Input::Unread) if matches!(input, Input::File(_) | Input::Unopened(_)) => {}
             Some(Input::Unopened(_)) if matches!(input, Input::File(_)) => {}
             _ => return invalid!("{:?} is declared as two different things", place.to_string()),
@@ -192,11 +191,11 @@ impl Inputs {
     }
 
     const MAX_DEPTH: usize = 64;
-    /// The size of a file that was only looked at. Every usual file system can hold a hole that large.
+    /// The limit on an [`Input::Unopened`]. Every common file system supports a sparse file this large.
     const MAX_UNOPENED_BYTES: u64 = 1 << 40;
 
-    /// Each blob among them, once.
-    pub fn blobs(&self) -> Vec<Digest> {
+    /// The distinct blobs in the tree.
+    pub fn blobs(&self) -> Vec<BlobId> {
         Vec::from_iter(BTreeSet::from_iter(self.files().map(|(_, blob)| blob.digest)))
     }
 
@@ -208,7 +207,7 @@ impl Inputs {
     }
 
     /// The digests of the files that other units made.
-    pub fn built(&self) -> impl Iterator<Item = Digest> {
+    pub fn built(&self) -> impl Iterator<Item = BlobId> {
         self.files().filter(|(place, _)| place.root == Root::Target).map(|(_, blob)| blob.digest)
     }
 }

@@ -1,4 +1,4 @@
-//! BLAKE3 digests, and the two things that are named by one: blobs and keys.
+//! BLAKE3 digests, and the identifiers built on them.
 
 use std::{fmt, str::FromStr};
 
@@ -57,40 +57,33 @@ as_text!(Digest);
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Blob {
-    pub digest: Digest,
+    pub digest: BlobId,
     pub executable: bool,
 }
 
-/// Names one result, and is the right to fetch it.
+/// Identifies one result. Knowing a key is the permission to fetch that result.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Key(pub Digest);
 
 impl Key {
-    /// The key of the recipe with this digest, when what it reads has these values.
-    pub fn new(recipe: Digest, readings: &Readings) -> Self {
+    pub fn new(recipe: RecipeId, readings: &Readings) -> Self {
         Self(Digest::of_value("key 1", &(recipe, readings)))
     }
 
-    /// What the box lists in place of the key: it confirms a key and does not reveal one.
-    pub fn hint(self) -> Digest {
-        Digest::of_value("hint 1", &self)
+    /// A one-way hash that the box lists instead of the key. A client can check its own key against it.
+    pub fn hint(self) -> Hint {
+        Hint::of_value("hint 1", &self)
     }
 }
 
-/// Names a recipe.
 pub type RecipeId = Digest;
-/// Names a file's content.
 pub type BlobId = Digest;
-/// Confirms a key and does not reveal it.
+/// See [`Key::hint`].
 pub type Hint = Digest;
-/// Names a toolchain: the digest of its `bin/rustc`.
+/// The digest of a toolchain's `bin/rustc`.
 pub type ToolchainId = Digest;
-/// Names a system image.
 pub type ImageId = Digest;
-/// Names one run's lease to a worker.
 pub type LeaseId = Digest;
-/// Names a prefetch plan.
 pub type PlanId = Digest;
-/// Names a manifest.
 pub type ManifestId = Digest;

@@ -1,6 +1,5 @@
-//! What client, box and worker must agree on about a unit: its recipe, what it read, its key and
-//! its result. Nothing here does I/O. Every type is checked as it is parsed, so a value that exists
-//! is well formed, whoever sent it.
+//! The types that client, box and worker must agree on: a unit's recipe, manifest, key and result. Nothing
+//! here does I/O. Every type is validated when parsed, so any value is well formed, whoever sent it.
 
 #![forbid(unsafe_code)]
 

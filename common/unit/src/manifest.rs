@@ -6,55 +6,55 @@ use std::{fmt, str::FromStr};
 use serde::{Deserialize, Serialize};
 
 use crate::{Blob, Digest, FileName, Invalid, OutputArea, Place, RelativePath, Root, Rooted};
-use crate::{as_text, invalid, variables};
+use crate::{ManifestId, as_text, invalid, variables};
 
 /// The name of one thing that a run's result depends on.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Read {
-    /// Whatever is at this place, not following a link there.
+    /// The file, directory or symlink at this place. A symlink is not followed.
     Path(Place),
-    /// The same, where it was only looked for: of a file, that shows the size and not the content.
+    /// Like `Path`, for a file that was only passed to stat. Its size is keyed, and its content is not.
     Status(Place),
-    /// Whether its owner may not write to this file, where no second run has shown that not to matter.
+    /// Whether this file is read-only. Keyed unless a second run has shown that it does not matter.
     ReadOnly(Place),
-    /// The entries of a folder.
+    /// The entries of a directory.
     Listing(Place),
     /// What a search of `PATH` for this name finds.
     Program(FileName),
     /// What a search of `LD_LIBRARY_PATH` for this name finds, outside the toolchain.
     Library(FileName),
-    /// Whether this path exists from any folder above the root that holds the package.
+    /// Whether this relative path exists in any ancestor of the root that contains the package.
     Above(RelativePath),
-    /// The same from above the target directory, which is often the checkout.
+    /// Like `Above`, for the ancestors of the target directory, which often include the checkout.
     AboveTarget(RelativePath),
     Variable(String),
-    /// The root's real path, because the result holds it or was computed from it.
+    /// The root's real path, because the result contains it or was computed from it.
     Location(Root),
     /// The model and features of the processor.
     Processor,
-    /// Whether a search of `PATH` for this linker finds the operating system's, whichever that is.
+    /// Whether a search of `PATH` for this linker finds the distribution's, of any version.
     Linker(FileName),
     /// Whether the C runtime has this library, or with `LIBRARY/VERSION` that version of its symbols.
     Runtime(RelativePath),
-    /// The libraries that the user has the loader put into every program. Each run's manifest has it.
+    /// The value of `LD_PRELOAD` and `LD_AUDIT`. Every manifest has this entry.
     Preloads,
-    /// Which of the variables that are set this file names, and so could pick from the whole environment.
+    /// Which of the set variables are named in this file, whose code could find them without `getenv`.
     Names(Place),
-    /// Every variable that the recipe leaves out, because a macro went through the whole environment.
+    /// Every variable outside the recipe, because a macro iterated over the environment.
     Environment,
-    /// That the sandbox refused the system call with this number. Elsewhere it is not so.
+    /// The sandbox refused the system call with this number. No client's key matches such a run.
     Refused(u32),
-    /// The roots' paths, the host, the user and the whole environment. A manifest has this and the next
-    /// two only until a second run has shown that they do not matter.
+    /// The roots' paths, the host, the user and the whole environment. A manifest has this, `Modified` and
+    /// `Clock` only until a second run has shown that they do not matter.
     Circumstances,
-    /// When this file was last written, and its mode. A result that is bound to its checkout keeps these.
+    /// This file's mtime and mode. A result that is bound to its checkout stays keyed on them.
     Modified(Place),
     /// The time of day, which is never the same twice.
     Clock,
 }
 
 impl Read {
-    /// The file or folder that this is about, if it is about one.
+    /// The file or directory that this is about, if it is about one.
     pub fn place(&self) -> Option<&Place> {
         match self {
             Self::Path(place)
@@ -67,15 +67,15 @@ impl Read {
         }
     }
 
-    /// The same read, of the place that `moved` gives for its own. `None` if that gives none.
-    pub fn map_place(self, moved: impl FnOnce(Place) -> Option<Place>) -> Option<Self> {
+    /// This read with `map` applied to its place, if it has one. `None` if `map` returns `None`.
+    pub fn map_place(self, map: impl FnOnce(Place) -> Option<Place>) -> Option<Self> {
         match self {
-            Self::Path(place) => moved(place).map(Self::Path),
-            Self::Status(place) => moved(place).map(Self::Status),
-            Self::ReadOnly(place) => moved(place).map(Self::ReadOnly),
-            Self::Listing(place) => moved(place).map(Self::Listing),
-            Self::Names(place) => moved(place).map(Self::Names),
-            Self::Modified(place) => moved(place).map(Self::Modified),
+            Self::Path(place) => map(place).map(Self::Path),
+            Self::Status(place) => map(place).map(Self::Status),
+            Self::ReadOnly(place) => map(place).map(Self::ReadOnly),
+            Self::Listing(place) => map(place).map(Self::Listing),
+            Self::Names(place) => map(place).map(Self::Names),
+            Self::Modified(place) => map(place).map(Self::Modified),
             other => Some(other),
         }
     }
@@ -157,7 +157,7 @@ pub enum EntryKind {
     Other,
 }
 
-/// All that shows of a file without opening it, but for its times and its owner.
+/// The parts of a file's stat that are keyed when the file is never opened.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Unopened {
@@ -171,7 +171,7 @@ pub struct Unopened {
 pub enum Value {
     /// No such file, or an unset variable.
     Absent,
-    /// A file stands where the path has its last folder.
+    /// `ENOTDIR`: the path's parent is a regular file.
     BehindAFile,
     Folder,
     File(Blob),
@@ -181,7 +181,7 @@ pub enum Value {
     Text(Rooted),
     /// The operating system has what was asked for, or a question's answer is yes.
     Provided,
-    /// Anything else, by digest. It cannot be given to a run.
+    /// Any other value, by digest. It cannot be staged for a run.
     Opaque(Digest),
 }
 
@@ -191,16 +191,16 @@ pub enum Value {
 pub struct Manifest(pub BTreeSet<Read>);
 
 impl Manifest {
-    pub fn digest(&self) -> Digest {
-        Digest::of_value("manifest 1", self)
+    pub fn digest(&self) -> ManifestId {
+        ManifestId::of_value("manifest 1", self)
     }
 
-    /// Whether results with this manifest may be served, as far as names alone show. One without
-    /// [`Read::Preloads`] is from the first release, which made no second runs. Its scripts' runs fall.
+    /// Whether results with this manifest may be served. One without [`Read::Preloads`] is from the first
+    /// release, which made no second runs, so it is rejected if it is a script's run.
     pub fn is_vouched_for(&self) -> bool {
-        let is_a_script =
+        let is_script =
             |read: &Read| read.place().is_some_and(|it| it.path.name() == OutputArea::SCRIPT);
-        self.0.contains(&Read::Preloads) || !self.0.iter().any(is_a_script)
+        self.0.contains(&Read::Preloads) || !self.0.iter().any(is_script)
     }
 }
 
@@ -214,17 +214,16 @@ impl Readings {
         Manifest(self.0.keys().cloned().collect())
     }
 
-    /// Why a unit that read all this must stay on its machine, if it must.
+    /// Why a unit with these readings must stay on its machine, if it must.
     pub fn private_because(&self) -> Option<String> {
         self.0.iter().find_map(|(read, value)| private_because(read, value))
     }
 
-    /// Whether the run may have loaded a macro, or a library that the user preloaded, or have started a
-    /// program from the build's own files.
+    /// Whether the run may have loaded a macro or a user's preload, or started a program from the build.
     pub fn hold_foreign_code(&self) -> bool {
         self.0.iter().any(|reading| match reading {
             (Read::Path(place), Value::File(blob)) => {
-                place.is_an_unusual_library()
+                place.is_nonstandard_library()
                     || blob.executable
                         && !place.is_system()
                         && place.root != Root::Toolchain
@@ -234,12 +233,12 @@ impl Readings {
         })
     }
 
-    /// Whether a second run has yet to show where else the result holds.
+    /// Whether the result still needs a second run before it can be reused elsewhere.
     pub fn awaits_a_second_run(&self) -> bool {
         self.0.contains_key(&Read::Circumstances)
     }
 
-    /// As they will be if a second run gives the same.
+    /// These readings without the entries that a successful second run removes.
     pub fn confirmed(&self) -> Self {
         let kept = self.0.iter().filter(|(read, _)| !read.awaits_a_second_run());
         Self(kept.map(|(read, value)| (read.clone(), value.clone())).collect())
@@ -309,12 +308,12 @@ fn may_hold_secrets(path: &RelativePath) -> bool {
         "id_ecdsa",
         "id_ed25519",
     ];
-    const ENDINGS: &[&str] = &[".cargo/credentials", ".cargo/credentials.toml"];
+    const SUFFIXES: &[&str] = &[".cargo/credentials", ".cargo/credentials.toml"];
     let name = path.name();
     let in_folder = |folder| path.as_str().split('/').any(|part| part == folder);
     NAMES.contains(&name)
         || name.starts_with(".env.")
-        || ENDINGS.iter().any(|ending| path.as_str().ends_with(ending))
+        || SUFFIXES.iter().any(|ending| path.as_str().ends_with(ending))
         || (in_folder(".git") && name.starts_with("config"))
         || [".ssh", ".aws", ".gnupg"].into_iter().any(in_folder)
 }

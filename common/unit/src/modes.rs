@@ -1,4 +1,4 @@
-//! How outputs get their modes, where that is not from the umask alone.
+//! Rules that give an output its permissions, where the umask alone does not.
 
 use std::collections::BTreeSet;
 use std::{fmt, str::FromStr};
@@ -17,7 +17,7 @@ impl Mode {
         Self(bits & 0o777)
     }
 
-    /// What a program usually asks for when it makes a file. A folder counts as executable.
+    /// The mode that programs normally request at creation. A directory counts as executable.
     pub fn usual(executable: bool) -> Self {
         Self(if executable { 0o777 } else { 0o666 })
     }
@@ -27,7 +27,6 @@ impl Mode {
         Self::of(!self.0)
     }
 
-    /// Whether its owner may not write.
     pub fn is_read_only(self) -> bool {
         self.bits() & 0o200 == 0
     }
@@ -63,31 +62,31 @@ pub enum Masked {
     #[default]
     No,
     Yes,
-    /// Neither run's umask touched the sources' bits. Where that matters, the result cannot be used.
+    /// The two runs did not show whether the umask applies. Where it would matter, the result is unusable.
     Unknown,
 }
 
-/// The mode of some outputs: `set`, with those of `kept` that the sources have and the umask allows.
+/// How some outputs get their mode: `set | (kept & source's mode)`, with the umask applied if `masked`.
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ModeRule {
-    /// The empty path is a script's own folder.
+    /// The empty path is a script's output directory.
     pub outputs: BTreeSet<RelativePath>,
     pub set: Mode,
     pub kept: Mode,
     pub masked: Masked,
-    /// The mode was copied from one of these inputs. Where they differ in it, the result cannot be used.
+    /// The inputs that the mode may have been copied from. If their modes disagree, the result is unusable.
     pub sources: BTreeSet<Place>,
-    /// Whether the run left these outputs to their owner alone, and the umask is not known to be why.
+    /// Whether only the owner could read these outputs, and the umask is not known to be the cause.
     pub private: bool,
 }
 
 /// The mode to give one output.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct OutputMode {
-    /// The bits to create it with, from which the kernel takes the umask.
+    /// The mode to create the file with. The kernel applies the umask to it.
     pub requested: Mode,
-    /// The bits that it has under any umask.
+    /// The bits to set regardless of the umask.
     pub forced: Mode,
 }
 
@@ -96,14 +95,14 @@ impl OutputMode {
         Self { requested: Mode::usual(executable), forced: Mode::default() }
     }
 
-    /// The mode where a new file may have only the `allowed` bits.
+    /// The final mode under a umask that permits the `allowed` bits.
     pub fn within(self, allowed: Mode) -> Mode {
         Mode(self.requested.0 & allowed.0 | self.forced.0)
     }
 }
 
 impl ModeRule {
-    /// `source` is the mode of one of the sources, if the rule has any. `None` if the rule cannot tell.
+    /// `source` is the mode of one of the rule's sources, if it has any. `None` if the mode is undetermined.
     pub fn mode(&self, source: Option<Mode>, umask: Mode) -> Option<OutputMode> {
         let kept = self.kept.0 & source.map_or(0o777, Mode::bits);
         (self.masked != Masked::Unknown || kept & umask.0 == 0).then_some(())?;

@@ -1,4 +1,4 @@
-//! Paths that mean the same on every machine: a root, and a path from it that cannot climb.
+//! Machine-independent paths: a root, and a relative path without `..`.
 
 use std::{fmt, str::FromStr};
 
@@ -8,10 +8,10 @@ use crate::{Invalid, OutputArea, as_text, invalid};
 const PATH_MAX: usize = 4096;
 const NAME_MAX: usize = 255;
 
-/// A folder that each machine keeps somewhere else.
+/// A directory whose location differs between machines.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Root {
-    /// The checkout; or, for a package outside any, that package or its vendor folder.
+    /// The checkout; or, for a package outside any, that package or its vendor directory.
     Source,
     /// Cargo's unpacked registry packages.
     Registry,
@@ -28,7 +28,7 @@ pub enum Root {
 }
 
 impl Root {
-    /// The roots that belong to a build. Text that names one is re-rooted when it moves.
+    /// The roots whose paths are replaced by marks in [`crate::Rooted`] text.
     pub const BUILD: [Self; 5] =
         [Self::Source, Self::Registry, Self::Git, Self::Target, Self::Toolchain];
 
@@ -44,7 +44,7 @@ impl Root {
         }
     }
 
-    /// Whether a client supplies this root's files to the box.
+    /// Whether a client uploads this root's files as inputs for the box.
     pub fn is_supplied(self) -> bool {
         matches!(self, Self::Source | Self::Registry | Self::Git | Self::Target)
     }
@@ -65,7 +65,7 @@ impl FromStr for Root {
     }
 }
 
-/// One name in a folder: not empty, `.` or `..`, and without `/` or NUL.
+/// One name in a directory: not empty, `.` or `..`, and without `/` or NUL.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct FileName(String);
 
@@ -81,7 +81,7 @@ impl FromStr for FileName {
     }
 }
 
-/// Names joined by `/`. The empty path is the folder that it starts from.
+/// File names joined by `/`. The empty path means the starting directory itself.
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RelativePath(String);
 
@@ -141,7 +141,7 @@ impl FromStr for RelativePath {
     }
 }
 
-macro_rules! wraps_text {
+macro_rules! string_newtype {
     ($($name:ty),*) => {$(
         impl $name {
             pub fn as_str(&self) -> &str {
@@ -164,7 +164,7 @@ macro_rules! wraps_text {
         as_text!($name);
     )*};
 }
-wraps_text!(FileName, RelativePath);
+string_newtype!(FileName, RelativePath);
 
 /// A path from a root, written `source/src/lib.rs`.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -199,7 +199,7 @@ impl Place {
         Some(Self { root: self.root, path: self.path.parent()? })
     }
 
-    /// The folders that hold this place, nearest first, down to its root.
+    /// The directories that contain this place, from its parent up to its root.
     pub fn ancestors(&self) -> impl Iterator<Item = Self> + use<> {
         std::iter::successors(self.parent(), Self::parent)
     }
@@ -208,26 +208,24 @@ impl Place {
         self.root == folder.root && self.path.is_within(folder.path.as_str())
     }
 
-    /// Whether this is one of the operating system's programs, libraries or headers. They are named
-    /// by digest and never uploaded.
+    /// Whether this is a system program, library or header. Those are keyed by digest and never uploaded.
     pub fn is_system(&self) -> bool {
         let path = self.path.as_str();
         let in_usr = path.strip_prefix("usr/local/").or_else(|| path.strip_prefix("usr/"));
         let folder = in_usr.and_then(|rest| rest.split('/').next());
-        // Cross compilers live in folders such as /usr/aarch64-linux-gnu.
+        // Cross compilers live in directories such as /usr/aarch64-linux-gnu.
         let is_system_folder =
             |name: &str| SYSTEM_IN_USR.contains(&name) || name.contains("-linux-");
         self.root == Root::Machine
             && (folder.is_some_and(is_system_folder)
                 || matches!(path, "usr" | "usr/local")
-                // Debian keeps this module of Python's library here, and every start of Python runs it.
+                // Debian keeps this Python module in /etc, and Python runs it at every start.
                 || path.starts_with("etc/python3") && self.path.name() == "sitecustomize.py"
                 || SYSTEM.iter().any(|folder| self.path.is_within(folder)))
     }
 
-    /// Whether this is a shared library that is neither the toolchain's nor where the system keeps
-    /// those of its compiler and linker.
-    pub(crate) fn is_an_unusual_library(&self) -> bool {
+    /// Whether this is a shared library outside the toolchain and the system's standard library directories.
+    pub(crate) fn is_nonstandard_library(&self) -> bool {
         let folder = self.path.parent().unwrap_or_default();
         let is_usual = matches!(folder.name(), "lib" | "lib64" | "bfd-plugins")
             || folder.name().contains("-linux-")
@@ -250,11 +248,11 @@ impl Place {
 
     /// Whether this is a Rust library or a macro in the target directory.
     pub fn is_rust_library(&self) -> bool {
-        let ending = self.path.name().rsplit_once('.').map(|(_, ending)| ending);
-        self.root == Root::Target && matches!(ending, Some("rlib" | "rmeta" | "so"))
+        let extension = self.path.name().rsplit_once('.').map(|(_, extension)| extension);
+        self.root == Root::Target && matches!(extension, Some("rlib" | "rmeta" | "so"))
     }
 
-    /// The same as [`Self::is_system`], but for what an administrator has installed beside the distribution's.
+    /// Like [`Self::is_system`], but without `/usr/local`, which the distribution does not manage.
     pub fn is_the_distributions(&self) -> bool {
         self.is_system() && !self.path.is_within("usr/local")
     }

@@ -6,10 +6,10 @@ use std::ops::Deref;
 use serde::{Deserialize, Serialize};
 
 use crate::rustc::Arguments;
-use crate::{Blob, Digest, FileName, Invalid, Place, RelativePath, Root, Rooted};
-use crate::{invalid, variables};
+use crate::{Blob, FileName, Invalid, Place, RecipeId, RelativePath, Root, Rooted};
+use crate::{ToolchainId, invalid, variables};
 
-/// How the name of a build script's crate begins.
+/// The prefix of a build script's crate name.
 const SCRIPT_CRATE: &str = "build_script_";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,25 +28,24 @@ pub enum Action {
     Script { program: Place },
 }
 
-/// A recipe as it is written down, before it is checked.
+/// A recipe before validation.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct RecipeFields {
-    /// The digest of the toolchain's `bin/rustc`. Its other files count as the run reads them.
-    pub toolchain: Digest,
+    /// The toolchain's other files enter the manifest as the run reads them.
+    pub toolchain: ToolchainId,
     pub action: Action,
     /// The working directory.
     pub directory: Place,
-    /// What debug info calls the source root, where that is not the checkout.
+    /// The source root's name in debug info, if that root is not the checkout.
     pub source_name: Option<FileName>,
     /// Cargo's variables.
     pub variables: BTreeMap<String, Rooted>,
-    /// The root source and the direct dependencies, or the script. Indirect dependencies count as
-    /// the run opens them.
+    /// The root source and direct dependencies, or the script. Indirect dependencies are in the manifest.
     pub inputs: BTreeMap<Place, Blob>,
 }
 
-/// A recipe whose outputs lie in the target directory, clear of its inputs.
+/// A validated recipe: its outputs are in the target directory and do not overlap its inputs.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "RecipeFields", into = "RecipeFields")]
 pub struct Recipe {
@@ -59,16 +58,15 @@ pub struct Recipe {
 pub struct OutputArea {
     /// Always below the target root.
     pub folder: Place,
-    /// A compilation shares its folder with others and owns only the names with this stem. A script
-    /// has no stem, and owns its whole folder.
+    /// A compilation owns only the names with this stem. `None` for a script, which owns the directory.
     pub stem: Option<FileName>,
 }
 
 impl OutputArea {
-    /// What a compiled build script is called. The name that cargo knows is left for a launcher.
+    /// The file name of a compiled build script. A launcher takes the name that cargo expects.
     pub const SCRIPT: &str = "shippy-script";
 
-    /// Whether this path from the folder is the unit's own.
+    /// Whether the unit owns this path, which is relative to the output directory.
     pub fn allows(&self, path: &RelativePath) -> bool {
         let Some(stem) = &self.stem else { return !path.is_empty() };
         let has_stem = |name: &str| {
@@ -96,8 +94,8 @@ impl OutputArea {
 }
 
 impl Recipe {
-    pub fn digest(&self) -> Digest {
-        Digest::of_value("recipe 1", &self.fields)
+    pub fn digest(&self) -> RecipeId {
+        RecipeId::of_value("recipe 1", &self.fields)
     }
 
     pub fn outputs(&self) -> &OutputArea {
@@ -126,7 +124,7 @@ impl Recipe {
         self.action.covers_variable(name)
     }
 
-    /// The package's name, for people.
+    /// The package's name, for display.
     pub fn package(&self) -> &str {
         self.variables.get("CARGO_PKG_NAME").map_or("", AsRef::as_ref)
     }
@@ -135,8 +133,8 @@ impl Recipe {
 impl Action {
     pub fn covers_variable(&self, name: &str) -> bool {
         match self {
-            Self::Compile { .. } => variables::is_cargos(name),
-            Self::Script { .. } => variables::is_cargos_for_a_script(name),
+            Self::Compile { .. } => variables::is_set_by_cargo(name),
+            Self::Script { .. } => variables::is_set_by_cargo_for_scripts(name),
         }
     }
 }

@@ -7,28 +7,27 @@ use serde::{Deserialize, Serialize};
 use crate::{Blob, Digest, Invalid, ModeRule, Offer, OutputArea, Readings, RelativePath};
 use crate::{Rooted, invalid};
 
-/// The outcome of one successful run. Paths start from the recipe's output folder.
+/// The outcome of one successful run. Paths start from the recipe's output directory.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct UnitResult {
     pub files: BTreeMap<RelativePath, Blob>,
-    /// Every folder that a script made, so that empty ones come back too.
+    /// Every directory that a script made, so that empty ones come back too.
     pub folders: BTreeSet<RelativePath>,
     /// For the outputs whose modes do not simply follow the umask.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub modes: Vec<ModeRule>,
-    /// A compilation's dep-info. It names paths, so it is text to re-root and not a blob.
+    /// A compilation's dep-info. It contains paths, so it is stored as rooted text instead of a blob.
     pub dep_info: Option<Rooted>,
     /// The makefiles and the cache of a script's CMake build tree, which name paths too.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub rooted_files: BTreeMap<RelativePath, Rooted>,
     pub stdout: Rooted,
     pub stderr: Rooted,
-    /// For a macro or a build script that other systems may use: a digest of the system's files that
-    /// linked it, which its key leaves out.
+    /// For a portable macro or script: a digest of the system files that linked it, which its key omits.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub linked_with: Option<Digest>,
-    /// How long the run took. Equal runs differ in it.
+    /// How long the run took. It is ignored when results are compared.
     #[serde(default)]
     pub milliseconds: u32,
 }
@@ -36,15 +35,15 @@ pub struct UnitResult {
 impl UnitResult {
     /// The most that a run may print on one stream and still be stored.
     pub const MAX_TEXT_BYTES: usize = 4 << 20;
-    /// The most files and folders that one result holds.
+    /// The most files and directories that one result holds.
     pub const MAX_FILES: usize = 20_000;
 
-    /// How many files and folders restoring this makes.
+    /// How many files and directories restoring this makes.
     pub fn entries(&self) -> usize {
         self.files.len() + self.folders.len() + self.rooted_files.len()
     }
 
-    /// The files that only one of two results has, or that they have in two versions.
+    /// The files that are missing from one of the two results, or whose blobs differ.
     pub fn differing_files<'a>(
         &'a self,
         other: &'a Self,
@@ -54,7 +53,7 @@ impl UnitResult {
         paths.filter(|path| self.files.get(path) != other.files.get(path))
     }
 
-    /// What else differs, for people.
+    /// Describes the differences other than files and modes, for display.
     pub fn differing_parts(&self, other: &Self) -> impl Iterator<Item = &'static str> {
         let parts = [
             (self.folders != other.folders, "its folders"),
@@ -82,7 +81,7 @@ impl UnitResult {
         })
     }
 
-    /// Checks that restoring this result writes only what is the unit's own.
+    /// Checks that restoring this result writes only inside the unit's output area.
     pub fn fits(&self, area: &OutputArea) -> Result<(), Invalid> {
         if self.entries() > Self::MAX_FILES {
             return invalid!("a result holds more than {} files", Self::MAX_FILES);
@@ -107,12 +106,12 @@ impl UnitResult {
         if sources.clone().count() > Offer::MAX_INPUTS || sources.any(|it| !it.root.is_supplied()) {
             return invalid!("its modes are copied from too many files, or from outside the build");
         }
-        let mut ruled = BTreeSet::new();
+        let mut with_rule = BTreeSet::new();
         let stray_mode = self.modes.iter().flat_map(|rule| &rule.outputs).find(|path| {
-            let is_an_output = self.files.contains_key(path)
+            let is_output = self.files.contains_key(path)
                 || self.folders.contains(path)
                 || path.is_empty() && !compiles;
-            !is_an_output || !ruled.insert(*path)
+            !is_output || !with_rule.insert(*path)
         });
         match stray.or(stray_mode) {
             Some(path) => invalid!("{:?} is not one of this unit's outputs", path.as_str()),
@@ -121,7 +120,7 @@ impl UnitResult {
     }
 }
 
-/// One successful run, with all that it was seen to read.
+/// One successful run, with everything that it was observed to read.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Record {

@@ -1,4 +1,4 @@
-//! Text in which marks stand for the roots' real paths.
+//! Text in which placeholders ("marks") replace the roots' real paths.
 
 use serde::{Deserialize, Serialize};
 
@@ -38,7 +38,7 @@ impl Rooted {
         text
     }
 
-    /// The place that `text` names, if it is a mark and then a path that does not climb.
+    /// Parses `text` as a mark followed by a path without `..`.
     pub fn place_in(text: &str) -> Option<Place> {
         let (root, rest) = split_mark(text.strip_prefix(OPEN)?)?;
         let path = if rest.is_empty() { rest } else { rest.strip_prefix('/')? };

@@ -1,4 +1,4 @@
-//! rustc's command line, read as far as caching needs.
+//! Parses rustc's command line, as far as caching needs.
 
 use crate::{Invalid, invalid};
 
@@ -78,7 +78,7 @@ impl<'a, T: AsRef<str>> Arguments<'a, T> {
             let (value, count) = match (attached, rest.get(1)) {
                 (None, _) if SWITCHES.contains(&option) => ("", 1),
                 _ if !option.is_empty() && !WITH_VALUE.contains(&option) => {
-                    // Its value may be a secret.
+                    // Name only the option, because its value may be a secret.
                     return invalid!("rustc's argument {option:?} is not understood");
                 }
                 (Some(value), _) => (value, 1),
@@ -124,7 +124,7 @@ impl<'a, T: AsRef<str>> Arguments<'a, T> {
         self.values("--extern").filter_map(|value| Some(value.split_once('=')?.1))
     }
 
-    /// The folders given with `-L kind=folder`.
+    /// The directories given with `-L kind=folder`.
     pub fn search_folders(&self, kind: &str) -> impl Iterator<Item = &'a str> {
         self.values("-L").filter_map(move |value| value.strip_prefix(kind)?.strip_prefix('='))
     }

@@ -1,8 +1,8 @@
-//! Which environment variables count, and how.
+//! Classifies environment variables by how they enter a key.
 
-/// Set by cargo for a unit, and so part of its recipe. `CARGO_PRIMARY_PACKAGE` is left to count when it
-/// is read, so that `-p` does not split the cache.
-pub fn is_cargos(name: &str) -> bool {
+/// Whether cargo sets this for every unit, which puts it in the recipe. `CARGO_PRIMARY_PACKAGE` is keyed only
+/// when it is read, so that `-p` does not split the cache.
+pub fn is_set_by_cargo(name: &str) -> bool {
     const NAMES: &[&str] = &[
         "CARGO_BIN_NAME",
         "CARGO_CRATE_NAME",
@@ -14,21 +14,21 @@ pub fn is_cargos(name: &str) -> bool {
     NAMES.contains(&name) || PREFIXES.iter().any(|prefix| name.starts_with(prefix))
 }
 
-/// Set by cargo for a build script's run. For a compilation these names are the user's.
-pub fn is_cargos_for_a_script(name: &str) -> bool {
-    is_cargos(name)
+/// Whether cargo sets this for a build script's run. In a compilation the extra names are the user's.
+pub fn is_set_by_cargo_for_scripts(name: &str) -> bool {
+    is_set_by_cargo(name)
         || is_metadata(name)
         || matches!(name, "CARGO_TRIM_PATHS_REMAP" | "CARGO_TRIM_PATHS_SCOPE")
         || matches!(name, "DEBUG" | "HOST" | "OPT_LEVEL" | "PROFILE" | "RUSTC_LINKER" | "TARGET")
 }
 
-/// What the script of a dependency has told this script: by its `links` name, or by its package's.
+/// Whether this carries metadata from a dependency's build script.
 pub fn is_metadata(name: &str) -> bool {
     name.starts_with("DEP_") || name.starts_with("CARGO_DEP_")
 }
 
-/// Counts by its effect (which program or file was found) and not by its text, as long as a second run
-/// with another text gives the same. In the sandbox the box alone sets these.
+/// Whether this is keyed by its effect (which program or file was found) instead of its value, provided that
+/// a second run with another value gives the same output. In the sandbox only the box sets these.
 pub fn belongs_to_machine(name: &str) -> bool {
     const NAMES: &[&str] = &[
         "CARGO",
@@ -51,8 +51,8 @@ pub fn belongs_to_machine(name: &str) -> bool {
     NAMES.contains(&name)
 }
 
-/// Those from which the C library takes its locale.
-pub const OF_THE_LOCALE: &[&str] = &[
+/// The variables from which libc takes its locale.
+pub const LOCALE: &[&str] = &[
     "LANG",
     "LANGUAGE",
     "LC_ADDRESS",
@@ -71,9 +71,9 @@ pub const OF_THE_LOCALE: &[&str] = &[
     "LOCPATH",
 ];
 
-/// Changes how rustc or the C toolchain talks, how many threads it has or where it keeps temporary
-/// files, and not what it makes. These count when any other code reads them.
-pub fn only_steers_a_compiler(name: &str) -> bool {
+/// Whether this affects only the diagnostics, threads or temporary directory of rustc and the C toolchain,
+/// and not their output. It is still keyed when any other code reads it.
+pub fn is_ignored_for_compilers(name: &str) -> bool {
     const NAMES: &[&str] = &[
         "CI",
         "CLICOLOR",
@@ -100,7 +100,7 @@ pub fn only_steers_a_compiler(name: &str) -> bool {
         "TERMINFO",
         "TMP",
     ];
-    NAMES.contains(&name) || OF_THE_LOCALE.contains(&name)
+    NAMES.contains(&name) || LOCALE.contains(&name)
 }
 
 pub fn is_shippys(name: &str) -> bool {
@@ -113,20 +113,20 @@ pub fn can_be_keyed(name: &str) -> bool {
 }
 
 pub fn looks_secret(name: &str) -> bool {
-    const ANYWHERE: &[&str] =
+    const SUBSTRINGS: &[&str] =
         &["APIKEY", "CREDENTIAL", "PASSPHRASE", "PASSWD", "PASSWORD", "SECRET"];
     const WORDS: &[&str] =
         &["AUTH", "COOKIE", "DSN", "JWT", "KEY", "KEYS", "PASS", "PAT", "PRIVATE", "TOKENS"];
     let name = name.to_ascii_uppercase();
-    ANYWHERE.iter().any(|part| name.contains(part))
+    SUBSTRINGS.iter().any(|part| name.contains(part))
         || name.split(|c: char| !c.is_ascii_alphabetic()).any(|word| WORDS.contains(&word) || word.ends_with("TOKEN"))
         // Such a URL usually carries a password.
         || name.ends_with("DATABASE_URL")
 }
 
-/// The C toolchain's variables for a target. The `cc` crate puts their names together, and finds them
-/// in a copy of the environment, so every script's manifest holds them.
-pub fn of_the_c_toolchain(target: &str) -> Vec<String> {
+/// The C toolchain's variables for a target. The `cc` crate builds their names at run time and looks them up
+/// in a copy of the environment, which cannot be observed, so every script's manifest has them.
+pub fn c_toolchain_names(target: &str) -> Vec<String> {
     const PER_TARGET: &[&str] = &[
         "AR",
         "ARFLAGS",

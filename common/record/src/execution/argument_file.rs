@@ -14,9 +14,9 @@ use tempfile::TempPath;
 
 use crate::Execution;
 
-/// The kernel's limit on one argument where pages are smallest, and its lowest on all of them together.
+/// The kernel's limit on one argument with 4 KiB pages, which is also its lowest limit on the total.
 const MAX_ARGUMENT_BYTES: usize = 128 << 10;
-/// The kernel's highest limit on all of them, however large the stack may grow.
+/// The kernel's highest limit on the total, whatever the stack limit.
 const MAX_TOTAL_BYTES: usize = 6 << 20;
 /// Room for the variables that observing adds.
 const RESERVED_BYTES: usize = 32 << 10;
@@ -24,14 +24,14 @@ const RESERVED_BYTES: usize = 32 << 10;
 fn is_too_long(command: &Command) -> bool {
     let limit = sysconf(SysconfVar::ARG_MAX).ok().flatten().and_then(|it| it.try_into().ok());
     let variables = command.get_envs().flat_map(|(name, value)| [name].into_iter().chain(value));
-    // Each string takes a pointer and a closing zero too.
+    // Each string takes a pointer and a terminating NUL too.
     let sizes = command.get_args().chain(variables).map(|it| it.len() + size_of::<usize>() + 1);
     sizes.sum::<usize>() + RESERVED_BYTES > limit.unwrap_or(MAX_ARGUMENT_BYTES).min(MAX_TOTAL_BYTES)
         || command.get_args().any(|it| it.len() >= MAX_ARGUMENT_BYTES)
 }
 
-/// Whether rustc makes the same of an argument on a line of a file.
-fn fits_a_line(argument: &OsStr) -> bool {
+/// Whether the argument keeps its meaning as a line of an argument file.
+fn fits_on_line(argument: &OsStr) -> bool {
     let bytes = argument.as_bytes();
     !bytes.contains(&b'\n') && !bytes.ends_with(b"\r") && !bytes.starts_with(b"@")
 }
@@ -40,10 +40,10 @@ fn fits_a_line(argument: &OsStr) -> bool {
 pub struct ArgumentFile(TempPath);
 
 impl ArgumentFile {
-    /// Moves the compiler's arguments to a file in its temporary folder, if they are too long. Of
-    /// `command` only the program, the working directory and the variables that it sets remain then.
+    /// Moves the compiler's arguments to a file in its temporary directory, if they are too long. `command`
+    /// is then rebuilt with only its program, its working directory and the variables that it sets.
     pub fn if_needed(command: &mut Command, driver: Driver) -> io::Result<Option<Self>> {
-        if !is_too_long(command) || !command.get_args().all(fits_a_line) {
+        if !is_too_long(command) || !command.get_args().all(fits_on_line) {
             return Ok(None);
         }
         let variables = || command.get_envs().filter_map(|(name, value)| Some((name, value?)));
@@ -62,13 +62,13 @@ impl ArgumentFile {
     }
 }
 
-/// Keeps reads of the argument file from a witness. What is in it is in the recipe already.
-struct Unaware<'a> {
+/// Hides reads of the argument file from a sink, since the arguments are already in the recipe.
+struct FilteredSink<'a> {
     file: &'a Path,
     sink: &'a mut dyn EventSink,
 }
 
-impl EventSink for Unaware<'_> {
+impl EventSink for FilteredSink<'_> {
     fn event(&mut self, event: Event) {
         match &event {
             Event::Path { path, access: Access::Read | Access::Stat, .. } if path == self.file => {}
@@ -103,7 +103,7 @@ impl Execution<'_> {
         };
         match &file {
             Some(ArgumentFile(file)) => {
-                self.observer.run(command, c_arguments, &mut Unaware { file, sink })
+                self.observer.run(command, c_arguments, &mut FilteredSink { file, sink })
             }
             None => self.observer.run(command, c_arguments, sink),
         }

@@ -4,6 +4,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use memchr::memmem;
+use shippy_inputs::Reason;
 use shippy_observe::{Event, EventSink, Observer, RunMode, Stream};
 use shippy_unit::{Digest, Rooted};
 
@@ -11,16 +12,14 @@ use super::messages::{Echo, Messages};
 use crate::reads::Recorder;
 use crate::second_run::Outcome;
 use crate::{Execution, Remap};
-use shippy_inputs::Reason;
 
-/// Leads back to `/`, and is in no real text. Kept in pieces so that it is not in this crate either.
-fn detour() -> String {
+/// A prefix that resolves to `/` and is in no real text. It is split so that this source does not match.
+fn marker() -> String {
     ["/./", "/.//", "/.///", "/."].concat()
 }
 
 /// The expanded source is searched in pieces that overlap by this much, which is more than any path has.
 const OVERLAP_BYTES: usize = 8 << 10;
-/// An expansion that takes longer is stuck.
 const SEARCH_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// Records what the macros read, and hands on what the compiler prints.
@@ -39,7 +38,7 @@ impl EventSink for ExpansionSink<'_, '_> {
     }
 
     fn is_unstorable(&self) -> bool {
-        self.recorder.fault.is_some()
+        self.recorder.failure.is_some()
     }
 }
 
@@ -54,24 +53,23 @@ impl Execution<'_> {
         compiler
     }
 
-    /// Whether the crate keeps one of these paths, which it got from `env!`, or only includes files through
-    /// them. Any doubt counts as keeping.
+    /// Whether the crate may embed one of these paths from `env!`, rather than only include files by it.
     ///
-    /// A detour is written into each path. `include!` and its relatives use the path up. If the detour is
-    /// anywhere in the expanded source, the crate can keep the path or compute from it.
-    pub(crate) fn keeps_a_path(&self, paths: &[(String, Rooted)]) -> bool {
-        let (mut compiler, detour) = (self.expanding_command(Vec::new()), detour());
-        let with_detour =
-            |root| format!("{detour}{}", self.here.layout.given(root).unwrap_or_default());
-        compiler.envs(paths.iter().map(|(name, value)| (name, value.expand(with_detour))));
+    /// The crate is expanded with a marker in each path. `include!` and its relatives consume the path. If
+    /// the marker survives into the expanded source, the crate can embed the path or compute from it.
+    pub(crate) fn embeds_path(&self, paths: &[(String, Rooted)]) -> bool {
+        let (mut compiler, marker) = (self.expanding_command(Vec::new()), marker());
+        let with_marker =
+            |root| format!("{marker}{}", self.here.layout.given(root).unwrap_or_default());
+        compiler.envs(paths.iter().map(|(name, value)| (name, value.expand(with_marker))));
         let mut is_kept = false;
         let mut search =
-            |source: &[u8], _: &[u8]| is_kept |= memmem::find(source, detour.as_bytes()).is_some();
+            |source: &[u8], _: &[u8]| is_kept |= memmem::find(source, marker.as_bytes()).is_some();
         !self.search_expansion(compiler, &mut search) || is_kept
     }
 
-    /// Hands `search` each piece of the source that this command prints: with the overlap, and without. Says
-    /// whether that was all. The compiler is killed before a macro can have an effect.
+    /// Calls `search` with each chunk of the expanded source, with and without the overlap. Returns whether
+    /// the expansion succeeded. The compiler is killed before a macro can have a side effect.
     pub(crate) fn search_expansion(
         &self,
         compiler: Command,
@@ -87,21 +85,17 @@ impl Execution<'_> {
         };
         let mode = RunMode::Repeat { timeout: SEARCH_TIMEOUT, spoofed: false };
         let execution = Self { observer: Observer { mode, ..self.observer }, ..*self };
-        let ended = execution.observe(
-            compiler,
-            &[],
-            &mut ExpansionSink { recorder: self.recorder(), output },
-        );
-        ended.is_ok_and(|ended| ended.status.success())
+        let sink = &mut ExpansionSink { recorder: self.recorder(), output };
+        execution.observe(compiler, &[], sink).is_ok_and(|ended| ended.status.success())
     }
 
-    /// What the macros give here, with what they print.
+    /// Expands the crate's macros, and hashes the expanded source together with the diagnostics.
     pub(crate) fn expansion(&self, has_stable_names: bool) -> Result<Outcome, Reason> {
-        let (layout, mut unheard) = (self.here.layout, |_, _: &[u8]| ());
+        let (layout, mut discard) = (self.here.layout, |_, _: &[u8]| ());
         let remap = Remap::new(self.recipe, layout);
         let remap = if has_stable_names { remap } else { remap.turned_off() };
         let (mut source, mut messages) =
-            (blake3::Hasher::new(), Messages::new(Some(&remap), &mut unheard));
+            (blake3::Hasher::new(), Messages::new(Some(&remap), &mut discard));
         let output = &mut |stream, bytes: &[u8]| match stream {
             Stream::Stdout => _ = source.update(bytes),
             Stream::Stderr => messages.take(stream, bytes),

@@ -1,17 +1,17 @@
-//! What a run prints: passed on a line at a time, and kept for its result.
+//! Forwards a run's output line by line, and captures it for the result.
 
+use shippy_inputs::{Layout, Reason};
 use shippy_observe::Stream;
 use shippy_unit::{Rooted, UnitResult};
 
 use crate::Remap;
-use shippy_inputs::{Layout, Reason};
 
 /// Receives each line as the user should see it.
 pub type Echo<'a> = &'a mut dyn FnMut(Stream, &[u8]);
 
 #[derive(Default)]
-struct Kept {
-    /// Complete lines, until there are too many.
+struct Capture {
+    /// Complete lines. Capture stops once they exceed the size limit.
     text: Vec<u8>,
     partial: Vec<u8>,
 }
@@ -20,35 +20,35 @@ pub struct Messages<'a, 'e> {
     /// Present for a compiler, whose messages have remapped paths.
     remap: Option<&'a Remap<'a>>,
     echo: Echo<'e>,
-    stdout: Kept,
-    stderr: Kept,
+    stdout: Capture,
+    stderr: Capture,
 }
 
 impl<'a, 'e> Messages<'a, 'e> {
     pub fn new(remap: Option<&'a Remap<'a>>, echo: Echo<'e>) -> Self {
-        Self { remap, echo, stdout: Kept::default(), stderr: Kept::default() }
+        Self { remap, echo, stdout: Capture::default(), stderr: Capture::default() }
     }
 
     /// Empty `bytes` end the stream.
     pub fn take(&mut self, stream: Stream, bytes: &[u8]) {
-        let kept = if stream == Stream::Stdout { &mut self.stdout } else { &mut self.stderr };
-        kept.partial.extend(bytes);
+        let capture = if stream == Stream::Stdout { &mut self.stdout } else { &mut self.stderr };
+        capture.partial.extend(bytes);
         let complete = match memchr::memrchr(b'\n', bytes) {
-            Some(last) => kept.partial.len() - bytes.len() + last + 1,
-            None if bytes.is_empty() || kept.partial.len() > UnitResult::MAX_TEXT_BYTES => {
-                kept.partial.len()
+            Some(last) => capture.partial.len() - bytes.len() + last + 1,
+            None if bytes.is_empty() || capture.partial.len() > UnitResult::MAX_TEXT_BYTES => {
+                capture.partial.len()
             }
             None => return,
         };
-        let mut lines: Vec<u8> = kept.partial.drain(..complete).collect();
+        let mut lines: Vec<u8> = capture.partial.drain(..complete).collect();
         if let (Some(remap), Ok(text)) = (self.remap, str::from_utf8(&lines)) {
             let mut text = text.to_owned();
             remap.undo(&mut text);
             lines = text.into();
         }
         (self.echo)(stream, &lines);
-        if kept.text.len() <= UnitResult::MAX_TEXT_BYTES {
-            kept.text.extend(lines);
+        if capture.text.len() <= UnitResult::MAX_TEXT_BYTES {
+            capture.text.extend(lines);
         }
     }
 

@@ -27,8 +27,8 @@ use messages::{Echo, Messages};
 use record::Cost;
 pub use sandboxed::Sandboxed;
 
-/// The most pieces of output that wait for a compilation to be certain of its paths.
-const MAX_HELD: usize = 64;
+/// How many chunks of output are buffered while a compilation may still be restarted.
+const MAX_BUFFERED: usize = 64;
 
 #[derive(Clone, Copy)]
 pub struct Execution<'a> {
@@ -37,8 +37,8 @@ pub struct Execution<'a> {
     pub observer: Observer<'a>,
     /// The real compiler. It is the toolchain root's `bin/rustc` where there is such a root.
     pub rustc: &'a Path,
-    /// Arguments that the recipe leaves out: the width of messages, and the user's remapping as it was
-    /// given, whose effect on the roots the recipe has.
+    /// Arguments that the recipe omits: the width of messages, and the user's remapping options, of which the
+    /// recipe has only the effect on the roots.
     pub unkeyed_arguments: &'a [String],
 }
 
@@ -46,33 +46,34 @@ pub struct Finished {
     pub status: ExitStatus,
     /// What to store, or why nothing is.
     pub record: Result<Record, Reason>,
-    /// Present if the record awaits one. Until then its key holds all that the run could learn.
+    /// Present if the record needs a second run. Until then its key covers all that the run could learn.
     pub second_run: Option<SecondRun>,
-    /// See [`shippy_observe::Ended`].
+    /// See [`shippy_observe::RunExit`].
     pub left_behind: Option<Listener>,
 }
 
-struct Watcher<'a, 'e> {
+struct RunSink<'a, 'e> {
     recorder: Recorder<'a>,
     messages: Messages<'a, 'e>,
     path_use: PathUse<'a>,
-    /// What a compilation has printed that may yet start again, and print it again.
-    held: Vec<(Stream, Vec<u8>)>,
+    /// Output that is withheld because the compilation may be restarted, and would print it again.
+    buffered: Vec<(Stream, Vec<u8>)>,
 }
 
-impl EventSink for Watcher<'_, '_> {
+impl EventSink for RunSink<'_, '_> {
     fn event(&mut self, event: Event) {
         if let Event::Path { path, access, .. } = &event {
-            self.path_use.follow(path, *access);
+            self.path_use.on_access(path, *access);
         }
         self.recorder.event(event);
     }
 
     fn output(&mut self, stream: Stream, bytes: &[u8]) {
-        self.held.push((stream, bytes.into()));
-        let is_due = self.path_use.is_decided() || bytes.is_empty() || self.held.len() > MAX_HELD;
+        self.buffered.push((stream, bytes.into()));
+        let is_due =
+            self.path_use.is_decided() || bytes.is_empty() || self.buffered.len() > MAX_BUFFERED;
         if is_due && !self.path_use.is_found {
-            self.held.drain(..).for_each(|(stream, bytes)| self.messages.take(stream, &bytes));
+            self.buffered.drain(..).for_each(|(stream, bytes)| self.messages.take(stream, &bytes));
         }
     }
 
@@ -81,12 +82,12 @@ impl EventSink for Watcher<'_, '_> {
     }
 
     fn is_unstorable(&self) -> bool {
-        self.recorder.fault.is_some()
+        self.recorder.failure.is_some()
     }
 }
 
 impl Execution<'_> {
-    /// A script's output folder must be empty.
+    /// A script's output directory must be empty.
     pub fn run(&self, echo: Echo) -> Result<Finished, ObserveError> {
         self.run_with(Remap::new(self.recipe, self.here.layout), echo)
     }
@@ -106,28 +107,32 @@ impl Execution<'_> {
                 .args(arguments.iter().map(|it| layout.expand(it)));
         }
         remap.real_roots().for_each(|root| recorder.note(Read::Location(root)));
-        let for_c = remap.for_c(own_path::c_can_take_a_stable_name(self.recipe, self.here));
-        let mut watcher =
-            Watcher { recorder, messages, path_use: PathUse::new(self, &remap), held: Vec::new() };
-        let (start, worked) = (Instant::now(), childrens_work());
-        let ended = self.observe(command, &for_c, &mut watcher)?;
-        if watcher.path_use.is_found {
-            drop(watcher);
+        let for_c = remap.for_c(own_path::can_remap_c_macros(self.recipe, self.here));
+        let mut sink = RunSink {
+            recorder,
+            messages,
+            path_use: PathUse::new(self, &remap),
+            buffered: Vec::new(),
+        };
+        let (start, cpu_before) = (Instant::now(), children_cpu_time());
+        let ended = self.observe(command, &for_c, &mut sink)?;
+        if sink.path_use.is_found {
+            drop(sink);
             return self.run_with(remap.turned_off(), echo);
         }
-        let cost = Cost { elapsed: start.elapsed(), processor: childrens_work() - worked };
+        let cost = Cost { elapsed: start.elapsed(), cpu: children_cpu_time() - cpu_before };
         if ended.status.success() {
-            watcher.recorder.made.extend(set_script_aside(self.recipe, layout));
+            sink.recorder.created.extend(set_script_aside(self.recipe, layout));
         }
-        let was_stopped = self.observer.mode != RunMode::Build;
+        let is_repeat = self.observer.mode != RunMode::Build;
         let recorded = match (ended.status.success(), &ended.left_behind) {
-            (false, _) => Err(watcher
+            (false, _) => Err(sink
                 .recorder
-                .fault
-                .filter(|_| was_stopped)
+                .failure
+                .filter(|_| is_repeat)
                 .unwrap_or_else(|| Reason(format!("it failed with {}", ended.status)))),
             (_, Some(_)) => Err("it left a process running".into()),
-            (true, None) => self.record(watcher.recorder, &watcher.messages, &remap, cost),
+            (true, None) => self.record(sink.recorder, &sink.messages, &remap, cost),
         };
         let (record, second_run) = match recorded {
             Ok((record, second_run)) => (Ok(record), second_run),
@@ -136,7 +141,7 @@ impl Execution<'_> {
         Ok(Finished { status: ended.status, record, second_run, left_behind: ended.left_behind })
     }
 
-    /// Runs so much of the unit, to be compared.
+    /// Reruns the given scope of the unit, for comparison.
     pub(crate) fn repeat(&self, scope: Scope, has_stable_names: bool) -> Result<Outcome, Reason> {
         if scope == Scope::Expansion {
             return self.expansion(has_stable_names);
@@ -182,7 +187,7 @@ pub fn compiler(rustc: &Path, driver: Driver) -> Command {
     }
 }
 
-/// If the recipe has just compiled a build script, gives it the name by which its runs know it.
+/// If the recipe has just compiled a build script, renames it to [`OutputArea::SCRIPT`].
 pub fn set_script_aside(recipe: &Recipe, layout: &Layout) -> Option<PathBuf> {
     let folder = layout.path(&recipe.outputs().folder)?;
     let aside = folder.join(OutputArea::SCRIPT);
@@ -190,7 +195,7 @@ pub fn set_script_aside(recipe: &Recipe, layout: &Layout) -> Option<PathBuf> {
 }
 
 /// The processor time of all the children that this process has waited for.
-fn childrens_work() -> Duration {
+fn children_cpu_time() -> Duration {
     let usage = getrusage(UsageWho::RUSAGE_CHILDREN).ok();
     let micros = usage.map_or(0, |it| (it.user_time() + it.system_time()).num_microseconds());
     Duration::from_micros(micros.cast_unsigned())

@@ -1,53 +1,57 @@
-//! Finds the files that a run made, and whether any file holds a real path.
+//! Collects a run's output files, and scans them for real paths.
 
 use std::collections::BTreeSet;
 use std::io::{self, Read as _};
 use std::path::{Path, PathBuf};
 
 use memchr::memmem::Finder;
-use shippy_unit::{Blob, Read, Recipe, RelativePath, UnitResult};
-
-use crate::cmake::{self, OwnFile};
 use shippy_inputs::{BuildContext, FileStatus, Reason};
 use shippy_system::open_regular;
+use shippy_unit::{Blob, Read, Recipe, RelativePath, UnitResult};
 
-const CHUNK: usize = 256 << 10;
+use crate::cmake::{self, CMakeFile};
 
-/// Looks for texts that tie a result to this machine.
+const CHUNK_BYTES: usize = 256 << 10;
+
+/// Searches for strings, such as real paths, that tie a result to this machine.
 #[derive(Default)]
 pub struct PathScanner {
-    wanted: Vec<(Finder<'static>, Read)>,
-    /// What the result turned out to depend on.
+    patterns: Vec<(Finder<'static>, Read)>,
+    /// The reads whose strings were found, which the result must be keyed on.
     pub found: BTreeSet<Read>,
 }
 
 impl PathScanner {
-    pub fn want(&mut self, text: &[u8], means: Read) {
-        self.wanted.push((Finder::new(text).into_owned(), means));
+    pub fn add_pattern(&mut self, text: &[u8], read: Read) {
+        self.patterns.push((Finder::new(text).into_owned(), read));
     }
 
-    /// Looks for what has not been found yet, apart from this search.
-    fn afresh(&self) -> Self {
-        Self { wanted: self.wanted.clone(), found: BTreeSet::new() }
+    /// A scanner for the strings not found so far, whose matches do not affect this one.
+    fn fork(&self) -> Self {
+        Self { patterns: self.patterns.clone(), found: BTreeSet::new() }
     }
 
     pub fn search(&mut self, bytes: &[u8]) {
-        let held = self.wanted.extract_if(.., |(finder, _)| finder.find(bytes).is_some());
-        self.found.extend(held.map(|(_, means)| means));
+        let matched = self.patterns.extract_if(.., |(finder, _)| finder.find(bytes).is_some());
+        self.found.extend(matched.map(|(_, read)| read));
     }
 
-    /// Searches a file, handing each piece to `also`.
-    fn stream(&mut self, mut file: impl io::Read, mut also: impl FnMut(&[u8])) -> io::Result<()> {
+    /// Searches a file, also passing each chunk to `on_chunk`.
+    fn stream(
+        &mut self,
+        mut file: impl io::Read,
+        mut on_chunk: impl FnMut(&[u8]),
+    ) -> io::Result<()> {
         let overlap =
-            self.wanted.iter().map(|(finder, _)| finder.needle().len()).max().unwrap_or(0);
-        let mut buffer = Vec::with_capacity(CHUNK + overlap);
+            self.patterns.iter().map(|(finder, _)| finder.needle().len()).max().unwrap_or(0);
+        let mut buffer = Vec::with_capacity(CHUNK_BYTES + overlap);
         loop {
             buffer.drain(..buffer.len().saturating_sub(overlap));
             let old = buffer.len();
-            if file.by_ref().take(CHUNK as u64).read_to_end(&mut buffer)? == 0 {
+            if file.by_ref().take(CHUNK_BYTES as u64).read_to_end(&mut buffer)? == 0 {
                 return Ok(());
             }
-            also(&buffer[old..]);
+            on_chunk(&buffer[old..]);
             self.search(&buffer);
         }
     }
@@ -57,20 +61,20 @@ impl PathScanner {
     }
 }
 
-pub struct Collector<'a> {
+pub struct OutputCollector<'a> {
     pub folder: &'a Path,
-    pub here: BuildContext<'a>,
+    pub context: BuildContext<'a>,
     pub scanner: &'a mut PathScanner,
     pub result: &'a mut UnitResult,
-    /// Files of feature probes that nothing can have a use for. One that holds a real path is left out.
-    pub dispensable: &'a dyn Fn(&Path) -> bool,
+    /// Whether a file is an unused probe output. Such a file is omitted if it contains a real path.
+    pub is_optional: &'a dyn Fn(&Path) -> bool,
 }
 
-impl Collector<'_> {
-    /// `made` is what the run wrote, apart from what a script wrote in its own folder.
-    pub fn collect(&mut self, recipe: &Recipe, made: &BTreeSet<PathBuf>) -> Result<(), Reason> {
+impl OutputCollector<'_> {
+    /// `created` is what the run wrote, other than in a script's output directory.
+    pub fn collect(&mut self, recipe: &Recipe, created: &BTreeSet<PathBuf>) -> Result<(), Reason> {
         let (top, area) = (self.folder, recipe.outputs());
-        for path in made.iter().filter(|path| path.symlink_metadata().is_ok() && *path != top) {
+        for path in created.iter().filter(|path| path.symlink_metadata().is_ok() && *path != top) {
             let name =
                 path.strip_prefix(self.folder).ok().and_then(|name| name.to_str()?.parse().ok());
             match name.filter(|name| area.allows(name)) {
@@ -100,8 +104,8 @@ impl Collector<'_> {
                     self.result.folders.insert(path.clone());
                     pending.push(path);
                 } else {
-                    match cmake::own_file(&entry.path(), top) {
-                        Some(OwnFile::Rules) if entry.file_type()?.is_file() => rules.push(path),
+                    match cmake::classify(&entry.path(), top) {
+                        Some(CMakeFile::Rules) if entry.file_type()?.is_file() => rules.push(path),
                         Some(_) => {}
                         None => {
                             cmake::blank_rule_hashes(&entry.path())?;
@@ -111,7 +115,7 @@ impl Collector<'_> {
                 }
             }
         }
-        self.result.rooted_files = cmake::read_rules(&rules, top, self.here);
+        self.result.rooted_files = cmake::read_rules(&rules, top, self.context);
         Ok(())
     }
 
@@ -121,8 +125,8 @@ impl Collector<'_> {
             return Err(Reason(format!("its output {:?} is not a regular file", name.as_str())));
         }
         let (file, metadata) = open_regular(&path)?;
-        if (self.dispensable)(&path) {
-            let mut scanner = self.scanner.afresh();
+        if (self.is_optional)(&path) {
+            let mut scanner = self.scanner.fork();
             scanner.search_file(&path)?;
             if !scanner.found.is_empty() {
                 return Ok(());
@@ -132,7 +136,7 @@ impl Collector<'_> {
         self.scanner.stream(file, |bytes| _ = hasher.update(bytes))?;
         let status = FileStatus::from(&metadata);
         let blob = Blob { digest: hasher.finalize().into(), executable: status.is_executable() };
-        self.here.files.set_digest(&status, blob.digest);
+        self.context.files.set_digest(&status, blob.digest);
         self.result.files.insert(name, blob);
         Ok(())
     }

@@ -12,22 +12,21 @@ use shippy_unit::{Read, Readings, Record, Root, Rooted, UnitResult, Value, varia
 
 use super::Execution;
 use super::messages::Messages;
-use super::outputs::{Collector, PathScanner};
+use super::outputs::{OutputCollector, PathScanner};
 use crate::dep_info::{named_variables, rooted_dep_info};
 use crate::modes::Modes;
 use crate::reads::Recorder;
 use crate::second_run::Scope;
 use crate::{REMAP_OPTION, Remap, SecondRun, shortages};
 
-/// A second run is cheap if the first took no more processor time than this, and no longer than the next.
-const CHEAP_WORK: Duration = Duration::from_secs(1);
-const CHEAP_WAIT: Duration = Duration::from_secs(3);
+/// A second run is cheap if the first stayed within both of these limits.
+const MAX_CHEAP_CPU: Duration = Duration::from_secs(1);
+const MAX_CHEAP_ELAPSED: Duration = Duration::from_secs(3);
 
-/// How long a run took.
 #[derive(Clone, Copy)]
 pub struct Cost {
     pub elapsed: Duration,
-    pub processor: Duration,
+    pub cpu: Duration,
 }
 
 impl Execution<'_> {
@@ -38,7 +37,7 @@ impl Execution<'_> {
         remap: &Remap,
         cost: Cost,
     ) -> Result<(Record, Option<SecondRun>), Reason> {
-        self.check_it_was_seen_whole(&mut recorder)?;
+        self.check_fully_observed(&mut recorder)?;
         let (layout, is_first) = (self.here.layout, self.observer.mode == RunMode::Build);
         let mut result = UnitResult {
             stdout: messages.rooted(Stream::Stdout, layout)?,
@@ -47,39 +46,39 @@ impl Execution<'_> {
             ..UnitResult::default()
         };
         let folder = self.path(&self.recipe.outputs().folder);
-        let mut paths_asked_for = Vec::new();
+        let mut env_paths = Vec::new();
         match self.recipe.outputs().dep_info() {
             Some(name) => {
                 let text = read_text(&folder.join(name))?;
-                paths_asked_for = self.note_what_the_compiler_named(&mut recorder, &text);
+                env_paths = self.note_dep_info(&mut recorder, &text);
                 let text = rooted_dep_info(layout, &text);
                 result.dep_info = Some(text.ok_or("its dep-info has one of shippy's marks")?);
             }
-            None => self.note_what_the_script_named(&mut recorder, &layout.expand(&result.stdout)),
+            None => self.note_instructions(&mut recorder, &layout.expand(&result.stdout)),
         }
 
         let leftovers = recorder.take_leftovers();
-        let mut held = self.collect_outputs(&recorder, &leftovers, &mut result)?;
-        let asked_for = |root: &Root| paths_asked_for.iter().any(|(_, value)| value.names(*root));
-        let unproven = Root::BUILD.into_iter().filter(asked_for).map(Read::Location);
-        let unproven = Vec::from_iter(unproven.filter(|read| !held.contains(read)));
-        if is_first && !unproven.is_empty() && self.keeps_a_path(&paths_asked_for) {
-            held.extend(unproven);
+        let mut embedded = self.collect_outputs(&recorder, &leftovers, &mut result)?;
+        let is_in_env = |root: &Root| env_paths.iter().any(|(_, value)| value.names(*root));
+        let unproven = Root::BUILD.into_iter().filter(is_in_env).map(Read::Location);
+        let unproven = Vec::from_iter(unproven.filter(|read| !embedded.contains(read)));
+        if is_first && !unproven.is_empty() && self.embeds_path(&env_paths) {
+            embedded.extend(unproven);
         }
-        held.into_iter().for_each(|read| recorder.note(read));
-        result.linked_with = recorder.free_from_this_system(&folder, &result);
+        embedded.into_iter().for_each(|read| recorder.note(read));
+        result.linked_with = recorder.make_portable(&folder, &result);
 
         let mut second_run = self.plan_second_run(&recorder, &leftovers, remap, cost);
         let awaits = is_first && second_run.is_some();
         if awaits {
-            recorder.note_unseen_variables();
+            recorder.note_unobserved_variables();
         }
-        // Like the time, what it left in the temporary folder may be gone by the next build.
-        let has_read_the_clock = recorder.exposure.has_read_the_clock || !leftovers.is_empty();
+        // Treat leftover temporary files like a read of the clock: they may be gone by the next build.
+        let read_clock = recorder.exposure.read_clock || !leftovers.is_empty();
         let mut readings = recorder.finish()?;
-        self.check_the_users_remapping_is_keyed(&readings)?;
+        self.check_user_remapping(&readings)?;
         if awaits {
-            self.bind_to_its_circumstances(&mut readings, has_read_the_clock)?;
+            self.add_provisional_reads(&mut readings, read_clock)?;
         }
         if is_first {
             result.modes = self.first_modes(&readings, &result, second_run.as_mut())?;
@@ -87,8 +86,8 @@ impl Execution<'_> {
         Ok((Record { readings, result }, second_run))
     }
 
-    /// Fills in the result's files. Returns the roots and the machine's variables whose text is in an
-    /// output, a message or an input, which binds the result to them.
+    /// Fills in the result's files. Returns the roots and machine variables whose values appear in an output,
+    /// a message or an input, and which the result must therefore be keyed on.
     fn collect_outputs(
         &self,
         recorder: &Recorder,
@@ -97,30 +96,30 @@ impl Execution<'_> {
     ) -> Result<BTreeSet<Read>, Reason> {
         let (layout, mut scanner) = (self.here.layout, PathScanner::default());
         for (text, root) in layout.spellings() {
-            scanner.want(text.as_bytes(), Read::Location(root));
+            scanner.add_pattern(text.as_bytes(), Read::Location(root));
         }
         self.search_inputs(recorder, &mut scanner)?;
-        for name in &recorder.by_effect {
+        for name in &recorder.machine_variables {
             let value = self.here.variable(name).unwrap_or_default().as_bytes();
             if value.contains(&b'/') && value.len() > 1 {
-                scanner.want(value, Read::Variable(name.clone()));
+                scanner.add_pattern(value, Read::Variable(name.clone()));
             }
         }
         let leftovers = leftovers.iter().filter_map(|it| Some((it, Read::Path(layout.place(it)?))));
         for (path, read) in leftovers.clone() {
-            scanner.want(path.as_os_str().as_bytes(), read);
+            scanner.add_pattern(path.as_os_str().as_bytes(), read);
         }
-        // An instruction that names the output folder can have a later compiler look into it.
+        // An instruction that names the output directory can make a later compiler read any file in it.
         let is_named = crate::instructions(&result.stdout.0).any(|(name, value)| {
             name != "rerun-if-changed" && Rooted(value.into()).names(Root::Target)
         });
-        let dispensable = &|path: &Path| {
-            let is_for_rustc_alone = path.extension().is_some_and(|it| it == "rmeta" || it == "d");
-            !is_named && recorder.probes.contains(path) && is_for_rustc_alone
+        let is_optional = &|path: &Path| {
+            let is_rustc_only = path.extension().is_some_and(|it| it == "rmeta" || it == "d");
+            !is_named && recorder.probes.contains(path) && is_rustc_only
         };
         let folder = &self.path(&self.recipe.outputs().folder);
-        Collector { dispensable, folder, here: self.here, scanner: &mut scanner, result }
-            .collect(self.recipe, &recorder.made)?;
+        OutputCollector { is_optional, folder, context: self.here, scanner: &mut scanner, result }
+            .collect(self.recipe, &recorder.created)?;
         result.fits(self.recipe.outputs())?;
         for text in [&result.stdout, &result.stderr].into_iter().chain(&result.dep_info) {
             scanner.search(text.0.as_bytes());
@@ -142,10 +141,10 @@ impl Execution<'_> {
         cost: Cost,
     ) -> Option<SecondRun> {
         let exposure = &recorder.exposure;
-        // Only whole runs show what each leaves in the temporary folder.
+        // Only whole runs show what each leaves in the temporary directory.
         let scope = if leftovers.is_empty() { exposure.scope? } else { Scope::Whole };
-        let whole_is_cheap = cost.elapsed <= CHEAP_WAIT && cost.processor <= CHEAP_WORK;
-        let macros_are_cheap = exposure.expanding.is_some_and(|it| it <= CHEAP_WORK);
+        let whole_is_cheap = cost.elapsed <= MAX_CHEAP_ELAPSED && cost.cpu <= MAX_CHEAP_CPU;
+        let macros_are_cheap = exposure.expansion_time.is_some_and(|it| it <= MAX_CHEAP_CPU);
         let folder = self.path(&self.recipe.outputs().folder);
         let probes = recorder
             .probes
@@ -156,22 +155,22 @@ impl Execution<'_> {
         Some(SecondRun {
             scope,
             hash_seed: self.observer.hash_seed,
-            can_compare_times: recorder.looked_at.len() > 1,
-            has_walked: exposure.can_walk,
+            can_compare_times: recorder.stat_paths.len() > 1,
+            may_scan_env: exposure.may_scan_env,
             has_stable_names: !remap.stable_names().is_empty(),
-            // Macros are first repeated with every variable that they had, and those are not written down.
-            can_wait: !(self.recipe.policy().runs_compiler && exposure.can_walk),
+            // Macros are first repeated with their full original environment, which is never saved to disk.
+            can_wait: !(self.recipe.policy().runs_compiler && exposure.may_scan_env),
             is_cheap: whole_is_cheap || scope == Scope::Expansion && macros_are_cheap,
             whole_is_cheap,
             probes: probes.collect(),
             leftovers: names.collect(),
             modes: Modes::default(),
-            has_asked_to_write: recorder.has_asked_to_write,
+            checked_write_access: recorder.checked_write_access,
         })
     }
 
-    /// The recipe holds what the user's remapping does to the roots, but not to source outside them.
-    fn check_the_users_remapping_is_keyed(&self, readings: &Readings) -> Result<(), Reason> {
+    /// The recipe covers the effect of the user's remapping on the roots, but not on source outside them.
+    fn check_user_remapping(&self, readings: &Readings) -> Result<(), Reason> {
         let is_outside_source = |(read, value): (&Read, &Value)| {
             matches!(value, Value::File(_))
                 && read.place().is_some_and(|it| it.is_outside() && it.path.name().ends_with(".rs"))
@@ -186,17 +185,17 @@ impl Execution<'_> {
         }
     }
 
-    /// Fails if the run may have read something unseen, or taken a shortage for an answer.
-    fn check_it_was_seen_whole(&self, recorder: &mut Recorder) -> Result<(), Reason> {
-        if let Some(fault) = recorder.fault.take() {
-            return Err(fault);
+    /// Fails if the run may have made an unobserved read, or have run short of a resource.
+    fn check_fully_observed(&self, recorder: &mut Recorder) -> Result<(), Reason> {
+        if let Some(failure) = recorder.failure.take() {
+            return Err(failure);
         }
         if !recorder.preloaded {
             return Err(
                 "it is statically linked, so its reads of variables cannot be observed".into()
             );
         }
-        if let Some(program) = recorder.unpreloaded.values().min() {
+        if let Some(program) = recorder.awaiting_preload.values().min() {
             return Err(Reason(format!(
                 "it started {program:?} statically linked or without its variables, so what that read \
                  of them and of the clock cannot be observed"
@@ -211,11 +210,11 @@ impl Execution<'_> {
         Ok(())
     }
 
-    /// What other units made is as new as the build, so its times are no part of this.
-    fn bind_to_its_circumstances(
+    /// Restricts reuse until a second run. Other units' outputs get new mtimes in every build, so skip those.
+    fn add_provisional_reads(
         &self,
         readings: &mut Readings,
-        has_read_the_clock: bool,
+        read_clock: bool,
     ) -> Result<(), Reason> {
         let files = readings.0.iter().filter(|(_, value)| {
             matches!(value, Value::File(_) | Value::Unopened(_) | Value::Listing(_))
@@ -224,19 +223,15 @@ impl Execution<'_> {
         let files = files
             .filter(|it| !matches!(it.root, Root::Target | Root::Toolchain) && !it.is_system());
         let reads = files.cloned().map(Read::Modified).chain([Read::Circumstances]);
-        for read in BTreeSet::from_iter(reads.chain(has_read_the_clock.then_some(Read::Clock))) {
+        for read in BTreeSet::from_iter(reads.chain(read_clock.then_some(Read::Clock))) {
             let value = self.here.value(&read)?;
             readings.0.insert(read, value);
         }
         Ok(())
     }
 
-    /// Returns those variables whose values hold a root.
-    fn note_what_the_compiler_named(
-        &self,
-        recorder: &mut Recorder,
-        dep_info: &str,
-    ) -> Vec<(String, Rooted)> {
+    /// Keys the variables in the dep-info. Returns those whose values contain a root's path.
+    fn note_dep_info(&self, recorder: &mut Recorder, dep_info: &str) -> Vec<(String, Rooted)> {
         if self.recipe.arguments().is_some_and(|it| it.codegen("target-cpu") == Some("native")) {
             recorder.note(Read::Processor);
         }
@@ -249,7 +244,7 @@ impl Execution<'_> {
             {
                 paths.push((name.clone(), value));
             }
-            // `env!` gives the text itself, so even `PATH` and `HOME` count by it.
+            // `env!` embeds the value itself, so even `PATH` and `HOME` are keyed by value.
             if !self.recipe.covers_variable(&name) {
                 recorder.note(read);
             }
@@ -257,31 +252,27 @@ impl Execution<'_> {
         paths
     }
 
-    fn note_what_the_script_named(&self, recorder: &mut Recorder, stdout: &str) {
+    fn note_instructions(&self, recorder: &mut Recorder, stdout: &str) {
         let target = self.recipe.variables.get("TARGET").map_or("", AsRef::as_ref);
-        variables::of_the_c_toolchain(target).iter().for_each(|name| recorder.variable(name));
+        variables::c_toolchain_names(target).iter().for_each(|name| recorder.variable(name));
         for instruction in crate::instructions(stdout) {
             match instruction {
                 ("rerun-if-env-changed", name) if !variables::belongs_to_machine(name) => {
                     recorder.variable(name)
                 }
                 ("rerun-if-changed", path) => {
-                    recorder.path(
-                        &self.path(&self.recipe.directory).join(path),
-                        Access::Stat,
-                        true,
-                        std::process::id(),
-                    );
+                    let path = self.path(&self.recipe.directory).join(path);
+                    recorder.path(&path, Access::Stat, true, std::process::id());
                 }
                 _ => {}
             }
         }
     }
 
-    /// A path that is written out in an input stays the same when the checkout moves, so it must not be
-    /// taken for one that cargo gave. Libraries are left out: one that holds a path is bound itself.
+    /// A root's path written literally in an input does not move with the checkout, so it binds the result.
+    /// Rust libraries are skipped, since one that contains a path is itself bound.
     fn search_inputs(&self, recorder: &Recorder, scanner: &mut PathScanner) -> io::Result<()> {
-        for (read, (value, _)) in &recorder.seen {
+        for (read, (value, _)) in &recorder.reads {
             if let (Read::Path(place), Value::File(_)) = (read, value)
                 && matches!(place.root, Root::Source | Root::Target)
                 && !matches!(place.path.name().rsplit_once('.'), Some((_, "rlib" | "rmeta")))

@@ -1,18 +1,17 @@
-//! Running a recipe as the box does: with nothing but the given variables, no network, and its second run
-//! at once.
+//! Runs a recipe as the box does: with only the given variables, no network, and an immediate second run.
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 use std::{fs, io};
 
+use shippy_inputs::{BuildContext, Environment, Layout, Memo, Reason};
 use shippy_observe::{Observer, RunMode, Stream};
 use shippy_unit::{FileName, Place, Readings, Recipe, Record, Root, Rooted, Value, variables};
 
 use crate::{Execution, Timing, Verdict};
-use shippy_inputs::{BuildContext, Environment, Layout, Memo, Reason};
 
-/// The start of a failed run's messages, as much as is worth showing.
-const COMPLAINT: usize = 2000;
+/// How much of a failed run's stderr is quoted in its error.
+const MAX_STDERR_BYTES: usize = 2000;
 
 pub struct Sandboxed<'a> {
     pub recipe: &'a Recipe,
@@ -21,7 +20,7 @@ pub struct Sandboxed<'a> {
     pub layout: &'a Layout,
     pub preload: &'a Path,
     pub memo: &'a Memo,
-    /// A folder to make, for the second run.
+    /// A directory to make, for the second run.
     pub scratch: &'a Path,
     /// See [`Observer::confine`].
     pub confine: &'a (dyn Fn() -> io::Result<()> + Sync),
@@ -31,7 +30,7 @@ impl Sandboxed<'_> {
     pub fn run(&self) -> Result<Record, Reason> {
         let Self { recipe, layout, preload, memo, scratch, confine, .. } = *self;
         let toolchain = layout.given(Root::Toolchain).ok_or("the run has no toolchain")?;
-        let environment = &self.environment(toolchain, |it| self.was_given_a_library_in(it))?;
+        let environment = &self.environment(toolchain, |it| self.has_staged_library(it))?;
         let execution = Execution {
             recipe,
             here: BuildContext { layout, environment, files: memo, base: recipe.directory.root },
@@ -45,25 +44,25 @@ impl Sandboxed<'_> {
             rustc: &Path::new(toolchain).join("bin/rustc"),
             unkeyed_arguments: &[],
         };
-        let mut complaint = Vec::new();
+        let mut stderr = Vec::new();
         let finished = execution.run(&mut |stream, bytes| {
-            if stream == Stream::Stderr && complaint.len() < COMPLAINT {
-                complaint.extend(bytes.iter().take(COMPLAINT));
+            if stream == Stream::Stderr && stderr.len() < MAX_STDERR_BYTES {
+                stderr.extend(bytes.iter().take(MAX_STDERR_BYTES));
             }
         });
         let finished = finished.map_err(|error| Reason(error.to_string()))?;
         let record = finished.record.map_err(|reason| match finished.status.success() {
             true => reason,
-            false => Reason(format!("{reason}: {:?}", String::from_utf8_lossy(&complaint))),
+            false => Reason(format!("{reason}: {:?}", String::from_utf8_lossy(&stderr))),
         })?;
         // What cannot be published anyway is not worth a second run.
-        let is_hopeless =
+        let is_unpublishable =
             record.readings.private_because().is_some() || record.readings.bound_to().is_some();
-        let Some(second_run) = finished.second_run.filter(|_| !is_hopeless) else {
+        let Some(second_run) = finished.second_run.filter(|_| !is_unpublishable) else {
             return Ok(record);
         };
         fs::create_dir(scratch)?;
-        // A claim's sender can add a library that nothing reads, and that must not show in a second run.
+        // A claim can include a library that nothing reads. Being unkeyed, it is hidden from the second run.
         let keyed = keyed_library_folders(recipe, &record.readings);
         let environment = &self.environment(toolchain, |folder| keyed.contains(folder))?;
         let first = Execution { here: BuildContext { environment, ..execution.here }, ..execution };
@@ -83,7 +82,7 @@ impl Sandboxed<'_> {
         has_library: impl Fn(&Place) -> bool,
     ) -> Result<Environment, Reason> {
         let jobs = std::thread::available_parallelism().map_or(1, usize::from);
-        let machines = [
+        let machine = [
             ("PATH", shippy_system::image::PATH.into()),
             ("HOME", self.layout.given(Root::Home).ok_or("the run has no home")?.into()),
             ("LD_LIBRARY_PATH", self.library_path(toolchain, has_library)),
@@ -97,12 +96,12 @@ impl Sandboxed<'_> {
                 !variables::belongs_to_machine(name) && variables::can_be_keyed(name)
             })
             .map(|(name, value)| (name.as_str(), self.layout.expand(value)));
-        Ok(given.chain(machines).map(|(name, value)| (name.into(), value.into())).collect())
+        Ok(given.chain(machine).map(|(name, value)| (name.into(), value.into())).collect())
     }
 
-    /// As cargo sets it, for scripts and macros that are linked to shared Rust libraries. Cargo may name a
-    /// folder for each dependency, and the loader tries them all for each library of each program. So only
-    /// those are on it that `has_library` picks.
+    /// `LD_LIBRARY_PATH` as cargo sets it, for shared Rust libraries. Cargo may name a directory per
+    /// dependency, and the loader tries all for every library, so only those that pass `has_library` are
+    /// included.
     fn library_path(&self, toolchain: &str, has_library: impl Fn(&Place) -> bool) -> String {
         let mut folders = vec![format!("{toolchain}/lib")];
         let host = self.recipe.variables.get("HOST").and_then(|it| it.0.parse::<FileName>().ok());
@@ -115,7 +114,7 @@ impl Sandboxed<'_> {
         folders.join(":")
     }
 
-    fn was_given_a_library_in(&self, folder: &Place) -> bool {
+    fn has_staged_library(&self, folder: &Place) -> bool {
         let entries = self.layout.path(folder).and_then(|it| it.read_dir().ok());
         let mut entries = entries.into_iter().flatten().flatten();
         entries.any(|entry| entry.file_name().to_str().is_some_and(is_shared_library))
@@ -126,7 +125,7 @@ fn is_shared_library(name: &str) -> bool {
     name.contains(".so")
 }
 
-/// The folders with a shared library that the key covers.
+/// The directories with a shared library that the key covers.
 fn keyed_library_folders(recipe: &Recipe, readings: &Readings) -> HashSet<Place> {
     let present = readings.0.iter().filter(|(_, value)| **value != Value::Absent);
     let places = present.filter_map(|(read, _)| read.place()).chain(recipe.inputs.keys());

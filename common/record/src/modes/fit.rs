@@ -2,26 +2,26 @@
 
 use shippy_unit::{Masked, Mode, ModeRule, Place};
 
-/// A value in the first run, and in the second.
+/// A mode in the first run and in the second.
 pub type Pair = [Mode; 2];
 
-/// The mode of an input in a second run, after a first whose umask `allowed` these bits. Others have rights
-/// that the group lacks, which no program chooses, so an output with them has copied them. The group may
-/// read only where the second run's umask would otherwise explain why it cannot.
+/// The mode to give an input in a second run, if the first run's umask permitted `allowed`. Others get rights
+/// that the group lacks. No program chooses that, so an output with such a mode has copied it. The group may
+/// read only where the second umask would otherwise explain the missing bit.
 pub fn staged(allowed: Mode, executable: bool, writable: bool) -> Mode {
     let group_reads = allowed.bits() & 0o044 == 0o040;
     let parts = [(executable, 0o101), (writable, 0o202), (group_reads, 0o040)];
     Mode::of(parts.iter().filter(|(has, _)| *has).fold(0o404, |all, (_, bits)| all | bits))
 }
 
-/// One output, or several alike.
+/// The observed modes of one output, or of a group of outputs that behaved alike.
 pub struct Output {
     pub modes: Pair,
     /// What the umask allowed.
     pub allowed: Pair,
     pub executable: bool,
     /// Whether an input has the same content.
-    pub is_a_copy: bool,
+    pub is_copy: bool,
 }
 
 /// Which of reading, writing and executing these bits touch, as one octal digit.
@@ -39,11 +39,11 @@ impl Output {
         self.modes == self.allowed.map(|allowed| Mode::of(usual & allowed.bits()))
     }
 
-    /// The rule, without its outputs. `inputs` are those whose mode the output may have copied.
+    /// Infers a rule, leaving its `outputs` empty. `inputs` are the candidates that the mode was copied from.
     pub fn rule(&self, inputs: &[(&Place, Pair)]) -> Option<ModeRule> {
-        // A run that is repeated in its own place has the same inputs, and so a copy has the same mode.
-        let is_like_its_source = self.is_a_copy && inputs.iter().any(|(_, it)| *it == self.modes);
-        if self.modes[0] == self.modes[1] && !is_like_its_source {
+        // A run that is repeated in place has the same inputs, so an unchanged mode may still be a copy.
+        let matches_source = self.is_copy && inputs.iter().any(|(_, it)| *it == self.modes);
+        if self.modes[0] == self.modes[1] && !matches_source {
             return Some(ModeRule { set: self.modes[0], ..ModeRule::default() });
         }
         let from_umask = self.fit(None, Masked::Yes).map(|rule| {
@@ -62,10 +62,12 @@ impl Output {
         let rules = from_umask.into_iter().chain(from_inputs.flatten());
         let (mut rule, _, is_copied) =
             rules.min_by_key(|(rule, rank, _)| (changes(rule), *rank))?;
-        let sources = inputs.iter().filter(|(_, it)| is_copied && self.obeys(&rule, Some(*it)));
+        let sources =
+            inputs.iter().filter(|(_, it)| is_copied && self.is_explained_by(&rule, Some(*it)));
         let sources = Vec::from_iter(sources);
         let masked = ModeRule { masked: Masked::Yes, ..rule.clone() };
-        if rule.masked == Masked::No && sources.iter().any(|(_, it)| self.obeys(&masked, Some(*it)))
+        if rule.masked == Masked::No
+            && sources.iter().any(|(_, it)| self.is_explained_by(&masked, Some(*it)))
         {
             rule.masked = Masked::Unknown;
         }
@@ -82,14 +84,14 @@ impl Output {
             dropped |= offered & !mode;
             tried |= offered;
         }
-        // A bit that neither run was offered is dropped if anyone's right of its kind is.
+        // A bit that neither run could have set is dropped if the same right was dropped for another class.
         dropped |= !tried & (rights_in(dropped) * 0o111);
         let (set, kept) = (Mode::of(set), Mode::of(!dropped & !set));
         let rule = ModeRule { set, kept, masked, ..ModeRule::default() };
-        self.obeys(&rule, source).then_some(rule)
+        self.is_explained_by(&rule, source).then_some(rule)
     }
 
-    fn obeys(&self, rule: &ModeRule, source: Option<Pair>) -> bool {
+    fn is_explained_by(&self, rule: &ModeRule, source: Option<Pair>) -> bool {
         (0..2).all(|run| {
             let mode = rule.mode(source.map(|it| it[run]), self.allowed[run].complement());
             mode.map(|it| it.within(self.allowed[run])) == Some(self.modes[run])
@@ -101,8 +103,8 @@ impl Output {
 mod tests {
     use super::*;
 
-    /// What programs do, from a source's mode and the bits that the umask allows.
-    const WAYS: &[fn(u32, u32) -> u32] = &[
+    /// Ways in which programs choose a mode, given a source's mode and the bits that the umask allows.
+    const POLICIES: &[fn(u32, u32) -> u32] = &[
         |_, allowed| 0o666 & allowed,
         |_, allowed| 0o644 & allowed,
         |_, allowed| 0o444 & allowed,
@@ -132,18 +134,17 @@ mod tests {
     #[test]
     fn a_rule_from_one_users_runs_gives_every_other_users_mode() {
         let place = "source/data".parse().unwrap();
-        for ((number, way), &(source, allowed)) in
-            WAYS.iter().enumerate().flat_map(|way| USERS.iter().map(move |user| (way, user)))
+        for ((number, policy), &(source, allowed)) in POLICIES
+            .iter()
+            .enumerate()
+            .flat_map(|policy| USERS.iter().map(move |user| (policy, user)))
         {
             let sources = [Mode::of(source), staged(Mode::of(allowed), false, source & 0o200 == 0)];
             let allowed = [allowed, allowed ^ 0o077].map(Mode::of);
-            let modes = [0, 1].map(|run| Mode::of(way(sources[run].bits(), allowed[run].bits())));
-            let output = Output {
-                modes,
-                allowed,
-                executable: modes[0].bits() & 0o100 != 0,
-                is_a_copy: true,
-            };
+            let modes =
+                [0, 1].map(|run| Mode::of(policy(sources[run].bits(), allowed[run].bits())));
+            let output =
+                Output { modes, allowed, executable: modes[0].bits() & 0o100 != 0, is_copy: true };
             let rule = output.rule(&[(&place, sources)]).unwrap();
             for &(source, allowed) in USERS {
                 let given = (!rule.sources.is_empty()).then_some(Mode::of(source));
@@ -153,7 +154,7 @@ mod tests {
                 };
                 assert_eq!(
                     mode.within(Mode::of(allowed)).to_string(),
-                    Mode::of(way(source, allowed)).to_string(),
+                    Mode::of(policy(source, allowed)).to_string(),
                     "way {number}, from {} and {} to {source:o} and {allowed:o}",
                     sources[0],
                     output.allowed[0],

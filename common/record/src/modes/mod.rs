@@ -1,7 +1,7 @@
-//! Learns how a run's outputs got their modes.
+//! Infers how a run's outputs got their modes.
 //!
-//! A mode can be chosen outright, follow the umask, or be copied from an input. One run does not show which.
-//! A second has another umask and inputs with other modes, and the two together give a rule for any user.
+//! A mode can be fixed, follow the umask, or be copied from an input, and one run does not show which. A
+//! second run has another umask and other input modes. The two together give a rule for any user.
 
 mod fit;
 mod umask;
@@ -11,35 +11,35 @@ use std::os::unix::fs::MetadataExt;
 
 use serde::{Deserialize, Serialize};
 use shippy_unit::{
-    Digest, Mode, ModeRule, Place, Read, Readings, Recipe, RelativePath, UnitResult, Value,
+    BlobId, Mode, ModeRule, Place, Read, Readings, Recipe, RelativePath, UnitResult, Value,
 };
 
 use fit::{Output, Pair};
 use shippy_inputs::{Layout, Reason};
-pub use umask::OtherUmask;
+pub use umask::UmaskGuard;
 
 const SETGID: u32 = 0o2000;
 
-/// The modes in one run.
+/// The modes of one run's inputs and outputs.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Modes {
     /// What the umask allowed.
     allowed: Mode,
-    /// The empty path is a script's own folder.
+    /// The empty path is a script's output directory.
     outputs: BTreeMap<RelativePath, Mode>,
     inputs: BTreeMap<Place, Mode>,
 }
 
 /// Where an output's mode may have been copied from.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-enum Likeness {
+enum ModeSource {
     /// A file with this content.
-    Content(Digest),
+    Content(BlobId),
     AnyFile,
     AnyFolder,
 }
 
-fn is_owners_alone(mode: Mode) -> bool {
+fn is_owner_only(mode: Mode) -> bool {
     mode.bits() & 0o044 == 0
 }
 
@@ -47,7 +47,7 @@ fn is_executable(result: &UnitResult, output: &RelativePath) -> bool {
     result.files.get(output).is_none_or(|blob| blob.executable)
 }
 
-/// The files that a run read or looked at, and the folders that it listed.
+/// The files that a run read or passed to stat, and the directories that it listed.
 fn inputs_in(readings: &Readings) -> impl Iterator<Item = (&Place, &Value)> {
     let inputs = readings.0.iter().filter_map(|reading| match reading {
         (Read::Path(place), value @ Value::File(_))
@@ -59,18 +59,18 @@ fn inputs_in(readings: &Readings) -> impl Iterator<Item = (&Place, &Value)> {
 }
 
 impl Modes {
-    /// Looks at what a run has just left.
+    /// Reads the modes of the outputs of a run that has just finished.
     pub fn of_outputs(
         recipe: &Recipe,
         layout: &Layout,
         result: &UnitResult,
     ) -> Result<Self, Reason> {
         let folder = layout.path(&recipe.outputs().folder).unwrap_or_default();
-        let own_folder = recipe.policy().owns_output_folder.then(RelativePath::default);
+        let output_dir = recipe.policy().owns_output_folder.then(RelativePath::default);
         let mut outputs = BTreeMap::new();
-        for output in result.files.keys().chain(&result.folders).chain(&own_folder) {
+        for output in result.files.keys().chain(&result.folders).chain(&output_dir) {
             let found = folder.join(output).symlink_metadata()?;
-            // A folder inherits setgid, and so will a restored one.
+            // A directory inherits setgid, and so will a restored one.
             let inherited = if found.is_dir() { SETGID } else { 0 };
             if found.mode() & 0o7000 & !inherited != 0 && !output.is_empty() {
                 let name = output.as_str();
@@ -92,9 +92,9 @@ impl Modes {
         self.inputs.get(place).copied()
     }
 
-    /// Whether the umask leaves every new file to its owner alone.
-    pub fn umask_hides(&self) -> bool {
-        is_owners_alone(self.allowed)
+    /// Whether the umask makes every new file readable only by its owner.
+    pub fn is_umask_private(&self) -> bool {
+        is_owner_only(self.allowed)
     }
 
     /// The mode of an input in a second run.
@@ -102,8 +102,8 @@ impl Modes {
         fit::staged(self.allowed, executable, writable)
     }
 
-    pub fn other_umask(&self) -> OtherUmask {
-        OtherUmask::set(self.allowed)
+    pub fn invert_umask(&self) -> UmaskGuard {
+        UmaskGuard::set(self.allowed)
     }
 
     fn is_usual(&self, result: &UnitResult, output: &RelativePath) -> bool {
@@ -111,7 +111,7 @@ impl Modes {
         self.outputs[output].bits() == usual.bits() & self.allowed.bits()
     }
 
-    /// For outputs that only the toolchain wrote, whose modes follow the umask.
+    /// Fails unless every mode follows the umask, as it must where only the toolchain wrote the outputs.
     pub fn check_all_are_usual(&self, result: &UnitResult) -> Result<(), Reason> {
         match self.outputs.iter().find(|(output, _)| !self.is_usual(result, output)) {
             Some((output, mode)) => Err(Reason(format!(
@@ -122,19 +122,19 @@ impl Modes {
         }
     }
 
-    /// The rules of a result that awaits a second run, and so serves only under this umask. Until then, any
-    /// output that only its owner may read could be so by the run's choice.
+    /// The rules for a result that awaits a second run, and so is reused only under this umask. Until then an
+    /// output that only its owner may read is treated as private, since the run may have chosen that mode.
     pub fn provisional_rules(&self, result: &UnitResult) -> Vec<ModeRule> {
         let outputs = self.outputs.iter().filter(|(output, mode)| {
-            !self.is_usual(result, output) || is_owners_alone(**mode) && !output.is_empty()
+            !self.is_usual(result, output) || is_owner_only(**mode) && !output.is_empty()
         });
         merged(outputs.map(|(output, &set)| {
-            let rule = ModeRule { set, private: is_owners_alone(set), ..ModeRule::default() };
+            let rule = ModeRule { set, private: is_owner_only(set), ..ModeRule::default() };
             (rule, vec![output])
         }))
     }
 
-    /// The rules for any user, from this first run and a second. An error is an output that has none.
+    /// The rules for any user, inferred from this run and a second. The error is an output that no rule fits.
     pub fn rules<'a>(
         &'a self,
         second: &Self,
@@ -142,60 +142,58 @@ impl Modes {
         result: &UnitResult,
     ) -> Result<Vec<ModeRule>, &'a RelativePath> {
         let (allowed, inputs) =
-            ([self.allowed, second.allowed], self.inputs_by_likeness(second, readings));
+            ([self.allowed, second.allowed], self.inputs_by_source(second, readings));
         let mut groups: BTreeMap<_, Vec<&RelativePath>> = BTreeMap::new();
         for (path, &mode) in &self.outputs {
             let Some(&other) = second.outputs.get(path) else { continue };
             let (modes, executable) = ([mode, other], is_executable(result, path));
-            // Cargo may have made a script's folder under another umask.
+            // Cargo may have made a script's directory under another umask.
             let is_untouched = path.is_empty() && other == second.allowed;
-            if !is_untouched
-                && !(Output { modes, allowed, executable, is_a_copy: false }).is_usual()
+            if !is_untouched && !(Output { modes, allowed, executable, is_copy: false }).is_usual()
             {
-                let likeness = result.files.get(path).map_or(Likeness::AnyFolder, |blob| {
-                    let same = Likeness::Content(blob.digest);
-                    if inputs.contains_key(&same) { same } else { Likeness::AnyFile }
+                let source = result.files.get(path).map_or(ModeSource::AnyFolder, |blob| {
+                    let same = ModeSource::Content(blob.digest);
+                    if inputs.contains_key(&same) { same } else { ModeSource::AnyFile }
                 });
-                groups.entry((modes, executable, likeness)).or_default().push(path);
+                groups.entry((modes, executable, source)).or_default().push(path);
             }
         }
-        let rules = groups.into_iter().map(|((modes, executable, likeness), paths)| {
-            let is_a_copy = matches!(likeness, Likeness::Content(_));
-            let output = Output { modes, allowed, executable, is_a_copy };
-            let like = |likeness| output.rule(inputs.get(&likeness).map_or(&[], Vec::as_slice));
-            let rule = like(likeness).or_else(|| is_a_copy.then(|| like(Likeness::AnyFile))?);
+        let rules = groups.into_iter().map(|((modes, executable, source), paths)| {
+            let is_copy = matches!(source, ModeSource::Content(_));
+            let output = Output { modes, allowed, executable, is_copy };
+            let like = |source| output.rule(inputs.get(&source).map_or(&[], Vec::as_slice));
+            let rule = like(source).or_else(|| is_copy.then(|| like(ModeSource::AnyFile))?);
             let rule = rule.ok_or(paths[0])?;
-            let is_umasks_doing = self.umask_hides()
-                && !is_owners_alone(Mode::of(rule.set.bits() | rule.kept.bits()));
-            Ok((ModeRule { private: is_owners_alone(modes[0]) && !is_umasks_doing, ..rule }, paths))
+            let is_due_to_umask = self.is_umask_private()
+                && !is_owner_only(Mode::of(rule.set.bits() | rule.kept.bits()));
+            Ok((ModeRule { private: is_owner_only(modes[0]) && !is_due_to_umask, ..rule }, paths))
         });
         rules.collect::<Result<Vec<_>, _>>().map(merged)
     }
 
-    fn inputs_by_likeness<'a>(
+    fn inputs_by_source<'a>(
         &self,
         second: &Self,
         readings: &'a Readings,
-    ) -> HashMap<Likeness, Vec<(&'a Place, Pair)>> {
+    ) -> HashMap<ModeSource, Vec<(&'a Place, Pair)>> {
         let mut inputs: HashMap<_, Vec<_>> = HashMap::new();
         for (place, value) in inputs_in(readings) {
             let Some(modes) = self.of_input(place).zip(second.of_input(place)) else { continue };
-            let mut add =
-                |likeness| inputs.entry(likeness).or_default().push((place, modes.into()));
+            let mut add = |source| inputs.entry(source).or_default().push((place, modes.into()));
             if let Value::File(blob) = value {
-                add(Likeness::Content(blob.digest));
+                add(ModeSource::Content(blob.digest));
             }
             add(if let Value::Listing(_) = value {
-                Likeness::AnyFolder
+                ModeSource::AnyFolder
             } else {
-                Likeness::AnyFile
+                ModeSource::AnyFile
             });
         }
         inputs
     }
 
-    /// What the key must hold of these inputs: whether each is read-only, unless the two runs differed in that.
-    pub fn untried<'a>(
+    /// A [`Read::ReadOnly`] for each input whose read-only state the two runs did not vary.
+    pub fn read_only_readings<'a>(
         &self,
         second: &Self,
         inputs: impl Iterator<Item = &'a Place>,
@@ -216,7 +214,7 @@ impl Modes {
     }
 }
 
-/// One rule for all the outputs that have the same.
+/// Merges identical rules, combining their outputs.
 fn merged<'a>(rules: impl IntoIterator<Item = (ModeRule, Vec<&'a RelativePath>)>) -> Vec<ModeRule> {
     let mut all: BTreeMap<ModeRule, BTreeSet<RelativePath>> = BTreeMap::new();
     for (rule, outputs) in rules {

@@ -7,8 +7,8 @@ use std::{io, path::Path};
 use shippy_inputs::own_umask;
 use shippy_unit::Mode;
 
-/// The bits that a new file in this folder can have. A default ACL takes the umask's place, and some file
-/// systems have modes of their own, so this makes a file to find out.
+/// The permission bits that a new file in this directory can have. This creates a file to find out, because a
+/// default ACL overrides the umask and some file systems impose their own modes.
 pub(super) fn allowed_in(folder: &Path) -> io::Result<Mode> {
     let path = folder.join(format!(".shippy-{:016x}", fastrand::u64(..)));
     match File::options().write(true).create_new(true).mode(0o777).open(&path) {
@@ -22,18 +22,18 @@ pub(super) fn allowed_in(folder: &Path) -> io::Result<Mode> {
     }
 }
 
-/// Gives this process, and so the runs that it starts, another umask until it is dropped.
-pub struct OtherUmask(rustix::fs::Mode);
+/// Changes the umask of this process, and so of the runs that it starts, until it is dropped.
+pub struct UmaskGuard(rustix::fs::Mode);
 
-impl OtherUmask {
-    /// Masks each of the group's and others' bits exactly if the first run was `allowed` it, so that one of
-    /// the two runs shows whether it was asked for.
+impl UmaskGuard {
+    /// Inverts the first run's umask for group and others, so that each bit is permitted in one of the two
+    /// runs, which shows whether the program requested it.
     pub(super) fn set(allowed: Mode) -> Self {
         Self(rustix::process::umask((allowed.bits() & 0o077).into()))
     }
 }
 
-impl Drop for OtherUmask {
+impl Drop for UmaskGuard {
     fn drop(&mut self) {
         rustix::process::umask(self.0);
     }

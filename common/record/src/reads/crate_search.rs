@@ -1,31 +1,30 @@
-//! rustc's search for libraries. What other units have put in its folders by then is a matter of
-//! timing, so the search itself does not count. The libraries that it opens are keyed one by one.
+//! Recognises rustc's search for libraries. The contents of the searched directories depend on which other
+//! units have finished, so the search is not keyed. Each library that rustc opens is.
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
+use shippy_inputs::BuildContext;
 use shippy_observe::Access;
 use shippy_unit::{Place, Recipe, Root, Rooted};
-
-use shippy_inputs::BuildContext;
 
 pub struct CrateSearch {
     source: PathBuf,
     /// Until rustc opens the source, no macro has been loaded, and every call is rustc's own.
     starting: bool,
     library_folders: HashSet<Place>,
-    /// rustc lists these too, but finds a native library by its name.
+    /// rustc lists these too, but looks a native library up by name, so the listing does not matter.
     native_folders: HashSet<PathBuf>,
 }
 
 impl CrateSearch {
     /// `None` for a script.
-    pub fn of(recipe: &Recipe, here: BuildContext) -> Option<Self> {
-        let layout = here.layout;
+    pub fn of(recipe: &Recipe, context: BuildContext) -> Option<Self> {
+        let layout = context.layout;
         let arguments = recipe.arguments()?;
         let start = layout.path(&recipe.directory)?;
         let path = |text: &str| start.join(layout.expand(&Rooted(text.into())));
-        let real = |text| here.files.real_path(path(text));
+        let real = |text| context.files.real_path(path(text));
         Some(Self {
             source: path(arguments.source().ok()?),
             starting: true,
@@ -37,8 +36,8 @@ impl CrateSearch {
         })
     }
 
-    /// Whether this access is more than a part of the search.
-    pub fn counts(&mut self, given: &Path, real: &Path, place: &Place, access: Access) -> bool {
+    /// Whether this access must be keyed, rather than being only a step of the search.
+    pub fn is_keyed(&mut self, given: &Path, real: &Path, place: &Place, access: Access) -> bool {
         self.starting &= !(access == Access::Read && given == self.source);
         let is_searched =
             || self.library_folders.contains(place) || self.native_folders.contains(real);
@@ -50,7 +49,7 @@ impl CrateSearch {
         }
     }
 
-    /// Whether a library also exists in its other form, static or shared, can decide how it is linked.
+    /// The `.so` for an `.rlib`, and vice versa. Whether it exists can decide how rustc links the library.
     pub fn other_form(&self, place: &Place, access: Access) -> Option<Place> {
         let other = match self.library(place).filter(|_| access == Access::Read)? {
             (stem, "rlib") => format!("{stem}.so"),
@@ -60,13 +59,13 @@ impl CrateSearch {
         Some(Place { root: place.root, path: other.parse().ok()? })
     }
 
-    /// The path and the ending of a library in one of the searched folders.
+    /// The path without its extension, and the extension, of a library in a searched directory.
     fn library<'a>(&self, place: &'a Place) -> Option<(&'a str, &'a str)> {
         let parts = place
             .path
             .as_str()
             .rsplit_once('.')
-            .filter(|(_, ending)| matches!(*ending, "rlib" | "rmeta" | "so"))?;
+            .filter(|(_, extension)| matches!(*extension, "rlib" | "rmeta" | "so"))?;
         self.library_folders.contains(&place.parent()?).then_some(parts)
     }
 }

@@ -1,14 +1,14 @@
-//! Reads that do not count: they steer how a program runs, and not what it makes. The fewer programs a
-//! path is harmless to, the more there is in it that a result could hold.
+//! Paths that are not keyed, because they affect how a program runs and not what it outputs. The more a file
+//! reveals that an output could contain, the fewer kinds of program it is harmless for.
 
 use std::path::Path;
 
 use shippy_inputs::FileView;
 
-use super::programs::Code;
+use super::programs::Origin;
 
-/// To any code. Like the next two lists, each is with all that is below it.
-const TO_ALL: &[&str] = &[
+/// Harmless for any code. In each of these lists, a path includes everything below it.
+const FOR_ALL: &[&str] = &[
     // Devices without content.
     "/dev/full",
     "/dev/null",
@@ -19,8 +19,8 @@ const TO_ALL: &[&str] = &[
     "/etc/locale.alias",
 ];
 
-/// What the system's libraries read in any program, unasked.
-const TO_TOOLS: &[&str] = &[
+/// Harmless for installed programs: the system's libraries read these on their own.
+const FOR_TOOLS: &[&str] = &[
     "/proc/stat",
     "/proc/mounts",
     // The kernel's limits, which `sysconf` and shells ask for.
@@ -43,8 +43,8 @@ const TO_TOOLS: &[&str] = &[
     "/usr/share/zoneinfo",
 ];
 
-/// To rustc, the C toolchain and the loader.
-const TO_COMPILERS: &[&str] = &[
+/// Harmless only for rustc, the C toolchain and the loader.
+const FOR_COMPILERS: &[&str] = &[
     // Processors and memory, for thread pools and allocators.
     "/etc/malloc.conf",
     "/etc/_rjem_malloc.conf",
@@ -66,42 +66,41 @@ const TO_COMPILERS: &[&str] = &[
     "/usr/share/locale-langpack",
 ];
 
-/// The last kind of code, from compilers to the build's own, to which this path is harmless. It has had its
-/// links resolved, and `thread` is the one that asks.
-pub fn harmless_up_to(path: &Path, thread: u32, files: &dyn FileView) -> Option<Code> {
+/// The greatest [`Origin`] for which this canonical path is harmless, when `thread` accesses it.
+pub fn harmless_up_to(path: &Path, thread: u32, files: &dyn FileView) -> Option<Origin> {
     let text = path.to_str()?;
-    // As text, since this is asked for each call and comparing paths is slow.
+    // Compare strings, because this runs for every call and comparing `Path`s is slow.
     let is_in = |list: &[&str]| {
         list.iter()
             .filter_map(|it| text.strip_prefix(it))
             .any(|it| it.is_empty() || it.starts_with('/'))
     };
     match () {
-        () if is_in(TO_ALL) => Some(Code::Own),
-        () if is_for_counting_processors(path) => Some(Code::Tool),
-        () if text.starts_with("/usr/lib") && text.contains("/gconv/") => Some(Code::Own),
-        () if is_in(TO_TOOLS) => Some(Code::Tool),
-        () if is_in(TO_COMPILERS) => Some(Code::Compiler),
-        () => of_its_own_process(text, thread, files),
+        () if is_in(FOR_ALL) => Some(Origin::Build),
+        () if is_cpu_count_file(path) => Some(Origin::Tool),
+        () if text.starts_with("/usr/lib") && text.contains("/gconv/") => Some(Origin::Build),
+        () if is_in(FOR_TOOLS) => Some(Origin::Tool),
+        () if is_in(FOR_COMPILERS) => Some(Origin::Compiler),
+        () => proc_self_harmless_up_to(text, thread, files),
     }
 }
 
-/// Whether the C library or Rust's reads this to count the processors, whose number a second run changes.
-pub fn is_for_counting_processors(path: &Path) -> bool {
+/// Whether libc or Rust's standard library reads this to count CPUs. A second run changes that count.
+pub fn is_cpu_count_file(path: &Path) -> bool {
     let (text, name) =
         (path.to_string_lossy(), path.file_name().unwrap_or_default().to_string_lossy());
-    let is_a_quota = |rest: &str| {
+    let is_quota = |rest: &str| {
         rest.starts_with("cpu") || name.starts_with("cpu.") || name == "cgroup.controllers"
     };
-    text.strip_prefix("/sys/fs/cgroup/").is_some_and(is_a_quota)
+    text.strip_prefix("/sys/fs/cgroup/").is_some_and(is_quota)
         || text.starts_with("/proc/") && matches!(&*name, "cgroup" | "mountinfo")
         || text.starts_with("/sys/devices/system/cpu")
             && matches!(&*name, "cpu" | "online" | "possible")
 }
 
-/// Whether the sandbox has this harmless path too, or the system's libraries look for it unasked. Whether
-/// any other exists would tell the sandbox from a client.
-pub fn may_be_looked_for(path: &Path) -> bool {
+/// Whether this harmless path also exists in the sandbox, or system libraries probe it on their own. Testing
+/// for any other would let a run tell the sandbox from a client.
+pub fn may_be_probed(path: &Path) -> bool {
     let is_in = |folders: &[&str]| folders.iter().any(|folder| path.starts_with(folder));
     is_in(&["/usr"])
         || is_in(&["/dev"]) && path != Path::new("/dev/tty")
@@ -110,16 +109,16 @@ pub fn may_be_looked_for(path: &Path) -> bool {
             .is_ok_and(|rest| rest.to_string_lossy().starts_with(|it: char| it.is_ascii_digit()))
 }
 
-fn of_its_own_process(path: &str, thread: u32, files: &dyn FileView) -> Option<Code> {
+fn proc_self_harmless_up_to(path: &str, thread: u32, files: &dyn FileView) -> Option<Origin> {
     let mut names = path.strip_prefix("/proc/")?.split('/');
-    let is_its_own =
+    let is_self =
         |id: u32| id == thread || files.exists(format!("/proc/{id}/task/{thread}").as_ref());
-    names.next()?.parse().ok().filter(|id| is_its_own(*id))?;
+    names.next()?.parse().ok().filter(|id| is_self(*id))?;
     let name = names.next();
     match if name == Some("task") { names.nth(1) } else { name } {
-        None | Some("auxv" | "cwd" | "exe" | "fd" | "maps") => Some(Code::Own),
-        Some("mounts") => Some(Code::Tool),
-        Some("stat" | "statm" | "status") => Some(Code::Compiler),
+        None | Some("auxv" | "cwd" | "exe" | "fd" | "maps") => Some(Origin::Build),
+        Some("mounts") => Some(Origin::Tool),
+        Some("stat" | "statm" | "status") => Some(Origin::Compiler),
         Some(_) => None,
     }
 }

@@ -1,5 +1,5 @@
-//! An interpreter copies the whole environment as it starts, so `getenv` never shows what it uses. Its
-//! program does, and is searched here for anything that could name a variable.
+//! An interpreter copies the whole environment at start-up, so `getenv` never shows which variables it uses.
+//! Instead, its scripts are searched for anything that could name a variable.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use shippy_inputs::FileView;
 
 /// The kernel reads no further for a `#!` line.
-const FIRST_LINE: u64 = 256;
+const MAX_SHEBANG_BYTES: u64 = 256;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Language {
@@ -50,18 +50,21 @@ impl Language {
         names.map(|name| String::from_utf8_lossy(name).into()).collect()
     }
 
-    /// Nothing for a file that is data.
+    /// Empty for a file whose extension suggests data rather than a script.
     pub fn variables_in_file(self, path: &Path, files: &dyn FileView) -> Vec<String> {
-        const ENDINGS: &[&str] = &["awk", "cjs", "js", "make", "mjs", "mk", "pl", "pm", "py", "rb"];
+        const EXTENSIONS: &[&str] =
+            &["awk", "cjs", "js", "make", "mjs", "mk", "pl", "pm", "py", "rb"];
         let is_program = self == Self::Shell
-            || path.extension().is_none_or(|ending| ENDINGS.iter().any(|it| ending == *it));
+            || path
+                .extension()
+                .is_none_or(|extension| EXTENSIONS.iter().any(|it| extension == *it));
         if is_program { self.variables_in(&files.searched_text(path)) } else { Vec::new() }
     }
 }
 
 /// The program that a `#!` line names. The kernel opens that one, so no call shows it.
 pub fn interpreter_of(script: &Path, files: &dyn FileView) -> Option<PathBuf> {
-    let start = files.read_start(script, FIRST_LINE);
+    let start = files.read_start(script, MAX_SHEBANG_BYTES);
     let word =
         start.strip_prefix(b"#!")?.split(u8::is_ascii_whitespace).find(|word| !word.is_empty())?;
     Some(OsStr::from_bytes(word).into())

@@ -1,22 +1,22 @@
-//! Linking a macro or a build script, which other distributions can then use.
+//! Makes a linked macro or build script reusable on other distributions.
 //!
-//! Such a tool does the same whichever system's linker and start files made it. So its key leaves those
-//! out, and holds what it needs of the C runtime instead. All that rustc and macros read still counts.
+//! Such a binary behaves the same whichever system's linker and start files produced it. So its key omits
+//! those, and covers what it requires of the C runtime instead. What rustc and macros read is still keyed.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
+use shippy_inputs::{BuildContext, Layout};
 use shippy_observe::Access;
+use shippy_system::runtime::{is_runtime, is_runtime_dir, requirements_of};
 use shippy_unit::{Digest, FileName, Read, Recipe, UnitResult, Value};
 
 use super::Recorder;
-use shippy_inputs::{BuildContext, Layout};
-use shippy_system::runtime::{is_runtime, is_runtime_folder, needs_of};
 
-pub struct Link {
+pub struct LinkTracker {
     dep_info: PathBuf,
     stage: Stage,
-    /// What had not been read before the linker started.
+    /// The reads that were first made after the linker started.
     reads: BTreeSet<Read>,
 }
 
@@ -25,11 +25,11 @@ enum Stage {
     /// rustc writes its dep-info once every macro has run. The next program that it starts is the linker.
     Compiling,
     Linking(FileName),
-    /// Some other library of this system went into it.
-    Bound,
+    /// The binary is tied to this system, for example by linking a library outside the C runtime.
+    NotPortable,
 }
 
-/// Whether a linker takes this file for any program. `real` is where `given` leads.
+/// Whether this is a start file or a runtime library, as in every link. `real` is `given`, canonicalized.
 fn is_in_every_link(given: &Path, real: &Path) -> bool {
     const LIBRARIES: &[&str] = &[
         "c_nonshared",
@@ -47,15 +47,15 @@ fn is_in_every_link(given: &Path, real: &Path) -> bool {
     let has_the_name = is_runtime(given)
         || stem.is_some_and(|stem| LIBRARIES.contains(&stem))
         || name.ends_with(".o") && name.trim_start_matches('S').starts_with("crt");
-    has_the_name && real.parent().is_some_and(is_runtime_folder)
+    has_the_name && real.parent().is_some_and(is_runtime_dir)
 }
 
-/// Whether a file in this place would be linked in, where a search found none.
-fn could_hide_a_library(path: &Path) -> bool {
+/// Whether a file at this path, where the linker found none, would be linked in if it existed.
+fn could_shadow_library(path: &Path) -> bool {
     path.extension().is_some_and(|it| it == "a" || it == "so") && !is_in_every_link(path, path)
 }
 
-impl Link {
+impl LinkTracker {
     /// `None` unless the recipe makes a macro or a build script.
     pub fn of(recipe: &Recipe, layout: &Layout) -> Option<Self> {
         let arguments = recipe.arguments()?;
@@ -66,20 +66,20 @@ impl Link {
         Some(Self { dep_info, stage: Stage::Expanding, reads: BTreeSet::new() })
     }
 
-    /// `real` is where `given` leads.
-    pub fn follow(&mut self, given: &Path, real: &Path, access: Access, here: BuildContext) {
+    /// `real` is `given`, canonicalized.
+    pub fn on_access(&mut self, given: &Path, real: &Path, access: Access, context: BuildContext) {
         let is_another_library = || {
-            here.layout.place(real).is_some_and(|place| place.is_system())
-                && here.files.is_file(real)
+            context.layout.place(real).is_some_and(|place| place.is_system())
+                && context.files.is_file(real)
                 && !is_in_every_link(given, real)
         };
         self.stage = match (&self.stage, access) {
             (Stage::Expanding, Access::Write) if real == self.dep_info => Stage::Compiling,
             (Stage::Compiling, Access::Execute) => {
                 let name = given.file_name().and_then(|name| name.to_str()?.parse().ok());
-                name.map_or(Stage::Bound, Stage::Linking)
+                name.map_or(Stage::NotPortable, Stage::Linking)
             }
-            (Stage::Linking(_), Access::Read) if is_another_library() => Stage::Bound,
+            (Stage::Linking(_), Access::Read) if is_another_library() => Stage::NotPortable,
             _ => return,
         };
     }
@@ -92,36 +92,39 @@ impl Link {
 }
 
 impl Recorder<'_> {
-    /// Keys the tool in `folder` for any system that can run it, if it is such a tool. Returns a digest
-    /// of what that leaves out.
-    pub fn free_from_this_system(&mut self, folder: &Path, result: &UnitResult) -> Option<Digest> {
-        let Link { stage: Stage::Linking(linker), reads, .. } = self.link.take()? else {
+    /// If the output in `folder` is a portable macro or script, replaces the linker's reads by the binary's
+    /// runtime requirements. Returns a digest of the reads that were removed.
+    pub fn make_portable(&mut self, folder: &Path, result: &UnitResult) -> Option<Digest> {
+        let LinkTracker { stage: Stage::Linking(linker), reads, .. } = self.link.take()? else {
             return None;
         };
         let mut programs = result.files.iter().filter(|(_, blob)| blob.executable);
-        let needs =
-            needs_of(&folder.join(programs.next()?.0)).filter(|_| programs.next().is_none())?;
-        let instead = needs.into_iter().map(Read::Runtime).chain([Read::Linker(linker)]);
-        let instead = Vec::from_iter(instead);
-        instead.iter().all(|read| self.here.value(read) == Ok(Value::Provided)).then_some(())?;
+        let needs = requirements_of(&folder.join(programs.next()?.0))
+            .filter(|_| programs.next().is_none())?;
+        let replacements = needs.into_iter().map(Read::Runtime).chain([Read::Linker(linker)]);
+        let replacements = Vec::from_iter(replacements);
+        replacements
+            .iter()
+            .all(|read| self.context.value(read) == Ok(Value::Provided))
+            .then_some(())?;
 
-        // While the files that imply them are still here.
+        // Do this before removing the files that imply those directories.
         self.drop_implied_folders();
-        let is_the_systems = |read: &Read| match read {
+        let is_from_system = |read: &Read| match read {
             Read::Path(place) | Read::Listing(place) => {
-                let is_absent = self.seen.get(read).is_some_and(|it| it.0 == Value::Absent);
-                let path = self.here.layout.path(place).unwrap_or_default();
-                place.is_the_distributions() && !(is_absent && could_hide_a_library(&path))
+                let is_absent = self.reads.get(read).is_some_and(|it| it.0 == Value::Absent);
+                let path = self.context.layout.path(place).unwrap_or_default();
+                place.is_the_distributions() && !(is_absent && could_shadow_library(&path))
             }
             Read::Program(name) => {
-                matches!(self.here.linker(name), Value::Provided | Value::Absent)
+                matches!(self.context.linker(name), Value::Provided | Value::Absent)
             }
             _ => false,
         };
-        let left_out = Vec::from_iter(reads.into_iter().filter(is_the_systems));
-        let left_out = left_out.iter().filter_map(|read| Some((read, self.seen.remove(read)?.0)));
-        let linked_with = Digest::of_value("linked with", &BTreeMap::from_iter(left_out));
-        instead.into_iter().for_each(|read| self.note(read));
+        let omitted = Vec::from_iter(reads.into_iter().filter(is_from_system));
+        let omitted = omitted.iter().filter_map(|read| Some((read, self.reads.remove(read)?.0)));
+        let linked_with = Digest::of_value("linked with", &BTreeMap::from_iter(omitted));
+        replacements.into_iter().for_each(|read| self.note(read));
         Some(linked_with)
     }
 }

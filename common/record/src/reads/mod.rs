@@ -1,4 +1,4 @@
-//! Sorts a run's events, as they come, into what it read, what it made, and what it should not have done.
+//! Classifies a run's events as they arrive: inputs, created files, and reasons not to store the unit.
 
 mod access;
 mod crate_search;
@@ -31,9 +31,9 @@ use crate_search::CrateSearch;
 use exposure::Exposure;
 pub use exposure::is_plain;
 use interpreters::Language;
-use link::Link;
-use preloads::UsersPreloads;
-use programs::Code;
+use link::LinkTracker;
+use preloads::UserPreloads;
+use programs::Origin;
 use resolve::Resolver;
 use temporary::TemporaryFolders;
 
@@ -42,86 +42,84 @@ const MAX_PATHS: usize = 200_000;
 
 pub struct Recorder<'a> {
     pub recipe: &'a Recipe,
-    pub here: BuildContext<'a>,
+    pub context: BuildContext<'a>,
     preload: &'a Path,
     pub resolver: Resolver,
-    /// The folders on `PATH`, and each with its links resolved.
+    /// The directories on `PATH`, each mapped to its canonical form.
     pub search_path: HashMap<PathBuf, PathBuf>,
-    /// The folders on `LD_LIBRARY_PATH`.
-    loaders_path: HashSet<PathBuf>,
+    /// The directories on `LD_LIBRARY_PATH`.
+    library_path: HashSet<PathBuf>,
     pub temporary: TemporaryFolders,
-    pub users_preloads: UsersPreloads,
+    pub user_preloads: UserPreloads,
     compiler: Option<CrateSearch>,
     pub cmake: CMake,
-    pub link: Option<Link>,
+    pub link: Option<LinkTracker>,
     pub exposure: Exposure,
     /// The threads that are interpreters.
     pub interpreters: HashMap<u32, Language>,
-    /// Each read, as it was when the run first made it.
-    pub seen: BTreeMap<Read, (Value, Option<FileStatus>)>,
-    /// Paths that the run wrote and that are its own.
-    pub made: BTreeSet<PathBuf>,
-    /// The machine's variables that a macro or a script asked for.
-    pub by_effect: BTreeSet<String>,
-    /// Whether the build's own code has asked for the C library's release since a program last started.
-    /// The standard library asks just before it starts one, and keeps the answer to itself.
-    pub has_asked_release: bool,
+    /// Each read, with its value and stat result when the run first made it.
+    pub reads: BTreeMap<Read, (Value, Option<FileStatus>)>,
+    /// The paths that the run created.
+    pub created: BTreeSet<PathBuf>,
+    /// The variables read that are keyed by their effect. See [`shippy_unit::variables::belongs_to_machine`].
+    pub machine_variables: BTreeSet<String>,
+    /// Whether a script or a macro has asked for glibc's version since the last exec. Rust's standard library
+    /// asks just before it spawns a program and does not expose the answer, so an exec clears this.
+    pub queried_glibc: bool,
     pub preloaded: bool,
-    /// Whether the run has asked if it may write to one of its inputs.
-    pub has_asked_to_write: bool,
-    /// The programs that processes have started, until they load the preloaded library.
-    pub unpreloaded: HashMap<u32, PathBuf>,
-    /// The files that code other than a compiler's ran or read, and that may name variables.
-    pub texts: BTreeSet<Place>,
-    /// What a script's feature probes wrote, for as long as nothing else has touched it.
+    /// Whether the run has checked for write access to one of its inputs.
+    pub checked_write_access: bool,
+    /// The program that each process has started, until it loads the observer's preloaded library.
+    pub awaiting_preload: HashMap<u32, PathBuf>,
+    /// The files to search for variable names: those run, loaded, or read by code other than a compiler.
+    pub name_sources: BTreeSet<Place>,
+    /// The files that a script's feature probes wrote, until any other program opens them.
     pub probes: BTreeSet<PathBuf>,
-    /// What each thread has just read that the processors are counted by.
-    counting: HashMap<u32, BTreeSet<PathBuf>>,
-    /// What in the checkout was looked at by path, and not by a compiler.
-    pub looked_at: BTreeSet<Place>,
+    /// Each thread's deferred reads of the files that are used to count CPUs.
+    cpu_reads: HashMap<u32, BTreeSet<PathBuf>>,
+    /// The paths in the checkout that code other than a compiler passed to stat.
+    pub stat_paths: BTreeSet<Place>,
     /// The system calls that the sandbox refused.
     pub refused: BTreeSet<u32>,
-    /// The first thing that keeps the unit from being stored.
-    pub fault: Option<Reason>,
+    /// The first reason not to store the unit.
+    pub failure: Option<Reason>,
 }
 
 impl<'a> Recorder<'a> {
-    pub fn new(recipe: &'a Recipe, here: BuildContext<'a>, preload: &'a Path) -> Self {
+    pub fn new(recipe: &'a Recipe, context: BuildContext<'a>, preload: &'a Path) -> Self {
+        let with_real_path = |folder: PathBuf| (folder.clone(), context.files.real_path(folder));
         Self {
             recipe,
-            here,
+            context,
             preload,
             resolver: Resolver::default(),
-            search_path: here
-                .folders_in("PATH")
-                .map(|folder| (folder.clone(), here.files.real_path(folder)))
-                .collect(),
-            loaders_path: here.folders_in("LD_LIBRARY_PATH").collect(),
-            temporary: TemporaryFolders::of(recipe, here),
-            users_preloads: UsersPreloads::of(here),
-            compiler: CrateSearch::of(recipe, here),
+            search_path: context.folders_in("PATH").map(with_real_path).collect(),
+            library_path: context.folders_in("LD_LIBRARY_PATH").collect(),
+            temporary: TemporaryFolders::of(recipe, context),
+            user_preloads: UserPreloads::of(context),
+            compiler: CrateSearch::of(recipe, context),
             cmake: CMake::default(),
-            link: Link::of(recipe, here.layout),
-            exposure: Exposure::of(recipe, here.layout),
+            link: LinkTracker::of(recipe, context.layout),
+            exposure: Exposure::of(recipe, context.layout),
             interpreters: HashMap::new(),
-            seen: BTreeMap::new(),
-            made: BTreeSet::new(),
-            by_effect: BTreeSet::new(),
-            has_asked_release: false,
+            reads: BTreeMap::new(),
+            created: BTreeSet::new(),
+            machine_variables: BTreeSet::new(),
+            queried_glibc: false,
             preloaded: false,
-            has_asked_to_write: false,
-            unpreloaded: HashMap::new(),
-            texts: BTreeSet::new(),
+            checked_write_access: false,
+            awaiting_preload: HashMap::new(),
+            name_sources: BTreeSet::new(),
             probes: BTreeSet::new(),
-            counting: HashMap::new(),
-            looked_at: BTreeSet::new(),
+            cpu_reads: HashMap::new(),
+            stat_paths: BTreeSet::new(),
             refused: BTreeSet::new(),
-            fault: None,
+            failure: None,
         }
     }
 
     pub fn event(&mut self, event: Event) {
-        if self.fault.is_some() {
+        if self.failure.is_some() {
             return;
         }
         match event {
@@ -130,35 +128,35 @@ impl<'a> Recorder<'a> {
             }
             Event::Arguments { arguments, thread } => self.arguments(&arguments, thread),
             Event::Variable { name, reader, thread } => match name.to_str() {
-                Some(name) => self.asked_for(name, &reader, thread),
+                Some(name) => self.on_getenv(name, &reader, thread),
                 None => self.fail("it read a variable whose name is not UTF-8".into()),
             },
             Event::GlibcVersion { reader } => {
-                self.note_c_release();
-                self.has_asked_release = self.is_own(&reader);
+                self.note_glibc_version();
+                self.queried_glibc = self.is_build_code(&reader);
             }
-            Event::Locale { thread } => self.took_up_the_locale(thread),
-            // What the child then does with its variables is seen for itself.
+            Event::Locale { thread } => self.on_setlocale(thread),
+            // Spawning copies the environment. The child's own reads of it are observed separately.
             Event::Query {
                 query: SystemQuery::Environment { called_from },
                 caller: Some(file),
-            } if elf::is_preparing_a_child(&file, called_from) => {}
+            } if elf::is_in_capture_env(&file, called_from) => {}
             Event::Query { query, caller } => {
                 if let SystemQuery::CpuCount { thread } = query {
-                    self.counting.remove(&thread);
+                    self.cpu_reads.remove(&thread);
                 }
-                self.exposure.asked(query, caller.map(|it| Code::of(&it, self.here.layout)))
+                self.exposure.on_query(query, caller.map(|it| Origin::of(&it, self.context.layout)))
             }
             Event::Preloaded { process } => {
                 self.preloaded = true;
-                self.unpreloaded.remove(&process);
+                self.awaiting_preload.remove(&process);
             }
             // The sandbox's system is read-only, and a client's may not be.
             Event::WriteAccessCheck { path, thread } => {
-                let path = self.resolver.resolve(self.here, &path, true, thread).path;
-                self.has_asked_to_write |=
-                    is_supplied(self.here.layout, &path) && !self.is_in_outputs_folder(&path);
-                if self.is_system(&path) && self.here.files.exists(&path) {
+                let path = self.resolver.resolve(self.context, &path, true, thread).path;
+                self.checked_write_access |=
+                    is_supplied(self.context.layout, &path) && !self.is_in_output_dir(&path);
+                if self.is_system(&path) && self.context.files.exists(&path) {
                     self.fail(Reason(format!("it asked whether it may write to {path:?}")));
                 }
             }
@@ -166,52 +164,53 @@ impl<'a> Recorder<'a> {
             Event::Refused(call) => _ = self.refused.insert(call),
             Event::TransientFailure(what) | Event::Unobservable(what) => self.fail(Reason(what)),
         }
-        let kept = [
-            self.seen.len(),
-            self.made.len(),
+        let sizes = [
+            self.reads.len(),
+            self.created.len(),
             self.probes.len(),
             self.cmake.interpreting.len(),
             self.temporary.count(),
             self.refused.len(),
-            self.counting.values().map(BTreeSet::len).sum(),
+            self.cpu_reads.values().map(BTreeSet::len).sum(),
+            self.interpreters.len() + self.awaiting_preload.len(),
         ];
-        if kept.iter().sum::<usize>() + self.interpreters.len() + self.unpreloaded.len() > MAX_PATHS
-        {
+        if sizes.iter().sum::<usize>() > MAX_PATHS {
             self.fail(Reason(format!("it used more than {MAX_PATHS} paths")));
         }
     }
 
     pub fn fail(&mut self, reason: Reason) {
-        self.fault.get_or_insert(reason);
+        self.failure.get_or_insert(reason);
     }
 
     pub fn note(&mut self, read: Read) {
-        if !self.seen.contains_key(&read) {
+        if !self.reads.contains_key(&read) {
             self.link.iter_mut().for_each(|link| link.note(&read));
-            match self.here.inspect(&read) {
-                Ok(found) => drop(self.seen.insert(read, found)),
+            match self.context.inspect(&read) {
+                Ok(found) => drop(self.reads.insert(read, found)),
                 Err(reason) => self.fail(reason),
             }
         }
     }
 
+    fn place(&self, path: &Path) -> Option<Place> {
+        self.context.layout.place(path)
+    }
+
     fn is_system(&self, path: &Path) -> bool {
-        self.here.layout.place(path).is_some_and(|place| place.is_system())
+        self.place(path).is_some_and(|place| place.is_system())
     }
 
     fn is_outside(&self, path: &Path) -> bool {
-        self.here.layout.place(path).is_none_or(|place| place.is_outside())
+        self.place(path).is_none_or(|place| place.is_outside())
     }
 
-    pub(crate) fn is_in_outputs_folder(&self, path: &Path) -> bool {
-        self.here
-            .layout
-            .place(path)
-            .is_some_and(|place| place.is_within(&self.recipe.outputs().folder))
+    pub(crate) fn is_in_output_dir(&self, path: &Path) -> bool {
+        self.place(path).is_some_and(|place| place.is_within(&self.recipe.outputs().folder))
     }
 
     pub(crate) fn read(&mut self, path: &Path, kind: fn(Place) -> Read) {
-        let Some(place) = self.here.layout.place(path) else {
+        let Some(place) = self.place(path) else {
             return self
                 .fail(Reason(format!("it read {path:?}, whose name is not UTF-8 or is too long")));
         };
@@ -219,12 +218,12 @@ impl<'a> Recorder<'a> {
         let is_own = outputs.holds(&place)
             || self.recipe.policy().owns_output_folder && place == outputs.folder;
         let read = kind(place);
-        if is_own || self.seen.contains_key(&read) || self.is_made(path) {
+        if is_own || self.reads.contains_key(&read) || self.is_created(path) {
             return;
         }
         if ["/proc", "/sys", "/dev"].iter().any(|folder| path.starts_with(folder))
             && !path.starts_with("/dev/shm")
-            && self.here.files.exists(path)
+            && self.context.files.exists(path)
         {
             return self.fail(Reason(format!("it read {path:?}, which differs from run to run")));
         }

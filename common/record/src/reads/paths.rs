@@ -1,4 +1,4 @@
-//! Resolves the path of a call, and decides whether the call counts at all.
+//! Resolves the path of a call, and decides whether the call is keyed at all.
 
 use std::path::{Path, PathBuf};
 
@@ -6,138 +6,140 @@ use shippy_inputs::BuildContext;
 use shippy_observe::Access;
 use shippy_unit::{Read, Root};
 
-use super::harmless::{harmless_up_to, is_for_counting_processors, may_be_looked_for};
-use super::programs::{self, Code};
+use super::harmless::{harmless_up_to, is_cpu_count_file, may_be_probed};
+use super::programs::{self, Origin};
 use super::{Recorder, is_supplied};
 
 impl Recorder<'_> {
-    /// Whose code a waiting thread may be running.
-    fn code_of(&self, thread: u32) -> Code {
-        match Code::of_thread(thread, self.here) {
-            Code::Compiler if self.exposure.has_a_macro_at_work() => Code::Own,
-            code => code,
+    /// The origin of the code that a thread may be running. rustc's threads also run macros.
+    fn origin_of(&self, thread: u32) -> Origin {
+        match Origin::of_thread(thread, self.context) {
+            Origin::Compiler if self.exposure.is_macro_active() => Origin::Build,
+            origin => origin,
         }
     }
 
     fn is_harmless(&self, given: &Path, real: &Path, access: Access, thread: u32) -> bool {
-        // A tool that is told to read such a file is doing so for the script.
-        let was_told = || {
-            programs::arguments_of(thread, self.here.files).iter().any(|it| Path::new(it) == given)
-        };
-        if self.cmake.reads_unasked(real, thread, self.here.files) {
+        let files = self.context.files;
+        // A tool that was given the file as an argument reads it on the script's behalf.
+        let is_argument =
+            || programs::arguments_of(thread, files).iter().any(|it| Path::new(it) == given);
+        if self.cmake.is_startup_read(real, thread, files) {
             return true;
         }
-        let Some(most) = harmless_up_to(real, thread, self.here.files) else {
+        let Some(max_origin) = harmless_up_to(real, thread, files) else {
             return access == Access::Stat
                 && ["/dev", "/proc", "/sys"].map(Path::new).contains(&real);
         };
-        let is_a_test = access == Access::Stat
-            && !(may_be_looked_for(given) || given.starts_with("/proc/self"));
-        if access == Access::Load || most == Code::Own && !is_a_test {
+        let is_existence_test =
+            access == Access::Stat && !(may_be_probed(given) || given.starts_with("/proc/self"));
+        if access == Access::Load || max_origin == Origin::Build && !is_existence_test {
             return true;
         }
-        // A shell looks at a path because its script says so.
-        let is_a_shell = || programs::is_a_shell(thread, self.here.files);
-        match self.code_of(thread) {
-            Code::Compiler => true,
-            Code::Own => false,
-            Code::Tool => Code::Tool <= most && !was_told() && !(is_a_test && is_a_shell()),
+        // A shell calls stat because its script tests the path.
+        let is_shell = || programs::is_shell(thread, files);
+        match self.origin_of(thread) {
+            Origin::Compiler => true,
+            Origin::Build => false,
+            Origin::Tool => {
+                Origin::Tool <= max_origin && !is_argument() && !(is_existence_test && is_shell())
+            }
         }
     }
 
     pub fn path(&mut self, given: &Path, access: Access, follow: bool, thread: u32) {
         // gcc and shells check whether `PWD` is still the working directory, and bash that `OLDPWD` exists.
-        let is_named_by = |name| self.here.variable(name) == Some(given.as_os_str());
-        let is_shells_last_folder = || {
+        let is_named_by = |name| self.context.variable(name) == Some(given.as_os_str());
+        let is_shell_oldpwd = || {
             is_named_by("OLDPWD")
                 && self.interpreters.contains_key(&thread)
                 && self.is_outside(given)
         };
-        let is_cmakes_way_to_pwd = || {
-            self.here.variable("PWD").is_some_and(|pwd| Path::new(pwd).starts_with(given))
+        let is_cmake_pwd = || {
+            self.context.variable("PWD").is_some_and(|pwd| Path::new(pwd).starts_with(given))
                 && self.is_outside(given)
-                && self.cmake.is_starting(thread, self.here.files)
+                && self.cmake.is_starting(thread, self.context.files)
         };
         if given == self.preload
-            || access == Access::Stat
-                && (is_named_by("PWD") || is_shells_last_folder() || is_cmakes_way_to_pwd())
+            || access == Access::Stat && (is_named_by("PWD") || is_shell_oldpwd() || is_cmake_pwd())
         {
             return;
         }
-        self.has_asked_release &= access != Access::Execute;
+        self.queried_glibc &= access != Access::Execute;
         let on_path =
             given.parent().and_then(|folder| self.search_path.get(folder)).zip(given.file_name());
         let on_path =
             on_path.filter(|_| access != Access::Load).map(|(folder, name)| folder.join(name));
-        let mut found =
-            self.resolver.resolve(self.here, on_path.as_deref().unwrap_or(given), follow, thread);
-        if access == Access::Stat && self.temporary.is_on_the_way(&found.path, self.here.layout) {
+        let path = on_path.as_deref().unwrap_or(given);
+        let mut found = self.resolver.resolve(self.context, path, follow, thread);
+        if access == Access::Stat && self.temporary.is_on_route(&found.path, self.context.layout) {
             return;
         }
-        self.temporary.set_the_way_aside(&mut found, self.here.layout);
+        self.temporary.strip_route(&mut found, self.context.layout);
         let is_harmless = self.is_harmless(given, &found.path, access, thread);
-        // `realpath` does this. A second run reaches the toolchain through a link, and would find the same.
+        // `realpath` does this. A second run's toolchain is a symlink to this path, so would not differ.
         if access == Access::Stat
             && !follow
-            && self.here.layout.real(Root::Toolchain) == Some(&found.path)
-            && Code::of_thread(thread, self.here) != Code::Compiler
+            && self.context.layout.real(Root::Toolchain) == Some(&found.path)
+            && Origin::of_thread(thread, self.context) != Origin::Compiler
         {
             self.note(Read::Location(Root::Toolchain));
         }
-        // Whether such a read is part of counting the processors shows only in what the thread does next.
-        if !is_harmless && is_for_counting_processors(&found.path) {
-            self.counting.entry(thread).or_default().insert(found.path);
+        // Defer this read: only the thread's next call shows whether it was just counting CPUs.
+        if !is_harmless && is_cpu_count_file(&found.path) {
+            self.cpu_reads.entry(thread).or_default().insert(found.path);
             return;
         }
-        self.note_what_counted_no_processors(Some(thread));
+        self.flush_cpu_reads(Some(thread));
         if access == Access::Stat
-            && self.here.files.exists(&found.path)
-            && self.code_of(thread) != Code::Compiler
+            && self.context.files.exists(&found.path)
+            && self.origin_of(thread) != Origin::Compiler
         {
-            let place = self.here.layout.place(&found.path).filter(|it| it.root == Root::Source);
-            let is_temporary = self.is_made(&found.path) || self.temporary.is_one(&found.path);
-            self.looked_at.extend(place.filter(|it| !it.path.is_empty() && !is_temporary));
+            let place = self.place(&found.path).filter(|it| it.root == Root::Source);
+            let is_temporary =
+                self.is_created(&found.path) || self.temporary.is_temp_dir(&found.path);
+            self.stat_paths.extend(place.filter(|it| !it.path.is_empty() && !is_temporary));
         }
-        self.cmake.follow(given, access, thread);
-        self.exposure.follow(&found.path, access, self.here);
+        self.cmake.on_access(given, access, thread);
+        self.exposure.on_access(&found.path, access, self.context);
         if let Some(link) = self.link.as_mut().filter(|_| !is_harmless) {
-            link.follow(given, &found.path, access, self.here);
+            link.on_access(given, &found.path, access, self.context);
         }
         if access == Access::Load {
             self.note_if_preloaded(given, &found.path);
         }
-        let is_a_folder_on_path = || {
+        let is_path_dir = || {
             access == Access::Stat
                 && self.search_path.contains_key(given)
                 && self.is_outside(&found.path)
         };
         let is_ignored = is_harmless
-            || is_a_folder_on_path()
+            || is_path_dir()
             || on_path.is_some_and(|path| !self.note_program_search(&path, access))
             || access == Access::Load && !self.note_library_search(given, &found.path)
-            || !self.note_compilers_search(given, &found.path, access);
-        // Wherever a client's link leads, another machine may have something else in its place.
-        let BuildContext { layout, files, .. } = self.here;
-        let counts = |path: &&PathBuf| {
+            || !self.note_crate_search(given, &found.path, access);
+        // A symlink in the build is always keyed, since another machine may have something else at that path.
+        let BuildContext { layout, files, .. } = self.context;
+        let is_keyed = |path: &&PathBuf| {
             is_supplied(layout, path)
                 || !is_ignored && harmless_up_to(path, thread, files).is_none()
         };
-        for folder in found.left.iter().filter(counts) {
-            self.note_climb_from(folder);
+        for folder in found.exited.iter().filter(is_keyed) {
+            self.note_parent_of(folder);
         }
-        found.links.iter().filter(counts).for_each(|link| self.read(link, Read::Path));
+        found.links.iter().filter(is_keyed).for_each(|link| self.read(link, Read::Path));
         if is_ignored {
             return;
         }
         self.access(&found.path, access, thread);
         if access == Access::Execute {
-            self.started(given, &found.path, thread);
+            self.on_exec(given, &found.path, thread);
         }
     }
 
-    pub(crate) fn note_climb_from(&mut self, folder: &Path) {
-        // What lies above a root depends on where the root is.
-        match self.here.layout.place(folder) {
+    pub(crate) fn note_parent_of(&mut self, folder: &Path) {
+        // The parent of a root depends on where the root is.
+        match self.place(folder) {
             Some(place) if place.path.is_empty() && place.root.is_supplied() => {
                 self.note(Read::Location(place.root))
             }
@@ -145,9 +147,9 @@ impl Recorder<'_> {
         }
     }
 
-    /// For one thread that has gone on to something else, or for all.
-    pub fn note_what_counted_no_processors(&mut self, thread: Option<u32>) {
-        let read = self.counting.extract_if(|it, _| thread.is_none_or(|thread| thread == *it));
+    /// Keys the deferred reads that did not lead to a CPU count, for one thread or for all.
+    pub fn flush_cpu_reads(&mut self, thread: Option<u32>) {
+        let read = self.cpu_reads.extract_if(|it, _| thread.is_none_or(|thread| thread == *it));
         Vec::from_iter(read.flat_map(|(_, paths)| paths))
             .iter()
             .for_each(|it| self.read(it, Read::Path));

@@ -1,4 +1,4 @@
-//! Follows a path as the kernel will, to learn which file it names and which links lead there.
+//! Resolves a path as the kernel will, to learn which file it names and which symlinks it traverses.
 
 use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
@@ -7,21 +7,20 @@ use std::path::{Component, Path, PathBuf};
 use shippy_inputs::BuildContext;
 use shippy_unit::EntryKind;
 
-/// The kernel gives up after this many.
+/// The kernel's limit on the symlinks in one path.
 const MAX_LINKS: usize = 40;
 
 pub struct Resolved {
-    /// Without links or `..`. It need not exist.
+    /// Without symlinks or `..`. It need not exist.
     pub path: PathBuf,
-    /// The links that were followed.
     pub links: Vec<PathBuf>,
-    /// The folders that were left by `..`.
-    pub left: Vec<PathBuf>,
+    /// The directories that were exited through `..`.
+    pub exited: Vec<PathBuf>,
 }
 
 #[derive(Default)]
 pub struct Resolver {
-    /// Paths known to be folders, so that each costs one `lstat` a run.
+    /// Paths known to be directories, so that each costs one `lstat` a run.
     folders: HashSet<OsString>,
 }
 
@@ -33,7 +32,7 @@ fn push_names(pending: &mut Vec<OsString>, path: &Path) {
 }
 
 impl Resolver {
-    /// A folder may be about to be removed or replaced.
+    /// Invalidates the cache if `path`, which is about to be removed or replaced, is a known directory.
     pub fn forget(&mut self, path: &Path) {
         if self.folders.contains(path.as_os_str()) {
             self.folders.clear();
@@ -42,19 +41,19 @@ impl Resolver {
 
     pub fn resolve(
         &mut self,
-        here: BuildContext,
+        context: BuildContext,
         path: &Path,
         follow: bool,
         thread: u32,
     ) -> Resolved {
-        let BuildContext { layout, files, .. } = here;
-        let (mut at, rest) = layout.anchor(path);
-        let (mut pending, mut links, mut left, mut followed) =
+        let BuildContext { layout, files, .. } = context;
+        let (mut at, rest) = layout.split_at_root(path);
+        let (mut pending, mut links, mut exited, mut followed) =
             (Vec::new(), Vec::new(), Vec::new(), 0);
         push_names(&mut pending, rest);
         while let Some(name) = pending.pop() {
             if name == ".." {
-                left.push(at.clone());
+                exited.push(at.clone());
                 at.pop();
                 continue;
             }
@@ -70,8 +69,8 @@ impl Resolver {
                 Ok(EntryKind::Folder) => drop(self.folders.insert(at.clone().into())),
                 Ok(EntryKind::Link) if followed < MAX_LINKS => {
                     let Ok(target) = files.read_link(&at) else { break };
-                    let is_kernels = at.starts_with("/proc") || at.starts_with("/dev");
-                    // A descriptor's link may lead to a pipe or a memory file, which has no path.
+                    let is_virtual = at.starts_with("/proc") || at.starts_with("/dev");
+                    // A descriptor's symlink may lead to a pipe or a memory file, which has no path.
                     if at.starts_with("/proc")
                         && at.parent().is_some_and(|up| up.ends_with("fd"))
                         && !(target.is_absolute() && files.exists(&target))
@@ -79,25 +78,24 @@ impl Resolver {
                         break;
                     }
                     followed += 1;
-                    if !is_kernels {
+                    if !is_virtual {
                         links.push(at.clone());
                     }
                     at.pop();
                     let mut rest = target.as_path();
                     if target.is_absolute() {
-                        (at, rest) = layout.anchor(&target);
+                        (at, rest) = layout.split_at_root(&target);
                     }
                     push_names(&mut pending, rest);
                 }
-                // A file is in the way. What lies just behind it says which file that is.
+                // `ENOTDIR`. Keeping one more component identifies the file that caused it.
                 Ok(EntryKind::File) => {
                     at.extend(
                         pending.pop().map(|name| if name == ".." { "behind".into() } else { name }),
                     );
                     break;
                 }
-                // The walk ends here. The whole path is absent, which stays true on a machine that has
-                // more of its folders.
+                // Record the whole path as absent, which also holds where more of its directories exist.
                 _ => {
                     if !pending.iter().any(|name| name == OsStr::new("..")) {
                         at.extend(pending.iter().rev());
@@ -106,6 +104,6 @@ impl Resolver {
                 }
             }
         }
-        Resolved { path: at, links, left }
+        Resolved { path: at, links, exited }
     }
 }

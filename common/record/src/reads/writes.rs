@@ -1,67 +1,70 @@
-//! What a run may write: its outputs, and new files in a temporary folder.
+//! What a run may write: its outputs, and new files in a temporary directory.
 
 use std::path::{Path, PathBuf};
 
+use shippy_inputs::Reason;
 use shippy_unit::{Read, Value};
 
 use super::Recorder;
 use crate::shortages;
-use shippy_inputs::Reason;
 
 impl Recorder<'_> {
-    /// A refused write counts as well: in the sandbox it would fail where a client's succeeds.
+    /// A write that fails is checked too, since one that the sandbox refuses may succeed on a client.
     pub(crate) fn write(&mut self, path: &Path) {
         self.resolver.forget(path);
-        // A tool that has filled the disk removes its file next, so this is the time to look.
+        // Check now, because a tool that has filled the disk deletes its partial file next.
         if let Some(Err(full)) = self.exposure.scope.map(|_| shortages::check_disk(path)) {
             self.fail(full);
         }
-        let (place, outputs) = (self.here.layout.place(path), self.recipe.outputs());
+        let (place, outputs) = (self.place(path), self.recipe.outputs());
         let is_output = place.as_ref().is_some_and(|place| outputs.holds(place));
-        let is_the_folder = place.as_ref() == Some(&outputs.folder);
-        if is_the_folder
+        let is_output_dir = place.as_ref() == Some(&outputs.folder);
+        if is_output_dir
             || is_output && self.recipe.policy().owns_output_folder
-            || self.is_made(path)
+            || self.is_created(path)
         {
             return;
         }
         let is_temporary =
-            self.is_in_outputs_folder(path) || self.temporary.hold(path, self.here.layout);
-        if !(is_output || is_temporary && !self.here.files.has_entry(path)) {
+            self.is_in_output_dir(path) || self.temporary.contains(path, self.context.layout);
+        if !(is_output || is_temporary && !self.context.files.has_entry(path)) {
             return self.fail(Reason(format!("it wrote to {path:?}, outside its outputs")));
         }
-        // The write fails here, as it does in the sandbox in any temporary folder but its own.
-        if let Some(folder) = path.parent().filter(|folder| !self.here.files.exists(folder)) {
+        // The write fails for lack of its directory, which may exist on another machine, so key that.
+        if let Some(folder) = path.parent().filter(|folder| !self.context.files.exists(folder)) {
             self.read(folder, Read::Path);
         }
-        self.made.insert(path.into());
-        // Its search for a free name is no input.
+        self.created.insert(path.into());
+        // The run's earlier check that the name was free is not an input.
         for read in place.into_iter().flat_map(|it| [Read::Path(it.clone()), Read::Status(it)]) {
-            if self.seen.get(&read).is_some_and(|(value, _)| *value == Value::Absent) {
-                self.seen.remove(&read);
+            if self.reads.get(&read).is_some_and(|(value, _)| *value == Value::Absent) {
+                self.reads.remove(&read);
             }
         }
     }
 
-    pub(crate) fn is_made(&self, path: &Path) -> bool {
-        !self.made.is_empty() && path.ancestors().any(|folder| self.made.contains(folder))
+    pub(crate) fn is_created(&self, path: &Path) -> bool {
+        !self.created.is_empty() && path.ancestors().any(|folder| self.created.contains(folder))
     }
 
-    /// Takes from `made` what the run left in the temporary folder that it asked for.
+    /// Takes from `created` the files that a run which read `TMPDIR` left in a temporary directory.
     pub fn take_leftovers(&mut self) -> Vec<PathBuf> {
-        let (layout, asked) = (self.here.layout, self.by_effect.contains("TMPDIR"));
+        let (layout, read_tmpdir) =
+            (self.context.layout, self.machine_variables.contains("TMPDIR"));
         // What is left beside the package or its outputs may be meant for a later unit.
-        let is_the_builds = |folder: &Path| {
+        let is_build_dir = |folder: &Path| {
             layout.place(folder).is_some_and(|folder| {
                 let own = [&self.recipe.directory, &self.recipe.outputs().folder];
                 !folder.is_outside() && own.iter().any(|place| place.is_within(&folder))
             })
         };
         let is_leftover = |path: &PathBuf| {
-            asked
-                && path.parent().is_some_and(|it| self.temporary.is_one(it) && !is_the_builds(it))
-                && self.here.files.exists(path)
+            read_tmpdir
+                && path
+                    .parent()
+                    .is_some_and(|it| self.temporary.is_temp_dir(it) && !is_build_dir(it))
+                && self.context.files.exists(path)
         };
-        self.made.extract_if(.., is_leftover).collect()
+        self.created.extract_if(.., is_leftover).collect()
     }
 }

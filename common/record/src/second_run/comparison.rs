@@ -5,27 +5,27 @@ use std::path::Path;
 use shippy_inputs::{Layout, Reason};
 use shippy_unit::{ModeRule, Readings, Record, Root};
 
-use super::environment::{self, Common};
-use super::stage::{ReadOnly, Stage, Times};
+use super::environment::{self, CommonVariables};
+use super::stage::{MtimeOrder, ReadOnly, Stage};
 use super::{Outcome, Scope, SecondRun, Timing};
 use crate::Execution;
 use crate::modes::Modes;
 
-/// The runs on one stage, which all gave the same as the first.
+/// The repeated runs on one stage, all of which matched the first run.
 #[derive(Default)]
 pub struct Repeats {
     pub outcomes: Vec<Outcome>,
     pub modes: Vec<ModeRule>,
-    /// What the key must hold of the inputs' modes.
+    /// The [`shippy_unit::Read::ReadOnly`] entries to add to the key.
     pub read_only: Readings,
 }
 
-/// Why a repeated run is no evidence for the first.
+/// Why a repeated run does not confirm the first.
 pub enum Mismatch {
-    /// In this part.
+    /// The outputs differed in the named part.
     Differed(String),
-    /// Both left a file of this name in the temporary folder.
-    Left(String),
+    /// Both runs left a file of this name in the temporary directory.
+    Leftover(String),
     Failed(Reason),
     TooCostly,
 }
@@ -36,7 +36,7 @@ impl From<Reason> for Mismatch {
     }
 }
 
-/// A first run, and the disguised runs that are held against it.
+/// A first run, against which spoofed runs are compared.
 pub struct Comparison<'a> {
     pub second_run: &'a SecondRun,
     pub first: &'a Execution<'a>,
@@ -46,37 +46,37 @@ pub struct Comparison<'a> {
 }
 
 impl Comparison<'_> {
-    /// The runs at other paths. A script that copies a source and then writes to the copy fails if the
-    /// source is read-only. So if the first try fails, the key holds which inputs are.
-    pub fn elsewhere(&self, stage: &Stage) -> Result<Repeats, Mismatch> {
+    /// Repeats the run at other paths, with read-only and writable inputs swapped. A script that writes to a
+    /// copy of a source then fails, so it is retried unswapped, and keyed on which inputs are read-only.
+    pub fn relocated(&self, stage: &Stage) -> Result<Repeats, Mismatch> {
         // The sandbox refuses every write to an input. A read-only copy would hide that a client does not.
-        if self.second_run.has_asked_to_write {
-            return self.on(stage, ReadOnly::Kept);
+        if self.second_run.checked_write_access {
+            return self.run_on(stage, ReadOnly::Kept);
         }
-        self.on(stage, ReadOnly::Flipped).or_else(|mismatch| {
+        self.run_on(stage, ReadOnly::Flipped).or_else(|mismatch| {
             let has_data = Modes::data_files(&self.record.readings).any(|it| stage.moves(it.root));
             match has_data && matches!(mismatch, Mismatch::Differed(_) | Mismatch::Failed(_)) {
-                true => self.on(stage, ReadOnly::Kept),
+                true => self.run_on(stage, ReadOnly::Kept),
                 false => Err(mismatch),
             }
         })
     }
 
-    /// How each run on this stage dates its files. Most units need only one run.
-    fn variations(&self, stage: &Stage) -> &'static [Times] {
-        let SecondRun { can_compare_times, has_walked, is_cheap, ref leftovers, .. } =
+    /// The order of mtimes for each run on this stage. Most units need only one run.
+    fn mtime_orders(&self, stage: &Stage) -> &'static [MtimeOrder] {
+        let SecondRun { can_compare_times, may_scan_env, is_cheap, ref leftovers, .. } =
             *self.second_run;
         if can_compare_times && stage.moves(Root::Source) {
-            // Every pair of files then has both orders, and once no file is newer than another.
-            &[Times::Reversed, Times::ReversedButForTies, Times::Equal]
-        } else if has_walked && is_cheap || !leftovers.is_empty() {
-            &[Times::Reversed; 2]
+            // This tries every pair of files in both orders, and with equal mtimes.
+            &[MtimeOrder::Reversed, MtimeOrder::ReversedKeepingTies, MtimeOrder::Equal]
+        } else if may_scan_env && is_cheap || !leftovers.is_empty() {
+            &[MtimeOrder::Reversed; 2]
         } else {
-            &[Times::Reversed]
+            &[MtimeOrder::Reversed]
         }
     }
 
-    /// For macros that gave other text: whether the crate still compiles to the first run's outputs.
+    /// After an expansion has differed, checks whether the crate still compiles to the first run's outputs.
     fn compare_compiled(
         &self,
         compile: impl FnOnce() -> Result<Outcome, Reason>,
@@ -89,43 +89,43 @@ impl Comparison<'_> {
         difference.map_or(Ok(()), |part| Err(Mismatch::Differed(part)))
     }
 
-    /// The runs on this stage, if all gave the same.
-    fn on(&self, stage: &Stage, read_only: ReadOnly) -> Result<Repeats, Mismatch> {
+    /// Makes the runs on this stage, and fails unless all match the first run.
+    fn run_on(&self, stage: &Stage, read_only: ReadOnly) -> Result<Repeats, Mismatch> {
         let kind = self.first.recipe.kind();
-        let (mut repeats, mut is_first_the_measure) = (Repeats::default(), false);
-        for times in self.variations(stage) {
-            stage.lay_out(*times, &self.second_run.modes, read_only)?;
+        let (mut repeats, mut has_new_baseline) = (Repeats::default(), false);
+        for times in self.mtime_orders(stage) {
+            stage.materialize(*times, &self.second_run.modes, read_only)?;
             let is_first = repeats.outcomes.is_empty();
             if kind.policy().owns_output_folder && !stage.moves(Root::Target) && !is_first {
                 stage.empty_outputs()?;
             }
-            let common = if is_first { Common::Flipped } else { Common::Changed };
-            let (layout, environment) = environment::on(stage, common)?;
+            let common = if is_first { CommonVariables::Unset } else { CommonVariables::Changed };
+            let (layout, environment) = environment::for_stage(stage, common)?;
             let run = |scope| {
                 self.second_run.repeat(self.first, self.record, scope, &layout, &environment, true)
             };
             let repeat = run(self.second_run.scope)?;
-            // A later unit could know a name that is fixed or follows from a path, and a hit would not make the file.
+            // A later unit could open a file with a predictable name, which a hit would not create.
             let earlier =
                 repeats.outcomes.first().map_or(&self.second_run.leftovers, |it| &it.leftovers);
             if let Some(name) = repeat.leftovers.intersection(earlier).next() {
-                return Err(Mismatch::Left(name.clone()));
+                return Err(Mismatch::Leftover(name.clone()));
             }
-            let measure =
-                repeats.outcomes.first().filter(|_| is_first_the_measure).unwrap_or(&self.original);
-            match measure.difference_from(&repeat, kind) {
+            let baseline =
+                repeats.outcomes.first().filter(|_| has_new_baseline).unwrap_or(&self.original);
+            match baseline.difference_from(&repeat, kind) {
                 None => {}
-                // Macros often write unused items in the order of their paths' hashes. Only compiling shows
-                // whether a difference reaches the outputs. What a decoy gives is unused too, and a real
-                // variable's would not be.
+                // Macros often emit unused items ordered by a hash of their paths, and only compiling shows
+                // whether that reaches the outputs. This is not tried if decoys may be the cause, since a
+                // decoy's code is unused where a real variable's would not be.
                 Some(_)
                     if repeat.expansion.is_some()
                         && is_first
-                        && !self.second_run.has_walked
+                        && !self.second_run.may_scan_env
                         && stage.moves(Root::Target) =>
                 {
                     self.compare_compiled(|| run(Scope::Whole))?;
-                    is_first_the_measure = true;
+                    has_new_baseline = true;
                 }
                 Some(part) => return Err(Mismatch::Differed(part)),
             }
@@ -137,7 +137,7 @@ impl Comparison<'_> {
         Ok(repeats)
     }
 
-    /// What a repeat shows of how the outputs get their modes, and what it leaves open about the inputs'.
+    /// Infers the outputs' mode rules from a repeat, and the inputs whose read-only state must be keyed.
     fn modes(
         &self,
         layout: &Layout,
@@ -152,18 +152,18 @@ impl Comparison<'_> {
             rules.map_err(|path| Mismatch::Differed(format!("the mode of {:?}", path.as_str())))?;
         let kept = Modes::data_files(readings).filter(|_| read_only == ReadOnly::Kept);
         let inputs = kept.chain(rules.iter().flat_map(|rule| &rule.sources));
-        let untried = Readings(first.untried(&second, inputs).collect());
-        Ok((rules, untried))
+        let read_only_readings = Readings(first.read_only_readings(&second, inputs).collect());
+        Ok((rules, read_only_readings))
     }
 
-    /// The same at the first run's own paths. A script's outputs are put aside meanwhile.
+    /// Repeats the run at its original paths. A script's outputs are moved aside meanwhile.
     pub fn in_place(&self, scratch: &Path) -> Result<Repeats, Mismatch> {
         let stage = Stage::plan(self.first, &self.record.readings, scratch, |_| true)?;
         match self.second_run.scope {
-            Scope::Expansion => self.on(&stage, ReadOnly::Flipped),
+            Scope::Expansion => self.run_on(&stage, ReadOnly::Flipped),
             Scope::Compiler => Ok(Repeats::default()),
             Scope::Whole if !self.first.recipe.policy().is_pipelined => {
-                stage.with_outputs_aside(|| self.on(&stage, ReadOnly::Flipped))?
+                stage.with_outputs_aside(|| self.run_on(&stage, ReadOnly::Flipped))?
             }
             Scope::Whole => {
                 Err(Reason::from("a compilation cannot run again in its own place").into())

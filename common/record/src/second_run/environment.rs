@@ -4,36 +4,35 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
+use shippy_inputs::{Environment, Layout, Reason, names};
+use shippy_system::image;
 use shippy_unit::{Read, Root, variables};
 
 use super::decoys::decoys;
 use super::stage::Stage;
 use crate::{FLAGS_VARIABLE, REMAP_OPTION};
-use shippy_inputs::{Environment, Layout, Reason, names};
-use shippy_system::image;
 
-/// Nobody's real one, and it needs no file.
+/// A time zone that no real user has, and that needs no zoneinfo file.
 const TIME_ZONE: &str = "OTHER-13:17";
 
-/// What becomes of the variables that many users have, if the first run had them.
+/// What a repeated run does with those of [`names::COMMON`] that the first run had. It sets the others.
 #[derive(Clone, Copy)]
-pub enum Common {
-    /// They are gone.
-    Flipped,
-    /// They have other values.
+pub enum CommonVariables {
+    Unset,
     Changed,
 }
 
-/// Those of the first run that the key covers, with the stage's paths; and others that differ from its.
-pub fn on(stage: &Stage, common: Common) -> Result<(Layout, Environment), Reason> {
+/// The layout and environment for a run on `stage`. Keyed variables keep their values, with the stage's
+/// paths. All others are changed or removed.
+pub fn for_stage(stage: &Stage, common: CommonVariables) -> Result<(Layout, Environment), Reason> {
     let (first, staged) = (stage.first.here, Layout::new(stage.roots.clone())?);
     let moved = |value: &OsString| match value.to_str().and_then(|it| first.layout.rooted(it)) {
         Some(rooted) => staged.expand(&rooted).into(),
         None => value.clone(),
     };
     let real = first.environment.iter().map(|(name, value)| (name.clone(), moved(value)));
-    let mut environment = disguised(real.collect(), stage, &staged, common);
-    // The recipe has only the effect of the user's remapping, so its text must not matter.
+    let mut environment = spoofed(real.collect(), stage, &staged, common);
+    // The recipe covers only the effect of the user's remapping, so vary the flags' text.
     let flags =
         stage.first.recipe.variables.get(FLAGS_VARIABLE).filter(|it| it.0.contains(REMAP_OPTION));
     environment.extend(flags.map(|flags| {
@@ -44,24 +43,29 @@ pub fn on(stage: &Stage, common: Common) -> Result<(Layout, Environment), Reason
     Ok((Layout::new(stage.roots.iter().cloned().chain(home))?, environment))
 }
 
-fn disguised(real: Environment, stage: &Stage, staged: &Layout, common: Common) -> Environment {
+fn spoofed(
+    real: Environment,
+    stage: &Stage,
+    staged: &Layout,
+    common: CommonVariables,
+) -> Environment {
     let is_keyed = |name: &str| {
         stage.first.recipe.covers_variable(name)
             || stage.readings.0.contains_key(&Read::Variable(name.into()))
     };
     let value = |name: &str| real.get(OsStr::new(name));
     let in_scratch = |name: &str| stage.scratch.join(name).into_os_string();
-    // Any folder but a root's and the usual ones says something of its machine, so it is reached through a link.
-    let through_a_link = |folder: &Path, name: String| {
+    // A non-standard directory outside the roots identifies the machine, so hide it behind a symlink.
+    let via_symlink = |folder: &Path, name: String| {
         let link = stage.scratch.join("searched").join(name);
-        let is_telling = !image::PATH.split(':').any(|usual| folder == Path::new(usual))
+        let is_revealing = !image::PATH.split(':').any(|usual| folder == Path::new(usual))
             && staged.rooted(&folder.to_string_lossy()).is_none_or(|it| !it.names_a_root());
-        if is_telling && symlink(folder, &link).is_ok() { link } else { folder.into() }
+        if is_revealing && symlink(folder, &link).is_ok() { link } else { folder.into() }
     };
     let search_path = |name: &str| {
         let folders = std::env::split_paths(value(name)?).filter(|folder| folder.is_absolute());
         let folders =
-            folders.enumerate().map(|(at, it)| through_a_link(&it, format!("{name}-{at}")).into());
+            folders.enumerate().map(|(at, it)| via_symlink(&it, format!("{name}-{at}")).into());
         let all = [in_scratch("first")].into_iter().chain(folders).chain([in_scratch("last")]);
         Some(Vec::from_iter(all).join(OsStr::new(":")))
     };
@@ -70,19 +74,17 @@ fn disguised(real: Environment, stage: &Stage, staged: &Layout, common: Common) 
         let moved = path.parent().filter(|_| path.is_absolute()).zip(path.file_name());
         Some(
             moved
-                .map_or(path.into(), |(folder, file)| {
-                    through_a_link(folder, name.into()).join(file)
-                })
+                .map_or(path.into(), |(folder, file)| via_symlink(folder, name.into()).join(file))
                 .into(),
         )
     };
-    let is_alone = value("NUM_JOBS").is_some_and(|jobs| jobs == "1");
+    let is_one_job = value("NUM_JOBS").is_some_and(|jobs| jobs == "1");
     let changed = [
         ("CARGO", program("CARGO")),
         ("CARGO_MAKEFLAGS", value("CARGO_MAKEFLAGS").is_none().then(|| "-j1".into())),
         ("HOME", Some(in_scratch("home"))),
         ("LD_LIBRARY_PATH", search_path("LD_LIBRARY_PATH")),
-        ("NUM_JOBS", Some(if is_alone { "2" } else { "1" }.into())),
+        ("NUM_JOBS", Some(if is_one_job { "2" } else { "1" }.into())),
         ("PATH", search_path("PATH")),
         ("RUSTC", program("RUSTC")),
         ("RUSTC_WORKSPACE_WRAPPER", program("RUSTC_WORKSPACE_WRAPPER")),
@@ -91,16 +93,16 @@ fn disguised(real: Environment, stage: &Stage, staged: &Layout, common: Common) 
         ("TZ", Some(TIME_ZONE.into())),
         ("_", None),
     ];
-    let flipped = names::COMMON.iter().map(|&(name, usual)| match (value(name), common) {
-        (Some(_), Common::Flipped) => (name, None),
-        (Some(real), Common::Changed) if real == usual => (name, Some("0".into())),
+    let toggled = names::COMMON.iter().map(|&(name, usual)| match (value(name), common) {
+        (Some(_), CommonVariables::Unset) => (name, None),
+        (Some(real), CommonVariables::Changed) if real == usual => (name, Some("0".into())),
         _ => (name, Some(usual.into())),
     });
 
     let stays = |name: &str| is_keyed(name) || variables::belongs_to_machine(name);
     let mut environment = real.clone();
     environment.retain(|name, _| name.to_str().is_some_and(stays));
-    for (name, value) in changed.into_iter().chain(flipped).filter(|(name, _)| !is_keyed(name)) {
+    for (name, value) in changed.into_iter().chain(toggled).filter(|(name, _)| !is_keyed(name)) {
         match value {
             Some(value) => environment.insert(name.into(), value),
             None => environment.remove(OsStr::new(name)),
@@ -111,8 +113,8 @@ fn disguised(real: Environment, stage: &Stage, staged: &Layout, common: Common) 
         _ => None,
     });
     let value = match common {
-        Common::Flipped => "1",
-        Common::Changed => "true",
+        CommonVariables::Unset => "1",
+        CommonVariables::Changed => "true",
     };
     environment.extend(decoys(stage.first.here.files, &Vec::from_iter(texts), value));
     environment

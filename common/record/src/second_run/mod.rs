@@ -1,11 +1,11 @@
-//! Running a unit a second time, to learn where else its result holds.
+//! Runs a unit a second time, to learn where else its result is valid.
 //!
-//! The second run gets only what the key covers, at other paths, and is shown another time, host, user
-//! and environment. If it gives the same, the result holds wherever its key does. If not, a third run in
-//! the same disguise, at the first one's own paths, shows whether it at least holds there.
+//! The second run gets only what the key covers, at other paths, with a spoofed time, host, user and
+//! environment. If its output is the same, the result is valid wherever the key matches. If not, a third run,
+//! spoofed alike but at the original paths, shows whether the result is at least valid there.
 //!
-//! Client and sandbox both do this here, so the box's second run is no job of its own, and a worker's
-//! is covered by the same audit as its first.
+//! Client and sandbox both use this code. So on the box a second run is part of the same job as the first,
+//! and a worker's is covered by the same audit.
 
 mod comparison;
 mod decoys;
@@ -29,44 +29,44 @@ pub(crate) use outcome::Outcome;
 use outcome::keep_shared;
 use stage::Stage;
 
-/// A repeated run that takes this many times as long as the first, and this much more, is stuck.
-const SLOWER: u32 = 20;
-const SLACK: Duration = Duration::from_secs(60);
+/// A repeated run times out after this multiple of the first run's duration, plus the margin.
+const TIMEOUT_FACTOR: u32 = 20;
+const TIMEOUT_MARGIN: Duration = Duration::from_secs(60);
 
 /// How much of a unit is run again.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Scope {
-    /// Only a compilation's macros, since the rest follows from what they give.
+    /// Only macro expansion, since the rest of the compilation follows from its output.
     Expansion,
-    /// A compilation in which no code of the build's has asked anything, so that only paths can matter.
+    /// A compilation in which no macro queried the system, so that only paths can matter.
     Compiler,
     Whole,
 }
 
-/// What a first run leaves for the second.
+/// The plan for a second run, made from what the first run did.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct SecondRun {
     pub(crate) scope: Scope,
     pub(crate) hash_seed: i64,
     pub(crate) has_stable_names: bool,
-    /// Whether a build can afford to wait for it.
+    /// Whether the second run is quick enough for a build to wait for it.
     pub is_cheap: bool,
-    /// Whether it can afford to run the whole unit again.
+    /// Whether rerunning the whole unit would be that quick too.
     pub(crate) whole_is_cheap: bool,
-    /// Whether it can be made later, by a process that has only the variables which the key covers.
+    /// Whether it can be deferred to a process that has only the variables which the key covers.
     pub can_wait: bool,
-    /// Whether it looked at several of the checkout's files by path, as make does to compare their times.
+    /// Whether the run passed several files in the checkout to stat, as make does to compare their mtimes.
     pub(crate) can_compare_times: bool,
-    /// Whether it, or a program that it started, may have gone through the whole environment.
-    pub(crate) has_walked: bool,
-    /// The files that a script's feature probes left, and that it never opened.
+    /// Whether the run, or a program that it started, may have iterated over the environment.
+    pub(crate) may_scan_env: bool,
+    /// The files that a script's feature probes wrote, and that the script never opened.
     pub(crate) probes: BTreeSet<RelativePath>,
-    /// The names of what it left in the temporary folder.
+    /// The names of the files that the run left in the temporary directory.
     pub(crate) leftovers: BTreeSet<String>,
     pub(crate) modes: Modes,
-    /// Whether it asked if it may write to one of its inputs.
-    pub(crate) has_asked_to_write: bool,
+    /// Whether the run checked for write access to one of its inputs.
+    pub(crate) checked_write_access: bool,
 }
 
 /// When a second run is made.
@@ -76,24 +76,25 @@ pub enum Timing {
     InBuildIfCheap,
     /// In a build, whatever it costs.
     InBuild,
-    /// In idle time or on the box, where the first run's own paths are not to be had.
+    /// In idle time or on the box, where the first run's paths are not available for a third run.
     Deferred,
 }
 
-/// What came of a second run.
+/// The conclusion of a second run.
+#[expect(clippy::large_enum_variant, reason = "returned once per second run, and never stored")]
 pub enum Verdict {
-    /// The record no longer awaits one. It may be bound to its paths.
+    /// The result is reproducible. The updated record may be bound to its paths.
     Confirmed(Record),
-    /// The result holds nowhere else, and perhaps not even here.
+    /// The output differed, so the result must not be reused.
     Varies(Reason),
-    /// Nothing has been shown either way.
+    /// The second run failed, which proves nothing either way.
     NotRun(Reason),
-    /// Only a costly run could show it.
+    /// Deciding needs a full recompilation, which [`Timing::InBuildIfCheap`] forbids.
     TooCostly,
 }
 
 impl Execution<'_> {
-    /// The rules for a first run's modes. What it takes to improve on them is left with `second_run`.
+    /// The mode rules for a first run. Saves the observed modes in `second_run`, which refines the rules.
     pub(crate) fn first_modes(
         &self,
         readings: &Readings,
@@ -113,8 +114,8 @@ impl Execution<'_> {
 }
 
 impl SecondRun {
-    /// `first` has given `record`. `scratch` is an empty folder in which programs can be started. In a
-    /// build, the first run's outputs are still in place and nothing else is using them.
+    /// Repeats `first`, which produced `record`. `scratch` must be an empty directory that allows exec.
+    /// During a build, the first run's outputs must still be in place and unused.
     pub fn make(
         &self,
         first: &Execution,
@@ -125,7 +126,7 @@ impl SecondRun {
         let may_bind = timing != Timing::Deferred;
         match self.compare(first, record, scratch, timing) {
             Err(Mismatch::TooCostly) => Verdict::TooCostly,
-            Err(Mismatch::Left(name)) => {
+            Err(Mismatch::Leftover(name)) => {
                 Verdict::Varies(Reason(format!("it leaves {name:?} in the temporary folder")))
             }
             Ok(record) => Verdict::Confirmed(record),
@@ -138,10 +139,9 @@ impl SecondRun {
         }
     }
 
-    /// Whether all that keeps the first run's record on its machine is an output's mode, which may be the
-    /// umask's doing.
+    /// Whether only an output's mode keeps the record private, and a second run may trace that to the umask.
     pub fn may_lift_privacy(&self, record: &Record) -> bool {
-        self.modes.umask_hides()
+        self.modes.is_umask_private()
             && record.result.private_because().is_some()
             && record.readings.private_because().is_none()
     }
@@ -155,11 +155,12 @@ impl SecondRun {
     ) -> Result<Record, Mismatch> {
         let may_bind = timing != Timing::Deferred;
         let policy = first.recipe.policy();
-        // What a macro makes of a decoy may be unused, and so show in the expansion alone.
+        // Code that a macro generates from a decoy may be unused, and so show only in the expansion.
         let macros = Self { scope: Scope::Expansion, leftovers: BTreeSet::new(), ..self.clone() };
-        let of_macros = (policy.runs_compiler && self.has_walked && self.scope == Scope::Whole)
-            .then(|| macros.compare(first, record, scratch, timing))
-            .transpose()?;
+        let macro_record =
+            (policy.runs_compiler && self.may_scan_env && self.scope == Scope::Whole)
+                .then(|| macros.compare(first, record, scratch, timing))
+                .transpose()?;
         let original = match self.scope {
             Scope::Expansion => {
                 let BuildContext { layout, environment, .. } = first.here;
@@ -167,44 +168,44 @@ impl SecondRun {
             }
             Scope::Compiler | Scope::Whole => self.outcome_of(record),
         };
-        let _umask = self.modes.other_umask();
+        let _umask = self.modes.invert_umask();
         let comparison = Comparison { second_run: self, first, record, original, timing };
         let is_bound = |root| record.readings.0.contains_key(&Read::Location(root));
-        // A root that binds the result already stays where it is, with all that lies around it.
-        let elsewhere = Stage::plan(first, &record.readings, scratch, |root| {
+        // A root that the result is already bound to is not moved, so its surroundings stay the same too.
+        let relocated = Stage::plan(first, &record.readings, scratch, |root| {
             root != Root::Target && is_bound(root)
         })?;
-        let (mut readings, mut lasting) = (record.readings.confirmed(), BTreeSet::new());
+        let (mut readings, mut extra_reads) = (record.readings.confirmed(), BTreeSet::new());
         let tried =
-            (!may_bind || !is_bound(Root::Target)).then(|| comparison.elsewhere(&elsewhere));
+            (!may_bind || !is_bound(Root::Target)).then(|| comparison.relocated(&relocated));
         let Repeats { outcomes: repeats, modes, read_only } = match tried {
             Some(Ok(repeats)) => repeats,
-            Some(Err(mismatch @ (Mismatch::TooCostly | Mismatch::Left(_)))) => {
+            Some(Err(mismatch @ (Mismatch::TooCostly | Mismatch::Leftover(_)))) => {
                 return Err(mismatch);
             }
             Some(Err(mismatch)) if !may_bind => return Err(mismatch),
-            // Dependents have begun to read a compilation's outputs, so it cannot run in their place.
+            // Dependents may already be reading a compilation's outputs, so it cannot be rerun in place.
             Some(Err(mismatch)) if self.scope == Scope::Whole && policy.is_pipelined => {
                 return Err(mismatch);
             }
             _ => {
                 let roots =
                     Root::BUILD.into_iter().filter(|root| first.here.layout.given(*root).is_some());
-                lasting.extend(roots.map(Read::Location));
+                extra_reads.extend(roots.map(Read::Location));
                 let repeats = comparison.in_place(scratch)?;
-                // With other times on its files it can open more of them, as git does.
+                // A run that sees other mtimes may open more files, as git does.
                 let read = repeats.outcomes.iter().flat_map(|it| it.readings.0.keys());
-                lasting.extend(
+                extra_reads.extend(
                     read.filter(|it| it.place().is_some_and(|it| it.root.is_supplied())).cloned(),
                 );
                 repeats
             }
         };
-        // Only where the two roots lie apart does it show from which of them a run climbed.
+        // Only a run with the source and target roots apart shows which one an upward search started from.
         let read = repeats.iter().flat_map(|it| it.readings.0.keys());
-        lasting.extend(read.filter(|it| matches!(it, Read::AboveTarget(_))).cloned());
-        // Where the checkout stayed in place, no run has had its files' times in another order.
-        if is_bound(Root::Source) || lasting.contains(&Read::Location(Root::Source)) {
+        extra_reads.extend(read.filter(|it| matches!(it, Read::AboveTarget(_))).cloned());
+        // If the checkout was not moved, no run saw its mtimes in another order, so they stay keyed.
+        if is_bound(Root::Source) || extra_reads.contains(&Read::Location(Root::Source)) {
             let times = record
                 .readings
                 .0
@@ -212,8 +213,8 @@ impl SecondRun {
                 .filter(|it| matches!(it, Read::Modified(at) if at.root == Root::Source));
             readings.0.extend(times.map(|read| (read.clone(), record.readings.0[read].clone())));
         }
-        readings.0.extend(of_macros.into_iter().flat_map(|it| it.readings.0));
-        for read in lasting {
+        readings.0.extend(macro_record.into_iter().flat_map(|it| it.readings.0));
+        for read in extra_reads {
             let value = first.here.value(&read)?;
             readings.0.entry(read).or_insert(value);
         }
@@ -246,7 +247,8 @@ impl SecondRun {
         environment: &Environment,
         spoofed: bool,
     ) -> Result<Outcome, Reason> {
-        let timeout = SLOWER * Duration::from_millis(record.result.milliseconds.into()) + SLACK;
+        let timeout = TIMEOUT_FACTOR * Duration::from_millis(record.result.milliseconds.into())
+            + TIMEOUT_MARGIN;
         let toolchain = layout.given(Root::Toolchain).map(|it| Path::new(it).join("bin/rustc"));
         let (mode, hash_seed) = (RunMode::Repeat { timeout, spoofed }, self.hash_seed);
         let execution = Execution {

@@ -1,22 +1,22 @@
-//! What one run gave, and how it differs from another.
+//! Compares the outputs of two runs.
 
 use std::collections::{BTreeSet, HashSet};
 
 use shippy_unit::{Digest, Readings, RelativePath, Rooted, UnitKind, UnitResult};
 
-/// What is compared of one run.
+/// The parts of a run that are compared.
 #[derive(Default)]
 pub struct Outcome {
     pub readings: Readings,
     pub result: UnitResult,
     pub probes: BTreeSet<RelativePath>,
     pub leftovers: BTreeSet<String>,
-    /// In place of a result, where only macros ran.
+    /// The digest of the expanded source, in place of `result`, if only macros were run.
     pub expansion: Option<Digest>,
 }
 
 impl Outcome {
-    /// The first thing that differs, for people. Of what a script prints, cargo reads only instructions.
+    /// Describes the first difference. Of a script's output, only the instructions to cargo are compared.
     pub(super) fn difference_from(&self, other: &Self, kind: UnitKind) -> Option<String> {
         let (one, two) = (&self.result, &other.result);
         let is_leftover = |path: &&RelativePath| {
@@ -26,17 +26,18 @@ impl Outcome {
         };
         let file = one.differing_files(two).find(|path| !is_leftover(path));
         let differs = |part: bool, name: &str| part.then(|| name.to_owned());
-        let told = |result: &UnitResult| -> Vec<String> {
-            let told = result.stdout.0.lines().filter(|it| is_an_instruction(it));
-            // The order of what cargo is to watch means nothing, and is often that of a folder's entries.
-            let (watched, others): (Vec<_>, _) = told.partition(|it| it.contains(":rerun-if-"));
+        let instructions = |result: &UnitResult| -> Vec<String> {
+            let instructions = result.stdout.0.lines().filter(|it| is_instruction(it));
+            // The order of `rerun-if-*` lines does not matter to cargo, and often follows readdir.
+            let (watched, others): (Vec<_>, _) =
+                instructions.partition(|it| it.contains(":rerun-if-"));
             others.into_iter().chain(BTreeSet::from_iter(watched)).map(String::from).collect()
         };
         differs(self.expansion != other.expansion, "what its macros gave")
             .or(file.map(|path| format!("{:?}", path.as_str())))
             .or(match kind {
                 UnitKind::Script => differs(one.folders != two.folders, "its folders")
-                    .or(differs(told(one) != told(two), "its instructions")),
+                    .or(differs(instructions(one) != instructions(two), "its instructions")),
                 UnitKind::Compile => {
                     let [one, two] = [one, two].map(with_sorted_dep_info);
                     one.differing_parts(&two).next().map(String::from)
@@ -55,12 +56,12 @@ fn with_sorted_dep_info(result: &UnitResult) -> UnitResult {
     UnitResult { dep_info: result.dep_info.as_ref().map(sorted), ..result.clone() }
 }
 
-fn is_an_instruction(line: &str) -> bool {
+fn is_instruction(line: &str) -> bool {
     line.trim_start().starts_with("cargo:")
 }
 
-/// Takes from a script's result what another run did not give too: probes under a name that nothing else can
-/// know, and lines of its log. Such a line can hold a time, or a variable that the key does not cover.
+/// Removes from a script's result what the other run did not also produce: probe files with random names, and
+/// log lines, which may contain a time or a variable that the key does not cover.
 pub fn keep_shared(result: &mut UnitResult, other: &UnitResult) {
     crate::cmake::keep_shared_rules(result, other);
     let gone = result.files.extract_if(.., |path, _| !other.files.contains_key(path));

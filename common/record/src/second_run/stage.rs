@@ -1,4 +1,4 @@
-//! The files of a second run: those that the key covers, and no others, under other roots.
+//! Stages the files of a second run: exactly those that the key covers, under other roots.
 
 use std::collections::HashMap;
 use std::fs::{self, File, Permissions};
@@ -7,11 +7,11 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use shippy_inputs::{Layout, Reason};
 use shippy_unit::{Blob, Input, Inputs, Mode, Place, Read, Readings, Root};
 
 use crate::modes::Modes;
 use crate::{Execution, empty_folder, remove_tree};
-use shippy_inputs::{Layout, Reason};
 
 pub struct Stage<'a> {
     pub first: &'a Execution<'a>,
@@ -22,27 +22,27 @@ pub struct Stage<'a> {
     inputs: Inputs,
 }
 
-/// How a stage's files are dated.
+/// How the staged files' mtimes are ordered.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Times {
+pub enum MtimeOrder {
     /// The newest becomes the oldest.
     Reversed,
-    /// The same, but those of one second keep their order, a few seconds apart.
-    ReversedButForTies,
+    /// Reversed, but files from the same second keep their order, spread a few seconds apart.
+    ReversedKeepingTies,
     Equal,
 }
 
 /// Which of a stage's files are read-only.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ReadOnly {
-    /// Those that were not.
+    /// The files that were writable in the first run.
     Flipped,
-    /// Those that were, but for cargo's libraries and programs.
+    /// The files that were read-only in the first run. Cargo's libraries and programs are still flipped.
     Kept,
 }
 
-/// A root's path in the scratch folder. It has cargo's usual ending exactly if the real one has not, and
-/// another length and depth. The folders above each root are its own, so that a climb shows where it began.
+/// A root's path in the scratch directory. It differs from the real path in length, in depth, and in whether
+/// it has cargo's usual suffix. Roots share no near ancestors, so an upward search shows where it started.
 fn path_for(root: Root, real: &Path, scratch: &Path) -> PathBuf {
     let usual = match root {
         Root::Registry => ".cargo/registry/src",
@@ -50,11 +50,11 @@ fn path_for(root: Root, real: &Path, scratch: &Path) -> PathBuf {
         Root::Target => "target",
         _ => "",
     };
-    let ending = if real.ends_with(usual) { format!("other-{root}") } else { usual.into() };
+    let suffix = if real.ends_with(usual) { format!("other-{root}") } else { usual.into() };
     let mut above = scratch.join(format!("above-{root}/1/2"));
     let shape = |path: &Path| (path.as_os_str().len(), path.components().count());
     loop {
-        let (path, (length, depth)) = (above.join(&ending), shape(real));
+        let (path, (length, depth)) = (above.join(&suffix), shape(real));
         if shape(&path).0 != length && shape(&path).1 != depth {
             return path;
         }
@@ -81,38 +81,42 @@ impl<'a> Stage<'a> {
         self.roots.iter().filter(|(_, path)| path.starts_with(self.scratch)).map(|(root, _)| *root)
     }
 
-    /// Does `work` with an empty folder in the place of a script's outputs.
+    /// Runs `work` with a script's output directory temporarily replaced by an empty one.
     pub fn with_outputs_aside<T>(&self, work: impl FnOnce() -> T) -> Result<T, Reason> {
         let folder = self.real(&self.first.recipe.outputs().folder);
-        let [aside, spent] =
+        let [aside, discarded] =
             ["shippy-first-run", "shippy-third-run"].map(|it| folder.with_file_name(it));
-        let _ = [&aside, &spent].map(|it| remove_tree(it));
+        let _ = [&aside, &discarded].map(|it| remove_tree(it));
         fs::rename(&folder, &aside)?;
         let outcome = fs::create_dir(&folder).map(|()| work());
-        let _ = fs::rename(&folder, &spent);
+        let _ = fs::rename(&folder, &discarded);
         fs::rename(&aside, &folder)?;
-        let _ = remove_tree(&spent);
+        let _ = remove_tree(&discarded);
         Ok(outcome?)
     }
 
-    /// Between two runs of a script in the place of its outputs, while those are aside.
+    /// Empties the output directory between two runs inside [`Self::with_outputs_aside`].
     pub fn empty_outputs(&self) -> Result<(), Reason> {
-        let folder = self.real(&self.first.recipe.outputs().folder);
-        Ok(crate::empty_folder(&folder)?)
+        Ok(empty_folder(&self.real(&self.first.recipe.outputs().folder))?)
     }
 
-    /// Makes the files afresh, with other times, and other modes than the `first` run's.
-    pub fn lay_out(&self, times: Times, first: &Modes, read_only: ReadOnly) -> Result<(), Reason> {
+    /// Recreates the staged files, with mtimes and modes that differ from the `first` run's.
+    pub fn materialize(
+        &self,
+        times: MtimeOrder,
+        first: &Modes,
+        read_only: ReadOnly,
+    ) -> Result<(), Reason> {
         self.make_roots()
             .map_err(|error| Reason(format!("cannot write in {:?}: {error}", self.scratch)))?;
         let layout = Layout::new(self.roots.clone())?;
         let moved = Vec::from_iter(self.moved_roots());
         let mut files = Vec::new();
         for (place, input) in
-            self.in_order()?.into_iter().filter(|(it, _)| moved.contains(&it.root))
+            self.creation_order()?.into_iter().filter(|(it, _)| moved.contains(&it.root))
         {
             let path = layout.path(place).unwrap_or_default();
-            let file = self.put(place, input, &path, &layout);
+            let file = self.create_entry(place, input, &path, &layout);
             let file = file
                 .map_err(|error| Reason(format!("cannot copy {:?}: {error}", place.to_string())))?;
             let time = self.real(place).metadata().and_then(|it| it.modified());
@@ -124,20 +128,20 @@ impl<'a> Stage<'a> {
         let second = |time: SystemTime| {
             time.duration_since(SystemTime::UNIX_EPOCH).ok().map(|it| it.as_secs())
         };
-        if times == Times::ReversedButForTies {
+        if times == MtimeOrder::ReversedKeepingTies {
             files
                 .chunk_by_mut(|one, next| second(one.0) == second(next.0))
                 .for_each(<[_]>::reverse);
         }
         let (newest, step) = (
             SystemTime::now() - Duration::from_secs(3600),
-            if times == Times::Equal { 0 } else { 2 },
+            if times == MtimeOrder::Equal { 0 } else { 2 },
         );
         for (older, (_, place, path, executable)) in (1..).zip(&files) {
             File::open(path)?.set_modified(newest - Duration::from_secs(step * older))?;
             let was_read_only = first.of_input(place).is_some_and(Mode::is_read_only);
             let is_writable = match self.inputs.tree[*place] {
-                // It stays as cargo would have made it, so that a change to its mode shows.
+                // The output directory keeps the mode that cargo would give it, so that a chmod shows.
                 _ if **place == self.first.recipe.outputs().folder => continue,
                 Input::File(_) | Input::Unopened(_) => {
                     was_read_only == (read_only == ReadOnly::Flipped || place.is_compiled())
@@ -154,9 +158,9 @@ impl<'a> Stage<'a> {
         self.moved_roots().any(|moved| moved == root)
     }
 
-    /// Each folder before its entries. Those come so that a listing has the order that the first run's had,
-    /// if this file system lists entries as they were made, or the other way round.
-    fn in_order(&self) -> io::Result<Vec<(&Place, &Input)>> {
+    /// The inputs in creation order, parents first. Siblings are ordered so that readdir returns them as in
+    /// the first run, provided that this file system lists entries in creation order or its reverse.
+    fn creation_order(&self) -> io::Result<Vec<(&Place, &Input)>> {
         let names_in = |folder: &Path| -> io::Result<Vec<_>> {
             folder.read_dir()?.map(|entry| Ok(entry?.file_name())).collect()
         };
@@ -199,15 +203,15 @@ impl<'a> Stage<'a> {
         self.first.here.layout.path(place).unwrap_or_default()
     }
 
-    /// For a file or a folder, says whether it is executable. Every entry's parent is a folder made before it.
-    fn put(
+    /// Creates one entry, whose parent must exist. Returns whether it is executable, or `None` for a symlink.
+    fn create_entry(
         &self,
         place: &Place,
         input: &Input,
         path: &Path,
         layout: &Layout,
     ) -> io::Result<Option<bool>> {
-        let is_a_library = self.first.recipe.policy().runs_compiler && place.is_rust_library();
+        let is_library = self.first.recipe.policy().runs_compiler && place.is_rust_library();
         match input {
             Input::Folder if place.path.is_empty() => return Ok(Some(true)),
             Input::Folder => return fs::create_dir(path).map(|()| Some(true)),
@@ -217,8 +221,8 @@ impl<'a> Stage<'a> {
             Input::Unopened(file) => {
                 return File::create_new(path)?.set_len(file.bytes).map(|()| Some(file.executable));
             }
-            // These are large, and only the compiler opens them.
-            Input::File(blob) if is_a_library => {
+            // Rust libraries are large and only the compiler opens them, so they are not copied.
+            Input::File(blob) if is_library => {
                 self.check(place, *blob).and_then(|()| symlink(self.real(place), path))?
             }
             Input::File(blob) => {
@@ -236,7 +240,7 @@ impl<'a> Stage<'a> {
     }
 }
 
-/// A run can leave a read-only folder, which whoever made the scratch folder could not simply remove.
+/// A run can leave a read-only directory, which whoever made the scratch directory could not simply remove.
 impl Drop for Stage<'_> {
     fn drop(&mut self) {
         let _ = empty_folder(self.scratch);

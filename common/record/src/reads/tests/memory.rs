@@ -20,7 +20,7 @@ pub enum Node {
 }
 
 impl MemoryFiles {
-    /// Also makes the folders above `path`.
+    /// Also makes the directories above `path`.
     pub fn add(&mut self, path: impl AsRef<Path>, node: Node) {
         let path = path.as_ref();
         self.0.extend(path.ancestors().skip(1).map(|folder| (folder.into(), Node::Folder)));

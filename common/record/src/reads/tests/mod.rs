@@ -19,7 +19,7 @@ use memory::{MemoryFiles, Node};
 const OPEN: Access = Access::Read;
 const SCRIPT_FILE: &str = "/no/app/target/build/app-1/shippy-script";
 
-/// A waiting thread and its program.
+/// A thread id and its program.
 type Process = (u32, &'static str);
 const SCRIPT: Process = (9_000_001, SCRIPT_FILE);
 const RUSTC: Process = (9_000_002, "/no/rust/bin/rustc");
@@ -31,15 +31,15 @@ enum Call {
 }
 use Call::{Getenv, Path};
 
-/// The readings, each with the form of its value; or a part of why the unit is not stored.
+/// The readings, each with its kind of value; or a substring of the reason why the unit is not stored.
 type Expected = Result<&'static [&'static str], &'static str>;
 
 #[rustfmt::skip]
-const OF_A_SCRIPT: &[(&str, &[Call], Expected)] = &[
+const SCRIPT_CASES: &[(&str, &[Call], Expected)] = &[
     ("a source counts by content", &[Path(SCRIPT, OPEN, "/no/app/data/a")], Ok(&["path:source/data/a file"])),
     ("a package's file counts from its root", &[Path(SCRIPT, OPEN, "/no/registry/dep/a")], Ok(&["path:registry/dep/a file"])),
-    ("a file that is only looked at counts by size", &[Path(SCRIPT, Stat, "/no/app/data/a")], Ok(&["status:source/data/a unopened"])),
-    ("opening a file outweighs looking at it", &[Path(SCRIPT, Stat, "/no/app/data/a"), Path(SCRIPT, OPEN, "/no/app/data/a")], Ok(&["path:source/data/a file"])),
+    ("a file that is only passed to stat counts by size", &[Path(SCRIPT, Stat, "/no/app/data/a")], Ok(&["status:source/data/a unopened"])),
+    ("opening a file outweighs a stat of it", &[Path(SCRIPT, Stat, "/no/app/data/a"), Path(SCRIPT, OPEN, "/no/app/data/a")], Ok(&["path:source/data/a file"])),
     ("a missing file counts", &[Path(SCRIPT, OPEN, "/no/app/none/b")], Ok(&["path:source/none/b absent"])),
     ("a file in the way counts", &[Path(SCRIPT, OPEN, "/no/app/data/a/b/c")], Ok(&["path:source/data/a/b behind a file"])),
     ("a listing counts", &[Path(SCRIPT, List, "/no/app/data")], Ok(&["listing:source/data listing"])),
@@ -62,8 +62,8 @@ const OF_A_SCRIPT: &[(&str, &[Call], Expected)] = &[
     ("an old one may not be written", &[Path(SCRIPT, Write, "/tmp/old")], Err("outside its outputs")),
     ("nor may a source", &[Path(SCRIPT, Write, "/no/app/new")], Err("outside its outputs")),
     ("nor may one be removed", &[Path(SCRIPT, Remove, "/no/app/data/a")], Err("outside its outputs")),
-    ("removing nothing is a look", &[Path(SCRIPT, Remove, "/no/app/none")], Ok(&["path:source/none absent"])),
-    ("making a folder that exists is a look", &[Path(SCRIPT, MakeDir, "/no/app/data")], Ok(&["path:source/data folder"])),
+    ("removing nothing is a stat", &[Path(SCRIPT, Remove, "/no/app/none")], Ok(&["path:source/none absent"])),
+    ("making a folder that exists is a stat", &[Path(SCRIPT, MakeDir, "/no/app/data")], Ok(&["path:source/data folder"])),
     ("a server may not be used", &[Path(SCRIPT, Connect, "/tmp/old")], Err("talked to the server")),
     ("a variable counts, set or not", &[Getenv(SCRIPT, "LANG"), Getenv(SCRIPT, "MODE")], Ok(&["variable:LANG text", "variable:MODE absent"])),
     ("cargo's variables are in the recipe", &[Getenv(SCRIPT, "OUT_DIR"), Getenv(SCRIPT, "TARGET")], Ok(&[])),
@@ -74,7 +74,7 @@ const OF_A_SCRIPT: &[(&str, &[Call], Expected)] = &[
 ];
 
 #[rustfmt::skip]
-const OF_A_COMPILATION: &[(&str, &[Call], Expected)] = &[
+const COMPILE_CASES: &[(&str, &[Call], Expected)] = &[
     ("rustc's search for crates does not count", &[Path(RUSTC, List, "/no/app/target/deps"), Path(RUSTC, OPEN, "/no/app/src/lib.rs"), Path(RUSTC, Stat, "/no/app/target/deps/libdep.rlib")],
         Ok(&["path:source/src/lib.rs file"])),
     ("a macro's listing of the same folder does", &[Path(RUSTC, OPEN, "/no/app/src/lib.rs"), Path(RUSTC, List, "/no/app/target/deps")],
@@ -152,8 +152,8 @@ fn readings_of(kind: UnitKind, calls: &[Call]) -> Result<Vec<String>, String> {
     let variables = [("PATH", "/opt/bin:/usr/bin"), ("HOME", "/no/home"), ("LANG", "C")];
     let environment = &Environment::from(variables.map(|(name, it)| (name.into(), it.into())));
     let (recipe, files) = (recipe(kind, layout), &files());
-    let here = BuildContext { layout, environment, files, base: Root::Source };
-    let mut recorder = Recorder::new(&recipe, here, "/no/preload.so".as_ref());
+    let context = BuildContext { layout, environment, files, base: Root::Source };
+    let mut recorder = Recorder::new(&recipe, context, "/no/preload.so".as_ref());
     for call in calls {
         recorder.event(match *call {
             Path((thread, _), access, path) => {
@@ -172,7 +172,7 @@ fn readings_of(kind: UnitKind, calls: &[Call]) -> Result<Vec<String>, String> {
 #[test]
 fn each_read_counts_as_the_table_says() {
     let mut wrong = Vec::new();
-    for (kind, table) in [(UnitKind::Script, OF_A_SCRIPT), (UnitKind::Compile, OF_A_COMPILATION)] {
+    for (kind, table) in [(UnitKind::Script, SCRIPT_CASES), (UnitKind::Compile, COMPILE_CASES)] {
         for (rule, calls, expected) in table {
             match (readings_of(kind, calls), expected) {
                 (Ok(found), Ok(expected)) if found == *expected => {}
