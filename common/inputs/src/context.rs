@@ -11,7 +11,7 @@ use rustix::process::{getegid, geteuid};
 use shippy_system::runtime;
 use shippy_unit::{
     Digest, EntryKind, FileName, Manifest, Place, Read, Readings, RelativePath, Root, Unopened,
-    Value,
+    Value, variables,
 };
 
 use crate::{Environment, FileStatus, FileView, Layout, Reason, names, own_umask};
@@ -222,8 +222,16 @@ impl<'a> BuildContext<'a> {
     fn names(&self, place: &Place) -> Value {
         let file =
             self.layout.path(place).filter(|it| self.files.lstat(it).is_ok_and(|it| it.is_file()));
-        let names = file.map(|file| self.variables_named_in(&file));
-        names.map_or(Value::Absent, |names| Value::Opaque(Digest::of_value("names", &names)))
+        let Some(file) = file else { return Value::Absent };
+        let named = self.variables_named_in(&file);
+        let prefixed = names::prefixed_in(&file, self.environment).into_iter();
+        // The manifest has the others by name and value: in the recipe, or as variables.
+        let is_unkeyed =
+            |name| !named.contains(name) && !variables::is_set_by_cargo_for_scripts(name);
+        let prefixed = prefixed.filter(|(name, _)| is_unkeyed(name));
+        let prefixed =
+            Vec::from_iter(prefixed.map(|(name, it)| (name, self.text(it, Value::Text))));
+        Value::Opaque(Digest::of_value("names", &(&named, prefixed)))
     }
 
     /// Omits the variables that differ between any two builds. A second run varies those instead.

@@ -36,6 +36,8 @@ pub const COMMON: &[(&str, &str)] = &[
 ];
 
 const WORD_BYTES: usize = 8;
+/// How far a search looks for the end of a name or a path.
+const MAX_NAME_BYTES: usize = 256;
 /// Nearly every Rust program holds these words, and many users have variables that begin with them.
 const COMMON_PREFIXES: [&str; 6] = ["cargo", "debug", "github", "rust", "rustc", "rustup"];
 /// Nearly every binary contains these strings by chance, so a match is no evidence.
@@ -95,22 +97,10 @@ pub(crate) fn named_in<'a>(
                 first.len() >= MIN_MATCH
                     && !COMMON_PREFIXES.contains(&&*first)
                     && (package.as_ref() == Some(&first) && contains("CARGO_PKG_NAME")
-                        || contains(&format!("{first}_"))
+                        || segments
+                            .iter()
+                            .any(|it| occurs_outside_paths(&it.bytes, &format!("{first}_")))
                         || contains(rest) && contains(&first))
-            };
-            // Code can select by prefix and then test the value, which a decoy would have to guess.
-            let has_prefix = |name: &str| {
-                let prefix = name.split_inclusive('_').next().filter(|it| it.ends_with('_'));
-                prefix.is_some_and(|prefix| {
-                    prefix.len() > MIN_MATCH
-                        && !COMMON_PREFIXES.contains(&prefix.to_lowercase().trim_end_matches('_'))
-                        && segments.iter().any(|it| occurs_as_prefix(&it.bytes, prefix))
-                })
-            };
-            // Decoys have no lower-case letters, so they do not cover names such as `https_proxy`.
-            let has_lowercase_suffix = |name: &str| {
-                let suffix = name.rfind('_').map(|at| &name[at..]);
-                suffix.is_some_and(|it| it.contains(char::is_lowercase) && contains(it))
             };
             // Optimised code compares a name eight bytes at a time, so the whole name may not appear.
             let has_both_ends = |name: &str| {
@@ -123,12 +113,9 @@ pub(crate) fn named_in<'a>(
             let has_lowercase =
                 |name: &str| name.len() > 5 && !is_common(name) && contains(&name.to_lowercase());
             let is_named = |it: &&str| {
-                contains(it)
-                    || has_parts(it)
-                    || has_both_ends(it)
-                    || has_lowercase(it)
-                    || has_prefix(it)
-                    || has_lowercase_suffix(it)
+                // A guess must not send a secret to the box, or keep a unit from being shared.
+                let is_guessed = || has_parts(it) || has_both_ends(it) || has_lowercase(it);
+                contains(it) || !variables::looks_secret(it) && is_guessed()
             };
             names.filter(|name| !UBIQUITOUS.contains(name)).filter(is_named).collect()
         }
@@ -146,10 +133,52 @@ pub(crate) fn named_in<'a>(
     }
 }
 
-/// Whether `prefix` is in `bytes` other than as a middle word of some longer name.
+/// Whether `text` is in `bytes` other than in the path of a Rust source, as panic locations have.
+fn occurs_outside_paths(bytes: &[u8], text: &str) -> bool {
+    memmem::find_iter(bytes, text.as_bytes()).any(|at| {
+        let end = bytes[at..]
+            .iter()
+            .take(MAX_NAME_BYTES)
+            .position(|it| !is_word_byte(*it) && *it != b'/');
+        !end.is_some_and(|end| bytes[at + end..].starts_with(b".rs"))
+    })
+}
+
+/// The set variables whose first word is in this program's data. Code can select by such a prefix and then
+/// test the value, which a decoy would have to guess. Most matches are chance, so these values enter
+/// only a digest, and are never sent.
+pub(crate) fn prefixed_in<'a>(
+    file: &Path,
+    environment: &'a Environment,
+) -> Vec<(&'a str, &'a OsStr)> {
+    let segments = elf::segments(file).unwrap_or_default();
+    let is_selectable = |name: &str| {
+        let Some((word, _)) = name.split_once('_') else { return false };
+        let mut data = segments.iter().filter(|it| !it.is_code);
+        word.len() >= 2
+            && is_keyed_by_value(name)
+            && !variables::looks_secret(name)
+            && !variables::LOCALE.contains(&name)
+            && !word.contains(char::is_lowercase)
+            && !COMMON_PREFIXES.contains(&&*word.to_lowercase())
+            && data.any(|it| occurs_as_prefix(&it.bytes, &name[..=word.len()]))
+    };
+    let variables = environment.iter().filter_map(|(name, value)| Some((name.to_str()?, &**value)));
+    variables.filter(|(name, _)| is_selectable(name)).collect()
+}
+
+/// Whether `prefix`, such as `QT_`, is in `bytes` where it could be a whole string.
 fn occurs_as_prefix(bytes: &[u8], prefix: &str) -> bool {
+    let is_in_name =
+        |byte: &u8| byte.is_ascii_uppercase() || byte.is_ascii_digit() || *byte == b'_';
     memmem::find_iter(bytes, prefix.as_bytes()).any(|at| {
-        let is_continued = bytes.get(at + prefix.len()).is_some_and(u8::is_ascii_uppercase);
-        !(bytes[..at].ends_with(b"_") && is_continued)
+        let last = bytes[at..].iter().take(MAX_NAME_BYTES).take_while(|it| is_in_name(it)).last();
+        match bytes[..at].last() {
+            // It is a middle word of a name, or one in a list of prefixes.
+            Some(b'_') => last == Some(&b'_'),
+            // Two letters are too often the end of another word.
+            Some(before) if prefix.len() <= MIN_MATCH => !is_in_name(before) && last == Some(&b'_'),
+            _ => true,
+        }
     })
 }

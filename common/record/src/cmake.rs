@@ -19,14 +19,13 @@ const TLS_SETTINGS: [&str; 2] = ["/etc/crypto-policies", "/etc/gnutls"];
 const CMAKE_FILES: &str = "CMakeFiles";
 /// Marks the top of a build tree, in its `CMakeFiles`.
 const CHECK_CACHE: &str = "cmake.check_cache";
-const CACHE: &str = "CMakeCache.txt";
 /// Marks the directory of CMake's compiler probes.
 const SYSTEM_PROBE: &str = "CMakeSystem.cmake";
 const RULE_HASHES: &str = "CMakeFiles/CMakeRuleHashes.txt";
 /// The files that CMake generates next to `CMakeFiles`.
 #[rustfmt::skip]
 const GENERATED: &[&str] = &[
-    ".ninja_deps", ".ninja_log", CACHE, "CPackConfig.cmake", "CPackSourceConfig.cmake",
+    ".ninja_deps", ".ninja_log", "CMakeCache.txt", "CPackConfig.cmake", "CPackSourceConfig.cmake",
     "CTestTestfile.cmake", "Makefile", "build.ninja", "cmake_install.cmake", "install_manifest.txt",
 ];
 /// The extensions of CMake's rules and logs in `CMakeFiles`, which also contains objects.
@@ -109,44 +108,37 @@ pub fn classify(file: &Path, outputs: &Path) -> Option<CMakeFile> {
     .then_some(if is_disposable { CMakeFile::Disposable } else { CMakeFile::Rules })
 }
 
-/// Reads these files below `outputs` as rooted text. If they exceed the size limit, keeps only the caches.
+/// Reads these files below `outputs` as rooted text. A script may take the cache to mean that the makefiles
+/// exist, so here and below they are all kept or all dropped.
 pub fn read_rules(
     names: &[RelativePath],
     outputs: &Path,
     context: BuildContext,
 ) -> BTreeMap<RelativePath, Rooted> {
-    let read_all = |names: &mut dyn Iterator<Item = &RelativePath>| {
-        let mut budget = UnitResult::MAX_TEXT_BYTES;
-        let texts = names.map(|name| {
-            let bytes = context.files.read_start(&outputs.join(name), budget as u64 + 1);
-            budget = budget.checked_sub(bytes.len())?;
-            Some((name.clone(), context.layout.rooted(str::from_utf8(&bytes).ok()?)?))
-        });
-        texts.collect::<Option<BTreeMap<_, _>>>()
-    };
-    read_all(&mut names.iter())
-        .or_else(|| read_all(&mut names.iter().filter(|name| name.name() == CACHE)))
-        .unwrap_or_default()
-}
-
-/// Drops the CMake files that differed in a second run, since they describe the first run's machine. The
-/// makefiles include one another, so they are kept or dropped together.
-pub fn keep_shared_rules(result: &mut UnitResult, other: &UnitResult) {
-    let are_all_shared = result.rooted_files == other.rooted_files;
-    result.rooted_files.retain(|name, text| {
-        are_all_shared || name.name() == CACHE && other.rooted_files.get(name) == Some(text)
+    let mut budget = UnitResult::MAX_TEXT_BYTES;
+    let texts = names.iter().map(|name| {
+        let bytes = context.files.read_start(&outputs.join(name), budget as u64 + 1);
+        budget = budget.checked_sub(bytes.len())?;
+        Some((name.clone(), context.layout.rooted(str::from_utf8(&bytes).ok()?)?))
     });
+    texts.collect::<Option<_>>().unwrap_or_default()
 }
 
-/// The CMake files to restore, with this checkout's paths. Makefiles are omitted if a path needs quoting.
+/// Drops CMake's files if a second run wrote others, since they then describe the first run's machine.
+pub fn keep_shared_rules(result: &mut UnitResult, other: &UnitResult) {
+    if result.rooted_files != other.rooted_files {
+        result.rooted_files.clear();
+    }
+}
+
+/// The CMake files to restore, with this checkout's paths. None if a makefile would have to quote a path.
 pub fn restored_rules<'a>(
     result: &'a UnitResult,
     layout: &'a Layout,
 ) -> impl Iterator<Item = (&'a RelativePath, String)> {
-    let is_plain = |it: char| it.is_ascii_alphanumeric() || "/._+-".contains(it);
+    let is_plain = |it: char| it.is_ascii_alphanumeric() || "/._+-@".contains(it);
     let need_no_quotes = layout.spellings().iter().all(|(path, _)| path.chars().all(is_plain));
-    let files = result.rooted_files.iter();
-    let files = files.filter(move |(name, _)| need_no_quotes || name.name() == CACHE);
+    let files = result.rooted_files.iter().filter(move |_| need_no_quotes);
     files.map(|(name, text)| (name, layout.expand(text)))
 }
 

@@ -22,13 +22,22 @@ pub struct Segment {
     pub is_code: bool,
 }
 
-/// `None` if the file is no ELF program or library.
+/// With the names of imported symbols blanked. `None` if the file is no ELF program or library.
 pub fn segments(path: &Path) -> Option<Vec<Segment>> {
     let (file, endian) = (&open(path)?, LittleEndian);
-    let headers = Header::parse(file).ok()?.program_headers(endian, file).ok()?;
+    let header = Header::parse(file).ok()?;
+    let sections = header.sections(endian, file).ok();
+    let imports =
+        sections.and_then(|it| it.section_by_name(endian, b".dynstr")?.1.file_range(endian));
+    let headers = header.program_headers(endian, file).ok()?;
     let loaded = headers.iter().filter(|it| it.p_type(endian) == PT_LOAD).map(|it| {
-        let is_code = it.p_flags(endian) & PF_X == PF_X;
-        Some(Segment { bytes: it.data(endian, file).ok()?.into(), is_code })
+        let mut bytes = Vec::from(it.data(endian, file).ok()?);
+        if let Some((offset, size)) = imports
+            && let Some(start) = offset.checked_sub(it.p_offset(endian))
+        {
+            bytes.iter_mut().skip(start as usize).take(size as usize).for_each(|byte| *byte = 0);
+        }
+        Some(Segment { bytes, is_code: it.p_flags(endian) & PF_X == PF_X })
     });
     loaded.collect()
 }

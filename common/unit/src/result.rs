@@ -58,7 +58,6 @@ impl UnitResult {
         let parts = [
             (self.folders != other.folders, "its folders"),
             (self.dep_info != other.dep_info, "its dep-info"),
-            (self.rooted_files != other.rooted_files, "CMake's files"),
             (self.stdout != other.stdout, "its standard output"),
             (self.stderr != other.stderr, "its standard error"),
         ];
@@ -68,6 +67,7 @@ impl UnitResult {
     pub fn agrees_with(&self, other: &Self) -> bool {
         self.files == other.files
             && self.modes == other.modes
+            && self.rooted_files == other.rooted_files
             && self.differing_parts(other).next().is_none()
     }
 

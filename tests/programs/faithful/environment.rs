@@ -88,9 +88,38 @@ fn a_macro_that_walks_the_environment_is_keyed_on_all_of_it() {
 }
 
 #[test]
+fn a_macro_that_finds_path_by_walking_the_environment_is_keyed_on_it() {
+    let w = Checkout::new();
+    w.macro_gives(r#"env::vars().any(|it| it.0 == "PATH" && it.1.contains("/special"))"#);
+    w.same();
+    w.with("PATH", std::env::var("PATH").unwrap() + ":/special").same();
+}
+
+#[test]
+fn a_variable_that_matches_a_scripts_text_by_chance_is_not_sent() {
+    let (test_box, mut w) = (TestBox::start(), Checkout::new());
+    w.script_gives(
+        r#"(run(&["true"]), env::vars().filter(|it| it.0.starts_with("CARGO_FEATURE_")).count())"#,
+    );
+    for name in ["conn_str", "ANT_HOME", "ACTIONS_URL", "ACTIONS_ID_TOKEN_REQUEST_TOKEN"] {
+        w = w.with(name, SECRET);
+    }
+    w.using(&test_box, &test_box.untrusted("fork")).build();
+    test_box.wait();
+    assert!(!test_box.holds(SECRET));
+    w.copy().using(&test_box, &test_box.untrusted("laptop")).same().assert_all("box");
+}
+
+#[test]
 fn a_variable_that_a_script_picks_by_its_value_or_in_small_letters_counts() {
     for (test, name, value) in [
         (r#"it.0.starts_with("SETTING_") && it.1 == "strict""#, "SETTING_LEVEL", "strict"),
+        (
+            r#"["ALPHA_", "BRAVO_", "DELTA_"].iter().any(|p| it.0.starts_with(p)) && it.1 == "strict""#,
+            "BRAVO_LEVEL",
+            "strict",
+        ),
+        (r#"it.0.starts_with("QT_") && it.1 == "strict""#, "QT_LEVEL", "strict"),
         (r#"it.0.ends_with("_SWITCH") && it.1 == "true""#, "FAST_SWITCH", "true"),
         (r#"it.0.ends_with("_mirror")"#, "zlib_mirror", "near"),
         (r#"it.0.to_lowercase().ends_with("_level")"#, "NOISE_LEVEL", "3"),

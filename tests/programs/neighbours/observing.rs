@@ -509,6 +509,23 @@ fn plain_cargo_goes_on_building_in_a_cmake_tree_that_came_from_the_box() {
 }
 
 #[test]
+fn a_claim_holds_nothing_of_cmakes_cache() {
+    if !has_tool("cmake") {
+        return;
+    }
+    let (test_box, w) = (TestBox::start(), Checkout::new());
+    // The pause makes the second run costly, so that the claim is sent without one.
+    builds_with_cmake(
+        &w,
+        "set(SEARCH \"$ENV{PATH}\" CACHE STRING \"\")\nexecute_process(COMMAND sleep 3.5)",
+    );
+    let path = std::env::var("PATH").unwrap() + ":/a-private-folder";
+    w.with("PATH", path).using(&test_box, &test_box.untrusted("fork")).build();
+    test_box.wait();
+    assert!(!test_box.holds("a-private-folder"));
+}
+
+#[test]
 fn a_later_unit_reads_cmakes_cache_after_a_hit() {
     if !has_tool("cmake") {
         return;

@@ -128,6 +128,7 @@ impl Recorder<'_> {
         // Scripts often do, to find their features or to start a C compiler.
         if self.exposure.scanned_env && self.recipe.policy().runs_compiler {
             self.note(Read::Environment);
+            self.note(Read::Variable("PATH".into()));
         }
         let may_scan_env = self.exposure.may_scan_env;
         for place in std::mem::take(&mut self.name_sources).into_iter().filter(|_| may_scan_env) {

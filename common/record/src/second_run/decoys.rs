@@ -36,7 +36,7 @@ fn fragments_in(view: &dyn FileView, file: &Path) -> Vec<String> {
     found.map(|it| String::from_utf8_lossy(it).into()).collect()
 }
 
-/// Each `_suffix` in the file that code could match against lower-cased names, converted to upper case.
+/// Each `_suffix` in the file that code could match against names, as it is and in upper case.
 fn lowercase_suffixes_in(file: &Path) -> BTreeSet<String> {
     let segments = elf::segments(file).unwrap_or_default();
     let data = segments.iter().filter(|it| !it.is_code);
@@ -46,7 +46,8 @@ fn lowercase_suffixes_in(file: &Path) -> BTreeSet<String> {
         let letters = word.iter().take(MAX_SUFFIX).take_while(|it| it.is_ascii_lowercase()).count();
         (2..=letters).map(|length| &word[..length])
     });
-    starts.map(|it| format!("_{}", String::from_utf8_lossy(it).to_uppercase())).collect()
+    let suffixes = starts.map(|it| format!("_{}", String::from_utf8_lossy(it)));
+    suffixes.flat_map(|it| [it.to_uppercase(), it]).collect()
 }
 
 /// The decoys for these files. If there are too many, fragments with an underscore have priority.
