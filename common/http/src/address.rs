@@ -1,9 +1,9 @@
-//! A server's URL, and what follows from it.
+//! A server's URL, checked and taken apart.
 
 use std::net::IpAddr;
 use std::str::FromStr;
 
-use hyper::Uri;
+use reqwest::Url;
 
 pub struct Address {
     /// Without a final slash.
@@ -36,22 +36,24 @@ impl FromStr for Address {
     type Err = &'static str;
 
     fn from_str(url: &str) -> Result<Self, Self::Err> {
-        // It would go to a name server, or into the logs of whatever answers.
+        // A token in a URL would go to a name server, or into the logs of whatever answers.
         if shippy_wire::tokens::is_in(url) {
             return Err("holds a token, and must be only http://HOST:PORT or https://HOST");
         }
-        let uri = url.parse::<Uri>().ok().filter(|uri| {
-            matches!(uri.scheme_str(), Some("http" | "https")) && !url.contains(['@', '?', '#'])
-        });
-        let uri = uri.ok_or("is not of the form http://HOST:PORT or https://HOST")?;
-        let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
-        let is_encrypted = uri.scheme_str() == Some("https");
+        // reqwest parses with `Url` too, so the host that is judged here is the one that it reaches.
+        // `Url` would mend stray slashes and spaces, and `self.url` is kept as it was written.
+        let is_plain = url.split_once("://").is_some_and(|(_, rest)| !rest.starts_with('/'))
+            && url.chars().all(|it| it.is_ascii_graphic() && !"@?#\\".contains(it));
+        let parsed = Url::parse(url).ok();
+        let parsed = parsed.filter(|it| is_plain && matches!(it.scheme(), "http" | "https"));
+        let parsed = parsed.ok_or("is not of the form http://HOST:PORT or https://HOST")?;
+        let host = parsed.host_str().unwrap_or_default().trim_matches(['[', ']']);
         Ok(Self {
             url: url.trim_end_matches('/').into(),
-            port: uri.port_u16().unwrap_or(if is_encrypted { 443 } else { 80 }),
-            is_encrypted,
-            host: host.to_ascii_lowercase(),
-            path: uri.path().trim_end_matches('/').into(),
+            port: parsed.port_or_known_default().unwrap_or_default(),
+            is_encrypted: parsed.scheme() == "https",
+            host: host.into(),
+            path: parsed.path().trim_end_matches('/').into(),
             is_loopback: host == "localhost"
                 || host.parse().is_ok_and(|it: IpAddr| it.is_loopback()),
         })

@@ -1,58 +1,52 @@
-//! HTTP to the box: the address, the token, TLS, and how long and how much an answer may be.
+//! The HTTP client for the box: reqwest, with a bearer token, limits on a response's size and a stall
+//! detector.
 //!
-//! A redirect is a refusal and is never followed, so the token goes to one address alone.
+//! It follows no redirect and takes no proxy from the environment, so the token goes to one address alone.
 
 mod address;
 mod progress;
 mod socket;
 
 use std::cell::OnceCell;
-use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::Bytes;
-use futures_util::stream::TryStreamExt;
-use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
-use hyper::body::{Body as _, Frame, Incoming};
-use hyper::header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, HeaderValue, RETRY_AFTER};
-use hyper::{Method, Request, Uri};
-use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::client::legacy::{Client, connect::HttpConnector};
-use hyper_util::rt::TokioExecutor;
+use reqwest::header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, HeaderValue, RETRY_AFTER};
+use reqwest::{Body, Client, Method, RequestBuilder, Response};
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 use rustls::{ClientConfig, RootCertStore};
 use serde::{Serialize, de::DeserializeOwned};
 use shippy_messages::http::{Failure, MOST_JSON};
 use shippy_wire::{ijson, tokens};
 use tokio_util::io::ReaderStream;
-use tower::{ServiceExt, util::BoxCloneSyncService};
+use tower::util::MapResponseLayer;
 
 pub use address::Address;
-pub use hyper::StatusCode;
 pub use progress::{Progress, Stalled};
-use socket::Socket;
+pub use reqwest::StatusCode;
+use socket::AckCounter;
 
-const CHUNK: usize = 256 << 10;
-const MOST_REFUSAL_BYTES: u64 = 16 << 10;
+const UPLOAD_CHUNK_BYTES: usize = 256 << 10;
+const MAX_ERROR_BYTES: u64 = 16 << 10;
+const POOL_IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 const BEARER: &str = "Bearer ";
-/// Anything shorter could be an ordinary word of a message.
-const LEAST_TOKEN: usize = 8;
+/// A shorter token is not redacted, because it could be an ordinary word of a message.
+const MIN_REDACTED_BYTES: usize = 8;
 
-type Body = UnsyncBoxBody<Bytes, io::Error>;
-type Connector = HttpsConnector<BoxCloneSyncService<Uri, Socket, tower::BoxError>>;
-
+/// A client for one box. Each request's `timeout` is how long the box may make no progress, on that
+/// request or any other.
 pub struct Connection {
     address: Address,
     authorization: Option<HeaderValue>,
     ca_file: Option<PathBuf>,
     /// Made when it is first needed, because reading the system's roots takes milliseconds.
-    client: OnceCell<Client<Connector, Body>>,
+    client: OnceCell<Client>,
     progress: Progress,
 }
 
-/// An answer whose status is not a success.
+/// A response whose status is not 2xx.
 #[derive(Debug, thiserror::Error)]
 #[error("it answered {status}{detail}")]
 pub struct Refusal {
@@ -65,7 +59,7 @@ pub fn status_of(error: &anyhow::Error) -> Option<StatusCode> {
     error.downcast_ref::<Refusal>().map(|refusal| refusal.status)
 }
 
-/// Whether the box did not know a request, or gave an answer that is not known here.
+/// Whether the box did not understand a request, or this program the response, as between releases.
 pub fn is_of_another_version(error: &anyhow::Error) -> bool {
     match status_of(error) {
         Some(status) => matches!(status.as_u16(), 400 | 404 | 405 | 410 | 426 | 501),
@@ -73,15 +67,15 @@ pub fn is_of_another_version(error: &anyhow::Error) -> bool {
     }
 }
 
-/// A successful answer, with its body still to come.
+/// A successful response, with its body still to be read.
 pub struct Answer<'a> {
-    body: Incoming,
-    /// What has come and not been asked for.
+    response: Response,
+    /// Bytes of the body that have arrived and not been read.
     unread: Bytes,
-    /// Since when the caller has been waiting.
+    /// When the caller began to wait for the body.
     since: Instant,
     progress: &'a Progress,
-    patience: Duration,
+    timeout: Duration,
 }
 
 impl Connection {
@@ -107,7 +101,7 @@ impl Connection {
             authorization,
             ca_file,
             client: OnceCell::new(),
-            progress: Progress::new(),
+            progress: Progress::default(),
         })
     }
 
@@ -133,111 +127,112 @@ impl Connection {
         &self.progress
     }
 
-    /// A question whose answer is no progress.
+    /// Gets JSON without counting the response as progress, for polling the state of another request.
     pub async fn ask_aside<T: DeserializeOwned>(
         &self,
         route: &str,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<T> {
-        let (aside, answer) = (Progress::new(), self.get(route, patience).await?);
-        Answer { progress: &aside, ..answer }.json().await
+        let answer = self.get(route, timeout).await?;
+        Answer { progress: &Progress::default(), ..answer }.json().await
     }
 
-    /// `patience` is how long the box may make no progress, on this request or any other.
-    pub async fn get(&self, route: &str, patience: Duration) -> Result<Answer<'_>> {
-        self.send(self.request(Method::GET, route).body(Body::default())?, patience).await
+    pub async fn get(&self, route: &str, timeout: Duration) -> Result<Answer<'_>> {
+        self.send(self.request(Method::GET, route)?, timeout).await
     }
 
     pub async fn post(
         &self,
         route: &str,
         body: &impl Serialize,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Answer<'_>> {
-        let body = Full::from(ijson::to_vec(body)?).map_err(|never| match never {}).boxed_unsync();
-        let request = self.request(Method::POST, route).header(CONTENT_TYPE, "application/json");
-        self.send(request.body(body)?, patience).await
+        let request = self.request(Method::POST, route)?.header(CONTENT_TYPE, "application/json");
+        self.send(request.body(ijson::to_vec(body)?), timeout).await
     }
 
-    pub async fn put(&self, route: &str, file: std::fs::File, patience: Duration) -> Result<()> {
+    pub async fn put(&self, route: &str, file: std::fs::File, timeout: Duration) -> Result<()> {
         let length = file.metadata()?.len();
-        let chunks = ReaderStream::with_capacity(
-            tokio::fs::File::from_std(file),
-            CHUNK.min(length as usize + 1),
-        );
-        let body = StreamBody::new(chunks.map_ok(Frame::data)).boxed_unsync();
-        let request = self.request(Method::PUT, route).header(CONTENT_LENGTH, length);
-        self.send(request.body(body)?, patience).await?.bytes(MOST_REFUSAL_BYTES).await.map(drop)
+        let capacity = UPLOAD_CHUNK_BYTES.min(length as usize + 1);
+        let chunks = ReaderStream::with_capacity(tokio::fs::File::from_std(file), capacity);
+        let request = self.request(Method::PUT, route)?.header(CONTENT_LENGTH, length);
+        let answer = self.send(request.body(Body::wrap_stream(chunks)), timeout).await?;
+        answer.bytes(MAX_ERROR_BYTES).await.map(drop)
     }
 
-    fn request(&self, method: Method, route: &str) -> hyper::http::request::Builder {
-        let request = Request::builder().method(method).uri(format!("{}{route}", self.url()));
-        self.authorization.iter().fold(request, |it, token| it.header(AUTHORIZATION, token))
+    fn request(&self, method: Method, route: &str) -> Result<RequestBuilder> {
+        let request = self.client()?.request(method, format!("{}{route}", self.url()));
+        Ok(self.authorization.iter().fold(request, |it, token| it.header(AUTHORIZATION, token)))
     }
 
-    async fn send(&self, request: Request<Body>, patience: Duration) -> Result<Answer<'_>> {
-        let (client, progress) = (self.client()?, &self.progress);
-        let response = progress.watch(Instant::now(), patience, client.request(request)).await??;
-        let (head, body) = response.into_parts();
+    async fn send(&self, request: RequestBuilder, timeout: Duration) -> Result<Answer<'_>> {
+        let progress = &self.progress;
+        let response = progress.watch(Instant::now(), timeout, request.send()).await?;
+        // A route can hold a lease's id, which is not for logs.
+        let response = response.map_err(reqwest::Error::without_url)?;
+        let (status, header) = (response.status(), response.headers().get(RETRY_AFTER));
+        let seconds = header.and_then(|it| it.to_str().ok()?.parse().ok());
+        let retry_after = seconds.map(|seconds: u32| Duration::from_secs(seconds.into()));
         let answer =
-            Answer { body, unread: Bytes::new(), since: Instant::now(), progress, patience };
-        if head.status.is_success() {
+            Answer { response, unread: Bytes::new(), since: Instant::now(), progress, timeout };
+        if status.is_success() {
             return Ok(answer);
         }
-        // A refusal is no progress.
-        let aside = Progress::new();
-        let failure = Answer { progress: &aside, ..answer }.bytes(MOST_REFUSAL_BYTES).await.ok();
-        let failure = failure.and_then(|json| ijson::from_slice::<Failure>(&json).ok());
+        // An error's body does not count as progress, or a box could hold a build up by refusing.
+        let body = Answer { progress: &Progress::default(), ..answer }.bytes(MAX_ERROR_BYTES).await;
+        let failure = body.ok().and_then(|json| ijson::from_slice::<Failure>(&json).ok());
         let detail =
             failure.map(|it| format!(": {:.300}", self.redacted(&it.msg))).unwrap_or_default();
-        let seconds = head.headers.get(RETRY_AFTER).and_then(|it| it.to_str().ok()?.parse().ok());
-        let retry_after = seconds.map(|seconds: u32| Duration::from_secs(seconds.into()));
-        bail!(Refusal { status: head.status, retry_after, detail })
+        bail!(Refusal { status, retry_after, detail })
     }
 
-    /// A server may quote the request. Behind a proxy, the token need not look like a box's own.
+    /// `text` without tokens. A server may quote the request, and a proxy's token need not have the
+    /// form of a box's.
     fn redacted(&self, text: &str) -> String {
         let header = self.authorization.as_ref().and_then(|header| header.to_str().ok());
-        let own =
-            header.and_then(|it| it.strip_prefix(BEARER)).filter(|it| it.len() >= LEAST_TOKEN);
+        let own = header
+            .and_then(|it| it.strip_prefix(BEARER))
+            .filter(|it| it.len() >= MIN_REDACTED_BYTES);
         let text = tokens::redact(text);
         own.map_or_else(|| text.to_string(), |own| text.replace(own, tokens::REDACTED))
     }
 
-    fn client(&self) -> Result<&Client<Connector, Body>> {
+    fn client(&self) -> Result<&Client> {
         if let Some(client) = self.client.get() {
             return Ok(client);
         }
         let roots =
             self.address.is_encrypted.then(|| roots(self.ca_file.as_deref())).transpose()?;
-        let tls = ClientConfig::builder_with_provider(cryptography().into())
+        let mut tls = ClientConfig::builder_with_provider(crypto_provider().into())
             .with_safe_default_protocol_versions()?
             .with_root_certificates(roots.unwrap_or_else(RootCertStore::empty))
             .with_no_client_auth();
-        let mut tcp = HttpConnector::new();
-        tcp.set_nodelay(true);
-        tcp.enforce_http(false);
+        tls.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
         let progress = self.progress.clone();
-        let tcp = BoxCloneSyncService::new(tcp.map_err(Into::into).map_response(move |stream| {
-            let (socket, meter) = Socket::new(stream);
-            progress.follow(meter);
-            socket
-        }));
-        let connector = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http();
-        let mut client = Client::builder(TokioExecutor::new());
-        client.pool_idle_timeout(Duration::from_secs(10)).http2_adaptive_window(true);
-        Ok(self
-            .client
-            .get_or_init(|| client.build(connector.enable_all_versions().wrap_connector(tcp))))
+        let client = Client::builder()
+            .tls_backend_preconfigured(tls)
+            .redirect(reqwest::redirect::Policy::none())
+            .no_proxy()
+            // The stall detector alone decides when the box is given up.
+            .tcp_keepalive(None)
+            .tcp_user_timeout(None)
+            .pool_idle_timeout(POOL_IDLE_TIMEOUT)
+            .http2_adaptive_window(true)
+            .connector_layer(MapResponseLayer::new(move |connection| {
+                progress.track(AckCounter::of(&connection));
+                connection
+            }))
+            .build()?;
+        Ok(self.client.get_or_init(|| client))
     }
 }
 
 #[allow(deprecated, reason = "it has no post-quantum key exchange, as SECURITY.md says")]
-pub fn cryptography() -> rustls::crypto::CryptoProvider {
+pub fn crypto_provider() -> rustls::crypto::CryptoProvider {
     rustls::crypto::ring::default_provider()
 }
 
-/// The named CA alone, or else the system's.
+/// The certificates to trust: those in `ca_file` alone, or else the system's.
 fn roots(ca_file: Option<&Path>) -> Result<RootCertStore> {
     let certificates = match ca_file {
         Some(path) => CertificateDer::pem_file_iter(path)
@@ -253,69 +248,70 @@ fn roots(ca_file: Option<&Path>) -> Result<RootCertStore> {
 }
 
 impl Answer<'_> {
-    /// What `Content-Length` promises.
+    /// The body's `Content-Length`.
     pub fn length(&self) -> Option<u64> {
-        self.body.size_hint().exact()
+        self.response.content_length()
     }
 
-    /// The next bytes, up to `most` and at least one; or `None` at the end.
-    async fn piece(&mut self, most: u64) -> Result<Option<Bytes>> {
+    async fn chunk(&mut self) -> Result<Option<Bytes>> {
+        let chunk = self.progress.watch(self.since, self.timeout, self.response.chunk()).await?;
+        Ok(chunk.map_err(reqwest::Error::without_url)?)
+    }
+
+    /// The next bytes, at least one and at most `limit`; or `None` at the end of the body.
+    async fn read(&mut self, limit: u64) -> Result<Option<Bytes>> {
         while self.unread.is_empty() {
-            let frame = self.progress.watch(self.since, self.patience, self.body.frame()).await?;
-            let Some(frame) = frame else {
-                self.progress.step();
+            let Some(chunk) = self.chunk().await? else {
+                self.progress.advance();
                 return Ok(None);
             };
-            self.unread = frame?.into_data().unwrap_or_default();
-            self.progress.add(self.unread.len() as u64);
+            self.progress.add(chunk.len() as u64);
+            self.unread = chunk;
         }
-        Ok(Some(self.unread.split_to(most.min(self.unread.len() as u64) as usize)))
+        Ok(Some(self.unread.split_to(limit.min(self.unread.len() as u64) as usize)))
     }
 
+    /// Passes the next `length` bytes of the body to `sink`.
     pub async fn exactly(
         &mut self,
         mut length: u64,
-        mut keep: impl FnMut(&[u8]) -> Result<()>,
+        mut sink: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<()> {
         while length > 0 {
-            let bytes = self.piece(length).await?.context("its answer broke off")?;
+            let bytes = self.read(length).await?.context("its answer broke off")?;
             length -= bytes.len() as u64;
-            keep(&bytes)?;
+            sink(&bytes)?;
         }
         Ok(())
     }
 
-    /// The time for which the caller has not been reading does not count against the box.
+    /// Restarts the timeout, so that a pause in the caller's reading does not count against the box.
     pub fn resume(&mut self) {
         self.since = Instant::now();
     }
 
-    pub async fn bytes(mut self, most: u64) -> Result<Vec<u8>> {
-        let mut all = Vec::new();
-        while let Some(bytes) = self.piece(u64::MAX).await? {
-            ensure!(
-                (all.len() + bytes.len()) as u64 <= most,
-                "its answer is longer than {most} bytes"
-            );
-            all.extend(bytes);
+    pub async fn bytes(mut self, limit: u64) -> Result<Vec<u8>> {
+        let mut body = Vec::new();
+        while let Some(bytes) = self.read(u64::MAX).await? {
+            let length = (body.len() + bytes.len()) as u64;
+            ensure!(length <= limit, "its answer is longer than {limit} bytes");
+            body.extend(bytes);
         }
-        Ok(all)
+        Ok(body)
     }
 
     pub async fn json<T: DeserializeOwned>(self) -> Result<T> {
         Ok(ijson::from_slice(&self.bytes(MOST_JSON as u64).await?)?)
     }
 
-    /// For an answer that the box fills with spaces until it knows it. Each of those is progress.
+    /// Reads JSON that the box precedes with spaces as a keepalive. Each space counts as progress.
     pub async fn awaited_json<T: DeserializeOwned>(mut self) -> Result<T> {
-        let mut all = Vec::new();
-        while let Some(frame) =
-            self.progress.watch(self.since, self.patience, self.body.frame()).await?
-        {
-            all.extend(frame?.into_data().unwrap_or_default());
-            self.progress.step();
-            ensure!(all.len() <= MOST_JSON, "its answer is longer than {MOST_JSON} bytes");
+        let mut body = Vec::new();
+        while let Some(chunk) = self.chunk().await? {
+            body.extend(chunk);
+            self.progress.advance();
+            ensure!(body.len() <= MOST_JSON, "its answer is longer than {MOST_JSON} bytes");
         }
-        Ok(ijson::from_slice(&all)?)
+        Ok(ijson::from_slice(&body)?)
     }
 }

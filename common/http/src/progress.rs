@@ -1,86 +1,78 @@
-//! Telling a slow box from one that has stalled.
+//! The stall detector, which tells a slow box from one that has stopped.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
 use tokio::time::timeout_at;
 
-use crate::socket::Meter;
+use crate::socket::AckCounter;
 
-/// A trickle is no progress: this much is, and so is the end of an answer.
-const ENOUGH_BYTES: u64 = 16 << 10;
-/// How often the kernel is asked what the other end has taken.
-const GLANCE: Duration = Duration::from_millis(100);
+/// The least transfer that counts as progress, so that a trickle cannot hold a build up.
+const MIN_PROGRESS_BYTES: u64 = 16 << 10;
+/// How often the kernel is asked how much of an upload has been acknowledged.
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Debug, thiserror::Error)]
 #[error("it made no progress for {0:?}")]
 pub struct Stalled(Duration);
 
-/// All requests share it, so that one does not seem stalled while others take the bandwidth.
-#[derive(Clone)]
+/// When the box last made progress. All requests share one, so that none seems stalled while others
+/// take the bandwidth.
+#[derive(Clone, Default)]
 pub struct Progress(Arc<Mutex<State>>);
 
+#[derive(Default)]
 struct State {
-    last: Instant,
-    /// What has moved since.
+    last_progress: Option<Instant>,
+    /// Bytes transferred since `last_progress`.
     bytes: u64,
-    meters: Vec<Meter>,
-}
-
-impl State {
-    fn add(&mut self, bytes: u64) {
-        self.bytes = self.bytes.saturating_add(bytes);
-        if self.bytes >= ENOUGH_BYTES {
-            (self.last, self.bytes) = (Instant::now(), 0);
-        }
-    }
+    sockets: Vec<AckCounter>,
 }
 
 impl Progress {
-    pub(crate) fn new() -> Self {
-        Self(Arc::new(Mutex::new(State { last: Instant::now(), bytes: 0, meters: Vec::new() })))
-    }
-
     fn state(&self) -> MutexGuard<'_, State> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(crate) fn follow(&self, meter: Meter) {
-        let mut state = self.state();
-        state.meters.retain(Meter::is_open);
-        state.meters.push(meter);
+    pub(crate) fn track(&self, socket: Option<AckCounter>) {
+        let sockets = &mut self.state().sockets;
+        sockets.retain(AckCounter::is_open);
+        sockets.extend(socket);
     }
 
+    /// Counts transferred bytes.
     pub fn add(&self, bytes: u64) {
-        self.state().add(bytes);
-    }
-
-    pub(crate) fn step(&self) {
-        self.add(ENOUGH_BYTES);
-    }
-
-    fn glance(&self) -> Instant {
         let mut state = self.state();
-        let taken = state.meters.iter_mut().map(Meter::newly_taken).sum();
-        state.add(taken);
-        state.last
+        state.bytes = state.bytes.saturating_add(bytes);
+        if state.bytes >= MIN_PROGRESS_BYTES {
+            (state.last_progress, state.bytes) = (Some(Instant::now()), 0);
+        }
     }
 
-    /// Fails once there has been no progress for `patience`, counted from `start` at the earliest.
+    /// Counts an event that is progress whatever its size, such as the end of a response.
+    pub(crate) fn advance(&self) {
+        self.add(MIN_PROGRESS_BYTES);
+    }
+
+    /// Awaits `future`, and fails once there has been no progress for `timeout`. Time before `start`
+    /// does not count.
     pub async fn watch<T>(
         &self,
         start: Instant,
-        patience: Duration,
-        wanted: impl Future<Output = T>,
+        timeout: Duration,
+        future: impl Future<Output = T>,
     ) -> Result<T, Stalled> {
-        let mut wanted = std::pin::pin!(wanted);
+        let mut future = std::pin::pin!(future);
         loop {
-            if let Ok(value) = timeout_at((Instant::now() + GLANCE).into(), &mut wanted).await {
+            let next_poll = Instant::now() + POLL_INTERVAL;
+            if let Ok(value) = timeout_at(next_poll.into(), &mut future).await {
                 return Ok(value);
             }
-            if start.max(self.glance()).elapsed() >= patience {
-                return Err(Stalled(patience));
+            self.state().sockets.retain(AckCounter::is_open);
+            let acknowledged = self.state().sockets.iter_mut().map(AckCounter::take).sum();
+            self.add(acknowledged);
+            if self.state().last_progress.map_or(start, |it| it.max(start)).elapsed() >= timeout {
+                return Err(Stalled(timeout));
             }
         }
     }

@@ -1,96 +1,58 @@
-//! A TCP connection that says how much the other end has taken. On a slow link the buffers at this
-//! end hold many seconds of an upload, so what has been written says little.
+//! Measures an upload by what the peer has acknowledged. On a slow link the kernel's send buffer holds
+//! many seconds of data, so the bytes written say little.
+//!
+//! reqwest reveals a connection's addresses but not its descriptor. So the descriptor is found by those
+//! addresses, and checked against them again before each use.
 
 #![allow(unsafe_code)]
 
-use std::io::{self, IoSlice};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::pin::Pin;
-use std::sync::{Arc, Weak};
-use std::task::{Context, Poll};
+use std::net::SocketAddr;
+use std::os::fd::{BorrowedFd, RawFd};
 
-use hyper::rt::{Read, ReadBufCursor, Write};
-use hyper_util::client::legacy::connect::{Connected, Connection};
-use hyper_util::rt::TokioIo;
-use tokio::net::TcpStream;
+use hyper_util::client::legacy::connect::{Connection, HttpInfo};
 
-pub struct Socket {
-    stream: TokioIo<TcpStream>,
-    /// The meter's descriptor, which closes with the stream.
-    _metered: Option<Arc<OwnedFd>>,
+/// Ends the search for a connection that was reset before it could be found.
+const MAX_DESCRIPTOR: RawFd = 1 << 16;
+
+/// Counts the acknowledged bytes of one TCP connection.
+pub struct AckCounter {
+    descriptor: RawFd,
+    addresses: (SocketAddr, SocketAddr),
+    counted: u64,
 }
 
-pub struct Meter {
-    socket: Weak<OwnedFd>,
-    taken: u64,
+/// The local and remote addresses of `descriptor`, if it is a connected internet socket.
+fn addresses_of(descriptor: RawFd) -> Option<(SocketAddr, SocketAddr)> {
+    // SAFETY: the descriptor is not ours and may be closed. Both calls only query it, and fail if it is.
+    let socket = unsafe { BorrowedFd::borrow_raw(descriptor) };
+    let local = rustix::net::getsockname(socket).ok()?.try_into().ok()?;
+    Some((local, rustix::net::getpeername(socket).ok()??.try_into().ok()?))
 }
 
-impl Socket {
-    pub fn new(stream: TokioIo<TcpStream>) -> (Self, Meter) {
-        let metered = stream.inner().as_fd().try_clone_to_owned().ok().map(Arc::new);
-        let meter =
-            Meter { socket: metered.as_ref().map(Arc::downgrade).unwrap_or_default(), taken: 0 };
-        (Self { stream, _metered: metered }, meter)
+impl AckCounter {
+    pub fn of(connection: &impl Connection) -> Option<Self> {
+        let mut extras = Default::default();
+        connection.connected().get_extras(&mut extras);
+        let addresses = extras.get().map(|it: &HttpInfo| (it.local_addr(), it.remote_addr()))?;
+        let descriptor = (0..MAX_DESCRIPTOR).find(|it| addresses_of(*it) == Some(addresses))?;
+        Some(Self { descriptor, addresses, counted: 0 })
     }
-}
 
-impl Meter {
     pub fn is_open(&self) -> bool {
-        self.socket.strong_count() > 0
+        addresses_of(self.descriptor) == Some(self.addresses)
     }
 
     /// The bytes that have been acknowledged since the last call.
-    pub fn newly_taken(&mut self) -> u64 {
-        let Some(socket) = self.socket.upgrade() else { return 0 };
+    pub fn take(&mut self) -> u64 {
         let mut length = size_of::<libc::tcp_info>() as libc::socklen_t;
         // SAFETY: the struct holds only integers, and the kernel writes at most `length` bytes of it.
         let info = unsafe {
             let mut info: libc::tcp_info = std::mem::zeroed();
-            let (level, place) = (libc::IPPROTO_TCP, (&raw mut info).cast());
-            libc::getsockopt(socket.as_raw_fd(), level, libc::TCP_INFO, place, &raw mut length);
+            let (level, buffer) = (libc::IPPROTO_TCP, (&raw mut info).cast());
+            libc::getsockopt(self.descriptor, level, libc::TCP_INFO, buffer, &raw mut length);
             info
         };
-        let now = info.tcpi_bytes_acked.max(self.taken);
-        now - std::mem::replace(&mut self.taken, now)
-    }
-}
-
-impl Connection for Socket {
-    fn connected(&self) -> Connected {
-        self.stream.connected()
-    }
-}
-
-type Polled<T> = Poll<io::Result<T>>;
-
-impl Read for Socket {
-    fn poll_read(mut self: Pin<&mut Self>, task: &mut Context, to: ReadBufCursor) -> Polled<()> {
-        Pin::new(&mut self.stream).poll_read(task, to)
-    }
-}
-
-impl Write for Socket {
-    fn poll_write(mut self: Pin<&mut Self>, task: &mut Context, bytes: &[u8]) -> Polled<usize> {
-        Pin::new(&mut self.stream).poll_write(task, bytes)
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        task: &mut Context,
-        pieces: &[IoSlice],
-    ) -> Polled<usize> {
-        Pin::new(&mut self.stream).poll_write_vectored(task, pieces)
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        true
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, task: &mut Context) -> Polled<()> {
-        Pin::new(&mut self.stream).poll_flush(task)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, task: &mut Context) -> Polled<()> {
-        Pin::new(&mut self.stream).poll_shutdown(task)
+        let total = info.tcpi_bytes_acked.max(self.counted);
+        total - std::mem::replace(&mut self.counted, total)
     }
 }

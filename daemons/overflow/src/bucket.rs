@@ -52,7 +52,7 @@ impl Bucket {
                 file.display()
             )
         })?;
-        let _ = shippy_http::cryptography().install_default();
+        let _ = shippy_http::crypto_provider().install_default();
         let options = ClientOptions::new()
             .with_allow_http(true)
             .with_no_system_certificates(!address.is_encrypted)
