@@ -8,20 +8,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{scope, sleep};
 use std::time::Duration;
 
-use shippy_unit::Digest;
-
-mod caller;
-#[allow(dead_code, unused_imports, reason = "most of it is for the tests")]
-#[path = "../programs/harness/mod.rs"]
-mod harness;
-#[allow(dead_code, reason = "most of it is for the tests")]
-#[path = "../programs/store/unit.rs"]
-mod unit;
-
-use caller::Caller;
-use harness::http::Client;
-use harness::{TestBox, eventually};
-use unit::Unit;
+use shippy_unit::{BlobId, RecipeId};
+use shippy_harness::keep_alive::KeepAliveClient;
+use shippy_harness::http::Client;
+use shippy_harness::{TestBox, eventually};
+use shippy_harness::unit::Unit;
 
 const DAEMONS: [&str; 4] = ["shippy-broker", "shippy-frontend", "shippy-sandbox", "shippy-store"];
 
@@ -54,7 +45,7 @@ fn main() {
     let (rounds, seed) = (numbers.next().unwrap_or(200), numbers.next().unwrap_or(1));
     let (test_box, stop) = (TestBox::start(), AtomicBool::new(false));
     let (fork, main) = (test_box.untrusted("fork"), test_box.trusted("main"));
-    let caller = |token| Caller::new(test_box.address(), token);
+    let caller = |token| KeepAliveClient::new(test_box.address(), token);
     let (uploads, results, claims, tokens) = scope(|threads| {
         let (mut uploader, mut publisher, mut claimant) =
             (caller(&fork), caller(&main), caller(&fork));
@@ -96,7 +87,7 @@ fn main() {
     let (sender, reader) =
         (Client::new(&test_box, &fork), Client::new(&test_box, &test_box.untrusted("reader")));
     for &number in &uploads {
-        assert!(sender.download(Digest::of_bytes(&content(number))).expect(200) == content(number));
+        assert!(sender.download(BlobId::of_bytes(&content(number))).expect(200) == content(number));
     }
     for &number in &results {
         assert_eq!(published(number).find(&reader).unwrap().text("file"), format!("sent {number}"));
@@ -105,7 +96,7 @@ fn main() {
         assert_eq!(claimed(number).find(&reader).unwrap().text("file"), number.to_string());
     }
     for token in &tokens {
-        Client::new(&test_box, token.trim()).lookup(Digest::of_bytes(b""));
+        Client::new(&test_box, token.trim()).lookup(RecipeId::of_bytes(b""));
     }
     let counts = [uploads.len(), results.len(), claims.len(), tokens.len()];
     assert!(counts.iter().all(|count| *count > 0));

@@ -14,19 +14,10 @@ use std::time::Instant;
 use serde_json::json;
 use shippy_messages::work::{Ask, Assignment, FILES, FINISH, LEASE, Outcome};
 use shippy_toolchain::Inventory;
-use shippy_unit::{Digest, Record};
-
-mod caller;
-#[allow(dead_code, unused_imports, reason = "most of it is for the tests")]
-#[path = "../programs/harness/mod.rs"]
-mod harness;
-#[allow(dead_code, reason = "most of it is for the tests")]
-#[path = "../programs/store/unit.rs"]
-mod unit;
-
-use caller::Caller;
-use harness::TestBox;
-use unit::Unit;
+use shippy_unit::{BlobId, Record};
+use shippy_harness::keep_alive::KeepAliveClient;
+use shippy_harness::TestBox;
+use shippy_harness::unit::Unit;
 
 const WORKERS: usize = 200;
 const CLAIMS: [(&str, usize); 5] =
@@ -49,7 +40,7 @@ fn claim(test_box: &TestBox, name: &str, count: usize) {
     scope(|threads| {
         for first in 0..SENDERS {
             threads.spawn(move || {
-                let mut caller = Caller::new(test_box.address(), token);
+                let mut caller = KeepAliveClient::new(test_box.address(), token);
                 let units = (first..count).step_by(SENDERS).map(|it| unit(&format!("{name}-{it}")));
                 units.for_each(|unit| caller.send(&unit).unwrap());
             });
@@ -58,13 +49,13 @@ fn claim(test_box: &TestBox, name: &str, count: usize) {
 }
 
 /// Notes each run's package, until the box stops. Returns how many runs it had.
-fn work(mut caller: Caller, ask: &Ask, handed_out: &Mutex<Vec<String>>) -> usize {
+fn work(mut caller: KeepAliveClient, ask: &Ask, handed_out: &Mutex<Vec<String>>) -> usize {
     let mut runs = 0;
     while let Ok(answer) = caller.ask("POST", LEASE, json!(ask).to_string().as_bytes()) {
         let Assignment::Run(order) = serde_json::from_slice(&answer).unwrap() else { continue };
         handed_out.lock().unwrap().push(order.recipe.package().into());
         let (made, file) =
-            (unit(order.recipe.package()), |it: Digest| format!("{FILES}/{}/{it}", order.lease));
+            (unit(order.recipe.package()), |it: BlobId| format!("{FILES}/{}/{it}", order.lease));
         order
             .inputs
             .files()
@@ -90,7 +81,7 @@ fn main() {
     let ready = &Barrier::new(WORKERS + 1);
     let mut each = scope(|threads| {
         let workers = Vec::from_iter((0..WORKERS).map(|number| {
-            let caller = Caller::new(
+            let caller = KeepAliveClient::new(
                 test_box.address(),
                 &test_box.ctl(&["worker", "add", &format!("w{number}")]),
             );

@@ -15,20 +15,11 @@ use std::time::{Duration, Instant};
 
 use nix::unistd::Pid;
 use serde_json::json;
-use shippy_unit::Digest;
-
-mod caller;
-#[allow(dead_code, unused_imports, reason = "most of it is for the tests")]
-#[path = "../programs/harness/mod.rs"]
-mod harness;
-#[allow(dead_code, reason = "most of it is for the tests")]
-#[path = "../programs/store/unit.rs"]
-mod unit;
-
-use caller::Caller;
-use harness::TestBox;
-use harness::http::blob_path;
-use unit::Unit;
+use shippy_unit::{BlobId};
+use shippy_harness::keep_alive::KeepAliveClient;
+use shippy_harness::TestBox;
+use shippy_harness::http::blob_path;
+use shippy_harness::unit::Unit;
 
 const CLIENTS: usize = 200;
 const UNITS: usize = 100;
@@ -48,7 +39,7 @@ fn kibibytes(process: Pid, field: &str) -> u64 {
 
 /// How long each request took. One that fails ends the benchmark.
 fn honest(
-    mut caller: Caller,
+    mut caller: KeepAliveClient,
     hits: &[[(&str, String, String); 3]],
     pause: u64,
     stop: &AtomicBool,
@@ -85,8 +76,8 @@ fn hold_open(address: &str, start: &str, most: usize, stop: &AtomicBool) -> usiz
 
 fn flood(address: &str, token: &str, stop: &AtomicBool) {
     rustix::process::setpriority_process(Some(rustix::thread::gettid()), 19).unwrap();
-    let mut caller = Caller::new(address, token);
-    let slow = caller.head("PUT", &blob_path(Digest::of_bytes(b"")), 1 << 20);
+    let mut caller = KeepAliveClient::new(address, token);
+    let slow = caller.head("PUT", &blob_path(BlobId::of_bytes(b"")), 1 << 20);
     scope(|threads| {
         let bodies = threads.spawn(|| hold_open(address, &slow, SLOW_BODIES, stop));
         let idle = threads.spawn(|| hold_open(address, "", IDLE_CONNECTIONS, stop));
@@ -97,6 +88,7 @@ fn flood(address: &str, token: &str, stop: &AtomicBool) {
             })
             .count();
         let (bodies, idle) = (bodies.join().unwrap(), idle.join().unwrap());
+        assert!(claims > 0 && bodies > 0 && idle > 0, "there was no flood");
         println!("the flood: {claims} claims taken, {bodies} slow bodies, {idle} idle connections");
     });
 }
@@ -120,7 +112,7 @@ fn phase(
     let mut times: Vec<_> = scope(|threads| {
         let clients = tokens
             .iter()
-            .map(|token| threads.spawn(|| honest(Caller::new(address, token), &hits, pause, stop)));
+            .map(|token| threads.spawn(|| honest(KeepAliveClient::new(address, token), &hits, pause, stop)));
         let clients = Vec::from_iter(clients);
         flooder.map(|token| threads.spawn(move || flood(address, token, stop)));
         for _ in 0..5 {
@@ -147,7 +139,7 @@ fn compare(members: usize, member_bytes: usize) {
     let mut archive = ("!<arch>\n".to_owned() + &member.repeat(members)).into_bytes();
     for token in [test_box.trusted("main"), test_box.untrusted("fork")] {
         *archive.last_mut().unwrap() ^= 1;
-        Caller::new(test_box.address(), &token)
+        KeepAliveClient::new(test_box.address(), &token)
             .send(&Unit::script("one", "").makes("lib.a", &archive))
             .unwrap();
     }
@@ -164,7 +156,7 @@ fn compare(members: usize, member_bytes: usize) {
         "{why}, {} MiB: the store's peak was {peak} KiB, and idle is {idle} KiB",
         archive.len() >> 20
     );
-    assert!(peak < idle + (8 << 10));
+    assert!(why.as_str().unwrap().starts_with("lib.a") && peak < idle + (8 << 10));
 }
 
 fn main() {
@@ -172,7 +164,7 @@ fn main() {
     let mut numbers = std::env::args().filter_map(|argument| argument.parse().ok());
     let (seconds, pause) = (numbers.next().unwrap_or(300), numbers.next().unwrap_or(0));
     let test_box = TestBox::start();
-    let mut main = Caller::new(test_box.address(), &test_box.trusted("main"));
+    let mut main = KeepAliveClient::new(test_box.address(), &test_box.trusted("main"));
     (0..UNITS).for_each(|number| main.send(&public(number)).unwrap());
     let tokens =
         Vec::from_iter((0..CLIENTS).map(|number| test_box.untrusted(&format!("honest{number}"))));

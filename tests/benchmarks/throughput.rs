@@ -13,27 +13,13 @@ use std::{fs, thread};
 use serde_json::json;
 use shippy_messages::http::{LOOKUP, OFFER};
 use shippy_messages::sandbox::Reply;
-use shippy_unit::{Digest, Value};
+use shippy_unit::{BlobId, Value};
+use shippy_harness::keep_alive::KeepAliveClient;
+use shippy_harness::TestBox;
+use shippy_harness::http::blob_path;
+use shippy_harness::unit::Unit;
 
-#[allow(dead_code, reason = "other benchmarks use the rest")]
-mod caller;
-#[allow(dead_code, unused_imports, reason = "most of it is for the tests")]
-#[path = "../programs/harness/mod.rs"]
-mod harness;
-#[allow(dead_code, reason = "most of it is for the tests")]
-#[path = "../programs/store/unit.rs"]
-mod unit;
-
-#[allow(dead_code, reason = "most of it is for the tests")]
-#[path = "../programs/sandbox/store_side.rs"]
-mod store_side;
-
-use caller::Caller;
-use harness::TestBox;
-use harness::http::blob_path;
-use unit::Unit;
-
-const SPELL: Duration = Duration::from_secs(4);
+const MEASURING_TIME: Duration = Duration::from_secs(4);
 
 /// What `work` gives on this many threads together.
 fn together(threads: usize, work: impl Fn(usize) -> usize + Sync) -> usize {
@@ -47,7 +33,7 @@ fn together(threads: usize, work: impl Fn(usize) -> usize + Sync) -> usize {
 /// The sum of what each thread's `step` gives, for each second.
 fn rate<S: FnMut() -> usize>(threads: usize, step: impl Fn() -> S + Sync) -> f64 {
     let start = Instant::now();
-    let keep_on = |_| std::iter::repeat_with(step()).take_while(|_| start.elapsed() < SPELL).sum();
+    let keep_on = |_| std::iter::repeat_with(step()).take_while(|_| start.elapsed() < MEASURING_TIME).sum();
     together(threads, keep_on) as f64 / start.elapsed().as_secs_f64()
 }
 
@@ -61,7 +47,7 @@ fn result(number: usize) -> Unit {
 fn publish(test_box: &TestBox, token: &str, numbers: Range<usize>) {
     const WRITERS: usize = 200;
     together(WRITERS, |writer| {
-        let mut caller = Caller::new(test_box.address(), token);
+        let mut caller = KeepAliveClient::new(test_box.address(), token);
         let offers =
             numbers.clone().skip(writer).step_by(WRITERS).map(|it| json!(result(it).offer()));
         offers.map(|it| caller.ask("POST", OFFER, it.to_string().as_bytes()).unwrap().len()).sum()
@@ -78,7 +64,7 @@ fn look_ups(most: usize) {
             (0..count.min(100_000)).map(|_| result(fastrand::usize(..count)).recipe_digest());
         let bodies = Vec::from_iter(chosen.map(|it| json!({ "recipe": it }).to_string()));
         let rate = rate(16, || {
-            let (mut caller, bodies) = (Caller::new(test_box.address(), &token), &bodies);
+            let (mut caller, bodies) = (KeepAliveClient::new(test_box.address(), &token), &bodies);
             move || {
                 let body = fastrand::choice(bodies).unwrap().as_bytes();
                 assert!(caller.ask("POST", LOOKUP, body).unwrap().len() > 500);
@@ -95,7 +81,7 @@ fn look_ups(most: usize) {
 fn download_rate(address: &str, token: &str, paths: &[String]) -> f64 {
     let bytes = rate(4, || {
         let mut connection = BufReader::new(TcpStream::connect(address).unwrap());
-        let (caller, mut room) = (Caller::new(address, token), vec![0; 256 << 10]);
+        let (caller, mut room) = (KeepAliveClient::new(address, token), vec![0; 256 << 10]);
         move || {
             let head = caller.head("GET", fastrand::choice(paths).unwrap(), 0);
             connection.get_mut().write_all(head.as_bytes()).unwrap();
@@ -131,13 +117,13 @@ fn downloads() {
         .arg(test_box.scratch(""))
         .spawn()
         .unwrap();
-    harness::eventually("nginx listens", || TcpStream::connect(&address).is_ok());
+    shippy_harness::eventually("nginx listens", || TcpStream::connect(&address).is_ok());
     for kibibytes in [64, 1024, 16 << 10] {
         let paths = Vec::from_iter((0..8).map(|_| {
             let mut content = vec![0; kibibytes << 10];
             fastrand::fill(&mut content);
-            Caller::new(test_box.address(), &token).upload(&content).unwrap();
-            blob_path(Digest::of_bytes(&content))
+            KeepAliveClient::new(test_box.address(), &token).upload(&content).unwrap();
+            blob_path(BlobId::of_bytes(&content))
         }));
         let [ours, theirs] =
             [test_box.address(), &address].map(|it| download_rate(it, &token, &paths));
@@ -151,7 +137,7 @@ fn downloads() {
 
 /// One at a time, from the store's request until the helper has seen the last process end.
 fn empty_runs() {
-    let helper = store_side::Helper::start();
+    let helper = shippy_harness::sandbox::Helper::start();
     let run = helper.script(&["pid"]);
     let mut times = Vec::from_iter((0..200).map(|_| {
         let start = Instant::now();

@@ -12,14 +12,9 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 use shippy_messages::broker::{Answer, Request};
 use shippy_messages::principal::Token;
-use shippy_unit::Digest;
+use shippy_unit::{Digest};
 use shippy_wire::blocking::Channel;
-
-#[allow(dead_code, unused_imports, reason = "most of it is for the tests")]
-#[path = "../programs/harness/mod.rs"]
-mod harness;
-
-use harness::TestBox;
+use shippy_harness::TestBox;
 
 const ROUNDS: usize = 20;
 const CHECKS_A_ROUND: usize = 5000;
@@ -74,7 +69,7 @@ impl Subject {
             let start = Instant::now();
             let (answer, _) = self.broker.call(&request, &[]).unwrap();
             self.checks.push(start.elapsed());
-            assert!(matches!(answer, Answer::Caller(_)), "{answer:?}");
+            assert!(matches!(answer, Answer::KeepAliveClient(_)), "{answer:?}");
         }
     }
 

@@ -112,9 +112,10 @@ fn fields(file: &str, name: &str) -> Vec<String> {
     let body =
         source.split_once(&format!("struct {name} {{")).unwrap().1.split_once("\n}").unwrap().0;
     let lines = body.lines().map(str::trim).filter(|line| !line.starts_with(['/', '#']));
-    lines
-        .filter_map(|line| Some(line.trim_start_matches("pub ").split_once(": ")?.0.into()))
-        .collect()
+    let names = lines.filter_map(|line| line.trim_start_matches("pub ").split_once(": "));
+    let names = Vec::from_iter(names.map(|(name, _)| name.into()));
+    assert!(!names.is_empty(), "{name} has no fields");
+    names
 }
 
 #[test]
@@ -152,6 +153,7 @@ fn every_setting_of_the_client_is_in_its_page() {
     let (source, own) = (read(SOURCE), read("man/shippy-config.toml.5.md"));
     let variables =
         source.split('"').filter(|text| text.starts_with("SHIPPY_") && !text.contains(' '));
+    assert!(variables.clone().any(|name| name == "SHIPPY_SERVER"), "the variables have moved");
     for name in fields(SOURCE, "UserFile").iter().map(String::as_str).chain(variables) {
         assert!(own.contains(&format!("`{name}`")), "{name}");
     }

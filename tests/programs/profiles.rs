@@ -6,6 +6,7 @@ use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::os::unix::net::UnixStream;
 use std::process::Command;
 
+use landlock::{AccessNet, CompatLevel, Compatible, Ruleset, RulesetAttr};
 use nix::libc;
 use nix::sched::{CloneFlags, unshare};
 use serde_json::{Value, json};
@@ -15,7 +16,7 @@ use shippy_wire::blocking::Channel;
 
 use crate::harness::http::Client;
 use crate::harness::test_box::assert_does_not_start;
-use crate::harness::{TestBox, is_root, refusing};
+use crate::harness::{TestBox, is_root, refusing, skip};
 
 /// A server on loopback, and a TCP socket that is not connected yet.
 struct Network(SocketAddr, std::os::fd::OwnedFd);
@@ -43,8 +44,9 @@ const ACTS: [(&str, Act); 13] = [
     }),
 ];
 
-/// The acts that work in a state directory, once `profile` has been applied there.
-fn possible(profile: impl FnOnce() -> Option<Confinement> + Send) -> Vec<&'static str> {
+/// The acts that work in a state directory, once `profile` has been applied there. `profile` is told
+/// the server's port.
+fn possible(profile: impl FnOnce(u16) -> Option<Confinement> + Send) -> Vec<&'static str> {
     let (state, server) = (tempfile::tempdir().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
     for folder in ["broker", "store", "stage", "toolchains", "sandbox", "tls"] {
         fs::create_dir(state.path().join(folder)).unwrap();
@@ -59,30 +61,37 @@ fn possible(profile: impl FnOnce() -> Option<Confinement> + Send) -> Vec<&'stati
     let attempt = || {
         unshare(CloneFlags::CLONE_FS).unwrap();
         std::env::set_current_dir(&state).unwrap();
-        profile().iter().for_each(|profile| profile.apply_to_this_thread().unwrap());
+        profile(network.0.port()).iter().for_each(|it| it.apply_to_this_thread().unwrap());
         UnixStream::pair().unwrap();
         ACTS.iter().filter(|(_, act)| act(&network).is_ok()).map(|(name, _)| *name).collect()
     };
     std::thread::scope(|scope| scope.spawn(attempt).join().unwrap())
 }
 
-/// Only the frontend is ever given a network socket.
+/// Whether Landlock can restrict TCP ports, which it can since Linux 6.7.
+fn landlock_governs_ports() -> bool {
+    let strict = Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
+    strict.handle_access(AccessNet::ConnectTcp).is_ok()
+}
+
+/// Only the frontend is ever given a network socket. Nothing but Landlock would keep another daemon
+/// from connecting one.
 fn possible_without_a_socket(profile: fn() -> Confinement) -> Vec<&'static str> {
-    let acts = possible(|| Some(profile())).into_iter();
-    acts.filter(|act| !act.ends_with("that it was given")).collect()
+    let acts = possible(|_| Some(profile())).into_iter();
+    acts.filter(|act| landlock_governs_ports() || !act.ends_with("that it was given")).collect()
 }
 
 #[test]
 fn without_a_profile_every_act_works() {
-    assert_eq!(possible(|| None), ACTS.map(|(name, _)| name));
+    assert_eq!(possible(|_| None), ACTS.map(|(name, _)| name));
 }
 
 #[test]
 fn the_frontend_opens_only_its_certificate_and_cannot_connect_out() {
     let profile = |tls: Option<&Tls>| Some(shippy_frontend::profile::confinement(tls).unwrap());
     let tls = Tls { certificate: "tls/file".into(), key: "tls/file".into() };
-    assert_eq!(possible(|| profile(Some(&tls))), ["read the key"]);
-    assert_eq!(possible(|| profile(None)), [""; 0]);
+    assert_eq!(possible(|_| profile(Some(&tls))), ["read the key"]);
+    assert_eq!(possible(|_| profile(None)), [""; 0]);
 }
 
 #[test]
@@ -102,13 +111,24 @@ fn the_sandbox_helper_cannot_see_the_store_tokens_or_the_network() {
     assert_eq!(possible_without_a_socket(|| shippy_sandbox::profile::confinement(None)), [""; 0]);
 }
 
+const WITH_A_PORT: [fn(u16) -> Confinement; 2] =
+    [shippy_worker::profile::confinement, shippy_overflow::profile::confinement];
+
 #[test]
 fn a_worker_and_the_overflow_daemon_reach_out_and_have_nothing_of_the_boxs() {
-    for profile in [shippy_worker::profile::confinement, shippy_overflow::profile::confinement] {
-        // Before Linux 6.7, Landlock governs no ports.
-        let mut acts = possible(|| Some(profile(1)));
-        acts.retain(|act| !act.starts_with("connect"));
-        assert_eq!(acts, ["read accounts"]);
+    for profile in WITH_A_PORT {
+        let acts = possible(|port| Some(profile(port)));
+        assert_eq!(acts, ["read accounts", "connect", "connect a socket that it was given"]);
+    }
+}
+
+#[test]
+fn a_worker_and_the_overflow_daemon_cannot_connect_to_another_tcp_port() {
+    if !landlock_governs_ports() {
+        return skip("it needs Linux 6.7");
+    }
+    for profile in WITH_A_PORT {
+        assert_eq!(possible(|port| Some(profile(port - 1))), ["read accounts"]);
     }
 }
 
@@ -125,7 +145,7 @@ fn the_frontend_cannot_say_who_a_caller_is_or_ask_any_daemon_but_the_store() {
         rustix::thread::set_thread_uid(rustix::process::Uid::from_raw(uid)).unwrap();
         let connect = |name| Channel::connect(test_box.dir().join(name));
         for name in ["run/broker", "run/store-admin", "run/sandbox"] {
-            assert!(connect(name).is_err(), "{name}");
+            assert_eq!(connect(name).unwrap_err().kind(), io::ErrorKind::PermissionDenied, "{name}");
         }
         assert_eq!(
             connect("control.sock").unwrap().recv::<Value>().unwrap().unwrap().0["type"],

@@ -14,7 +14,7 @@ use shippy_wire::blocking::Channel;
 use crate::harness::http::Client;
 use crate::harness::test_box::{assert_does_not_start, is_gone};
 use crate::harness::{TestBox, is_root};
-use crate::store::unit::{SYSROOT, Unit};
+use crate::harness::unit::{SYSROOT, Unit};
 
 const DAEMONS: [&str; 4] = ["shippy-broker", "shippy-frontend", "shippy-sandbox", "shippy-store"];
 
@@ -203,7 +203,7 @@ fn a_daemon_inherits_neither_descriptors_nor_variables_from_whoever_starts_the_b
     command.arg(plain.get_program()).args(plain.get_args());
     command.env("PATH", "/nonexistent").env("SHIPPY_TOKEN", "secret");
     test_box.start_by(command);
-    for (name, pid) in test_box.daemons() {
+    for (name, pid) in DAEMONS.map(|name| (name, test_box.daemon(name))) {
         let open = fs::read_link(format!("/proc/{pid}/fd/9")).unwrap_or_default();
         let variables = fs::read_to_string(format!("/proc/{pid}/environ")).unwrap();
         assert!(!open.ends_with("secret") && !variables.contains("secret"), "{name}");

@@ -6,8 +6,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -124,12 +124,12 @@ def descendants(process: int) -> list[tuple[int, str]]:
 
 def peak_of_client(work) -> float:
     """The most MiB that any one shippy process had while `work` ran. Looking takes time."""
-    peak, worker = 0.0, threading.Thread(target=work)
-    worker.start()
-    while worker.is_alive():
+    peak, running = 0.0, ThreadPoolExecutor().submit(work)
+    while not running.done():
         ours = (process for process, name in descendants(os.getpid()) if name == "shippy")
         peak = max([peak, *(memory(process, "VmHWM") for process in ours)])
         time.sleep(0.005)
+    running.result()
     return peak
 
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, ensure};
 use bytesize::ByteSize;
 use serde::Deserialize;
-use shippy_unit::Digest;
+use shippy_unit::{ImageId};
 
 const MOST_BYTES: u64 = 1 << 20;
 
@@ -164,7 +164,7 @@ pub struct Exec {
     /// How long a worker may stay silent before it loses a run.
     pub lease_seconds: Seconds,
     /// The system image that runs must have, if it is not this machine's.
-    pub image: Option<Digest>,
+    pub image: Option<ImageId>,
 }
 
 impl Default for Exec {

@@ -1,7 +1,7 @@
 //! What the box tells a caller about itself, and about that caller. Later releases may add fields.
 
 use serde::{Deserialize, Serialize};
-use shippy_unit::Digest;
+use shippy_unit::{ImageId, ToolchainId};
 
 /// `GET`, for [`About`].
 pub const ABOUT: &str = "/v1/about";
@@ -15,7 +15,7 @@ pub struct About {
     pub caller: Standing,
     pub toolchains: Vec<Installed>,
     /// The identity of the system files that its runs use.
-    pub image: Digest,
+    pub image: ImageId,
     /// The version of their C library, such as `2.36`. `None` if only its workers know.
     pub c_library: Option<String>,
     /// Whether the box or any worker can run this caller's recipes now.
@@ -36,7 +36,7 @@ pub struct Standing {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Installed {
     /// As a recipe names it.
-    pub digest: Digest,
+    pub digest: ToolchainId,
     /// What `rustc -V` prints.
     pub version: String,
     /// Whether it has the `rust-src` component.

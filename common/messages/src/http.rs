@@ -1,7 +1,7 @@
 //! The bodies of the box's HTTP routes. `PROTOCOL.md` describes each route.
 
 use serde::{Deserialize, Serialize};
-use shippy_unit::{Digest, Key, Manifest, Read, Readings, Recipe, UnitResult};
+use shippy_unit::{BlobId, Digest, Hint, Key, Manifest, PlanId, Read, Readings, Recipe, RecipeId, UnitResult};
 
 pub const HEALTH: &str = "/v1/health";
 /// `GET` and `PUT`, with `/` and a digest appended.
@@ -36,14 +36,14 @@ pub const MOST_PLAN_BYTES: usize = 8 << 20;
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Lookup {
-    pub recipe: Digest,
+    pub recipe: RecipeId,
 }
 
 /// A manifest that runs of the recipe have had, and a hint of each key that it led to.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Candidate {
     pub manifest: Manifest,
-    pub hints: Vec<Digest>,
+    pub hints: Vec<Hint>,
 }
 
 /// The caller's own claims come first.
@@ -71,7 +71,7 @@ impl FetchMany {
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Keyed {
-    pub recipe: Digest,
+    pub recipe: RecipeId,
     pub key: Key,
 }
 
@@ -91,7 +91,7 @@ pub struct Founds<M = Manifest> {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Bundle {
-    pub blobs: Vec<Digest>,
+    pub blobs: Vec<BlobId>,
 }
 
 impl Bundle {
@@ -104,7 +104,7 @@ impl Bundle {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Recheck {
-    pub blob: Digest,
+    pub blob: BlobId,
 }
 
 /// Asks which of the results that the caller once sent the box would no longer serve it.
@@ -137,8 +137,8 @@ pub struct Plan {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Step {
-    pub recipe: Digest,
-    pub hint: Digest,
+    pub recipe: RecipeId,
+    pub hint: Hint,
     /// The key. Opening it takes the values of its reads, and the keys of the steps that it comes after.
     pub sealed: Digest,
     /// Positions in the plan's reads.
@@ -150,13 +150,13 @@ pub struct Step {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct FindPlan {
-    pub name: Digest,
+    pub name: PlanId,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct KeepPlan {
-    pub name: Digest,
+    pub name: PlanId,
     pub plan: Plan,
 }
 
@@ -164,7 +164,7 @@ pub struct KeepPlan {
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Answer {
     /// Nothing was kept. The caller uploads these blobs and offers again.
-    Missing { blobs: Vec<Digest> },
+    Missing { blobs: Vec<BlobId> },
     /// The caller is trusted, and the result is public.
     Published,
     /// The result is kept as the caller's claim.
@@ -184,9 +184,9 @@ pub struct Exec {
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum ExecAnswer {
     /// Nothing ran. The caller uploads these blobs and asks again.
-    Missing { blobs: Vec<Digest> },
+    Missing { blobs: Vec<BlobId> },
     /// The result is public. The caller fetches it if its own key for this manifest has this hint.
-    Finished { manifest: Manifest, hint: Digest },
+    Finished { manifest: Manifest, hint: Hint },
     /// There is nothing to publish, and the caller runs the unit itself.
     Failed { reason: String },
 }
@@ -207,7 +207,7 @@ pub struct Withdrawals {
     #[serde(default)]
     pub sessions: Vec<Session>,
     /// The hint of each one's key.
-    pub withdrawn: Vec<Digest>,
+    pub withdrawn: Vec<Hint>,
     /// The widest of the withdrawals that end on this page, also of those that picked no result.
     pub reach: Option<Reach>,
     pub next: u64,

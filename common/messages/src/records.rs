@@ -3,7 +3,7 @@
 //! A list comes a page at a time. While a page has a `next`, ask again `after` it.
 
 use serde::{Deserialize, Serialize};
-use shippy_unit::Digest;
+use shippy_unit::{BlobId};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Page<T> {
@@ -193,7 +193,7 @@ pub struct Checked {
     /// Blobs whose file is missing, unreadable or has other content.
     pub damaged: u64,
     /// The first few of those.
-    pub examples: Vec<Digest>,
+    pub examples: Vec<BlobId>,
     /// The public results and claims that hold one.
     pub results: u64,
     /// Files that the index does not know, as a crash can leave.

@@ -4,7 +4,7 @@
 //! request brings its own token: a connection belongs to no caller.
 
 use serde::{Deserialize, Serialize};
-use shippy_unit::Digest;
+use shippy_unit::{BlobId, LeaseId};
 
 use crate::principal::{ShareId, Token};
 
@@ -32,9 +32,9 @@ pub enum Action {
     /// Answered [`Answer::Metrics`].
     Metrics,
     /// Answered [`Answer::Blob`].
-    Download(Digest),
+    Download(BlobId),
     /// Comes with the reading end of a pipe. Answered [`Answer::Done`] once the blob is on disk.
-    Upload(Digest),
+    Upload(BlobId),
     /// This and the next are answered [`Answer::Done`].
     KeepPlan(Json),
     Recheck(Json),
@@ -56,12 +56,12 @@ pub enum Action {
     Finish(Json),
     /// As [`Action::Download`] and [`Action::Upload`], within a lease.
     DownloadInput {
-        lease: Digest,
-        blob: Digest,
+        lease: LeaseId,
+        blob: BlobId,
     },
     UploadOutput {
-        lease: Digest,
-        blob: Digest,
+        lease: LeaseId,
+        blob: BlobId,
     },
     /// These three need no token, and are passed to the broker. Answered [`Answer::Json`].
     Challenge,

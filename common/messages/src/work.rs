@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use shippy_unit::{Digest, Inputs, Recipe, Record};
+use shippy_unit::{Digest, ImageId, Inputs, LeaseId, Recipe, Record, ToolchainId};
 
 /// `POST` an [`Ask`], for an [`Assignment`].
 pub const LEASE: &str = "/v1/work/lease";
@@ -22,9 +22,9 @@ pub const MOST_SLOTS: usize = 256;
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Ask {
-    pub image: Digest,
+    pub image: ImageId,
     /// Each id, with the digest of its components.
-    pub toolchains: BTreeMap<Digest, Digest>,
+    pub toolchains: BTreeMap<ToolchainId, Digest>,
     /// How many runs it has under way at most.
     pub slots: usize,
     /// Without this it only introduces itself, and is answered [`Assignment::Idle`] at once.
@@ -44,7 +44,7 @@ pub enum Assignment {
 /// Nothing in it says whose run it is, or whether another runner has had it.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Order {
-    pub lease: Digest,
+    pub lease: LeaseId,
     /// How long the lease lasts after each heartbeat.
     pub seconds: u32,
     pub recipe: Recipe,
@@ -54,13 +54,13 @@ pub struct Order {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Heartbeat {
-    pub lease: Digest,
+    pub lease: LeaseId,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Finish {
-    pub lease: Digest,
+    pub lease: LeaseId,
     pub outcome: Outcome,
 }
 
@@ -68,7 +68,7 @@ pub struct Finish {
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Outcome {
     /// `image` is the worker's after the run.
-    Finished { record: Box<Record>, image: Digest },
+    Finished { record: Box<Record>, image: ImageId },
     /// The recipe gave nothing to publish.
     Failed { reason: String },
     /// The worker could not carry out the run.

@@ -96,14 +96,14 @@ impl Finished {
 
 #[cfg(test)]
 mod tests {
-    use shippy_unit::{Digest, UnitResult};
+    use shippy_unit::{BlobId, UnitResult};
 
     use super::*;
 
     #[tokio::test]
     async fn files_that_the_record_does_not_list_are_refused_and_so_are_none() {
         let (blob, file) =
-            (Blob { digest: Digest([0; 32]), executable: false }, File::open("/dev/null").unwrap());
+            (Blob { digest: BlobId::of_bytes(b""), executable: false }, File::open("/dev/null").unwrap());
         for (sent, is_taken) in [(0, false), (1, true), (2, false)] {
             let (helper, channel) = Channel::pair().unwrap();
             let files = [("made".parse().unwrap(), blob)].into();

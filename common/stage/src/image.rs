@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::MemfdFlags;
 use shippy_run::{Memo, system_image};
-use shippy_unit::Digest;
+use shippy_unit::{ImageId};
 
 const RECENT: Duration = Duration::from_secs(1);
 
 pub struct Image {
     memo: Arc<Memo>,
-    last: Mutex<Option<(Instant, Digest)>>,
+    last: Mutex<Option<(Instant, ImageId)>>,
 }
 
 impl Image {
@@ -21,7 +21,7 @@ impl Image {
         Ok(Self { memo: Arc::new(Memo::over(File::from(table))), last: Mutex::default() })
     }
 
-    pub async fn look(&self) -> Digest {
+    pub async fn look(&self) -> ImageId {
         let (memo, began) = (self.memo.clone(), Instant::now());
         let image = crate::blocking(move || system_image(&memo)).await;
         *self.last() = Some((began, image));
@@ -29,7 +29,7 @@ impl Image {
     }
 
     /// As of a second ago at most. A look lists the system's library folders.
-    pub async fn recent(&self) -> Digest {
+    pub async fn recent(&self) -> ImageId {
         let last = self.last().filter(|(seen, _)| seen.elapsed() < RECENT);
         match last {
             Some((_, image)) => image,
@@ -37,7 +37,7 @@ impl Image {
         }
     }
 
-    fn last(&self) -> MutexGuard<'_, Option<(Instant, Digest)>> {
+    fn last(&self) -> MutexGuard<'_, Option<(Instant, ImageId)>> {
         self.last.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

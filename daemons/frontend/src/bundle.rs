@@ -7,7 +7,7 @@ use bytes::Bytes;
 use futures_util::stream::{self, Stream, StreamExt, TryStreamExt};
 use shippy_messages::http::Bundle;
 use shippy_messages::store::{Action, Cause, Refusal};
-use shippy_unit::Digest;
+use shippy_unit::{BlobId};
 use shippy_wire::ijson;
 
 use crate::files::Pieces;
@@ -29,7 +29,7 @@ pub fn stream(
 /// An error breaks the answer off.
 async fn one(
     errand: Arc<Errand>,
-    digest: Digest,
+    digest: BlobId,
 ) -> io::Result<impl Stream<Item = io::Result<Bytes>>> {
     let pieces = match errand.ask(Action::Download(digest)).await {
         Ok((_, mut attached)) => attached.pop().map(Pieces::of).transpose()?,

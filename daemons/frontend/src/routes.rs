@@ -15,7 +15,7 @@ use shippy_messages::http::{
 use shippy_messages::principal::{ShareId, Token};
 use shippy_messages::store::{Access, Action, Answer, Cause, Json, Refusal};
 use shippy_messages::{about, sign_in, status, work};
-use shippy_unit::Digest;
+use shippy_unit::{BlobId, LeaseId};
 
 use crate::body::LimitedBody;
 use crate::bundle;
@@ -193,11 +193,11 @@ fn token_of(request: &Request) -> Result<Option<Token>, Refusal> {
 }
 
 /// The blob that a path names, after its lease if the route is a worker's.
-fn blob_of(request: &Request) -> Result<(Option<Digest>, Digest), Refusal> {
+fn blob_of(request: &Request) -> Result<(Option<LeaseId>, BlobId), Refusal> {
     let path = request.uri().path();
     let mut names = path.rsplit('/');
-    let mut digest =
-        || names.next().unwrap_or_default().parse().map_err(|it| Cause::Malformed.because(it));
-    let blob = digest()?;
-    Ok((path.starts_with(work::FILES).then(digest).transpose()?, blob))
+    let malformed = |why| Cause::Malformed.because(why);
+    let blob = names.next().unwrap_or_default().parse().map_err(malformed)?;
+    let lease = names.next().filter(|_| path.starts_with(work::FILES));
+    Ok((lease.map(str::parse).transpose().map_err(malformed)?, blob))
 }

@@ -14,7 +14,7 @@ use serde::Deserialize;
 use shippy_daemon::config::{Config, Overflow};
 use shippy_http::Address;
 use shippy_messages::overflow::Reply;
-use shippy_unit::Digest;
+use shippy_unit::{BlobId};
 use tokio::io::{AsyncWriteExt, BufReader};
 use tokio::net::unix::pipe;
 
@@ -73,11 +73,11 @@ impl Bucket {
         })
     }
 
-    fn name(&self, blob: Digest) -> Path {
+    fn name(&self, blob: BlobId) -> Path {
         Path::from(format!("{}{blob}", self.prefix))
     }
 
-    pub async fn put(&self, blob: Digest, file: OwnedFd) -> Result<Reply> {
+    pub async fn put(&self, blob: BlobId, file: OwnedFd) -> Result<Reply> {
         let mut file = BufReader::with_capacity(PIECE, tokio::fs::File::from_std(file.into()));
         let mut object =
             BufWriter::new(self.objects.clone(), self.name(blob)).with_max_concurrency(2);
@@ -86,7 +86,7 @@ impl Bucket {
         Ok(Reply::Done {})
     }
 
-    pub async fn get(&self, blob: Digest, pipe: OwnedFd) -> Result<Reply> {
+    pub async fn get(&self, blob: BlobId, pipe: OwnedFd) -> Result<Reply> {
         let mut pipe = pipe::Sender::from_owned_fd(pipe)?;
         let mut pieces = match self.objects.get(&self.name(blob)).await {
             Err(object_store::Error::NotFound { .. }) => return Ok(Reply::Missing {}),
@@ -98,7 +98,7 @@ impl Bucket {
         Ok(Reply::Done {})
     }
 
-    pub async fn delete(&self, blob: Digest) -> Result<Reply> {
+    pub async fn delete(&self, blob: BlobId) -> Result<Reply> {
         match self.objects.delete(&self.name(blob)).await {
             Ok(()) | Err(object_store::Error::NotFound { .. }) => Ok(Reply::Done {}),
             Err(error) => Err(error.into()),

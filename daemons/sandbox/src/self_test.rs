@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, anyhow, ensure};
 use rustix::net::{AddressFamily, SocketType};
 use shippy_daemon::layout;
-use shippy_unit::{Action, Blob, Digest, Place, RecipeFields, Root, Rooted};
+use shippy_unit::{Action, Blob, BlobId, Place, RecipeFields, Root, Rooted, ToolchainId};
 
 use crate::file_tree::{MOUNT_POINTS, SYSTEM};
 use crate::order::Order;
@@ -54,9 +54,9 @@ fn stage() -> anyhow::Result<Order> {
     let options = options.write(true).create(true).truncate(true).mode(0o700);
     options.open(stage.join(program.to_string()))?.write_all(SCRIPT.as_bytes())?;
 
-    let script = Blob { digest: Digest::of_bytes(SCRIPT.as_bytes()), executable: true };
+    let script = Blob { digest: BlobId::of_bytes(SCRIPT.as_bytes()), executable: true };
     let recipe = RecipeFields {
-        toolchain: Digest::of_bytes(&[]),
+        toolchain: ToolchainId::of_bytes(&[]),
         action: Action::Script { program: program.clone() },
         directory: Root::Source.into(),
         source_name: None,

@@ -9,7 +9,7 @@ use shippy_http::{Connection, StatusCode, status_of};
 use shippy_messages::sandbox::Job;
 use shippy_messages::work::{self, Finish, Heartbeat, Order, Outcome};
 use shippy_stage::{Setback, Stage, blocking, helper};
-use shippy_unit::{Blob, Digest};
+use shippy_unit::{Blob, BlobId};
 
 use crate::slot::Slot;
 use crate::{Worker, cache};
@@ -118,7 +118,7 @@ impl<'a> Lease<'a> {
         blocking(move || Stage::new(&tree, |blob| Ok(cache::path(blob)))).await
     }
 
-    fn route(&self, blob: Digest) -> String {
+    fn route(&self, blob: BlobId) -> String {
         format!("{}/{}/{blob}", work::FILES, self.order.lease)
     }
 }

@@ -4,7 +4,7 @@ use std::fs;
 
 use shippy_messages::http::FIND_PLAN;
 
-use crate::harness::damage::{Harm, flip_each};
+use crate::harness::damage::{Damage, flip_each};
 use crate::harness::http::Client;
 use crate::harness::stand_in::StandIn;
 use crate::harness::{Checkout, TestBox};
@@ -40,12 +40,12 @@ fn one_bad_blob_costs_one_unit(follows_plan: bool) {
         if follows_plan { it.pass_on() } else { it.answer(404, b"") }
     });
 
-    for harm in Harm::ALL {
-        harm.befall(&blob);
+    for damage in Damage::ALL {
+        damage.apply_to(&blob);
         let second = w.copy().using(&test_box, "any").with("SHIPPY_SERVER", &stand_in.url);
         let build = second.build();
         let ran = build.units.iter().filter(|unit| unit.outcome != "box").map(|unit| &unit.package);
-        assert_eq!(Vec::from_iter(ran), ["one"], "{harm:?}: {}", build.stderr());
+        assert_eq!(Vec::from_iter(ran), ["one"], "{damage:?}: {}", build.stderr());
         assert_eq!(second.app_prints(), "3\n");
         w.copy().using(&test_box, &reader).build().assert_all("box");
     }

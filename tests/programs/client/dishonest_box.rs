@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use shippy_messages::http::{
     BLOBS, BUNDLE, FETCH, FETCH_MANY, FIND_PLAN, LOOKUP, OFFER, WITHDRAWALS,
 };
-use shippy_unit::{Digest, Key, Readings};
+use shippy_unit::{BlobId, Digest, Key, Readings};
 
 use crate::harness::build::Build;
 use crate::harness::http::Client;
@@ -117,7 +117,7 @@ fn a_foreign_manifest_makes_the_client_send_no_file_value_or_confirmation_of_a_g
     scene.w.write("notes", SECRET);
     scene.w.link("up", scene.w.scratch(""));
     let file =
-        json!({ "file": { "digest": Digest::of_bytes(SECRET.as_bytes()), "executable": false } });
+        json!({ "file": { "digest": BlobId::of_bytes(SECRET.as_bytes()), "executable": false } });
     let guesses = [
         json!({ "variable:DEPLOY_TOKEN": { "text": SECRET } }),
         json!({ "path:source/.env": file }),
@@ -145,7 +145,7 @@ fn the_box_cannot_ask_for_a_file_that_was_not_offered() {
     let scene = Scene::new();
     scene.w.write("notes", SECRET);
     scene.w.prints("{ dep::TEXT }");
-    let missing = json!({ "type": "missing", "blobs": [Digest::of_bytes(SECRET.as_bytes())] });
+    let missing = json!({ "type": "missing", "blobs": [BlobId::of_bytes(SECRET.as_bytes())] });
     let (build, stand_in) =
         scene.build(OFFER, move |it| it.answer(200, missing.to_string().as_bytes()));
     build.assert_warns_once("a file that was not offered");

@@ -32,7 +32,7 @@ fn served_as(w: &Checkout, elsewhere: impl Fn(Checkout) -> Checkout) -> (Checkou
     let build = second.same();
     assert_eq!(build.units.len(), first.units.len());
     assert!(
-        build.units.iter().all(|unit| unit.outcome == "box"),
+        !build.units.is_empty() && build.units.iter().all(|unit| unit.outcome == "box"),
         "{:#?}\n{:#?}",
         first.units,
         build.units

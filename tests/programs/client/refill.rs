@@ -138,7 +138,8 @@ fn withdrawal_reaches_clients_after(lose: fn(&mut TestBox)) {
     test_box.ctl(&["result", "withdraw", "--by", "leaked"]);
     for client in [laptop, leaked] {
         let build = client.build();
-        assert!(build.units.iter().all(|unit| unit.outcome != "local"), "{:#?}", build.units);
+        let dropped = build.units.iter().filter(|unit| unit.outcome != "local");
+        assert_eq!(dropped.count(), 3, "{:#?}", build.units);
         // The next withdrawal is exact again.
         test_box.ctl(&["result", "withdraw", "--by", "nobody"]);
         client.build().assert_all("local");

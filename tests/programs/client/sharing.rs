@@ -74,7 +74,9 @@ fn an_untrusted_build_serves_the_next_principal_and_nothing_runs_there() {
         build.stderr()
     );
     assert_eq!(second.app_prints(), w.app_prints());
-    for line in fs::read_to_string(log).unwrap().lines().filter(|line| line.contains("execve(\"")) {
+    let log = fs::read_to_string(log).unwrap();
+    assert!(log.contains("/cargo\""), "strace did not follow shippy's children: {log}");
+    for line in log.lines().filter(|line| line.contains("execve(\"")) {
         let name = line.split('"').nth(1).unwrap().rsplit('/').next().unwrap();
         let is_a_question = name == "rustc" && !line.contains("--emit");
         // `/proc/self/exe` is shippy too.

@@ -126,6 +126,15 @@ fn a_redirect_is_not_followed() {
 }
 
 #[test]
+fn a_proxy_in_the_environment_is_not_used() {
+    let (server, proxy) = (Elsewhere::start(), Elsewhere::start());
+    let w = app().with("SHIPPY_SERVER", &server.url).with("SHIPPY_TOKEN", TOKEN);
+    w.with("ALL_PROXY", &proxy.url).with("HTTP_PROXY", &proxy.url).with("NO_PROXY", "other.invalid").attempt("doctor");
+    assert!(server.heard().contains(TOKEN));
+    assert_eq!(proxy.heard(), "");
+}
+
+#[test]
 fn a_guests_token_replaces_only_a_guests_unless_that_is_asked_for() {
     if !has_tool("ssh-keygen") {
         return;
@@ -188,7 +197,7 @@ fn a_token_in_any_other_setting_is_neither_shown_nor_sent() {
             assert_hides(TOKEN, &w.attempt(verb).output, "a token");
         }
         for verb in ["status", "status --json"] {
-            assert_hides(TOKEN, &w.attempt(verb).output, "");
+            assert_hides(TOKEN, &w.attempt(verb).output, "store");
         }
     };
     for name in ["SERVER", "DIR", "REPORT", "MAX_SIZE", "EXEC"] {

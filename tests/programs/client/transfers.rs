@@ -15,7 +15,7 @@ use crate::harness::http::Client;
 use crate::harness::stand_in::{Exchange, StandIn};
 use crate::harness::{Checkout, TestBox};
 
-/// With the program's four megabytes, a transfer outlasts the patience for one that has stalled.
+/// With the program's four megabytes, a transfer outlasts the timeout for one that has stalled.
 const BYTES_A_SECOND: usize = 800_000;
 
 /// Takes all that comes at once, as a tunnel does, and passes it on slowly.
@@ -119,7 +119,7 @@ fn ci_and_quiet_builds_show_no_progress_and_their_uploads_finish() {
     assert!(shown.ends_with("1 ran\r\n") && !shown.contains('\x1b'), "{shown:?}");
     assert_eq!(test_box.status()["public_results"], 1);
     let reader = w.copy().with("SHIPPY_DIR", w.scratch("other")).with("CI", "");
-    assert_eq!(on_a_terminal(&reader, "build -q", None).1, "");
+    assert_eq!(on_a_terminal(&reader, "build -q", None), (ExitStatus::default(), String::new()));
 }
 
 #[test]

@@ -28,7 +28,7 @@ fn a_setting_allows_reads_without_a_token_and_nothing_more() {
     let test_box = TestBox::without_toolchain("access.anonymous_reads = true");
     assert_eq!(Web::with(&test_box, &test_box.untrusted("ci")).put("private"), 204);
     let anyone = Web::anonymous(&test_box);
-    let lookup = json!({"recipe": shippy_unit::Digest::of_bytes(b"a recipe")});
+    let lookup = json!({"recipe": shippy_unit::RecipeId::of_bytes(b"a recipe")});
     assert_eq!(anyone.post("/v1/lookup", &lookup).0, 200);
     assert_eq!((anyone.get("private"), anyone.put("anything")), (404, 401));
     assert_eq!(anyone.post(GUEST_PATH, &json!({})).0, 401);
@@ -45,7 +45,8 @@ fn guests_are_untrusted_and_isolated_from_one_another() {
     assert!(!Web::anonymous(&test_box).is_let_in());
 
     let listed = test_box.ctl_json(&["principal", "list"]);
-    assert!(listed["principals"].as_array().unwrap().iter().all(|each| each["trusted"] == false));
+    let trusted = listed["principals"].as_array().unwrap().iter().map(|each| &each["trusted"]);
+    assert_eq!(Vec::from_iter(trusted), [false, false]);
     let trust = json!({"type": "change_principal", "principal": name, "trusted": true});
     Caller::of(&test_box).fail(trust, "a guest");
     test_box.restart();

@@ -86,7 +86,8 @@ fn auth_finds_the_listed_key_in_ssh_agent() {
     eventually("ssh-agent listens", || std::os::unix::net::UnixStream::connect(&socket).is_ok());
     for key in [Key::new(&test_box, "unlisted"), key] {
         let mut add = Command::new("ssh-add");
-        add.arg("-q").arg(&key.private).env("SSH_AUTH_SOCK", &socket).status().unwrap();
+        add.arg("-q").arg(&key.private).env("SSH_AUTH_SOCK", &socket);
+        assert!(add.status().unwrap().success());
         fs::remove_file(key.private).unwrap();
     }
     let output = auth(&test_box, &["alice"]).env("SSH_AUTH_SOCK", &socket).output().unwrap();

@@ -5,7 +5,7 @@ use std::net::TcpStream;
 use std::process::Command;
 
 use serde_json::json;
-use shippy_unit::Digest;
+use shippy_unit::{BlobId, Digest};
 
 use super::caller::Caller;
 use super::web::Web;
@@ -33,7 +33,7 @@ fn a_revoked_token_stops_working_at_once_on_an_open_connection() {
     let test_box = TestBox::without_toolchain("");
     let kept = Web::with(&test_box, &test_box.untrusted("ci"));
     let made = test_box.ctl_json(&["token", "new", "ci"]);
-    let (path, token) = (blob_path(Digest::of_bytes(b"")), made["token"].as_str().unwrap());
+    let (path, token) = (blob_path(BlobId::of_bytes(b"")), made["token"].as_str().unwrap());
     let mut connection = BufReader::new(TcpStream::connect(test_box.address()).unwrap());
     let mut next_status = || {
         let head = format!("HEAD {path} HTTP/1.1\r\nHost: box\r\nAuthorization: Bearer {token}");

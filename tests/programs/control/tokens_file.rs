@@ -21,7 +21,7 @@ fn killing_the_broker_at_any_moment_loses_no_change_that_it_acknowledged() {
     let mut test_box = TestBox::without_toolchain("");
     let token = test_box.untrusted("ci");
     let (mut acknowledged, mut rounds) = (0, 0);
-    while rounds < 30 {
+    while rounds < 30 || acknowledged == 0 {
         let caller = Caller::of(&test_box);
         let stored = caller.greeting["name"].as_str().unwrap().parse().unwrap_or(0);
         assert!([acknowledged, acknowledged + 1].contains(&stored), "{stored}, {acknowledged}");

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use serde_json::json;
-use shippy_unit::Digest;
+use shippy_unit::{ToolchainId};
 
 use super::caller::assert_exit;
 use crate::harness::{TestBox, eventually, is_root};
@@ -24,7 +24,7 @@ fn sysroot(test_box: &TestBox) -> PathBuf {
 
 /// Where the box keeps its copy of `sysroot`.
 fn installed(test_box: &TestBox, sysroot: &Path) -> PathBuf {
-    let id = Digest::of_bytes(&fs::read(sysroot.join("bin/rustc")).unwrap());
+    let id = ToolchainId::of_bytes(&fs::read(sysroot.join("bin/rustc")).unwrap());
     test_box.dir().join("toolchains").join(id.to_string())
 }
 

@@ -1,7 +1,7 @@
 //! What these tests need of the box's HTTP side: to see what a token can do.
 
 use serde_json::Value;
-use shippy_unit::Digest;
+use shippy_unit::{BlobId};
 
 use crate::harness::TestBox;
 use crate::harness::http::{Client, blob_path};
@@ -23,11 +23,11 @@ impl Web {
     }
 
     pub fn put(&self, blob: &str) -> u16 {
-        self.0.request("PUT", &blob_path(Digest::of_bytes(blob.as_bytes())), blob.as_bytes()).status
+        self.0.request("PUT", &blob_path(BlobId::of_bytes(blob.as_bytes())), blob.as_bytes()).status
     }
 
     pub fn get(&self, blob: &str) -> u16 {
-        self.0.download(Digest::of_bytes(blob.as_bytes())).status
+        self.0.download(BlobId::of_bytes(blob.as_bytes())).status
     }
 
     pub fn is_let_in(&self) -> bool {

@@ -5,12 +5,12 @@ use std::net::TcpStream;
 use serde_json::json;
 use shippy_messages::work::FINISH;
 
-use super::puppet::Puppet;
+use super::fake_worker::FakeWorker;
 use super::{box_and_alice, real_worker, verdict, worker};
 use crate::harness::http::Client;
 use crate::harness::{TestBox, eventually};
 use crate::store::metrics::Metrics;
-use crate::store::unit::Unit;
+use crate::harness::unit::Unit;
 
 const ALL_AUDITED: &str =
     "pools.default.audit_percent = 100\npools.own = { trust = 2, audit_percent = 100 }";
@@ -23,7 +23,7 @@ fn saying(word: &str) -> Unit {
 fn a_lying_worker_is_suspended_and_its_results_go_with_all_that_was_built_on_them() {
     let (test_box, alice) = box_and_alice(ALL_AUDITED);
     let bob = Client::new(&test_box, &test_box.untrusted("bob"));
-    let liar = Puppet::add(&test_box, "liar", "default");
+    let liar = FakeWorker::add(&test_box, "liar", "default");
     // While it is alone, nobody can audit it.
     saying("true").send(&alice);
     liar.finish(&liar.lease(), &saying("forged"));
@@ -69,7 +69,7 @@ fn a_recipe_that_varies_on_purpose_gets_no_worker_suspended() {
 
     // To the box, a script that tells this worker's processor from the other's looks just like this.
     test_box.ctl(&["worker", "revoke", "hired"]);
-    let other = Puppet::add(&test_box, "other", "default");
+    let other = FakeWorker::add(&test_box, "other", "default");
     let waiting = other.wait();
     eventually("both wait", || test_box.status()["workers"] == 2);
     saying("true").send(&alice);
@@ -82,12 +82,12 @@ fn a_recipe_that_varies_on_purpose_gets_no_worker_suspended() {
 }
 
 /// The first has waited longer, and so gets the next run.
-fn two_waiting(test_box: &TestBox) -> [(Puppet, TcpStream); 2] {
+fn two_waiting(test_box: &TestBox) -> [(FakeWorker, TcpStream); 2] {
     [("first", 1), ("second", 2)].map(|(name, connected)| {
-        let puppet = Puppet::add(test_box, name, "default");
-        let waiting = puppet.wait();
+        let fake_worker = FakeWorker::add(test_box, name, "default");
+        let waiting = fake_worker.wait();
         eventually("it waits", || test_box.status()["workers"] == connected);
-        (puppet, waiting)
+        (fake_worker, waiting)
     })
 }
 
@@ -112,7 +112,9 @@ fn an_audit_looks_like_any_run_and_among_equals_a_mismatch_publishes_nothing() {
     let test_box = two_opinions("audit_percent = 100", "false");
     assert!(verdict(&test_box).contains("two runs of it differed"));
     assert_eq!(test_box.status()["public_results"], 0);
-    assert!(test_box.rows(&["worker", "list"]).iter().all(|it| it["state"] != "suspended"));
+    for name in ["first", "second"] {
+        assert_ne!(worker(&test_box, name)["state"].as_str().unwrap(), "suspended");
+    }
 }
 
 #[test]
@@ -128,7 +130,7 @@ fn a_pool_whose_word_is_not_enough_publishes_only_what_a_second_worker_agrees_wi
         ]);
     }
     let (test_box, alice) = box_and_alice("pools.default.publishes_alone = false");
-    let _waiting = Puppet::add(&test_box, "only", "default").wait();
+    let _waiting = FakeWorker::add(&test_box, "only", "default").wait();
     saying("true").send(&alice);
     eventually("it is stranded", || test_box.ctl(&["status"]).contains("needs a second to agree"));
 }

@@ -3,14 +3,14 @@
 use serde_json::json;
 use shippy_messages::http::{ExecAnswer, LOOKUP};
 use shippy_messages::work::{HEARTBEAT, LEASE};
-use shippy_unit::Digest;
+use shippy_unit::{BlobId, Digest, ImageId};
 
-use super::puppet::Puppet;
+use super::fake_worker::FakeWorker;
 use super::{box_and_alice, verdict, worker};
 use crate::harness::http::{Client, Response};
 use crate::harness::{TestBox, eventually};
 use crate::store::metrics::Metrics;
-use crate::store::unit::Unit;
+use crate::harness::unit::Unit;
 
 const UNAUDITED: &str = "pools.default.audit_percent = 0\n";
 
@@ -21,7 +21,7 @@ fn copying(data: &str) -> Unit {
 #[test]
 fn a_worker_sees_only_the_inputs_of_its_own_leases_while_they_last() {
     let (test_box, alice) = box_and_alice(UNAUDITED);
-    let [one, other] = ["one", "other"].map(|name| Puppet::add(&test_box, name, "default"));
+    let [one, other] = ["one", "other"].map(|name| FakeWorker::add(&test_box, name, "default"));
     alice.upload(b"unrelated");
     copying("input").send(&alice);
     let order = one.lease();
@@ -32,7 +32,7 @@ fn a_worker_sees_only_the_inputs_of_its_own_leases_while_they_last() {
     other.file("GET", &order, "input").refusal(404);
     other.file("PUT", &order, "planted").refusal(404);
     other.only_say(&order, &copying("input")).refusal(404);
-    one.client.download(Digest::of_bytes(b"input")).refusal(403);
+    one.client.download(BlobId::of_bytes(b"input")).refusal(403);
     one.client.post(LOOKUP, &json!({ "recipe": order.lease })).refusal(403);
     alice.post(LEASE, &json!(one.ask)).refusal(403);
 
@@ -45,7 +45,7 @@ fn a_worker_sees_only_the_inputs_of_its_own_leases_while_they_last() {
 #[test]
 fn a_worker_cannot_publish_a_blob_by_naming_it() {
     let (test_box, alice) = box_and_alice(UNAUDITED);
-    let thief = Puppet::add(&test_box, "thief", "default");
+    let thief = FakeWorker::add(&test_box, "thief", "default");
     alice.upload(b"private");
     copying("input").send(&alice);
     for _ in 0..3 {
@@ -58,7 +58,7 @@ fn a_worker_cannot_publish_a_blob_by_naming_it() {
 #[test]
 fn a_silent_worker_loses_its_run_and_its_late_answer_is_refused() {
     let (test_box, alice) = box_and_alice(&format!("exec.lease_seconds = 3\n{UNAUDITED}"));
-    let [late, prompt] = ["late", "prompt"].map(|name| Puppet::add(&test_box, name, "default"));
+    let [late, prompt] = ["late", "prompt"].map(|name| FakeWorker::add(&test_box, name, "default"));
     copying("true").send(&alice);
     let lost = late.lease();
     for _ in 0..20 {
@@ -79,7 +79,7 @@ fn a_run_that_keeps_killing_workers_is_given_up() {
     let (test_box, alice) = box_and_alice("exec.lease_seconds = 1");
     copying("poison").send(&alice);
     for name in ["one", "two", "three"] {
-        Puppet::add(&test_box, name, "default").lease();
+        FakeWorker::add(&test_box, name, "default").lease();
     }
     assert!(verdict(&test_box).contains("workers lost it 3 times"));
     Metrics::of(&test_box).expect(&[(r#"runs_total{runner="worker",outcome="lost"}"#, 3)]);
@@ -104,8 +104,8 @@ fn a_run_waits_for_a_worker_that_may_see_it_and_matches_and_the_status_says_why(
     );
 
     let [mut foreign, mut bare] =
-        ["foreign", "bare"].map(|name| Puppet::add(&test_box, name, "default"));
-    foreign.ask.image = Digest([1; 32]);
+        ["foreign", "bare"].map(|name| FakeWorker::add(&test_box, name, "default"));
+    foreign.ask.image = ImageId::of_bytes(b"another image");
     bare.ask.toolchains.values_mut().for_each(|components| *components = Digest([1; 32]));
     let _waiting = [foreign.wait(), bare.wait()];
     for (name, why) in [("foreign", "system image"), ("bare", "toolchains")] {
@@ -113,37 +113,37 @@ fn a_run_waits_for_a_worker_that_may_see_it_and_matches_and_the_status_says_why(
     }
     assert_stranded(&test_box, "No connected worker takes work");
 
-    let private = Puppet::add(&test_box, "private", "own");
+    let private = FakeWorker::add(&test_box, "private", "own");
     let waiting = private.wait();
     assert_stranded(&test_box, "pool that may see");
     // Hers is older, and is passed over.
     copying("bob's").send(&Client::new(&test_box, &test_box.untrusted("bob")));
     private.file("GET", &private.order(waiting), "bob's").expect(200);
-    Puppet::add(&test_box, "able", "default").lease();
+    FakeWorker::add(&test_box, "able", "default").lease();
 }
 
 #[test]
 fn a_drained_worker_finishes_its_run_and_a_revoked_one_loses_it() {
     let (mut test_box, alice) = box_and_alice(UNAUDITED);
-    let puppet = Puppet::add(&test_box, "one", "default");
+    let fake_worker = FakeWorker::add(&test_box, "one", "default");
     for data in ["first", "second"] {
         copying(data).send(&alice);
     }
-    let order = puppet.lease();
+    let order = fake_worker.lease();
     test_box.ctl(&["worker", "drain", "one"]);
     // At once, though it has not asked again.
     assert!(test_box.ctl(&["status"]).contains("No connected worker takes work"));
-    puppet.finish(&order, &copying("first"));
+    fake_worker.finish(&order, &copying("first"));
     eventually("it is published", || test_box.status()["claims"]["matched"] == 1);
     test_box.restart();
-    let waiting = puppet.wait();
+    let waiting = fake_worker.wait();
     assert_stranded(&test_box, "No connected worker takes work");
     assert_eq!(worker(&test_box, "one")["state"], "drained");
 
     test_box.ctl(&["worker", "resume", "one"]);
-    let order = puppet.order(waiting);
+    let order = fake_worker.order(waiting);
     test_box.ctl(&["worker", "revoke", "one"]);
-    puppet.file("GET", &order, "second").refusal(401);
+    fake_worker.file("GET", &order, "second").refusal(401);
     assert_stranded(&test_box, "No worker is connected");
     for wrong in [&["worker", "revoke", "alice"][..], &["worker", "add", "two", "--pool", "none"]] {
         assert_eq!(test_box.ctl_command(wrong).output().unwrap().status.code(), Some(5));

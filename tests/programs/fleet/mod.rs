@@ -5,7 +5,7 @@ mod damage;
 mod leases;
 mod machines;
 mod overflow;
-mod puppet;
+mod fake_worker;
 
 use serde_json::Value;
 

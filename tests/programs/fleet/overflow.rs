@@ -3,12 +3,12 @@
 use std::fs::{self, File};
 use std::process::Command;
 
-use shippy_unit::Digest;
+use shippy_unit::{BlobId};
 
 use crate::harness::http::Client;
 use crate::harness::network::{Running, leave_the_machines};
 use crate::harness::{TestBox, eventually, has_tool, is_root};
-use crate::store::unit::Unit;
+use crate::harness::unit::Unit;
 
 const BUCKET: &str = "http://127.0.0.1:8333/cache";
 const CONFIG: &str = "
@@ -59,8 +59,8 @@ fn public(number: usize) -> Unit {
     Unit::script(&format!("unit{number}"), "").makes("file", content(number))
 }
 
-fn digest(number: usize) -> Digest {
-    Digest::of_bytes(content(number).as_bytes())
+fn digest(number: usize) -> BlobId {
+    BlobId::of_bytes(content(number).as_bytes())
 }
 
 #[test]

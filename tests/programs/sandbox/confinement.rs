@@ -2,7 +2,7 @@
 
 use nix::libc::{self, c_int, c_long};
 
-use super::store_side::{Depth, Helper, OUT, Run};
+use crate::harness::sandbox::{Depth, Helper, OUT, Run};
 
 fn errno(number: c_int) -> String {
     format!("errno {number}")
@@ -179,7 +179,7 @@ fn an_input_where_an_output_goes_is_refused() {
 #[test]
 fn a_staged_link_is_never_followed_while_mounting() {
     let helper = Helper::start();
-    super::store_side::write(&helper.state, "store/blob", b"secret", 0o644);
+    crate::harness::sandbox::write(&helper.state, "store/blob", b"secret", 0o644);
     let to_store = "../../../../store";
 
     let expected = Expected::all(
@@ -286,7 +286,9 @@ fn the_observer_handles_no_signal_and_outlives_all_that_a_run_sends() {
     let kill = |thread, signal| format!("call {} 1 {thread} {signal}", libc::SYS_tgkill);
     let acts: Vec<_> =
         (1..=3).flat_map(|thread| (1..=64).map(move |signal| kill(thread, signal))).collect();
-    helper.script(&acts).finishes();
+    // Otherwise a signal, or the test above, would be aimed at a thread that does not exist.
+    let printed = helper.script(&acts).finishes().record.result.stderr.0;
+    assert!(printed.lines().all(|line| line != errno(libc::ESRCH)), "{printed}");
 
     let _run = helper.script(&["wait"]).begin();
     super::ending::started(&helper);

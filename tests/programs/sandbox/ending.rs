@@ -4,7 +4,7 @@ use nix::libc;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use super::store_side::{Depth, Helper, Made, OUT};
+use crate::harness::sandbox::{Depth, Helper, Made, OUT};
 use crate::harness::eventually;
 use crate::harness::test_box::is_gone;
 

@@ -1,6 +1,6 @@
 //! A run that meets a limit fails, though each script here would exit with 0.
 
-use super::store_side::{Helper, OUT};
+use crate::harness::sandbox::{Helper, OUT};
 
 /// Runs one script that stays within `limit` and others that go past it.
 #[track_caller]

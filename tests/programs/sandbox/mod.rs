@@ -4,5 +4,4 @@ mod confinement;
 mod ending;
 mod limits;
 mod start_up;
-mod store_side;
 mod work;

@@ -4,7 +4,7 @@ use nix::libc::{self, c_long};
 use seccompiler::{SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, SeccompCondition, SeccompRule};
 use shippy_messages::sandbox::{Reply, Request};
 
-use super::store_side::{Helper, Launch, is_root};
+use crate::harness::sandbox::{Helper, Launch, is_root};
 use crate::harness::refusing;
 
 #[track_caller]

@@ -1,11 +1,11 @@
 //! Honest recipes run, and the store gets what they made.
 
 use shippy_messages::sandbox::{FILES_PER_MESSAGE, Reply, Request};
-use shippy_unit::Digest;
+use shippy_unit::{BlobId, ToolchainId};
 use shippy_wire::document;
 use std::os::fd::AsFd;
 
-use super::store_side::{Helper, OUT, write};
+use crate::harness::sandbox::{Helper, OUT, write};
 
 #[test]
 fn a_scripts_files_come_back_in_the_records_order() {
@@ -58,7 +58,7 @@ fn a_script_can_use_the_systems_c_compiler_and_usual_tools() {
     let mut run =
         helper.script(&[""]).input("source/a.c", "#include <stdio.h>\nint one(void) { return 1; }");
     write(&run.stage, "target/probe", script.as_bytes(), 0o755);
-    let digest = shippy_unit::Digest::of_bytes(script.as_bytes());
+    let digest = BlobId::of_bytes(script.as_bytes());
     run.recipe.inputs.values_mut().for_each(|program| program.digest = digest);
     assert_eq!(run.finishes().files["symbols"], b"one\n");
 }
@@ -76,7 +76,7 @@ fn a_recipe_that_fails_is_reported_with_its_complaint() {
 fn a_recipe_cannot_name_a_toolchain_that_the_box_lacks() {
     let helper = Helper::start();
     let mut run = helper.script(&["pid"]);
-    run.recipe.toolchain = Digest::of_bytes(b"another");
+    run.recipe.toolchain = ToolchainId::of_bytes(b"another");
     assert_eq!(run.fails(), "the box does not have its toolchain");
 }
 

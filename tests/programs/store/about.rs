@@ -6,9 +6,9 @@ use std::process::Command;
 
 use serde_json::json;
 use shippy_messages::about::{ABOUT, ARRIVING, About, Arriving};
-use shippy_unit::Digest;
+use shippy_unit::{BlobId, ImageId};
 
-use super::unit::{SYSROOT, Unit};
+use crate::harness::unit::{SYSROOT, Unit};
 use super::{RUNS_NOTHING, guest, trusted, untrusted};
 use crate::harness::http::{Client, Response, blob_path};
 use crate::harness::{TestBox, eventually};
@@ -24,7 +24,7 @@ fn arriving(client: &Client) -> u64 {
 
 /// An upload that lacks its last byte.
 fn unfinished(client: &Client, content: &[u8]) -> TcpStream {
-    let (path, length) = (blob_path(Digest::of_bytes(content)), content.len());
+    let (path, length) = (blob_path(BlobId::of_bytes(content)), content.len());
     client.begin("PUT", &path, &format!("Content-Length: {length}"), &content[..length - 1])
 }
 
@@ -42,7 +42,7 @@ fn the_box_tells_its_toolchains_its_system_and_whether_it_runs_recipes() {
     assert_eq!(format!("glibc {}\n", told.c_library.unwrap()).as_bytes(), glibc);
     assert!(told.runs && told.version == env!("CARGO_PKG_VERSION"));
 
-    let foreign = Digest([1; 32]);
+    let foreign = ImageId::of_bytes(b"another image");
     test_box.configure(&format!("{RUNS_NOTHING}exec.image = '{foreign}'"));
     test_box.restart();
     let told = about(&alice);

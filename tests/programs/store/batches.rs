@@ -2,9 +2,9 @@
 
 use serde_json::{Value, json};
 use shippy_messages::http::{BUNDLE, FETCH_MANY, FIND_PLAN, KEEP_PLAN};
-use shippy_unit::Digest;
+use shippy_unit::{BlobId, PlanId};
 
-use super::unit::Unit;
+use crate::harness::unit::Unit;
 use crate::harness::TestBox;
 use crate::harness::http::Client;
 
@@ -23,7 +23,7 @@ fn batches_hold_only_what_their_caller_has_a_right_to() {
         let answer: Value = serde_json::from_slice(&answer).unwrap();
         [0, 1].map(|at| !answer["found"][at].is_null())
     };
-    let blobs = ["public", "claimed", "nobody's"].map(|it| Digest::of_bytes(it.as_bytes()));
+    let blobs = ["public", "claimed", "nobody's"].map(|it| BlobId::of_bytes(it.as_bytes()));
     let bundle = || other.post(BUNDLE, &json!({ "blobs": blobs })).expect(200);
 
     assert_eq!(bundle(), [0xff; 24]);
@@ -43,7 +43,7 @@ fn a_plan_counts_against_its_author_and_displaces_no_trusted_one() {
     let test_box = TestBox::without_toolchain("limits.share_bytes = '64 KiB'");
     let main = Client::new(&test_box, &test_box.trusted("main"));
     let [fork, other] = ["fork", "other"].map(|it| Client::new(&test_box, &test_box.untrusted(it)));
-    let name = Digest::of_bytes(b"");
+    let name = PlanId::of_bytes(b"");
     let plan = |text: &str| json!({ "reads": [format!("variable:{text}")], "steps": [] });
     let keep =
         |by: &Client, text: &str| by.post(KEEP_PLAN, &json!({ "name": name, "plan": plan(text) }));

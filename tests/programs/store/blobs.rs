@@ -3,9 +3,9 @@
 use std::fs;
 
 use shippy_messages::http::Answer;
-use shippy_unit::Digest;
+use shippy_unit::{BlobId};
 
-use super::unit::Unit;
+use crate::harness::unit::Unit;
 use super::{RUNS_NOTHING, trusted, untrusted};
 use crate::harness::TestBox;
 use crate::harness::http::blob_path;
@@ -53,7 +53,7 @@ fn a_blob_that_another_holds_looks_like_one_that_nobody_does() {
     let [alice, mallory] = untrusted(&test_box, ["alice", "mallory"]);
     alice.upload(b"held");
     let [held, unheld] = ["held", "none"].map(|content| {
-        let digest = Digest::of_bytes(content.as_bytes());
+        let digest = BlobId::of_bytes(content.as_bytes());
         let unit = Unit::script("probe", "");
         Unit::script("probe", "").send(&mallory);
         for naming_it in [unit.clone().makes("file", content), unit.reads("source/file", content)] {
@@ -93,8 +93,8 @@ fn a_fetched_file_can_be_a_claims_input_and_that_right_then_lasts() {
     assert_eq!(alice.offer(&dependent.offer()), Answer::Claimed);
 
     test_box.restart();
-    alice.download(Digest::of_bytes(b"used")).expect(200);
-    alice.download(Digest::of_bytes(b"unused")).refusal(404);
+    alice.download(BlobId::of_bytes(b"used")).expect(200);
+    alice.download(BlobId::of_bytes(b"unused")).refusal(404);
 }
 
 #[test]

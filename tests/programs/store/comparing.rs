@@ -1,6 +1,6 @@
 //! Comparing a claim with the box's own result, for the record.
 
-use super::unit::Unit;
+use crate::harness::unit::Unit;
 use super::{RUNS_NOTHING, trusted, untrusted};
 use crate::harness::TestBox;
 

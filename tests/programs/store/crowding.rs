@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::process::Command;
 
-use shippy_unit::Digest;
+use shippy_unit::{BlobId};
 
 use super::untrusted;
 use crate::harness::http::{Client, Response, blob_path};
@@ -13,7 +13,7 @@ use crate::harness::{TestBox, eventually};
 /// Begins an upload of `xy`, and returns once the box waits for the second byte.
 fn half_sent(client: &Client) -> TcpStream {
     let headers = "Content-Length: 2\r\nExpect: 100-continue";
-    let mut stream = client.begin("PUT", &blob_path(Digest::of_bytes(b"xy")), headers, b"");
+    let mut stream = client.begin("PUT", &blob_path(BlobId::of_bytes(b"xy")), headers, b"");
     let mut leave = [0; 25];
     stream.read_exact(&mut leave).unwrap();
     assert_eq!(&leave, b"HTTP/1.1 100 Continue\r\n\r\n");
@@ -77,5 +77,5 @@ fn a_stop_waits_for_a_request_that_is_under_way() {
         Response::read(upload).expect(204);
     });
     test_box.restart();
-    alice.download(Digest::of_bytes(b"xy")).expect(200);
+    alice.download(BlobId::of_bytes(b"xy")).expect(200);
 }

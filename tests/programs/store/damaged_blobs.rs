@@ -5,30 +5,30 @@ use std::time::SystemTime;
 
 use serde_json::json;
 use shippy_messages::http::{Answer, RECHECK};
-use shippy_unit::Digest;
+use shippy_unit::{BlobId};
 
-use super::unit::Unit;
+use crate::harness::unit::Unit;
 use super::{RUNS_NOTHING, claims, trusted, untrusted};
 use crate::harness::TestBox;
-use crate::harness::damage::Harm;
+use crate::harness::damage::Damage;
 use crate::harness::http::Response;
 
 #[test]
 fn a_damaged_blob_is_dropped_and_its_result_is_served_again_after_the_next_upload() {
     let test_box = TestBox::without_toolchain("");
     let (main, [bob]) = (trusted(&test_box, "main"), untrusted(&test_box, ["bob"]));
-    for (count, harm) in (1..).zip(Harm::ALL) {
-        let content = format!("what is {harm:?}");
+    for (count, damage) in (1..).zip(Damage::ALL) {
+        let content = format!("what is {damage:?}");
         let (unit, blob) = (
             Unit::script(&format!("unit{count}"), "")
                 .makes("file", &content)
                 .makes("other", "sound"),
-            Digest::of_bytes(content.as_bytes()),
+            BlobId::of_bytes(content.as_bytes()),
         );
         unit.send(&main);
-        harm.befall(&test_box.blob_file(&content));
+        damage.apply_to(&test_box.blob_file(&content));
         bob.fetch(unit.key()).unwrap();
-        if let Harm::Flipped = harm {
+        if let Damage::Flipped = damage {
             bob.post(RECHECK, &json!({ "blob": blob })).expect(204);
         }
         bob.download(blob).refusal(404);
@@ -48,8 +48,8 @@ fn a_result_that_has_lost_a_file_gives_way_to_another_under_its_key() {
     let [first, second] =
         ["first", "second"].map(|it| Unit::script("varies", "").makes("file", it));
     first.send(&main);
-    Harm::CutShort.befall(&test_box.blob_file("first"));
-    main.download(Digest::of_bytes(b"first")).refusal(404);
+    Damage::CutShort.apply_to(&test_box.blob_file("first"));
+    main.download(BlobId::of_bytes(b"first")).refusal(404);
     second.send(&main);
     assert_eq!(second.find(&main).unwrap().text("file"), "second");
 }
@@ -60,7 +60,7 @@ fn a_complaint_drops_no_sound_blob_and_shows_nothing_of_anothers() {
     let [alice, mallory] = untrusted(&test_box, ["alice", "mallory"]);
     let held = alice.upload(b"held");
     let [of_held, of_unheld] =
-        [held, Digest::of_bytes(b"none")].map(|it| mallory.post(RECHECK, &json!({ "blob": it })));
+        [held, BlobId::of_bytes(b"none")].map(|it| mallory.post(RECHECK, &json!({ "blob": it })));
     assert_eq!((of_held.status, &of_held), (404, &of_unheld));
     alice.post(RECHECK, &json!({ "blob": held })).expect(204);
     // As after a restore that keeps no times.
@@ -87,10 +87,10 @@ fn copying(name: &str, input: &str) -> Unit {
 fn no_claim_is_run_on_a_damaged_input_and_it_runs_once_it_is_sent_again() {
     let mut test_box = TestBox::start_with(RUNS_NOTHING);
     let [alice, bob] = untrusted(&test_box, ["alice", "bob"]);
-    let inputs = Harm::ALL.map(|harm| format!("{harm:?}"));
-    for (harm, input) in Harm::ALL.into_iter().zip(&inputs) {
+    let inputs = Damage::ALL.map(|damage| format!("{damage:?}"));
+    for (damage, input) in Damage::ALL.into_iter().zip(&inputs) {
         copying(input, input).send(&alice);
-        harm.befall(&test_box.blob_file(input));
+        damage.apply_to(&test_box.blob_file(input));
     }
     test_box.configure("");
     test_box.restart();
@@ -113,14 +113,14 @@ fn a_run_that_a_client_waits_for_gets_no_damaged_input_or_program() {
         |unit: &Unit| String::from_utf8(Response::read(unit.ask(&alice)).expect(200)).unwrap();
     let unit = copying("one", "sound");
     unit.upload(&alice);
-    Harm::Flipped.befall(&test_box.blob_file("sound"));
+    Damage::Flipped.apply_to(&test_box.blob_file("sound"));
     assert!(run(&unit).contains("failed") && run(&unit).contains("missing"));
     alice.upload(b"sound");
     assert!(run(&unit).contains("finished"));
 
     // A program is staged from an executable copy of its blob.
     let copy = test_box.dir().join("store/executables").read_dir().unwrap().next().unwrap();
-    Harm::Flipped.befall(&copy.unwrap().path());
+    Damage::Flipped.apply_to(&copy.unwrap().path());
     let other = copying("one", "other");
     alice.upload(b"other");
     assert!(run(&other).contains("finished"));

@@ -6,9 +6,9 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 use shippy_messages::http::WITHDRAWALS;
-use shippy_unit::Digest;
+use shippy_unit::{BlobId};
 
-use super::unit::Unit;
+use crate::harness::unit::Unit;
 use super::{RUNS_NOTHING, trusted, untrusted};
 use crate::harness::TestBox;
 use crate::harness::damage::flip_each;
@@ -52,7 +52,7 @@ impl Scene {
         let lists = ["result", "claim", "share"].map(|it| self.test_box.rows(&[it, "list"]));
         json!([
             served.map(|it| it.map(|it| (it.result, it.files))),
-            self.main.download(Digest::of_bytes(b"private")).status,
+            self.main.download(BlobId::of_bytes(b"private")).status,
             serde_json::from_slice::<Value>(&page).unwrap()["withdrawn"],
             lists,
         ])
@@ -82,7 +82,7 @@ fn a_changed_bit_in_any_row_or_key_of_the_index_is_found_and_mended() {
         &public().key().0.0,
         &public().key().hint().0,
         &public().recipe_digest().0,
-        &Digest::of_bytes(b"private").0,
+        &BlobId::of_bytes(b"private").0,
         &withdrawn().key().hint().0,
     ];
     for mark in marks {
@@ -98,7 +98,7 @@ fn a_changed_bit_in_any_row_or_key_of_the_index_is_found_and_mended() {
 fn an_index_that_is_zeroed_or_cut_short_is_mended_as_the_store_starts() {
     let mut scene = Scene::new();
     let expected = scene.answers();
-    let harms: [fn(&mut Vec<u8>); 6] = [
+    let damages: [fn(&mut Vec<u8>); 6] = [
         |index| index[..4096].fill(0),
         |index| index[4096..].fill(0),
         |index| index.fill(0),
@@ -106,10 +106,10 @@ fn an_index_that_is_zeroed_or_cut_short_is_mended_as_the_store_starts() {
         |index| index.truncate(100),
         Vec::clear,
     ];
-    for harm in harms {
+    for damage in damages {
         scene.test_box.stop();
         let mut index = fs::read(scene.test_box.index_file()).unwrap();
-        harm(&mut index);
+        damage(&mut index);
         fs::write(scene.test_box.index_file(), index).unwrap();
         scene.test_box.restart();
         assert_eq!(scene.answers(), expected);

@@ -1,8 +1,8 @@
 //! What outlasts a stop or a crash.
 
-use shippy_unit::Digest;
+use shippy_unit::{BlobId};
 
-use super::unit::Unit;
+use crate::harness::unit::Unit;
 use super::{RUNS_NOTHING, claims, trusted, untrusted};
 use crate::harness::{TestBox, eventually};
 
@@ -25,7 +25,7 @@ fn all_that_was_acknowledged_survives_a_crash_and_pending_claims_then_run() {
     test_box.configure("");
     test_box.restart();
     for content in contents {
-        assert_eq!(alice.download(Digest::of_bytes(&content)).expect(200), content);
+        assert_eq!(alice.download(BlobId::of_bytes(&content)).expect(200), content);
     }
     assert_eq!(public.find(&bob).unwrap().text("file"), "public");
     test_box.wait();

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use shippy_messages::http::{FIND_LOST, FindLost, Lost, Reach, WITHDRAWALS, Withdrawals};
 use shippy_unit::Key;
 
-use super::unit::Unit;
+use crate::harness::unit::Unit;
 use super::{RUNS_NOTHING, trusted, untrusted};
 use crate::harness::TestBox;
 use crate::harness::http::Client;

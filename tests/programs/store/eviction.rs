@@ -3,9 +3,9 @@
 use std::fs;
 use std::io::Read;
 
-use shippy_unit::Digest;
+use shippy_unit::{BlobId};
 
-use super::unit::Unit;
+use crate::harness::unit::Unit;
 use super::{RUNS_NOTHING, trusted, untrusted};
 use crate::harness::http::{Response, blob_path};
 use crate::harness::{TestBox, eventually, is_root};
@@ -51,7 +51,7 @@ fn a_pending_claims_blobs_are_never_evicted_and_a_download_outlasts_its_blob() {
     main.download(first).refusal(404);
     assert!(Response::read(download).expect(200) == large(1));
     assert!(claim.find(&alice).is_some());
-    alice.download(Digest::of_bytes(b"input")).expect(200);
+    alice.download(BlobId::of_bytes(b"input")).expect(200);
 }
 
 #[test]
@@ -67,7 +67,7 @@ fn a_full_disk_gives_an_error_and_loses_nothing_stored() {
     of_100_kb(0).send(&main);
     let content = |fill| vec![fill; 3_000_000];
     let put =
-        |fill| main.request("PUT", &blob_path(Digest::of_bytes(&content(fill))), &content(fill));
+        |fill| main.request("PUT", &blob_path(BlobId::of_bytes(&content(fill))), &content(fill));
     let stored = (0..20).take_while(|fill| put(*fill).status == 204).count() as u8;
     assert!(stored > 3 && put(stored).refusal(507).contains("disk is full"));
 
@@ -80,7 +80,7 @@ fn a_full_disk_gives_an_error_and_loses_nothing_stored() {
     test_box.kill_daemon("shippy-store");
     assert!(of_100_kb(0).find(&main).is_some());
     for fill in 0..stored {
-        assert!(main.download(Digest::of_bytes(&content(fill))).expect(200) == content(fill));
+        assert!(main.download(BlobId::of_bytes(&content(fill))).expect(200) == content(fill));
     }
     file.set_len(0).unwrap();
     main.upload(b"there is room again");
@@ -104,7 +104,7 @@ fn a_check_finds_what_is_damaged_and_a_repair_drops_only_that() {
     claim.send(&alice);
     assert_eq!(test_box.ctl_json(&["check"])["damaged"], 0);
     let path =
-        |content: &[u8]| test_box.dir().join(format!("store/blobs/{}", Digest::of_bytes(content)));
+        |content: &[u8]| test_box.dir().join(format!("store/blobs/{}", BlobId::of_bytes(content)));
     for number in [1, 2] {
         fs::remove_file(path(&[number; 100_000])).unwrap();
     }

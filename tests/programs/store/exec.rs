@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
 use shippy_messages::http::ExecAnswer;
-use shippy_unit::Digest;
+use shippy_unit::{BlobId};
 
-use super::unit::Unit;
+use crate::harness::unit::Unit;
 use super::{RUNS_NOTHING, claims, untrusted};
 use crate::harness::http::{Client, Response};
 use crate::harness::{TestBox, eventually};
@@ -91,7 +91,7 @@ fn a_right_that_lapses_while_a_run_waits_is_missed_at_staging() {
         test_box.rows(&["share", "list"]).iter().all(|share| share["holder"] != "alice")
     });
     drop(in_the_way);
-    let input = Digest::of_bytes(b"input");
+    let input = BlobId::of_bytes(b"input");
     assert!(matches!(answer(asked), ExecAnswer::Missing { blobs } if blobs.contains(&input)));
 }
 
@@ -127,9 +127,9 @@ fn past_its_cap_on_runs_a_principal_is_told_when_to_ask_again() {
     assert!(matches!(answer(quick.ask(&greedy)), ExecAnswer::Finished { .. }));
 }
 
-/// Reads the answer up to its next space. False if there is none within `patience`.
-fn hears_a_space(asked: &mut TcpStream, patience: Duration) -> bool {
-    asked.set_read_timeout(Some(patience)).unwrap();
+/// Reads the answer up to its next space. False if there is none within `timeout`.
+fn hears_a_space(asked: &mut TcpStream, timeout: Duration) -> bool {
+    asked.set_read_timeout(Some(timeout)).unwrap();
     let (mut heard, mut byte) = (Vec::new(), [0]);
     while !heard.ends_with(b"1\r\n \r\n") {
         if asked.read_exact(&mut byte).is_err() {

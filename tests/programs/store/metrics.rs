@@ -7,9 +7,9 @@ use std::process::{Command, Stdio};
 use serde_json::json;
 use shippy_messages::http::FETCH_MANY;
 use shippy_messages::status::METRICS;
-use shippy_unit::Digest;
+use shippy_unit::{BlobId};
 
-use super::unit::Unit;
+use crate::harness::unit::Unit;
 use super::{RUNS_NOTHING, guest, trusted, untrusted};
 use crate::harness::http::{Client, blob_path};
 use crate::harness::{TestBox, has_tool};
@@ -117,7 +117,7 @@ fn the_figures_follow_the_queue_shares_and_evictions() {
     let test_box = TestBox::start_with(&format!("{RUNS_NOTHING}{limits}"));
     let ([alice], main) = (untrusted(&test_box, ["alice"]), trusted(&test_box, "main"));
     Unit::script("one", "").makes("file", [1; 90_000]).send(&alice);
-    alice.request("PUT", &blob_path(Digest::of_bytes(&[2; 20_000])), &[2; 20_000]).refusal(507);
+    alice.request("PUT", &blob_path(BlobId::of_bytes(&[2; 20_000])), &[2; 20_000]).refusal(507);
     Metrics::of(&test_box).expect(&[("evictions_total", 0)]);
     (0..3).for_each(|fill| _ = main.upload(&[fill; 100_000]));
 

@@ -2,7 +2,7 @@
 
 use shippy_unit::{Rooted, Value};
 
-use super::unit::Unit;
+use crate::harness::unit::Unit;
 use super::untrusted;
 use crate::harness::TestBox;
 use crate::harness::http::Response;

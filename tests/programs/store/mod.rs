@@ -18,7 +18,6 @@ mod provenance;
 mod requests;
 mod senders;
 mod shares;
-pub mod unit;
 mod verification;
 
 use shippy_messages::sign_in::{GUEST_PATH, Issued};

@@ -2,9 +2,9 @@
 
 use serde_json::json;
 use shippy_messages::http::{Answer, LOOKUP, OFFER};
-use shippy_unit::{Digest, Rooted, Value};
+use shippy_unit::{BlobId, Rooted, Value};
 
-use super::unit::Unit;
+use crate::harness::unit::Unit;
 use super::{RUNS_NOTHING, claims, trusted, untrusted};
 use crate::harness::TestBox;
 
@@ -19,7 +19,7 @@ fn a_claim_is_returned_to_its_sender_alone() {
     for other in [bob, trusted(&test_box, "main")] {
         assert!(other.lookup(unit.recipe_digest()).is_empty());
         assert_eq!(other.fetch(unit.key()), None);
-        other.download(Digest::of_bytes(b"alice's")).refusal(404);
+        other.download(BlobId::of_bytes(b"alice's")).refusal(404);
     }
 }
 
@@ -42,7 +42,7 @@ fn a_trusted_result_is_public_as_sent_without_its_inputs_and_the_first_one_stays
     let mut first = Unit::script("one", "").reads("source/file", "input").makes("file", "first");
     // Too long for one message between the daemons, and not ASCII.
     first.result.stderr = Rooted("é\n".repeat(50_000));
-    let blobs = vec![Digest::of_bytes(b"first")];
+    let blobs = vec![BlobId::of_bytes(b"first")];
     assert_eq!(main.offer(&first.offer()), Answer::Missing { blobs });
     assert_eq!(bob.fetch(first.key()), None);
     assert_eq!(first.send(&main), Answer::Published);

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use shippy_messages::http::{WITHDRAWALS, Withdrawals};
 
-use super::unit::Unit;
+use crate::harness::unit::Unit;
 use super::{trusted, untrusted};
 use crate::harness::{TestBox, eventually, is_root};
 

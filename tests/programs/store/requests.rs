@@ -4,17 +4,17 @@ use std::io::{Read, Write};
 
 use serde_json::json;
 use shippy_messages::http::{FETCH, HEALTH, LOOKUP, MOST_JSON, OFFER};
-use shippy_unit::Digest;
+use shippy_unit::{BlobId};
 use shippy_wire::blocking::Channel;
 
-use super::unit::Unit;
+use crate::harness::unit::Unit;
 use super::{RUNS_NOTHING, untrusted};
 use crate::harness::http::{Client, Response, blob_path};
 use crate::harness::{TestBox, skip};
 
 fn routes_with_a_body() -> [(&'static str, String); 4] {
     let [lookup, fetch, offer] = [LOOKUP, FETCH, OFFER].map(|path| ("POST", path.to_owned()));
-    [lookup, fetch, offer, ("PUT", blob_path(Digest::of_bytes(b"{}")))]
+    [lookup, fetch, offer, ("PUT", blob_path(BlobId::of_bytes(b"{}")))]
 }
 
 #[test]
@@ -24,7 +24,7 @@ fn every_route_but_health_refuses_a_bad_token_without_waiting_for_the_body() {
     let strangers = wrong.iter().map(|token| Client::new(&test_box, token));
     for stranger in strangers.chain([Client::anonymous(&test_box)]) {
         assert_eq!(stranger.request("GET", HEALTH, b"").expect(200), br#"{"status":"ok"}"#);
-        let response = stranger.download(Digest::of_bytes(b""));
+        let response = stranger.download(BlobId::of_bytes(b""));
         assert!(response.headers.contains(&"www-authenticate: bearer".into()));
         response.refusal(401);
         for (method, path) in routes_with_a_body() {
@@ -51,7 +51,7 @@ fn a_read_only_token_or_none_can_only_read() {
     let reader = Client::new(&test_box, &test_box.ctl(&["token", "new", "main", "--read-only"]));
     for (client, status) in [(reader, 403), (Client::anonymous(&test_box), 401)] {
         assert_eq!(unit.find(&client).unwrap().text("file"), "public");
-        client.request("PUT", &blob_path(Digest::of_bytes(b"x")), b"x").refusal(status);
+        client.request("PUT", &blob_path(BlobId::of_bytes(b"x")), b"x").refusal(status);
         client.post(OFFER, &json!(unit.offer())).refusal(status);
     }
 }
@@ -63,7 +63,7 @@ fn a_token_revoked_during_an_upload_stores_nothing() {
     // More than the sockets and the pipe between here and the store hold, so that the store has
     // let the upload begin by the time it is all sent.
     let content = vec![7; 32 << 20];
-    let (path, length) = (blob_path(Digest::of_bytes(&content)), content.len());
+    let (path, length) = (blob_path(BlobId::of_bytes(&content)), content.len());
     let mut upload = alice.begin("PUT", &path, &format!("Content-Length: {length}"), &content[1..]);
     let tokens = test_box.ctl_json(&["token", "list", "alice"]);
     test_box.ctl(&["token", "revoke", tokens["tokens"][0]["id"].as_str().unwrap()]);
@@ -78,7 +78,7 @@ fn a_body_over_its_limit_is_refused_whether_or_not_it_says_so() {
     let test_box = TestBox::start_with(&format!("{RUNS_NOTHING}limits.blob_bytes = 1000"));
     let [alice] = untrusted(&test_box, ["alice"]);
     alice.upload(&[0; 1000]);
-    let path = blob_path(Digest::of_bytes(&[b'0'; 1001]));
+    let path = blob_path(BlobId::of_bytes(&[b'0'; 1001]));
     assert!(alice.request("PUT", &path, &[b'0'; 1001]).refusal(413).contains("1000 bytes"));
     let chunks = format!("3e8\r\n{}\r\n1\r\n0\r\n0\r\n\r\n", "0".repeat(1000));
     let unannounced = alice.begin("PUT", &path, "Transfer-Encoding: chunked", chunks.as_bytes());
@@ -93,7 +93,7 @@ fn a_body_over_its_limit_is_refused_whether_or_not_it_says_so() {
 fn a_malformed_request_is_told_what_is_wrong() {
     let test_box = TestBox::start_with(RUNS_NOTHING);
     let [alice] = untrusted(&test_box, ["alice"]);
-    let digest = Digest::of_bytes(b"");
+    let digest = BlobId::of_bytes(b"");
     for (body, complaint) in [
         (Vec::new(), "not I-JSON"),
         (b"\"\xff\"".into(), "not I-JSON"),
@@ -114,7 +114,7 @@ fn a_malformed_request_is_told_what_is_wrong() {
 fn a_caller_that_asks_leave_to_send_its_body_gets_it_only_with_a_good_token() {
     let test_box = TestBox::start_with(RUNS_NOTHING);
     let [alice] = untrusted(&test_box, ["alice"]);
-    let path = blob_path(Digest::of_bytes(b"abc"));
+    let path = blob_path(BlobId::of_bytes(b"abc"));
     let headers = "Content-Length: 3\r\nExpect: 100-continue";
     Response::read(Client::new(&test_box, "wrong").begin("PUT", &path, headers, b"")).refusal(401);
 

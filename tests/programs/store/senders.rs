@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use shippy_unit::{Rooted, Unopened, Value};
 
-use super::unit::Unit;
+use crate::harness::unit::Unit;
 use super::untrusted;
 use crate::harness::TestBox;
 

@@ -3,9 +3,9 @@
 use serde_json::json;
 use shippy_messages::http::OFFER;
 use shippy_messages::sign_in::GUEST_PATH;
-use shippy_unit::{Digest, Rooted, Value};
+use shippy_unit::{BlobId, Rooted, Value};
 
-use super::unit::Unit;
+use crate::harness::unit::Unit;
 use super::{RUNS_NOTHING, trusted, untrusted};
 use crate::harness::TestBox;
 use crate::harness::http::{Client, Response, blob_path};
@@ -14,7 +14,7 @@ const SHARE: &str = "limits.share_bytes = '100 kB'\n";
 
 fn put(client: &Client, fill: u8, length: usize) -> Response {
     let content = vec![fill; length];
-    client.request("PUT", &blob_path(Digest::of_bytes(&content)), &content)
+    client.request("PUT", &blob_path(BlobId::of_bytes(&content)), &content)
 }
 
 fn makes_60_kb(name: &str) -> Unit {
@@ -31,7 +31,7 @@ fn past_its_share_a_principal_is_answered_507_and_nobody_else_is() {
     assert_eq!(put(&alice, 2, 60_000), while_nobody_holds_it);
     assert!(while_nobody_holds_it.refusal(507).contains("the share of alice is full"));
     put(&trusted(&test_box, "main"), 3, 500_000).expect(204);
-    alice.download(Digest::of_bytes(&[1; 60_000])).expect(200);
+    alice.download(BlobId::of_bytes(&[1; 60_000])).expect(200);
 
     test_box.ctl(&["share", "set", "alice", "200kB"]);
     put(&alice, 2, 60_000).expect(204);

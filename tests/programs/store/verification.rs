@@ -4,9 +4,9 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
-use shippy_unit::{Digest, Rooted, Value};
+use shippy_unit::{BlobId, Rooted, ToolchainId, Value};
 
-use super::unit::Unit;
+use crate::harness::unit::Unit;
 use super::{claims, untrusted};
 use crate::harness::TestBox;
 use crate::harness::http::Client;
@@ -28,7 +28,7 @@ fn a_forged_claim_is_replaced_by_the_boxs_output_for_all_but_its_sender() {
     let served = unit.find(&bob).unwrap();
     assert_eq!((served.text("file"), served.files.len()), ("true", 1));
     assert_eq!(unit.find(&mallory).unwrap().text("file"), "forged");
-    bob.download(Digest::of_bytes(b"forged")).refusal(404);
+    bob.download(BlobId::of_bytes(b"forged")).refusal(404);
     assert!(test_box.log().contains("of sender for one (build script) differed: extra, file\n"));
     assert_eq!(test_box.dir().join("stage").read_dir().unwrap().count(), 0);
 }
@@ -86,7 +86,7 @@ fn a_run_that_used_a_variable_unseen_is_not_published() {
 fn a_claim_that_the_box_may_not_run_or_publish_fails_with_the_reason() {
     let (test_box, mallory, _) = start();
     let mut foreign = Unit::script("foreign", "");
-    foreign.recipe.toolchain = Digest::of_bytes(b"another compiler");
+    foreign.recipe.toolchain = ToolchainId::of_bytes(b"another compiler");
     let linker = "--crate-type lib -C linker=<~source~>/ld";
     let cases = [
         (foreign, "is not installed"),
@@ -219,7 +219,7 @@ fn dependents_of_a_failed_claim_run_on_the_claimed_bytes_and_are_keyed_by_them()
 fn a_toolchain_serves_runs_as_soon_as_it_is_added() {
     let test_box = TestBox::without_toolchain("");
     let [alice, bob] = untrusted(&test_box, ["alice", "bob"]);
-    test_box.ctl(&["toolchain", "add", super::unit::SYSROOT.to_str().unwrap()]);
+    test_box.ctl(&["toolchain", "add", crate::harness::unit::SYSROOT.to_str().unwrap()]);
     let unit = Unit::compilation("one", "--crate-type lib", "pub fn one() {}");
     unit.send(&alice);
     test_box.wait();

@@ -5,22 +5,22 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use shippy_unit::Digest;
+use shippy_unit::{BlobId};
 
-use super::TestBox;
+use crate::TestBox;
 
 #[derive(Debug, Clone, Copy)]
-pub enum Harm {
+pub enum Damage {
     CutShort,
     /// One bit differs, and the file's size and time do not.
     Flipped,
     Removed,
 }
 
-impl Harm {
+impl Damage {
     pub const ALL: [Self; 3] = [Self::CutShort, Self::Flipped, Self::Removed];
 
-    pub fn befall(self, path: &Path) {
+    pub fn apply_to(self, path: &Path) {
         let before = path.metadata().unwrap();
         fs::set_permissions(path, Permissions::from_mode(0o644)).unwrap();
         let file = File::options().read(true).write(true).open(path).unwrap();
@@ -54,7 +54,7 @@ impl TestBox {
     }
 
     pub fn blob_file(&self, content: impl AsRef<[u8]>) -> PathBuf {
-        self.dir().join(format!("store/blobs/{}", Digest::of_bytes(content.as_ref())))
+        self.dir().join(format!("store/blobs/{}", BlobId::of_bytes(content.as_ref())))
     }
 
     pub fn passes_check(&self) -> bool {

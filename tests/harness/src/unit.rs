@@ -11,20 +11,18 @@ use std::sync::LazyLock;
 use serde_json::json;
 use shippy_messages::http::{Answer, EXEC};
 use shippy_run::{Environment, Layout, Memo, Surroundings};
-use shippy_unit::{
-    Action, Blob, Digest, Driver, Input, Key, Offer, Place, Read, Readings, RecipeFields,
-};
+use shippy_unit::{Action, Blob, BlobId, Driver, Input, Key, Offer, Place, Read, Readings, RecipeFields, RecipeId, ToolchainId};
 use shippy_unit::{Root, Rooted, UnitResult, Value};
 
-use crate::harness::http::Client;
+use crate::http::Client;
 
 pub static SYSROOT: LazyLock<PathBuf> = LazyLock::new(|| {
     let printed = Command::new("rustc").args(["--print", "sysroot"]).output().unwrap().stdout;
     String::from_utf8(printed).unwrap().trim_end().into()
 });
 
-static TOOLCHAIN: LazyLock<Digest> =
-    LazyLock::new(|| Digest::of_bytes(&fs::read(SYSROOT.join("bin/rustc")).unwrap()));
+static TOOLCHAIN: LazyLock<ToolchainId> =
+    LazyLock::new(|| ToolchainId::of_bytes(&fs::read(SYSROOT.join("bin/rustc")).unwrap()));
 
 /// A unit, what its sender says that it read and made, and the content of all those files.
 #[derive(Clone)]
@@ -32,7 +30,7 @@ pub struct Unit {
     pub recipe: RecipeFields,
     pub readings: Readings,
     pub result: UnitResult,
-    pub contents: BTreeMap<Digest, Vec<u8>>,
+    pub contents: BTreeMap<BlobId, Vec<u8>>,
 }
 
 /// A result that a client was served.
@@ -85,7 +83,7 @@ impl Unit {
     }
 
     fn blob(&mut self, content: impl AsRef<[u8]>) -> Blob {
-        let digest = Digest::of_bytes(content.as_ref());
+        let digest = BlobId::of_bytes(content.as_ref());
         self.contents.insert(digest, content.as_ref().into());
         Blob { digest, executable: false }
     }
@@ -126,7 +124,7 @@ impl Unit {
         self.offer().key()
     }
 
-    pub fn recipe_digest(&self) -> Digest {
+    pub fn recipe_digest(&self) -> RecipeId {
         self.offer().recipe.digest()
     }
 
@@ -137,7 +135,9 @@ impl Unit {
                 for digest in blobs {
                     client.upload(&self.contents[&digest]);
                 }
-                client.offer(&self.offer())
+                let answer = client.offer(&self.offer());
+                assert!(!matches!(answer, Answer::Missing { .. }), "the box did not take it");
+                answer
             }
             answer => answer,
         }

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use shippy_messages::http::{Answer, BLOBS, Candidate, Candidates, FETCH, Failure, LOOKUP, OFFER};
-use shippy_unit::{Digest, Key, Offer, UnitResult};
+use shippy_unit::{BlobId, Key, Offer, RecipeId, UnitResult};
 
-use super::TestBox;
+use crate::TestBox;
 
 /// The bearer of one token, or of none.
 #[derive(Clone)]
@@ -94,13 +94,13 @@ impl Client {
     }
 
     #[track_caller]
-    pub fn upload(&self, content: &[u8]) -> Digest {
-        let digest = Digest::of_bytes(content);
+    pub fn upload(&self, content: &[u8]) -> BlobId {
+        let digest = BlobId::of_bytes(content);
         self.request("PUT", &blob_path(digest), content).expect(204);
         digest
     }
 
-    pub fn download(&self, digest: Digest) -> Response {
+    pub fn download(&self, digest: BlobId) -> Response {
         self.request("GET", &blob_path(digest), b"")
     }
 
@@ -110,7 +110,7 @@ impl Client {
     }
 
     #[track_caller]
-    pub fn lookup(&self, recipe: Digest) -> Vec<Candidate> {
+    pub fn lookup(&self, recipe: RecipeId) -> Vec<Candidate> {
         let body = self.post(LOOKUP, &json!({ "recipe": recipe })).expect(200);
         serde_json::from_slice::<Candidates>(&body).unwrap().candidates
     }
@@ -122,6 +122,6 @@ impl Client {
     }
 }
 
-pub fn blob_path(digest: Digest) -> String {
+pub fn blob_path(digest: BlobId) -> String {
     format!("{BLOBS}/{digest}")
 }

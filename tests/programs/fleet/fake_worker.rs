@@ -5,18 +5,18 @@ use std::net::TcpStream;
 use serde_json::json;
 use shippy_messages::work::{Ask, Assignment, FILES, FINISH, LEASE, Order, Outcome};
 use shippy_toolchain::Inventory;
-use shippy_unit::{Digest, Record};
+use shippy_unit::{BlobId, Record};
 
 use crate::harness::TestBox;
 use crate::harness::http::{Client, Response};
-use crate::store::unit::Unit;
+use crate::harness::unit::Unit;
 
-pub struct Puppet {
+pub struct FakeWorker {
     pub client: Client,
     pub ask: Ask,
 }
 
-impl Puppet {
+impl FakeWorker {
     /// It has the box's own system image and toolchains.
     pub fn add(test_box: &TestBox, name: &str, pool: &str) -> Self {
         let client = Client::new(test_box, &test_box.ctl(&["worker", "add", name, "--pool", pool]));
@@ -51,7 +51,7 @@ impl Puppet {
     }
 
     pub fn file(&self, method: &str, order: &Order, content: &str) -> Response {
-        let path = format!("{FILES}/{}/{}", order.lease, Digest::of_bytes(content.as_bytes()));
+        let path = format!("{FILES}/{}/{}", order.lease, BlobId::of_bytes(content.as_bytes()));
         self.client.request(method, &path, if method == "PUT" { content.as_bytes() } else { b"" })
     }
 

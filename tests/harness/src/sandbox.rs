@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use nix::unistd::Pid;
 use shippy_messages::sandbox::{Job, Reply, Request};
-use shippy_unit::{Action, Blob, Digest, Driver, Place, RecipeFields, Record, Root, Rooted};
+use shippy_unit::{Action, Blob, BlobId, Driver, Place, RecipeFields, Record, Root, Rooted, ToolchainId};
 use shippy_wire::blocking::Channel;
 use shippy_wire::{Address, document};
 use tempfile::TempDir;
@@ -22,7 +22,7 @@ use tempfile::TempDir;
 /// The helper's uid when root runs the tests. No account need have it.
 const HELPER_UID: u32 = 61_234;
 /// Only a broken helper takes this long.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The output folder of a script, as a place and as a run sees it.
 const OUT_DIR: &str = "target/out";
@@ -33,7 +33,7 @@ static PROBE: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let mut rustc = Command::new("rustc");
     rustc.args(["-", "--edition=2024", "-Cstrip=symbols", "-o"]).arg(folder.path().join("probe"));
     let mut rustc = rustc.stdin(Stdio::piped()).spawn().unwrap();
-    rustc.stdin.take().unwrap().write_all(include_bytes!("probe.rs")).unwrap();
+    rustc.stdin.take().unwrap().write_all(include_bytes!("../probe.rs")).unwrap();
     assert!(rustc.wait().unwrap().success());
     fs::read(folder.path().join("probe")).unwrap()
 });
@@ -78,7 +78,7 @@ impl Launch<'_> {
             .envs([("LISTEN_FDS", "1"), ("LISTEN_FDNAMES", "sandbox"), ("SHIPPY_TOKEN", "secret")])
             .current_dir(format!("/proc/self/fd/{}", folder.as_raw_fd()))
             .stdin(Address::from(parent.path().join("socket")).listen().unwrap())
-            .stdout(File::open(env!("CARGO_BIN_EXE_shippy-sandbox")).unwrap())
+            .stdout(File::open(crate::program("shippy-sandbox")).unwrap())
             .stderr(File::create(parent.path().join("log")).unwrap());
         if let Some(uid) = self.uid {
             command.uid(uid).gid(uid);
@@ -105,7 +105,7 @@ impl Helper {
 
     pub fn connect(&self) -> Channel {
         let channel = Channel::connect(self.parent.path().join("socket")).unwrap();
-        channel.set_timeout(Some(PATIENCE)).unwrap();
+        channel.set_timeout(Some(TIMEOUT)).unwrap();
         channel
     }
 
@@ -128,7 +128,7 @@ impl Helper {
         write(&run.stage, "target/probe", &PROBE, 0o755);
         run.recipe
             .inputs
-            .insert(program, Blob { digest: Digest::of_bytes(&PROBE), executable: true });
+            .insert(program, Blob { digest: BlobId::of_bytes(&PROBE), executable: true });
         let acts = acts.iter().map(AsRef::as_ref).collect::<Vec<_>>().join("\n");
         run.recipe.variables.insert("CARGO_PKG_DESCRIPTION".into(), Rooted(acts));
         run.recipe.variables.insert("OUT_DIR".into(), Rooted("<~target~>/out".into()));
@@ -136,7 +136,7 @@ impl Helper {
     }
 
     /// A compilation into the same folder that scripts use.
-    pub fn compilation(&self, toolchain: Digest, arguments: &str) -> Run<'_> {
+    pub fn compilation(&self, toolchain: ToolchainId, arguments: &str) -> Run<'_> {
         let common = "--edition=2024 --emit=dep-info,link --out-dir <~target~>/out";
         let arguments = arguments.split(' ').chain(common.split(' '));
         let arguments = arguments.map(|argument| Rooted(argument.into())).collect();
@@ -153,13 +153,13 @@ impl Helper {
         self.compilation(no_toolchain(), "--crate-name own lib.rs")
     }
 
-    pub fn install_rustc(&self) -> Digest {
+    pub fn install_rustc(&self) -> ToolchainId {
         let sysroot = shippy_toolchain::Sysroot::on_path().unwrap();
         let installed = shippy_toolchain::install(&self.state.join("toolchains"), &sysroot);
         installed.unwrap().id.parse().unwrap()
     }
 
-    fn stage(&self, toolchain: Digest, action: Action) -> Run<'_> {
+    fn stage(&self, toolchain: ToolchainId, action: Action) -> Run<'_> {
         let name = self.stages.fetch_add(1, Ordering::Relaxed).to_string();
         for folder in ["source", "registry", "git", OUT_DIR] {
             make_folder(&self.state.join("stage"), &Path::new(&name).join(folder));
@@ -293,7 +293,7 @@ impl Made {
         for ((path, blob), descriptor) in record.result.files.iter().zip(descriptors) {
             let mut content = Vec::new();
             io::copy(&mut File::from(descriptor), &mut content).unwrap();
-            assert_eq!(Digest::of_bytes(&content), blob.digest, "{path}");
+            assert_eq!(BlobId::of_bytes(&content), blob.digest, "{path}");
             files.insert(path.to_string(), content);
         }
         Self { record, files }
@@ -301,8 +301,8 @@ impl Made {
 }
 
 /// Names a toolchain without a compiler, which is all that a script needs.
-fn no_toolchain() -> Digest {
-    Digest::of_bytes(b"")
+fn no_toolchain() -> ToolchainId {
+    ToolchainId::of_bytes(b"")
 }
 
 /// Open to all, whatever the umask, so that only the sandbox can keep a run out.

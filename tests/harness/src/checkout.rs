@@ -10,10 +10,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use tempfile::TempDir;
 
-use super::TestBox;
-use super::build::{Behaviour, Build};
-
-pub const SHIPPY: &str = env!("CARGO_BIN_EXE_shippy");
+use crate::TestBox;
+use crate::build::{Behaviour, Build};
 
 /// Turns on nightly cargo's new layout. `tests/new-layout` sets it for every test.
 pub const NEW_LAYOUT: &str = "CARGO_UNSTABLE_BUILD_DIR_NEW_LAYOUT";
@@ -38,6 +36,7 @@ fn fresh_number() -> usize {
 
 impl Checkout {
     /// A workspace whose root is the package `app`.
+    #[allow(clippy::new_without_default, reason = "it makes folders")]
     pub fn new() -> Self {
         let scratch = Arc::new(tempfile::Builder::new().prefix("shippy-test-").tempdir().unwrap());
         let checkout = Self {
@@ -216,7 +215,7 @@ impl Checkout {
 
     /// Runs shippy, with or without success.
     pub fn attempt(&self, arguments: &str) -> Build {
-        self.attempt_by(self.command(SHIPPY), arguments)
+        self.attempt_by(self.command(crate::program("shippy")), arguments)
     }
 
     /// `command` ends in shippy's path.

@@ -4,7 +4,7 @@ use std::process::{Child, Command, Stdio};
 
 use nix::sched::{CloneFlags, unshare};
 
-use super::eventually;
+use crate::eventually;
 
 fn ip(launcher: &[String], line: &str) {
     let status = Command::new("env").args(launcher).arg("ip").args(line.split(' ')).status();

@@ -1,15 +1,27 @@
-//! What the tests share.
+//! What the black-box tests and the benchmarks share: real programs, started as their users start them.
 
 pub mod build;
 pub mod checkout;
 pub mod damage;
 pub mod http;
+pub mod keep_alive;
 pub mod network;
+pub mod sandbox;
 pub mod stand_in;
 pub mod test_box;
+pub mod unit;
 
 pub use checkout::Checkout;
 pub use test_box::TestBox;
+
+/// The path of one of shippy's programs. Cargo gives `CARGO_BIN_EXE_*` to a library only at run time,
+/// and only since 1.94. Before that, the programs are in a folder above the running test.
+pub fn program(name: &str) -> std::path::PathBuf {
+    let given = std::env::var_os(format!("CARGO_BIN_EXE_{name}")).map(Into::into);
+    let test = std::env::current_exe().unwrap();
+    let above = || test.ancestors().map(|folder| folder.join(name)).find(|path| path.is_file());
+    given.or_else(above).unwrap_or_else(|| panic!("{name} has not been built"))
+}
 
 /// Says that the calling test cannot run here, after which it should return. In CI, where every
 /// test must run, it fails the test.

@@ -11,7 +11,7 @@ use nix::unistd::Pid;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::eventually;
+use crate::eventually;
 
 /// Stopped when dropped. If the test has failed, the box's log is printed then.
 pub struct TestBox {
@@ -50,7 +50,7 @@ impl TestBox {
         let mut worker = Self::stopped();
         worker.configure(config);
         let mut command = Command::new("env");
-        command.args(launcher).arg(env!("CARGO_BIN_EXE_shippy-box")).arg(worker.dir());
+        command.args(launcher).arg(crate::program("shippy-box")).arg(worker.dir());
         command.args(["--worker-of", url, "--config"]).arg(worker.scratch("config.toml"));
         command.env("SHIPPY_TOKEN", token);
         worker.start_by(command);
@@ -90,7 +90,7 @@ impl TestBox {
 
     /// The command that starts this box.
     pub fn command(&self) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_shippy-box"));
+        let mut command = Command::new(crate::program("shippy-box"));
         command.arg(self.dir()).args(["--listen", &self.address]);
         command.arg("--config").arg(self.scratch("config.toml"));
         command
@@ -206,7 +206,7 @@ impl TestBox {
 
     /// `shippyctl` for this box, with no terminal.
     pub fn ctl_command(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_shippyctl"));
+        let mut command = Command::new(crate::program("shippyctl"));
         command.arg("--socket").arg(self.socket()).args(arguments).stdin(Stdio::null());
         command
     }
@@ -247,8 +247,10 @@ impl TestBox {
 
     /// Whether any file of the store has this text in it.
     pub fn holds(&self, text: &str) -> bool {
-        let mut grep = Command::new("grep");
-        grep.args(["-rqF", text]).arg(self.dir().join("store")).status().unwrap().success()
+        let (mut grep, store) = (Command::new("grep"), self.dir().join("store"));
+        // Otherwise grep's failure to search would pass for the text's absence.
+        assert!(store.read_dir().unwrap().next().is_some());
+        grep.args(["-rqF", text]).arg(store).status().unwrap().success()
     }
 
     /// What `shippyctl --json status` prints.

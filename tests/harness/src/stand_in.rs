@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use serde_json::Value;
 
-use super::http::{Client, Response};
+use crate::http::{Client, Response};
 
 #[derive(Clone)]
 pub struct Request {

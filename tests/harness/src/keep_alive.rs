@@ -1,22 +1,22 @@
-//! An HTTP client that keeps its connection, and takes a broken one as an error and not a failure.
+//! An HTTP client that keeps its connection, for benchmarks. A broken one is an error, not a panic.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
 use serde_json::json;
-use shippy_unit::Digest;
+use shippy_unit::{BlobId};
 
-use crate::harness::http::blob_path;
+use crate::http::blob_path;
 use crate::unit::Unit;
 
-pub struct Caller {
+pub struct KeepAliveClient {
     address: String,
     token: String,
     connection: Option<BufReader<TcpStream>>,
 }
 
-impl Caller {
+impl KeepAliveClient {
     pub fn new(address: &str, token: &str) -> Self {
         Self { address: address.into(), token: token.into(), connection: None }
     }
@@ -58,7 +58,7 @@ impl Caller {
     }
 
     pub fn upload(&mut self, content: &[u8]) -> io::Result<()> {
-        self.ask("PUT", &blob_path(Digest::of_bytes(content)), content).map(drop)
+        self.ask("PUT", &blob_path(BlobId::of_bytes(content)), content).map(drop)
     }
 
     /// Uploads a unit's files and offers it.
