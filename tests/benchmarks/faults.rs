@@ -8,11 +8,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{scope, sleep};
 use std::time::Duration;
 
-use shippy_unit::{BlobId, RecipeId};
-use shippy_harness::keep_alive::KeepAliveClient;
 use shippy_harness::http::Client;
-use shippy_harness::{TestBox, eventually};
+use shippy_harness::keep_alive::KeepAliveClient;
 use shippy_harness::unit::Unit;
+use shippy_harness::{TestBox, eventually};
+use shippy_unit::{BlobId, RecipeId};
 
 const DAEMONS: [&str; 4] = ["shippy-broker", "shippy-frontend", "shippy-sandbox", "shippy-store"];
 

@@ -12,12 +12,12 @@ use std::thread::scope;
 use std::time::Instant;
 
 use serde_json::json;
+use shippy_harness::TestBox;
+use shippy_harness::keep_alive::KeepAliveClient;
+use shippy_harness::unit::Unit;
 use shippy_messages::work::{Ask, Assignment, FILES, FINISH, LEASE, Outcome};
 use shippy_toolchain::Inventory;
 use shippy_unit::{BlobId, Record};
-use shippy_harness::keep_alive::KeepAliveClient;
-use shippy_harness::TestBox;
-use shippy_harness::unit::Unit;
 
 const WORKERS: usize = 200;
 const CLAIMS: [(&str, usize); 5] =

@@ -15,11 +15,11 @@ use std::time::{Duration, Instant};
 
 use nix::unistd::Pid;
 use serde_json::json;
-use shippy_unit::{BlobId};
-use shippy_harness::keep_alive::KeepAliveClient;
 use shippy_harness::TestBox;
 use shippy_harness::http::blob_path;
+use shippy_harness::keep_alive::KeepAliveClient;
 use shippy_harness::unit::Unit;
+use shippy_unit::BlobId;
 
 const CLIENTS: usize = 200;
 const UNITS: usize = 100;
@@ -110,9 +110,9 @@ fn phase(
     }));
     let (stop, address) = (&AtomicBool::new(false), test_box.address());
     let mut times: Vec<_> = scope(|threads| {
-        let clients = tokens
-            .iter()
-            .map(|token| threads.spawn(|| honest(KeepAliveClient::new(address, token), &hits, pause, stop)));
+        let clients = tokens.iter().map(|token| {
+            threads.spawn(|| honest(KeepAliveClient::new(address, token), &hits, pause, stop))
+        });
         let clients = Vec::from_iter(clients);
         flooder.map(|token| threads.spawn(move || flood(address, token, stop)));
         for _ in 0..5 {

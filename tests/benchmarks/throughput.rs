@@ -11,13 +11,13 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use serde_json::json;
+use shippy_harness::TestBox;
+use shippy_harness::http::blob_path;
+use shippy_harness::keep_alive::KeepAliveClient;
+use shippy_harness::unit::Unit;
 use shippy_messages::http::{LOOKUP, OFFER};
 use shippy_messages::sandbox::Reply;
 use shippy_unit::{BlobId, Value};
-use shippy_harness::keep_alive::KeepAliveClient;
-use shippy_harness::TestBox;
-use shippy_harness::http::blob_path;
-use shippy_harness::unit::Unit;
 
 const MEASURING_TIME: Duration = Duration::from_secs(4);
 
@@ -33,7 +33,8 @@ fn together(threads: usize, work: impl Fn(usize) -> usize + Sync) -> usize {
 /// The sum of what each thread's `step` gives, for each second.
 fn rate<S: FnMut() -> usize>(threads: usize, step: impl Fn() -> S + Sync) -> f64 {
     let start = Instant::now();
-    let keep_on = |_| std::iter::repeat_with(step()).take_while(|_| start.elapsed() < MEASURING_TIME).sum();
+    let keep_on =
+        |_| std::iter::repeat_with(step()).take_while(|_| start.elapsed() < MEASURING_TIME).sum();
     together(threads, keep_on) as f64 / start.elapsed().as_secs_f64()
 }
 

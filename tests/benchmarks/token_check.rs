@@ -10,11 +10,11 @@ use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
+use shippy_harness::TestBox;
 use shippy_messages::broker::{Answer, Request};
 use shippy_messages::principal::Token;
-use shippy_unit::{Digest};
+use shippy_unit::Digest;
 use shippy_wire::blocking::Channel;
-use shippy_harness::TestBox;
 
 const ROUNDS: usize = 20;
 const CHECKS_A_ROUND: usize = 5000;
@@ -69,7 +69,7 @@ impl Subject {
             let start = Instant::now();
             let (answer, _) = self.broker.call(&request, &[]).unwrap();
             self.checks.push(start.elapsed());
-            assert!(matches!(answer, Answer::KeepAliveClient(_)), "{answer:?}");
+            assert!(matches!(answer, Answer::Caller(_)), "{answer:?}");
         }
     }
 

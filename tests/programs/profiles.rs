@@ -145,7 +145,11 @@ fn the_frontend_cannot_say_who_a_caller_is_or_ask_any_daemon_but_the_store() {
         rustix::thread::set_thread_uid(rustix::process::Uid::from_raw(uid)).unwrap();
         let connect = |name| Channel::connect(test_box.dir().join(name));
         for name in ["run/broker", "run/store-admin", "run/sandbox"] {
-            assert_eq!(connect(name).unwrap_err().kind(), io::ErrorKind::PermissionDenied, "{name}");
+            assert_eq!(
+                connect(name).unwrap_err().kind(),
+                io::ErrorKind::PermissionDenied,
+                "{name}"
+            );
         }
         assert_eq!(
             connect("control.sock").unwrap().recv::<Value>().unwrap().unwrap().0["type"],

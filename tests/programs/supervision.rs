@@ -13,8 +13,8 @@ use shippy_wire::blocking::Channel;
 
 use crate::harness::http::Client;
 use crate::harness::test_box::{assert_does_not_start, is_gone};
-use crate::harness::{TestBox, is_root};
 use crate::harness::unit::{SYSROOT, Unit};
+use crate::harness::{TestBox, is_root};
 
 const DAEMONS: [&str; 4] = ["shippy-broker", "shippy-frontend", "shippy-sandbox", "shippy-store"];
 

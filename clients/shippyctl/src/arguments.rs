@@ -196,13 +196,13 @@ pub enum ClaimCommand {
 #[derive(Subcommand)]
 pub enum ResultCommand {
     /// List public results, with who or what made each
-    List(Conditions),
+    List(ResultFilter),
     /// Withdraw public results and all that was built on them; clients drop their copies
     Withdraw {
         #[command(flatten)]
-        conditions: Conditions,
+        filter: ResultFilter,
         /// Withdraw every result
-        #[arg(long, conflicts_with = "Conditions", required_unless_present = "Conditions")]
+        #[arg(long, conflicts_with = "ResultFilter", required_unless_present = "ResultFilter")]
         all: bool,
         #[command(flatten)]
         confirmation: Confirmation,
@@ -210,7 +210,7 @@ pub enum ResultCommand {
 }
 
 #[derive(Args)]
-pub struct Conditions {
+pub struct ResultFilter {
     /// Only what this trusted principal published
     #[arg(long, value_name = "NAME", conflicts_with_all = ["by_box", "by_worker"])]
     pub by: Option<String>,
@@ -279,7 +279,7 @@ fn parse_seconds(text: &str) -> Result<u32, String> {
     duration.as_secs().try_into().map_err(|_| "a token can last 136 years at most".to_owned())
 }
 
-/// As seconds since 1970.
+/// Parses a date, a time or an age, as seconds since 1970.
 fn parse_time(text: &str) -> Result<u64, &'static str> {
     let ago = || SystemTime::now().checked_sub(humantime::parse_duration(text).ok()?);
     let on = |text: &str| humantime::parse_rfc3339_weak(text).ok();

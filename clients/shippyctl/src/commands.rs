@@ -17,7 +17,7 @@ use crate::arguments::{
 use crate::connection::{Connection, Failure};
 use crate::{output, records};
 
-/// Carries the command out. Returns what to print, and whether all is well.
+/// Carries the command out. Returns what to print, and false if a check found damage.
 pub fn run(Arguments { socket, json, command }: Arguments) -> anyhow::Result<(String, bool)> {
     let connect = || Connection::open(&socket);
     let ask = |request| connect()?.ask(&request);
@@ -29,7 +29,7 @@ pub fn run(Arguments { socket, json, command }: Arguments) -> anyhow::Result<(St
             ask(Request::Change { name, pubkeys })?
         }
         Command::Delete(confirmation) => {
-            confirm(&confirmation, || Ok(removing(&connect()?.user.user)))?;
+            confirm(&confirmation, || Ok(removal_prompt(&connect()?.user.user)))?;
             ask(Request::Delete {})?
         }
         Command::Token(TokenCommand::New { principal, label, expires, read_only }) => {
@@ -54,8 +54,7 @@ pub fn run(Arguments { socket, json, command }: Arguments) -> anyhow::Result<(St
         }
     };
     let is_damaged = matches!(&answer, Answer::Checked(it) if it.needs_attention());
-    let text =
-        if json { serde_json::to_string(&answer)? + "\n" } else { output::for_people(&answer) };
+    let text = if json { serde_json::to_string(&answer)? + "\n" } else { output::render(&answer) };
     Ok((text, !is_damaged))
 }
 
@@ -83,7 +82,7 @@ fn principal(command: PrincipalCommand, socket: &Path) -> anyhow::Result<Answer>
         PrincipalCommand::Trust { principal } => set_trust(principal, true),
         PrincipalCommand::Untrust { principal } => set_trust(principal, false),
         PrincipalCommand::Remove { principal, confirmation } => {
-            confirm(&confirmation, || Ok(removing(&principal)))?;
+            confirm(&confirmation, || Ok(removal_prompt(&principal)))?;
             Request::RemovePrincipal { principal }
         }
     };
@@ -157,11 +156,11 @@ fn read_keys(file: &Path) -> anyhow::Result<String> {
     text.context("it is not UTF-8 text: save it as UTF-8")
 }
 
-fn removing(principal: &str) -> String {
+fn removal_prompt(principal: &str) -> String {
     format!("Remove {} with its tokens, claims and private blobs?", Escaped(principal))
 }
 
-/// On a terminal, asks the question first.
+/// Fails unless the user agrees to `question`. It is asked only on a terminal, and without `--yes`.
 pub fn confirm(
     confirmation: &Confirmation,
     question: impl FnOnce() -> Result<String, Failure>,

@@ -30,7 +30,7 @@ impl Failure {
 
 pub struct Connection {
     channel: Channel,
-    /// The broker's greeting.
+    /// The caller's record, which the broker sends first.
     pub user: User,
 }
 
@@ -52,12 +52,12 @@ impl Connection {
         }
     }
 
-    /// The answer, unless it is an error.
+    /// Sends a request. An answer that is an error becomes a [`Failure`].
     pub fn ask(&self, request: &Request) -> Result<Answer, Failure> {
         Ok(checked(self.channel.call(request, &[]))?.0)
     }
 
-    /// The descriptor that comes with the answer.
+    /// Sends a request, and returns the descriptor that comes with its answer.
     pub fn ask_for_descriptor(&self, request: &Request) -> Result<OwnedFd, Failure> {
         checked(self.channel.call(request, &[]))?.1.pop().ok_or_else(Failure::unexpected)
     }

@@ -22,10 +22,10 @@ use crate::connection::Failure;
 
 pub fn main() -> ExitCode {
     shippy_wire::tokens::refuse_in_arguments("shippyctl");
-    let printed = commands::run(Arguments::parse()).and_then(|(text, is_well)| {
+    let printed = commands::run(Arguments::parse()).and_then(|(text, is_healthy)| {
         match std::io::stdout().write_all(text.as_bytes()) {
             Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
-            _ => Ok(if is_well { ExitCode::SUCCESS } else { ExitCode::FAILURE }),
+            _ => Ok(if is_healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE }),
         }
     });
     let error = match printed {

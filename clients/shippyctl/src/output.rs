@@ -12,7 +12,7 @@ use shippy_messages::records::{
 use shippy_messages::store_admin::Toolchain;
 use shippy_wire::text::Escaped;
 
-pub fn for_people(answer: &Answer) -> String {
+pub fn render(answer: &Answer) -> String {
     match answer {
         Answer::Success {} | Answer::Error { .. } => String::new(),
         Answer::Token { token, .. } => format!("{}\n", token.reveal().escape_default()),

@@ -5,12 +5,14 @@ use std::path::Path;
 use shippy_messages::control::{Answer, Request};
 use shippy_messages::records::{Maker, Page, ResultSummary, Selection};
 
-use crate::arguments::{ClaimCommand, Conditions, ResultCommand, ShareCommand, WorkerCommand};
+use crate::arguments::{ClaimCommand, ResultCommand, ResultFilter, ShareCommand, WorkerCommand};
 use crate::commands::confirm;
 use crate::connection::{Connection, Failure};
 
-/// A whole list as one page. `ask` gives `None` for an answer of another type.
-fn all<T>(ask: impl Fn(String) -> Result<Option<Page<T>>, Failure>) -> Result<Page<T>, Failure> {
+/// Fetches every page of a list, and joins them. `ask` gives `None` for an answer of another type.
+fn all_pages<T>(
+    ask: impl Fn(String) -> Result<Option<Page<T>>, Failure>,
+) -> Result<Page<T>, Failure> {
     let mut whole = Page { rows: Vec::new(), next: Some(String::new()) };
     while let Some(after) = whole.next {
         let page = ask(after)?.ok_or_else(Failure::unexpected)?;
@@ -22,7 +24,7 @@ fn all<T>(ask: impl Fn(String) -> Result<Option<Page<T>>, Failure>) -> Result<Pa
 
 pub fn claims(command: ClaimCommand, broker: &Connection) -> Result<Answer, Failure> {
     let ClaimCommand::List { principal, verdict } = command;
-    let mut claims = all(|after| {
+    let mut claims = all_pages(|after| {
         let answer = broker.ask(&Request::ListClaims { principal: principal.clone(), after })?;
         Ok(if let Answer::Claims(page) = answer { Some(page) } else { None })
     })?;
@@ -31,15 +33,18 @@ pub fn claims(command: ClaimCommand, broker: &Connection) -> Result<Answer, Fail
     Ok(Answer::Claims(claims))
 }
 
-fn picked(selection: &Selection, broker: &Connection) -> Result<Page<ResultSummary>, Failure> {
-    all(|after| {
+fn matching_results(
+    selection: &Selection,
+    broker: &Connection,
+) -> Result<Page<ResultSummary>, Failure> {
+    all_pages(|after| {
         let answer = broker.ask(&Request::ListResults { selection: selection.clone(), after })?;
         Ok(if let Answer::Results(page) = answer { Some(page) } else { None })
     })
 }
 
-impl From<Conditions> for Selection {
-    fn from(Conditions { by, by_worker, by_box, asked_by, since, until }: Conditions) -> Self {
+impl From<ResultFilter> for Selection {
+    fn from(ResultFilter { by, by_worker, by_box, asked_by, since, until }: ResultFilter) -> Self {
         let maker = by.map(|name| Maker::Principal { name }).or(by_box.then_some(Maker::Box {}));
         let maker = maker.or(by_worker.map(|name| Maker::Worker { name }));
         Self { maker, asked_by, since, until }
@@ -48,15 +53,15 @@ impl From<Conditions> for Selection {
 
 pub fn results(command: ResultCommand, socket: &Path) -> anyhow::Result<Answer> {
     match command {
-        ResultCommand::List(conditions) => {
-            let mut results = picked(&conditions.into(), &Connection::open(socket)?)?;
+        ResultCommand::List(filter) => {
+            let mut results = matching_results(&filter.into(), &Connection::open(socket)?)?;
             results.rows.sort_by_cached_key(|result| (result.time, result.unit.clone()));
             Ok(Answer::Results(results))
         }
-        ResultCommand::Withdraw { conditions, confirmation, .. } => {
-            let selection = conditions.into();
+        ResultCommand::Withdraw { filter, confirmation, .. } => {
+            let selection = filter.into();
             confirm(&confirmation, || {
-                let count = picked(&selection, &Connection::open(socket)?)?.rows.len();
+                let count = matching_results(&selection, &Connection::open(socket)?)?.rows.len();
                 Ok(format!(
                     "Withdraw {count} stored results, any evicted ones, and all that was built on them?"
                 ))
@@ -71,7 +76,7 @@ pub fn shares(command: ShareCommand, broker: &Connection) -> Result<Answer, Fail
         ShareCommand::Set { holder, size } => (holder, Some(size.as_u64())),
         ShareCommand::Reset { holder } => (holder, None),
         ShareCommand::List => {
-            let mut shares = all(|after| {
+            let mut shares = all_pages(|after| {
                 let answer = broker.ask(&Request::ListShares { after })?;
                 Ok(if let Answer::Shares(page) = answer { Some(page) } else { None })
             })?;
@@ -88,7 +93,7 @@ pub fn workers(command: WorkerCommand, broker: &Connection) -> Result<Answer, Fa
         WorkerCommand::Drain { name } => broker.ask(&Request::DrainWorker { worker: name }),
         WorkerCommand::Resume { name } => broker.ask(&Request::ResumeWorker { worker: name }),
         WorkerCommand::Revoke { name } => broker.ask(&Request::RevokeWorker { worker: name }),
-        WorkerCommand::List => all(|after| {
+        WorkerCommand::List => all_pages(|after| {
             let answer = broker.ask(&Request::ListWorkers { after })?;
             Ok(if let Answer::Workers(page) = answer { Some(page) } else { None })
         })

@@ -3,7 +3,7 @@
 use bytesize::ByteSize;
 use shippy_messages::status::{Activity, ClaimCounts, RunCounts, Shares, Status};
 
-const MOST_SHARES_NAMED: usize = 3;
+const MAX_SHARES_SHOWN: usize = 3;
 
 pub fn fields(status: &Status) -> Vec<(&'static str, String)> {
     let ClaimCounts { pending, running, matched, differed, failed } = status.claims;
@@ -72,7 +72,7 @@ fn runs(RunCounts { succeeded, failed, lost, milliseconds }: RunCounts) -> Strin
 }
 
 fn shares(Shares { count, used_bytes, nearly_full, fullest }: &Shares) -> String {
-    let named = fullest.iter().take(MOST_SHARES_NAMED);
+    let named = fullest.iter().take(MAX_SHARES_SHOWN);
     let named: String =
         named.map(|it| format!("; {} {:.0}%", it.holder, 100.0 * it.fullness())).collect();
     format!("{count} using {}, {nearly_full} nearly full{named}", ByteSize(*used_bytes))

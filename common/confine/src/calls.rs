@@ -38,12 +38,12 @@ const NO_SUCH_CALL: SeccompAction = SeccompAction::Errno(libc::ENOSYS.cast_unsig
 pub struct Filter(BpfProgram);
 
 impl Filter {
-    /// Where two lists name one call, the later decides.
+    /// Allows the listed calls. Where two lists name one call, the later decides.
     pub fn allowing(lists: &[&[Allow]]) -> anyhow::Result<Self> {
         Self::of(lists, NO_SUCH_CALL)
     }
 
-    /// The same, but any other call raises `SIGSYS`. That outranks every other filter's error, so no
+    /// As [`allowing`](Self::allowing), but any other call raises `SIGSYS`. That outranks every other filter's error, so no
     /// refusal goes unnoticed.
     pub fn trapping_all_but(lists: &[&[Allow]]) -> anyhow::Result<Self> {
         Self::of(lists, SeccompAction::Trap)

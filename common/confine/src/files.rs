@@ -8,10 +8,10 @@ use landlock::{
     PathFd, Ruleset, RulesetAttr, RulesetCreated, RulesetCreatedAttr, RulesetStatus, Scope,
 };
 
-/// The first that lets a file move between folders, as rustc's outputs and the store's blobs do.
-const REQUIRED: ABI = ABI::V2;
+/// The first Landlock ABI that lets a file move between folders, as rustc's outputs and the store's blobs do.
+const REQUIRED_ABI: ABI = ABI::V2;
 /// Adds truncation, TCP, device ioctls, signals and abstract sockets, where the kernel has them.
-const WANTED: ABI = ABI::V6;
+const PREFERRED_ABI: ABI = ABI::V6;
 
 /// What may be done with a path, and with all below it.
 #[derive(Clone, Copy)]
@@ -22,7 +22,7 @@ pub enum Use {
     List,
     Read,
     Execute,
-    /// Keeping files, folders and links there.
+    /// Making, reading, writing and removing files, folders and links.
     Keep,
     /// Anything but making a device.
     Work,
@@ -32,15 +32,15 @@ pub enum Use {
 impl Use {
     fn rights(self) -> BitFlags<AccessFs> {
         use AccessFs::*;
-        let work = AccessFs::from_all(WANTED) & !(MakeChar | MakeBlock);
+        let work = AccessFs::from_all(PREFERRED_ABI) & !(MakeChar | MakeBlock);
         match self {
             Self::Open => ReadFile.into(),
             Self::List => ReadDir.into(),
             Self::Read => ReadFile | ReadDir,
-            Self::Execute => AccessFs::from_read(WANTED),
+            Self::Execute => AccessFs::from_read(PREFERRED_ABI),
             Self::Keep => work & !(Execute | MakeFifo | MakeSock | IoctlDev),
             Self::Work => work,
-            Self::Device => AccessFs::from_file(WANTED),
+            Self::Device => AccessFs::from_file(PREFERRED_ABI),
         }
     }
 }
@@ -55,14 +55,14 @@ pub struct Files {
 }
 
 impl Files {
-    /// A path that does not exist gives no right, also if it comes to exist later.
+    /// Allows a use of `paths`. One that does not exist gives no right, also if it comes to exist later.
     pub fn allow<P: Into<PathBuf>>(mut self, to: Use, paths: impl IntoIterator<Item = P>) -> Self {
         let paths = paths.into_iter().map(Into::into).filter(|path: &PathBuf| path.exists());
         self.paths.extend(paths.map(|path| (path, to)));
         self
     }
 
-    /// One port on any host, and finding that host by its name.
+    /// Allows connecting to one TCP port on any host, and resolving host names.
     pub fn allow_reaching(mut self, port: u16) -> Self {
         const DNS: u16 = 53;
         self.ports.extend([port, DNS]);
@@ -83,15 +83,15 @@ impl Files {
     }
 
     fn ruleset(&self) -> anyhow::Result<RulesetCreated> {
-        let mut scopes = Scope::from_all(WANTED);
+        let mut scopes = Scope::from_all(PREFERRED_ABI);
         scopes.set(Scope::Signal, !self.signals);
         Ok(Ruleset::default()
             .set_compatibility(CompatLevel::HardRequirement)
-            .handle_access(AccessFs::from_all(REQUIRED))
+            .handle_access(AccessFs::from_all(REQUIRED_ABI))
             .context("Landlock ABI 2 is missing (it needs Linux 5.19, with landlock in `lsm=`)")?
             .set_compatibility(CompatLevel::BestEffort)
-            .handle_access(AccessFs::from_all(WANTED))?
-            .handle_access(AccessNet::from_all(WANTED))?
+            .handle_access(AccessFs::from_all(PREFERRED_ABI))?
+            .handle_access(AccessNet::from_all(PREFERRED_ABI))?
             .scope(scopes)?
             .create()?)
     }

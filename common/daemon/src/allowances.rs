@@ -1,4 +1,4 @@
-//! A bounded amount of something for each caller, so that one who wants more waits only for itself.
+//! Per-caller quotas, so that a caller who wants more of something waits only for itself.
 
 use std::collections::HashMap;
 use std::hash::Hash;
@@ -12,7 +12,7 @@ pub struct Allowances<K> {
     callers: Mutex<HashMap<K, Weak<Semaphore>>>,
 }
 
-/// Given back when it is dropped.
+/// A part of one caller's quota, which is given back when this is dropped.
 pub struct Allowance {
     _permit: OwnedSemaphorePermit,
 }
@@ -40,7 +40,7 @@ impl<K: Hash + Eq> Allowances<K> {
         Allowance { _permit: permit.expect("no semaphore is ever closed") }
     }
 
-    /// The same, or `None` in place of waiting.
+    /// As [`take`](Self::take), but returns `None` in place of waiting.
     pub fn try_take(&self, caller: K, amount: u32) -> Option<Allowance> {
         let permit = self.of(caller).try_acquire_many_owned(amount.min(self.each));
         permit.ok().map(|permit| Allowance { _permit: permit })

@@ -10,9 +10,9 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, ensure};
 use bytesize::ByteSize;
 use serde::Deserialize;
-use shippy_unit::{ImageId};
+use shippy_unit::ImageId;
 
-const MOST_BYTES: u64 = 1 << 20;
+const MAX_FILE_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -30,18 +30,18 @@ pub struct Config {
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Pool {
-    /// The principals whose work they get, with `guests:` for all guests. By default, everyone.
+    /// The principals whose runs its workers get, with `guests:` for all guests. By default, everyone.
     pub sees: Option<Vec<String>>,
-    /// If not, a second runner must agree.
+    /// Whether one worker's run is published. If not, a second runner must agree.
     pub publishes_alone: bool,
-    /// How many of their runs are repeated elsewhere.
+    /// The share of its workers' runs that another runner repeats.
     pub audit_percent: Percent,
-    /// A mismatch is settled by runners with more. The box's own sandbox has most.
+    /// A mismatch is settled by runners with higher trust. The box's own sandbox has the highest.
     pub trust: u8,
 }
 
 impl Pool {
-    /// It exists without being configured.
+    /// The pool that exists without being configured.
     pub const DEFAULT: &str = "default";
 }
 
@@ -64,18 +64,18 @@ impl TryFrom<i64> for Percent {
     }
 }
 
-/// For a machine that works for a box.
+/// The settings of a machine that runs recipes for a box.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Worker {
-    /// The box.
+    /// The box's URL.
     pub url: Option<String>,
     pub token_file: Option<PathBuf>,
-    /// Takes the place of the system's roots.
+    /// CA certificates to trust in place of the system's.
     pub ca_file: Option<PathBuf>,
     /// Whether the token may go unencrypted to a host that is not this one.
     pub allow_plain_http: bool,
-    /// The inputs that it keeps between runs.
+    /// The size of the cache of inputs that the worker keeps between runs.
     pub cache_bytes: ByteSize,
 }
 
@@ -103,7 +103,7 @@ pub struct Overflow {
     pub allow_plain_http: bool,
 }
 
-/// What the frontend proves itself with. Without it, the frontend speaks plain HTTP.
+/// The frontend's certificate. Without one, the frontend speaks plain HTTP.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Tls {
@@ -178,7 +178,7 @@ impl Default for Exec {
     }
 }
 
-/// Ceilings. A size is a number of bytes, or text such as `"8 GiB"`.
+/// Upper limits. A size is a number of bytes, or text such as `"8 GiB"`.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
@@ -269,9 +269,13 @@ impl Config {
     pub fn read(path: &Path) -> anyhow::Result<String> {
         let mut text = String::new();
         File::open(path)
-            .and_then(|file| file.take(MOST_BYTES + 1).read_to_string(&mut text))
+            .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_string(&mut text))
             .with_context(|| format!("cannot read {}", path.display()))?;
-        ensure!(text.len() as u64 <= MOST_BYTES, "{} is over {MOST_BYTES} bytes", path.display());
+        ensure!(
+            text.len() as u64 <= MAX_FILE_BYTES,
+            "{} is over {MAX_FILE_BYTES} bytes",
+            path.display()
+        );
         Ok(text)
     }
 
@@ -306,12 +310,11 @@ impl Config {
     }
 }
 
-/// Rewrites serde's complaint about an unknown key, in which the valid ones follow it in backticks.
-fn nearest_key(complaint: &str) -> Option<String> {
-    let (unknown, valid) =
-        complaint.strip_prefix("unknown field `")?.rsplit_once("`, expected ")?;
+/// Rewrites serde's error for an unknown key, in which the valid ones follow it in backticks.
+fn nearest_key(message: &str) -> Option<String> {
+    let (unknown, valid) = message.strip_prefix("unknown field `")?.rsplit_once("`, expected ")?;
     let valid = valid.split('`').skip(1).step_by(2);
-    let likeness = |key: &str| strsim::jaro_winkler(unknown, key);
-    let nearest = valid.max_by(|one, other| likeness(one).total_cmp(&likeness(other)))?;
+    let similarity = |key: &str| strsim::jaro_winkler(unknown, key);
+    let nearest = valid.max_by(|one, other| similarity(one).total_cmp(&similarity(other)))?;
     Some(format!("unknown key `{unknown}`; the nearest valid key here is `{nearest}`"))
 }

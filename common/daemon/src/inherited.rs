@@ -47,7 +47,7 @@ impl Sockets {
             .map(Self)
     }
 
-    /// Takes one out. It is close-on-exec, and may still be blocking.
+    /// Removes and returns `socket`. It is close-on-exec, and may still be blocking.
     pub fn take(&mut self, socket: Socket) -> anyhow::Result<OwnedFd> {
         let wanted = socket.name();
         let position = self.0.iter().position(|(name, _)| name == wanted).with_context(|| {

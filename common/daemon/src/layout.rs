@@ -45,7 +45,7 @@ pub enum Socket {
     StoreAdmin,
     /// The store, or a worker in its place, asks the sandbox helper for runs.
     Sandbox,
-    /// The store has blobs sent to object storage, and fetched from there.
+    /// The store asks the overflow daemon to move blobs to and from object storage.
     Overflow,
 }
 

@@ -79,7 +79,7 @@ pub fn run(daemon: Daemon, serve: impl FnOnce(Startup) -> anyhow::Result<()>) ->
     run_with(daemon, |startup, Nothing {}| serve(startup))
 }
 
-/// The same, for a daemon with options of its own.
+/// As [`run`], for a daemon with options of its own.
 pub fn run_with<More: Args>(
     daemon: Daemon,
     serve: impl FnOnce(Startup, More) -> anyhow::Result<()>,
@@ -93,8 +93,8 @@ pub fn run_with<More: Args>(
     let (arguments, more) = parsed.unwrap_or_else(|error| error.exit());
     // First, while nothing that this process opened can be mistaken for an inherited socket.
     let sockets = Sockets::inherit();
-    let is_watched = arguments.foreground || arguments.check || std::io::stderr().is_terminal();
-    logging::start(daemon.program(), is_watched);
+    let log_to_stderr = arguments.foreground || arguments.check || std::io::stderr().is_terminal();
+    logging::start(daemon.program(), log_to_stderr);
     let outcome = sockets.and_then(|sockets| {
         // Older kernels name a process that was executed by descriptor after the descriptor.
         rustix::thread::set_name(&CString::new(daemon.program())?)?;
@@ -103,7 +103,8 @@ pub fn run_with<More: Args>(
         if arguments.check {
             return Ok(());
         }
-        // Another box can be reached by the same loopback URL, and could pass a sign-in on.
+        // Configured URLs replace the loopback ones. Another box can be reached by the same loopback
+        // URL, and could relay a sign-in.
         if config.access.urls.is_empty() {
             config.access.urls = arguments.url;
         }

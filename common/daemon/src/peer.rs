@@ -7,16 +7,16 @@ use std::time::Duration;
 use shippy_wire::{Channel, Listener};
 
 /// Accepting fails when descriptors or memory run out, and would fail again at once.
-const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 
-/// The next connection. A failure is logged and outlasted. Safe to cancel.
+/// The next connection. A failure is logged and retried. Safe to cancel.
 pub async fn accept(listener: &mut Listener) -> Channel {
     loop {
         match listener.accept().await {
             Ok(channel) => return channel,
             Err(error) => log::warn!("cannot accept a connection: {error}"),
         }
-        tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
+        tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
     }
 }
 

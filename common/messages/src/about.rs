@@ -16,7 +16,7 @@ pub struct About {
     pub toolchains: Vec<Installed>,
     /// The identity of the system files that its runs use.
     pub image: ImageId,
-    /// The version of their C library, such as `2.36`. `None` if only its workers know.
+    /// The version of that image's C library, such as `2.36`. `None` if only its workers know.
     pub c_library: Option<String>,
     /// Whether the box or any worker can run this caller's recipes now.
     pub runs: bool,
@@ -33,9 +33,10 @@ pub struct Standing {
     pub room_bytes: Option<u64>,
 }
 
+/// A toolchain that the box runs recipes with.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Installed {
-    /// As a recipe names it.
+    /// The id by which a recipe names the toolchain.
     pub digest: ToolchainId,
     /// What `rustc -V` prints.
     pub version: String,
@@ -43,7 +44,7 @@ pub struct Installed {
     pub has_sources: bool,
 }
 
-/// Buffers on the way hide an upload's progress from its sender.
+/// The progress of a principal's uploads, which buffers on the way hide from their sender.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Arriving {
     /// How much the store has taken so far of this principal's uploads that are under way.

@@ -1,7 +1,9 @@
 //! The bodies of the box's HTTP routes. `PROTOCOL.md` describes each route.
 
 use serde::{Deserialize, Serialize};
-use shippy_unit::{BlobId, Digest, Hint, Key, Manifest, PlanId, Read, Readings, Recipe, RecipeId, UnitResult};
+use shippy_unit::{
+    BlobId, Digest, Hint, Key, Manifest, PlanId, Read, Readings, Recipe, RecipeId, UnitResult,
+};
 
 pub const HEALTH: &str = "/v1/health";
 /// `GET` and `PUT`, with `/` and a digest appended.
@@ -46,7 +48,7 @@ pub struct Candidate {
     pub hints: Vec<Hint>,
 }
 
-/// The caller's own claims come first.
+/// The manifests that are known for a recipe. Those of the caller's own claims come first.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Candidates {
     pub candidates: Vec<Candidate>,
@@ -75,14 +77,14 @@ pub struct Keyed {
     pub key: Key,
 }
 
-/// A result, and the manifest that led to its key. `M` lets one that is only passed on stay text.
+/// A result, and the manifest that led to its key. `M` is `RawValue` where it is only passed on.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Found<M = Manifest> {
     pub manifest: M,
     pub result: UnitResult,
 }
 
-/// In the order asked. `None` for one that is missing, or for which the answer had no room.
+/// Results in the order asked for. `None` for one that is missing, or for which the answer had no room.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Founds<M = Manifest> {
     pub found: Vec<Option<Found<M>>>,
@@ -96,11 +98,11 @@ pub struct Bundle {
 
 impl Bundle {
     pub const MOST: usize = 1024;
-    /// In place of the length of a blob that is missing, or not the caller's.
+    /// Sent in place of the length of a blob that is missing, or not the caller's.
     pub const MISSING: u64 = u64::MAX;
 }
 
-/// A blob that arrived with another digest. The box hashes its file, and drops it if it is damaged.
+/// Reports a blob that arrived with another digest. The box hashes its file, and drops it if it is damaged.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Recheck {
@@ -112,7 +114,7 @@ pub struct Recheck {
 #[serde(deny_unknown_fields)]
 pub struct FindLost {
     pub keys: Vec<Key>,
-    /// How far the caller has followed [`Withdrawals`]. If there has been another, nothing counts as lost.
+    /// The caller's position in [`Withdrawals`]. If there has been a later one, nothing counts as lost.
     pub after: u64,
 }
 
@@ -139,11 +141,11 @@ pub struct Plan {
 pub struct Step {
     pub recipe: RecipeId,
     pub hint: Hint,
-    /// The key. Opening it takes the values of its reads, and the keys of the steps that it comes after.
+    /// The unit's key, encrypted with the values of its reads and the keys of the steps in `after`.
     pub sealed: Digest,
-    /// Positions in the plan's reads.
+    /// Indexes into [`Plan::reads`].
     pub reads: Vec<usize>,
-    /// Positions of earlier steps.
+    /// Indexes of the earlier steps that this one depends on.
     pub after: Vec<usize>,
 }
 
@@ -203,12 +205,12 @@ pub struct Since {
 pub struct Withdrawals {
     /// Chosen at random when the store is made. `next` from another store means nothing here.
     pub store: Digest,
-    /// The store's latest sessions that ended cleanly, and last the present one.
+    /// The store's latest sessions that ended cleanly, followed by the present one.
     #[serde(default)]
     pub sessions: Vec<Session>,
-    /// The hint of each one's key.
+    /// The hint of each withdrawn result's key.
     pub withdrawn: Vec<Hint>,
-    /// The widest of the withdrawals that end on this page, also of those that picked no result.
+    /// The widest reach among the withdrawals that end on this page, even those that matched no result.
     pub reach: Option<Reach>,
     pub next: u64,
     pub more: bool,
@@ -224,7 +226,7 @@ pub struct Session(pub u64);
 pub enum Reach {
     /// The results that are listed. A client that may have results which the box does not know drops all.
     Known,
-    /// All its results: the box has forgotten some that the withdrawal could pick.
+    /// All its results: the box has forgotten some that the withdrawal could match.
     Everything,
 }
 

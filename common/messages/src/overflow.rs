@@ -1,7 +1,7 @@
 //! Between the store and the daemon that reaches object storage. One connection carries one request.
 
 use serde::{Deserialize, Serialize};
-use shippy_unit::{BlobId};
+use shippy_unit::BlobId;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case", deny_unknown_fields)]

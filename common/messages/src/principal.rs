@@ -42,7 +42,7 @@ pub struct Caller {
     /// It may look up and download, and nothing else.
     pub read_only: bool,
     pub share: ShareId,
-    /// Present if it is a worker.
+    /// The caller's pool, if it is a worker.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pool: Option<String>,
 }

@@ -3,7 +3,7 @@
 //! A list comes a page at a time. While a page has a `next`, ask again `after` it.
 
 use serde::{Deserialize, Serialize};
-use shippy_unit::{BlobId};
+use shippy_unit::BlobId;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Page<T> {
@@ -68,7 +68,7 @@ pub enum Maker {
 pub struct ResultSummary {
     pub unit: String,
     pub maker: Maker,
-    /// The runner that repeated it, and agreed.
+    /// The runner that audited the result, and agreed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub seconded_by: Option<Maker>,
     /// The principal whose claim or request led to the run.
@@ -77,7 +77,7 @@ pub struct ResultSummary {
     pub time: u64,
 }
 
-/// Picks the public results that meet every condition given.
+/// Selects the public results that meet every condition given.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Selection {
@@ -103,11 +103,11 @@ impl Selection {
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Withdrawn {
-    /// Those that were picked.
+    /// The results that the selection matched.
     pub results: u64,
-    /// Those that were built on them.
+    /// The results that were built on those.
     pub dependents: u64,
-    /// Those of either kind that the box no longer stored. Clients may have had copies.
+    /// Results of either kind that the box no longer stored. Clients may have had copies.
     pub evicted: u64,
     /// Whether clients are told to drop all their results, since the box cannot name every one.
     pub everything: bool,
@@ -122,7 +122,7 @@ pub struct ShareSummary {
 }
 
 impl ShareSummary {
-    /// No principal has this name.
+    /// The holder of the guests' share. No principal can have this name.
     pub const GUESTS: &str = "guests:";
 
     /// From 0 to 1, or more once it has been made smaller than what it holds.
@@ -139,10 +139,10 @@ pub struct WorkerSummary {
     /// Its runs under way, and how many it takes at once.
     pub running: usize,
     pub slots: usize,
-    /// Since the store started.
+    /// The runs that it has had since the store started.
     pub runs: u64,
     pub record: AuditRecord,
-    /// What keeps it from getting work.
+    /// Why the worker gets no runs, if it gets none.
     pub why: Option<String>,
 }
 
@@ -157,11 +157,11 @@ pub enum WorkerState {
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct AuditRecord {
-    /// Another runner made the same.
+    /// Runs for which another runner gave the same result.
     pub agreed: u64,
-    /// Runners with more trust made something else, twice.
+    /// Runs for which runners with more trust gave another result, twice.
     pub overruled: u64,
-    /// Another runner made something else, and nothing showed which was right.
+    /// Runs for which another runner gave another result, and nothing showed which was right.
     pub unsettled: u64,
     /// Leases that it let expire, or gave back.
     pub lost: u64,
@@ -174,7 +174,7 @@ pub enum IndexHealth {
     Sound,
     /// The index or its mirror was damaged, and has been rewritten from the other. Nothing is lost.
     Mended,
-    /// A page is damaged in both.
+    /// A page is damaged in both the index and its mirror.
     Damaged,
 }
 
@@ -187,18 +187,18 @@ impl IndexHealth {
 /// What a check of the whole store found.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Checked {
-    /// If it is damaged, nothing else was checked.
+    /// If the index is damaged, nothing else was checked.
     pub index: IndexHealth,
     pub blobs: u64,
     /// Blobs whose file is missing, unreadable or has other content.
     pub damaged: u64,
-    /// The first few of those.
+    /// The first few damaged blobs.
     pub examples: Vec<BlobId>,
-    /// The public results and claims that hold one.
+    /// The public results and claims that hold a damaged blob.
     pub results: u64,
     /// Files that the index does not know, as a crash can leave.
     pub strays: u64,
-    /// Whether all that has been dropped.
+    /// Whether the damaged blobs, what held them and the stray files have been dropped.
     pub repaired: bool,
 }
 

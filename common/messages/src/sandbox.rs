@@ -38,7 +38,7 @@ pub struct Job {
 #[serde(tag = "type", rename_all = "snake_case", deny_unknown_fields)]
 pub enum Reply {
     Status {
-        /// How many runs go at once. It may be none.
+        /// How many runs the helper takes at once. It may be zero.
         slots: usize,
         /// Each protection or ability that this machine lacks, as a sentence.
         lacks: Vec<String>,

@@ -11,7 +11,7 @@ pub const SSH_PATH: &str = "/v1/auth/ssh";
 /// `POST`, with no body. Answered [`Issued`].
 pub const GUEST_PATH: &str = "/v1/auth/guest";
 
-/// The largest body that any of the three takes.
+/// The largest body that a sign-in route takes.
 pub const MAX_BODY_BYTES: u64 = 8 << 10;
 
 /// The namespace of the signature (`ssh-keygen -Y sign -n`), which makes it useless elsewhere.
@@ -26,15 +26,15 @@ pub struct Challenge {
 #[serde(deny_unknown_fields)]
 pub struct Proof {
     pub principal: String,
-    /// The box's URL as the client knows it. Were it the box's word, one box could pass on another's
-    /// challenge and sign in there as its visitor.
+    /// The box's URL as the client knows it. If the box supplied it, one box could relay another's
+    /// challenge, and sign in there as its own user.
     pub url: String,
     pub challenge: String,
     /// An armoured SSH signature of the [`statement`].
     pub signature: String,
 }
 
-/// What is signed.
+/// The text that a [`Proof`] signs.
 pub fn statement(principal: &str, url: &str, challenge: &str) -> String {
     format!("principal {principal}\nurl {url}\nchallenge {challenge}\n")
 }
@@ -47,7 +47,7 @@ pub struct Issued {
     pub expires: u64,
 }
 
-/// One of the three requests, as the store passes it to the broker.
+/// A sign-in request, as the store passes it to the broker.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Application {

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::records::ShareSummary;
 use crate::store_admin::Toolchain;
 
-/// `GET`, for the same in Prometheus's text format.
+/// `GET`, for the [`Status`] in Prometheus's text format.
 pub const METRICS: &str = "/v1/metrics";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -27,7 +27,7 @@ pub struct Status {
     pub sandbox_runs: bool,
     /// What the sandbox lacks here, a sentence each.
     pub sandbox_lacks: Vec<String>,
-    /// How many are connected.
+    /// How many workers are connected.
     pub workers: u64,
     pub suspended_workers: u64,
     /// How many runs the box and its connected workers take at once.
@@ -41,10 +41,11 @@ pub struct Status {
     pub overflow: Option<OverflowStatus>,
 }
 
+/// Runs of one share that no runner can take, and why.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Stranded {
     pub holder: String,
-    /// Those that are ready. More may wait behind them.
+    /// The holder's runs that are ready. More may depend on them.
     pub runs: u64,
     pub why: String,
 }
@@ -54,7 +55,7 @@ pub struct OverflowStatus {
     /// What object storage holds, and how much of that is not on the disk as well.
     pub bytes: u64,
     pub only_there_bytes: u64,
-    /// Why its last use failed, if that did.
+    /// The error of the last request to object storage, if that failed.
     pub trouble: Option<String>,
 }
 
@@ -75,7 +76,7 @@ pub struct ClaimCounts {
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Activity {
     pub lookups: u64,
-    /// Those for which no result was listed. The others miss too if their client's files differ.
+    /// Look-ups for which no result was listed. The others miss too if their client's files differ.
     pub empty_lookups: u64,
     /// Results served one at a time, which is after a look-up.
     pub hits: u64,
@@ -95,7 +96,7 @@ pub struct RunCounts {
     pub succeeded: u64,
     /// The recipe gave nothing to publish.
     pub failed: u64,
-    /// The runner did not see it through.
+    /// The runner did not finish the run.
     pub lost: u64,
     pub milliseconds: u64,
 }

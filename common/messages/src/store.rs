@@ -9,7 +9,7 @@ use shippy_unit::{BlobId, LeaseId};
 use crate::principal::{ShareId, Token};
 
 /// The longest body that travels inside a message. Escaping at most doubles it.
-const MOST_INLINE: usize = 24 << 10;
+const MAX_INLINE_BYTES: usize = 24 << 10;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -23,8 +23,8 @@ pub struct Request {
 pub enum Action {
     /// Answered [`Answer::Done`], whatever the token.
     Health,
-    /// Answered [`Answer::Done`] if the token would do. It spares waiting for a stranger's body,
-    /// and grants nothing.
+    /// Answered [`Answer::Done`] if the token allows this access. It grants nothing, and spares the
+    /// frontend waiting for the body of a request that would be refused.
     Admit(Access),
     /// This and the next are answered [`Answer::Json`].
     About,
@@ -49,7 +49,7 @@ pub enum Action {
     /// Answered [`Answer::Json`], after any number of [`Answer::Waiting`]. Hanging up ends the run.
     Exec(Json),
     /// This and the next four take a worker's token. It is answered [`Answer::Json`], and hanging up
-    /// takes it back.
+    /// cancels it.
     Lease(Json),
     /// This and the next are answered [`Answer::Done`].
     Heartbeat(Json),
@@ -74,7 +74,7 @@ pub enum Action {
 pub enum Access {
     Read,
     Write,
-    /// A worker's, which has no other.
+    /// Leasing runs, which is all that a worker's token allows.
     Work,
 }
 
@@ -83,7 +83,7 @@ pub enum Access {
 #[serde(rename_all = "snake_case")]
 pub enum Json {
     Inline(String),
-    /// It is the document beside the message.
+    /// The body is in the document that comes with the message.
     Attached,
 }
 
@@ -91,7 +91,8 @@ impl Json {
     /// How this body travels. Only printable ASCII goes inline, so that no body can make its
     /// message invalid or too long.
     pub fn carrying(body: &[u8]) -> Self {
-        let fits = body.len() <= MOST_INLINE && body.iter().all(|byte| matches!(byte, b' '..=b'~'));
+        let fits =
+            body.len() <= MAX_INLINE_BYTES && body.iter().all(|byte| matches!(byte, b' '..=b'~'));
         match fits {
             true => Self::Inline(String::from_utf8_lossy(body).into_owned()),
             false => Self::Attached,
@@ -111,7 +112,7 @@ pub struct Reply {
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Answer {
     Done,
-    /// The request is taken, the box is alive, and another reply follows.
+    /// A keepalive: the request is accepted, and another reply follows.
     Waiting,
     Json(Json),
     /// Comes with the file, open for reading only.
@@ -129,7 +130,7 @@ pub struct Refusal {
     pub msg: String,
 }
 
-/// Each has its own HTTP status.
+/// Why a request is refused. Each cause has its own HTTP status.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Cause {

@@ -23,9 +23,9 @@ pub enum Request {
     /// Answered [`Answer::Success`] once no claim is pending or running. The broker hangs up if its
     /// own caller does. A box that can run nothing itself waits only if it `has_workers`.
     Wait { has_workers: bool },
-    /// Each id with its name and pool. Answered [`Answer::Workers`].
+    /// Gives each worker's id, name and pool. Answered [`Answer::Workers`].
     DescribeWorkers { workers: Vec<(PrincipalId, String, String)> },
-    /// Unless `drained`, it takes work again, also after a suspension. Answered [`Answer::Success`].
+    /// Unless `drained`, the worker gets runs again, also after a suspension. Answered [`Answer::Success`].
     SetWorker { worker: PrincipalId, drained: bool },
     /// Drops a principal's claims, manifests and private blobs. Answered [`Answer::Success`] only
     /// once that would survive a crash. The broker asks until then, so it must be safe to repeat.
@@ -37,7 +37,7 @@ pub enum Request {
     AddToolchain {},
     /// Answered [`Answer::Success`].
     RemoveToolchain { id: String },
-    /// One principal's, or everyone's. Answered [`Answer::Claims`].
+    /// One principal's claims, or everyone's. Answered [`Answer::Claims`].
     ListClaims { principal: Option<PrincipalId>, after: String },
     /// Answered [`Answer::Results`].
     ListResults { selection: Selection, after: String },

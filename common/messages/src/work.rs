@@ -18,16 +18,16 @@ pub const FINISH: &str = "/v1/work/finish";
 pub const LONGEST_WAIT_SECONDS: u64 = 20;
 pub const MOST_SLOTS: usize = 256;
 
-/// One free slot of a worker's.
+/// A worker's request for a run, for one free slot.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Ask {
     pub image: ImageId,
-    /// Each id, with the digest of its components.
+    /// Each toolchain of the worker's, with the digest of its components.
     pub toolchains: BTreeMap<ToolchainId, Digest>,
-    /// How many runs it has under way at most.
+    /// The most runs that the worker has under way at once.
     pub slots: usize,
-    /// Without this it only introduces itself, and is answered [`Assignment::Idle`] at once.
+    /// If false, the worker only registers, and is answered [`Assignment::Idle`] at once.
     pub wait: bool,
 }
 
@@ -35,13 +35,13 @@ pub struct Ask {
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Assignment {
     Run(Box<Order>),
-    /// With what keeps this worker from getting work, if anything does.
+    /// There is no run. `why` says what keeps this worker from getting any, if something does.
     Idle {
         why: Option<String>,
     },
 }
 
-/// Nothing in it says whose run it is, or whether another runner has had it.
+/// A leased run. Nothing in it says whose run it is, or whether another runner has had it.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Order {
     pub lease: LeaseId,
@@ -67,7 +67,7 @@ pub struct Finish {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Outcome {
-    /// `image` is the worker's after the run.
+    /// `image` is the worker's system image after the run.
     Finished { record: Box<Record>, image: ImageId },
     /// The recipe gave nothing to publish.
     Failed { reason: String },

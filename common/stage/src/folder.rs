@@ -15,16 +15,16 @@ use shippy_unit::{Blob, FileName, Input, Place, Root};
 
 use crate::Setback;
 
-/// Dropping it removes the folder.
+/// A folder in the staging area with one run's inputs. Dropping this removes it.
 pub struct Stage {
     name: FileName,
     path: PathBuf,
 }
 
 /// How much of a run's inputs is copied. The rest are read-only hard links, as compiled Rust always is.
-const MOST_COPIED_BYTES: u64 = 256 << 20;
+const MAX_COPIED_BYTES: u64 = 256 << 20;
 
-/// The time of every stored file. Runs must learn nothing from when a file was stored.
+/// The modification time of every stored file. Runs must learn nothing from when a file was stored.
 pub fn modified() -> SystemTime {
     SystemTime::UNIX_EPOCH + Duration::from_secs(1_000_000_000)
 }
@@ -50,33 +50,34 @@ impl Stage {
         }
         // No link is followed: every entry's parent is a folder of the tree, made earlier by this
         // loop, and each call below fails if its last name exists already.
-        let mut room = MOST_COPIED_BYTES;
+        let mut copy_budget = MAX_COPIED_BYTES;
         for (rank, (place, input)) in (0..).zip(tree.iter().filter(|(it, _)| !it.path.is_empty())) {
             // Each source is newer than the last. A second run has them the other way round.
             let age = Duration::from_secs(if place.root == Root::Target { 0 } else { rank });
             let time = (!place.is_compiled()).then(|| modified() + age);
             let is_folder = |up: Place| up.path.is_empty() || tree.get(&up) == Some(&Input::Folder);
-            let (is_sound, place) = (
+            let (has_parent, place) = (
                 place.root.is_supplied() && place.parent().is_some_and(is_folder),
                 place.to_string(),
             );
-            if !is_sound {
+            if !has_parent {
                 return Err(Setback::Failed(format!("{place:?} is in no folder of the run's")));
             }
-            put(&stage.path.join(&place), input, &file_of, time, &mut room).map_err(|error| {
-                let reason = format!("cannot stage {place:?}: {error}");
-                match error.kind() {
-                    // It was evicted this very moment, and the next try will find that out.
-                    ErrorKind::NotFound if matches!(input, Input::File(_)) => {
-                        Setback::Unavailable(anyhow::Error::msg(reason))
+            create_input(&stage.path.join(&place), input, &file_of, time, &mut copy_budget)
+                .map_err(|error| {
+                    let reason = format!("cannot stage {place:?}: {error}");
+                    match error.kind() {
+                        // The blob has just been evicted, which the next attempt will find out.
+                        ErrorKind::NotFound if matches!(input, Input::File(_)) => {
+                            Setback::Unavailable(anyhow::Error::msg(reason))
+                        }
+                        ErrorKind::InvalidFilename
+                        | ErrorKind::InvalidInput
+                        | ErrorKind::NotFound
+                        | ErrorKind::TooManyLinks => Setback::Failed(reason),
+                        _ => Setback::Unavailable(anyhow::Error::msg(reason)),
                     }
-                    ErrorKind::InvalidFilename
-                    | ErrorKind::InvalidInput
-                    | ErrorKind::NotFound
-                    | ErrorKind::TooManyLinks => Setback::Failed(reason),
-                    _ => Setback::Unavailable(anyhow::Error::msg(reason)),
-                }
-            })?;
+                })?;
         }
         Ok(stage)
     }
@@ -86,13 +87,13 @@ impl Stage {
     }
 }
 
-/// A file that is to have a `time` of its own is copied, while there is `room`.
-fn put(
+/// Creates one input. A file is a hard link, unless it needs its own `time` and fits `copy_budget`.
+fn create_input(
     path: &Path,
     input: &Input,
     file_of: impl Fn(Blob) -> io::Result<PathBuf>,
     time: Option<SystemTime>,
-    room: &mut u64,
+    copy_budget: &mut u64,
 ) -> io::Result<()> {
     let create = |executable, fill: &dyn Fn(&mut File) -> io::Result<()>| {
         let mode = if executable { 0o755 } else { 0o644 };
@@ -107,8 +108,8 @@ fn put(
         Input::Link(text) => std::os::unix::fs::symlink(text.expand(path_in_run), path),
         Input::File(blob) => {
             let stored = file_of(*blob)?;
-            match room.checked_sub(stored.metadata()?.len()).filter(|_| time.is_some()) {
-                Some(left) => *room = left,
+            match copy_budget.checked_sub(stored.metadata()?.len()).filter(|_| time.is_some()) {
+                Some(left) => *copy_budget = left,
                 None => return fs::hard_link(stored, path),
             }
             create(blob.executable, &|new| io::copy(&mut File::open(&stored)?, new).map(drop))

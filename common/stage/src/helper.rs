@@ -14,13 +14,13 @@ use shippy_wire::{Channel, document};
 use crate::{Setback, blocking};
 
 /// How long the helper may take over its status.
-const PATIENCE: Duration = Duration::from_secs(20);
+const STATUS_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// What this machine can run.
 #[derive(Clone)]
 pub struct Ability {
     pub slots: usize,
-    /// What is missing here, a sentence each.
+    /// Each protection or ability that this machine lacks, as a sentence.
     pub lacks: Vec<String>,
 }
 
@@ -37,7 +37,7 @@ async fn connect() -> anyhow::Result<Channel> {
 pub async fn ability() -> Ability {
     let ask = async || {
         let call = async { anyhow::Ok(connect().await?.call(&Request::Status {}, &[]).await?) };
-        match tokio::time::timeout(PATIENCE, call).await??.0 {
+        match tokio::time::timeout(STATUS_TIMEOUT, call).await??.0 {
             Reply::Status { slots, lacks } => Ok(Ability { slots, lacks }),
             _ => bail!("it gave another answer"),
         }
@@ -55,7 +55,7 @@ pub struct Finished {
     taken: usize,
 }
 
-/// Dropping the future ends the run.
+/// Has the helper carry out `job`. Dropping the future ends the run.
 pub async fn run(job: &Job) -> Result<Finished, Setback> {
     let (channel, job) = (connect().await?, document::seal(job).context("cannot write a job")?);
     let reply = channel.call(&Request::Run {}, &[job.as_fd()]).await;
@@ -102,8 +102,10 @@ mod tests {
 
     #[tokio::test]
     async fn files_that_the_record_does_not_list_are_refused_and_so_are_none() {
-        let (blob, file) =
-            (Blob { digest: BlobId::of_bytes(b""), executable: false }, File::open("/dev/null").unwrap());
+        let (blob, file) = (
+            Blob { digest: BlobId::of_bytes(b""), executable: false },
+            File::open("/dev/null").unwrap(),
+        );
         for (sent, is_taken) in [(0, false), (1, true), (2, false)] {
             let (helper, channel) = Channel::pair().unwrap();
             let files = [("made".parse().unwrap(), blob)].into();

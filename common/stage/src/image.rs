@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::MemfdFlags;
 use shippy_run::{Memo, system_image};
-use shippy_unit::{ImageId};
+use shippy_unit::ImageId;
 
-const RECENT: Duration = Duration::from_secs(1);
+const MAX_AGE: Duration = Duration::from_secs(1);
 
 pub struct Image {
     memo: Arc<Memo>,
@@ -21,6 +21,7 @@ impl Image {
         Ok(Self { memo: Arc::new(Memo::over(File::from(table))), last: Mutex::default() })
     }
 
+    /// Computes the identity now.
     pub async fn look(&self) -> ImageId {
         let (memo, began) = (self.memo.clone(), Instant::now());
         let image = crate::blocking(move || system_image(&memo)).await;
@@ -28,9 +29,9 @@ impl Image {
         image
     }
 
-    /// As of a second ago at most. A look lists the system's library folders.
+    /// The identity as of a second ago at most. Computing it lists the system's library folders.
     pub async fn recent(&self) -> ImageId {
-        let last = self.last().filter(|(seen, _)| seen.elapsed() < RECENT);
+        let last = self.last().filter(|(seen, _)| seen.elapsed() < MAX_AGE);
         match last {
             Some((_, image)) => image,
             None => self.look().await,

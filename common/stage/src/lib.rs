@@ -13,7 +13,7 @@ pub use image::Image;
 pub enum Setback {
     /// Trying again would not help.
     Failed(String),
-    /// This machine's own trouble.
+    /// This machine is at fault, so another attempt may succeed.
     Unavailable(anyhow::Error),
 }
 

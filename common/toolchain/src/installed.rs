@@ -13,13 +13,13 @@ use serde::{Deserialize, Serialize};
 use shippy_messages::store_admin::Toolchain;
 use shippy_wire::ijson;
 
-use crate::{COMPILER, PARTS, Sysroot};
+use crate::{COMPILER, SYSROOT_FOLDERS, Sysroot};
 
 const DESCRIPTION: &str = "toolchain.json";
 const FORMAT: u32 = 1;
 
 /// Begins the name of a folder that is being filled or emptied.
-const UNFINISHED: &str = ".unfinished-";
+const TEMP_PREFIX: &str = ".unfinished-";
 
 #[derive(Serialize, Deserialize)]
 struct Description {
@@ -55,7 +55,7 @@ pub fn list(toolchains: &Path) -> anyhow::Result<Vec<Toolchain>> {
     Ok(found)
 }
 
-/// Whether one of them has the `rust-src` component.
+/// Whether an installed toolchain has the `rust-src` component.
 pub fn has_sources(toolchains: &Path, toolchain: &Toolchain) -> bool {
     toolchains.join(&toolchain.id).join("lib/rustlib/src").exists()
 }
@@ -63,7 +63,7 @@ pub fn has_sources(toolchains: &Path, toolchain: &Toolchain) -> bool {
 pub fn remove(toolchains: &Path, id: &str) -> anyhow::Result<()> {
     let folder = toolchains.join(id);
     ensure!(is_id(id) && folder.is_dir(), "there is no toolchain {id:?}");
-    let discarded = Unfinished::new(toolchains)?;
+    let discarded = TempFolder::new(toolchains)?;
     fs::rename(folder, discarded.path()).context("cannot remove the toolchain")?;
     Ok(File::open(toolchains)?.sync_all()?)
 }
@@ -72,7 +72,7 @@ pub fn remove(toolchains: &Path, id: &str) -> anyhow::Result<()> {
 pub fn remove_leftovers(toolchains: &Path) -> io::Result<()> {
     for entry in fs::read_dir(toolchains)? {
         let entry = entry?;
-        if entry.file_name().to_string_lossy().starts_with(UNFINISHED) {
+        if entry.file_name().to_string_lossy().starts_with(TEMP_PREFIX) {
             fs::remove_dir_all(entry.path())?;
         }
     }
@@ -85,11 +85,11 @@ fn is_id(name: &str) -> bool {
 
 /// A folder with a hidden name, deleted when dropped. `tempfile` would make its path absolute, and
 /// the store may be unable to reach its own files from `/`.
-struct Unfinished(PathBuf);
+struct TempFolder(PathBuf);
 
-impl Unfinished {
+impl TempFolder {
     fn new(toolchains: &Path) -> anyhow::Result<Self> {
-        let path = toolchains.join(format!("{UNFINISHED}{:x}", fastrand::u64(..)));
+        let path = toolchains.join(format!("{TEMP_PREFIX}{:x}", fastrand::u64(..)));
         fs::create_dir(&path).context("cannot make a folder among the toolchains")?;
         Ok(Self(path))
     }
@@ -99,7 +99,7 @@ impl Unfinished {
     }
 }
 
-impl Drop for Unfinished {
+impl Drop for TempFolder {
     fn drop(&mut self) {
         // Whatever stays is left to `remove_leftovers`.
         let _ = fs::remove_dir_all(&self.0);
@@ -109,21 +109,21 @@ impl Drop for Unfinished {
 /// A toolchain being copied. Dropping it leaves nothing behind.
 pub(crate) struct Installation<'a> {
     toolchains: &'a Path,
-    folder: Unfinished,
+    folder: TempFolder,
     /// Where each source, by device and inode, was put: a file with several names is copied once.
     placed: HashMap<(u64, u64), PathBuf>,
 }
 
 impl<'a> Installation<'a> {
     pub(crate) fn begin(toolchains: &'a Path) -> anyhow::Result<Self> {
-        Ok(Self { toolchains, folder: Unfinished::new(toolchains)?, placed: HashMap::new() })
+        Ok(Self { toolchains, folder: TempFolder::new(toolchains)?, placed: HashMap::new() })
     }
 
     pub(crate) fn add(&mut self, name: &str, source: File) -> anyhow::Result<()> {
         let relative = Path::new(name);
         let descends = relative.components().all(|part| matches!(part, Component::Normal(_)));
         ensure!(
-            descends && PARTS.iter().any(|part| relative.starts_with(part)),
+            descends && SYSROOT_FOLDERS.iter().any(|part| relative.starts_with(part)),
             "{name:?} is not in a sysroot's bin, lib or libexec"
         );
         let metadata = source.metadata()?;

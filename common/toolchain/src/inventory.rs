@@ -8,9 +8,10 @@ use std::sync::{Mutex, PoisonError};
 
 use shippy_unit::{Digest, ToolchainId};
 
-use crate::PARTS;
+use crate::SYSROOT_FOLDERS;
 
-/// Remembers each folder by its inode and ctime: a toolchain changes only by being replaced.
+/// Caches each toolchain's digest of components by its folder's inode and ctime, since a toolchain
+/// changes only by being replaced.
 #[derive(Default)]
 pub struct Inventory(Mutex<HashMap<(u64, i64, i64), Digest>>);
 
@@ -32,7 +33,7 @@ impl Inventory {
 
 fn components(toolchain: &Path) -> io::Result<Digest> {
     let mut files = BTreeMap::new();
-    let mut folders = Vec::from_iter(PARTS.map(PathBuf::from));
+    let mut folders = Vec::from_iter(SYSROOT_FOLDERS.map(PathBuf::from));
     folders.retain(|part| toolchain.join(part).exists());
     while let Some(folder) = folders.pop() {
         for entry in toolchain.join(&folder).read_dir()? {
@@ -40,7 +41,7 @@ fn components(toolchain: &Path) -> io::Result<Digest> {
                 entry.and_then(|it| Ok((folder.join(it.file_name()), it.metadata()?)))?;
             if found.is_dir() {
                 folders.push(name);
-            // The installer keeps its own records there.
+            // rustup keeps its own records directly in `lib/rustlib`.
             } else if folder != Path::new("lib/rustlib") {
                 files.insert(name.to_string_lossy().into_owned(), found.len());
             }

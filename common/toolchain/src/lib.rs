@@ -18,6 +18,6 @@ pub use sysroot::Sysroot;
 pub use transfer::{receive, send};
 
 /// The folders of a sysroot that a run can need.
-const PARTS: [&str; 3] = ["bin", "lib", "libexec"];
+const SYSROOT_FOLDERS: [&str; 3] = ["bin", "lib", "libexec"];
 
 const COMPILER: &str = "bin/rustc";

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, bail, ensure};
 
-use crate::{COMPILER, PARTS};
+use crate::{COMPILER, SYSROOT_FOLDERS};
 
 /// Prefixes whose `bin` and `lib` belong to the whole operating system.
 const SHARED_PREFIXES: [&str; 3] = ["/", "/usr", "/usr/local"];
@@ -22,7 +22,7 @@ pub struct Sysroot {
 impl Sysroot {
     /// The sysroot of the `rustc` on `PATH`.
     pub fn on_path() -> anyhow::Result<Self> {
-        Self::at(Path::new(&ask(Path::new("rustc"), &["--print", "sysroot"])?))
+        Self::at(Path::new(&rustc_output(Path::new("rustc"), &["--print", "sysroot"])?))
     }
 
     /// Runs the `bin/rustc` under `root`, to learn its version.
@@ -41,9 +41,9 @@ impl Sysroot {
              prints one",
             root.display()
         );
-        let version = ask(&root.join(COMPILER), &["-V"])?;
+        let version = rustc_output(&root.join(COMPILER), &["-V"])?;
         let mut sysroot = Self { root, version, files: Vec::new() };
-        for part in PARTS {
+        for part in SYSROOT_FOLDERS {
             sysroot.collect(part.to_owned(), &mut Vec::new())?;
         }
         Ok(sysroot)
@@ -87,10 +87,10 @@ impl Sysroot {
     }
 }
 
-fn ask(rustc: &Path, arguments: &[&str]) -> anyhow::Result<String> {
+fn rustc_output(rustc: &Path, arguments: &[&str]) -> anyhow::Result<String> {
     let output = Command::new(rustc).args(arguments).stdin(Stdio::null()).output();
     let output = output.with_context(|| format!("cannot run {}", rustc.display()))?;
-    let complaint = String::from_utf8_lossy(&output.stderr);
-    ensure!(output.status.success(), "{} failed: {}", rustc.display(), complaint.trim());
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "{} failed: {}", rustc.display(), stderr.trim());
     Ok(String::from_utf8_lossy(&output.stdout).trim_end_matches('\n').to_owned())
 }

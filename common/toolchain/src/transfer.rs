@@ -13,7 +13,7 @@ use crate::installed::Installation;
 
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case", deny_unknown_fields)]
-enum Step {
+enum Request {
     /// Carries the file, open for reading.
     File {
         path: String,
@@ -31,25 +31,25 @@ enum Answer {
     Error { msg: String },
 }
 
-/// The administrator's side.
+/// Sends `sysroot` to the store, as `shippyctl`. Returns what the store installed.
 pub fn send(socket: OwnedFd, sysroot: &Sysroot) -> anyhow::Result<Toolchain> {
     const LOST: &str = "lost the store while sending the toolchain";
     let store = Channel::from_fd(socket)?;
     for file in sysroot.files() {
         let (path, file) = file?;
-        let step = Step::File { path: path.to_owned() };
-        if let (Answer::Error { msg }, _) = store.call(&step, &[file.as_fd()]).context(LOST)? {
+        let request = Request::File { path: path.to_owned() };
+        if let (Answer::Error { msg }, _) = store.call(&request, &[file.as_fd()]).context(LOST)? {
             bail!(msg);
         }
     }
-    match store.call(&Step::Finish { version: sysroot.version.clone() }, &[]).context(LOST)?.0 {
+    match store.call(&Request::Finish { version: sysroot.version.clone() }, &[]).context(LOST)?.0 {
         Answer::Toolchain(toolchain) => Ok(toolchain),
         Answer::Error { msg } => bail!(msg),
         Answer::Success {} => bail!("the store did not name the toolchain"),
     }
 }
 
-/// The store's side. The administrator is told the outcome too.
+/// Installs what [`send`] sends, as the store. The sender is told the outcome too.
 pub fn receive(socket: OwnedFd, toolchains: &Path) -> anyhow::Result<Toolchain> {
     let administrator = Channel::from_fd(socket)?;
     let outcome = receive_files(&administrator, toolchains);
@@ -66,12 +66,12 @@ fn receive_files(administrator: &Channel, toolchains: &Path) -> anyhow::Result<T
     let mut installation = Installation::begin(toolchains)?;
     loop {
         match administrator.recv()?.context("the toolchain's sender hung up")? {
-            (Step::File { path }, mut descriptors) => {
+            (Request::File { path }, mut descriptors) => {
                 let file = descriptors.pop().context("a file came without its descriptor")?;
                 installation.add(&path, file.into())?;
                 administrator.send(&Answer::Success {}, &[])?;
             }
-            (Step::Finish { version }, _) => return installation.finish(version),
+            (Request::Finish { version }, _) => return installation.finish(version),
         }
     }
 }

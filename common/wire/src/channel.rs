@@ -13,7 +13,7 @@ use tokio_seqpacket::{UnixSeqpacket, UnixSeqpacketListener};
 use crate::{Address, Credentials, Error, Received, datagram};
 
 /// How long to wait before trying a listener whose backlog was full.
-const FULL_BACKLOG_PAUSE: Duration = Duration::from_millis(5);
+const CONNECT_RETRY_DELAY: Duration = Duration::from_millis(5);
 
 /// One end of a connection. `send` and `recv` are safe to cancel: a message goes whole or not at all.
 #[derive(Debug)]
@@ -26,7 +26,7 @@ impl Channel {
         loop {
             match address.connect(SocketFlags::NONBLOCK) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    tokio::time::sleep(FULL_BACKLOG_PAUSE).await;
+                    tokio::time::sleep(CONNECT_RETRY_DELAY).await;
                 }
                 socket => return Ok(Self(socket?.try_into()?)),
             }

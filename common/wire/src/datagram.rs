@@ -64,7 +64,7 @@ pub(crate) fn send(
     Ok(())
 }
 
-/// One datagram as the kernel gave it, not yet judged.
+/// One datagram as the kernel gave it, not yet validated.
 pub(crate) struct Datagram {
     bytes: Vec<u8>,
     descriptors: Vec<OwnedFd>,

@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 
 use crate::{Error, ijson};
 
-const UNCHANGEABLE: SealFlags = SealFlags::WRITE.union(SealFlags::GROW).union(SealFlags::SHRINK);
+const IMMUTABLE: SealFlags = SealFlags::WRITE.union(SealFlags::GROW).union(SealFlags::SHRINK);
 
 /// A document that holds `value` as JSON.
 pub fn seal<T: Serialize + ?Sized>(value: &T) -> Result<OwnedFd, Error> {
@@ -27,7 +27,7 @@ pub fn seal_bytes(bytes: &[u8]) -> Result<OwnedFd, Error> {
     let mut file = File::from(rustix::fs::memfd_create(c"shippy-document", flags)?);
     file.write_all(bytes)?;
     rustix::fs::seek(&file, rustix::fs::SeekFrom::Start(0))?;
-    rustix::fs::fcntl_add_seals(&file, UNCHANGEABLE | SealFlags::SEAL)?;
+    rustix::fs::fcntl_add_seals(&file, IMMUTABLE | SealFlags::SEAL)?;
     Ok(file.into())
 }
 
@@ -38,7 +38,7 @@ pub fn read<T: DeserializeOwned>(document: impl AsFd, limit: usize) -> Result<T,
 
 /// The whole of a document of at most `limit` bytes, wherever its file offset is.
 pub fn read_bytes(document: impl AsFd, limit: usize) -> Result<Vec<u8>, Error> {
-    if !rustix::fs::fcntl_get_seals(&document).is_ok_and(|seals| seals.contains(UNCHANGEABLE)) {
+    if !rustix::fs::fcntl_get_seals(&document).is_ok_and(|seals| seals.contains(IMMUTABLE)) {
         return Err(Error::NotSealed);
     }
     let file = File::from(document.as_fd().try_clone_to_owned()?);

@@ -17,6 +17,9 @@ pub const MAX_DEPTH: usize = 32;
 /// nanoseconds can be larger: send those as strings.
 pub const MAX_INTEGER: u64 = (1 << 53) - 1;
 
+/// Under this key, `serde_json::Value` parses a string as JSON, which would escape every check here.
+const RAW_VALUE_KEY: &str = "$serde_json::private::RawValue";
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("not I-JSON: {0}")]
@@ -135,6 +138,9 @@ impl<'de> Visitor<'de> for Check<'_, 'de> {
         let first = self.keys.len();
         while let Some(Key(key)) = object.next_key()? {
             check_text(&key)?;
+            if key == RAW_VALUE_KEY {
+                return Err(de::Error::custom(format_args!("reserved key {key:?}")));
+            }
             self.keys.push(key);
             object.next_value_seed(self.inner())?;
         }
@@ -149,7 +155,7 @@ impl<'de> Visitor<'de> for Check<'_, 'de> {
     }
 }
 
-/// Copied only if it holds an escape.
+/// An object's key, which is copied only if it holds an escape.
 #[derive(Deserialize)]
 #[serde(transparent)]
 struct Key<'a>(#[serde(borrow)] Cow<'a, str>);

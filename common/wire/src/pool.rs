@@ -9,9 +9,9 @@ use serde::de::DeserializeOwned;
 use crate::{Address, Channel, Error, Received};
 
 /// The most connections that stay open between requests.
-const MOST_IDLE: usize = 64;
+const MAX_IDLE_CONNECTIONS: usize = 64;
 
-/// Gives each request a connection to itself, and outlasts a restart of the server.
+/// Gives each request a connection to itself, and reconnects after a restart of the server.
 #[derive(Debug)]
 pub struct Pool {
     address: Address,
@@ -43,13 +43,13 @@ impl Pool {
         };
         let answer = channel.recv().await?.ok_or(Error::NoAnswer)?;
         let mut idle = self.idle();
-        if idle.len() < MOST_IDLE {
+        if idle.len() < MAX_IDLE_CONNECTIONS {
             idle.push(channel);
         }
         Ok(answer)
     }
 
-    /// For a request that is safe to repeat: if the server dies over it, its successor is asked.
+    /// For a request that is safe to repeat: if the server dies before it answers, asks once more.
     pub async fn call_until_answered<A: DeserializeOwned>(
         &self,
         request: &(impl Serialize + ?Sized),

@@ -8,26 +8,26 @@ use std::ops::Range;
 pub const PREFIX: &str = "shippy_";
 /// What a message shows in a token's place.
 pub const REDACTED: &str = "[a token]";
-/// Fewer than a token has, so that one that was cut short counts too.
-const LEAST_DIGITS: usize = 20;
+/// Fewer digits than a token has, so that a truncated token is recognised too.
+const MIN_DIGITS: usize = 20;
 
-fn places(text: &str) -> impl Iterator<Item = Range<usize>> {
+fn token_ranges(text: &str) -> impl Iterator<Item = Range<usize>> {
     text.match_indices(PREFIX).filter_map(|(start, _)| {
         let rest = &text[start + PREFIX.len()..];
         let digits = rest.bytes().take_while(u8::is_ascii_hexdigit).count();
-        (digits >= LEAST_DIGITS).then(|| start..start + PREFIX.len() + digits)
+        (digits >= MIN_DIGITS).then(|| start..start + PREFIX.len() + digits)
     })
 }
 
 pub fn is_in(text: impl AsRef<OsStr>) -> bool {
-    places(&text.as_ref().to_string_lossy()).next().is_some()
+    token_ranges(&text.as_ref().to_string_lossy()).next().is_some()
 }
 
 /// `text` with [`REDACTED`] for each token.
 pub fn redact(text: &str) -> Cow<'_, str> {
     let mut redacted = Cow::Borrowed(text);
-    for place in Vec::from_iter(places(text)).into_iter().rev() {
-        redacted.to_mut().replace_range(place, REDACTED);
+    for range in Vec::from_iter(token_ranges(text)).into_iter().rev() {
+        redacted.to_mut().replace_range(range, REDACTED);
     }
     redacted
 }

@@ -62,8 +62,8 @@ impl StateDirectory {
             Err(TryLockError::WouldBlock) => bail!("another shippy-box is running there"),
             locked => locked?,
         }
-        let mode = ensure_ours_alone(&directory)?;
-        // Before moving, since the working directory decides which rustc rustup picks.
+        let mode = ensure_only_we_can_write(&directory)?;
+        // Before changing directory, since the working directory decides which rustc rustup picks.
         let sysroot = (!path.join(layout::TOOLCHAINS).exists()).then(Sysroot::on_path);
         rustix::process::fchdir(&directory)?;
 
@@ -79,7 +79,7 @@ impl StateDirectory {
         remove_if_present(&Socket::Control.path())?;
         for (name, owner, group, mode) in FOLDERS {
             fs::create_dir_all(name).with_context(|| format!("cannot make {name}"))?;
-            uids.give(Path::new(name), owner, group)?;
+            uids.chown(Path::new(name), owner, group)?;
             fs::set_permissions(name, Permissions::from_mode(mode))?;
         }
         fs::write(CONFIG, config).with_context(|| format!("cannot write {CONFIG}"))?;
@@ -87,9 +87,9 @@ impl StateDirectory {
     }
 }
 
-/// Whoever can write to the directory can swap the tokens file, or lead root's `chown` astray.
-/// Returns its mode.
-fn ensure_ours_alone(directory: &File) -> anyhow::Result<u32> {
+/// Whoever can write to the state directory can swap the tokens file, or misdirect root's `chown`.
+/// Returns the directory's mode.
+fn ensure_only_we_can_write(directory: &File) -> anyhow::Result<u32> {
     let found = directory.metadata()?;
     let (owner, uid) = (found.uid(), geteuid().as_raw());
     ensure!(owner == uid, "it belongs to uid {owner}, but this is uid {uid}");
@@ -124,7 +124,7 @@ fn record_new_uids() -> anyhow::Result<Uids> {
     Ok(uids)
 }
 
-/// The folder appears only when whole, so an interrupted first start is a first start again.
+/// The toolchains' folder appears only when it is complete, so an interrupted first start is a first start again.
 fn install_first_toolchain(sysroot: anyhow::Result<Sysroot>, uids: Uids) -> anyhow::Result<()> {
     let unfinished = format!("{}.new", layout::TOOLCHAINS);
     remove_if_present(&unfinished)?;
@@ -139,19 +139,19 @@ fn install_first_toolchain(sysroot: anyhow::Result<Sysroot>, uids: Uids) -> anyh
             log::warn!("no claim can be verified until you run `shippyctl toolchain add SYSROOT`");
         }
     }
-    give_folders_to_store(Path::new(&unfinished), uids)?;
+    chown_folders_to_store(Path::new(&unfinished), uids)?;
     Ok(fs::rename(unfinished, layout::TOOLCHAINS)?)
 }
 
-/// So that the store can remove the toolchain. Files stay root's: they may be hard links.
-fn give_folders_to_store(folder: &Path, uids: Uids) -> anyhow::Result<()> {
+/// The store must own the folders to remove the toolchain. Files stay root's: they may be hard links.
+fn chown_folders_to_store(folder: &Path, uids: Uids) -> anyhow::Result<()> {
     for entry in fs::read_dir(folder)? {
         let entry = entry?;
         if entry.file_type()?.is_dir() {
-            give_folders_to_store(&entry.path(), uids)?;
+            chown_folders_to_store(&entry.path(), uids)?;
         }
     }
-    uids.give(folder, Store, Store)
+    uids.chown(folder, Store, Store)
 }
 
 fn remove_if_present(name: &str) -> anyhow::Result<()> {

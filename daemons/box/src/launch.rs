@@ -39,7 +39,7 @@ pub struct Program<'a> {
 }
 
 impl<'a> Program<'a> {
-    /// The program that lies beside this one.
+    /// Finds the daemon's executable in the folder of `shippy-box`'s own.
     pub fn find(
         daemon: Daemon,
         uids: Uids,
@@ -104,7 +104,7 @@ impl<'a> Program<'a> {
         Ok(unistd::fexecve(executable, &c_strings(arguments)?, &c_strings(environment)?)?)
     }
 
-    /// Leaves the daemon standard error and its sockets, and returns the executable's new place.
+    /// Leaves the daemon standard error and its sockets, and returns the executable's new descriptor.
     fn arrange_descriptors(&self) -> anyhow::Result<OwnedFd> {
         rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
         rustix::stdio::dup2_stdout(std::io::stderr())?;

@@ -63,11 +63,11 @@ fn run(arguments: &Arguments) -> anyhow::Result<()> {
         text = Config::read(path)?;
         config = Config::parse(&text, &std::path::absolute(path)?)?;
     }
-    let role = if arguments.worker_of.is_some() { Role::of_a_worker } else { Role::of_a_box };
+    let role = if arguments.worker_of.is_some() { Role::for_worker } else { Role::for_box };
     let (has_tls, Role { daemons, mut secrets }) = (config.tls.is_some(), role(config)?);
     let Some(dir) = arguments.dir.as_ref().filter(|_| !arguments.check) else { return Ok(()) };
     let mut table: toml::Table = text.parse()?;
-    secrets.iter().for_each(|secret| secret.name_the_copy(&mut table));
+    secrets.iter().for_each(|secret| secret.point_config_at_copy(&mut table));
     arguments
         .worker_of
         .iter()

@@ -17,7 +17,7 @@ pub struct Role {
 }
 
 impl Role {
-    pub fn of_a_box(Config { exec, tls, overflow, .. }: Config) -> Result<Self> {
+    pub fn for_box(Config { exec, tls, overflow, .. }: Config) -> Result<Self> {
         let wanted = [
             Some(Broker),
             exec.local.then_some(Sandbox),
@@ -27,11 +27,11 @@ impl Role {
         ];
         let mut secrets = Vec::new();
         if let Some(tls) = tls {
-            secrets.push(Secret::in_file(["tls", "certificate"], Frontend, tls.certificate)?);
-            secrets.push(Secret::in_file(["tls", "key"], Frontend, tls.key)?);
+            secrets.push(Secret::from_file(["tls", "certificate"], Frontend, tls.certificate)?);
+            secrets.push(Secret::from_file(["tls", "key"], Frontend, tls.key)?);
         }
         if let Some(overflow) = overflow {
-            secrets.push(Secret::in_file(
+            secrets.push(Secret::from_file(
                 ["overflow", "credentials_file"],
                 Overflow,
                 overflow.credentials_file,
@@ -40,8 +40,8 @@ impl Role {
         Ok(Self { daemons: wanted.into_iter().flatten().collect(), secrets })
     }
 
-    /// A variable wins over the configuration, as for the client.
-    pub fn of_a_worker(Config { exec, worker, .. }: Config) -> Result<Self> {
+    /// An environment variable wins over the configuration, as for the client.
+    pub fn for_worker(Config { exec, worker, .. }: Config) -> Result<Self> {
         ensure!(exec.local, "exec.local is false, so this machine cannot be a worker");
         let variable = |name| env::var_os(name).filter(|value| !value.is_empty());
         let file = |name, configured: Option<PathBuf>| {
@@ -49,16 +49,16 @@ impl Role {
         };
         let setting = ["worker", "token_file"];
         let token = match variable("SHIPPY_TOKEN") {
-            Some(token) => Secret::given(setting, Worker, token.into_vec()),
+            Some(token) => Secret::from_bytes(setting, Worker, token.into_vec()),
             None => {
                 let file = file("SHIPPY_TOKEN_FILE", worker.token_file);
                 let file =
                     file.context("set SHIPPY_TOKEN to the token from `shippyctl worker add`")?;
-                Secret::in_file(setting, Worker, file)?
+                Secret::from_file(setting, Worker, file)?
             }
         };
         let roots = file("SHIPPY_CA_FILE", worker.ca_file)
-            .map(|it| Secret::in_file(["worker", "ca_file"], Worker, it));
+            .map(|it| Secret::from_file(["worker", "ca_file"], Worker, it));
         Ok(Self {
             daemons: vec![Sandbox, Worker],
             secrets: [token].into_iter().chain(roots.transpose()?).collect(),

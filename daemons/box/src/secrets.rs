@@ -14,14 +14,14 @@ pub struct Secret {
     /// The table and the key by which the configuration names it.
     setting: [&'static str; 2],
     reader: Daemon,
-    /// `None` if it came from a variable.
+    /// The file that is copied. `None` if the secret came from an environment variable.
     original: Option<PathBuf>,
     /// `None` if the original could not be read.
     content: Option<Vec<u8>>,
 }
 
 impl Secret {
-    pub fn in_file(
+    pub fn from_file(
         setting: [&'static str; 2],
         reader: Daemon,
         path: PathBuf,
@@ -30,7 +30,7 @@ impl Secret {
         Ok(Self { setting, reader, original: Some(path), content: Some(content) })
     }
 
-    pub fn given(setting: [&'static str; 2], reader: Daemon, content: Vec<u8>) -> Self {
+    pub fn from_bytes(setting: [&'static str; 2], reader: Daemon, content: Vec<u8>) -> Self {
         Self { setting, reader, original: None, content: Some(content) }
     }
 
@@ -38,8 +38,8 @@ impl Secret {
         format!("{}-files", self.setting[0])
     }
 
-    /// The copy lies beside the daemons' copy of the configuration.
-    pub fn name_the_copy(&self, config: &mut toml::Table) {
+    /// Makes the setting name the copy, by a path from the folder of the daemons' configuration.
+    pub fn point_config_at_copy(&self, config: &mut toml::Table) {
         set(config, self.setting, format!("{}/{}", self.folder(), self.setting[1]));
     }
 
@@ -58,7 +58,7 @@ impl Secret {
             .mode(0o600)
             .open(&new)?
             .write_all(content)?;
-        uids.give(&new, self.reader, self.reader)?;
+        uids.chown(&new, self.reader, self.reader)?;
         Ok(fs::rename(new, folder.join(self.setting[1]))?)
     }
 
@@ -73,7 +73,7 @@ impl Secret {
     }
 }
 
-/// The configuration has been checked, so the table is one if it is there.
+/// Sets `table.key`. The configuration has been parsed before, so `table` is no other kind of value.
 pub fn set(config: &mut toml::Table, [table, key]: [&str; 2], value: String) {
     if let Some(table) = config.entry(table).or_insert(toml::Table::new().into()).as_table_mut() {
         table.insert(key.into(), value.into());

@@ -16,12 +16,12 @@ use crate::uids::Uids;
 
 pub struct Sockets {
     listening: Vec<(Socket, OwnedFd)>,
-    /// Those that lead here from this machine, whatever it is called. A worker has none.
+    /// The URLs by which this machine reaches the HTTP socket. A worker has none.
     pub urls: Vec<String>,
 }
 
 impl Sockets {
-    /// Those that `daemons` serve.
+    /// Binds the sockets that `daemons` serve.
     pub fn bind(
         daemons: &[Daemon],
         http: SocketAddr,
@@ -86,7 +86,7 @@ fn bind_for<T>(
     rustix::process::umask(umask);
     let socket = socket?;
     match client {
-        Some(client) => uids.give(Path::new(path), client, client)?,
+        Some(client) => uids.chown(Path::new(path), client, client)?,
         None => fs::set_permissions(path, Permissions::from_mode(0o666))?,
     }
     Ok(socket)

@@ -13,15 +13,16 @@ use shippy_daemon::Readiness;
 
 use crate::launch::Program;
 
-/// A daemon that dies is started again after a pause, which doubles from the first to the longest
-/// for as long as it keeps dying within the longest.
-const FIRST_PAUSE: Duration = Duration::from_millis(50);
-const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+/// The delay before a dead daemon is restarted. It doubles up to the maximum, and is reset once the
+/// daemon has lived for longer than that.
+const MIN_BACKOFF: Duration = Duration::from_millis(50);
+const MAX_BACKOFF: Duration = Duration::from_secs(5);
 
-const BETWEEN_LOOKS: Duration = Duration::from_secs(1);
+/// The longest time between two calls of `on_tick`.
+const TICK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// How long a daemon has between SIGTERM and SIGKILL.
-const GRACE: Duration = Duration::from_secs(10);
+const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 
 enum State {
     Running { pid: Pid, since: Instant },
@@ -31,9 +32,9 @@ enum State {
 struct Service<'a> {
     program: Program<'a>,
     state: State,
-    pause: Duration,
-    /// It has been ready at least once, so its death is no longer a failure to start.
-    has_served: bool,
+    backoff: Duration,
+    /// Whether the daemon has been ready at least once, so its death is no longer a failure to start.
+    was_ready: bool,
 }
 
 pub struct Supervisor<'a> {
@@ -52,17 +53,17 @@ impl<'a> Supervisor<'a> {
         let service = |program| Service {
             program,
             state: State::Due(Instant::now()),
-            pause: FIRST_PAUSE,
-            has_served: false,
+            backoff: MIN_BACKOFF,
+            was_ready: false,
         };
         let services = programs.into_iter().map(service).collect();
         Ok(Self { services, signals, stop_requested: false })
     }
 
     /// Runs the daemons until told to stop, or until one fails to start. Calls `on_ready` when all
-    /// first serve, and `look_around` every second and at SIGHUP.
-    pub fn run(mut self, on_ready: impl FnOnce(), look_around: impl FnMut()) -> anyhow::Result<()> {
-        let outcome = self.supervise(on_ready, look_around);
+    /// first serve, and `on_tick` every second and at SIGHUP.
+    pub fn run(mut self, on_ready: impl FnOnce(), on_tick: impl FnMut()) -> anyhow::Result<()> {
+        let outcome = self.supervise(on_ready, on_tick);
         // In reverse, so that each can finish its work with those that it depends on.
         for index in (0..self.services.len()).rev() {
             self.stop(index)?;
@@ -73,21 +74,21 @@ impl<'a> Supervisor<'a> {
     fn supervise(
         &mut self,
         on_ready: impl FnOnce(),
-        mut look_around: impl FnMut(),
+        mut on_tick: impl FnMut(),
     ) -> anyhow::Result<()> {
         let mut on_ready = Some(on_ready);
         while !self.stop_requested {
             for service in &mut self.services {
-                service.tend()?;
+                service.poll()?;
             }
-            if self.services.iter().all(|service| service.has_served)
+            if self.services.iter().all(|service| service.was_ready)
                 && let Some(on_ready) = on_ready.take()
             {
                 on_ready();
             }
-            let next_look = Instant::now() + BETWEEN_LOOKS;
-            self.wait(self.services.iter().filter_map(Service::due).fold(next_look, Ord::min))?;
-            look_around();
+            let next_tick = Instant::now() + TICK_INTERVAL;
+            self.wait(self.services.iter().filter_map(Service::due).fold(next_tick, Ord::min))?;
+            on_tick();
         }
         Ok(())
     }
@@ -95,11 +96,11 @@ impl<'a> Supervisor<'a> {
     fn stop(&mut self, index: usize) -> anyhow::Result<()> {
         let State::Running { pid, .. } = self.services[index].state else { return Ok(()) };
         signal::kill(pid, Signal::SIGTERM)?;
-        let deadline = Instant::now() + GRACE;
-        while ending(pid)?.is_none() {
+        let deadline = Instant::now() + STOP_TIMEOUT;
+        while exit_reason(pid)?.is_none() {
             if Instant::now() >= deadline {
                 let name = self.services[index].program.daemon.program();
-                log::warn!("{name} did not stop within {GRACE:?}, and is killed");
+                log::warn!("{name} did not stop within {STOP_TIMEOUT:?}, and is killed");
                 signal::kill(pid, Signal::SIGKILL)?;
                 waitpid(pid, None)?;
                 break;
@@ -126,7 +127,7 @@ impl<'a> Supervisor<'a> {
         for service in &mut self.services {
             let mut message = [0; 64];
             if let Ok(length) = service.program.notifications.recv(&mut message) {
-                service.has_served |= &message[..length] == Readiness::MESSAGE;
+                service.was_ready |= &message[..length] == Readiness::MESSAGE;
             }
         }
         Ok(())
@@ -142,9 +143,9 @@ impl Service<'_> {
     }
 
     /// Notices the daemon's death, or starts it when that is due.
-    fn tend(&mut self) -> anyhow::Result<()> {
+    fn poll(&mut self) -> anyhow::Result<()> {
         let now = Instant::now();
-        let trouble = match self.state {
+        let failure = match self.state {
             State::Due(time) if time > now => return Ok(()),
             State::Due(_) => match self.program.start() {
                 Ok(pid) => {
@@ -154,26 +155,26 @@ impl Service<'_> {
                 Err(error) => format!("did not start ({error:#})"),
             },
             State::Running { pid, since } => {
-                let Some(ending) = ending(pid)? else { return Ok(()) };
-                if now - since > LONGEST_PAUSE {
-                    self.pause = FIRST_PAUSE;
+                let Some(exit_reason) = exit_reason(pid)? else { return Ok(()) };
+                if now - since > MAX_BACKOFF {
+                    self.backoff = MIN_BACKOFF;
                 }
-                ending
+                exit_reason
             }
         };
-        self.state = State::Due(now + self.pause);
+        self.state = State::Due(now + self.backoff);
         let name = self.program.daemon.program();
-        if !self.has_served {
-            bail!("{name} {trouble} before it was ready");
+        if !self.was_ready {
+            bail!("{name} {failure} before it was ready");
         }
-        log::warn!("{name} {trouble}: starting it again in {:?}", self.pause);
-        self.pause = LONGEST_PAUSE.min(self.pause * 2);
+        log::warn!("{name} {failure}: starting it again in {:?}", self.backoff);
+        self.backoff = MAX_BACKOFF.min(self.backoff * 2);
         Ok(())
     }
 }
 
 /// How the child ended, if it has.
-fn ending(pid: Pid) -> anyhow::Result<Option<String>> {
+fn exit_reason(pid: Pid) -> anyhow::Result<Option<String>> {
     Ok(match waitpid(pid, Some(WaitPidFlag::WNOHANG)) {
         Ok(WaitStatus::Exited(_, status)) => Some(format!("exited with status {status}")),
         Ok(WaitStatus::Signaled(_, signal, _)) => Some(format!("was killed by {signal}")),

@@ -11,18 +11,18 @@ use shippy_daemon::Daemon;
 /// a container.
 const UNALLOCATED: Range<u32> = 60708..61184;
 
-/// Each separate uid has a group of the same number.
+/// The daemons' uids. Each separate uid has a group of the same number.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Uids {
     /// The broker is root, and the others have these. A worker has the store's.
     Separate { frontend: u32, store: u32, sandbox: u32, overflow: u32 },
-    /// All are the account that started the box.
+    /// Every daemon runs as the account that started the box.
     Shared,
 }
 
 impl Uids {
-    /// At random, so that two boxes on a machine are unlikely to share any.
+    /// Picks free uids at random, so that two boxes on a machine are unlikely to share any.
     pub fn choose() -> anyhow::Result<Self> {
         if !geteuid().is_root() {
             return Ok(Self::Shared);
@@ -69,7 +69,7 @@ impl Uids {
     }
 
     /// Gives `path` to one daemon's uid and another's group, following no link.
-    pub fn give(self, path: &std::path::Path, owner: Daemon, group: Daemon) -> anyhow::Result<()> {
+    pub fn chown(self, path: &std::path::Path, owner: Daemon, group: Daemon) -> anyhow::Result<()> {
         if !self.are_separate() {
             return Ok(());
         }

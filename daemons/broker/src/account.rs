@@ -21,7 +21,7 @@ pub struct Account {
     pub admin: bool,
 }
 
-/// Root, or the account that the broker runs as, which can rewrite the tokens file anyway.
+/// Whether `uid` is root, or the account that the broker runs as, which can rewrite the tokens file anyway.
 pub fn is_operator(uid: u32) -> bool {
     uid == 0 || uid == geteuid().as_raw()
 }

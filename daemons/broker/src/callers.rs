@@ -15,11 +15,11 @@ use crate::{Broker, now, sign_in};
 
 pub async fn serve(mut listener: PeerListener, broker: Arc<Broker>) {
     loop {
-        tokio::spawn(converse(listener.accept().await, broker.clone()));
+        tokio::spawn(serve_requests(listener.accept().await, broker.clone()));
     }
 }
 
-async fn converse(store: Channel, broker: Arc<Broker>) {
+async fn serve_requests(store: Channel, broker: Arc<Broker>) {
     loop {
         let answer = match store.recv().await {
             Ok(Some((Request::Identify { token }, _))) => identify(&broker, token),
@@ -72,7 +72,7 @@ async fn admit_guest(broker: &Broker) -> Result<Admission, Refusal> {
     if !access.guests {
         return Err(Refusal::denied("this box admits no guests"));
     }
-    let _turn = broker.remote_turn.lock().await;
+    let _guard = broker.sign_in_lock.lock().await;
     if broker.tokens.registry().guests().count() >= access.max_guests {
         let why = format!("this box has as many guests as it takes: {}", access.max_guests);
         return Ok(Admission::Full(why));

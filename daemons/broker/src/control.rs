@@ -1,6 +1,6 @@
 //! Connections to the control socket, and the limits that keep one account from crowding out another.
 //!
-//! Each has a thread of its own, because a caller can make the broker block: NSS may wait for a
+//! Each connection has a thread of its own, because a caller can make the broker block: NSS may wait for a
 //! directory server, and closing a descriptor that was sent unasked waits as long as its sender likes.
 
 use std::collections::HashMap;
@@ -24,20 +24,20 @@ use crate::requests::Session;
 
 const MAX_CONNECTIONS_PER_UID: usize = 64;
 
-/// Of all who are not administrators together. Lowered if descriptors are scarce.
+/// The connections of all non-administrators together. Fewer if descriptors are scarce.
 const MAX_ORDINARY_CONNECTIONS: usize = 1024;
 
 /// How long requests that were already sent have to finish when the broker stops.
-const DRAIN: Duration = Duration::from_secs(3);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// Shared by one uid's connections, so its count of references is their number. Whoever holds it may
-/// write the tokens file or ask the store: a uid has one place in those queues.
-pub type Turn = Arc<Mutex<()>>;
+/// A lock that one uid's connections share, so its reference count is their number. It is held to write
+/// the tokens file or ask the store, so that a uid has only one request in those queues.
+pub type UidLock = Arc<Mutex<()>>;
 
 pub async fn serve(mut listener: Listener, broker: Arc<Broker>, stop: impl Future<Output = ()>) {
     let ordinary = Arc::new(Semaphore::new(ordinary_connections()));
     let stopping = watch::Sender::new(());
-    let mut turns: HashMap<u32, Weak<Mutex<()>>> = HashMap::new();
+    let mut uid_locks: HashMap<u32, Weak<Mutex<()>>> = HashMap::new();
     let mut stop = pin!(stop);
     loop {
         let channel = tokio::select! {
@@ -45,17 +45,18 @@ pub async fn serve(mut listener: Listener, broker: Arc<Broker>, stop: impl Futur
             () = &mut stop => break,
         };
         let Ok(peer) = channel.peer() else { continue };
-        turns.retain(|_, turn| turn.strong_count() > 0);
-        let turn = turns.get(&peer.uid).and_then(Weak::upgrade).unwrap_or_default();
-        turns.insert(peer.uid, Arc::downgrade(&turn));
-        let admitted = Arc::strong_count(&turn) <= MAX_CONNECTIONS_PER_UID || is_operator(peer.uid);
-        let turn = admitted.then_some(turn);
+        uid_locks.retain(|_, uid_lock| uid_lock.strong_count() > 0);
+        let uid_lock = uid_locks.get(&peer.uid).and_then(Weak::upgrade).unwrap_or_default();
+        uid_locks.insert(peer.uid, Arc::downgrade(&uid_lock));
+        let admitted =
+            Arc::strong_count(&uid_lock) <= MAX_CONNECTIONS_PER_UID || is_operator(peer.uid);
+        let uid_lock = admitted.then_some(uid_lock);
 
         let (runtime, ordinary) = (Handle::current(), ordinary.clone());
         let (broker, stopped) = (broker.clone(), stopping.subscribe());
         let serve = move || {
             let connection = Connection { channel, peer, broker, stopped };
-            runtime.block_on(connection.serve(turn.as_ref(), &ordinary));
+            runtime.block_on(connection.serve(uid_lock.as_ref(), &ordinary));
         };
         if let Err(error) = std::thread::Builder::new().spawn(serve) {
             log::warn!("cannot serve uid {}: {error}", peer.uid);
@@ -64,7 +65,7 @@ pub async fn serve(mut listener: Listener, broker: Arc<Broker>, stop: impl Futur
         tokio::task::yield_now().await;
     }
     stopping.send_replace(());
-    let _ = timeout(DRAIN, stopping.closed()).await;
+    let _ = timeout(DRAIN_TIMEOUT, stopping.closed()).await;
 }
 
 /// Half of all descriptors are kept for administrators and the store.
@@ -82,48 +83,54 @@ struct Connection {
 }
 
 impl Connection {
-    /// `turn` is `None` if the uid has too many connections.
-    async fn serve(self, turn: Option<&Turn>, ordinary: &Semaphore) {
-        if let Err(refusal) = self.converse(turn, ordinary).await {
+    /// `uid_lock` is `None` if the uid has too many connections.
+    async fn serve(self, uid_lock: Option<&UidLock>, ordinary: &Semaphore) {
+        if let Err(refusal) = self.serve_requests(uid_lock, ordinary).await {
             self.send(refusal.into(), None).await;
         }
     }
 
-    async fn converse(&self, turn: Option<&Turn>, ordinary: &Semaphore) -> Result<(), Refusal> {
+    async fn serve_requests(
+        &self,
+        uid_lock: Option<&UidLock>,
+        ordinary: &Semaphore,
+    ) -> Result<(), Refusal> {
         let too_many = format!("an account may have {MAX_CONNECTIONS_PER_UID} connections at once");
-        let turn = turn.ok_or(Refusal::unavailable(too_many))?;
+        let uid_lock = uid_lock.ok_or(Refusal::unavailable(too_many))?;
         let account = Account::of(&self.channel, self.peer, &self.broker)?;
-        let _place = (!account.admin)
+        let _permit = (!account.admin)
             .then(|| ordinary.try_acquire())
             .transpose()
             .map_err(|_| Refusal::unavailable("the control socket has too many connections"))?;
-        let session = Session { broker: &self.broker, account, channel: &self.channel, turn };
+        let session = Session { broker: &self.broker, account, channel: &self.channel, uid_lock };
 
         let mut reply = (session.record(), None);
         while self.send(reply.0, reply.1).await {
             let Some(request) = self.receive().await else { break };
-            let outcome = async { session.carry_out(request?).await }.await;
+            let outcome = async { session.handle(request?).await }.await;
             reply = outcome.unwrap_or_else(|refusal| (refusal.into(), None));
         }
         Ok(())
     }
 
-    fn idle_limit(&self) -> Duration {
+    fn idle_timeout(&self) -> Duration {
         self.broker.config.limits.control_idle_seconds.into()
     }
 
-    /// False if the caller stays connected and reads nothing. That it has gone is no failure: what
-    /// it sent before going is still to be carried out.
+    /// Returns false if the caller stays connected and reads nothing. A caller that has hung up is no
+    /// failure: the requests that it sent first are still to be carried out.
     async fn send(&self, answer: Answer, descriptor: Option<OwnedFd>) -> bool {
         let descriptor = descriptor.as_ref().map(AsFd::as_fd);
-        timeout(self.idle_limit(), self.channel.send(&answer, descriptor.as_slice())).await.is_ok()
+        timeout(self.idle_timeout(), self.channel.send(&answer, descriptor.as_slice()))
+            .await
+            .is_ok()
     }
 
-    /// `None` ends the connection.
+    /// The next request, or `None` when the connection is to end.
     async fn receive(&self) -> Option<Result<Request, Refusal>> {
         let mut stopped = self.stopped.clone();
         let received = tokio::select! {
-            received = timeout(self.idle_limit(), self.channel.recv()) => received.ok()?,
+            received = timeout(self.idle_timeout(), self.channel.recv()) => received.ok()?,
             _ = stopped.changed() => {
                 // The caller can send no more, and what it has sent is still read.
                 rustix::net::shutdown(&self.channel, rustix::net::Shutdown::Read).ok()?;

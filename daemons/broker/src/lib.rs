@@ -50,8 +50,8 @@ struct Broker {
     accounts: Accounts,
     tokens: Arc<TokensFile>,
     challenges: Challenges,
-    /// Guests and sign-ins have one place between them in the queue for the tokens file.
-    remote_turn: Mutex<()>,
+    /// Held by guests and sign-ins, so that together they have one request waiting for the tokens file.
+    sign_in_lock: Mutex<()>,
 }
 
 pub fn main() -> ExitCode {
@@ -60,7 +60,7 @@ pub fn main() -> ExitCode {
         profile::confinement().apply()?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let outcome = runtime.block_on(serve(startup));
-        // Connections that outlasted the drain still use it, and end with the process.
+        // Connections that outlasted shutdown still use the runtime, and end with the process.
         std::mem::forget(runtime);
         outcome
     })
@@ -71,8 +71,8 @@ async fn serve(startup: Startup) -> anyhow::Result<()> {
     let control = Listener::from_fd(sockets.take(Socket::Control)?)?;
     let store = PeerListener::new(sockets.take(Socket::Broker)?, accounts.uid(Daemon::Store)?)?;
     let tokens = Arc::new(TokensFile::open()?);
-    let (challenges, remote_turn) = (Challenges::new()?, Mutex::default());
-    let broker = Arc::new(Broker { config, accounts, tokens, challenges, remote_turn });
+    let (challenges, sign_in_lock) = (Challenges::new()?, Mutex::default());
+    let broker = Arc::new(Broker { config, accounts, tokens, challenges, sign_in_lock });
 
     tokio::spawn(callers::serve(store, broker.clone()));
     tokio::spawn(store::finish_deletions(broker.tokens.clone()));

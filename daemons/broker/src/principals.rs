@@ -9,12 +9,12 @@ use crate::requests::Session;
 use crate::token::TokenRecord;
 use crate::{now, store};
 
-/// So many of the longest summaries fit a datagram.
+/// This many of the longest summaries fit a datagram.
 const PRINCIPALS_PER_PAGE: usize = 50;
 
 impl Session<'_> {
-    /// Whom a request about tokens is for; `None` is the caller's own principal.
-    pub fn other(&self, named: Option<String>) -> Option<String> {
+    /// The principal that a request about tokens is for, or `None` for the caller's own.
+    pub fn named_principal(&self, named: Option<String>) -> Option<String> {
         let is_taken = |name: &str| self.broker.tokens.registry().get(name).is_ok();
         named.filter(|name| self.account.admin && (*name != self.account.name || is_taken(name)))
     }
@@ -59,7 +59,7 @@ impl Session<'_> {
             None => Ok(None),
         });
         if let Some(id) = removed.await? {
-            store::allow_time_to_forget(&self.broker.tokens, id).await;
+            store::wait_until_forgotten(&self.broker.tokens, id).await;
         }
         Ok(Answer::Success {})
     }
@@ -75,7 +75,7 @@ impl Session<'_> {
         let (id, expires) = (record.id().to_owned(), record.expires);
         let done = format!("made the token {id} for {}", self.describe(other.as_deref()));
         self.update(&done, move |registry, account| {
-            subject(registry, account, other.as_deref())?.keep(record)
+            subject(registry, account, other.as_deref())?.add_token(record)
         })
         .await?;
         Ok(Answer::Token { token, id, expires })

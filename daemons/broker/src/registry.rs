@@ -21,7 +21,7 @@ const MAX_PRINCIPAL_BYTES: usize = 64;
 const MAX_NAME_BYTES: usize = 256;
 const MAX_TOKENS: usize = 100;
 
-/// Shares are numbered: that of all guests, then one for each uid, then principals' own ids.
+/// Share ids have three ranges: the guests' share, then one for each uid, then principals' own ids.
 const FIRST_UID_SHARE: u64 = 1 << 32;
 const FIRST_ID: u64 = 1 << 33;
 
@@ -44,7 +44,7 @@ pub struct Principal {
     pub trusted: bool,
     pub name: String,
     pub pubkeys: Vec<String>,
-    /// A worker's.
+    /// Set only for a worker.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pool: Option<String>,
     /// Oldest first.
@@ -136,7 +136,7 @@ impl Registry {
         Ok(removed.id)
     }
 
-    /// To one who does not administer, somebody else's token does not exist.
+    /// Revokes a token. A non-administrator is told that somebody else's does not exist.
     pub fn revoke(&mut self, id: &str, account: &Account) -> Result<(), Refusal> {
         let own = self.own(account).map(|own| own.id);
         for holder in self.principals.values_mut() {
@@ -188,7 +188,7 @@ impl Registry {
         })
     }
 
-    /// Each with its name and pool.
+    /// The workers whose names sort after `after`, each with its name and pool.
     pub fn workers_after(
         &self,
         after: &str,
@@ -197,7 +197,7 @@ impl Registry {
         following.filter_map(|(name, it)| it.pool.clone().map(|pool| (it.id, name.clone(), pool)))
     }
 
-    /// Each token, with what its bearer is.
+    /// Each token, with the caller that it identifies.
     pub fn bearers(&self) -> impl Iterator<Item = (&TokenRecord, Caller)> {
         self.principals.iter().flat_map(|(name, principal)| {
             let (id, trusted, share) = (principal.id, principal.trusted, principal.share());
@@ -209,7 +209,7 @@ impl Registry {
         })
     }
 
-    /// `holder` is a principal, or stands for all guests.
+    /// `holder` is a principal's name, or [`ShareSummary::GUESTS`].
     pub fn share_of(&self, holder: &str) -> Result<ShareId, Refusal> {
         match holder {
             ShareSummary::GUESTS => Ok(ShareId::GUESTS),
@@ -242,8 +242,9 @@ impl Principal {
         self.tokens.iter().filter(move |token| token.is_live(now))
     }
 
-    /// At the limit, a sign-in's token replaces the oldest sign-in's: a job may sign in at every run.
-    pub fn keep(&mut self, token: TokenRecord) -> Result<(), Refusal> {
+    /// Adds a token. At the limit, a sign-in's replaces the oldest sign-in's, since a CI job may sign in
+    /// at every run.
+    pub fn add_token(&mut self, token: TokenRecord) -> Result<(), Refusal> {
         if self.tokens.len() >= MAX_TOKENS {
             let oldest =
                 self.tokens.iter().position(|old| old.key.is_some() && token.key.is_some());
@@ -254,7 +255,7 @@ impl Principal {
         Ok(())
     }
 
-    /// A key that is dropped takes along the tokens that were obtained with it.
+    /// Removing an SSH key also revokes the tokens that were obtained with it.
     pub fn apply(&mut self, Changes { trusted, name, pubkeys }: Changes) {
         self.trusted = trusted.unwrap_or(self.trusted);
         if let Some(name) = name {
@@ -286,7 +287,7 @@ impl Changes {
     }
 }
 
-/// For the log.
+/// Describes the changes in the log.
 impl fmt::Display for Changes {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let parts = [
@@ -314,7 +315,7 @@ mod tests {
         let mut registry = Registry::default();
         // The second time, the clock has been set back.
         let [first, second] = [NOW, Duration::ZERO].map(|now| {
-            registry.own_or_new(&alice, now).unwrap().keep(token()).unwrap();
+            registry.own_or_new(&alice, now).unwrap().add_token(token()).unwrap();
             let (_, caller) = registry.bearers().next().unwrap();
             registry.remove("alice").unwrap();
             caller
@@ -325,7 +326,7 @@ mod tests {
     #[test]
     fn guests_have_one_share_and_nobody_else_is_in_it() {
         let mut registry = Registry::default();
-        registry.add("ci", NOW).unwrap().keep(token()).unwrap();
+        registry.add("ci", NOW).unwrap().add_token(token()).unwrap();
         registry.add_guest(token(), u64::MAX, NOW);
         registry.add_guest(token(), u64::MAX, NOW);
         let callers: Vec<_> = registry.bearers().map(|(_, caller)| caller).collect();

@@ -8,7 +8,7 @@ use shippy_messages::store_admin;
 use shippy_wire::Channel;
 
 use crate::account::Account;
-use crate::control::Turn;
+use crate::control::UidLock;
 use crate::refusal::Refusal;
 use crate::registry::{Changes, Registry};
 use crate::{Broker, store};
@@ -60,11 +60,11 @@ pub struct Session<'a> {
     pub broker: &'a Broker,
     pub account: Account,
     pub channel: &'a Channel,
-    pub turn: &'a Turn,
+    pub uid_lock: &'a UidLock,
 }
 
 impl Session<'_> {
-    /// An account has a blank record until it stores something.
+    /// The caller's record, which is blank until the account has a principal.
     pub fn record(&self) -> Answer {
         let Account { uid, ref name, admin } = self.account;
         let registry = self.broker.tokens.registry();
@@ -79,8 +79,8 @@ impl Session<'_> {
         })
     }
 
-    /// The answer, and a descriptor that goes with it.
-    pub async fn carry_out(&self, request: Request) -> Result<(Answer, Option<OwnedFd>), Refusal> {
+    /// Carries out a request. Returns the answer, and any descriptor to send with it.
+    pub async fn handle(&self, request: Request) -> Result<(Answer, Option<OwnedFd>), Refusal> {
         if !is_allowed(&self.account, &request) {
             let group = &self.broker.config.access.admin_group;
             return Err(Refusal::denied(format!("only root and the group {group} may do that")));
@@ -90,9 +90,11 @@ impl Session<'_> {
             Request::Change { name, pubkeys } => self.change(None, None, name, pubkeys).await?,
             Request::Delete {} => self.remove(None).await?,
             Request::NewToken { principal, label, seconds, read_only } => {
-                self.new_token(self.other(principal), label, seconds, read_only).await?
+                self.new_token(self.named_principal(principal), label, seconds, read_only).await?
             }
-            Request::ListTokens { principal } => self.list_tokens(self.other(principal))?,
+            Request::ListTokens { principal } => {
+                self.list_tokens(self.named_principal(principal))?
+            }
             Request::RevokeToken { id } => self.revoke_token(id).await?,
             Request::AddPrincipal { principal, trusted, name, pubkeys } => {
                 self.add(principal, Changes::checked(Some(trusted), name, pubkeys)?).await?
@@ -117,7 +119,7 @@ impl Session<'_> {
                 Ok(()) = self.channel.closed() => return Err(Refusal::unavailable("you have gone")),
             },
             Request::ListToolchains {} => {
-                let _turn = self.turn.lock().await;
+                let _guard = self.uid_lock.lock().await;
                 store::ask(store_admin::Request::ListToolchains {}, &[]).await?
             }
             Request::AddToolchain {} => {
@@ -173,7 +175,7 @@ impl Session<'_> {
             Some(name) => Some(registry.get(&name)?.id),
             None => None,
         };
-        let _turn = self.turn.lock().await;
+        let _guard = self.uid_lock.lock().await;
         store::ask(store_admin::Request::ListClaims { principal, after }, &[]).await
     }
 
@@ -183,7 +185,7 @@ impl Session<'_> {
         done: &str,
         change: impl FnOnce(&mut Registry, &Account) -> Result<T, Refusal> + Send + 'static,
     ) -> Result<T, Refusal> {
-        let _turn = self.turn.lock().await;
+        let _guard = self.uid_lock.lock().await;
         let account = self.account.clone();
         let outcome = self.broker.tokens.update(move |registry| change(registry, &account)).await?;
         self.log(done);

@@ -19,7 +19,7 @@ const CHALLENGE_SECONDS: u64 = 300;
 /// memory. The MAC's key ends with this process, and so does the need to remember spent challenges.
 pub struct Challenges {
     key: blake3::Hash,
-    /// With the expiry of each.
+    /// The MAC and the expiry of each challenge that has been used.
     spent: Mutex<HashMap<blake3::Hash, u64>>,
 }
 
@@ -67,7 +67,7 @@ pub async fn verify(broker: &Broker, proof: Proof) -> Result<Issued, Refusal> {
 
     // The signature is checked against the key inside it before the principal is looked at, so that
     // one who lacks the private key learns nothing about who lists it.
-    let _turn = broker.remote_turn.lock().await;
+    let _guard = broker.sign_in_lock.lock().await;
     let signed = statement(&principal, &url, &challenge);
     let verified = tokio::task::spawn_blocking(move || {
         let signer = PublicKey::from(signature.public_key().clone());
@@ -91,14 +91,14 @@ pub async fn verify(broker: &Broker, proof: Proof) -> Result<Issued, Refusal> {
     let kept = broker.tokens.update(move |registry| {
         // Again, since the key may have been dropped while this waited to write.
         ensure_listed(registry, &principal, &key)?;
-        registry.get_mut(&principal)?.keep(record)
+        registry.get_mut(&principal)?.add_token(record)
     });
     kept.await?;
     log::info!("{done}");
     Ok(issued)
 }
 
-/// The same refusal whether or not the principal exists.
+/// Fails unless `principal` lists `key`, with the same refusal whether or not it exists.
 fn ensure_listed(registry: &Registry, principal: &str, key: &String) -> Result<(), Refusal> {
     match registry.get(principal) {
         Ok(found) if pubkeys::fingerprints(&found.pubkeys).contains(key) => Ok(()),

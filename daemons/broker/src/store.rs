@@ -17,23 +17,25 @@ use crate::refusal::Refusal;
 use crate::tokens_file::TokensFile;
 
 /// How long the store has to answer anything that does not depend on its size or its queue.
-const PATIENCE: Duration = Duration::from_secs(60);
+const STORE_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// How long the answer to a deletion is held back for the store's part.
-const PATIENCE_FOR_DELETION: Duration = Duration::from_secs(2);
+/// How long the answer to a deletion waits for the store to drop the principal's data.
+const DELETION_TIMEOUT: Duration = Duration::from_secs(2);
 
-const RETRY_PAUSE: Duration = Duration::from_secs(1);
+const RETRY_DELAY: Duration = Duration::from_secs(1);
 
-/// The store's answer, as the control socket gives it.
+/// Sends the store a request, and translates its answer for the control socket.
 pub async fn ask(request: Request, sent: &[BorrowedFd<'_>]) -> Result<control::Answer, Refusal> {
     let call =
         async { Channel::connect(Socket::StoreAdmin.path()).await?.call(&request, sent).await };
     let is_long =
         matches!(request, Request::Wait { .. } | Request::Check { .. } | Request::Withdraw { .. });
-    let patience = if is_long { Duration::MAX } else { PATIENCE };
-    let (answer, _) = timeout(patience, call)
+    let limit = if is_long { Duration::MAX } else { STORE_TIMEOUT };
+    let (answer, _) = timeout(limit, call)
         .await
-        .map_err(|_| Refusal::unavailable(format!("the store did not answer in {PATIENCE:?}")))?
+        .map_err(|_| {
+            Refusal::unavailable(format!("the store did not answer in {STORE_TIMEOUT:?}"))
+        })?
         .map_err(|error| Refusal::unavailable(format!("cannot ask the store: {error}")))?;
     match answer {
         Answer::Success {} => Ok(control::Answer::Success {}),
@@ -85,14 +87,14 @@ pub async fn finish_deletions(tokens: Arc<TokensFile>) {
             Ok(())
         });
         if recorded.await.is_err() || !all_forgotten {
-            sleep(RETRY_PAUSE).await;
+            sleep(RETRY_DELAY).await;
         }
     }
 }
 
 /// Waits a little for [`finish_deletions`], so that `success` as a rule means that all is gone.
-pub async fn allow_time_to_forget(tokens: &TokensFile, principal: PrincipalId) {
+pub async fn wait_until_forgotten(tokens: &TokensFile, principal: PrincipalId) {
     let mut changes = tokens.watch();
     let forgotten = changes.wait_for(|current| !current.registry.to_forget.contains(&principal));
-    let _ = timeout(PATIENCE_FOR_DELETION, forgotten).await;
+    let _ = timeout(DELETION_TIMEOUT, forgotten).await;
 }

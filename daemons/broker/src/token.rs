@@ -14,7 +14,7 @@ use crate::text::checked_text;
 const ID_DIGITS: usize = 16;
 const MAX_LABEL_BYTES: usize = 128;
 
-/// What is kept of a token. It is 256 random bits, so a fast hash with no salt hides it.
+/// What is kept of a token. A token is 256 random bits, so a fast hash with no salt hides it.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct TokenRecord {
@@ -46,7 +46,7 @@ impl TokenRecord {
         Ok((token, record))
     }
 
-    /// Names it in lists and logs.
+    /// The start of the hash, which names the token in lists and logs.
     pub fn id(&self) -> &str {
         self.hash.get(..ID_DIGITS).unwrap_or_default()
     }

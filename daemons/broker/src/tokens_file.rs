@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 use shippy_daemon::layout;
 use shippy_messages::principal::{Caller, Token};
 use shippy_wire::ijson;
@@ -30,7 +31,7 @@ struct Contents<R> {
 /// The registry at one moment, indexed so that checking a token is one hash and one look-up.
 pub struct Snapshot {
     pub registry: Arc<Registry>,
-    /// By the token's hash, with its expiry.
+    /// Each token's caller and expiry, by the token's hash.
     bearers: HashMap<String, (Caller, Option<u64>)>,
 }
 
@@ -101,10 +102,11 @@ impl TokensFile {
     }
 }
 
+/// The format is checked first, since a later one may have another kind of registry.
 fn parse(bytes: &[u8]) -> anyhow::Result<Registry> {
-    let Contents { format, registry } = ijson::from_slice::<Contents<serde_json::Value>>(bytes)?;
+    let Contents { format, registry } = ijson::from_slice::<Contents<&RawValue>>(bytes)?;
     ensure!(format == FORMAT, "its format is {format}, and this version reads {FORMAT}");
-    let registry: Registry = serde_json::from_value(registry)?;
+    let registry: Registry = serde_json::from_str(registry.get())?;
     ensure!(registry.is_consistent(), "its principals' ids clash");
     Ok(registry)
 }

@@ -10,7 +10,7 @@ use crate::requests::Session;
 use crate::token::TokenRecord;
 use crate::{now, store};
 
-/// So many of the longest summaries fit a datagram.
+/// This many of the longest summaries fit a datagram.
 const WORKERS_PER_PAGE: usize = 30;
 
 impl Session<'_> {
@@ -27,7 +27,7 @@ impl Session<'_> {
         self.update(&done, move |registry, _| {
             let worker = registry.add(&name, now())?;
             (worker.origin, worker.pool) = (Origin::Worker {}, Some(pool));
-            worker.keep(record)
+            worker.add_token(record)
         })
         .await?;
         Ok(Answer::Token { token, id, expires: None })

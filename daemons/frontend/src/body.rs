@@ -8,10 +8,10 @@ use futures_util::FutureExt;
 use http_body_util::BodyExt;
 use shippy_messages::store::{Cause, Refusal};
 
-use crate::MOST_IDLE;
+use crate::IDLE_TIMEOUT;
 
 pub struct LimitedBody {
-    /// What came in with the request's head.
+    /// The part of the body that arrived with the headers.
     first: Option<Bytes>,
     rest: Body,
     received: u64,
@@ -20,22 +20,22 @@ pub struct LimitedBody {
 
 impl LimitedBody {
     pub fn new(request: Request, limit: u64) -> Result<Self, Refusal> {
-        // Asking for the body would tell such a caller to send it.
-        let awaits_leave = request.headers().contains_key(EXPECT);
+        // Polling the body would make hyper send `100 Continue`, before the token has been checked.
+        let expects_continue = request.headers().contains_key(EXPECT);
         let mut rest = request.into_body();
-        let ready = if awaits_leave { None } else { rest.frame().now_or_never().flatten() };
-        let first = ready.transpose().map_err(broken)?.and_then(|frame| frame.into_data().ok());
+        let ready = if expects_continue { None } else { rest.frame().now_or_never().flatten() };
+        let first = ready.transpose().map_err(read_error)?.and_then(|frame| frame.into_data().ok());
         let received = first.as_ref().map_or(0, |bytes| bytes.len() as u64);
         Ok(Self { first, rest, received, limit })
     }
 
-    /// Whether all of it came with the head, and is within the limit.
-    pub fn is_at_hand(&self) -> bool {
+    /// Whether the whole body arrived with the headers, and is within the limit.
+    pub fn is_buffered(&self) -> bool {
         self.rest.is_end_stream() && self.received <= self.limit
     }
 
-    /// The most bytes that it can turn out to have.
-    pub fn most_bytes(&self) -> u64 {
+    /// An upper bound of the body's length.
+    pub fn max_bytes(&self) -> u64 {
         self.rest.size_hint().upper().map_or(self.limit, |rest| self.received.saturating_add(rest))
     }
 
@@ -52,25 +52,26 @@ impl LimitedBody {
         if let Some(first) = self.first.take() {
             return Ok(Some(first));
         }
-        let frame = tokio::time::timeout(MOST_IDLE, self.rest.frame()).await.map_err(|_| {
-            Cause::Stalled.because(format!("the body paused for {} seconds", MOST_IDLE.as_secs()))
+        let frame = tokio::time::timeout(IDLE_TIMEOUT, self.rest.frame()).await.map_err(|_| {
+            Cause::Stalled
+                .because(format!("the body paused for {} seconds", IDLE_TIMEOUT.as_secs()))
         })?;
-        let Some(frame) = frame.transpose().map_err(broken)? else { return Ok(None) };
+        let Some(frame) = frame.transpose().map_err(read_error)? else { return Ok(None) };
         let bytes = frame.into_data().unwrap_or_default();
         self.received += bytes.len() as u64;
         self.check_size()?;
         Ok(Some(bytes))
     }
 
-    pub async fn whole(mut self) -> Result<Vec<u8>, Refusal> {
-        let mut whole = Vec::new();
+    pub async fn read_to_end(mut self) -> Result<Vec<u8>, Refusal> {
+        let mut body = Vec::new();
         while let Some(bytes) = self.next().await? {
-            whole.extend_from_slice(&bytes);
+            body.extend_from_slice(&bytes);
         }
-        Ok(whole)
+        Ok(body)
     }
 }
 
-fn broken(error: axum::Error) -> Refusal {
+fn read_error(error: axum::Error) -> Refusal {
     Cause::Malformed.because(format!("cannot read the body: {error}"))
 }

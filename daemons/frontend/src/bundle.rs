@@ -1,4 +1,4 @@
-//! Many blobs in one answer. The store is asked for each in its turn, as for a single download.
+//! Many blobs in one response. The store is asked for each in turn, as for a single download.
 
 use std::io;
 use std::sync::Arc;
@@ -7,14 +7,14 @@ use bytes::Bytes;
 use futures_util::stream::{self, Stream, StreamExt, TryStreamExt};
 use shippy_messages::http::Bundle;
 use shippy_messages::store::{Action, Cause, Refusal};
-use shippy_unit::{BlobId};
+use shippy_unit::BlobId;
 use shippy_wire::ijson;
 
-use crate::files::Pieces;
-use crate::store::Errand;
+use crate::files::FileChunks;
+use crate::store::StoreClient;
 
 pub fn stream(
-    errand: Errand,
+    client: StoreClient,
     body: &[u8],
 ) -> Result<impl Stream<Item = io::Result<Bytes>> + use<>, Refusal> {
     let Bundle { blobs } = ijson::from_slice(body)
@@ -22,21 +22,21 @@ pub fn stream(
     if blobs.len() > Bundle::MOST {
         return Err(Cause::TooLarge.because(format!("a bundle has at most {} blobs", Bundle::MOST)));
     }
-    let errand = Arc::new(errand);
-    Ok(stream::iter(blobs).then(move |digest| one(errand.clone(), digest)).try_flatten())
+    let client = Arc::new(client);
+    Ok(stream::iter(blobs).then(move |digest| entry(client.clone(), digest)).try_flatten())
 }
 
-/// An error breaks the answer off.
-async fn one(
-    errand: Arc<Errand>,
+/// One blob's length and content. An error aborts the response, whose status has been sent already.
+async fn entry(
+    client: Arc<StoreClient>,
     digest: BlobId,
 ) -> io::Result<impl Stream<Item = io::Result<Bytes>>> {
-    let pieces = match errand.ask(Action::Download(digest)).await {
-        Ok((_, mut attached)) => attached.pop().map(Pieces::of).transpose()?,
+    let chunks = match client.ask(Action::Download(digest)).await {
+        Ok((_, mut attached)) => attached.pop().map(FileChunks::of).transpose()?,
         Err(refusal) if refusal.cause == Cause::Missing => None,
         Err(refusal) => return Err(io::Error::other(refusal.msg)),
     };
-    let length = pieces.as_ref().map_or(Bundle::MISSING, Pieces::length);
+    let length = chunks.as_ref().map_or(Bundle::MISSING, FileChunks::length);
     let head = stream::iter([Ok(Bytes::copy_from_slice(&length.to_be_bytes()))]);
-    Ok(head.chain(stream::iter(pieces).flat_map(Pieces::stream)))
+    Ok(head.chain(stream::iter(chunks).flat_map(FileChunks::stream)))
 }

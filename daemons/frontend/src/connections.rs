@@ -17,24 +17,25 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
-use crate::MOST_IDLE;
-use crate::crowd::{Crowd, Seat};
+use crate::IDLE_TIMEOUT;
+use crate::connection_table::{ConnectionHandle, ConnectionTable};
 
-/// A further connection takes the place of another.
-const MOST_CONNECTIONS: usize = 2048;
-/// A request holds its connection twice, one to the store, and a file or both ends of a pipe.
-const DESCRIPTORS_EACH: u64 = 6;
+/// Past this many, each new connection evicts an old one.
+const MAX_CONNECTIONS: usize = 2048;
+/// A request holds two descriptors of its connection, a socket to the store, and a file or a pipe's ends.
+const DESCRIPTORS_PER_CONNECTION: u64 = 6;
 /// The largest head of a request, and the most that is buffered for a request in each direction.
-const MOST_BUFFERED: u32 = 128 << 10;
+const MAX_BUFFER_BYTES: u32 = 128 << 10;
 /// The requests under way on one HTTP/2 connection.
-const MOST_STREAMS: u32 = 32;
+const MAX_STREAMS: u32 = 32;
 /// What an HTTP/2 caller may send ahead for one request.
 const WINDOW_BYTES: u32 = 1 << 20;
-const LINGER: Duration = Duration::from_secs(2);
-/// How long a stop waits for requests that are under way.
-const DRAIN: Duration = Duration::from_secs(5);
+/// How long a closing connection's unread input is drained.
+const LINGER_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long shutdown waits for requests that are under way.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 /// Accepting fails when descriptors or memory run out, and would fail again at once.
-const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 
 pub async fn serve(
     listener: TcpListener,
@@ -42,8 +43,9 @@ pub async fn serve(
     routes: Router,
     terminated: impl Future<Output = ()>,
 ) {
-    let possible = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / DESCRIPTORS_EACH;
-    let crowd = Crowd::of_at_most(possible.min(MOST_CONNECTIONS as u64) as usize);
+    let possible =
+        getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / DESCRIPTORS_PER_CONNECTION;
+    let table = ConnectionTable::with_capacity(possible.min(MAX_CONNECTIONS as u64) as usize);
     let (stop, mut terminated) = (GracefulShutdown::new(), std::pin::pin!(terminated));
     loop {
         let accepted = tokio::select! {
@@ -54,67 +56,69 @@ pub async fn serve(
             Ok((stream, _)) => {
                 let (tls, routes, stop) = (tls.clone(), routes.clone(), stop.watcher());
                 // A caller that breaks off is not worth a line in the log.
-                tokio::spawn(crowd.seat(|seat| attend(stream, tls, routes, seat, stop)));
+                tokio::spawn(
+                    table.register(|connection| serve_tcp(stream, tls, routes, connection, stop)),
+                );
             }
             Err(error) => {
                 log::warn!("cannot accept an HTTP connection: {error}");
-                tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
+                tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
             }
         }
     }
-    let _ = timeout(DRAIN, stop.shutdown()).await;
+    let _ = timeout(DRAIN_TIMEOUT, stop.shutdown()).await;
 }
 
-async fn attend(
+async fn serve_tcp(
     stream: TcpStream,
     tls: Option<TlsAcceptor>,
     routes: Router,
-    seat: Seat,
+    connection: ConnectionHandle,
     stop: Watcher,
 ) -> io::Result<()> {
     stream.set_nodelay(true)?;
     // The kernel drops a caller that stops reading its answer.
-    rustix::net::sockopt::set_tcp_user_timeout(&stream, MOST_IDLE.as_millis() as u32)?;
+    rustix::net::sockopt::set_tcp_user_timeout(&stream, IDLE_TIMEOUT.as_millis() as u32)?;
     let (stream, http) = (stream.into_std()?, auto::Builder::new(TokioExecutor::new()));
-    let (afterwards, stream) = (stream.try_clone()?, TcpStream::from_std(stream)?);
+    let (duplicate, stream) = (stream.try_clone()?, TcpStream::from_std(stream)?);
     match tls {
-        None => converse(stream, http.http1_only(), routes, seat, stop).await?,
+        None => serve_http(stream, http.http1_only(), routes, connection, stop).await?,
         Some(tls) => {
-            let stream = timeout(MOST_IDLE, tls.accept(stream)).await??;
+            let stream = timeout(IDLE_TIMEOUT, tls.accept(stream)).await??;
             let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
             let http = if is_http2 { http.http2_only() } else { http.http1_only() };
-            converse(stream, http, routes, seat, stop).await?;
+            serve_http(stream, http, routes, connection, stop).await?;
         }
     }
     // Closing with a refused body unread would reset the connection, and could lose the refusal.
-    let mut stream = TcpStream::from_std(afterwards)?;
+    let mut stream = TcpStream::from_std(duplicate)?;
     stream.shutdown().await?;
-    timeout(LINGER, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await?.map(drop)
+    timeout(LINGER_TIMEOUT, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await?.map(drop)
 }
 
-async fn converse(
+async fn serve_http(
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     mut http: auto::Builder<TokioExecutor>,
     routes: Router,
-    seat: Seat,
+    connection: ConnectionHandle,
     stop: Watcher,
 ) -> io::Result<()> {
     http.http1()
         .timer(TokioTimer::new())
-        .header_read_timeout(MOST_IDLE)
-        .max_buf_size(MOST_BUFFERED as usize);
+        .header_read_timeout(IDLE_TIMEOUT)
+        .max_buf_size(MAX_BUFFER_BYTES as usize);
     http.http2()
         .timer(TokioTimer::new())
-        .keep_alive_interval(MOST_IDLE / 2)
-        .keep_alive_timeout(MOST_IDLE / 2)
-        .max_concurrent_streams(MOST_STREAMS)
-        .max_header_list_size(MOST_BUFFERED)
-        .max_send_buf_size(MOST_BUFFERED as usize)
+        .keep_alive_interval(IDLE_TIMEOUT / 2)
+        .keep_alive_timeout(IDLE_TIMEOUT / 2)
+        .max_concurrent_streams(MAX_STREAMS)
+        .max_header_list_size(MAX_BUFFER_BYTES)
+        .max_send_buf_size(MAX_BUFFER_BYTES as usize)
         .initial_stream_window_size(WINDOW_BYTES)
         .initial_connection_window_size(4 * WINDOW_BYTES);
     let routes = TowerToHyperService::new(routes);
     let service = service_fn(move |mut request: Request<Incoming>| {
-        request.extensions_mut().insert(seat.clone());
+        request.extensions_mut().insert(connection.clone());
         routes.call(request)
     });
     let served = stop.watch(http.serve_connection(TokioIo::new(stream), service));

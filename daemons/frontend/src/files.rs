@@ -1,4 +1,4 @@
-//! Sending a file that the store has passed, a piece at a time.
+//! Streaming a file that the store has passed, in chunks.
 
 use std::cell::RefCell;
 use std::fs::File;
@@ -11,16 +11,16 @@ use bytes::Bytes;
 use futures_util::stream::{self, Stream};
 use rustix::io::{ReadWriteFlags, preadv2};
 
-const PIECE_BYTES: u64 = 256 << 10;
-const MOST_SPARE: usize = 16;
+const CHUNK_BYTES: u64 = 256 << 10;
+const MAX_POOLED_BUFFERS: usize = 16;
 
-pub struct Pieces {
+pub struct FileChunks {
     file: Arc<File>,
     sent: u64,
     length: u64,
 }
 
-impl Pieces {
+impl FileChunks {
     pub fn of(file: OwnedFd) -> io::Result<Self> {
         let file = File::from(file);
         Ok(Self { length: file.metadata()?.len(), file: Arc::new(file), sent: 0 })
@@ -31,38 +31,38 @@ impl Pieces {
     }
 
     pub fn stream(self) -> impl Stream<Item = io::Result<Bytes>> {
-        stream::try_unfold(self, async |mut pieces| Ok(pieces.next().await?.map(|it| (it, pieces))))
+        stream::try_unfold(self, async |mut chunks| Ok(chunks.next().await?.map(|it| (it, chunks))))
     }
 
-    /// What the kernel has in memory is read on the spot, and only the rest on another thread.
+    /// Reads from the page cache on this thread, and on another only if that would wait for the disk.
     async fn next(&mut self) -> io::Result<Option<Bytes>> {
-        let (mut length, at) = (PIECE_BYTES.min(self.length - self.sent) as usize, self.sent);
+        let (mut length, at) = (CHUNK_BYTES.min(self.length - self.sent) as usize, self.sent);
         if length == 0 {
             return Ok(None);
         }
-        let mut piece = Buffer::of_at_least(length);
-        let room = &mut [IoSliceMut::new(&mut piece.0[..length])];
-        match preadv2(&self.file, room, at, ReadWriteFlags::NOWAIT) {
+        let mut chunk = Buffer::with_min_length(length);
+        let buffers = &mut [IoSliceMut::new(&mut chunk.0[..length])];
+        match preadv2(&self.file, buffers, at, ReadWriteFlags::NOWAIT) {
             Ok(read @ 1..) => length = read,
             _ => {
                 let file = self.file.clone();
-                let read = move || file.read_exact_at(&mut piece.0[..length], at).map(|()| piece);
-                piece = tokio::task::spawn_blocking(read).await??;
+                let read = move || file.read_exact_at(&mut chunk.0[..length], at).map(|()| chunk);
+                chunk = tokio::task::spawn_blocking(read).await??;
             }
         }
         self.sent += length as u64;
-        Ok(Some(Bytes::from_owner(piece).slice(..length)))
+        Ok(Some(Bytes::from_owner(chunk).slice(..length)))
     }
 }
 
-/// A new one would have to be cleared, which costs as much as filling it. So a few are kept.
+/// A pooled read buffer. A new one would have to be zeroed, which costs as much as filling it.
 struct Buffer(Vec<u8>);
 
-thread_local!(static SPARE: RefCell<Vec<Vec<u8>>> = RefCell::default());
+thread_local!(static POOL: RefCell<Vec<Vec<u8>>> = RefCell::default());
 
 impl Buffer {
-    fn of_at_least(length: usize) -> Self {
-        let mut bytes = SPARE.with_borrow_mut(Vec::pop).unwrap_or_default();
+    fn with_min_length(length: usize) -> Self {
+        let mut bytes = POOL.with_borrow_mut(Vec::pop).unwrap_or_default();
         bytes.reserve_exact(length.saturating_sub(bytes.len()));
         bytes.resize(length.max(bytes.len()), 0);
         Self(bytes)
@@ -78,10 +78,10 @@ impl AsRef<[u8]> for Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         let bytes = std::mem::take(&mut self.0);
-        let _ = SPARE.try_with(|spare| {
-            let mut spare = spare.borrow_mut();
-            let has_room = spare.len() < MOST_SPARE;
-            spare.extend(has_room.then_some(bytes));
+        let _ = POOL.try_with(|pool| {
+            let mut pool = pool.borrow_mut();
+            let has_room = pool.len() < MAX_POOLED_BUFFERS;
+            pool.extend(has_room.then_some(bytes));
         });
     }
 }

@@ -2,14 +2,14 @@
 //!
 //! It believes nothing that a caller sends and decides nothing about callers: each request's token
 //! and body go to the store unparsed, a list of blobs aside, and the store's answer comes back. It opens
-//! no file but its certificate and key. Blobs pass through it a piece at a time.
+//! no file but its certificate and key. Blobs pass through it in chunks.
 
 #![forbid(unsafe_code)]
 
 mod body;
 mod bundle;
+mod connection_table;
 mod connections;
-mod crowd;
 mod files;
 pub mod profile;
 mod response;
@@ -23,9 +23,9 @@ use std::time::Duration;
 use shippy_daemon::{Daemon, Socket, Startup};
 use tokio::signal::unix::{SignalKind, signal};
 
-/// How long a caller may take over a request's head, pause in a body, leave an answer unread or
+/// How long a caller may take over a request's headers, pause in a body, leave a response unread or
 /// keep a connection unused.
-const MOST_IDLE: Duration = Duration::from_secs(60);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub fn main() -> ExitCode {
     shippy_daemon::run(Daemon::Frontend, serve)
@@ -43,7 +43,7 @@ fn serve(mut startup: Startup) -> anyhow::Result<()> {
     let outcome = runtime.block_on(async {
         let listener = tokio::net::TcpListener::from_std(listener)?;
         let terminated = shippy_daemon::termination()?;
-        // A reload must not end a frontend that has no certificate to read again.
+        // systemd reloads with SIGHUP, which must not end a frontend that has no certificate.
         let _hang_up = signal(SignalKind::hangup())?;
         let tls = certificate.map(tls::Certificate::serve).transpose()?;
         startup.readiness.announce();

@@ -14,14 +14,14 @@ use shippy_messages::http::{ExecAnswer, Failure, MOST_JSON};
 use shippy_messages::store::{Answer, Cause, Json, Refusal, Reply};
 use shippy_wire::{Channel, Received, document, ijson};
 
-use crate::files::Pieces;
-use crate::store::{PATIENCE, unavailable};
+use crate::files::FileChunks;
+use crate::store::{STORE_TIMEOUT, unavailable};
 
 const JSON: HeaderValue = HeaderValue::from_static("application/json");
 const BYTES: HeaderValue = HeaderValue::from_static("application/octet-stream");
 const METRICS: HeaderValue = HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8");
 
-/// A [`Refusal`] on its way to the caller.
+/// A [`Refusal`] that axum can turn into a response.
 pub struct Refused(Refusal);
 
 impl From<Refusal> for Refused {
@@ -60,8 +60,8 @@ pub fn json(text: impl Into<Body>) -> Response {
     ([(CONTENT_TYPE, JSON)], text.into()).into_response()
 }
 
-pub fn bytes(pieces: impl Stream<Item = io::Result<Bytes>> + Send + 'static) -> Response {
-    ([(CONTENT_TYPE, BYTES)], Body::from_stream(pieces)).into_response()
+pub fn bytes(chunks: impl Stream<Item = io::Result<Bytes>> + Send + 'static) -> Response {
+    ([(CONTENT_TYPE, BYTES)], Body::from_stream(chunks)).into_response()
 }
 
 pub fn relay((answer, mut descriptors): Received<Answer>) -> Result<Response, Refused> {
@@ -77,30 +77,29 @@ pub fn relay((answer, mut descriptors): Received<Answer>) -> Result<Response, Re
 }
 
 fn stream(file: OwnedFd, kind: HeaderValue) -> Result<Response, Refused> {
-    let pieces = Pieces::of(file).map_err(unavailable)?;
-    let headers = [(CONTENT_TYPE, kind), (CONTENT_LENGTH, pieces.length().into())];
-    Ok((headers, Body::from_stream(pieces.stream())).into_response())
+    let chunks = FileChunks::of(file).map_err(unavailable)?;
+    let headers = [(CONTENT_TYPE, kind), (CONTENT_LENGTH, chunks.length().into())];
+    Ok((headers, Body::from_stream(chunks.stream())).into_response())
 }
 
-/// A space, which JSON allows, each time that the store says that the run is still to end, as it just
-/// has. Then how it ended. If the caller hangs up, the body is dropped, and with it the connection that
-/// keeps the run going.
-pub fn when_run(store: Channel) -> Response {
+/// The response to `/v1/exec`: a space for each keepalive from the store, which JSON allows, and then
+/// the run's outcome. If the caller hangs up, the body is dropped. That closes `store`, which ends the run.
+pub fn with_keepalives(store: Channel) -> Response {
     const SPACE: Bytes = Bytes::from_static(b" ");
     let rest = stream::unfold(Some(store), async |store| {
         let store = store?;
-        let reply = tokio::time::timeout(PATIENCE, store.recv()).await;
+        let reply = tokio::time::timeout(STORE_TIMEOUT, store.recv()).await;
         Some(match reply.ok().and_then(Result::ok).flatten() {
             Some((Reply { answer: Answer::Waiting, .. }, _)) => (SPACE, Some(store)),
-            reply => (ending(reply), None),
+            reply => (final_answer(reply), None),
         })
     });
     let body = json(Body::from_stream(stream::iter([SPACE]).chain(rest).map(Ok::<_, Infallible>)));
-    // Or nginx would hold the spaces back.
+    // Without this header, nginx would buffer the keepalives.
     ([("x-accel-buffering", "no")], body).into_response()
 }
 
-fn ending(reply: Option<Received<Reply>>) -> Bytes {
+fn final_answer(reply: Option<Received<Reply>>) -> Bytes {
     let reason = match reply.map(|(reply, mut attached)| (reply.answer, attached.pop())) {
         Some((Answer::Json(Json::Inline(text)), _)) => return text.into(),
         Some((Answer::Json(Json::Attached), Some(file))) => {

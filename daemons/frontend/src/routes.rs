@@ -19,51 +19,51 @@ use shippy_unit::{BlobId, LeaseId};
 
 use crate::body::LimitedBody;
 use crate::bundle;
-use crate::crowd::Seat;
+use crate::connection_table::ConnectionHandle;
 use crate::response::{self, Refused};
-use crate::store::{Errand, Store};
+use crate::store::{Store, StoreClient};
 
 /// The largest body of a request that holds one digest or number.
-const MOST_QUESTION: usize = 4 << 10;
-/// The same for a list of digests.
-const MOST_LIST: usize = 96 << 10;
-const MOST_AUTHORIZATION: usize = 1024;
-/// What the bodies that one share is still sending may hold in memory. Each counts as its length, or
-/// as this much if it is shorter or is passed on a piece at a time.
-const MOST_BODY_BYTES: u32 = 128 << 20;
-const LEAST_BODY_BYTES: u32 = 256 << 10;
+const MAX_QUERY_BYTES: usize = 4 << 10;
+/// The largest body of a request that holds a list of digests.
+const MAX_LIST_BYTES: usize = 96 << 10;
+const MAX_AUTHORIZATION_BYTES: usize = 1024;
+/// The memory that one share's unfinished request bodies may take together.
+const BODY_QUOTA_BYTES: u32 = 128 << 20;
+/// What a short or streamed body counts as against that quota.
+const MIN_BODY_CHARGE_BYTES: u32 = 256 << 10;
 
 struct Frontend {
     store: Store,
-    most_blob_bytes: u64,
+    max_blob_bytes: u64,
     bodies: Allowances<Option<ShareId>>,
 }
 
 type Shared = State<Arc<Frontend>>;
-type Answered = Result<Response, Refused>;
+type HttpResult = Result<Response, Refused>;
 
-pub fn all(most_blob_bytes: u64) -> Router {
+pub fn all(max_blob_bytes: u64) -> Router {
     let refuse = |cause: Cause, msg: &'static str| async move || Refused::from(cause.because(msg));
-    let (store, bodies) = (Store::new(), Allowances::new(MOST_BODY_BYTES));
+    let (store, bodies) = (Store::new(), Allowances::new(BODY_QUOTA_BYTES));
     Router::new()
         .route(HEALTH, get(health))
         .route(about::ABOUT, get_answer(|| Action::About))
         .route(about::ARRIVING, get_answer(|| Action::Arriving))
         .route(status::METRICS, get_answer(|| Action::Metrics))
         .route(&format!("{BLOBS}/{{digest}}"), get(download).put(upload))
-        .route(LOOKUP, post_json(Action::Lookup, Access::Read, MOST_QUESTION))
-        .route(FETCH, post_json(Action::Fetch, Access::Read, MOST_QUESTION))
-        .route(FETCH_MANY, post_json(Action::FetchMany, Access::Read, MOST_LIST))
+        .route(LOOKUP, post_json(Action::Lookup, Access::Read, MAX_QUERY_BYTES))
+        .route(FETCH, post_json(Action::Fetch, Access::Read, MAX_QUERY_BYTES))
+        .route(FETCH_MANY, post_json(Action::FetchMany, Access::Read, MAX_LIST_BYTES))
         .route(BUNDLE, post(download_many))
-        .route(FIND_PLAN, post_json(Action::FindPlan, Access::Read, MOST_QUESTION))
+        .route(FIND_PLAN, post_json(Action::FindPlan, Access::Read, MAX_QUERY_BYTES))
         .route(KEEP_PLAN, post_json(Action::KeepPlan, Access::Write, MOST_PLAN_BYTES))
-        .route(WITHDRAWALS, post_json(Action::Withdrawals, Access::Read, MOST_QUESTION))
-        .route(RECHECK, post_json(Action::Recheck, Access::Read, MOST_QUESTION))
-        .route(FIND_LOST, post_json(Action::FindLost, Access::Write, MOST_LIST))
+        .route(WITHDRAWALS, post_json(Action::Withdrawals, Access::Read, MAX_QUERY_BYTES))
+        .route(RECHECK, post_json(Action::Recheck, Access::Read, MAX_QUERY_BYTES))
+        .route(FIND_LOST, post_json(Action::FindLost, Access::Write, MAX_LIST_BYTES))
         .route(OFFER, post_json(Action::Offer, Access::Write, MOST_JSON))
         .route(EXEC, post(exec))
-        .route(work::LEASE, post_json(Action::Lease, Access::Work, MOST_LIST))
-        .route(work::HEARTBEAT, post_json(Action::Heartbeat, Access::Work, MOST_QUESTION))
+        .route(work::LEASE, post_json(Action::Lease, Access::Work, MAX_LIST_BYTES))
+        .route(work::HEARTBEAT, post_json(Action::Heartbeat, Access::Work, MAX_QUERY_BYTES))
         .route(work::FINISH, post_json(Action::Finish, Access::Work, MOST_JSON))
         .route(&format!("{}/{{lease}}/{{digest}}", work::FILES), get(download).put(upload))
         .route(sign_in::CHALLENGE_PATH, post_without_token(|_| Action::Challenge))
@@ -71,50 +71,51 @@ pub fn all(most_blob_bytes: u64) -> Router {
         .route(sign_in::GUEST_PATH, post_without_token(|_| Action::Guest))
         .fallback(refuse(Cause::Missing, "this box has no such route"))
         .method_not_allowed_fallback(refuse(Cause::WrongMethod, "the route has no such method"))
-        .with_state(Arc::new(Frontend { store, most_blob_bytes, bodies }))
+        .with_state(Arc::new(Frontend { store, max_blob_bytes, bodies }))
 }
 
-async fn health(State(frontend): Shared, request: Request) -> Answered {
-    frontend.store.errand(None, seat_of(&request)).ask(Action::Health).await?;
+async fn health(State(frontend): Shared, request: Request) -> HttpResult {
+    frontend.store.client(None, connection_of(&request)).ask(Action::Health).await?;
     Ok(response::json(r#"{"status":"ok"}"#))
 }
 
-async fn download(State(frontend): Shared, request: Request) -> Answered {
-    let (errand, (lease, blob)) = (frontend.errand(&request)?, blob_of(&request)?);
+async fn download(State(frontend): Shared, request: Request) -> HttpResult {
+    let (client, (lease, blob)) = (frontend.client(&request)?, blob_of(&request)?);
     let action =
         lease.map_or(Action::Download(blob), |lease| Action::DownloadInput { lease, blob });
-    response::relay(errand.ask(action).await?)
+    response::relay(client.ask(action).await?)
 }
 
-async fn download_many(State(frontend): Shared, request: Request) -> Answered {
-    let (errand, body, _room) = frontend.receive(request, Access::Read, MOST_LIST).await?;
-    errand.admit(Access::Read).await?;
-    Ok(response::bytes(bundle::stream(errand, &body)?))
+async fn download_many(State(frontend): Shared, request: Request) -> HttpResult {
+    let (client, body, _reservation) =
+        frontend.receive(request, Access::Read, MAX_LIST_BYTES).await?;
+    client.authorize(Access::Read).await?;
+    Ok(response::bytes(bundle::stream(client, &body)?))
 }
 
-async fn upload(State(frontend): Shared, request: Request) -> Answered {
-    let errand = frontend.errand(&request)?;
+async fn upload(State(frontend): Shared, request: Request) -> HttpResult {
+    let client = frontend.client(&request)?;
     let (access, action) = match blob_of(&request)? {
         (None, blob) => (Access::Write, Action::Upload(blob)),
         (Some(lease), blob) => (Access::Work, Action::UploadOutput { lease, blob }),
     };
-    let body = LimitedBody::new(request, frontend.most_blob_bytes)?;
-    let _room = frontend.admit(&errand, access, &body, 0).await?;
-    response::relay(errand.upload(action, body).await?)
+    let body = LimitedBody::new(request, frontend.max_blob_bytes)?;
+    let _reservation = frontend.admit(&client, access, &body, 0).await?;
+    response::relay(client.upload(action, body).await?)
 }
 
-async fn exec(State(frontend): Shared, request: Request) -> Answered {
-    let (errand, body, _room) = frontend.receive(request, Access::Write, MOST_JSON).await?;
-    match errand.exec(body).await? {
-        ((Answer::Waiting, _), store) => Ok(response::when_run(store)),
+async fn exec(State(frontend): Shared, request: Request) -> HttpResult {
+    let (client, body, _reservation) = frontend.receive(request, Access::Write, MOST_JSON).await?;
+    match client.exec(body).await? {
+        ((Answer::Waiting, _), store) => Ok(response::with_keepalives(store)),
         (answered, _) => response::relay(answered),
     }
 }
 
 fn get_answer(action: fn() -> Action) -> MethodRouter<Arc<Frontend>> {
-    get(async move |State(frontend): Shared, request: Request| -> Answered {
-        let errand = frontend.errand(&request)?;
-        response::relay(errand.ask(action()).await?)
+    get(async move |State(frontend): Shared, request: Request| -> HttpResult {
+        let client = frontend.client(&request)?;
+        response::relay(client.ask(action()).await?)
     })
 }
 
@@ -123,24 +124,24 @@ fn post_json(
     access: Access,
     limit: usize,
 ) -> MethodRouter<Arc<Frontend>> {
-    post(async move |State(frontend): Shared, request: Request| -> Answered {
-        let (errand, body, _room) = frontend.receive(request, access, limit).await?;
-        response::relay(errand.post(action, body).await?)
+    post(async move |State(frontend): Shared, request: Request| -> HttpResult {
+        let (client, body, _reservation) = frontend.receive(request, access, limit).await?;
+        response::relay(client.post(action, body).await?)
     })
 }
 
 fn post_without_token(action: fn(Json) -> Action) -> MethodRouter<Arc<Frontend>> {
-    post(async move |State(frontend): Shared, request: Request| -> Answered {
-        let errand = frontend.store.errand(None, seat_of(&request));
+    post(async move |State(frontend): Shared, request: Request| -> HttpResult {
+        let client = frontend.store.client(None, connection_of(&request));
         let body = LimitedBody::new(request, sign_in::MAX_BODY_BYTES)?;
         body.check_size()?;
-        response::relay(errand.post(action, body.whole().await?).await?)
+        response::relay(client.post(action, body.read_to_end().await?).await?)
     })
 }
 
 impl Frontend {
-    fn errand(&self, request: &Request) -> Result<Errand, Refusal> {
-        Ok(self.store.errand(token_of(request)?, seat_of(request)))
+    fn client(&self, request: &Request) -> Result<StoreClient, Refusal> {
+        Ok(self.store.client(token_of(request)?, connection_of(request)))
     }
 
     async fn receive(
@@ -148,42 +149,42 @@ impl Frontend {
         request: Request,
         access: Access,
         limit: usize,
-    ) -> Result<(Errand, Vec<u8>, Option<Allowance>), Refusal> {
-        let (errand, body) = (self.errand(&request)?, LimitedBody::new(request, limit as u64)?);
-        let room = self.admit(&errand, access, &body, body.most_bytes()).await?;
-        Ok((errand, body.whole().await?, room))
+    ) -> Result<(StoreClient, Vec<u8>, Option<Allowance>), Refusal> {
+        let (client, body) = (self.client(&request)?, LimitedBody::new(request, limit as u64)?);
+        let reservation = self.admit(&client, access, &body, body.max_bytes()).await?;
+        Ok((client, body.read_to_end().await?, reservation))
     }
 
-    /// Waits for no body until the store has seen the token. One that came with its head costs
-    /// nothing more to pass on, which saves the common request a round trip.
+    /// Has the store check the token, and reserves memory, before a body is waited for. A body that
+    /// came with the headers needs neither, which saves the common request a round trip.
     fn admit(
         &self,
-        errand: &Errand,
+        client: &StoreClient,
         access: Access,
         body: &LimitedBody,
         held_bytes: u64,
     ) -> impl Future<Output = Result<Option<Allowance>, Refusal>> {
-        let (is_at_hand, size) = (body.is_at_hand(), body.check_size());
+        let (is_buffered, size) = (body.is_buffered(), body.check_size());
         async move {
-            if is_at_hand {
+            if is_buffered {
                 return Ok(None);
             }
-            let share = errand.admit(access).await?;
+            let share = client.authorize(access).await?;
             size?;
-            let bytes = u32::try_from(held_bytes).unwrap_or(u32::MAX).max(LEAST_BODY_BYTES);
+            let bytes = u32::try_from(held_bytes).unwrap_or(u32::MAX).max(MIN_BODY_CHARGE_BYTES);
             let full = || Cause::TooMany.because("you are sending too many bodies at once");
             self.bodies.try_take(share, bytes).map(Some).ok_or_else(full)
         }
     }
 }
 
-fn seat_of(request: &Request) -> Option<Seat> {
+fn connection_of(request: &Request) -> Option<ConnectionHandle> {
     request.extensions().get().cloned()
 }
 
 fn token_of(request: &Request) -> Result<Option<Token>, Refusal> {
     let Some(header) = request.headers().get(AUTHORIZATION) else { return Ok(None) };
-    let text = header.to_str().ok().filter(|text| text.len() <= MOST_AUTHORIZATION);
+    let text = header.to_str().ok().filter(|text| text.len() <= MAX_AUTHORIZATION_BYTES);
     match text.and_then(|text| text.split_once(' ')) {
         Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => {
             Ok(Some(Token::new(token.trim())))

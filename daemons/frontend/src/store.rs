@@ -14,20 +14,20 @@ use tokio::net::unix::pipe;
 use tokio::time::timeout;
 
 use crate::body::LimitedBody;
-use crate::crowd::Seat;
+use crate::connection_table::ConnectionHandle;
 
 /// How long the store may take to answer, once it has the whole request.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const STORE_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub type Outcome = Result<Received<Answer>, Refusal>;
 
 pub struct Store(Arc<Pool>);
 
-/// What is asked on behalf of one HTTP request.
-pub struct Errand {
+/// Calls the store on behalf of one HTTP request, with that request's token.
+pub struct StoreClient {
     store: Arc<Pool>,
     token: Option<Token>,
-    seat: Option<Seat>,
+    connection: Option<ConnectionHandle>,
 }
 
 impl Store {
@@ -35,62 +35,66 @@ impl Store {
         Self(Arc::new(Pool::new(Socket::Store.path())))
     }
 
-    pub fn errand(&self, token: Option<Token>, seat: Option<Seat>) -> Errand {
-        Errand { store: self.0.clone(), token, seat }
+    pub fn client(
+        &self,
+        token: Option<Token>,
+        connection: Option<ConnectionHandle>,
+    ) -> StoreClient {
+        StoreClient { store: self.0.clone(), token, connection }
     }
 }
 
-/// A body as it travels: in the message, or in the document that this also gives.
+/// Puts a body in the message if it fits, or else in a document to attach.
 fn pack(body: Vec<u8>) -> Result<(Json, Option<OwnedFd>), Refusal> {
     let json = Json::carrying(&body);
     let attached = matches!(json, Json::Attached).then(|| document::seal_bytes(&body));
     Ok((json, attached.transpose().map_err(unavailable)?))
 }
 
-impl Errand {
+impl StoreClient {
     pub async fn ask(&self, action: Action) -> Outcome {
-        self.take(self.call(action, None).await?)
+        self.accept_reply(self.call(action, None).await?)
     }
 
-    /// The caller's share, if its token would do.
-    pub async fn admit(&self, access: Access) -> Result<Option<ShareId>, Refusal> {
+    /// Has the store check that the token allows `access`, and returns the caller's share.
+    pub async fn authorize(&self, access: Access) -> Result<Option<ShareId>, Refusal> {
         let received = self.call(Action::Admit(access), None).await?;
         let share = received.0.share;
-        self.take(received).map(|_| share)
+        self.accept_reply(received).map(|_| share)
     }
 
     pub async fn post(&self, action: fn(Json) -> Action, body: Vec<u8>) -> Outcome {
         let (json, attached) = pack(body)?;
-        self.take(self.call(action(json), attached).await?)
+        self.accept_reply(self.call(action(json), attached).await?)
     }
 
-    /// The first answer, and the connection on which another may follow.
+    /// Starts a run. Returns the store's first answer, and the connection on which later ones come.
     pub async fn exec(&self, body: Vec<u8>) -> Result<(Received<Answer>, Channel), Refusal> {
         let (json, attached) = pack(body)?;
         let channel = Channel::connect(Socket::Store.path()).await.map_err(unavailable)?;
         let (request, attached) =
             (self.request(Action::Exec(json)), attached.as_ref().map(AsFd::as_fd));
-        let received = timeout(PATIENCE, channel.call(&request, attached.as_slice())).await;
-        Ok((self.take(received.map_err(unavailable)?.map_err(unavailable)?)?, channel))
+        let received = timeout(STORE_TIMEOUT, channel.call(&request, attached.as_slice())).await;
+        Ok((self.accept_reply(received.map_err(unavailable)?.map_err(unavailable)?)?, channel))
     }
 
-    /// The store may refuse before the whole body has come.
+    /// Streams a body to the store through a pipe. The store may refuse before all of it has come.
     pub async fn upload(&self, action: Action, mut body: LimitedBody) -> Outcome {
         let (reading, writing) = std::io::pipe().map_err(unavailable)?;
         let mut writing = pipe::Sender::from_owned_fd(writing.into()).map_err(unavailable)?;
         let feed = async move {
             while let Some(bytes) = body.next().await? {
-                let written = timeout(PATIENCE, writing.write_all(&bytes)).await;
+                let written = timeout(STORE_TIMEOUT, writing.write_all(&bytes)).await;
                 written.map_err(unavailable)?.map_err(unavailable)?;
             }
             drop(writing);
-            tokio::time::sleep(PATIENCE).await;
+            tokio::time::sleep(STORE_TIMEOUT).await;
             Err(unavailable("it did not answer an upload"))
         };
         let (request, attached) = (self.request(action), [reading.as_fd()]);
         tokio::select! {
             biased;
-            received = self.store.call(&request, &attached) => self.take(received.map_err(unavailable)?),
+            received = self.store.call(&request, &attached) => self.accept_reply(received.map_err(unavailable)?),
             failure = feed => failure,
         }
     }
@@ -106,12 +110,12 @@ impl Errand {
     ) -> Result<Received<Reply>, Refusal> {
         let (request, attached) = (self.request(action), attached.as_ref().map(AsFd::as_fd));
         let call = self.store.call_until_answered(&request, attached.as_slice());
-        timeout(PATIENCE, call).await.map_err(unavailable)?.map_err(unavailable)
+        timeout(STORE_TIMEOUT, call).await.map_err(unavailable)?.map_err(unavailable)
     }
 
-    fn take(&self, (Reply { answer, share }, attached): Received<Reply>) -> Outcome {
-        if let Some((seat, share)) = self.seat.as_ref().zip(share) {
-            seat.was_used_by(share);
+    fn accept_reply(&self, (Reply { answer, share }, attached): Received<Reply>) -> Outcome {
+        if let Some((connection, share)) = self.connection.as_ref().zip(share) {
+            connection.mark_used_by(share);
         }
         match answer {
             Answer::Refused(refusal) => Err(refusal),

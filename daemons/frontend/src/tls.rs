@@ -15,8 +15,8 @@ use shippy_daemon::config::Tls;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio_rustls::TlsAcceptor;
 
-/// How often the files are looked at. SIGHUP has them looked at now.
-const BETWEEN_LOOKS: Duration = Duration::from_secs(1);
+/// How often the certificate's files are checked for a change. SIGHUP has them checked at once.
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub struct Certificate {
@@ -47,9 +47,9 @@ impl Certificate {
         Ok(Arc::new(Self { current: RwLock::new(read(&files)?), files }))
     }
 
-    /// Needs a running tokio runtime.
+    /// Starts watching the files, so it needs a running tokio runtime.
     pub fn serve(self: Arc<Self>) -> anyhow::Result<TlsAcceptor> {
-        tokio::spawn(self.clone().follow_files(signal(SignalKind::hangup())?));
+        tokio::spawn(self.clone().watch_files(signal(SignalKind::hangup())?));
         let mut config = ServerConfig::builder_with_provider(provider().into())
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
@@ -58,12 +58,12 @@ impl Certificate {
         Ok(Arc::new(config).into())
     }
 
-    /// A pair that does not load, as when one file has been replaced and not yet the other, leaves
-    /// the old one in use.
-    async fn follow_files(self: Arc<Self>, mut hang_up: Signal) {
+    /// Reloads the certificate and key when they change. A pair that does not load, as when only one
+    /// file has been replaced so far, leaves the old pair in use.
+    async fn watch_files(self: Arc<Self>, mut hang_up: Signal) {
         let mut seen = None;
         loop {
-            let _ = tokio::time::timeout(BETWEEN_LOOKS, hang_up.recv()).await;
+            let _ = tokio::time::timeout(POLL_INTERVAL, hang_up.recv()).await;
             let versions = [&self.files.certificate, &self.files.key].map(|path| {
                 path.metadata().ok().map(|file| (file.ino(), file.ctime(), file.ctime_nsec()))
             });

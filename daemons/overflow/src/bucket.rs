@@ -14,13 +14,13 @@ use serde::Deserialize;
 use shippy_daemon::config::{Config, Overflow};
 use shippy_http::Address;
 use shippy_messages::overflow::Reply;
-use shippy_unit::{BlobId};
+use shippy_unit::BlobId;
 use tokio::io::{AsyncWriteExt, BufReader};
 use tokio::net::unix::pipe;
 
 /// How long the storage may be silent, and how long it may take over one part of a blob.
-const PATIENCE: Duration = Duration::from_secs(60);
-const PIECE: usize = 256 << 10;
+const READ_TIMEOUT: Duration = Duration::from_secs(60);
+const CHUNK_BYTES: usize = 256 << 10;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -44,7 +44,7 @@ impl Bucket {
             "blobs would go unencrypted to {}; use https, or set overflow.allow_plain_http",
             address.url
         );
-        // The parser's own message would quote the secret.
+        // The TOML parser's own error would quote the secret.
         let file = &settings.credentials_file;
         let credentials: Credentials = toml::from_str(&Config::read(file)?).map_err(|_| {
             anyhow!(
@@ -57,7 +57,7 @@ impl Bucket {
             .with_allow_http(true)
             .with_no_system_certificates(!address.is_encrypted)
             .with_timeout_disabled()
-            .with_read_timeout(PATIENCE);
+            .with_read_timeout(READ_TIMEOUT);
         let builder = AmazonS3Builder::new()
             .with_endpoint(address.url)
             .with_bucket_name(&settings.bucket)
@@ -78,7 +78,8 @@ impl Bucket {
     }
 
     pub async fn put(&self, blob: BlobId, file: OwnedFd) -> Result<Reply> {
-        let mut file = BufReader::with_capacity(PIECE, tokio::fs::File::from_std(file.into()));
+        let mut file =
+            BufReader::with_capacity(CHUNK_BYTES, tokio::fs::File::from_std(file.into()));
         let mut object =
             BufWriter::new(self.objects.clone(), self.name(blob)).with_max_concurrency(2);
         tokio::io::copy_buf(&mut file, &mut object).await?;
@@ -88,12 +89,12 @@ impl Bucket {
 
     pub async fn get(&self, blob: BlobId, pipe: OwnedFd) -> Result<Reply> {
         let mut pipe = pipe::Sender::from_owned_fd(pipe)?;
-        let mut pieces = match self.objects.get(&self.name(blob)).await {
+        let mut chunks = match self.objects.get(&self.name(blob)).await {
             Err(object_store::Error::NotFound { .. }) => return Ok(Reply::Missing {}),
             found => found?.into_stream(),
         };
-        while let Some(piece) = pieces.try_next().await? {
-            pipe.write_all(&piece).await?;
+        while let Some(chunk) = chunks.try_next().await? {
+            pipe.write_all(&chunk).await?;
         }
         Ok(Reply::Done {})
     }

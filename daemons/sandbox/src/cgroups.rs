@@ -11,14 +11,14 @@ use anyhow::{Context, ensure};
 use shippy_daemon::config::Limits;
 
 use crate::limits;
-use crate::order::Failure;
+use crate::protocol::Failure;
 
 const MOUNT: &str = "/sys/fs/cgroup";
-/// A cgroup with controllers for its children can hold no process itself.
+/// The helper moves into this child, since a cgroup that gives its children controllers holds no process.
 const OWN_LEAF: &str = "helper";
 /// A cgroup can stay busy for a moment after its last process has gone.
-const PAUSE: Duration = Duration::from_millis(5);
-const MOST_PAUSES: usize = 2000;
+const REMOVE_RETRY_DELAY: Duration = Duration::from_millis(5);
+const MAX_REMOVE_ATTEMPTS: usize = 2000;
 
 pub struct Subtree {
     path: PathBuf,
@@ -56,7 +56,7 @@ impl Subtree {
         let number = self.count.fetch_add(1, Ordering::Relaxed);
         let cgroup = Cgroup(self.path.join(format!("run-{}-{number}", std::process::id())));
         fs::create_dir(&cgroup.0)?;
-        // What a run writes is in memory too.
+        // A run writes to a tmpfs, which counts as memory too.
         let memory =
             limits.run_memory_bytes.as_u64().saturating_add(limits.run_write_bytes.as_u64());
         cgroup.set("memory.max", memory)?;
@@ -67,7 +67,7 @@ impl Subtree {
     }
 }
 
-/// Dropping it kills what is in it.
+/// One run's cgroup. Dropping it kills what is in it.
 pub struct Cgroup(PathBuf);
 
 impl Cgroup {
@@ -90,18 +90,18 @@ impl Cgroup {
     /// Empties and removes it. Fails if that cannot be done, or if the kernel refused the run anything.
     pub async fn end(self) -> Result<(), Failure> {
         self.set("cgroup.kill", 1).context("cannot kill a run's cgroup")?;
-        let met = [("memory.events", "oom", "memory"), ("pids.events", "max", "processes")];
+        let counters = [("memory.events", "oom", "memory"), ("pids.events", "max", "processes")];
         let mut verdict = Ok(());
-        for (file, event, limit) in met {
+        for (file, event, limit) in counters {
             if self.has_counted(file, event)? {
-                verdict = Err(limits::met(limit));
+                verdict = Err(limits::exceeded(limit));
             }
         }
-        for _ in 0..MOST_PAUSES {
+        for _ in 0..MAX_REMOVE_ATTEMPTS {
             if fs::remove_dir(&self.0).is_ok() {
                 return verdict;
             }
-            tokio::time::sleep(PAUSE).await;
+            tokio::time::sleep(REMOVE_RETRY_DELAY).await;
         }
         Err(Failure::of_recipe("the run's cgroup cannot be emptied"))
     }
@@ -109,7 +109,7 @@ impl Cgroup {
 
 impl Drop for Cgroup {
     fn drop(&mut self) {
-        // After `end` it is gone, and both fail.
+        // After `end` the cgroup is gone, and both calls fail.
         let _ = self.set("cgroup.kill", 1);
         let _ = fs::remove_dir(&self.0);
     }

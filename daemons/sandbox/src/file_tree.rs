@@ -23,14 +23,14 @@ use shippy_messages::sandbox::path_in_run;
 use shippy_unit::{OutputArea, Root};
 
 use crate::mounts::{DEVICE, Mount, READ_ONLY, WRITABLE, make_folder, open_folder};
-use crate::order::{Failure, Order};
+use crate::protocol::{Failure, RunSpec};
 use crate::{kernel, limits};
 
 /// The run's uid and gid, as it sees them.
 pub const RUN_ID: u32 = 1000;
 pub const PRELOAD: &str = "/shippy-run/observe.so";
 pub const TEMPORARY: &str = "/tmp";
-/// Made once the first run is over.
+/// The folder for the second run, made once the first is over.
 pub const SECOND_RUN: &str = "/tmp/second-run";
 pub const DEVICES: [&str; 5] =
     ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"];
@@ -58,13 +58,13 @@ pub const MOUNT_POINTS: [&str; 2] = [NEW_ROOT, SCRATCH];
 const NEW_ROOT: &str = "sandbox/root";
 const SCRATCH: &str = "sandbox/scratch";
 
-/// Where a run finds it.
+/// The output folder's path inside the run.
 pub fn output_folder(area: &OutputArea) -> String {
     format!("{}/{}", path_in_run(area.folder.root), area.folder.path)
 }
 
 /// Makes the run's tree this process's root.
-pub fn build_and_enter(order: &Order, limits: &Limits) -> Result<(), Failure> {
+pub fn build_and_enter(spec: &RunSpec, limits: &Limits) -> Result<(), Failure> {
     stop_propagation().context("cannot make mounts private")?;
     let root = new_root().context("cannot mount a new root")?;
     add_system(&root)?;
@@ -72,12 +72,12 @@ pub fn build_and_enter(order: &Order, limits: &Limits) -> Result<(), Failure> {
     add_devices(&root).context("cannot mount /dev")?;
     add_proc(&root)?;
     add_preload(&root).context("cannot write the preloaded library")?;
-    add_toolchain(&root, &order.toolchain)?;
-    add_stage(&root, &order.stage).context("cannot mount the stage")?;
+    add_toolchain(&root, &spec.toolchain)?;
+    add_stage(&root, &spec.stage).context("cannot mount the stage")?;
     freeze(&root).context("cannot make the root read-only")?;
     let scratch = new_scratch(limits).context("cannot mount a place to write")?;
     add_temporary_folder(&root, &scratch).context("cannot mount /tmp")?;
-    add_output_folder(&root, &scratch, order.recipe.outputs())?;
+    add_output_folder(&root, &scratch, spec.recipe.outputs())?;
     Ok(enter(&root).context("cannot enter the new root")?)
 }
 
@@ -168,7 +168,7 @@ fn freeze(root: &OwnedFd) -> io::Result<()> {
 
 fn new_scratch(limits: &Limits) -> io::Result<OwnedFd> {
     let size = limits::ceiling(limits.run_write_bytes.as_u64()).to_string();
-    let inodes = limits::ceiling(limits::MOST_INODES).to_string();
+    let inodes = limits::ceiling(limits::MAX_INODES).to_string();
     Mount::new("tmpfs", &[("size", &size), ("nr_inodes", &inodes)], WRITABLE)?.cover(CWD, SCRATCH)
 }
 

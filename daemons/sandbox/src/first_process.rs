@@ -26,7 +26,7 @@ use shippy_wire::blocking::Channel;
 use shippy_wire::document;
 
 use crate::file_tree::{self, RUN_ID};
-use crate::order::{Failure, MOST_DOCUMENT_BYTES, Order, Report, Step};
+use crate::protocol::{Failure, MAX_DOCUMENT_BYTES, Report, RunSpec, Step};
 use crate::run_profile::{self, Filters};
 use crate::{kernel, limits, outputs};
 
@@ -37,7 +37,7 @@ const APPARMOR: &str =
     "if AppArmor restricts user namespaces here, load the profile: see shippy-sandbox(8)";
 
 /// What every first process has from the spawner.
-pub struct Inheritance {
+pub struct SpawnerState {
     pub limits: Limits,
     pub filters: Filters,
     /// Digests by inode, shared so that a toolchain is hashed once and not once a run.
@@ -47,29 +47,29 @@ pub struct Inheritance {
     pub gid: Gid,
 }
 
-pub fn main(helper: &Channel, inherited: &Inheritance) {
+pub fn main(helper: &Channel, inherited: &SpawnerState) {
     match set_up(helper, inherited) {
-        Ok(order) => supervise(helper, &order, inherited),
-        Err(failure) => conclude(helper, Err(failure)),
+        Ok(spec) => supervise(helper, &spec, inherited),
+        Err(failure) => report_and_exit(helper, Err(failure)),
     }
 }
 
-fn set_up(helper: &Channel, inherited: &Inheritance) -> Result<Order, Failure> {
-    let Inheritance { limits, filters, uid, gid, .. } = inherited;
+fn set_up(helper: &Channel, inherited: &SpawnerState) -> Result<RunSpec, Failure> {
+    let SpawnerState { limits, filters, uid, gid, .. } = inherited;
     die_with_the_spawner()?;
     report(helper, Step::Born, &[own_pidfd()?.as_fd()])?;
-    let order = receive_order(helper)?;
+    let spec = receive_spec(helper)?;
     map_ids(*uid, *gid)?;
     become_undumpable()?;
     leave_the_spawners_group()?;
     name_the_host()?;
-    file_tree::build_and_enter(&order, limits)?;
+    file_tree::build_and_enter(&spec, limits)?;
     limits::impose(limits)?;
     shippy_confine::drop_capabilities().context("cannot drop capabilities")?;
-    run_profile::files(order.recipe.outputs()).restrict()?;
+    run_profile::files(spec.recipe.outputs()).restrict()?;
     filters.first_process.apply().context("cannot install a seccomp filter")?;
     report(helper, Step::Confined, &[])?;
-    Ok(order)
+    Ok(spec)
 }
 
 fn die_with_the_spawner() -> io::Result<()> {
@@ -81,9 +81,9 @@ fn own_pidfd() -> io::Result<OwnedFd> {
     Ok(rustix::process::pidfd_open(rustix::process::getpid(), PidfdFlags::empty())?)
 }
 
-fn receive_order(helper: &Channel) -> anyhow::Result<Order> {
+fn receive_spec(helper: &Channel) -> anyhow::Result<RunSpec> {
     let ((), documents) = helper.recv()?.context("the helper hung up")?;
-    Ok(document::read(documents.first().context("no order came")?, MOST_DOCUMENT_BYTES)?)
+    Ok(document::read(documents.first().context("no order came")?, MAX_DOCUMENT_BYTES)?)
 }
 
 /// No id maps to root, so no program that the run executes gains capabilities.
@@ -116,11 +116,11 @@ fn name_the_host() -> anyhow::Result<()> {
 }
 
 /// Observes the run on another thread, and on this one holds it to its limits.
-fn supervise(helper: &Channel, order: &Order, inherited: &Inheritance) -> ! {
+fn supervise(helper: &Channel, spec: &RunSpec, inherited: &SpawnerState) -> ! {
     let (sender, observed) = mpsc::channel();
     let watch = || loop {
-        let outcome = observed.recv_timeout(limits::BETWEEN_LOOKS);
-        // First, because a limit explains a failure and spoils a success.
+        let outcome = observed.recv_timeout(limits::POLL_INTERVAL);
+        // Limits come first: an exceeded one explains a failure, and voids a success.
         limits::check(&inherited.limits)?;
         match outcome {
             Ok(outcome) => return outcome,
@@ -131,17 +131,17 @@ fn supervise(helper: &Channel, order: &Order, inherited: &Inheritance) -> ! {
             }
         }
     };
-    // `conclude` exits, so the scope never waits for an observer whose run is still going.
+    // `report_and_exit` exits, so the scope never waits for an observer whose run is still going.
     std::thread::scope(|scope| {
         let observer = std::thread::Builder::new()
             .stack_size(OBSERVER_STACK_BYTES)
-            .spawn_scoped(scope, move || drop(sender.send(observe(order, inherited))));
+            .spawn_scoped(scope, move || drop(sender.send(observe(spec, inherited))));
         let record = observer.map_err(Failure::from).and_then(|_| watch());
-        conclude(helper, record.and_then(|record| hand_over(helper, order, &record)))
+        report_and_exit(helper, record.and_then(|record| send_outputs(helper, spec, &record)))
     })
 }
 
-fn observe(order: &Order, inherited: &Inheritance) -> Result<Record, Failure> {
+fn observe(spec: &RunSpec, inherited: &SpawnerState) -> Result<Record, Failure> {
     let roots = Root::BUILD.into_iter().chain([Root::Home]);
     let layout = Layout::new(roots.map(|root| (root, path_in_run(root).into())))
         .map_err(|reason| anyhow!("{reason}"))?;
@@ -150,10 +150,10 @@ fn observe(order: &Order, inherited: &Inheritance) -> Result<Record, Failure> {
     let confine = || {
         // Only now, because the C library installs a handler when it starts its first thread.
         kernel::reset_signals()?;
-        run_profile::files(order.recipe.outputs()).restrict().map_err(io::Error::other)?;
+        run_profile::files(spec.recipe.outputs()).restrict().map_err(io::Error::other)?;
         inherited.filters.run.iter().try_for_each(|filter| filter.apply())
     };
-    let Order { recipe, variables, .. } = order;
+    let RunSpec { recipe, variables, .. } = spec;
     let (preload, scratch) = (file_tree::PRELOAD.as_ref(), file_tree::SECOND_RUN.as_ref());
     Sandboxed {
         recipe,
@@ -178,12 +178,12 @@ fn report(helper: &Channel, step: Step, descriptors: &[BorrowedFd<'_>]) -> Resul
     Ok(helper.send(&Report::Ok(step), descriptors)?)
 }
 
-fn hand_over(helper: &Channel, order: &Order, record: &Record) -> Result<(), Failure> {
+fn send_outputs(helper: &Channel, spec: &RunSpec, record: &Record) -> Result<(), Failure> {
     let document = document::seal(record).map_err(|error| {
         Failure::of_recipe(format!("what the run did cannot be written down: {error}"))
     })?;
     report(helper, Step::Recorded, &[document.as_fd()])?;
-    let folder = File::open(file_tree::output_folder(order.recipe.outputs()))?;
+    let folder = File::open(file_tree::output_folder(spec.recipe.outputs()))?;
     for paths in Vec::from_iter(record.result.files.keys()).chunks(FILES_PER_MESSAGE) {
         let files: Result<Vec<_>, _> =
             paths.iter().map(|path| outputs::open(&folder, path)).collect();
@@ -192,7 +192,7 @@ fn hand_over(helper: &Channel, order: &Order, record: &Record) -> Result<(), Fai
     Ok(())
 }
 
-fn conclude(helper: &Channel, outcome: Result<(), Failure>) -> ! {
+fn report_and_exit(helper: &Channel, outcome: Result<(), Failure>) -> ! {
     if let Err(failure) = outcome {
         // If this fails too, the helper has given the run up.
         let _ = helper.send(&Report::Err(failure), &[]);

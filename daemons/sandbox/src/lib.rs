@@ -14,7 +14,7 @@
 //! | spawner | has one thread, so that it can clone | `spawner` |
 //! | first process | builds the sandbox, then observes the run | `first_process`, `file_tree`, `mounts`, `limits`, `outputs`, `run_profile` |
 //!
-//! `order` is what helper and first process say to each other. All `unsafe` is in `kernel`.
+//! `protocol` is what helper and first process say to each other. All `unsafe` is in `kernel`.
 
 mod cgroups;
 mod file_tree;
@@ -22,9 +22,9 @@ mod first_process;
 mod kernel;
 mod limits;
 mod mounts;
-mod order;
 mod outputs;
 pub mod profile;
+mod protocol;
 mod run;
 mod run_profile;
 mod self_test;
@@ -41,10 +41,10 @@ pub fn main() -> ExitCode {
         let socket = startup.sockets.take(Socket::Sandbox)?;
         // Before the fork, so that the spawner moves out of the subtree's top too.
         let cgroups = cgroups::Subtree::take();
-        let hindrance = self_test::hindrance();
+        let unsafe_setting = self_test::unsafe_setting();
         let spawner = spawner::fork(&startup.config.limits).context("cannot start the spawner")?;
         profile::confinement(cgroups.as_ref().ok().map(cgroups::Subtree::path)).apply()?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        runtime.block_on(serve::until_terminated(startup, socket, spawner, cgroups, hindrance))
+        runtime.block_on(serve::until_terminated(startup, socket, spawner, cgroups, unsafe_setting))
     })
 }

@@ -18,13 +18,14 @@ use shippy_daemon::config::Limits;
 use shippy_unit::Offer;
 
 use crate::file_tree::TEMPORARY;
-use crate::order::Failure;
+use crate::protocol::Failure;
 
-pub const BETWEEN_LOOKS: Duration = Duration::from_millis(20);
+/// How often the first process measures the run.
+pub const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Files and folders take memory that a tmpfs does not count as bytes. Each input in the output
 /// folder takes one too.
-pub const MOST_INODES: u64 = 2 * Offer::MOST_INPUTS as u64;
+pub const MAX_INODES: u64 = 2 * Offer::MOST_INPUTS as u64;
 
 /// Address space that allocators and linkers reserve and never use.
 const RESERVED_BYTES: u64 = 16 << 30;
@@ -35,7 +36,7 @@ pub const NICENESS: i32 = 15;
 /// `USER_HZ`, on both architectures.
 const MILLISECONDS_PER_TICK: u64 = 10;
 
-/// Where the kernel refuses: half as much again. Never zero, which to a tmpfs means no limit.
+/// The point at which the kernel refuses: 1.5 times `limit`. Never zero, which to a tmpfs means no limit.
 pub fn ceiling(limit: u64) -> u64 {
     limit.saturating_add(limit / 2 + 1).min(i64::MAX.cast_unsigned())
 }
@@ -54,8 +55,8 @@ pub fn impose(limits: &Limits) -> anyhow::Result<()> {
         (Resource::Core, 0),
     ];
     for (resource, wanted) in ceilings {
-        let most = Some(wanted.min(inherited(resource)));
-        rustix::process::setrlimit(resource, Rlimit { current: most, maximum: most })
+        let limit = Some(wanted.min(inherited(resource)));
+        rustix::process::setrlimit(resource, Rlimit { current: limit, maximum: limit })
             .with_context(|| format!("cannot limit {resource:?}"))?;
     }
     if rustix::process::getpriority_process(None)? < NICENESS {
@@ -79,26 +80,26 @@ pub fn check(limits: &Limits) -> Result<(), Failure> {
         ("processes", usage.threads, limits.run_processes),
         ("descriptors", usage.descriptors, limits.run_descriptors),
         ("bytes written", usage.written_bytes, limits.run_write_bytes.as_u64()),
-        ("files", usage.inodes, MOST_INODES),
+        ("files", usage.inodes, MAX_INODES),
     ];
     measures
         .into_iter()
         .find(|(_, used, limit)| used > limit)
-        .map_or(Ok(()), |(on, ..)| Err(met(on)))
+        .map_or(Ok(()), |(on, ..)| Err(exceeded(on)))
 }
 
-pub fn met(limit_on: &str) -> Failure {
+pub fn exceeded(limit_on: &str) -> Failure {
     Failure::of_recipe(format!("the run met its limit on {limit_on}"))
 }
 
 #[derive(Default)]
 struct Usage {
     memory_bytes: u64,
-    /// Of the process that has most.
+    /// The largest data segment of any one process.
     reserved_bytes: u64,
     cpu_milliseconds: u64,
     threads: u64,
-    /// Of the process that has most.
+    /// The most that any one process has open.
     descriptors: u64,
     written_bytes: u64,
     inodes: u64,
@@ -122,7 +123,7 @@ impl Usage {
                 .to_str()
                 .is_some_and(|name| name.parse().is_ok_and(|pid: u32| pid > 1))
             {
-                // It fails for a process that has just ended.
+                // Reading fails for a process that has just ended.
                 let _ = usage.add_process(&entry.path());
             }
         }

@@ -11,8 +11,8 @@ use shippy_unit::RelativePath;
 
 use crate::limits;
 use crate::mounts::open_below;
-use crate::order::Failure;
-use crate::run::Over;
+use crate::protocol::Failure;
+use crate::run::AllExited;
 
 /// Opens a regular file below `folder`, through no link and no input's mount.
 pub fn open(folder: &File, path: &RelativePath) -> Result<File, Failure> {
@@ -32,18 +32,18 @@ pub struct Outputs {
 }
 
 impl Outputs {
-    pub fn check(self, _: Over, limits: &Limits) -> Result<Self, Failure> {
+    pub fn check(self, _: AllExited, limits: &Limits) -> Result<Self, Failure> {
         let mut sizes = self.files.iter().map(|file| file.metadata().map(|file| file.len()));
         let bytes = sizes.try_fold(0_u64, |sum, size| size.map(|size| sum.saturating_add(size)))?;
         // Holes and hard links take no room in the run, but would in the store.
         match bytes > limits.run_write_bytes.as_u64() {
-            true => Err(limits::met("bytes written")),
+            true => Err(limits::exceeded("bytes written")),
             false => Ok(self),
         }
     }
 }
 
-/// The observer refuses such outputs first, so only a race reaches this guard.
+/// The observer refuses such outputs first, so only a race reaches the guard in `open`.
 #[cfg(test)]
 mod tests {
     use std::os::unix::fs::symlink;

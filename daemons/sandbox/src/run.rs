@@ -12,8 +12,8 @@ use shippy_wire::{Channel, blocking, document};
 use tokio::io::unix::AsyncFd;
 
 use crate::cgroups::{Cgroup, Subtree};
-use crate::order::{Failure, MOST_DOCUMENT_BYTES, Order, Report, Step};
 use crate::outputs::Outputs;
+use crate::protocol::{Failure, MAX_DOCUMENT_BYTES, Report, RunSpec, Step};
 use crate::{kernel, limits};
 
 pub struct Runner {
@@ -23,26 +23,26 @@ pub struct Runner {
 }
 
 impl Runner {
-    /// Carries out `order`, or kills the run if `abandoned` completes first. Either way, no
+    /// Carries out `spec`, or kills the run if `cancelled` completes first. Either way, no
     /// process of the run is left when this returns.
-    pub async fn run(&self, order: &Order, abandoned: impl Future) -> Result<Outputs, Failure> {
+    pub async fn run(&self, spec: &RunSpec, cancelled: impl Future) -> Result<Outputs, Failure> {
         let cgroup = self.cgroups.as_ref().map(|subtree| subtree.make(&self.limits)).transpose();
         let cgroup = cgroup.context("cannot make a cgroup")?;
         let channel = self.spawn(cgroup.as_ref()).await?;
         let first_process = FirstProcess::new(only(expect(&channel, Step::Born).await?)?)?;
         let outcome = tokio::select! {
-            outcome = follow(&channel, order) => outcome,
-            () = tokio::time::sleep(self.limits.run_seconds.into()) => Err(limits::met("elapsed time")),
-            _ = abandoned => Err(anyhow!("the store hung up").into()),
+            outcome = collect_outputs(&channel, spec) => outcome,
+            () = tokio::time::sleep(self.limits.run_seconds.into()) => Err(limits::exceeded("elapsed time")),
+            _ = cancelled => Err(anyhow!("the store hung up").into()),
         };
-        // First, because a limit explains a failure and spoils a success.
+        // The cgroup's verdict comes first: an exceeded limit explains a failure, and voids a success.
         let emptied = match cgroup {
             Some(cgroup) => cgroup.end().await,
             None => Ok(()),
         };
-        let over = first_process.end().await?;
+        let exited = first_process.end().await?;
         emptied?;
-        outcome?.check(over, &self.limits)
+        outcome?.check(exited, &self.limits)
     }
 
     async fn spawn(&self, cgroup: Option<&Cgroup>) -> anyhow::Result<Channel> {
@@ -55,13 +55,13 @@ impl Runner {
     }
 }
 
-async fn follow(channel: &Channel, order: &Order) -> Result<Outputs, Failure> {
-    channel.send(&(), &[document::seal(order)?.as_fd()]).await?;
+async fn collect_outputs(channel: &Channel, spec: &RunSpec) -> Result<Outputs, Failure> {
+    channel.send(&(), &[document::seal(spec)?.as_fd()]).await?;
     expect(channel, Step::Confined).await?;
     let record = only(expect(channel, Step::Recorded).await?)?;
-    let Record { result, .. } = document::read(&record, MOST_DOCUMENT_BYTES)
+    let Record { result, .. } = document::read(&record, MAX_DOCUMENT_BYTES)
         .map_err(|error| Failure::of_recipe(format!("the run's record is unusable: {error}")))?;
-    result.fits(order.recipe.outputs()).map_err(Failure::of_recipe)?;
+    result.fits(spec.recipe.outputs()).map_err(Failure::of_recipe)?;
     let mut files = Vec::new();
     while files.len() < result.files.len() {
         files.extend(expect(channel, Step::Opened).await?.into_iter().map(File::from));
@@ -89,7 +89,7 @@ fn only(mut descriptors: Vec<OwnedFd>) -> anyhow::Result<OwnedFd> {
 struct FirstProcess(AsyncFd<OwnedFd>);
 
 /// Proof that every process of a run is gone.
-pub struct Over(());
+pub struct AllExited(());
 
 impl FirstProcess {
     fn new(pidfd: OwnedFd) -> io::Result<Self> {
@@ -97,9 +97,9 @@ impl FirstProcess {
     }
 
     /// The kernel lets PID 1 finish exiting only after all others in its namespace have.
-    async fn end(self) -> io::Result<Over> {
+    async fn end(self) -> io::Result<AllExited> {
         self.kill();
-        self.0.readable().await.map(|_| Over(()))
+        self.0.readable().await.map(|_| AllExited(()))
     }
 
     fn kill(&self) {

@@ -12,13 +12,13 @@ use shippy_daemon::layout;
 use shippy_unit::{Action, Blob, BlobId, Place, RecipeFields, Root, Rooted, ToolchainId};
 
 use crate::file_tree::{MOUNT_POINTS, SYSTEM};
-use crate::order::Order;
+use crate::protocol::RunSpec;
 use crate::run::Runner;
 
 const SCRIPT: &str = "#!/bin/sh\necho passed > \"$OUT_DIR/self-test\"\n";
 
-/// What would make runs unsafe although they work. Ask before the helper confines itself.
-pub fn hindrance() -> Option<&'static str> {
+/// Anything that would make runs unsafe although they work. Call it before the helper confines itself.
+pub fn unsafe_setting() -> Option<&'static str> {
     // Root's runs would own the machine's files, and be exempt from the limit on processes.
     if nix::unistd::geteuid().is_root() {
         return Some("the helper was started as root (give it an account of its own)");
@@ -29,20 +29,20 @@ pub fn hindrance() -> Option<&'static str> {
     )
 }
 
-/// The error says what is wrong and, where that is known, what to do.
+/// Carries out a small run. The error says what is wrong and, where that is known, what to do.
 pub async fn pass(runner: &Runner) -> anyhow::Result<()> {
     let state = std::env::current_dir()?;
     if let Some(shared) = SYSTEM.iter().find(|shared| state.starts_with(shared)) {
         anyhow::bail!("runs see {shared}, and the state directory is in it (move it elsewhere)");
     }
-    let order = stage().with_context(|| format!("cannot write in {}/", layout::SANDBOX))?;
-    let outcome = runner.run(&order, std::future::pending::<()>()).await;
+    let spec = stage().with_context(|| format!("cannot write in {}/", layout::SANDBOX))?;
+    let outcome = runner.run(&spec, std::future::pending::<()>()).await;
     let outputs = outcome.map_err(|failure| anyhow!("{}", failure.reason()))?;
     ensure!(outputs.files.len() == 1, "a trial run's output was lost");
     Ok(())
 }
 
-fn stage() -> anyhow::Result<Order> {
+fn stage() -> anyhow::Result<RunSpec> {
     let stage = Path::new(layout::SANDBOX).join("self-test");
     let roots = Root::BUILD.map(|root| stage.join(root.name()));
     for folder in MOUNT_POINTS.map(PathBuf::from).iter().chain(&roots) {
@@ -64,5 +64,5 @@ fn stage() -> anyhow::Result<Order> {
         inputs: [(program, script)].into(),
     };
     let toolchain = stage.join(Root::Toolchain.name());
-    Ok(Order { recipe: recipe.try_into()?, variables: BTreeMap::new(), stage, toolchain })
+    Ok(RunSpec { recipe: recipe.try_into()?, variables: BTreeMap::new(), stage, toolchain })
 }

@@ -10,8 +10,8 @@ use shippy_wire::{Channel, blocking, document};
 use tokio::sync::Semaphore;
 
 use crate::cgroups::Subtree;
-use crate::order::{Failure, MOST_DOCUMENT_BYTES};
 use crate::outputs::Outputs;
+use crate::protocol::{Failure, MAX_DOCUMENT_BYTES};
 use crate::run::Runner;
 use crate::self_test;
 
@@ -23,13 +23,13 @@ struct Helper {
     lacks: Vec<String>,
 }
 
-/// Returning kills every run. The store sees a hang-up, and no verdict on the recipe.
+/// Serves until SIGTERM. Returning kills every run: the store sees a hang-up, and no verdict on the recipe.
 pub async fn until_terminated(
     startup: Startup,
     socket: OwnedFd,
     spawner: blocking::Channel,
     cgroups: anyhow::Result<Subtree>,
-    hindrance: Option<&'static str>,
+    unsafe_setting: Option<&'static str>,
 ) -> anyhow::Result<()> {
     let Startup { config, accounts, readiness, .. } = startup;
     let mut listener = PeerListener::new(socket, accounts.uid(Daemon::Store)?)?;
@@ -42,7 +42,7 @@ pub async fn until_terminated(
     }));
     let (spawner, cgroups) = (Channel::from_fd(spawner.into())?, cgroups.ok());
     let runner = Runner { spawner, limits: config.limits, cgroups };
-    let tested = match (!config.exec.local).then_some("exec.local is false").or(hindrance) {
+    let tested = match (!config.exec.local).then_some("exec.local is false").or(unsafe_setting) {
         None => self_test::pass(&runner).await,
         Some(why) => Err(anyhow!(why)),
     };
@@ -106,7 +106,7 @@ impl Helper {
 
     async fn run(&self, store: &Channel, documents: &[OwnedFd]) -> Result<Outputs, Failure> {
         let job = documents.first().context("the request came without a job")?;
-        let job: Job = document::read(job, MOST_DOCUMENT_BYTES)
+        let job: Job = document::read(job, MAX_DOCUMENT_BYTES)
             .map_err(|error| Failure::of_recipe(format!("the job is not well formed: {error}")))?;
         self.runner.run(&job.into(), store.closed()).await
     }

@@ -13,10 +13,10 @@ use rustix::fs::MemfdFlags;
 use shippy_daemon::config::Limits;
 use shippy_wire::blocking;
 
-use crate::first_process::{self, Inheritance};
+use crate::first_process::{self, SpawnerState};
 use crate::kernel::{self, OnlyThread};
 use crate::limits;
-use crate::order::Report;
+use crate::protocol::Report;
 use crate::run_profile::Filters;
 
 const NAMESPACES: CloneFlags = CloneFlags::CLONE_NEWUSER
@@ -41,7 +41,7 @@ fn serve(thread: &OnlyThread, helper: &blocking::Channel, limits: &Limits) {
         let mut descriptors = descriptors.into_iter();
         let Some(Ok(run)) = descriptors.next().map(blocking::Channel::from_fd) else { continue };
         let spawned = match &prepared {
-            Ok(inheritance) => spawn(thread, &run, descriptors.next(), inheritance),
+            Ok(state) => spawn(thread, &run, descriptors.next(), state),
             Err(error) => Err(anyhow::anyhow!("{error:#}")),
         };
         if let Err(error) = spawned {
@@ -51,7 +51,7 @@ fn serve(thread: &OnlyThread, helper: &blocking::Channel, limits: &Limits) {
     }
 }
 
-fn prepare(limits: &Limits) -> anyhow::Result<Inheritance> {
+fn prepare(limits: &Limits) -> anyhow::Result<SpawnerState> {
     // The kernel then reaps first processes. The helper learns of their end from pidfds.
     kernel::ignore(Signal::SIGCHLD)?;
     // A signal to the whole process group is for the helper to act on.
@@ -62,7 +62,7 @@ fn prepare(limits: &Limits) -> anyhow::Result<Inheritance> {
     let filters = Filters::compile().context("cannot compile the seccomp filters")?;
     filters.spawner.apply().context("cannot install a seccomp filter")?;
     let (uid, gid) = (nix::unistd::geteuid(), nix::unistd::getegid());
-    Ok(Inheritance { limits: limits.clone(), filters, memo, uid, gid })
+    Ok(SpawnerState { limits: limits.clone(), filters, memo, uid, gid })
 }
 
 /// Gives up the helper's terminal. Without a cgroup, the kernel may share processors out by session,
@@ -77,10 +77,10 @@ fn spawn(
     thread: &OnlyThread,
     run: &blocking::Channel,
     cgroup: Option<OwnedFd>,
-    inheritance: &Inheritance,
+    state: &SpawnerState,
 ) -> anyhow::Result<()> {
-    let keep = [run.as_fd(), inheritance.memo.as_fd()];
-    thread.clone_into(NAMESPACES, cgroup, &keep, || first_process::main(run, inheritance)).context(
+    let keep = [run.as_fd(), state.memo.as_fd()];
+    thread.clone_into(NAMESPACES, cgroup, &keep, || first_process::main(run, state)).context(
         "cannot make a run's namespaces (allow unprivileged user namespaces: see the sysctls \
          user.max_user_namespaces and kernel.unprivileged_userns_clone, or the container's \
          seccomp profile)",

@@ -15,40 +15,41 @@ use crate::slot::Slot;
 use crate::{Worker, cache};
 
 /// How long the box may make no progress.
-const PATIENCE: Duration = Duration::from_secs(60);
-const TRANSFERS_AT_ONCE: usize = 4;
+const STALL_TIMEOUT: Duration = Duration::from_secs(60);
+const MAX_TRANSFERS: usize = 4;
 
 pub struct Lease<'a> {
     worker: &'a Worker,
     connection: &'a Connection,
-    order: &'a Order,
+    leased: &'a Order,
 }
 
 impl<'a> Lease<'a> {
-    pub fn new(slot: &'a Slot, order: &'a Order) -> Self {
-        Self { worker: slot.worker, connection: &slot.connection, order }
+    pub fn new(slot: &'a Slot, leased: &'a Order) -> Self {
+        Self { worker: slot.worker, connection: &slot.connection, leased }
     }
 
-    pub async fn carry_out(&self) {
+    pub async fn execute(&self) {
         let ended = tokio::select! {
             biased;
             finished = self.finish() => finished,
             lost = self.keep_alive() => lost,
         };
         if let Err(error) = ended {
-            log::warn!("lost a run of {}: {error:#}", self.order.recipe.package());
+            log::warn!("lost a run of {}: {error:#}", self.leased.recipe.package());
         }
     }
 
-    /// Returns only once the lease is lost.
+    /// Sends heartbeats, and returns only once the lease is lost.
     async fn keep_alive(&self) -> Result<()> {
-        let (lasts, mut renewed) = (Duration::from_secs(self.order.seconds.into()), Instant::now());
-        let heartbeat = Heartbeat { lease: self.order.lease };
+        let (duration, mut renewed) =
+            (Duration::from_secs(self.leased.seconds.into()), Instant::now());
+        let heartbeat = Heartbeat { lease: self.leased.lease };
         loop {
-            tokio::time::sleep(lasts / 5).await;
+            tokio::time::sleep(duration / 5).await;
             match tokio::time::timeout(
-                lasts / 3,
-                self.connection.post(work::HEARTBEAT, &heartbeat, lasts),
+                duration / 3,
+                self.connection.post(work::HEARTBEAT, &heartbeat, duration),
             )
             .await
             {
@@ -56,8 +57,8 @@ impl<'a> Lease<'a> {
                 Ok(Err(error)) if status_of(&error).is_some_and(|it| it.is_client_error()) => {
                     bail!(error)
                 }
-                _ if renewed.elapsed() > lasts => {
-                    bail!("the box has heard no heartbeat for {lasts:?}")
+                _ if renewed.elapsed() > duration => {
+                    bail!("the box has heard no heartbeat for {duration:?}")
                 }
                 _ => {}
             }
@@ -65,7 +66,7 @@ impl<'a> Lease<'a> {
     }
 
     async fn finish(&self) -> Result<()> {
-        let outcome = self.run().await.unwrap_or_else(|setback| match setback {
+        let outcome = self.run().await.unwrap_or_else(|error| match error {
             Setback::Failed(reason) => Outcome::Failed { reason },
             Setback::Unavailable(error) => match status_of(&error) {
                 Some(StatusCode::INSUFFICIENT_STORAGE | StatusCode::PAYLOAD_TOO_LARGE) => {
@@ -74,12 +75,12 @@ impl<'a> Lease<'a> {
                 _ => Outcome::Unavailable { reason: format!("{error:#}") },
             },
         });
-        let finish = Finish { lease: self.order.lease, outcome };
-        self.connection.post(work::FINISH, &finish, PATIENCE).await.map(drop)
+        let finish = Finish { lease: self.leased.lease, outcome };
+        self.connection.post(work::FINISH, &finish, STALL_TIMEOUT).await.map(drop)
     }
 
     async fn run(&self) -> Result<Outcome, Setback> {
-        let Order { recipe, inputs, .. } = self.order;
+        let Order { recipe, inputs, .. } = self.leased;
         let stage = self.stage().await?;
         let job = Job {
             recipe: recipe.clone(),
@@ -93,32 +94,31 @@ impl<'a> Lease<'a> {
         while let Some(mut files) = finished.next_files().await? {
             files.retain(|(_, blob, _)| sent.insert(blob.digest));
             let upload = async |(_, blob, file): (_, Blob, _)| {
-                self.connection.put(&self.route(blob.digest), file, PATIENCE).await
+                self.connection.put(&self.route(blob.digest), file, STALL_TIMEOUT).await
             };
             let uploaded =
-                stream::iter(files).map(Ok).try_for_each_concurrent(TRANSFERS_AT_ONCE, upload);
+                stream::iter(files).map(Ok).try_for_each_concurrent(MAX_TRANSFERS, upload);
             uploaded.await.context("cannot send an output")?;
         }
         Ok(Outcome::Finished { record: Box::new(finished.record), image })
     }
 
     async fn stage(&self) -> Result<Stage, Setback> {
-        let (cache, tree) = (&self.worker.cache, self.order.inputs.tree.clone());
-        let held = cache.hold(self.order.inputs.files().map(|(_, blob)| blob).collect());
+        let (cache, tree) = (&self.worker.cache, self.leased.inputs.tree.clone());
+        let held = cache.hold(self.leased.inputs.files().map(|(_, blob)| blob).collect());
         held.drop_damaged().await;
         let download = async |blob: Blob| {
             cache
-                .receive(blob, self.connection.get(&self.route(blob.digest), PATIENCE).await?)
+                .receive(blob, self.connection.get(&self.route(blob.digest), STALL_TIMEOUT).await?)
                 .await
         };
-        let downloaded = stream::iter(held.lacking())
-            .map(Ok)
-            .try_for_each_concurrent(TRANSFERS_AT_ONCE, download);
+        let downloaded =
+            stream::iter(held.lacking()).map(Ok).try_for_each_concurrent(MAX_TRANSFERS, download);
         downloaded.await.context("cannot fetch an input")?;
         blocking(move || Stage::new(&tree, |blob| Ok(cache::path(blob)))).await
     }
 
     fn route(&self, blob: BlobId) -> String {
-        format!("{}/{}/{blob}", work::FILES, self.order.lease)
+        format!("{}/{}/{blob}", work::FILES, self.leased.lease)
     }
 }

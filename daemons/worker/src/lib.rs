@@ -38,8 +38,8 @@ struct Worker {
     cache: Cache,
     image: Image,
     inventory: Inventory,
-    /// What was last logged as keeping it from work.
-    hindrance: RefCell<Option<String>>,
+    /// The last logged reason why the worker gets no runs.
+    idle_reason: RefCell<Option<String>>,
 }
 
 pub fn main() -> ExitCode {
@@ -66,7 +66,7 @@ fn serve(Startup { config, readiness, .. }: Startup) -> Result<()> {
     let token = Config::read(settings.token_file.as_ref().context("it has no worker.token_file")?)?;
     let token = Some(token.trim_start_matches('\u{feff}').trim());
     let slots = config.exec.slots.get().min(MOST_SLOTS);
-    // Each slot has its own, so that no waiting slot is in the way of another's heartbeat.
+    // Each slot has its own connection, so that no waiting slot is in the way of another's heartbeat.
     let connect = |_| {
         Connection::new(url, token, settings.ca_file.clone(), settings.allow_plain_http)?.prepared()
     };
@@ -81,14 +81,14 @@ fn serve(Startup { config, readiness, .. }: Startup) -> Result<()> {
         cache,
         image,
         inventory: Inventory::default(),
-        hindrance: RefCell::default(),
+        idle_reason: RefCell::default(),
     };
     let slots = connections.into_iter().map(|connection| Slot { worker: &worker, connection });
     let slots = Vec::from_iter(slots);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(async {
         let terminated = shippy_daemon::termination()?;
-        slots[0].introduce().await?;
+        slots[0].register().await?;
         readiness.announce();
         tokio::select! {
             _ = join_all(slots.iter().map(Slot::work)) => Ok(()),

@@ -12,21 +12,23 @@ use tokio::time::sleep;
 use crate::Worker;
 use crate::lease::Lease;
 
-const PATIENCE: Duration = Duration::from_secs(2 * work::LONGEST_WAIT_SECONDS);
-const PATIENCE_AT_START: Duration = Duration::from_secs(5);
-/// The pause after a failure doubles from the first to the longest.
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
-const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+const POLL_TIMEOUT: Duration = Duration::from_secs(2 * work::LONGEST_WAIT_SECONDS);
+const REGISTER_TIMEOUT: Duration = Duration::from_secs(5);
+/// The delay after a failed request, which doubles up to the maximum.
+const MIN_BACKOFF: Duration = Duration::from_millis(100);
+const MAX_BACKOFF: Duration = Duration::from_secs(5);
 
+/// Room for one run at a time, with its own connection to the box.
 pub struct Slot<'a> {
     pub worker: &'a Worker,
     pub connection: Connection,
 }
 
 impl Slot<'_> {
-    /// Fails if the box refuses the token. A box that cannot be reached yet is only logged.
-    pub async fn introduce(&self) -> Result<()> {
-        match self.ask(false).await {
+    /// Makes the worker known to the box. Fails if the box refuses the token.
+    /// A box that cannot be reached yet is only logged.
+    pub async fn register(&self) -> Result<()> {
+        match self.request_lease(false).await {
             Err(error)
                 if matches!(
                     status_of(&error),
@@ -40,30 +42,30 @@ impl Slot<'_> {
     }
 
     pub async fn work(&self) {
-        let mut pause = FIRST_PAUSE;
+        let mut backoff = MIN_BACKOFF;
         loop {
-            match self.ask(true).await {
-                Ok(Assignment::Run(order)) => Lease::new(self, &order).carry_out().await,
+            match self.request_lease(true).await {
+                Ok(Assignment::Run(leased)) => Lease::new(self, &leased).execute().await,
                 Ok(Assignment::Idle { .. }) => {}
                 Err(_) => {
-                    sleep(pause.mul_f32(0.5 + fastrand::f32())).await;
-                    pause = LONGEST_PAUSE.min(2 * pause);
+                    sleep(backoff.mul_f32(0.5 + fastrand::f32())).await;
+                    backoff = MAX_BACKOFF.min(2 * backoff);
                     continue;
                 }
             }
-            pause = FIRST_PAUSE;
+            backoff = MIN_BACKOFF;
         }
     }
 
-    /// Logs each change in what keeps this worker from work.
-    async fn ask(&self, wait: bool) -> Result<Assignment> {
+    /// Asks for a run, and logs each change in why this worker gets none.
+    async fn request_lease(&self, wait: bool) -> Result<Assignment> {
         let answer = self.post(wait).await;
-        let hindrance = match &answer {
+        let idle_reason = match &answer {
             Ok(Assignment::Run(_)) => None,
             Ok(Assignment::Idle { why }) => why.clone(),
             Err(error) => Some(format!("{error:#}")),
         };
-        match (self.worker.hindrance.replace(hindrance.clone()), hindrance) {
+        match (self.worker.idle_reason.replace(idle_reason.clone()), idle_reason) {
             (before, Some(why)) if before.as_ref() != Some(&why) => {
                 log::warn!("gets no work: {why}")
             }
@@ -74,14 +76,14 @@ impl Slot<'_> {
     }
 
     async fn post(&self, wait: bool) -> Result<Assignment> {
-        let (Worker { slots, image, inventory, .. }, ability) =
+        let (Worker { slots, image, inventory, .. }, capacity) =
             (self.worker, helper::ability().await);
-        ensure!(ability.slots > 0, "{}", ability.lacks.join(" "));
+        ensure!(capacity.slots > 0, "{}", capacity.lacks.join(" "));
         let toolchains = inventory.take(layout::TOOLCHAINS.as_ref());
-        let ask = Ask { image: image.recent().await, toolchains, slots: *slots, wait };
-        let patience = if wait { PATIENCE } else { PATIENCE_AT_START };
+        let request = Ask { image: image.recent().await, toolchains, slots: *slots, wait };
+        let timeout = if wait { POLL_TIMEOUT } else { REGISTER_TIMEOUT };
         let answer =
-            async { self.connection.post(work::LEASE, &ask, patience).await?.json().await };
+            async { self.connection.post(work::LEASE, &request, timeout).await?.json().await };
         answer.await.with_context(|| format!("cannot ask the box at {}", self.connection.url()))
     }
 }

@@ -5,7 +5,7 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use shippy_unit::{BlobId};
+use shippy_unit::BlobId;
 
 use crate::TestBox;
 

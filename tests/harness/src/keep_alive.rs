@@ -5,7 +5,7 @@ use std::net::TcpStream;
 use std::time::Duration;
 
 use serde_json::json;
-use shippy_unit::{BlobId};
+use shippy_unit::BlobId;
 
 use crate::http::blob_path;
 use crate::unit::Unit;

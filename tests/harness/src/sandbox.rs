@@ -14,7 +14,9 @@ use std::time::Duration;
 
 use nix::unistd::Pid;
 use shippy_messages::sandbox::{Job, Reply, Request};
-use shippy_unit::{Action, Blob, BlobId, Driver, Place, RecipeFields, Record, Root, Rooted, ToolchainId};
+use shippy_unit::{
+    Action, Blob, BlobId, Driver, Place, RecipeFields, Record, Root, Rooted, ToolchainId,
+};
 use shippy_wire::blocking::Channel;
 use shippy_wire::{Address, document};
 use tempfile::TempDir;

@@ -11,7 +11,10 @@ use std::sync::LazyLock;
 use serde_json::json;
 use shippy_messages::http::{Answer, EXEC};
 use shippy_run::{Environment, Layout, Memo, Surroundings};
-use shippy_unit::{Action, Blob, BlobId, Driver, Input, Key, Offer, Place, Read, Readings, RecipeFields, RecipeId, ToolchainId};
+use shippy_unit::{
+    Action, Blob, BlobId, Driver, Input, Key, Offer, Place, Read, Readings, RecipeFields, RecipeId,
+    ToolchainId,
+};
 use shippy_unit::{Root, Rooted, UnitResult, Value};
 
 use crate::http::Client;

@@ -129,7 +129,10 @@ fn a_redirect_is_not_followed() {
 fn a_proxy_in_the_environment_is_not_used() {
     let (server, proxy) = (Elsewhere::start(), Elsewhere::start());
     let w = app().with("SHIPPY_SERVER", &server.url).with("SHIPPY_TOKEN", TOKEN);
-    w.with("ALL_PROXY", &proxy.url).with("HTTP_PROXY", &proxy.url).with("NO_PROXY", "other.invalid").attempt("doctor");
+    w.with("ALL_PROXY", &proxy.url)
+        .with("HTTP_PROXY", &proxy.url)
+        .with("NO_PROXY", "other.invalid")
+        .attempt("doctor");
     assert!(server.heard().contains(TOKEN));
     assert_eq!(proxy.heard(), "");
 }

@@ -68,6 +68,10 @@ fn a_bad_request_gets_an_error_changes_nothing_and_leaves_the_connection_usable(
         (br#"{"type":"withdraw","selection":{"asked_by":null}}"#, "is null"),
         (br#"{"type":"change","name":"\u001b[2J"}"#, "control character U+001B"),
         (br#"["delete"]"#, "an object"),
+        (
+            br#"{"$serde_json::private::RawValue":"{\"type\":1,\"type\":\"delete\"}"}"#,
+            "reserved key",
+        ),
         (br#"{"type":"change","name":"a","name":"b"}"#, "duplicate key"),
         (br#"{"type":"whoami","\u0074ype":"delete"}"#, "duplicate key"),
         (b"{\"type\":\"change\",\"name\":\"\xff\"}", "utf-8"),

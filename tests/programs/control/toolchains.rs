@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use serde_json::json;
-use shippy_unit::{ToolchainId};
+use shippy_unit::ToolchainId;
 
 use super::caller::assert_exit;
 use crate::harness::{TestBox, eventually, is_root};

@@ -1,7 +1,7 @@
 //! What these tests need of the box's HTTP side: to see what a token can do.
 
 use serde_json::Value;
-use shippy_unit::{BlobId};
+use shippy_unit::BlobId;
 
 use crate::harness::TestBox;
 use crate::harness::http::{Client, blob_path};

@@ -8,9 +8,9 @@ use shippy_messages::work::FINISH;
 use super::fake_worker::FakeWorker;
 use super::{box_and_alice, real_worker, verdict, worker};
 use crate::harness::http::Client;
+use crate::harness::unit::Unit;
 use crate::harness::{TestBox, eventually};
 use crate::store::metrics::Metrics;
-use crate::harness::unit::Unit;
 
 const ALL_AUDITED: &str =
     "pools.default.audit_percent = 100\npools.own = { trust = 2, audit_percent = 100 }";

@@ -1,6 +1,6 @@
 //! A worker whose disk fails.
 
-use shippy_unit::{BlobId};
+use shippy_unit::BlobId;
 
 use super::{box_and_alice, real_worker};
 use crate::harness::damage::Damage;

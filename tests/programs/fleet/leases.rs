@@ -8,9 +8,9 @@ use shippy_unit::{BlobId, Digest, ImageId};
 use super::fake_worker::FakeWorker;
 use super::{box_and_alice, verdict, worker};
 use crate::harness::http::{Client, Response};
+use crate::harness::unit::Unit;
 use crate::harness::{TestBox, eventually};
 use crate::store::metrics::Metrics;
-use crate::harness::unit::Unit;
 
 const UNAUDITED: &str = "pools.default.audit_percent = 0\n";
 

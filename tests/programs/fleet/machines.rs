@@ -5,8 +5,8 @@ use std::process::Command;
 use super::{box_and_alice, worker};
 use crate::harness::network::{Machine, leave_the_machines};
 use crate::harness::test_box::assert_does_not_start;
-use crate::harness::{Checkout, TestBox, eventually, has_tool, is_root};
 use crate::harness::unit::Unit;
+use crate::harness::{Checkout, TestBox, eventually, has_tool, is_root};
 
 /// A macro, C code, and three scripts that take a while.
 fn project() -> Checkout {

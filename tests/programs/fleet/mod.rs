@@ -2,10 +2,10 @@
 
 mod audits;
 mod damage;
+mod fake_worker;
 mod leases;
 mod machines;
 mod overflow;
-mod fake_worker;
 
 use serde_json::Value;
 

@@ -3,12 +3,12 @@
 use std::fs::{self, File};
 use std::process::Command;
 
-use shippy_unit::{BlobId};
+use shippy_unit::BlobId;
 
 use crate::harness::http::Client;
 use crate::harness::network::{Running, leave_the_machines};
-use crate::harness::{TestBox, eventually, has_tool, is_root};
 use crate::harness::unit::Unit;
+use crate::harness::{TestBox, eventually, has_tool, is_root};
 
 const BUCKET: &str = "http://127.0.0.1:8333/cache";
 const CONFIG: &str = "

@@ -4,8 +4,8 @@ use nix::libc;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use crate::harness::sandbox::{Depth, Helper, Made, OUT};
 use crate::harness::eventually;
+use crate::harness::sandbox::{Depth, Helper, Made, OUT};
 use crate::harness::test_box::is_gone;
 
 /// Waits until the helper runs `probe.rs`, and returns that process.

@@ -4,8 +4,8 @@ use nix::libc::{self, c_long};
 use seccompiler::{SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, SeccompCondition, SeccompRule};
 use shippy_messages::sandbox::{Reply, Request};
 
-use crate::harness::sandbox::{Helper, Launch, is_root};
 use crate::harness::refusing;
+use crate::harness::sandbox::{Helper, Launch, is_root};
 
 #[track_caller]
 fn runs_nothing(helper: &Helper, because: &str) {

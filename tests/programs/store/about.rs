@@ -8,9 +8,9 @@ use serde_json::json;
 use shippy_messages::about::{ABOUT, ARRIVING, About, Arriving};
 use shippy_unit::{BlobId, ImageId};
 
-use crate::harness::unit::{SYSROOT, Unit};
 use super::{RUNS_NOTHING, guest, trusted, untrusted};
 use crate::harness::http::{Client, Response, blob_path};
+use crate::harness::unit::{SYSROOT, Unit};
 use crate::harness::{TestBox, eventually};
 
 fn about(client: &Client) -> About {

@@ -4,9 +4,9 @@ use serde_json::{Value, json};
 use shippy_messages::http::{BUNDLE, FETCH_MANY, FIND_PLAN, KEEP_PLAN};
 use shippy_unit::{BlobId, PlanId};
 
-use crate::harness::unit::Unit;
 use crate::harness::TestBox;
 use crate::harness::http::Client;
+use crate::harness::unit::Unit;
 
 #[test]
 fn batches_hold_only_what_their_caller_has_a_right_to() {

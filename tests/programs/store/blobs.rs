@@ -3,12 +3,12 @@
 use std::fs;
 
 use shippy_messages::http::Answer;
-use shippy_unit::{BlobId};
+use shippy_unit::BlobId;
 
-use crate::harness::unit::Unit;
 use super::{RUNS_NOTHING, trusted, untrusted};
 use crate::harness::TestBox;
 use crate::harness::http::blob_path;
+use crate::harness::unit::Unit;
 
 fn files_in(test_box: &TestBox, folder: &str) -> usize {
     fs::read_dir(test_box.dir().join("store").join(folder)).unwrap().count()

@@ -1,8 +1,8 @@
 //! Comparing a claim with the box's own result, for the record.
 
-use crate::harness::unit::Unit;
 use super::{RUNS_NOTHING, trusted, untrusted};
 use crate::harness::TestBox;
+use crate::harness::unit::Unit;
 
 fn archive(members: &[(&str, &str)]) -> String {
     let member = |(name, content): &(&str, &str)| {

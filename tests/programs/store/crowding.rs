@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::process::Command;
 
-use shippy_unit::{BlobId};
+use shippy_unit::BlobId;
 
 use super::untrusted;
 use crate::harness::http::{Client, Response, blob_path};

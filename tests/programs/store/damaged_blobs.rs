@@ -5,13 +5,13 @@ use std::time::SystemTime;
 
 use serde_json::json;
 use shippy_messages::http::{Answer, RECHECK};
-use shippy_unit::{BlobId};
+use shippy_unit::BlobId;
 
-use crate::harness::unit::Unit;
 use super::{RUNS_NOTHING, claims, trusted, untrusted};
 use crate::harness::TestBox;
 use crate::harness::damage::Damage;
 use crate::harness::http::Response;
+use crate::harness::unit::Unit;
 
 #[test]
 fn a_damaged_blob_is_dropped_and_its_result_is_served_again_after_the_next_upload() {

@@ -6,14 +6,14 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 use shippy_messages::http::WITHDRAWALS;
-use shippy_unit::{BlobId};
+use shippy_unit::BlobId;
 
-use crate::harness::unit::Unit;
 use super::{RUNS_NOTHING, trusted, untrusted};
 use crate::harness::TestBox;
 use crate::harness::damage::flip_each;
 use crate::harness::http::Client;
 use crate::harness::test_box::assert_does_not_start;
+use crate::harness::unit::Unit;
 
 /// A box with a public result, a pending claim and a withdrawal.
 struct Scene {

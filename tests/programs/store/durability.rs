@@ -1,9 +1,9 @@
 //! What outlasts a stop or a crash.
 
-use shippy_unit::{BlobId};
+use shippy_unit::BlobId;
 
-use crate::harness::unit::Unit;
 use super::{RUNS_NOTHING, claims, trusted, untrusted};
+use crate::harness::unit::Unit;
 use crate::harness::{TestBox, eventually};
 
 #[test]

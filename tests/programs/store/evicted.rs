@@ -4,10 +4,10 @@ use serde_json::{Value, json};
 use shippy_messages::http::{FIND_LOST, FindLost, Lost, Reach, WITHDRAWALS, Withdrawals};
 use shippy_unit::Key;
 
-use crate::harness::unit::Unit;
 use super::{RUNS_NOTHING, trusted, untrusted};
 use crate::harness::TestBox;
 use crate::harness::http::Client;
+use crate::harness::unit::Unit;
 
 const SMALL: &str = "limits.store_bytes = '150 kB'";
 

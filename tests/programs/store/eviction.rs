@@ -3,11 +3,11 @@
 use std::fs;
 use std::io::Read;
 
-use shippy_unit::{BlobId};
+use shippy_unit::BlobId;
 
-use crate::harness::unit::Unit;
 use super::{RUNS_NOTHING, trusted, untrusted};
 use crate::harness::http::{Response, blob_path};
+use crate::harness::unit::Unit;
 use crate::harness::{TestBox, eventually, is_root};
 
 fn of_100_kb(number: u8) -> Unit {

@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
 use shippy_messages::http::ExecAnswer;
-use shippy_unit::{BlobId};
+use shippy_unit::BlobId;
 
-use crate::harness::unit::Unit;
 use super::{RUNS_NOTHING, claims, untrusted};
 use crate::harness::http::{Client, Response};
+use crate::harness::unit::Unit;
 use crate::harness::{TestBox, eventually};
 
 /// The time limit only turns a hang into a failure.

@@ -7,11 +7,11 @@ use std::process::{Command, Stdio};
 use serde_json::json;
 use shippy_messages::http::FETCH_MANY;
 use shippy_messages::status::METRICS;
-use shippy_unit::{BlobId};
+use shippy_unit::BlobId;
 
-use crate::harness::unit::Unit;
 use super::{RUNS_NOTHING, guest, trusted, untrusted};
 use crate::harness::http::{Client, blob_path};
+use crate::harness::unit::Unit;
 use crate::harness::{TestBox, has_tool};
 
 /// What `shippyctl metrics` printed.

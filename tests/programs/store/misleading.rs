@@ -2,10 +2,10 @@
 
 use shippy_unit::{Rooted, Value};
 
-use crate::harness::unit::Unit;
 use super::untrusted;
 use crate::harness::TestBox;
 use crate::harness::http::Response;
+use crate::harness::unit::Unit;
 
 fn link(text: &str) -> Value {
     Value::Link(Rooted(text.into()))

@@ -4,9 +4,9 @@ use serde_json::json;
 use shippy_messages::http::{Answer, LOOKUP, OFFER};
 use shippy_unit::{BlobId, Rooted, Value};
 
-use crate::harness::unit::Unit;
 use super::{RUNS_NOTHING, claims, trusted, untrusted};
 use crate::harness::TestBox;
+use crate::harness::unit::Unit;
 
 #[test]
 fn a_claim_is_returned_to_its_sender_alone() {

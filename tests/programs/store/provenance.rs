@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 use shippy_messages::http::{WITHDRAWALS, Withdrawals};
 
-use crate::harness::unit::Unit;
 use super::{trusted, untrusted};
+use crate::harness::unit::Unit;
 use crate::harness::{TestBox, eventually, is_root};
 
 #[test]

@@ -4,12 +4,12 @@ use std::io::{Read, Write};
 
 use serde_json::json;
 use shippy_messages::http::{FETCH, HEALTH, LOOKUP, MOST_JSON, OFFER};
-use shippy_unit::{BlobId};
+use shippy_unit::BlobId;
 use shippy_wire::blocking::Channel;
 
-use crate::harness::unit::Unit;
 use super::{RUNS_NOTHING, untrusted};
 use crate::harness::http::{Client, Response, blob_path};
+use crate::harness::unit::Unit;
 use crate::harness::{TestBox, skip};
 
 fn routes_with_a_body() -> [(&'static str, String); 4] {

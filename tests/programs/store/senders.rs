@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use shippy_unit::{Rooted, Unopened, Value};
 
-use crate::harness::unit::Unit;
 use super::untrusted;
 use crate::harness::TestBox;
+use crate::harness::unit::Unit;
 
 const PATHS: [&str; 6] = ["a", "b", "a/a", "a/b", "b/a", "a/a/a"];
 

@@ -5,10 +5,10 @@ use shippy_messages::http::OFFER;
 use shippy_messages::sign_in::GUEST_PATH;
 use shippy_unit::{BlobId, Rooted, Value};
 
-use crate::harness::unit::Unit;
 use super::{RUNS_NOTHING, trusted, untrusted};
 use crate::harness::TestBox;
 use crate::harness::http::{Client, Response, blob_path};
+use crate::harness::unit::Unit;
 
 const SHARE: &str = "limits.share_bytes = '100 kB'\n";
 

@@ -6,10 +6,10 @@ use std::process::Command;
 
 use shippy_unit::{BlobId, Rooted, ToolchainId, Value};
 
-use crate::harness::unit::Unit;
 use super::{claims, untrusted};
 use crate::harness::TestBox;
 use crate::harness::http::Client;
+use crate::harness::unit::Unit;
 
 /// A box, a principal that sends claims, and one that only looks for results.
 fn start() -> (TestBox, Client, Client) {

@@ -8,19 +8,19 @@ use shippy_daemon::layout;
 use shippy_messages::sandbox::{Job, Reply};
 use shippy_unit::{Recipe, Rooted};
 
-/// The largest job, order or record.
-pub const MOST_DOCUMENT_BYTES: usize = 64 << 20;
+/// The largest `Job`, [`RunSpec`] or `Record`.
+pub const MAX_DOCUMENT_BYTES: usize = 64 << 20;
 
 /// What to run. It travels as a document. Its paths start from the state directory.
 #[derive(Serialize, Deserialize)]
-pub struct Order {
+pub struct RunSpec {
     pub recipe: Recipe,
     pub variables: BTreeMap<String, Rooted>,
     pub stage: PathBuf,
     pub toolchain: PathBuf,
 }
 
-impl From<Job> for Order {
+impl From<Job> for RunSpec {
     fn from(Job { recipe, variables, stage }: Job) -> Self {
         let toolchain = Path::new(layout::TOOLCHAINS).join(recipe.toolchain.to_string());
         Self { recipe, variables, stage: Path::new(layout::STAGE).join(stage), toolchain }
@@ -31,7 +31,7 @@ impl From<Job> for Order {
 /// and exits.
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Step {
-    /// With its pidfd. It now waits for its [`Order`].
+    /// With its pidfd. It now waits for its [`RunSpec`].
     Born,
     /// No client code has run yet.
     Confined,
@@ -53,7 +53,7 @@ pub enum Failure {
 
 impl Failure {
     /// A reason can quote a run's output, and must fit a datagram even if all of it is escaped.
-    const MOST_CHARACTERS: usize = 4000;
+    const MAX_CHARS: usize = 4000;
 
     pub fn of_recipe(reason: impl ToString) -> Self {
         Self::OfRecipe(Self::printable(&reason.to_string()))
@@ -66,7 +66,7 @@ impl Failure {
 
     fn printable(reason: &str) -> String {
         let in_ijson = |character: &char| !shippy_wire::ijson::is_noncharacter(*character);
-        reason.chars().filter(in_ijson).take(Self::MOST_CHARACTERS).collect()
+        reason.chars().filter(in_ijson).take(Self::MAX_CHARS).collect()
     }
 }
 
