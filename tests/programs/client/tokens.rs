@@ -200,7 +200,8 @@ fn a_token_in_any_other_setting_is_neither_shown_nor_sent() {
             assert_hides(TOKEN, &w.attempt(verb).output, "a token");
         }
         for verb in ["status", "status --json"] {
-            assert_hides(TOKEN, &w.attempt(verb).output, "store");
+            let output = w.attempt(verb).output;
+            assert_hides(TOKEN, &output, if output.status.success() { "store" } else { "a token" });
         }
     };
     for name in ["SERVER", "DIR", "REPORT", "MAX_SIZE", "EXEC"] {
