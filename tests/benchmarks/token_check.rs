@@ -10,16 +10,11 @@ use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
+use shippy_harness::TestBox;
 use shippy_messages::broker::{Answer, Request};
 use shippy_messages::principal::Token;
 use shippy_unit::Digest;
 use shippy_wire::blocking::Channel;
-
-#[allow(dead_code, unused_imports, reason = "most of it is for the tests")]
-#[path = "../programs/harness/mod.rs"]
-mod harness;
-
-use harness::TestBox;
 
 const ROUNDS: usize = 20;
 const CHECKS_A_ROUND: usize = 5000;

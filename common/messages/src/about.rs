@@ -1,7 +1,7 @@
 //! What the box tells a caller about itself, and about that caller. Later releases may add fields.
 
 use serde::{Deserialize, Serialize};
-use shippy_unit::Digest;
+use shippy_unit::{ImageId, ToolchainId};
 
 /// `GET`, for [`About`].
 pub const ABOUT: &str = "/v1/about";
@@ -15,8 +15,8 @@ pub struct About {
     pub caller: Standing,
     pub toolchains: Vec<Installed>,
     /// The identity of the system files that its runs use.
-    pub image: Digest,
-    /// The version of their C library, such as `2.36`. `None` if only its workers know.
+    pub image: ImageId,
+    /// The version of that image's C library, such as `2.36`. `None` if only its workers know.
     pub c_library: Option<String>,
     /// Whether the box or any worker can run this caller's recipes now.
     pub runs: bool,
@@ -33,17 +33,18 @@ pub struct Standing {
     pub room_bytes: Option<u64>,
 }
 
+/// A toolchain that the box runs recipes with.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Installed {
-    /// As a recipe names it.
-    pub digest: Digest,
+    /// The id by which a recipe names the toolchain.
+    pub digest: ToolchainId,
     /// What `rustc -V` prints.
     pub version: String,
     /// Whether it has the `rust-src` component.
     pub has_sources: bool,
 }
 
-/// Buffers on the way hide an upload's progress from its sender.
+/// The progress of a principal's uploads, which buffers on the way hide from their sender.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Arriving {
     /// How much the store has taken so far of this principal's uploads that are under way.

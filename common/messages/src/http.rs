@@ -1,7 +1,9 @@
 //! The bodies of the box's HTTP routes. `PROTOCOL.md` describes each route.
 
 use serde::{Deserialize, Serialize};
-use shippy_unit::{Digest, Key, Manifest, Read, Readings, Recipe, UnitResult};
+use shippy_unit::{
+    BlobId, Digest, Hint, Key, Manifest, PlanId, Read, Readings, Recipe, RecipeId, UnitResult,
+};
 
 pub const HEALTH: &str = "/v1/health";
 /// `GET` and `PUT`, with `/` and a digest appended.
@@ -36,17 +38,17 @@ pub const MOST_PLAN_BYTES: usize = 8 << 20;
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Lookup {
-    pub recipe: Digest,
+    pub recipe: RecipeId,
 }
 
 /// A manifest that runs of the recipe have had, and a hint of each key that it led to.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Candidate {
     pub manifest: Manifest,
-    pub hints: Vec<Digest>,
+    pub hints: Vec<Hint>,
 }
 
-/// The caller's own claims come first.
+/// The manifests that are known for a recipe. Those of the caller's own claims come first.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Candidates {
     pub candidates: Vec<Candidate>,
@@ -71,18 +73,18 @@ impl FetchMany {
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Keyed {
-    pub recipe: Digest,
+    pub recipe: RecipeId,
     pub key: Key,
 }
 
-/// A result, and the manifest that led to its key. `M` lets one that is only passed on stay text.
+/// A result, and the manifest that led to its key. `M` is `RawValue` where it is only passed on.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Found<M = Manifest> {
     pub manifest: M,
     pub result: UnitResult,
 }
 
-/// In the order asked. `None` for one that is missing, or for which the answer had no room.
+/// Results in the order asked for. `None` for one that is missing, or for which the answer had no room.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Founds<M = Manifest> {
     pub found: Vec<Option<Found<M>>>,
@@ -91,20 +93,20 @@ pub struct Founds<M = Manifest> {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Bundle {
-    pub blobs: Vec<Digest>,
+    pub blobs: Vec<BlobId>,
 }
 
 impl Bundle {
     pub const MOST: usize = 1024;
-    /// In place of the length of a blob that is missing, or not the caller's.
+    /// Sent in place of the length of a blob that is missing, or not the caller's.
     pub const MISSING: u64 = u64::MAX;
 }
 
-/// A blob that arrived with another digest. The box hashes its file, and drops it if it is damaged.
+/// Reports a blob that arrived with another digest. The box hashes its file, and drops it if it is damaged.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Recheck {
-    pub blob: Digest,
+    pub blob: BlobId,
 }
 
 /// Asks which of the results that the caller once sent the box would no longer serve it.
@@ -112,7 +114,7 @@ pub struct Recheck {
 #[serde(deny_unknown_fields)]
 pub struct FindLost {
     pub keys: Vec<Key>,
-    /// How far the caller has followed [`Withdrawals`]. If there has been another, nothing counts as lost.
+    /// The caller's position in [`Withdrawals`]. If there has been a later one, nothing counts as lost.
     pub after: u64,
 }
 
@@ -137,26 +139,26 @@ pub struct Plan {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Step {
-    pub recipe: Digest,
-    pub hint: Digest,
-    /// The key. Opening it takes the values of its reads, and the keys of the steps that it comes after.
+    pub recipe: RecipeId,
+    pub hint: Hint,
+    /// The unit's key, encrypted with the values of its reads and the keys of the steps in `after`.
     pub sealed: Digest,
-    /// Positions in the plan's reads.
+    /// Indexes into [`Plan::reads`].
     pub reads: Vec<usize>,
-    /// Positions of earlier steps.
+    /// Indexes of the earlier steps that this one depends on.
     pub after: Vec<usize>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct FindPlan {
-    pub name: Digest,
+    pub name: PlanId,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct KeepPlan {
-    pub name: Digest,
+    pub name: PlanId,
     pub plan: Plan,
 }
 
@@ -164,7 +166,7 @@ pub struct KeepPlan {
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Answer {
     /// Nothing was kept. The caller uploads these blobs and offers again.
-    Missing { blobs: Vec<Digest> },
+    Missing { blobs: Vec<BlobId> },
     /// The caller is trusted, and the result is public.
     Published,
     /// The result is kept as the caller's claim.
@@ -184,9 +186,9 @@ pub struct Exec {
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum ExecAnswer {
     /// Nothing ran. The caller uploads these blobs and asks again.
-    Missing { blobs: Vec<Digest> },
+    Missing { blobs: Vec<BlobId> },
     /// The result is public. The caller fetches it if its own key for this manifest has this hint.
-    Finished { manifest: Manifest, hint: Digest },
+    Finished { manifest: Manifest, hint: Hint },
     /// There is nothing to publish, and the caller runs the unit itself.
     Failed { reason: String },
 }
@@ -203,12 +205,12 @@ pub struct Since {
 pub struct Withdrawals {
     /// Chosen at random when the store is made. `next` from another store means nothing here.
     pub store: Digest,
-    /// The store's latest sessions that ended cleanly, and last the present one.
+    /// The store's latest sessions that ended cleanly, followed by the present one.
     #[serde(default)]
     pub sessions: Vec<Session>,
-    /// The hint of each one's key.
-    pub withdrawn: Vec<Digest>,
-    /// The widest of the withdrawals that end on this page, also of those that picked no result.
+    /// The hint of each withdrawn result's key.
+    pub withdrawn: Vec<Hint>,
+    /// The widest reach among the withdrawals that end on this page, even those that matched no result.
     pub reach: Option<Reach>,
     pub next: u64,
     pub more: bool,
@@ -224,7 +226,7 @@ pub struct Session(pub u64);
 pub enum Reach {
     /// The results that are listed. A client that may have results which the box does not know drops all.
     Known,
-    /// All its results: the box has forgotten some that the withdrawal could pick.
+    /// All its results: the box has forgotten some that the withdrawal could match.
     Everything,
 }
 

@@ -6,17 +6,18 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
-use shippy_unit::Digest;
+use shippy_unit::{Digest, ToolchainId};
 
-use crate::PARTS;
+use crate::SYSROOT_FOLDERS;
 
-/// Remembers each folder by its inode and ctime: a toolchain changes only by being replaced.
+/// Caches each toolchain's digest of components by its folder's inode and ctime, since a toolchain
+/// changes only by being replaced.
 #[derive(Default)]
 pub struct Inventory(Mutex<HashMap<(u64, i64, i64), Digest>>);
 
 impl Inventory {
     /// Each toolchain's id, with a digest of its files' names and sizes.
-    pub fn take(&self, toolchains: &Path) -> BTreeMap<Digest, Digest> {
+    pub fn take(&self, toolchains: &Path) -> BTreeMap<ToolchainId, Digest> {
         let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let entries = toolchains.read_dir().into_iter().flatten().flatten();
         let described = entries.filter_map(|entry| {
@@ -32,7 +33,7 @@ impl Inventory {
 
 fn components(toolchain: &Path) -> io::Result<Digest> {
     let mut files = BTreeMap::new();
-    let mut folders = Vec::from_iter(PARTS.map(PathBuf::from));
+    let mut folders = Vec::from_iter(SYSROOT_FOLDERS.map(PathBuf::from));
     folders.retain(|part| toolchain.join(part).exists());
     while let Some(folder) = folders.pop() {
         for entry in toolchain.join(&folder).read_dir()? {
@@ -40,7 +41,7 @@ fn components(toolchain: &Path) -> io::Result<Digest> {
                 entry.and_then(|it| Ok((folder.join(it.file_name()), it.metadata()?)))?;
             if found.is_dir() {
                 folders.push(name);
-            // The installer keeps its own records there.
+            // rustup keeps its own records directly in `lib/rustlib`.
             } else if folder != Path::new("lib/rustlib") {
                 files.insert(name.to_string_lossy().into_owned(), found.len());
             }
