@@ -215,7 +215,10 @@ fn plain_cargo_takes_over_a_restored_target() {
     w.write("data", "a");
     w.same();
     w.hits();
-    assert!(!String::from_utf8_lossy(&w.cargo("build").stderr).contains("Compiling"));
+    let fresh = w.cargo("build");
+    assert!(
+        fresh.status.success() && !String::from_utf8_lossy(&fresh.stderr).contains("Compiling")
+    );
     w.write("dep/src/lib.rs", "pub fn get() -> u8 { 2 }");
     w.write("data", "b");
     assert!(w.cargo("build").status.success());

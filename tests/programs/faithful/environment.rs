@@ -218,8 +218,9 @@ fn no_other_principal_gets_a_variable_that_the_key_does_not_cover() {
         test_box.wait();
         let second = w.using(&test_box, &laptop);
         assert!(!second.build().stderr().contains(SECRET));
-        assert!(
-            !second.command("grep").args(["-rq", SECRET, "target"]).status().unwrap().success()
+        assert_eq!(
+            second.command("grep").args(["-rq", SECRET, "target"]).status().unwrap().code(),
+            Some(1)
         );
     }
 }

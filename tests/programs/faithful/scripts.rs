@@ -178,7 +178,7 @@ fn a_scripts_folders_and_modes_come_back_and_its_old_files_stay_as_under_cargo()
     w.same();
     w.hits();
     let plain = w.copy();
-    plain.cargo("build");
+    assert!(plain.cargo("build").status.success());
     for name in ["two", "one"] {
         w.write("name", name);
         plain.write("name", name);

@@ -138,7 +138,7 @@ fn a_second_run_in_idle_time_runs_nothing_that_was_planted_in_the_target_directo
     w.write("plant.sh", plant);
     w.prints(r#"std::process::Command::new("sh").arg("plant.sh").status().unwrap()"#);
     w.build();
-    let count = |name| fs::read_dir(w.scratch("store/v1").join(name)).map_or(0, Iterator::count);
+    let count = |name| fs::read_dir(w.scratch("store/v1").join(name)).unwrap().count();
     eventually("the second run has been taken up", || count("postponed") == 0);
     let store = w.scratch("store").display().to_string();
     eventually("the idle work has ended", || {
@@ -220,8 +220,9 @@ fn probes_that_nothing_reads_cost_no_hit() {
     test_box.wait();
     let second = w.copy().using(&test_box, &test_box.untrusted("laptop"));
     second.same().assert_all("box");
-    assert!(
-        !second.command("grep").args(["-rq", "/shippy-run", "target"]).status().unwrap().success()
+    assert_eq!(
+        second.command("grep").args(["-rq", "/shippy-run", "target"]).status().unwrap().code(),
+        Some(1)
     );
 }
 

@@ -113,7 +113,8 @@ fn a_script_that_outlived_a_killed_build_spoils_no_result() {
         eventually("the script has started", || written(&w, "started").is_some());
         killed.kill().and_then(|()| killed.wait()).unwrap();
         // With an empty output folder, the next run is a clean one and no edit.
-        w.command("find").args(["target", "-name", "started", "-delete"]).status().unwrap();
+        let removed = w.command("find").args(["target", "-name", "started", "-delete"]).status();
+        assert!(removed.unwrap().success());
         w.script("");
         let build = w.shippy("build");
         w.write(&release, "");

@@ -29,7 +29,8 @@ fn with_script(commands: &str) -> Checkout {
 /// Each file and folder that cargo makes too, with its mode.
 fn modes(w: &Checkout) -> String {
     let not_cargos = "-name incremental -o -name 'shippy*' -o -name '*.o'";
-    shell(w, &format!("find target/debug \\( {not_cargos} \\) -prune -o -printf '%m %p\\n' | sort"))
+    let found = format!("find target/debug \\( {not_cargos} \\) -prune -o -printf '%m %p\\n'");
+    shell(w, &format!("all=$({found}) && echo \"$all\" | sort"))
 }
 
 /// From an empty target directory, shippy leaves the modes that cargo does.
@@ -237,7 +238,9 @@ fn touching_changing_or_editing_one_checkouts_outputs_changes_no_others() {
     first.build();
     let others = [first.copy(), first.copy()];
     others.iter().for_each(|other| other.build().assert_all("local"));
-    let state = |w: &Checkout| shell(w, "find target -type f -printf '%m %T@ %s %p\\n' | sort");
+    let state = |w: &Checkout| {
+        shell(w, "all=$(find target -type f -printf '%m %T@ %s %p\\n') && echo \"$all\" | sort")
+    };
     let spoil =
         "find target -type f -exec touch {} + -exec chmod 707 {} + -exec truncate -s +1 {} +";
     let before = others.each_ref().map(state);

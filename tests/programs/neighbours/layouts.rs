@@ -28,7 +28,7 @@ fn assert_served(w: &Checkout, test_box: &TestBox) {
     test_box.wait();
     let second = w.copy().using(test_box, &test_box.untrusted("laptop"));
     let build = second.same();
-    let is_served = build.units.iter().all(|unit| unit.outcome == "box");
+    let is_served = !build.units.is_empty() && build.units.iter().all(|unit| unit.outcome == "box");
     assert!(is_served, "{:#?}\n{}", build.units, test_box.log());
     second.settles();
 }

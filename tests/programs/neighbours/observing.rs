@@ -365,11 +365,7 @@ fn a_temporary_folder_may_lie_anywhere() {
         w.with("SHIPPY_DIR", &store).with("TMPDIR", name).shippy("build");
         assert_eq!(w.app_prints(), other.app_prints());
         let elsewhere = other.with("SHIPPY_DIR", store).with("TMPDIR", "/tmp").build();
-        assert!(
-            elsewhere.units.iter().all(|it| it.outcome == "local"),
-            "{name:?}: {:#?}",
-            elsewhere.units
-        );
+        elsewhere.assert_all("local");
     }
 }
 

@@ -462,5 +462,5 @@ fn what_a_nested_cargo_cannot_have_of_its_shippy_toml_is_said() {
     inner.write("shippy.toml", "packages.inner.cache = 'no'");
     let build = w.same();
     build.assert_warns_once("inner/shippy.toml, line 1");
-    assert!(build.units.iter().all(|unit| unit.package == "app"));
+    assert!(!build.units.is_empty() && build.units.iter().all(|unit| unit.package == "app"));
 }
