@@ -1,11 +1,12 @@
 //! What the relay and shippy must agree on.
 
-use core::ffi::CStr;
-
 /// Holds the abstract name of the agent's socket.
 pub const VARIABLE: &str = "SHIPPY_AGENT";
 /// How the relay's path ends, and that of shippy itself. They are equally long.
 pub const RELAY: &str = "fast/shippy";
-pub const WHOLE: &str = "full/shippy";
-/// The name under which shippy is started for a unit that the agent has looked for in vain.
-pub const AFTER_A_MISS: &CStr = c"shippy-missed";
+pub const FULL: &str = "full/shippy";
+
+/// The relay's request, and the two replies after which it exits. On any other it becomes shippy.
+pub const REQUEST: &str = r#"{"type":"relay"}"#;
+pub const SERVED: &str = r#"{"type":"served"}"#;
+pub const FAILED: &str = r#"{"type":"failed"}"#;

@@ -12,19 +12,15 @@ use core::ptr::null_mut;
 #[allow(dead_code)]
 mod agreed;
 
-const REQUEST: &str = r#"{"type":"relay"}"#;
-/// Where the answer's type begins. Its first letter tells it from the others.
-const TYPE_AT: usize = r#"{"type":""#.len();
-
 const AF_UNIX: usize = 1;
 const SOCK_SEQPACKET_CLOEXEC: usize = 5 | 0o2000000;
 const SOL_SOCKET: usize = 1;
 const SO_PEERCRED: usize = 17;
 const SCM_RIGHTS: usize = 1;
 const MSG_NOSIGNAL: usize = 0x4000;
-const LONGEST_NAME: usize = 100;
+const MAX_NAME: usize = 100;
 
-/// Each with its numbers on x86-64 and on aarch64.
+/// A system call's numbers on x86-64 and on aarch64.
 struct Call(usize, usize);
 const READ: Call = Call(0, 63);
 const SOCKET: Call = Call(41, 198);
@@ -69,7 +65,7 @@ fn copy(from: &[u8], to: &mut [u8]) {
     to.iter_mut().zip(from).for_each(|(to, from)| unsafe { (to as *mut u8).write_volatile(*from) });
 }
 
-unsafe fn agents_name<'a>(environment: *mut *mut u8) -> Option<&'a [u8]> {
+unsafe fn agent_name<'a>(environment: *mut *mut u8) -> Option<&'a [u8]> {
     let entries =
         (0..).map(|at| unsafe { *environment.add(at) }).take_while(|it| *it != null_mut());
     entries.map(|entry| unsafe { text(entry) }).find_map(|entry| {
@@ -78,18 +74,19 @@ unsafe fn agents_name<'a>(environment: *mut *mut u8) -> Option<&'a [u8]> {
     })
 }
 
-/// Passes standard output and error. The agent reads the command from `/proc`.
-unsafe fn ask(name: &[u8]) -> Option<u8> {
-    let mut address = [0; 3 + LONGEST_NAME];
+/// Passes standard output and error to the agent, which reads the command from `/proc`. Returns the
+/// exit code if the agent has dealt with the command.
+unsafe fn ask(name: &[u8]) -> Option<usize> {
+    let mut address = [0; 3 + MAX_NAME];
     address[0] = AF_UNIX as u8;
     copy(name, &mut address[3..]);
     let (mut peer, mut peer_length, mut answer) = ([0u32; 3], 12u32, [0u8; 32]);
-    let body = [at(REQUEST), REQUEST.len()];
+    let body = [at(agreed::REQUEST), agreed::REQUEST.len()];
     let descriptors = [24, SOL_SOCKET | SCM_RIGHTS << 32, 1 | 2 << 32];
     let message = [0, 0, at(&body), 1, at(&descriptors), size_of_val(&descriptors), 0];
-    unsafe {
+    let length = unsafe {
         let socket = call(SOCKET, [AF_UNIX, SOCK_SEQPACKET_CLOEXEC, 0, 0, 0])?;
-        call(CONNECT, [socket, at(&address), 3 + name.len().min(LONGEST_NAME), 0, 0])?;
+        call(CONNECT, [socket, at(&address), 3 + name.len().min(MAX_NAME), 0, 0])?;
         call(
             GETSOCKOPT,
             [socket, SOL_SOCKET, SO_PEERCRED, at(&raw mut peer), at(&raw mut peer_length)],
@@ -97,9 +94,10 @@ unsafe fn ask(name: &[u8]) -> Option<u8> {
         // Anyone can take an abstract name once its owner has gone.
         (peer[1] as usize == call(GETEUID, [0; 5])?).then_some(())?;
         call(SENDMSG, [socket, at(&message), MSG_NOSIGNAL, 0, 0])?;
-        call(READ, [socket, at(&raw mut answer), answer.len(), 0, 0])?;
-    }
-    Some(answer[TYPE_AT])
+        call(READ, [socket, at(&raw mut answer), answer.len(), 0, 0])?
+    };
+    let is = |reply: &str| answer.iter().copied().take(length).eq(reply.bytes());
+    if is(agreed::SERVED) { Some(0) } else { is(agreed::FAILED).then_some(127) }
 }
 
 /// `stack` holds the number of arguments, then they, and then the environment, each list ending in null.
@@ -107,14 +105,11 @@ unsafe extern "C" fn relay(stack: *mut usize) -> ! {
     unsafe {
         let arguments = stack.add(1).cast::<*mut u8>();
         let (own_path, environment) = (*arguments, arguments.add(*stack + 1));
-        match agents_name(environment).and_then(|name| ask(name)) {
-            Some(b's') => exit(0),
-            Some(b'f') => exit(127),
-            Some(b'm') => *arguments = agreed::AFTER_A_MISS.as_ptr().cast_mut().cast(),
-            _ => {}
+        if let Some(code) = agent_name(environment).and_then(|name| ask(name)) {
+            exit(code);
         }
-        if let Some(ending) = text(own_path).last_chunk_mut::<{ agreed::WHOLE.len() }>() {
-            copy(agreed::WHOLE.as_bytes(), ending);
+        if let Some(ending) = text(own_path).last_chunk_mut::<{ agreed::FULL.len() }>() {
+            copy(agreed::FULL.as_bytes(), ending);
             call(EXECVE, [at(own_path), at(arguments), at(environment), 0, 0]);
         }
     }

@@ -17,14 +17,14 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 use shippy_run::Environment;
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The user's git.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Git {
-    /// Those that lead to the program, and to the user's configuration and excludes.
+    /// The variables that lead to git itself, and to the user's configuration and excludes.
     variables: Vec<(String, String)>,
-    /// The name of one of them whose value is not UTF-8, and so cannot be passed on.
+    /// The name of such a variable whose value is not UTF-8, and so cannot be passed on.
     unusable: Option<String>,
 }
 
@@ -51,11 +51,11 @@ impl Git {
     pub fn ignored<'a>(&self, root: &Path, files: &'a [PathBuf]) -> Result<BTreeSet<&'a Path>> {
         let mut work_trees = WorkTrees::default();
         // For each work tree, the paths to ask it about, each with the files that it stands for.
-        let mut questions = BTreeMap::<&Path, BTreeMap<&Path, Vec<&Path>>>::new();
+        let mut queries = BTreeMap::<&Path, BTreeMap<&Path, Vec<&Path>>>::new();
         for file in files {
             let mut subject = file.as_path();
             while let Some(top) = work_trees.around(subject)? {
-                let asked = questions.entry(top).or_default();
+                let asked = queries.entry(top).or_default();
                 asked.entry(subject.strip_prefix(top)?).or_default().push(file);
                 if root.starts_with(top) {
                     break;
@@ -64,7 +64,7 @@ impl Git {
             }
         }
         let mut ignored = BTreeSet::new();
-        for (top, asked) in questions {
+        for (top, asked) in queries {
             let found = self.ignored_in(top, asked.keys().copied());
             for path in found.with_context(|| format!("in {}", top.display()))? {
                 ignored
@@ -128,7 +128,7 @@ impl Git {
 struct WorkTrees<'a>(BTreeMap<&'a Path, bool>);
 
 impl<'a> WorkTrees<'a> {
-    /// The nearest top above `path`.
+    /// The top folder of the nearest work tree above `path`.
     fn around(&mut self, path: &'a Path) -> Result<Option<&'a Path>> {
         for folder in path.ancestors().skip(1) {
             let is_top = self.0.get(folder).map_or_else(|| is_top(folder), |known| Ok(*known))?;
@@ -158,14 +158,15 @@ fn paths_from(mut git: Command, input: &[u8]) -> Result<Vec<PathBuf>> {
     stdin.write_all(input).and_then(|()| stdin.rewind())?;
     git.stdin(stdin).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
     let status = wait(git.spawn().context("cannot run git")?)?;
-    let said = String::from_utf8_lossy(&contents(stderr)?).into_owned();
+    let stderr = String::from_utf8_lossy(&contents(stderr)?).into_owned();
     // check-ignore exits with 1 if nothing is ignored, and only warns of rules that it cannot read.
-    let is_complaint =
+    let is_error =
         |line: &&str| ["fatal:", "error:", "unable to access"].iter().any(|it| line.contains(it));
-    if let Some(complaint) = said.lines().find(is_complaint) {
-        bail!("git says {complaint:.300}");
+    if let Some(error) = stderr.lines().find(is_error) {
+        bail!("git says {error:.300}");
     }
-    let has_answered = status.success() || status.code() == Some(1) && said.lines().all(is_aside);
+    let has_answered =
+        status.success() || status.code() == Some(1) && stderr.lines().all(is_warning);
     ensure!(has_answered, "git ended with {status}");
     let listed = contents(stdout)?;
     let paths = listed.split(|&byte| byte == 0).filter(|path| !path.is_empty());
@@ -174,7 +175,7 @@ fn paths_from(mut git: Command, input: &[u8]) -> Result<Vec<PathBuf>> {
         .collect())
 }
 
-fn is_aside(line: &str) -> bool {
+fn is_warning(line: &str) -> bool {
     line.starts_with("warning:") || line.starts_with("hint:")
 }
 
@@ -185,12 +186,12 @@ fn contents(mut file: File) -> io::Result<Vec<u8>> {
 
 fn wait(mut git: Child) -> Result<ExitStatus> {
     let start = Instant::now();
-    while start.elapsed() < PATIENCE {
+    while start.elapsed() < TIMEOUT {
         if let Some(status) = git.try_wait()? {
             return Ok(status);
         }
         std::thread::sleep((start.elapsed() / 8).max(Duration::from_micros(250)));
     }
     git.kill().and_then(|()| git.wait())?;
-    bail!("git gave no answer in {} seconds", PATIENCE.as_secs())
+    bail!("git gave no answer in {} seconds", TIMEOUT.as_secs())
 }

@@ -5,13 +5,12 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
-use shippy_unit::Digest;
+use shippy_unit::{Digest, Reason};
 
-use crate::{phrases::counted, process::stat_field};
+use crate::output::{counted, sanitized};
+use crate::process;
 
-/// How the reason for a plain miss begins.
-pub const MISSED: &str = "it was not in the cache";
-
+/// A unit's `kind` in the report, which is finer than [`shippy_unit::UnitKind`].
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Kind {
@@ -42,6 +41,12 @@ pub enum Outcome {
     Bypassed,
 }
 
+impl fmt::Display for Outcome {
+    fn fmt(&self, to: &mut fmt::Formatter) -> fmt::Result {
+        self.serialize(to)
+    }
+}
+
 impl Outcome {
     pub fn is_a_hit(self) -> bool {
         matches!(self, Self::Local | Self::Box)
@@ -54,6 +59,7 @@ pub struct UnitReport {
     pub package: String,
     pub kind: Kind,
     pub outcome: Outcome,
+    /// [`JournalEntry::reasons`] as one sentence.
     pub reason: String,
     pub seconds: f64,
     /// Only for a hit that was run again.
@@ -70,21 +76,31 @@ pub enum Verified {
     Unproven,
 }
 
-/// All that is known of one unit.
+/// One unit in a build's journal.
 #[derive(Serialize, Deserialize)]
-pub struct Story {
+pub struct JournalEntry {
     pub report: UnitReport,
     pub version: String,
-    /// Its crate's name, where that says more than its package's.
+    /// The crate's name, if it differs from the package's and is not a build script's.
     pub target: Option<String>,
-    /// What a [`Cause::Dependency`] calls it.
+    /// The id by which a dependent's [`Cause::Dependency`] refers to this unit.
     pub id: Option<Digest>,
-    /// How long the run took whose result it got.
-    pub spared_seconds: f64,
+    /// For a hit, how long the run took that made the result.
+    #[serde(rename = "spared_seconds")]
+    pub original_seconds: f64,
     pub causes: Vec<Cause>,
+    /// Empty in a journal that release 0.1 wrote, which has only the sentence.
+    #[serde(default)]
+    pub reasons: Vec<Reason>,
 }
 
-impl Story {
+impl JournalEntry {
+    pub fn add_reason(&mut self, mut reason: Reason) {
+        reason.text_mut().into_iter().for_each(|text| *text = sanitized(&text));
+        reason.append_to(&mut self.report.reason);
+        self.reasons.push(reason);
+    }
+
     pub fn title(&self) -> String {
         let target = self.target.as_ref().map(|name| format!(" {name}")).unwrap_or_default();
         format!("{} v{} ({}{target})", self.report.package, self.version, self.report.kind)
@@ -95,11 +111,11 @@ impl Story {
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Cause {
-    /// Something of its own.
+    /// A change in the unit's own inputs, or something that it does.
     Own(String),
     /// What another unit made differs, or may.
     Dependency { id: Digest, name: String },
-    /// All that can be said, unless a dependency ran too.
+    /// The fallback, which is shown only if no dependency ran too.
     Otherwise(String),
 }
 
@@ -114,14 +130,14 @@ impl Cause {
 pub struct Build {
     /// The workspace's root.
     pub folder: PathBuf,
-    /// Tells it from others in that folder.
+    /// Tells this build from others in the same folder.
     pub id: String,
 }
 
 impl Build {
     /// `process` is cargo, or its agent.
     pub fn of(project: &Path, process: u32) -> Self {
-        let started = stat_field(process, 19).unwrap_or_default();
+        let started = process::start_time(process).unwrap_or_default();
         let id = format!("{process} {started}");
         Self { folder: Self::folder_of(project).into(), id }
     }
@@ -134,7 +150,7 @@ impl Build {
 pub struct Journal {
     pub build: Build,
     pub ended: SystemTime,
-    pub units: Vec<Story>,
+    pub units: Vec<JournalEntry>,
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -149,8 +165,8 @@ pub struct Counts {
 }
 
 impl Counts {
-    pub fn with(mut self, units: &[Story]) -> Self {
-        for Story { report, spared_seconds, .. } in units {
+    pub fn with(mut self, units: &[JournalEntry]) -> Self {
+        for JournalEntry { report, original_seconds, .. } in units {
             *match report.outcome {
                 Outcome::Local => &mut self.local,
                 Outcome::Box => &mut self.r#box,
@@ -159,7 +175,7 @@ impl Counts {
                 Outcome::Bypassed => &mut self.bypassed,
             } += 1;
             if report.outcome.is_a_hit() && report.verified.is_none() {
-                self.seconds_saved += spared_seconds - report.seconds;
+                self.seconds_saved += original_seconds - report.seconds;
             }
         }
         self
@@ -186,5 +202,25 @@ impl fmt::Display for Counts {
         rare.iter()
             .filter(|(count, _)| *count > 0)
             .try_for_each(|(count, what)| write!(to, ", {count} {what}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn an_entry_of_the_first_release_opens_and_takes_only_clean_reasons() {
+        let old = json!({
+            "report": { "package": "app", "kind": "binary", "outcome": "ran", "reason": "it was not in the cache", "seconds": 0.5 },
+            "version": "0.1.0", "target": null, "id": null, "spared_seconds": 0.0,
+            "causes": [{ "own": "the file a changed" }, { "otherwise": "it is new" }],
+        });
+        let mut entry: JournalEntry = serde_json::from_value(old).unwrap();
+        entry.add_reason(Reason::NotRunOnBox("\x1b[2J".into()));
+        let sentence = r"it was not in the cache, and did not run on the box: \u{1b}[2J";
+        assert_eq!(entry.report.reason, sentence);
     }
 }

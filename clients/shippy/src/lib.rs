@@ -3,46 +3,49 @@
 //! Started by a user it is the build's *agent*, which runs cargo and alone talks to the box. Started by
 //! cargo it is the *wrapper* of one compilation, and by a launcher that of one build script's run. A
 //! wrapper uses the local store itself, and asks the agent for the rest. In a build with an agent, cargo
-//! starts the small *relay* first, and the agent serves hits in the wrapper's stead. A *sentinel* helps
-//! the agent to forward signals. After a build, a *primer* makes incremental state. Its own verbs, such as
+//! starts the small *relay* first, and the agent serves hits without a wrapper. A *sentinel* helps the
+//! agent to forward signals. After a build, a *primer* makes incremental state. Its own verbs, such as
 //! `explain`, start no build.
+//!
+//! The modules are in layers, and import only from lower ones. `layers.rs` has the order.
 
-mod agent;
+mod cache;
 mod cargo;
+mod config_file;
+mod explain;
 mod git;
 mod history;
-mod phrases;
-mod primer;
+#[cfg(test)]
+mod layers;
+mod local;
+mod logging;
+mod output;
+mod prefetch;
+mod prime;
 mod process;
-mod project;
-mod protocol;
 mod relay;
+mod remote;
+mod report;
 mod repository;
+mod roles;
 mod session;
 mod settings;
 mod signals;
-mod store;
 mod token;
-mod vendor;
 mod verbs;
-mod wrapper;
 
 use std::ffi::OsString;
-use std::fmt::Display;
-use std::io::Write;
 use std::{env, process::ExitCode};
 
-/// How a launcher starts its script's wrapper.
-const RUN_SCRIPT: &str = "--run-build-script";
-/// How a wrapper starts a stand-in for itself, to serve the processes that its unit left behind.
-const WAVE_THROUGH: &str = "--serve-left-processes";
+use cache::leftovers;
+use roles::{agent, wrapper};
 
 pub fn main() -> ExitCode {
     let arguments: Vec<OsString> = env::args_os().skip(1).collect();
     match arguments.as_slice() {
-        [role, _] if role == RUN_SCRIPT => wrapper::run(&arguments),
-        [role] if role == WAVE_THROUGH => wrapper::wave_through(),
-        [role, store] if role == primer::ROLE => primer::run(store.as_ref()),
+        [role, _] if role == cargo::RUN_SCRIPT => wrapper::run(&arguments),
+        [role] if role == leftovers::ROLE => leftovers::serve(),
+        [role, store] if role == prime::ROLE => prime::run(store.as_ref()),
         [role, cargo] if role == agent::sentinel::ROLE => agent::sentinel::run(cargo),
         [verb, ..] if verbs::is_one(verb) => verbs::run(&arguments),
         [help, verb] if help == "help" && verbs::is_one(verb) => {
@@ -58,13 +61,4 @@ pub fn main() -> ExitCode {
             agent::run(&arguments)
         }
     }
-}
-
-/// One of shippy's own lines. Control characters in it stay text.
-fn line(text: impl Display) -> String {
-    format!("shippy: {}\n", shippy_wire::text::Escaped(&text.to_string()))
-}
-
-fn say(text: impl Display) {
-    let _ = std::io::stderr().write_all(line(text).as_bytes());
 }

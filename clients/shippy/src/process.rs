@@ -1,4 +1,4 @@
-//! This process and others, where the standard library has no safe word for it.
+//! Operations on this process and others that the standard library lacks.
 
 #![allow(unsafe_code)]
 
@@ -19,11 +19,11 @@ use rustix::fs::{Access, MemfdFlags};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior, set_parent_process_death_signal};
 use shippy_run::Environment;
 
-use crate::signals;
+use crate::{logging::OrLog, signals};
 
 /// Keeps the token from whoever reads this process's `/proc` entry. Call it before any thread starts.
 pub fn hide_token() {
-    let _ = set_dumpable_behavior(DumpableBehavior::NotDumpable);
+    set_dumpable_behavior(DumpableBehavior::NotDumpable).or_log("cannot hide this process");
     // Root can read it all the same, and many CI jobs run as root.
     // SAFETY: `getenv` gives null or a C string in the writable environment, which no other thread reads.
     unsafe {
@@ -35,7 +35,7 @@ pub fn hide_token() {
 }
 
 /// Has the child killed when the thread that starts it ends, as killing cargo itself would.
-pub fn tie_to_this_thread(command: &mut Command) {
+pub fn kill_with_this_thread(command: &mut Command) {
     // SAFETY: the hook makes one system call, and allocates nothing.
     unsafe {
         command
@@ -44,7 +44,7 @@ pub fn tie_to_this_thread(command: &mut Command) {
 }
 
 /// Ends as the child did: by its signal, or with its code.
-pub fn end_like(status: ExitStatus) -> ExitCode {
+pub fn exit_like(status: ExitStatus) -> ExitCode {
     if let Some(fatal) = status.signal() {
         // The child's core is the one worth having.
         let _ = set_dumpable_behavior(DumpableBehavior::NotDumpable);
@@ -53,7 +53,7 @@ pub fn end_like(status: ExitStatus) -> ExitCode {
     exit_code(status).into()
 }
 
-/// As a shell gives it. The first process of a container cannot end itself by a signal.
+/// The code that a shell would report. The first process of a container cannot end itself by a signal.
 pub fn exit_code(status: ExitStatus) -> u8 {
     status.code().or(status.signal().map(|number| 128 + number)).unwrap_or(1) as u8
 }
@@ -65,7 +65,7 @@ pub fn close_all_but_standard_streams() {
 }
 
 /// Leaves standard input and output to a child, so that their other ends see when the child closes them.
-pub fn give_up_input_and_output() -> io::Result<()> {
+pub fn release_stdin_and_stdout() -> io::Result<()> {
     let null = File::options().read(true).write(true).open("/dev/null")?;
     Ok(rustix::stdio::dup2_stdin(&null).and(rustix::stdio::dup2_stdout(&null))?)
 }
@@ -76,14 +76,14 @@ pub fn is_ready(descriptor: impl AsFd, flags: PollFlags, timeout: Duration) -> b
 }
 
 /// Whether a stream is full and stays so, as a pipe to a pager does.
-pub fn is_unread(stream: impl AsFd) -> bool {
+pub fn is_blocked(stream: impl AsFd) -> bool {
     const WRITE_TIMEOUT: Duration = Duration::from_millis(250);
     !is_ready(stream, PollFlags::OUT, WRITE_TIMEOUT)
 }
 
 /// For a process that outlives its build. It lets go of the terminal and of all that it inherited, such
 /// as make's jobserver, and runs only when processor and disk have nothing else to do.
-pub fn retire_to_the_background() {
+pub fn detach_at_idle_priority() {
     const IOPRIO_WHO_PROCESS: libc::c_int = 1;
     const IOPRIO_IDLE: libc::c_int = 3 << 13;
     close_all_but_standard_streams();
@@ -94,10 +94,10 @@ pub fn retire_to_the_background() {
         libc::sched_setscheduler(0, libc::SCHED_IDLE, &std::mem::zeroed());
         libc::syscall(libc::SYS_ioprio_set, IOPRIO_WHO_PROCESS, 0, IOPRIO_IDLE);
     }
-    let _ = rustix::process::setpriority_process(None, 19);
+    rustix::process::setpriority_process(None, 19).or_log("cannot lower the priority");
     // The kernel may weigh whole sessions against each other, whatever their processes' priorities.
     if rustix::process::setsid().is_ok() {
-        let _ = fs::write("/proc/self/autogroup", "19");
+        fs::write("/proc/self/autogroup", "19").or_log("cannot lower the session's priority");
     }
 }
 
@@ -110,7 +110,7 @@ pub fn memory_file(library: &[u8]) -> io::Result<(File, PathBuf)> {
     Ok((file, path.into()))
 }
 
-/// A file such as `cmdline`, in a process's folder in `/proc`.
+/// The NUL-separated strings of a file such as `/proc/PID/cmdline`.
 pub fn strings_in(file: &Path) -> io::Result<Vec<OsString>> {
     let mut bytes = Vec::with_capacity(16 << 10);
     File::open(file)?.read_to_end(&mut bytes)?;
@@ -128,10 +128,15 @@ pub fn environment_of(process: &Path) -> io::Result<Environment> {
     Ok(variables.collect())
 }
 
-/// A field of a process's `stat`, counted from its state. The name before that can hold anything.
+/// A field of `/proc/PID/stat`, where 0 is the state. The name before that can hold spaces.
 pub fn stat_field(process: impl Display, number: usize) -> Option<String> {
     let status = fs::read_to_string(format!("/proc/{process}/stat")).ok()?;
     Some(status.rsplit(')').next()?.split_whitespace().nth(number)?.into())
+}
+
+/// When a process started. With its id, this names it for good, also across `exec`.
+pub fn start_time(process: impl Display) -> Option<String> {
+    stat_field(process, 19)
 }
 
 pub fn is_stopped(process: impl Display) -> bool {

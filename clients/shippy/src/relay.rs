@@ -9,9 +9,11 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::Access;
+use shippy_blobs::TempFile;
 use shippy_unit::Digest;
 
 #[path = "../relay/agreed.rs"]
+#[allow(dead_code)]
 pub mod agreed;
 
 /// In cargo's home. It holds a folder for each shippy that has been used.
@@ -21,7 +23,7 @@ const RELAY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/relay"));
 /// Whether this process was a relay. Only cargo starts one, and only with a compiler's command.
 pub fn has_started_this() -> bool {
     let path = PathBuf::from(std::env::args_os().next().unwrap_or_default());
-    path.ends_with(agreed::WHOLE) && path.ancestors().nth(3).is_some_and(|it| it.ends_with(FOLDER))
+    path.ends_with(agreed::FULL) && path.ancestors().nth(3).is_some_and(|it| it.ends_with(FOLDER))
 }
 
 /// `shippy` is this program's own path.
@@ -29,18 +31,19 @@ pub fn install(cargo_home: &Path, shippy: &Path) -> io::Result<PathBuf> {
     let name =
         Digest::of_value("relay", &(shippy.as_os_str(), Digest::of_bytes(RELAY))).to_string();
     let folder = cargo_home.join(FOLDER).join(&name[..16]);
-    let [relay, whole] = [agreed::RELAY, agreed::WHOLE].map(|ending| folder.join(ending));
-    if !whole.read_link().is_ok_and(|it| it == shippy) {
-        fs::create_dir_all(whole.with_file_name(""))?;
-        symlink(shippy, &whole)?;
+    let [relay, full] = [agreed::RELAY, agreed::FULL].map(|ending| folder.join(ending));
+    if !full.read_link().is_ok_and(|it| it == shippy) {
+        fs::create_dir_all(full.with_file_name(""))?;
+        symlink(shippy, &full)?;
     }
     if !fs::read(&relay).is_ok_and(|it| it == RELAY) {
         fs::create_dir_all(relay.with_file_name(""))?;
-        let mut file = tempfile::NamedTempFile::new_in(&folder)?;
+        let TempFile { mut file, mut path } = TempFile::create_in(&folder, 0o600)?;
         file.write_all(RELAY)?;
-        file.as_file().set_permissions(Permissions::from_mode(0o755))?;
-        // It is closed first: a file that is open for writing cannot be started.
-        file.into_temp_path().persist(&relay)?;
+        file.set_permissions(Permissions::from_mode(0o755))?;
+        // A file that is open for writing cannot be started.
+        drop(file);
+        path.persist(&relay)?;
     }
     // The file system may allow no execution.
     rustix::fs::access(&relay, Access::EXEC_OK)?;

@@ -7,7 +7,7 @@ use anyhow::Result;
 use serde::{Deserialize, de::IgnoredAny};
 use shippy_unit::{Digest, variables};
 
-use crate::settings::read_toml;
+use crate::config_file::read_toml;
 
 #[derive(Default, Deserialize)]
 struct Fields {
@@ -32,7 +32,7 @@ pub struct Repository {
     pub env: BTreeMap<String, String>,
     /// The packages that opt out.
     pub uncached: Vec<String>,
-    /// Says what the file sets in vain, if anything.
+    /// Names the keys in the file that are ignored, if any.
     pub warning: Option<String>,
 }
 

@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 use shippy_run::Environment;
 use shippy_unit::Digest;
 
-use crate::cargo::{Invocation, Running, WrapperOverride};
-use crate::{git::Git, vendor::VendorFolders};
-use crate::{history::Build, process, relay, repository::Repository, settings::Settings};
+use crate::cargo::{CargoProcess, Invocation, VendorFolders, WrapperOverride};
+use crate::{git::Git, history::Build, logging, process, relay};
+use crate::{repository::Repository, settings::Settings};
 
 /// The agent puts the session in this variable of cargo's.
 pub const VARIABLE: &str = "SHIPPY_SESSION";
@@ -37,6 +37,8 @@ pub struct Session {
     pub exec: Option<PathBuf>,
     /// Whether each hit is run again.
     pub verify: bool,
+    /// The filter in `SHIPPY_LOG`.
+    pub log: Option<String>,
     /// Under plain cargo, the build whose journal the wrappers write.
     #[serde(skip)]
     pub journal: Option<Build>,
@@ -58,11 +60,12 @@ impl Session {
             prime: false,
             exec: None,
             verify: false,
+            log: None,
             journal: None,
         }
     }
 
-    /// Takes another project's settings in the place of the agent's. The user's stay as they are.
+    /// Replaces the agent's project settings with a nested cargo's. The user's stay as they are.
     pub fn move_to(&mut self, invocation: &Invocation, repository: Repository) {
         // A tool may build the same packages from a project of its own making, as trybuild does.
         if repository.exists {
@@ -72,7 +75,7 @@ impl Session {
         self.exec = self.exec.as_ref().map(|_| invocation.project.clone());
     }
 
-    /// Takes out of a shippy's variables what an agent above it has put there.
+    /// For a nested shippy: removes the variables that an outer agent has set.
     pub fn leave(environment: &mut Environment) {
         environment.remove(OsStr::new(relay::agreed::VARIABLE));
         let session = environment.remove(OsStr::new(VARIABLE));
@@ -92,12 +95,13 @@ impl Session {
         if let Some(session) = environment.get(OsStr::new(VARIABLE)) {
             return Ok(serde_json::from_slice(session.as_bytes())?);
         }
-        let cargo = Running::with_id(parent_id())?;
+        let cargo = CargoProcess::with_id(parent_id())?;
         let invocation @ Invocation { arguments, project, .. } = &cargo.invocation(&environment);
         let settings = Settings::read(&environment, cargo.directory())?;
         let session = Self::new(&settings, &Repository::find(project)?, invocation);
         // An editor's checks would hide the build that the user wants explained.
         let journal = (!arguments.is_for_a_tool()).then(|| Build::of(project, parent_id()));
-        Ok(Self { journal, ..session })
+        let log = environment.get(OsStr::new(logging::VARIABLE)).and_then(|it| it.to_str());
+        Ok(Self { journal, log: log.filter(|it| !it.is_empty()).map(Into::into), ..session })
     }
 }

@@ -1,22 +1,19 @@
 //! The user's own settings: variables first, then the user's configuration file. No repository has a say.
 
-use std::io::{ErrorKind, Read};
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
-use std::{ffi::OsStr, fs::File};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytesize::ByteSize;
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::Deserialize;
 use shippy_http::{Address, Connection};
 use shippy_run::Environment;
 use shippy_wire::tokens;
 
-use crate::git::Git;
 use crate::token::{Found, Source};
+use crate::{config_file::read_toml, git::Git};
 
 const DEFAULT_MAX_SIZE: ByteSize = ByteSize::gib(20);
-/// The largest settings or token file that is read.
-const MOST_BYTES: u64 = 1 << 20;
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -59,7 +56,7 @@ pub struct Settings {
     pub server: Option<String>,
     /// Whether the token may go unencrypted to a host that is not this one.
     pub allow_plain_http: bool,
-    /// Takes the place of the system's roots.
+    /// Replaces the system's root certificates.
     pub ca_file: Option<PathBuf>,
     pub token: Option<Source>,
     /// `server` in the user's file, even if a variable overrides it.
@@ -74,7 +71,7 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// What there is for the configured box. An address that is wrong gets nothing.
+    /// The token for the configured box. A malformed address gets none.
     pub fn find_token(&self) -> Result<Found> {
         let address = self.server.as_ref().and_then(|url| url.parse::<Address>().ok());
         self.token.as_ref().zip(address).map_or(Ok(Found::Nothing), |(source, address)| {
@@ -82,7 +79,7 @@ impl Settings {
         })
     }
 
-    /// `None` if no box is configured. `warn` hears of a token that is withheld from this box.
+    /// `None` if no box is configured. `warn` is called if a token is withheld from this box.
     pub fn connection(&self, warn: impl FnOnce(String)) -> Result<Option<Connection>> {
         let token = match self.find_token()? {
             Found::Token(token) => Some(token),
@@ -179,38 +176,4 @@ impl Settings {
             job_summary: path("GITHUB_STEP_SUMMARY"),
         })
     }
-}
-
-/// `None` if there is no such file.
-pub fn read_text(path: &Path) -> Result<Option<String>> {
-    let mut text = String::new();
-    match File::open(path).and_then(|file| file.take(MOST_BYTES + 1).read_to_string(&mut text)) {
-        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
-            return Ok(None);
-        }
-        read => read.with_context(|| format!("cannot read {}", path.display()))?,
-    };
-    ensure!(
-        text.len() as u64 <= MOST_BYTES,
-        "{} is larger than {}",
-        path.display(),
-        ByteSize(MOST_BYTES)
-    );
-    Ok(Some(text))
-}
-
-/// `None` if there is no such file. An error names the line and does not quote it: it may hold a token.
-pub fn read_toml<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
-    let Some(text) = read_text(path)? else { return Ok(None) };
-    toml::from_str(&text).map(Some).map_err(|error| {
-        let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start)];
-        anyhow!(
-            "{}, line {}: {}",
-            path.display(),
-            before.split(|&byte| byte == b'\n').count(),
-            error
-                .message()
-                .replace("expected parsable string", r#"expected a size such as "8 GiB""#)
-        )
-    })
 }

@@ -18,7 +18,7 @@ use nix::unistd::Pid;
 pub struct Received(libc::siginfo_t);
 
 impl Received {
-    /// The next of any number. `None` once the time has run out.
+    /// Waits for any signal. `None` once the time has run out.
     pub fn next(timeout: Option<Duration>) -> Option<Self> {
         Self::next_in(SigSet::all().as_ref(), timeout)
     }
@@ -117,10 +117,10 @@ static WAS_CAUGHT: AtomicBool = AtomicBool::new(false);
 
 /// While this lives, the signals that are sent to a whole process group to end it do not end this
 /// process. A program that it starts has them as usual.
-pub struct Shield(Vec<(Signal, SigAction)>);
+pub struct SignalGuard(Vec<(Signal, SigAction)>);
 
-impl Shield {
-    pub fn raise() -> Self {
+impl SignalGuard {
+    pub fn install() -> Self {
         use Signal::{SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 
         extern "C" fn note(_: c_int) {
@@ -135,14 +135,14 @@ impl Shield {
         Self(signals.filter_map(|it| Some((it, unsafe { sigaction(it, &action) }.ok()?))).collect())
     }
 
-    /// Says whether one of the signals came.
-    pub fn lower(self) -> bool {
+    /// Restores the earlier actions, and says whether one of the signals came.
+    pub fn finish(self) -> bool {
         drop(self);
         WAS_CAUGHT.swap(false, Ordering::Relaxed)
     }
 }
 
-impl Drop for Shield {
+impl Drop for SignalGuard {
     fn drop(&mut self) {
         for (signal, action) in &self.0 {
             // SAFETY: this action was in force before.

@@ -14,7 +14,7 @@ use shippy_http::Address;
 use shippy_unit::Digest;
 use tempfile::NamedTempFile;
 
-use crate::settings::read_text;
+use crate::config_file::read_text;
 
 /// Added to a token file's name as an extension, it names the file with the [`Receipt`]s.
 const RECEIPTS: &str = "issuer";
@@ -32,7 +32,7 @@ pub enum Source {
     DefaultFile(PathBuf),
 }
 
-/// What there is for one box.
+/// The outcome of looking for the token of one box.
 pub enum Found {
     Token(String),
     /// A token that is not known to be this box's. The text says so, and what to do.

@@ -13,6 +13,7 @@ mod ignored;
 mod kinds;
 mod local_store;
 mod locks;
+mod log;
 mod priming;
 mod privacy;
 mod refill;

@@ -10,6 +10,8 @@ use std::{fmt, fs};
 use shippy_run::Environment;
 use toml::{Table, Value};
 
+use crate::logging::OrLog;
+
 /// Where a setting was made.
 #[derive(Clone)]
 pub enum Origin {
@@ -37,7 +39,7 @@ struct Layer {
 
 #[derive(Clone)]
 pub struct Configuration {
-    /// The one that decides first.
+    /// In order of precedence, the strongest first.
     layers: Vec<Layer>,
     environment: Environment,
     /// Cargo's working directory.
@@ -66,7 +68,7 @@ pub(super) fn normalized(path: &Path) -> PathBuf {
 
 /// Reading a pipe, as from `--config <(…)`, would leave nothing in it for cargo.
 fn read_table(path: &Path) -> Option<Table> {
-    path.is_file().then(|| fs::read_to_string(path).ok()?.parse().ok())?
+    path.is_file().then(|| fs::read_to_string(path).or_log(path.display())?.parse().ok())?
 }
 
 impl Configuration {
@@ -125,7 +127,7 @@ impl Configuration {
         }
     }
 
-    /// The table of each file and argument, the one that decides first.
+    /// The table of each file and argument, the strongest first.
     pub fn tables(&self) -> impl Iterator<Item = &Table> {
         self.layers.iter().map(|layer| &layer.table)
     }

@@ -1,21 +1,28 @@
-//! What shippy reads of cargo's arguments and configuration, in the way that cargo reads them.
+//! All that shippy knows of cargo: its arguments and configuration, read as cargo reads them, and the
+//! commands that it gives to a wrapper.
 
 mod arguments;
+mod call;
 mod compiler_call;
 mod configuration;
 mod running;
+mod vendor;
 mod wrapper;
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use shippy_run::Environment;
+use shippy_unit::Root;
 
 pub use arguments::Arguments;
-pub use compiler_call::{argument_file, is_compiler_call};
+pub use call::{Call, RUN_SCRIPT};
+use compiler_call::argument_file;
+pub use compiler_call::is_compiler_call;
 use configuration::normalized;
 pub use configuration::{Configuration, home};
-pub use running::Running;
+pub use running::CargoProcess;
+pub use vendor::VendorFolders;
 pub use wrapper::{Wrapper, WrapperOverride, is_shippy};
 
 /// What one cargo is asked to do.
@@ -25,7 +32,7 @@ pub struct Invocation {
     pub arguments: Arguments,
     /// The folder of the project that it builds.
     pub project: PathBuf,
-    /// The same, going only by what was typed. An alias can be the repository's.
+    /// The project's folder without expanding aliases, which a repository can define.
     pub typed_project: PathBuf,
     pub configuration: Configuration,
 }
@@ -72,6 +79,17 @@ impl Invocation {
     pub fn wrapper(&self) -> Option<Wrapper> {
         Wrapper::of(&self.configuration)
     }
+}
+
+/// The folders in which cargo unpacks packages.
+pub fn package_roots(cargo_home: &Path) -> [(Root, PathBuf); 2] {
+    [(Root::Registry, "registry/src"), (Root::Git, "git/checkouts")]
+        .map(|(root, folder)| (root, cargo_home.join(folder)))
+}
+
+/// The path of a compiled library or macro, without its extension. `None` for any other file.
+pub fn library_stem(path: &str) -> Option<&str> {
+    path.rsplit_once('.').filter(|(_, it)| matches!(*it, "rlib" | "rmeta" | "so")).map(|it| it.0)
 }
 
 /// The folder of the package or manifest that the arguments name, as cargo spells it.

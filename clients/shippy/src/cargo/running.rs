@@ -9,26 +9,25 @@ use shippy_run::Environment;
 use super::{Arguments, Invocation};
 use crate::process;
 
-/// Numbers of fields for [`process::stat_field`].
+/// The number of the parent's id for [`process::stat_field`].
 const PARENT: usize = 1;
-const START_TIME: usize = 19;
 
 /// A process can replace itself with another cargo, and its id can be used again. Two of these are
 /// equal only if neither has happened.
 #[derive(PartialEq)]
-pub struct Running {
+pub struct CargoProcess {
     folder: PathBuf,
     start_time: Option<String>,
     command: Vec<OsString>,
     directory: PathBuf,
 }
 
-impl Running {
+impl CargoProcess {
     /// Takes the process with this id for a cargo.
     pub fn with_id(id: u32) -> io::Result<Self> {
         let folder = PathBuf::from(format!("/proc/{id}"));
         Ok(Self {
-            start_time: process::stat_field(id, START_TIME),
+            start_time: process::start_time(id),
             command: process::strings_in(&folder.join("cmdline"))?,
             directory: folder.join("cwd").read_link()?,
             folder,
@@ -55,7 +54,7 @@ impl Running {
         process::environment_of(&self.folder)
     }
 
-    /// What it would do with these variables.
+    /// What this cargo would do if it had these variables.
     pub fn invocation(&self, environment: &Environment) -> Invocation {
         let arguments = Arguments::parse(self.command.get(1..).unwrap_or_default());
         Invocation::within(&self.directory, arguments, environment)

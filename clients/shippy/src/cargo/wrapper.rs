@@ -54,7 +54,7 @@ impl Wrapper {
         !self.program.as_os_str().is_empty() && !is_shippy(&self.program)
     }
 
-    /// Why cargo goes without the cache, if this [is another](Self::is_another).
+    /// The warning for a wrapper that is [not shippy](Self::is_another).
     pub fn conflict(&self) -> String {
         format!(
             "{self} names the wrapper {}, which shippy cannot stand beside (set RUSTC_WRAPPER to nothing to use shippy)",

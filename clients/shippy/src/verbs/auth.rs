@@ -14,13 +14,13 @@ use serde::de::DeserializeOwned;
 use shippy_http::{Connection, StatusCode, status_of};
 use shippy_messages::sign_in::{self, Challenge, Issued, Proof};
 
-use crate::say;
+use crate::output::say;
 use crate::settings::Settings;
 use crate::token::{self, Receipt, TokenFile};
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Tried, under `~/.ssh`, after the keys in ssh-agent.
+/// The key files in `~/.ssh` that are tried after the keys in ssh-agent.
 const USUAL_KEYS: [&str; 5] = ["id_ed25519", "id_ecdsa", "id_rsa", "id_ed25519_sk", "id_ecdsa_sk"];
 
 /// Sign in to the box named by SHIPPY_SERVER, and save the token for later builds.
@@ -48,12 +48,12 @@ pub struct Arguments {
 pub fn run(arguments: Arguments) -> Result<()> {
     let settings = Settings::of_this_process()?;
     let file = (!arguments.print).then(|| token_file(&settings)).transpose()?;
-    let desk = Desk::open(&settings)?;
-    let old = file.map_or(Old::Nothing, Old::in_file);
-    if let Some((file, whose)) = file.zip(old.personal()).filter(|_| arguments.guest) {
+    let desk = SignInClient::open(&settings)?;
+    let old = file.map_or(SavedToken::Nothing, SavedToken::in_file);
+    if let Some((file, describe)) = file.zip(old.personal()).filter(|_| arguments.guest) {
         ensure!(
             arguments.replace,
-            "{} holds {whose}, and a guest's would take its place: use --print, or --replace",
+            "{} holds {describe}, and a guest's would take its place: use --print, or --replace",
             file.0.display()
         );
     }
@@ -75,15 +75,16 @@ pub fn run(arguments: Arguments) -> Result<()> {
     };
     let saved = file.save(token, receipt);
     saved.with_context(|| format!("cannot save the token in {}", file.0.display()))?;
-    let until = super::timestamp(time_of(issued.expires));
+    let until = super::timestamp(system_time(issued.expires));
     let (principal, file) = (issued.principal, file.0.display());
     say(format_args!("signed in as {principal} until {until}; the token is in {file}"));
     match old {
-        Old::Known(old) if old.is_guest => {}
-        Old::Known(old) if old.principal == principal && desk.remote.address().is(&old.server) => {}
-        Old::Known(old) => say(format_args!("it takes the place of {}", whose(&old))),
-        Old::Unknown => say("it takes the place of the token that was there"),
-        Old::Nothing => {}
+        SavedToken::Known(old) if old.is_guest => {}
+        SavedToken::Known(old)
+            if old.principal == principal && desk.remote.address().is(&old.server) => {}
+        SavedToken::Known(old) => say(format_args!("it takes the place of {}", describe(&old))),
+        SavedToken::Unknown => say("it takes the place of the token that was there"),
+        SavedToken::Nothing => {}
     }
     Ok(())
 }
@@ -102,23 +103,23 @@ fn token_file(settings: &Settings) -> Result<TokenFile<'_>> {
     Ok(file)
 }
 
-fn time_of(seconds: u64) -> SystemTime {
+fn system_time(seconds: u64) -> SystemTime {
     SystemTime::UNIX_EPOCH + Duration::from_secs(seconds.min(u64::from(u32::MAX)))
 }
 
-fn whose(receipt: &Receipt) -> String {
+fn describe(receipt: &Receipt) -> String {
     format!("the token of {} at {}", receipt.principal, receipt.server)
 }
 
 /// What the token file holds before a sign-in.
-enum Old {
+enum SavedToken {
     Nothing,
     Known(Receipt),
     /// Something without a receipt, or that cannot be read.
     Unknown,
 }
 
-impl Old {
+impl SavedToken {
     fn in_file(file: TokenFile) -> Self {
         // Opening a pipe could wait for ever. Saving refuses one.
         match file.0.is_file().then(|| file.read()) {
@@ -130,13 +131,12 @@ impl Old {
         }
     }
 
-    /// Describes it, if it may be a personal token that still works.
+    /// Describes the saved token, if it may be a personal token that still works.
     fn personal(&self) -> Option<String> {
         match self {
             Self::Nothing => None,
-            Self::Known(old) => {
-                (!old.is_guest && time_of(old.expires) > SystemTime::now()).then(|| whose(old))
-            }
+            Self::Known(old) => (!old.is_guest && system_time(old.expires) > SystemTime::now())
+                .then(|| describe(old)),
             Self::Unknown => Some("a token that may be a personal one".into()),
         }
     }
@@ -148,12 +148,12 @@ fn own_name() -> Result<String> {
 }
 
 /// The box's routes that need no token.
-struct Desk {
+struct SignInClient {
     runtime: tokio::runtime::Runtime,
     remote: Connection,
 }
 
-impl Desk {
+impl SignInClient {
     fn open(settings: &Settings) -> Result<Self> {
         let remote = settings.connection_with(None)?;
         let remote = remote.context("no box is configured: set SHIPPY_SERVER to its URL")?;
@@ -170,7 +170,7 @@ impl Desk {
     }
 
     fn post<T: DeserializeOwned>(&self, route: &str, body: &impl Serialize) -> Result<T> {
-        let ask = async { self.remote.post(route, body, PATIENCE).await?.json().await };
+        let ask = async { self.remote.post(route, body, REQUEST_TIMEOUT).await?.json().await };
         let parsed = self.runtime.block_on(ask);
         parsed.with_context(|| format!("cannot sign in at {}", self.remote.url()))
     }
@@ -220,7 +220,7 @@ fn find_keys(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(keys)
 }
 
-/// Through files, because `ssh-keygen` asks for a passphrase on the terminal only if that is its
+/// Signs through files, because `ssh-keygen` asks for a passphrase on the terminal only if that is its
 /// standard input.
 fn sign(key: &Path, statement: &str) -> Result<String> {
     let folder = tempfile::tempdir()?;

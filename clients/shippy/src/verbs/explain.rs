@@ -5,15 +5,15 @@ use std::collections::HashMap;
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use serde_json::json;
-use shippy_unit::Digest;
+use shippy_unit::{Digest, Reason};
 
 use super::{Format, duration, timestamp};
-use crate::history::{Build, Cause, Counts, Journal, MISSED, Outcome, Story, UnitReport};
-use crate::phrases::counted;
-use crate::{settings::Settings, store::Store};
+use crate::history::{Build, Cause, Counts, Journal, JournalEntry, Outcome, UnitReport};
+use crate::output::counted;
+use crate::{local::Store, settings::Settings};
 
 /// How many units a cause lists, unless all are asked for.
-const MOST_LISTED: usize = 10;
+const MAX_LISTED: usize = 10;
 
 /// Say why each unit of the last build ran, root causes first
 #[derive(clap::Args)]
@@ -30,7 +30,7 @@ pub struct Arguments {
 #[derive(Serialize)]
 struct Root<'a> {
     cause: String,
-    /// Of all its units together.
+    /// The time of all its units together.
     seconds: f64,
     units: Vec<Listed<'a>>,
 }
@@ -42,32 +42,44 @@ struct Listed<'a> {
     version: &'a str,
     #[serde(skip)]
     title: String,
-    /// The unit through which the cause reached it.
+    #[serde(skip)]
+    note: String,
+    /// The dependency through which the cause reached this unit.
     after: Option<String>,
 }
 
 impl<'a> Listed<'a> {
-    fn new(story: &'a Story, after: Option<&Story>) -> Self {
+    fn new(entry: &'a JournalEntry, after: Option<&JournalEntry>) -> Self {
         Self {
-            report: &story.report,
-            version: &story.version,
-            title: story.title(),
-            after: after.map(Story::title),
+            report: &entry.report,
+            version: &entry.version,
+            title: entry.title(),
+            note: note(entry),
+            after: after.map(JournalEntry::title),
         }
     }
 
-    /// What its reason adds to `cause`.
-    fn line(&self, cause: &str) -> String {
-        let reason = self.report.reason.strip_prefix(MISSED).unwrap_or(&self.report.reason);
-        let reason = reason.trim_start_matches([';', ',', ' ']).trim_start_matches("and ");
-        let is_said = cause.ends_with(reason.trim_start_matches("not stored: "));
+    fn line(&self) -> String {
         let after = self.after.as_ref().map(|it| format!(", after {it}")).unwrap_or_default();
-        let note = if is_said { String::new() } else { format!(": {reason}") };
+        let note = if self.note.is_empty() { String::new() } else { format!(": {}", self.note) };
         format!("  {:>8}  {}{after}{note}", duration(self.report.seconds), self.title)
     }
 }
 
-/// This workspace's, or else the newest anywhere.
+/// The unit's reasons, without those that the cause above it already gives.
+fn note(entry: &JournalEntry) -> String {
+    if entry.reasons.is_empty() {
+        return entry.report.reason.clone();
+    }
+    let is_given = |reason: &&Reason| {
+        matches!(reason, Reason::Missed | Reason::OtherKeyOnBox) || reason.as_root_cause().is_some()
+    };
+    let mut note = String::new();
+    entry.reasons.iter().filter(|it| !is_given(it)).for_each(|it| it.append_to(&mut note));
+    note
+}
+
+/// The journal of this workspace's last build, or else the newest anywhere.
 pub fn last_build(store: &Store) -> Result<Option<Journal>> {
     Ok(store
         .journal(Build::folder_of(&std::env::current_dir()?))
@@ -75,10 +87,10 @@ pub fn last_build(store: &Store) -> Result<Option<Journal>> {
 }
 
 /// A unit's own cause, or the position of a unit that it ran after.
-fn cause_of(story: &Story, ran: &HashMap<Digest, usize>) -> Result<String, usize> {
-    let own = Vec::from_iter(story.causes.iter().filter_map(Cause::own));
+fn cause_of(entry: &JournalEntry, ran: &HashMap<Digest, usize>) -> Result<String, usize> {
+    let own = Vec::from_iter(entry.causes.iter().filter_map(Cause::own));
     let (mut changed, mut makers, mut otherwise) = (Vec::new(), Vec::new(), None);
-    for cause in &story.causes {
+    for cause in &entry.causes {
         match cause {
             Cause::Dependency { id, name } => {
                 changed.push(format!("{name} changed"));
@@ -89,8 +101,8 @@ fn cause_of(story: &Story, ran: &HashMap<Digest, usize>) -> Result<String, usize
         }
     }
     match makers.into_iter().max() {
-        _ if story.report.outcome == Outcome::Bypassed => {
-            Ok(format!("it was bypassed: {}", story.report.reason))
+        _ if entry.report.outcome == Outcome::Bypassed => {
+            Ok(Reason::Bypassed(entry.report.reason.clone()).as_root_cause().unwrap_or_default())
         }
         _ if !own.is_empty() => Ok(own.join("; ")),
         Some(&maker) => Err(maker),
@@ -99,22 +111,22 @@ fn cause_of(story: &Story, ran: &HashMap<Digest, usize>) -> Result<String, usize
 }
 
 /// Each unit that ran, with its root cause and the unit that it ran after.
-fn trace(units: &[Story]) -> Vec<(&Story, String, Option<usize>)> {
+fn trace(units: &[JournalEntry]) -> Vec<(&JournalEntry, String, Option<usize>)> {
     // A dependent can end first, since it starts as soon as the metadata is there.
     let ran = Vec::from_iter(units.iter().filter(|it| !it.report.outcome.is_a_hit()));
     let positions =
         HashMap::from_iter(ran.iter().enumerate().filter_map(|(at, it)| Some((it.id?, at))));
-    let causes = Vec::from_iter(ran.iter().map(|story| cause_of(story, &positions)));
-    let traced = ran.iter().zip(&causes).map(|(story, cause)| {
+    let causes = Vec::from_iter(ran.iter().map(|entry| cause_of(entry, &positions)));
+    let traced = ran.iter().zip(&causes).map(|(entry, cause)| {
         let chain =
             std::iter::successors(Some(cause), |it| it.as_ref().err().map(|&at| &causes[at]));
         let root = chain.take(causes.len()).find_map(|it| it.clone().ok()).unwrap_or_default();
-        (*story, root, cause.as_ref().err().copied())
+        (*entry, root, cause.as_ref().err().copied())
     });
     traced.collect()
 }
 
-fn roots<'a>(units: &'a [Story], is_asked: impl Fn(&Story) -> bool) -> Vec<Root<'a>> {
+fn roots<'a>(units: &'a [JournalEntry], is_asked: impl Fn(&JournalEntry) -> bool) -> Vec<Root<'a>> {
     let traced = trace(units);
     let mut is_shown = vec![false; traced.len()];
     for asked in (0..traced.len()).filter(|&at| is_asked(traced[at].0)) {
@@ -124,9 +136,9 @@ fn roots<'a>(units: &'a [Story], is_asked: impl Fn(&Story) -> bool) -> Vec<Root<
         }
     }
     let mut roots = HashMap::<&str, Vec<Listed>>::new();
-    for ((story, cause, after), _) in traced.iter().zip(is_shown).filter(|(_, is_shown)| *is_shown)
+    for ((entry, cause, after), _) in traced.iter().zip(is_shown).filter(|(_, is_shown)| *is_shown)
     {
-        roots.entry(cause).or_default().push(Listed::new(story, after.map(|at| traced[at].0)));
+        roots.entry(cause).or_default().push(Listed::new(entry, after.map(|at| traced[at].0)));
     }
     let mut roots = Vec::from_iter(roots.into_iter().map(|(cause, mut units)| {
         units.sort_by(|a, b| {
@@ -147,8 +159,8 @@ pub fn run(Arguments { package, all, format }: Arguments) -> Result<()> {
         last_build(&store)?.context("there is no build to explain: run shippy build first")?;
     let (folder, counts) = (build.folder.display(), Counts::default().with(&units));
     let wanted = package.as_ref().map(|it| it.replace('-', "_"));
-    let is_asked = |story: &Story| {
-        wanted.as_ref().is_none_or(|it| *it == story.report.package.replace('-', "_"))
+    let is_asked = |entry: &JournalEntry| {
+        wanted.as_ref().is_none_or(|it| *it == entry.report.package.replace('-', "_"))
     };
     if let Some(package) = &package {
         ensure!(
@@ -159,7 +171,7 @@ pub fn run(Arguments { package, all, format }: Arguments) -> Result<()> {
     let roots = roots(&units, is_asked);
     let hits = units.iter().filter(|it| it.report.outcome.is_a_hit() && is_asked(it));
     let hits = hits.filter(|it| package.is_some() || !it.report.reason.is_empty());
-    let hits = Vec::from_iter(hits.map(|story| Listed::new(story, None)));
+    let hits = Vec::from_iter(hits.map(|entry| Listed::new(entry, None)));
     let answer = json!({
         "folder": folder.to_string(), "ended": timestamp(ended), "counts": counts, "causes": roots, "hits": hits,
     });
@@ -170,24 +182,23 @@ pub fn run(Arguments { package, all, format }: Arguments) -> Result<()> {
         } else {
             counts.to_string()
         });
-        let most = if all || package.is_some() { usize::MAX } else { MOST_LISTED };
-        let mut list =
-            |heading: String, cause: &str, units: &[Listed]| {
-                lines.extend([String::new(), heading]);
-                lines.extend(units.iter().take(most).map(|it| it.line(cause)));
-                lines.extend((units.len() > most).then(|| {
-                    format!("{:12}and {} more, which --all lists", "", units.len() - most)
+        let max = if all || package.is_some() { usize::MAX } else { MAX_LISTED };
+        let mut list = |heading: String, units: &[Listed]| {
+            lines.extend([String::new(), heading]);
+            lines.extend(units.iter().take(max).map(Listed::line));
+            lines
+                .extend((units.len() > max).then(|| {
+                    format!("{:12}and {} more, which --all lists", "", units.len() - max)
                 }));
-            };
+        };
         for Root { cause, seconds, units } in &roots {
             list(
                 format!("{} in {}: {cause}", duration(*seconds), counted(units.len(), "unit")),
-                cause,
                 units,
             );
         }
         if !hits.is_empty() {
-            list("From the cache:".into(), "", &hits);
+            list("From the cache:".into(), &hits);
         }
         lines
     })

@@ -7,8 +7,8 @@ use bytesize::ByteSize;
 use serde_json::json;
 
 use super::Format;
-use crate::store::{Amount, Store};
-use crate::{phrases::counted, settings::Settings};
+use crate::local::{Store, Usage};
+use crate::{output::counted, settings::Settings};
 
 /// Shrink the local store, dropping first the results that were used longest ago
 #[derive(clap::Args)]
@@ -39,7 +39,7 @@ pub fn run(Arguments { max_size, max_age, dry_run, format }: Arguments) -> Resul
     let [removed, kept] =
         swept.context("a build is shrinking the local store just now; try again")?;
     format.print(&json!({ "dry_run": dry_run, "removed": removed, "kept": kept }), || {
-        let [removed, kept] = [removed, kept].map(|Amount { results, bytes }| {
+        let [removed, kept] = [removed, kept].map(|Usage { results, bytes }| {
             format!("{} ({})", counted(results, "result"), ByteSize(bytes))
         });
         vec![match dry_run {

@@ -17,7 +17,7 @@ use clap::{Args, CommandFactory, Parser, Subcommand};
 use serde::Serialize;
 use shippy_wire::{text::Escaped, tokens};
 
-use crate::{cargo, say};
+use crate::{cargo, output::say};
 
 #[derive(Parser)]
 #[command(
@@ -41,6 +41,7 @@ pub fn is_one(word: &OsStr) -> bool {
 
 pub fn run(arguments: &[OsString]) -> ExitCode {
     tokens::refuse_in_arguments("shippy");
+    crate::logging::init_on_stderr();
     let done = |()| ExitCode::SUCCESS;
     let outcome = match Verb::parse_from(arguments) {
         Verb::Auth(arguments) => auth::run(arguments).map(done),
@@ -56,8 +57,8 @@ pub fn run(arguments: &[OsString]) -> ExitCode {
     })
 }
 
-/// Cargo's version, help and list of verbs say nothing of shippy.
-pub fn add_to_cargos_answer(asked: &cargo::Arguments) {
+/// Adds a line about shippy after cargo's version, help or list of verbs.
+pub fn add_to_cargo_output(asked: &cargo::Arguments) {
     let version = env!("CARGO_PKG_VERSION");
     if asked.is("version") || asked.verb().is_none() && asked.has(&["--version", "-V"]) {
         say(format_args!("version {version}"));

@@ -10,8 +10,9 @@ use serde_json::json;
 use toml_edit::{DocumentMut, Item, Table, TableLike};
 
 use super::Format;
-use crate::settings::{Settings, read_text, read_toml};
-use crate::{cargo, process, say};
+use crate::config_file::{read_text, read_toml};
+use crate::{cargo, output::say, process};
+use crate::{logging::OrLog, settings::Settings};
 
 const KEY: &str = "rustc-wrapper";
 
@@ -40,14 +41,14 @@ struct Configuration {
     text: Option<String>,
     document: DocumentMut,
     /// Where the last [`Change`] is kept.
-    memory: PathBuf,
+    change_file: PathBuf,
 }
 
 fn wrapper_in(document: &DocumentMut) -> Option<&Item> {
     document.get("build")?.get(KEY)
 }
 
-/// Through a link, and with the mode that the file has. A new one is its owner's alone.
+/// Replaces a file, following a link and keeping its mode. A new file is its owner's alone.
 fn replace_file(path: &Path, text: &str) -> Result<()> {
     let write = || {
         let path = path.canonicalize().unwrap_or_else(|_| path.into());
@@ -75,7 +76,7 @@ impl Configuration {
         let text = read_text(&path)?;
         let document = text.as_deref().unwrap_or_default().parse();
         let document = document.map_err(|_| anyhow!("{} changed just now", path.display()))?;
-        Ok(Self { path, text, document, memory: cargo_home.join("shippy-setup.json") })
+        Ok(Self { path, text, document, change_file: cargo_home.join("shippy-setup.json") })
     }
 
     fn wrapper(&self) -> Option<&str> {
@@ -89,7 +90,7 @@ impl Configuration {
             .with_context(|| format!("`build` in {} is not a table", self.path.display()))
     }
 
-    /// Keeps the comments around the key, and the file's line ends.
+    /// The file's text with this wrapper. Keeps the comments around the key, and the file's line ends.
     fn with(&mut self, wrapper: Option<Item>) -> Result<String> {
         let build = self.build_table()?;
         match (wrapper, build.get_mut(KEY)) {
@@ -108,10 +109,10 @@ impl Configuration {
     }
 
     fn last_change(&self) -> Option<Change> {
-        serde_json::from_str(&fs::read_to_string(&self.memory).ok()?).ok()
+        serde_json::from_str(&fs::read_to_string(&self.change_file).ok()?).ok()
     }
 
-    /// Each of these two says whether it changed the file.
+    /// Returns whether it changed the file, as [`Self::undo`] does.
     fn set_up(&mut self, shippy: &str, may_replace: bool) -> Result<bool> {
         let before = match self.wrapper() {
             Some(wrapper) if wrapper == shippy => return Ok(false),
@@ -124,11 +125,14 @@ impl Configuration {
             _ => self.text.clone(),
         };
         let after = self.with(Some(toml_edit::value(shippy)))?;
-        replace_file(&self.memory, &json!(Change { before, after: after.clone() }).to_string())?;
+        replace_file(
+            &self.change_file,
+            &json!(Change { before, after: after.clone() }).to_string(),
+        )?;
         replace_file(&self.path, &after).map(|()| true)
     }
 
-    /// The very bytes from before, unless the user has changed the file since.
+    /// The file's text without shippy: the very bytes from before, unless the user has changed the file since.
     fn without_shippy(&mut self) -> Result<Option<String>> {
         match self.last_change() {
             Some(Change { before, after }) if self.text.as_ref() == Some(&after) => Ok(before),
@@ -147,12 +151,12 @@ impl Configuration {
             Some(text) => replace_file(&self.path, &text)?,
             None => fs::remove_file(&self.path)?,
         }
-        let _ = fs::remove_file(&self.memory);
+        fs::remove_file(&self.change_file).or_log("cannot remove the record of the change");
         Ok(true)
     }
 }
 
-/// The link on `PATH` if there is one, since a package manager keeps that through upgrades.
+/// shippy's path. Prefers a link on `PATH`, since a package manager keeps that through upgrades.
 fn own_path() -> Result<String> {
     let real = std::env::current_exe().context("cannot find shippy's own path")?;
     let mut links = process::on_path("shippy");

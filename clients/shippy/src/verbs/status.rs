@@ -6,9 +6,9 @@ use serde_json::{Value, json};
 use shippy_http::Address;
 
 use super::{Format, duration, timestamp};
+use crate::local::{Store, Totals, Usage};
 use crate::settings::Settings;
-use crate::store::{Amount, Store, Tally};
-use crate::{history::Counts, phrases::counted};
+use crate::{history::Counts, output::counted};
 
 /// Show hit rates, the time saved and the local store's size
 #[derive(clap::Args)]
@@ -43,17 +43,17 @@ fn as_lines(heading: String, counts: Counts) -> [String; 3] {
 pub fn run(Arguments { reset, format }: Arguments) -> Result<()> {
     let settings = Settings::of_this_process()?;
     let store = Store::open(&settings.store)?;
-    let Tally { since, counts } = match reset {
+    let Totals { since, counts } = match reset {
         true => {
-            store.change_tally(|it| *it = Tally::default()).context("cannot reset the counts")?
+            store.update_totals(|it| *it = Totals::default()).context("cannot reset the counts")?
         }
-        false => store.tally().context("cannot read the counts")?,
+        false => store.totals().context("cannot read the counts")?,
     };
     let last = super::explain::last_build(&store)?;
     let last =
         last.map(|it| (it.build.folder, timestamp(it.ended), Counts::default().with(&it.units)));
-    let Amount { results, bytes } = store.size();
-    // One that is no address may hold a password.
+    let Usage { results, bytes } = store.size();
+    // A server setting that is no address may hold a password.
     let server = settings.server.as_deref();
     let server =
         server.map(|url| if url.parse::<Address>().is_ok() { url } else { "not an address" });

@@ -10,25 +10,25 @@ use bytesize::ByteSize;
 use shippy_confine::Files;
 use shippy_observe::{Event, Observation, PRELOAD, Setting, Stream, Witness};
 use shippy_run::{Memo, system_image};
-use shippy_unit::{Digest, Place, Root};
+use shippy_unit::{ImageId, Place, Root};
 
 use super::Checks;
+use crate::cache::Toolchain;
 use crate::repository::Repository;
-use crate::wrapper::{self, Toolchain};
-use crate::{cargo, process, settings::Settings, store::Store};
+use crate::{cargo, local::Store, process, settings::Settings};
 
-/// Less than this would not hold one large program.
-const LEAST_FREE: ByteSize = ByteSize::mib(256);
+/// Less free disk than this would not hold one large program.
+const MIN_FREE_SPACE: ByteSize = ByteSize::mib(256);
 
 /// What is compared with the box.
-pub struct Here {
-    /// With what `rustc -V` prints.
+pub struct Platform {
+    /// The toolchain, and what its `rustc -V` prints.
     pub toolchain: Option<(Toolchain, String)>,
     /// `None` unless `cc` is the operating system's.
-    pub image: Option<Digest>,
+    pub image: Option<ImageId>,
 }
 
-pub fn check(checks: &mut Checks, settings: &Settings) -> Result<Here> {
+pub fn check(checks: &mut Checks, settings: &Settings) -> Result<Platform> {
     let directory = std::env::current_dir()?;
     project(checks, &cargo::Invocation::here()?);
     let memo = match store(checks, settings, &directory) {
@@ -38,15 +38,11 @@ pub fn check(checks: &mut Checks, settings: &Settings) -> Result<Here> {
             Memo::over(process::memory_file(&[])?.0)
         }
     };
-    let toolchain =
-        wrapper::toolchain_here(&memo).map_err(anyhow::Error::from).and_then(|toolchain| {
-            let version = Command::new(&toolchain.rustc)
-                .arg("-V")
-                .env_remove("SHIPPY_TOKEN")
-                .output()?
-                .stdout;
-            Ok((toolchain, String::from_utf8_lossy(&version).trim().to_owned()))
-        });
+    let toolchain = Toolchain::here(&memo).map_err(anyhow::Error::from).and_then(|toolchain| {
+        let version =
+            Command::new(&toolchain.rustc).arg("-V").env_remove("SHIPPY_TOKEN").output()?.stdout;
+        Ok((toolchain, String::from_utf8_lossy(&version).trim().to_owned()))
+    });
     let toolchain = toolchain.map_err(|error| {
         checks.fault(
             "toolchain",
@@ -73,7 +69,7 @@ pub fn check(checks: &mut Checks, settings: &Settings) -> Result<Here> {
         );
     }
     let image = linker(checks, settings).then(|| system_image(&memo));
-    Ok(Here { toolchain, image })
+    Ok(Platform { toolchain, image })
 }
 
 fn project(checks: &mut Checks, invocation: &cargo::Invocation) {
@@ -111,13 +107,14 @@ fn store(checks: &mut Checks, settings: &Settings, directory: &Path) -> Result<S
     let (store, path) = (Store::open(&settings.store)?, settings.store.display());
     store
         .temporary(false)?
+        .file
         .write_all(&[0; 4096])
         .with_context(|| format!("cannot write in {path}"))?;
     let disk = rustix::fs::statvfs(&settings.store)?;
     let free = ByteSize(disk.f_bavail * disk.f_frsize);
     let found = format!("{} of {} in {path}", ByteSize(store.size().bytes), settings.max_size);
     let is_a_project = directory.ancestors().any(|it| it.join("Cargo.toml").exists());
-    if free < LEAST_FREE {
+    if free < MIN_FREE_SPACE {
         checks.fault(
             "store",
             format_args!("{found}, whose disk has only {free} free"),

@@ -11,7 +11,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::Format;
-use crate::{phrases::counted, settings::Settings};
+use crate::{output::counted, settings::Settings};
 
 /// Check the local store, observing, the box, the token, the toolchain and the linker
 #[derive(clap::Args)]

@@ -6,15 +6,15 @@ use shippy_http::{Connection, StatusCode, is_of_another_version, status_of};
 use shippy_messages::about::{ABOUT, About, Standing};
 use shippy_run::c_library;
 
-use super::{Checks, machine::Here};
-use crate::{agent::PATIENCE, settings::Settings, token::Found};
+use super::{Checks, machine::Platform};
+use crate::{remote::STALL_TIMEOUT, settings::Settings, token::Found};
 
-/// With less, most uploads are refused.
-const LEAST_ROOM: ByteSize = ByteSize::mib(1);
+/// With less room than this on the box, most uploads are refused.
+const MIN_QUOTA: ByteSize = ByteSize::mib(1);
 const NEW_TOKEN: &str =
     "run `shippy auth`, or set SHIPPY_TOKEN to what `shippyctl token new NAME` prints on the box";
 
-pub fn check(checks: &mut Checks, settings: &Settings, here: &Here) -> Result<()> {
+pub fn check(checks: &mut Checks, settings: &Settings, here: &Platform) -> Result<()> {
     let about = match connect(checks, settings) {
         Some(connection) => ask(checks, &connection)?,
         None => None,
@@ -54,7 +54,7 @@ fn connect(checks: &mut Checks, settings: &Settings) -> Option<Connection> {
 
 fn ask(checks: &mut Checks, connection: &Connection) -> Result<Option<About>> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let answer = runtime.block_on(connection.ask_aside::<About>(ABOUT, PATIENCE));
+    let answer = runtime.block_on(connection.ask_aside::<About>(ABOUT, STALL_TIMEOUT));
     runtime.shutdown_background();
     let (url, own) = (connection.url(), env!("CARGO_PKG_VERSION"));
     let error = match answer {
@@ -101,7 +101,7 @@ fn token(checks: &mut Checks, Standing { principal, trusted, may_write, room_byt
         (Some(name), _) if !may_write => {
             checks.note("token", format_args!("{name}, who may only read"), NEW_TOKEN)
         }
-        (Some(name), Some(room)) if room < LEAST_ROOM => checks.fault(
+        (Some(name), Some(room)) if room < MIN_QUOTA => checks.fault(
             "token",
             format_args!("{name}, whose share is full: it has room for {room}"),
             format_args!(
@@ -118,7 +118,7 @@ fn token(checks: &mut Checks, Standing { principal, trusted, may_write, room_byt
     }
 }
 
-fn toolchain(checks: &mut Checks, about: &About, here: &Here) {
+fn toolchain(checks: &mut Checks, about: &About, here: &Platform) {
     let Some((toolchain, version)) = &here.toolchain else { return };
     let has_sources = toolchain.root.as_ref().is_some_and(|it| it.join("lib/rustlib/src").exists());
     match about.toolchains.iter().find(|it| it.digest == toolchain.digest) {
@@ -139,7 +139,7 @@ fn toolchain(checks: &mut Checks, about: &About, here: &Here) {
     }
 }
 
-fn linker(checks: &mut Checks, about: &About, here: &Here) {
+fn linker(checks: &mut Checks, about: &About, here: &Platform) {
     let Some(image) = here.image else { return };
     let numbers =
         |version: &str| Vec::from_iter(version.split('.').map(|it| it.parse::<u32>().ok()));

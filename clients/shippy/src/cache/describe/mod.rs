@@ -1,0 +1,192 @@
+//! Turns cargo's command into a recipe.
+
+mod roots;
+mod toolchain;
+mod user_remap;
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::path::Path;
+
+use shippy_run::{FLAGS_VARIABLE, Layout, REMAP_OPTION, Reason};
+use shippy_unit::rustc::Arguments;
+use shippy_unit::{Action, Driver, FileName, Place, Recipe, RecipeFields, Root, Rooted, UnitKind};
+
+use super::{Context, Unit, launcher, share};
+use crate::{cargo::Call, local::Store, remote::protocol, session::Session};
+use roots::RootHints;
+pub use roots::VENDOR;
+pub use toolchain::Toolchain;
+
+/// An error is the reason to bypass the unit.
+pub fn describe(cx: &Context) -> Result<Unit, Reason> {
+    let Context { call, session, store, link } = cx;
+    let mut unit = match call.kind {
+        UnitKind::Compile => compilation(call, session, store),
+        UnitKind::Script => script_run(call, session, store),
+    }?;
+    log::debug!("described {} ({}) as recipe {}", call.package(), call.report_kind(), unit.id);
+    unit.set_environment(call);
+    unit.was_built = unit.dep_info().is_some_and(|it| it.exists());
+    if session.has_box {
+        let root = unit.layout.given(Root::Toolchain).map(Into::into);
+        unit.box_id = link.catch_up(protocol::Toolchain { root, digest: unit.recipe.toolchain });
+        share::forget_earlier_run(store, &unit);
+    }
+    Ok(unit)
+}
+
+/// Replaces roots' paths in `text` with their marks. An error says `what`, as the text may be a secret.
+fn rooted(layout: &Layout, text: &OsStr, what: &str) -> Result<Rooted, Reason> {
+    text.to_str()
+        .and_then(|text| layout.rooted(text))
+        .ok_or_else(|| Reason(format!("{what} is not UTF-8, or has one of shippy's marks")))
+}
+
+fn compilation(call: &Call, session: &Session, store: &Store) -> Result<Unit, Reason> {
+    let driver = if call.is_clippy() { Driver::Clippy } else { Driver::Rustc };
+    let (rustc, given) = call.command[usize::from(driver == Driver::Clippy)..]
+        .split_first()
+        .ok_or("it names no compiler")?;
+    if given.first().is_some_and(|second| Path::new(second).ends_with("rustc")) {
+        return Err(Reason(format!("it goes through the workspace wrapper {rustc:?}")));
+    }
+    let toolchain = Toolchain::of(rustc, call, &store.memo)?;
+    if driver == Driver::Clippy
+        && call.directory.join(&call.command[0]).canonicalize()?.parent()
+            != toolchain.rustc.parent()
+    {
+        return Err("clippy is from another toolchain than rustc".into());
+    }
+    let given: Vec<_> = given
+        .iter()
+        .map(|it| it.to_str())
+        .collect::<Option<_>>()
+        .ok_or("an argument is not UTF-8")?;
+    let given = Arguments::parse(&given)?;
+    let (directory, source) = (call.directory.clone(), Path::new(given.source()?));
+    // Cargo names a source by a relative path exactly when it runs rustc from the workspace's root.
+    let checkout = source.is_relative().then(|| roots::as_cargo_spells_it(call, &directory));
+    let outputs = Path::new(given.only("--out-dir")?);
+    let hints = RootHints {
+        checkout,
+        directory: &directory,
+        outputs,
+        platform: given.values("--target").last(),
+    };
+    let (layout, source_name) = hints.layout(call, session, &toolchain)?;
+
+    let kept = given.without(|item| {
+        item.option == "--diagnostic-width" || item.setting("-C", "incremental").is_some()
+    });
+    let kept = user_remap::portable(&Vec::from_iter(kept.copied()), &layout)?;
+    let arguments = kept
+        .iter()
+        .map(|it| rooted(&layout, it.as_ref(), "an argument"))
+        .collect::<Result<_, _>>()?;
+    let builder =
+        RecipeBuilder { call, store, toolchain, layout, source_name, directory: &directory };
+    let inputs = given.externs().map(Path::new).chain([source]);
+    Ok(Unit {
+        cosmetic: given
+            .without(|item| !["--diagnostic-width", REMAP_OPTION].contains(&item.option))
+            .map(|it| it.to_string())
+            .collect(),
+        incremental: given.codegen("incremental").map(String::from),
+        ..builder.finish(Action::Compile { driver, arguments }, inputs)?
+    })
+}
+
+fn script_run(call: &Call, session: &Session, store: &Store) -> Result<Unit, Reason> {
+    let needed = |name| {
+        call.variable(name).ok_or_else(|| Reason(format!("{name} is not set, or not UTF-8")))
+    };
+    let (script, directory) = (Path::new(&call.command[0]), call.directory.clone());
+    let toolchain = Toolchain::of(needed("RUSTC")?.as_ref(), call, &store.memo)?;
+    let checkout = launcher::checkout_of(script, roots::package_folder(call)?);
+    let hints = RootHints {
+        checkout,
+        directory: &directory,
+        outputs: needed("OUT_DIR")?.as_ref(),
+        platform: call.variable("TARGET"),
+    };
+    let (layout, source_name) = hints.layout(call, session, &toolchain)?;
+    let builder =
+        RecipeBuilder { call, store, toolchain, layout, source_name, directory: &directory };
+    let program = builder.place(script).ok_or("the script is not in the target directory")?;
+    builder.finish(Action::Script { program }, [script].into_iter())
+}
+
+/// The part of describing that all kinds of unit have in common.
+struct RecipeBuilder<'a> {
+    call: &'a Call,
+    store: &'a Store,
+    toolchain: Toolchain,
+    layout: Layout,
+    source_name: Option<FileName>,
+    directory: &'a Path,
+}
+
+impl RecipeBuilder<'_> {
+    fn place(&self, path: &Path) -> Option<Place> {
+        self.layout
+            .rooted(self.directory.join(path).to_str()?)?
+            .place()
+            .filter(|place| place.root.is_supplied())
+    }
+
+    /// A variable's value as the recipe has it.
+    fn keyed(&self, name: &str, value: &OsStr) -> Result<Rooted, Reason> {
+        let Some(flags) = value.to_str().filter(|_| name == FLAGS_VARIABLE) else {
+            return rooted(&self.layout, value, name);
+        };
+        let flags = user_remap::portable(&Vec::from_iter(flags.split('\x1f')), &self.layout)?;
+        rooted(&self.layout, flags.join("\x1f").as_ref(), name)
+    }
+
+    fn finish<'p>(
+        self,
+        action: Action,
+        files: impl Iterator<Item = &'p Path>,
+    ) -> Result<Unit, Reason> {
+        let mut inputs = BTreeMap::new();
+        // A file that has no place is still keyed, when the run reads it.
+        for (place, path) in files.filter_map(|path| Some((self.place(path)?, path))) {
+            let path = &self.directory.join(path);
+            let blob = path.metadata().and_then(|metadata| self.store.memo.blob(path, &metadata));
+            inputs.insert(
+                place,
+                blob.map_err(|error| Reason(format!("cannot read {path:?}: {error}")))?,
+            );
+        }
+        let names =
+            self.call.environment.iter().filter_map(|(name, value)| Some((name.to_str()?, value)));
+        let variables = names.filter(|(name, _)| action.covers_variable(name));
+        let variables = variables.map(|(name, value)| Ok((name.into(), self.keyed(name, value)?)));
+        let fields = RecipeFields {
+            toolchain: self.toolchain.digest,
+            variables: variables.collect::<Result<_, Reason>>()?,
+            action,
+            directory: self
+                .layout
+                .place(self.directory)
+                .ok_or("the working directory is not UTF-8")?,
+            source_name: self.source_name,
+            inputs,
+        };
+        let recipe = Recipe::try_from(fields)?;
+        let (id, layout, rustc) = (recipe.digest(), self.layout, self.toolchain.rustc);
+        let (environment, cosmetic, incremental, was_built, box_id) = Default::default();
+        Ok(Unit {
+            recipe,
+            id,
+            layout,
+            environment,
+            rustc,
+            cosmetic,
+            incremental,
+            was_built,
+            box_id,
+        })
+    }
+}

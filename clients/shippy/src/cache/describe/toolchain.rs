@@ -1,0 +1,64 @@
+//! Which compiler a command really starts.
+
+use std::ffi::OsStr;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use shippy_run::{Memo, Reason};
+use shippy_unit::ToolchainId;
+
+use crate::cargo::Call;
+
+pub struct Toolchain {
+    pub rustc: PathBuf,
+    /// `None` for a compiler that is part of the operating system.
+    pub root: Option<PathBuf>,
+    pub digest: ToolchainId,
+}
+
+impl Toolchain {
+    /// The toolchain that cargo would use in this process's working directory.
+    pub fn here(memo: &Memo) -> Result<Self, Reason> {
+        let rustc = std::env::var_os("RUSTC").unwrap_or_else(|| "rustc".into());
+        Self::of(&rustc, &Call::own(std::slice::from_ref(&rustc)), memo)
+    }
+
+    /// `program` is a path, or a name on `PATH`.
+    pub fn of(program: &OsStr, call: &Call, memo: &Memo) -> Result<Self, Reason> {
+        let unknown = || Reason(format!("the compiler {program:?} is not a toolchain's own rustc"));
+        let found = match Path::new(program).components().count() {
+            1 => std::env::split_paths(call.variable("PATH").unwrap_or_default())
+                .map(|folder| call.directory.join(folder).join(program))
+                .find(|path| path.is_file()),
+            _ => Some(call.directory.join(program)),
+        };
+        let found = found.ok_or_else(unknown)?;
+        let rustc = if is_rustups_proxy(&found) { behind_proxy(&found, call)? } else { found }
+            .canonicalize()?;
+        let sysroot = rustc
+            .ancestors()
+            .nth(2)
+            .filter(|root| rustc.ends_with("bin/rustc") && root.join("lib/rustlib").is_dir());
+        let sysroot = sysroot.ok_or_else(unknown)?;
+        let root = (!["/", "/usr", "/usr/local"].map(Path::new).contains(&sysroot))
+            .then(|| sysroot.into());
+        let content = memo.blob(&rustc, &rustc.metadata()?)?.digest;
+        Ok(Self { digest: blake3::Hash::from(content.0).into(), root, rustc })
+    }
+}
+
+fn is_rustups_proxy(path: &Path) -> bool {
+    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+    identity(&path.with_file_name("rustup")).is_some_and(|rustup| Some(rustup) == identity(path))
+}
+
+/// Cargo goes past the proxy itself whenever rustup started it, so this is rarely needed.
+fn behind_proxy(proxy: &Path, call: &Call) -> Result<PathBuf, Reason> {
+    let mut command = Command::new(proxy);
+    command.arg("--print=sysroot").current_dir(&call.directory).env_clear().envs(&call.environment);
+    let answer = command.output()?;
+    let sysroot = String::from_utf8(answer.stdout).ok().filter(|_| answer.status.success());
+    Ok(Path::new(sysroot.ok_or("rustup does not say which compiler it starts")?.trim_end())
+        .join("bin/rustc"))
+}

@@ -1,0 +1,61 @@
+//! The user's own `--remap-path-prefix` options, in a form that is the same in any checkout.
+//!
+//! Such an option names a folder of this machine, often one above several roots, and a dependency is given
+//! the checkout's too. The recipe has what each option does to the unit's roots.
+
+use std::path::Path;
+
+use shippy_run::{Layout, REMAP_OPTION, Reason};
+
+/// Stands for a folder that is in no root.
+const OUTSIDE: &str = "/outside-the-build";
+/// These hold files that any unit may use: the system's, and the standard library's as rustc names them.
+const ALWAYS_NAMED: [&str; 2] = ["/usr", "/rustc"];
+
+/// The `FROM=TO` of each such option, and every other argument as an error.
+fn pairs<'a>(arguments: &[&'a str]) -> impl Iterator<Item = Result<&'a str, &'a str>> {
+    let mut rest = arguments.iter().copied();
+    std::iter::from_fn(move || {
+        let argument = rest.next()?;
+        let pair = match argument.strip_prefix(REMAP_OPTION) {
+            Some("") => rest.next(),
+            attached => attached.and_then(|it| it.strip_prefix('=')),
+        };
+        Some(pair.ok_or(argument))
+    })
+}
+
+pub fn portable(arguments: &[&str], layout: &Layout) -> Result<Vec<String>, Reason> {
+    let mut portable = Vec::new();
+    for argument in pairs(arguments) {
+        match argument {
+            Ok(pair) => portable
+                .extend(by_root(pair, layout)?.iter().map(|it| format!("{REMAP_OPTION}={it}"))),
+            Err(other) => portable.push(other.into()),
+        }
+    }
+    Ok(portable)
+}
+
+/// Splits one `FROM=TO` into a pair for each root that it covers. The last match wins, so inner roots come last.
+fn by_root(pair: &str, layout: &Layout) -> Result<Vec<String>, Reason> {
+    let Some((from, to)) = pair.rsplit_once('=').filter(|(from, _)| from.starts_with('/')) else {
+        return Ok(vec![pair.into()]);
+    };
+    let from = Path::new(from);
+    let roots = layout.spellings().into_iter().rev().map(|(path, root)| (Path::new(path), root));
+    let mut related = roots.clone().filter(|(it, _)| it.starts_with(from) || from.starts_with(it));
+    // rustc compares text, so the option would apply to one spelling and not to the other.
+    if related.any(|(_, root)| layout.given(root).map(Path::new) != layout.real(root)) {
+        return Err("it remaps a folder that is reached through a link".into());
+    }
+    let mut places = roots.clone().map(|(root, _)| root).chain(ALWAYS_NAMED.map(Path::new));
+    let is_named = from.parent().is_none() || places.any(|it| from.starts_with(it));
+    // Without a closing slash, as the roots are written.
+    let own = if is_named { from.components().collect() } else { Path::new(OUTSIDE).to_owned() };
+    let inner = roots.filter_map(|(root, _)| {
+        let rest = root.strip_prefix(from).ok().filter(|it| !it.as_os_str().is_empty())?;
+        Some(format!("{}={}", root.display(), Path::new(to).join(rest).display()))
+    });
+    Ok([format!("{}={to}", own.display())].into_iter().chain(inner).collect())
+}

@@ -1,0 +1,159 @@
+//! Running a unit: on the box, here under observation, or with cargo's own command.
+
+pub mod leftovers;
+mod on_box;
+mod public;
+pub mod second_run;
+mod verify;
+mod writers;
+
+use std::io::{self, BufRead, BufReader, Write};
+use std::process::{ExitStatus, Stdio};
+
+use shippy_observe::{Observation, PRELOAD, Setting, Stream};
+use shippy_run::{Execution, Finished, Remap, set_script_aside};
+use shippy_unit::{Reason, UnitKind};
+
+use super::{Completed, Context, Hit, Lookup, Miss, Product, Resolution, Unit};
+use super::{lookup, record::record, serve};
+use crate::{history::Outcome, local::RunLock, logging::OrLog, process, report::Fault};
+use writers::OutputsGuard;
+
+/// How rustc tells cargo that an output is ready. Cargo takes the compiler's exit to mean the same.
+const ARTIFACT_NOTICE: &[u8] = br#"{"$message_type":"artifact""#;
+
+/// A unit that has missed and holds its locks. Its earlier outputs are still as they were.
+pub struct PendingRun<'a> {
+    cx: &'a Context<'a>,
+    unit: &'a Unit,
+    pub miss: Miss,
+    pub is_edit: bool,
+    outputs: OutputsGuard,
+    _lock: Option<RunLock>,
+}
+
+/// A run under observation, after any second run that was worth making at once.
+pub struct Observed {
+    pub finished: Finished,
+    /// Why the second run that was tried showed nothing.
+    pub second_run_failure: Option<String>,
+}
+
+pub fn prepare<'a>(cx: &'a Context, unit: &'a Unit, lookup: Lookup) -> Resolution<'a> {
+    let outputs = OutputsGuard::take(&cx.store, unit);
+    let miss = match lookup {
+        Lookup::Hit(hit) => match accept(cx, unit, &outputs, *hit) {
+            Some(completed) => return Resolution::Completed(completed.into()),
+            None => Miss::default(),
+        },
+        Lookup::Miss(miss) => miss,
+    };
+    let (is_edit, mut _lock) = (unit.is_edit(), None);
+    if !is_edit {
+        _lock = cx.store.lock(unit.id);
+        // Another build may have stored the unit since the look-up.
+        let hit = lookup::in_local_store(cx, unit);
+        if let Some(completed) = hit.and_then(|hit| accept(cx, unit, &outputs, hit)) {
+            return Resolution::Completed(completed.into());
+        }
+    }
+    Resolution::MustRun(PendingRun { cx, unit, miss, is_edit, outputs, _lock })
+}
+
+/// `None` if verifying has overwritten the hit's files, and they cannot be restored.
+fn accept(cx: &Context, unit: &Unit, outputs: &OutputsGuard, hit: Hit) -> Option<Completed> {
+    match cx.session.verify {
+        true => verify::verify(cx, unit, outputs, hit),
+        false => Some(serve(cx, unit, hit)),
+    }
+}
+
+impl PendingRun<'_> {
+    pub fn execute(self) -> Completed {
+        let Self { cx, unit, ref outputs, .. } = self;
+        if self.is_edit {
+            let reason = match unit.recipe.kind() {
+                UnitKind::Compile => Reason::EditedCrate,
+                UnitKind::Script => Reason::EditedScript,
+            };
+            let status = run_unobserved(cx, unit);
+            return Completed::new(Outcome::Ran, status, Product::Edited, vec![reason]);
+        }
+        let mut reasons = vec![Reason::Missed];
+        match on_box::run(cx, unit).map(|run| run.map(|hit| accept(cx, unit, outputs, hit))) {
+            Some(Ok(Some(completed))) => return completed,
+            Some(Err(why)) => reasons.push(Reason::NotRunOnBox(why.0)),
+            Some(Ok(None)) | None => {}
+        }
+        reasons.extend(self.miss.has_other_key.then_some(Reason::OtherKeyOnBox));
+        match run_observed(cx, unit, outputs) {
+            Ok(observed) => record(cx, unit, observed, reasons),
+            Err(why) => {
+                let text = format_args!("{why}; units that miss run without being stored");
+                cx.link.warn(Fault::Observing, text);
+                let (status, reasons) = (run_unobserved(cx, unit), vec![Reason::Bypassed(why)]);
+                Completed::new(Outcome::Bypassed, status, Product::Unstored, reasons)
+            }
+        }
+    }
+}
+
+/// An error means that nothing was started.
+fn run_observed(cx: &Context, unit: &Unit, outputs: &OutputsGuard) -> Result<Observed, String> {
+    if unit.recipe.policy().owns_output_folder {
+        let emptied = unit.outputs_folder().and_then(|folder| folder.empty());
+        emptied.map_err(|error| format!("cannot empty a script's output folder: {error}"))?;
+    }
+    let (library, preload) = process::memory_file(PRELOAD)
+        .map_err(|error| format!("reads cannot be observed here: {error}"))?;
+    let execution = Execution {
+        recipe: &unit.recipe,
+        here: cx.surroundings(unit),
+        observation: Observation {
+            preload: &preload,
+            is_sandboxed: false,
+            setting: Setting::Needed,
+            hash_seed: fastrand::i64(..),
+            confine: &|| Ok(()),
+        },
+        rustc: &unit.rustc,
+        cosmetic: &unit.cosmetic,
+    };
+    let mut echo = |stream, bytes: &[u8]| {
+        let written = match stream {
+            Stream::Stdout => io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()),
+            // A dependent can run on the box only once this unit is there, so it must not start early.
+            Stream::Stderr if cx.session.exec.is_some() => bytes
+                .split_inclusive(|&byte| byte == b'\n')
+                .filter(|line| !line.starts_with(ARTIFACT_NOTICE))
+                .try_for_each(|line| io::stderr().write_all(line)),
+            Stream::Stderr => io::stderr().write_all(bytes),
+        };
+        written.or_log("cannot pass a unit's output to cargo");
+    };
+    let has_another_writer = outputs.has_another_writer(cx.call, unit);
+    let finished = leftovers::outliving_signals(&library, || execution.run(&mut echo));
+    let mut finished = finished.map_err(|error| error.to_string())?;
+    if has_another_writer && finished.record.is_ok() {
+        finished.record = Err("a process of an earlier build was still writing its outputs".into());
+    }
+    let second_run_failure = second_run::make_if_worthwhile(cx, unit, &execution, &mut finished);
+    Ok(Observed { finished, second_run_failure })
+}
+
+/// Runs cargo's own command. Its messages can still name remapped sources of its dependencies.
+fn run_unobserved(cx: &Context, unit: &Unit) -> io::Result<ExitStatus> {
+    let remap = Remap::new(&unit.recipe, &unit.layout);
+    let mut command = cx.call.plain();
+    let mut child = command.args(remap.for_quoting_in_an_edit()).stderr(Stdio::piped()).spawn()?;
+    for line in child.stderr.take().into_iter().flat_map(|pipe| BufReader::new(pipe).split(b'\n')) {
+        let mut line = String::from_utf8_lossy(&line?).into_owned() + "\n";
+        remap.undo(&mut line);
+        io::stderr().write_all(line.as_bytes())?;
+    }
+    let status = child.wait()?;
+    if status.success() {
+        set_script_aside(&unit.recipe, &unit.layout);
+    }
+    Ok(status)
+}

@@ -1,0 +1,82 @@
+//! When a unit's second run is made: at once, in idle time, or by the box.
+
+use shippy_run::{Execution, Finding, Finished, Occasion, SecondRun};
+use shippy_unit::{Key, Read, Record, variables};
+
+use crate::cache::{Context, Unit};
+use crate::{local::Postponed, report::Fault};
+
+/// The key that the result will have if a second run gives the same.
+fn confirmed_key(unit: &Unit, record: &Record) -> Key {
+    Key::new(unit.id, &record.readings.confirmed())
+}
+
+/// Makes the second run that `finished` awaits, and updates its record. Returns why, if the second run
+/// was tried and showed nothing.
+///
+/// A cheap one is always made. A costly one is made if the unit has now run twice for want of it,
+/// another build waits for it, it is being verified, or only a second run can show that its outputs'
+/// modes let it go to the box.
+pub fn make_if_worthwhile(
+    cx: &Context,
+    unit: &Unit,
+    first: &Execution,
+    finished: &mut Finished,
+) -> Option<String> {
+    let (record, second_run) = (finished.record.as_ref().ok()?, finished.second_run.as_ref()?);
+    let (store, key) = (&cx.store, confirmed_key(unit, record));
+    let enables_sharing = unit.box_id.is_some() && second_run.may_lift_privacy(record);
+    let is_needed = || enables_sharing || store.is_postponed(key) || store.is_awaited(unit.id);
+    let occasion = match cx.session.verify || !store.has_failed_second_run(key) && is_needed() {
+        true => Occasion::Patient,
+        false if second_run.is_cheap => Occasion::Hurried,
+        false => return None,
+    };
+    let scratch = cx.or_warn(Fault::LocalStore, store.scratch_folder())?;
+    let mut failure = None;
+    match second_run.make(first, record, scratch.path(), occasion) {
+        Finding::Holds(record) => finished.record = Ok(record),
+        Finding::Varies(why) => finished.record = Err(why),
+        Finding::TooCostly => return None,
+        Finding::NotMade(why) => failure = Some(why.0),
+    }
+    finished.second_run = None;
+    store.finish_second_run(unit.id, key, failure.is_some() || finished.record.is_err());
+    failure
+}
+
+/// Leaves a second run for idle time. The first run's record is in the local store.
+pub fn postpone(cx: &Context, unit: &Unit, second_run: SecondRun, record: &Record) {
+    let key = confirmed_key(unit, record);
+    let can_wait = cx.session.prime && second_run.can_wait && !cx.store.has_failed_second_run(key);
+    let postponed = can_wait.then(|| postponed(unit, second_run, record)).flatten();
+    cx.or_warn(Fault::LocalStore, cx.store.postpone(unit.id, key, postponed));
+}
+
+/// What the primer needs to make a second run. `None` if that would write a secret down.
+fn postponed(unit: &Unit, second_run: SecondRun, record: &Record) -> Option<Postponed> {
+    let recipe = &unit.recipe;
+    let mut kept = std::collections::BTreeMap::new();
+    for (name, value) in &unit.environment {
+        let Some(name) = name.to_str() else { continue };
+        let is_keyed = record.readings.0.contains_key(&Read::Variable(name.into()));
+        (!is_keyed || !variables::looks_secret(name)).then_some(())?;
+        // No jobserver outlives its build.
+        let is_machines = variables::belongs_to_machine(name) && name != "CARGO_MAKEFLAGS";
+        if is_keyed || recipe.covers_variable(name) || is_machines {
+            kept.insert(name.into(), value.to_str()?.into());
+        } else if shippy_run::is_common(name) {
+            // The second run has this one only if the first did not.
+            kept.insert(name.into(), String::new());
+        }
+    }
+    Some(Postponed {
+        recipe: recipe.clone(),
+        record: record.clone(),
+        second_run,
+        rustc: unit.rustc.clone(),
+        cosmetic: unit.cosmetic.clone(),
+        variables: kept,
+        roots: unit.roots(),
+    })
+}

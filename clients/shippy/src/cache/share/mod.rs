@@ -1,0 +1,103 @@
+//! What may go to the box. A unit may go when it read nothing private and all that it was built from
+//! has gone, which [`marks`] keep track of. The agent does the sending.
+
+pub mod marks;
+pub mod withheld;
+
+use shippy_messages::http::{Keyed, MOST_JSON};
+use shippy_unit::{Blob, Key, Offer, Place, Reason, Record, Root};
+use shippy_wire::ijson;
+
+use super::{Context, Stored, Unit};
+use crate::local::{Marks, Origin, Store};
+use crate::remote::protocol::{Paths, PlanUnit, Sharing, Upload};
+use crate::{history::Outcome, logging::OrLog};
+
+/// `None` if there is no box.
+fn open_marks(store: &Store, unit: &Unit) -> Option<Marks> {
+    unit.box_id.and_then(|_| store.marks().or_log("cannot open the marks"))
+}
+
+/// A script is about to run or be restored, so its last run no longer shows that dependents may go.
+pub fn forget_earlier_run(store: &Store, unit: &Unit) {
+    if unit.recipe.policy().prints_instructions
+        && let Some(set) = open_marks(store, unit)
+    {
+        marks::of_run(unit).into_iter().for_each(|mark| set.clear(mark));
+    }
+}
+
+/// `None` if there is no box. A result that came from a box is never offered: a trusted principal
+/// would vouch for it, and its manifest would decide what is sent.
+pub fn decide(
+    cx: &Context,
+    unit: &Unit,
+    outcome: Outcome,
+    Stored { key, record, origin }: &Stored,
+) -> Result<Option<Sharing>, Reason> {
+    if let Some(why) = record.private_because() {
+        return Err(Reason::NotShareable(why));
+    }
+    let Some(set) = open_marks(&cx.store, unit) else { return Ok(None) };
+    let mut plan_unit = plan_unit(unit, *key, record);
+    let mut provides = [&plan_unit.provides[..], &[plan_unit.shared]].concat();
+    if unit.recipe.policy().prints_instructions {
+        provides.extend(record.result.files.values().map(|blob| marks::file(unit, blob.digest)));
+        provides.extend(marks::of_metadata(unit, &record.result));
+    }
+    if *origin == Origin::Box || outcome == Outcome::Local && set.has(plan_unit.shared) {
+        set.set(&provides, unit.id);
+        plan_unit.is_new = outcome != Outcome::Local;
+    }
+    if *origin == Origin::Box {
+        return Ok(Some(Sharing { plan_unit, upload: None }));
+    }
+    // If this box has had these very files before, a warm build need not ask git about them.
+    if plan_unit.is_new {
+        withheld::check(cx, unit, &record.readings).map_err(|why| Reason::NotShareable(why.0))?;
+    }
+    let Record { readings, result } = record.clone();
+    let offer = Offer { recipe: unit.recipe.clone(), readings, result };
+    let inputs = offer.inputs().map_err(|invalid| Reason::NotShareable(invalid.0))?;
+    if plan_unit.is_new {
+        check_sendable(&offer).map_err(|error| Reason::NotSendable(error.to_string()))?;
+    }
+    let files = inputs.files().map(|(place, blob)| (place.clone(), blob));
+    let paths = paths(unit, files.chain(offer.outputs()));
+    let needs = marks::prerequisites(unit, inputs.files());
+    let upload = Some(Box::new(Upload { offer, paths, needs, provides }));
+    Ok(Some(Sharing { plan_unit, upload }))
+}
+
+/// An offer that the protocol cannot carry would fail later, and be taken for a fault of the box.
+fn check_sendable(offer: &Offer) -> anyhow::Result<()> {
+    anyhow::ensure!(ijson::to_vec(offer)?.len() <= MOST_JSON, "it takes over {MOST_JSON} bytes");
+    Ok(())
+}
+
+fn plan_unit(unit: &Unit, key: Key, Record { readings, result }: &Record) -> PlanUnit {
+    let recipe = &unit.recipe;
+    // The box publishes the unit under this key, once it has made the second run.
+    let public_key = match readings.awaits_a_second_run() {
+        true => Key::new(unit.id, &readings.confirmed()),
+        false => key,
+    };
+    PlanUnit {
+        keyed: Keyed { recipe: unit.id, key: public_key },
+        manifest: readings.manifest().digest(),
+        source: unit.layout.real(Root::Source).map(Into::into),
+        package: unit.place_in("CARGO_MANIFEST_DIR").unwrap_or_else(|| recipe.directory.clone()),
+        shared: marks::result(unit, key),
+        needs: marks::prerequisites(unit, recipe.inputs.iter().map(|(place, blob)| (place, *blob))),
+        // A plan knows a script by its run's marks alone, since two scripts can make equal files.
+        provides: match recipe.policy().prints_instructions {
+            true => marks::of_run(unit),
+            false => result.files.values().map(|blob| marks::file(unit, blob.digest)).collect(),
+        },
+        is_new: true,
+    }
+}
+
+pub fn paths(unit: &Unit, files: impl Iterator<Item = (Place, Blob)>) -> Paths {
+    files.map(|(place, blob)| (blob.digest, unit.path(&place))).collect()
+}

@@ -1,0 +1,81 @@
+//! What lies inside a unit's roots and still does not go to the box: the files that git ignores, and
+//! whatever shares the target directory with cargo's own folders.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use shippy_run::{LINKS_FOLDER, Reason};
+use shippy_unit::{Place, Read, Readings, Root, Value};
+
+use crate::cache::{Context, Unit};
+use crate::report::Fault;
+
+/// The folders that cargo keeps in each profile's folder.
+const CARGO_FOLDERS: &[&str] = &["build", "deps", "examples", "incremental"];
+
+fn ignored_by_git(place: &Place) -> Reason {
+    Reason(format!("it read {}, which git ignores", place.path.as_str().escape_debug()))
+}
+
+/// Fails, with the reason, if a unit that read all this must stay on the machine.
+pub fn check(cx: &Context, unit: &Unit, readings: &Readings) -> Result<(), Reason> {
+    check_target_directory(unit, readings)?;
+    ignored(cx, unit, readings)?.first().map_or(Ok(()), |place| Err(ignored_by_git(place)))
+}
+
+/// A guess at what a unit will read, without the files that git ignores.
+pub fn without_ignored(cx: &Context, unit: &Unit, mut guess: Readings) -> Result<Readings, Reason> {
+    let ignored = ignored(cx, unit, &guess)?;
+    if let Some(needed) = unit.recipe.inputs.keys().find(|it| ignored.contains(it)) {
+        return Err(ignored_by_git(needed));
+    }
+    guess.0.retain(|read, _| !matches!(read, Read::Path(place) if ignored.contains(place)));
+    Ok(guess)
+}
+
+/// The files under the source root whose content was read, and that git ignores.
+fn ignored(cx: &Context, unit: &Unit, readings: &Readings) -> Result<BTreeSet<Place>, Reason> {
+    let Some(root) = unit.layout.real(Root::Source) else { return Ok(BTreeSet::new()) };
+    let contents = readings.0.iter().filter_map(|reading| match reading {
+        (Read::Path(place @ Place { root: Root::Source, .. }), Value::File(_)) => Some(place),
+        _ => None,
+    });
+    let (places, files): (Vec<&Place>, Vec<PathBuf>) =
+        contents.map(|place| (place, unit.path(place))).unzip();
+    let ignored = cx.session.git.ignored(root, &files).map_err(|error| {
+        let why = format!("cannot tell which files git ignores: {error:#}");
+        cx.link.warn(Fault::Git, format_args!("{why}; units that read them are not shared"));
+        Reason(why)
+    })?;
+    let pairs = places.into_iter().zip(&files);
+    Ok(pairs.filter(|(_, file)| ignored.contains(file.as_path())).map(|it| it.0.clone()).collect())
+}
+
+/// A repository can make any folder its target directory, with `build.target-dir` or a link. A file
+/// there goes only if a shared unit made it. This keeps names and links' texts back as well.
+fn check_target_directory(unit: &Unit, readings: &Readings) -> Result<(), Reason> {
+    let foreign = readings.0.iter().find_map(|reading| match reading {
+        (_, Value::Absent | Value::BehindAFile | Value::Folder | Value::File(_)) => None,
+        (Read::Path(place) | Read::Listing(place), _) => {
+            (place.root == Root::Target && !is_build_output(unit, place)).then_some(place)
+        }
+        _ => None,
+    });
+    foreign.map_or(Ok(()), |place| {
+        let path = unit.path(place);
+        Err(Reason(format!("it read {path:?}, which is not among cargo's build outputs")))
+    })
+}
+
+/// Whether a place in the target directory is in one of cargo's folders for this unit's profile,
+/// the platform's or the host's, or among shippy's links.
+fn is_build_output(unit: &Unit, place: &Place) -> bool {
+    let outputs = &unit.recipe.outputs().folder;
+    let names = Vec::from_iter(outputs.path.as_str().split('/'));
+    let depth = names.iter().skip(1).position(|name| CARGO_FOLDERS.contains(name));
+    let profiles = depth.into_iter().flat_map(|at| [names[..=at].join("/"), names[at].into()]);
+    let mut folders = profiles
+        .flat_map(|profile| CARGO_FOLDERS.iter().map(move |name| format!("{profile}/{name}")));
+    let is_our_link = place.path.is_within(LINKS_FOLDER) && unit.path(place).is_symlink();
+    is_our_link || folders.any(|folder| place.path.is_within(&folder))
+}

@@ -1,0 +1,187 @@
+//! One command that cargo has given to its wrapper, which is this process or a relay.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+use std::{env, fmt::Display};
+
+use shippy_run::{Environment, own_umask, umask_of};
+use shippy_unit::{UnitKind, variables};
+
+use crate::{history::Kind, logging::OrLog, output::line, process};
+
+/// The argument by which a launcher starts its script's wrapper.
+pub const RUN_SCRIPT: &str = "--run-build-script";
+
+pub struct Call {
+    /// The program and its arguments, also those that cargo has moved to a file.
+    pub command: Vec<OsString>,
+    /// The command as cargo gave it, if that named an argument file.
+    with_file: Option<Vec<OsString>>,
+    pub kind: UnitKind,
+    /// The program's environment, without shippy's own variables.
+    pub environment: Environment,
+    pub directory: PathBuf,
+    /// A relay's standard output and error.
+    streams: Option<[File; 2]>,
+}
+
+/// A command with the lines of cargo's argument file in that file's place.
+///
+/// A file that the user's flags name stays as it is. Its text would go to the box in the recipe,
+/// whether or not the file may leave this machine.
+fn expand_argument_file(command: &[OsString], directory: &Path) -> Option<Vec<OsString>> {
+    let text = fs::read_to_string(directory.join(super::argument_file(command)?)).ok()?;
+    // rustc takes such a line as it is, and on a command line would take it for a file.
+    (!text.lines().any(|line| line.starts_with('@'))).then_some(())?;
+    Some(command.split_last()?.1.iter().cloned().chain(text.lines().map(Into::into)).collect())
+}
+
+impl Call {
+    /// `arguments` are the wrapper's, and are not empty.
+    pub fn own(arguments: &[OsString]) -> Self {
+        Self::new(arguments, env::vars_os().collect(), env::current_dir().unwrap_or_default())
+    }
+
+    /// `None` unless paths mean the same to the relay as to this process, and it has the same umask.
+    pub fn of_relay(id: i32, streams: Vec<OwnedFd>) -> Option<Self> {
+        let relay = PathBuf::from(format!("/proc/{id}"));
+        let view = |process: &Path| ["ns/mnt", "root"].map(|it| process.join(it).read_link().ok());
+        (view(&relay) == view("/proc/self".as_ref())).then_some(())?;
+        (umask_of(&relay).or_log("cannot read a relay's umask")? == own_umask().ok()?)
+            .then_some(())?;
+        let arguments =
+            process::strings_in(&relay.join("cmdline")).or_log("cannot read a relay's command")?;
+        let arguments = arguments.get(1..).filter(|it| !it.is_empty())?;
+        let environment =
+            process::environment_of(&relay).or_log("cannot read a relay's variables")?;
+        let streams = Some(<[OwnedFd; 2]>::try_from(streams).ok()?.map(File::from));
+        Some(Self {
+            streams,
+            ..Self::new(arguments, environment, relay.join("cwd").read_link().ok()?)
+        })
+    }
+
+    fn new(arguments: &[OsString], mut environment: Environment, directory: PathBuf) -> Self {
+        let is_ours = |name: &str| {
+            variables::is_shippys(name)
+                || matches!(name, "RUSTC_WRAPPER" | "CARGO_BUILD_RUSTC_WRAPPER")
+        };
+        environment.retain(|name, _| !name.to_str().is_some_and(is_ours));
+        let (kind, given) = match arguments {
+            [role, script] if role == RUN_SCRIPT => (UnitKind::Script, vec![script.clone()]),
+            _ => (UnitKind::Compile, arguments.to_vec()),
+        };
+        let (command, with_file) = match expand_argument_file(&given, &directory) {
+            Some(command) => (command, Some(given)),
+            None => (given, None),
+        };
+        Self { command, with_file, kind, environment, directory, streams: None }
+    }
+
+    /// Cargo's questions about the compiler, and build scripts' probes, are no units.
+    pub fn is_a_unit(&self) -> bool {
+        match self.kind {
+            UnitKind::Script => true,
+            UnitKind::Compile => {
+                self.variable("CARGO_CRATE_NAME").is_some()
+                    && !self.command.iter().any(|it| it == "-vV" || it == "___")
+            }
+        }
+    }
+
+    pub fn is_clippy(&self) -> bool {
+        Path::new(&self.command[0]).ends_with("clippy-driver")
+    }
+
+    /// Works for arguments that are not understood too, since those units are reported as well.
+    pub fn report_kind(&self) -> Kind {
+        let has = |pair: [&str; 2]| self.command.windows(2).any(|it| it == pair);
+        let emits = self.command.iter().find_map(|it| it.to_str()?.strip_prefix("--emit="));
+        let links = emits.is_none_or(|list| list.contains("link"));
+        let is_test = self.command.iter().any(|it| it == "--test") || has(["--cfg", "test"]);
+        let compiles_script = self.crate_name().starts_with("build_script_")
+            && self.variable("CARGO_BIN_NAME").is_none();
+        match self.kind {
+            UnitKind::Script => Kind::BuildScriptRun,
+            UnitKind::Compile if compiles_script => Kind::BuildScript,
+            UnitKind::Compile if !links && self.is_clippy() => Kind::Clippy,
+            UnitKind::Compile if !links => Kind::Check,
+            UnitKind::Compile if is_test => Kind::Test,
+            UnitKind::Compile if has(["--crate-type", "proc-macro"]) => Kind::Macro,
+            UnitKind::Compile if has(["--crate-type", "bin"]) => Kind::Binary,
+            UnitKind::Compile => Kind::Library,
+        }
+    }
+
+    pub fn variable(&self, name: &str) -> Option<&str> {
+        self.environment.get(OsStr::new(name))?.to_str()
+    }
+
+    pub fn package(&self) -> String {
+        self.variable("CARGO_PKG_NAME").unwrap_or_default().into()
+    }
+
+    pub fn version(&self) -> &str {
+        self.variable("CARGO_PKG_VERSION").unwrap_or_default()
+    }
+
+    /// Empty for a script's run.
+    pub fn crate_name(&self) -> &str {
+        self.variable("CARGO_CRATE_NAME").unwrap_or_default()
+    }
+
+    fn as_given(&self) -> &[OsString] {
+        self.with_file.as_ref().unwrap_or(&self.command)
+    }
+
+    /// The command as cargo would have started it without a wrapper.
+    pub fn plain(&self) -> Command {
+        let mut command = Command::new(&self.command[0]);
+        command.args(&self.as_given()[1..]).env_clear().envs(&self.environment);
+        command
+    }
+
+    /// The command as cargo would have started it with another wrapper.
+    pub fn through(&self, wrapper: &Path) -> Command {
+        let mut command;
+        match self.kind {
+            UnitKind::Script => {
+                command = self.plain();
+                command.env("RUSTC_WRAPPER", wrapper);
+            }
+            UnitKind::Compile => {
+                command = Command::new(wrapper);
+                command.args(self.as_given()).env_clear().envs(&self.environment);
+            }
+        }
+        command
+    }
+
+    pub fn print(&self, stdout: &str, stderr: &str) -> io::Result<()> {
+        let write = |to: &mut dyn Write, text: &str| {
+            to.write_all(text.as_bytes()).and_then(|()| to.flush())
+        };
+        match &self.streams {
+            Some([out, error]) => {
+                write(&mut &*out, stdout).and_then(|()| write(&mut &*error, stderr))
+            }
+            None => {
+                write(&mut io::stdout(), stdout).and_then(|()| write(&mut io::stderr(), stderr))
+            }
+        }
+    }
+
+    pub fn cannot_start(&self, error: impl Display) -> ExitCode {
+        self.cannot_start_program(&self.command[0], error)
+    }
+
+    pub fn cannot_start_program(&self, program: &OsStr, error: impl Display) -> ExitCode {
+        self.print("", &line(format_args!("cannot run {}: {error}", program.display())))
+            .or_log("cannot print an error");
+        ExitCode::from(127)
+    }
+}

@@ -1,0 +1,44 @@
+//! Reading the small files that hold settings or a token.
+
+use std::io::{ErrorKind, Read};
+use std::{fs::File, path::Path};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use bytesize::ByteSize;
+use serde::de::DeserializeOwned;
+
+const MAX_BYTES: u64 = 1 << 20;
+
+/// `None` if there is no such file.
+pub fn read_text(path: &Path) -> Result<Option<String>> {
+    let mut text = String::new();
+    match File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_string(&mut text)) {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+            return Ok(None);
+        }
+        read => read.with_context(|| format!("cannot read {}", path.display()))?,
+    };
+    ensure!(
+        text.len() as u64 <= MAX_BYTES,
+        "{} is larger than {}",
+        path.display(),
+        ByteSize(MAX_BYTES)
+    );
+    Ok(Some(text))
+}
+
+/// `None` if there is no such file. An error names the line and does not quote it: it may hold a token.
+pub fn read_toml<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+    let Some(text) = read_text(path)? else { return Ok(None) };
+    toml::from_str(&text).map(Some).map_err(|error| {
+        let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start)];
+        anyhow!(
+            "{}, line {}: {}",
+            path.display(),
+            before.split(|&byte| byte == b'\n').count(),
+            error
+                .message()
+                .replace("expected parsable string", r#"expected a size such as "8 GiB""#)
+        )
+    })
+}

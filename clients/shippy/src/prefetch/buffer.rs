@@ -1,0 +1,134 @@
+//! Where results that were fetched ahead wait for their wrappers.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::time::Duration;
+
+use serde_json::value::RawValue;
+use shippy_messages::http::{FetchMany, Found, Keyed};
+use shippy_unit::{Blob, RecipeId};
+use tokio::sync::watch;
+
+use crate::local::Store;
+use crate::remote::{Backpressure, Remote, protocol::Prefetched};
+
+/// How far downloads may get ahead of the build. It is all that a wrong plan can waste.
+const MAX_BUFFERED_BYTES: u64 = 512 << 20;
+/// A result waits in memory, where each byte counts as this many.
+const MEMORY_WEIGHT: u64 = 32;
+/// If no unit takes a result for this long, fetching ahead ends. The box would soon close the connection.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// A result with its manifest still as JSON, since the agent only passes that on.
+type RawFound = Found<Box<RawValue>>;
+
+#[derive(Default)]
+pub struct PrefetchBuffer(watch::Sender<State>);
+
+#[derive(Default)]
+struct State {
+    /// The recipes whose results are on their way. `None` until the plan is open.
+    pending: Option<HashSet<RecipeId>>,
+    /// Each result with the bytes that it counts for.
+    ready: HashMap<RecipeId, (Prefetched, u64)>,
+    bytes: u64,
+    wanted: HashSet<RecipeId>,
+}
+
+impl State {
+    fn is_pending(&self, recipe: &RecipeId) -> bool {
+        self.pending.as_ref().is_none_or(|pending| pending.contains(recipe))
+    }
+}
+
+impl PrefetchBuffer {
+    pub async fn take(&self, recipe: RecipeId) -> Option<Prefetched> {
+        self.0.send_modify(|state| _ = state.wanted.insert(recipe));
+        let _ = self.0.subscribe().wait_for(|state| !state.is_pending(&recipe)).await;
+        let mut taken = None;
+        self.0.send_modify(|state| {
+            state.wanted.remove(&recipe);
+            taken = state.ready.remove(&recipe);
+            state.bytes -= taken.as_ref().map_or(0, |(_, room)| *room);
+        });
+        taken.map(|(item, _)| item)
+    }
+
+    /// Fetches these results and their blobs, in order, for as long as the build takes them.
+    pub async fn fill(&self, units: &[Keyed], remote: &Remote, store: &Store) {
+        self.0
+            .send_modify(|state| state.pending = Some(units.iter().map(|it| it.recipe).collect()));
+        for units in units.chunks(FetchMany::MOST) {
+            if self.fill_batch(units, remote, store).await.is_none() {
+                break;
+            }
+        }
+        self.0.send_modify(|state| state.pending = Some(HashSet::new()));
+    }
+
+    async fn fill_batch(&self, units: &[Keyed], remote: &Remote, store: &Store) -> Option<()> {
+        let mut batch = Batch { buffer: self, queue: VecDeque::new(), blobs_done: 0, room: 0 };
+        batch.wait_for_room(0).await.then_some(())?;
+        let mut found = remote.fetch_many(units.into()).await?.found.into_iter();
+        let (mut blobs, mut listed) = (Vec::<Blob>::new(), HashSet::new());
+        for &unit in units {
+            let found = found.next().flatten();
+            let files = found.iter().flat_map(|found| found.result.files.values().copied());
+            blobs.extend(files.filter(|it| listed.insert(*it) && !store.holds_intact(*it)));
+            batch.queue.push_back((blobs.len(), unit, found));
+        }
+        batch.publish_complete();
+        remote.download_many(&blobs, &mut batch).await
+    }
+}
+
+/// One batch of results, while their blobs come in.
+struct Batch<'a> {
+    buffer: &'a PrefetchBuffer,
+    /// Each result with the number of blobs after which it is complete.
+    queue: VecDeque<(usize, Keyed, Option<RawFound>)>,
+    blobs_done: usize,
+    /// The bytes downloaded so far for the queue's first result.
+    room: u64,
+}
+
+impl Batch<'_> {
+    fn publish_complete(&mut self) {
+        let whole = self.queue.iter().take_while(|(blobs, ..)| *blobs <= self.blobs_done).count();
+        for (_, Keyed { recipe, key }, found) in self.queue.drain(..whole) {
+            let blobs = std::mem::take(&mut self.room);
+            self.buffer.0.send_modify(|state| {
+                state.pending.iter_mut().for_each(|pending| _ = pending.remove(&recipe));
+                let Some(found) = found else { return };
+                let length = serde_json::to_vec(&found).map_or(0, |json| json.len() as u64);
+                let room = blobs + MEMORY_WEIGHT * length;
+                state.bytes += room;
+                state.ready.insert(recipe, (Prefetched { hint: key.hint(), found }, room));
+            });
+        }
+    }
+
+    fn fits(&self, state: &State, length: u64) -> bool {
+        (state.bytes + self.room).saturating_add(length) <= MAX_BUFFERED_BYTES
+    }
+}
+
+impl Backpressure for Batch<'_> {
+    fn has_room(&self, length: u64) -> bool {
+        self.fits(&self.buffer.0.borrow(), length)
+    }
+
+    /// A wrapper is never kept waiting for room. It asks the box itself.
+    async fn wait_for_room(&self, length: u64) -> bool {
+        let mut changes = self.buffer.0.subscribe();
+        let is_decided = |state: &State| {
+            self.fits(state, length) || state.wanted.iter().any(|recipe| state.is_pending(recipe))
+        };
+        let _ = tokio::time::timeout(IDLE_TIMEOUT, changes.wait_for(is_decided)).await;
+        self.has_room(length)
+    }
+
+    fn blob_done(&mut self, length: u64) {
+        (self.blobs_done, self.room) = (self.blobs_done + 1, self.room + length);
+        self.publish_complete();
+    }
+}

@@ -1,0 +1,123 @@
+//! What a build's plan is called: a digest of its lock file, and of all that sets its flags.
+//!
+//! The name is also part of each seal, where it stands for what a recipe holds besides files.
+
+use std::ffi::OsString;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use shippy_run::Environment;
+use shippy_unit::{Digest, PlanId, ToolchainId};
+
+use crate::cargo::Configuration;
+
+/// Cargo's switches and options that change no unit.
+const SWITCHES: &[&str] = &[
+    "--frozen",
+    "--keep-going",
+    "--locked",
+    "--offline",
+    "--quiet",
+    "--timings",
+    "--verbose",
+    "-q",
+    "-v",
+    "-vv",
+];
+const OPTIONS: &[&str] =
+    &["--color", "--jobs", "--manifest-path", "--message-format", "--target-dir", "-C", "-j", "-m"];
+
+/// What the agent knows of a build before cargo starts.
+#[derive(Clone)]
+pub struct PlanInputs {
+    pub arguments: Vec<OsString>,
+    /// Cargo's environment.
+    pub environment: Environment,
+    pub project: PathBuf,
+    pub cargo_home: PathBuf,
+    pub configuration: Configuration,
+}
+
+impl PlanInputs {
+    /// The plan's name, and the workspace's root. `None` without a lock file.
+    pub fn name(&self, toolchain: ToolchainId) -> Option<(PlanId, PathBuf)> {
+        let root = self.project.ancestors().find(|folder| folder.join("Cargo.lock").exists())?;
+        let digest = |name| fs::read(root.join(name)).ok().map(|bytes| Digest::of_bytes(&bytes));
+        let files = (digest("Cargo.lock")?, digest("Cargo.toml")?);
+        let member = self.project.strip_prefix(root).ok().and_then(Path::to_str);
+        let all = (
+            toolchain,
+            files,
+            member,
+            selection(&self.arguments),
+            self.variables(),
+            self.settings(),
+        );
+        Some((PlanId::of_value("plan 1", &all), root.canonicalize().ok()?))
+    }
+
+    fn variables(&self) -> Vec<(&OsString, &OsString)> {
+        let sets_flags = |name: &str| {
+            name.ends_with("RUSTFLAGS")
+                || name.starts_with("CARGO_PROFILE_")
+                || name.starts_with("CARGO_TARGET_") && name.ends_with("_LINKER")
+                || name == "CARGO_BUILD_TARGET"
+        };
+        self.environment.iter().filter(|(name, _)| name.to_str().is_some_and(sets_flags)).collect()
+    }
+
+    /// The settings in cargo's configuration that reach a unit.
+    fn settings(&self) -> Vec<[Option<toml::Value>; 6]> {
+        let picked = self.configuration.tables().map(|table| {
+            let build = |key| table.get("build")?.get(key).cloned();
+            let [env, patch, profile, target] =
+                ["env", "patch", "profile", "target"].map(|key| table.get(key).cloned());
+            [env, patch, profile, target, build("rustflags"), build("target")]
+        });
+        picked.filter(|picked| picked.iter().any(Option::is_some)).collect()
+    }
+}
+
+/// The arguments that decide which units there are.
+fn selection(arguments: &[OsString]) -> Vec<String> {
+    let mut words = arguments.iter().map(|it| it.to_string_lossy().into_owned());
+    let mut kept: Vec<String> = Vec::new();
+    while let Some(word) = words.next() {
+        let runs_a_program =
+            || kept.iter().any(|it| matches!(&**it, "build" | "bench" | "test" | "nextest"));
+        let has_value = |option: &&str| {
+            word.strip_prefix(option).is_some_and(|rest| rest.starts_with('=') || option.len() == 2)
+        };
+        match &*word {
+            // What follows is for the compiler, to which `-C` and `-m` mean something else.
+            "--" if !runs_a_program() => {
+                kept.push(word);
+                kept.extend(words.by_ref());
+            }
+            "--" => break,
+            "b" | "r" | "run" if kept.is_empty() => kept.push("build".into()),
+            option if OPTIONS.contains(&option) => drop(words.next()),
+            other if SWITCHES.contains(&other) || OPTIONS.iter().any(has_value) => {}
+            _ => kept.push(word),
+        }
+    }
+    kept
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_arguments_that_change_a_unit_count() {
+        for (given, counted) in [
+            ("build --locked -j 2 --release -j4 --color=never", "build --release"),
+            ("run -q --features a -- --features b", "build --features a"),
+            ("rustc --target-dir t -- --cfg secret", "rustc -- --cfg secret"),
+            ("-C here rustc -mCargo.toml -- -Cpanic=abort", "rustc -- -Cpanic=abort"),
+        ] {
+            let given = Vec::from_iter(given.split(' ').map(OsString::from));
+            assert_eq!(selection(&given).join(" "), counted);
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! Writing a plan, and opening one.
+//!
+//! A key is the right to fetch its result, and anyone may read a plan. So each key is sealed with what
+//! its unit read outside the target directory, and with the keys of the units that it was built from.
+//! Whoever can open a step could have built it.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use shippy_messages::http::{Keyed, Plan, Step};
+use shippy_run::{Environment, Layout, Surroundings};
+use shippy_unit::{Digest, Hint, Key, Manifest, Place, PlanId, Read, RelativePath, Root};
+
+use super::PlanInputs;
+use crate::remote::protocol::{PlanUnit, Toolchain};
+use crate::{cargo, local::Store, logging::OrLog};
+
+/// A stranger's plan can name every file of the system. Steps that are not open by then stay shut.
+const OPEN_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// The values that plans are sealed with here.
+pub struct Seals {
+    pub name: PlanId,
+    store: Store,
+    /// The layout's source root is the workspace's.
+    layout: Layout,
+    environment: Environment,
+    /// The digest of each value that has been needed.
+    values: HashMap<Read, Digest>,
+}
+
+fn xor(one: Digest, other: Digest) -> Digest {
+    Digest(std::array::from_fn(|at| one.0[at] ^ other.0[at]))
+}
+
+impl Seals {
+    pub fn new(inputs: &PlanInputs, toolchain: &Toolchain, store: Store) -> Result<Option<Self>> {
+        let Some((name, workspace)) = inputs.name(toolchain.digest) else { return Ok(None) };
+        let environment = inputs.environment.clone();
+        let others = [
+            (Root::Source, Some(workspace)),
+            (Root::Toolchain, toolchain.root.clone()),
+            (Root::Home, environment.get(std::ffi::OsStr::new("HOME")).map(PathBuf::from)),
+        ];
+        let others = others.into_iter().filter_map(|(root, path)| Some((root, path?)));
+        let layout = Layout::new(others.chain(cargo::package_roots(&inputs.cargo_home)))?;
+        Ok(Some(Self { name, store, layout, environment, values: HashMap::new() }))
+    }
+
+    /// What a key is XORed with. `None` if one of the reads is of something private, so that no plan confirms a guess at that.
+    fn pad(&mut self, hint: Hint, reads: &[&Read], after: &[Key]) -> Option<Digest> {
+        let (layout, environment, memo) = (&self.layout, &self.environment, &self.store.memo);
+        let new = reads.iter().copied().filter(|read| !self.values.contains_key(read)).cloned();
+        let here = Surroundings { layout, environment, memo, base: Root::Source };
+        let found = here.shareable_readings(&Manifest(new.collect()))?.0.into_iter();
+        self.values.extend(found.map(|(read, value)| (read, Digest::of_value("value", &value))));
+        let mut hasher = blake3::Hasher::new_derive_key("shippy seal 1");
+        let values = reads.iter().map(|read| self.values[read].0);
+        for digest in
+            [self.name.0, hint.0].into_iter().chain(values).chain(after.iter().map(|it| it.0.0))
+        {
+            hasher.update(&digest);
+        }
+        Some(hasher.finalize().into())
+    }
+
+    /// The steps that would come out the same here, in order.
+    pub fn open(&mut self, plan: &Plan) -> Vec<Keyed> {
+        let (start, mut opened) = (Instant::now(), Vec::<Option<Keyed>>::new());
+        for step in plan.steps.iter().take_while(|_| start.elapsed() < OPEN_TIMEOUT) {
+            let after = step.after.iter().map(|&at| Some((*opened.get(at)?)?.key));
+            let after: Option<Vec<_>> = after.collect();
+            let reads: Option<Vec<_>> = step.reads.iter().map(|&at| plan.reads.get(at)).collect();
+            let pad =
+                reads.zip(after).and_then(|(reads, after)| self.pad(step.hint, &reads, &after));
+            let key =
+                pad.map(|pad| Key(xor(pad, step.sealed))).filter(|key| key.hint() == step.hint);
+            opened.push(key.map(|key| Keyed { recipe: step.recipe, key }));
+        }
+        opened.into_iter().flatten().collect()
+    }
+
+    /// `units` are of shared units, in the order that they started. One that is built on a unit
+    /// which is not among them is left out.
+    pub fn write(&mut self, units: &[PlanUnit]) -> Plan {
+        let (mut steps, mut keys) = (Vec::new(), Vec::new());
+        let (mut providers, mut positions) = (HashMap::new(), BTreeMap::new());
+        for unit in units {
+            let provider =
+                |marks: &[Digest]| marks.iter().find_map(|mark| providers.get(mark).copied());
+            let after: Option<Vec<usize>> =
+                unit.needs.iter().map(|it| provider(&it.marks)).collect();
+            let Some((after, reads)) = after.and_then(|it| Some((it, self.reads_of(unit)?))) else {
+                continue;
+            };
+            let (Keyed { recipe, key }, earlier) =
+                (unit.keyed, Vec::from_iter(after.iter().map(|&at| keys[at])));
+            let hint = key.hint();
+            let Some(pad) = self.pad(hint, &Vec::from_iter(&reads), &earlier) else { continue };
+            let mut step = Step { recipe, hint, sealed: xor(pad, key.0), reads: Vec::new(), after };
+            for read in reads {
+                let next = positions.len();
+                step.reads.push(*positions.entry(read).or_insert(next));
+            }
+            providers.extend(unit.provides.iter().map(|mark| (*mark, steps.len())));
+            keys.push(key);
+            steps.push(step);
+        }
+        let reads = BTreeMap::from_iter(positions.into_iter().map(|(read, at)| (at, read)));
+        Plan { reads: reads.into_values().collect(), steps }
+    }
+
+    /// `None` for a package that is neither cargo's nor in the workspace's folder.
+    fn reads_of(&self, unit: &PlanUnit) -> Option<Vec<Read>> {
+        let manifests = self
+            .store
+            .manifests(unit.keyed.recipe)
+            .or_log("cannot read a manifest for the plan")?;
+        let (manifest, _) = manifests.into_iter().find(|(it, _)| it.digest() == unit.manifest)?;
+        let source = unit.source.as_ref().map(|source| self.layout.place(source));
+        let source =
+            source.map(|it| it.filter(|it| it.root == Root::Source).ok_or(())).transpose().ok()?;
+        let moved = |place: Place| match (place.root, &source) {
+            (Root::Target, _) => None,
+            // The name stands for these, so that downloads need not wait until they are hashed.
+            (Root::Toolchain, _) if !place.path.is_within("lib/rustlib/src") => None,
+            (Root::Source, Some(source)) => Some(source.join(&place.path)),
+            _ => Some(place),
+        };
+        // Cargo takes a unit's features and variables from it.
+        let description = unit.package.join(&"Cargo.toml".parse::<RelativePath>().ok()?);
+        let reads = manifest.0.into_iter().chain([Read::Path(description)]);
+        let lasting = reads.filter(|read| !read.awaits_a_second_run());
+        Some(lasting.filter_map(|read| read.map_place(moved)).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_plan_confirms_no_guess_at_something_private() {
+        let folder = tempfile::tempdir().unwrap();
+        for name in [".env", "notes"] {
+            std::fs::write(folder.path().join(name), "guessed").unwrap();
+        }
+        let mut seals = Seals {
+            name: PlanId::of_bytes(b""),
+            store: Store::open(folder.path()).unwrap(),
+            layout: Layout::new([(Root::Source, folder.path().into())]).unwrap(),
+            environment: [("DEPLOY_TOKEN".into(), "guessed".into())].into(),
+            values: HashMap::new(),
+        };
+        let mut opens =
+            |read: &str| seals.pad(Hint::of_bytes(b""), &[&read.parse().unwrap()], &[]).is_some();
+        assert!(opens("path:source/notes"));
+        for read in ["path:source/.env", "variable:DEPLOY_TOKEN", "path:machine/etc/passwd"] {
+            assert!(!opens(read), "{read}");
+        }
+    }
+}

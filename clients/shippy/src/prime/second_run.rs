@@ -1,0 +1,58 @@
+//! A second run in idle time. It is killed before any call that would have an effect outside its folder.
+
+use std::{thread, time::Duration};
+
+use anyhow::{Result, bail, ensure};
+use shippy_observe::{Observation, PRELOAD, Setting};
+use shippy_run::{Environment, Execution, Finding, Layout, Occasion, Surroundings};
+use shippy_unit::{Key, Read};
+
+use crate::local::{Origin, Postponed, Store};
+use crate::{logging::OrLog, process};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
+
+/// Makes one postponed second run. False if none is left.
+pub fn make_next(store: &Store) -> Result<bool> {
+    while store.is_busy() && store.next_postponed().is_some() {
+        thread::sleep(POLL_INTERVAL);
+    }
+    let Some(path) = store.next_postponed() else { return Ok(false) };
+    // After a failure the unit's next miss makes the second run, and its report says what came of that.
+    store
+        .take_postponed(&path)?
+        .and_then(|it| confirm(store, &it).or_log("a postponed second run failed"));
+    Ok(true)
+}
+
+fn confirm(store: &Store, postponed: &Postponed) -> Result<()> {
+    let Postponed { recipe, record, second_run, rustc, cosmetic, variables, roots } = postponed;
+    let layout = &Layout::new(roots.clone())?;
+    let environment: &Environment =
+        &variables.iter().map(|(name, value)| (name.into(), value.into())).collect();
+    let here = Surroundings { layout, environment, memo: &store.memo, base: recipe.directory.root };
+    // The script is in the target directory. It must be the one that was keyed, with the same files.
+    let readings = record.readings.confirmed();
+    for (read, value) in readings.0.iter().filter(|(read, _)| !matches!(read, Read::Names(_))) {
+        ensure!(here.value(read)? == *value, "its inputs have changed");
+    }
+    let (_library, preload) = &process::memory_file(PRELOAD)?;
+    let observation = Observation {
+        preload,
+        is_sandboxed: false,
+        setting: Setting::Needed,
+        hash_seed: 0,
+        confine: &|| Ok(()),
+    };
+    let first = Execution { recipe, here, observation, rustc, cosmetic };
+    let finding = second_run.make(&first, record, store.scratch_folder()?.path(), Occasion::Apart);
+    let Finding::Holds(confirmed) = finding else { bail!("the second run did not give the same") };
+    let key = Key::new(recipe.digest(), &confirmed.readings);
+    store.insert(
+        recipe.digest(),
+        confirmed.readings.manifest(),
+        key,
+        &confirmed.result,
+        Origin::Here,
+    )
+}

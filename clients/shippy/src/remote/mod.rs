@@ -1,0 +1,113 @@
+//! The box, as a build uses it. Its first fault is a warning, after which the build goes on without it.
+//!
+//! [`Remote`] is the agent's HTTP client, and a unit reaches it through a [`Link`].
+
+mod batches;
+mod link;
+pub mod progress;
+pub mod protocol;
+mod reading;
+mod refill;
+mod traffic;
+pub mod uploads;
+mod withdrawals;
+mod writing;
+
+use std::cell::Cell;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use shippy_http::{Connection, StatusCode, is_of_another_version, status_of};
+use tokio::sync::{OnceCell, Semaphore, watch};
+
+pub use batches::Backpressure;
+pub use link::Link;
+use traffic::Traffic;
+
+use crate::local::{Store, WithdrawalCursor};
+use crate::report::{Fault, Report};
+
+/// How long the box may make no progress while the build waits for it.
+pub const STALL_TIMEOUT: Duration = Duration::from_millis(2500);
+/// How long an upload may make no progress while nothing waits for it.
+const WRITE_STALL_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_PARALLEL_BLOBS: usize = 8;
+
+pub struct Remote {
+    connection: Connection,
+    store: Rc<Store>,
+    report: Rc<Report>,
+    /// The local store's bound, past which a blob could not be kept.
+    max_blob_bytes: u64,
+    down: watch::Sender<bool>,
+    /// Set when the box serves this caller and takes nothing from it.
+    refuses_writes: Cell<bool>,
+    /// The box has asked not to be sent a run before then.
+    busy_until: Cell<Instant>,
+    /// How far this build has followed the box's withdrawals.
+    cursor: OnceCell<WithdrawalCursor>,
+    uploading: Semaphore,
+    pub traffic: Traffic,
+}
+
+/// A failure on this machine, which says nothing about the box.
+#[derive(Debug, thiserror::Error)]
+#[error("{0:#}")]
+struct LocalError(anyhow::Error);
+
+fn local(error: impl Into<anyhow::Error>) -> anyhow::Error {
+    LocalError(error.into()).into()
+}
+
+impl Remote {
+    pub fn new(
+        connection: Connection,
+        store: Rc<Store>,
+        max_bytes: u64,
+        report: Rc<Report>,
+    ) -> Self {
+        Self {
+            connection,
+            store,
+            report,
+            max_blob_bytes: max_bytes,
+            down: watch::Sender::new(false),
+            refuses_writes: Cell::new(false),
+            busy_until: Cell::new(Instant::now()),
+            cursor: OnceCell::new(),
+            uploading: Semaphore::new(MAX_PARALLEL_BLOBS),
+            traffic: Traffic::default(),
+        }
+    }
+
+    pub fn is_unwritable(&self) -> bool {
+        *self.down.borrow() || self.refuses_writes.get()
+    }
+
+    /// Requests that are under way stop too when another finds the box at fault.
+    async fn while_up<T>(&self, requests: impl Future<Output = Result<T>>) -> Result<T> {
+        let mut down = self.down.subscribe();
+        tokio::select! {
+            biased;
+            _ = down.wait_for(|down| *down) => bail!("the box cannot be used"),
+            outcome = requests => outcome,
+        }
+    }
+
+    /// Warns, and stops using the box for the rest of the build.
+    fn disable(&self, error: &anyhow::Error) {
+        if !self.down.send_replace(true) {
+            let hint = match status_of(error) {
+                Some(StatusCode::UNAUTHORIZED) => " (check SHIPPY_TOKEN)",
+                _ if is_of_another_version(error) => " (it may be of another version)",
+                _ => "",
+            };
+            let (url, cause) = (self.connection.url(), error.root_cause());
+            let text = format!(
+                "cannot use the box at {url}: {cause}{hint}; building without it (see shippy doctor)"
+            );
+            self.report.warn(Fault::Box, text);
+        }
+    }
+}

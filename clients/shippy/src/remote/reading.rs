@@ -1,0 +1,113 @@
+//! Finding results on the box, and downloading their files.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result};
+use futures_util::stream::{self, StreamExt, TryStreamExt};
+use serde_json::value::RawValue;
+use shippy_blobs::BlobWriter;
+use shippy_http::{Answer, StatusCode, status_of};
+use shippy_messages::http::{self, Fetch, Lookup, Recheck};
+use shippy_unit::{Blob, Key, OutputArea, RecipeId, UnitResult};
+
+use super::{LocalError, MAX_PARALLEL_BLOBS, Remote, STALL_TIMEOUT, local};
+use crate::{logging::OrLog, report::Fault};
+
+impl Remote {
+    /// The box's `Candidates`, still as JSON.
+    pub async fn lookup(&self, recipe: RecipeId) -> Option<Box<RawValue>> {
+        let found = self.while_up(async {
+            self.connection
+                .post(http::LOOKUP, &Lookup { recipe }, STALL_TIMEOUT)
+                .await?
+                .json()
+                .await
+        });
+        found.await.inspect_err(|error| self.disable(error)).ok()
+    }
+
+    /// The result, once all its blobs are in the local store.
+    pub async fn fetch(&self, key: Key, area: &OutputArea) -> Option<UnitResult> {
+        let fetched = self.while_up(async {
+            let answer = self.connection.post(http::FETCH, &Fetch { key }, STALL_TIMEOUT).await?;
+            let result: UnitResult = answer.json().await?;
+            result.fits(area)?;
+            let mut wanted = BTreeSet::from_iter(result.files.values().copied());
+            wanted.retain(|blob| !self.store.holds_intact(*blob));
+            let wanted = Vec::from_iter(
+                wanted.into_iter().map(|blob| (blob, self.traffic.files_pending.add(1))),
+            );
+            let downloads =
+                stream::iter(wanted).map(async |(blob, _coming)| self.download(blob).await);
+            // A bad blob stops no other download, so that the box finds all of this result's at once.
+            let stored: Vec<_> =
+                downloads.buffer_unordered(MAX_PARALLEL_BLOBS).try_collect().await?;
+            Ok((!stored.contains(&false)).then_some(result))
+        });
+        self.unless_failed(fetched.await)?
+    }
+
+    /// Turns an error into a warning and `None`. A 404 is only a miss.
+    pub(super) fn unless_failed<T>(&self, outcome: Result<T>) -> Option<T> {
+        match outcome {
+            Ok(value) => return Some(value),
+            Err(error) if status_of(&error) == Some(StatusCode::NOT_FOUND) => {
+                log::debug!("the box lacks it: {error:#}")
+            }
+            Err(error) if error.is::<LocalError>() => self.report.warn(Fault::LocalStore, error),
+            Err(error) => self.disable(&error),
+        }
+        None
+    }
+
+    /// False if the box lacks the blob, or sent other content.
+    async fn download(&self, blob: Blob) -> Result<bool> {
+        let route = format!("{}/{}", http::BLOBS, blob.digest);
+        let mut answer = match self.connection.get(&route, STALL_TIMEOUT).await {
+            Err(error) if status_of(&error) == Some(StatusCode::NOT_FOUND) => return Ok(false),
+            answer => answer?,
+        };
+        let length = answer.length().context("it sent a blob without its length")?;
+        let is_stored = self.receive(&mut answer, blob, length).await?;
+        answer.bytes(0).await?;
+        if !is_stored {
+            self.report_mismatch(blob).await;
+        }
+        Ok(is_stored)
+    }
+
+    /// A bad blob costs the units that hold it. The box drops its copy, and takes the next upload.
+    pub(super) async fn report_mismatch(&self, Blob { digest, .. }: Blob) {
+        let text = format!(
+            "the box at {} sent a blob that does not match its digest; its unit is built here \
+             (the box's administrator can run shippyctl check)",
+            self.connection.url()
+        );
+        self.report.warn(Fault::Box, text);
+        // If the box does not hear it, the next client tells it again.
+        self.connection
+            .post(http::RECHECK, &Recheck { blob: digest }, STALL_TIMEOUT)
+            .await
+            .or_log("cannot report a bad blob");
+    }
+
+    /// Stores the next `length` bytes of an answer. False if they are not this blob.
+    pub(super) async fn receive(
+        &self,
+        answer: &mut Answer<'_>,
+        blob: Blob,
+        length: u64,
+    ) -> Result<bool> {
+        if length > self.max_blob_bytes {
+            return Err(local(anyhow::anyhow!("a file of {length} bytes exceeds the local store")));
+        }
+        let mut writer = BlobWriter::new(self.store.temporary(blob.executable).map_err(local)?);
+        let keep = |bytes: &[u8]| {
+            self.traffic.received.update(|received| received + bytes.len() as u64);
+            writer.append(bytes).map_err(local)
+        };
+        answer.exactly(length, keep).await?;
+        let Some(file) = writer.finish(blob.digest) else { return Ok(false) };
+        self.store.put_blob(file, blob).map(|()| true).map_err(local)
+    }
+}

@@ -1,0 +1,203 @@
+//! Sends units to the box, each after all that it was built from.
+
+use std::collections::HashMap;
+use std::{cell::RefCell, rc::Rc};
+
+use anyhow::Result;
+use futures_util::stream::{FuturesUnordered, StreamExt};
+use shippy_unit::{Digest, Key, Reason};
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::{JoinHandle, spawn_local};
+
+use super::protocol::{Prerequisite, Upload};
+use super::{Remote, progress, refill};
+use crate::local::{Marks, Store};
+use crate::logging::OrLog;
+use crate::report::{Report, UnitId, Verbosity};
+
+const MAX_PARALLEL_UPLOADS: usize = 4;
+
+/// A local hit on a result that ran here, and that the box has taken before.
+pub struct Reupload {
+    pub unit: UnitId,
+    pub key: Key,
+    /// The order in which the unit started. It comes after all that it is built from.
+    pub started: usize,
+    pub upload: Box<Upload>,
+}
+
+pub enum Message {
+    Send(UnitId, Box<Upload>),
+    SendAgain(Reupload),
+    /// The sender is dropped, which wakes its receiver, once nothing is being sent.
+    Flush(oneshot::Sender<()>),
+}
+
+#[derive(Clone)]
+pub struct Sender(mpsc::UnboundedSender<Message>);
+
+impl Sender {
+    pub fn send(&self, unit: UnitId, upload: Box<Upload>) {
+        self.0.send(Message::Send(unit, upload)).or_log("cannot queue an upload");
+    }
+
+    pub fn send_if_lost(&self, result: Reupload) {
+        self.0.send(Message::SendAgain(result)).or_log("cannot queue an upload");
+    }
+
+    /// Returns once all that can be sent has been.
+    pub async fn flush(&self) {
+        let (busy, idle) = oneshot::channel();
+        let _ = self.0.send(Message::Flush(busy));
+        let _ = idle.await;
+    }
+}
+
+pub struct Uploads {
+    sender: Sender,
+    task: JoinHandle<()>,
+    queue: Rc<RefCell<Queue>>,
+    remote: Rc<Remote>,
+    report: Rc<Report>,
+}
+
+struct Queue {
+    marks: Marks,
+    /// Every upload that has not ended, by a number of its own.
+    open: HashMap<usize, (UnitId, Rc<Upload>)>,
+    /// The uploads that wait for each mark.
+    waiting: HashMap<Digest, Vec<usize>>,
+    /// Marks that are set although the box has lost their result, each with the first upload that
+    /// sends it again. Later uploads wait for that one.
+    lost: HashMap<Digest, usize>,
+    ready: Vec<usize>,
+}
+
+impl Queue {
+    fn unmet<'a>(&self, upload: &'a Upload) -> Option<&'a Prerequisite> {
+        upload.needs.iter().find(|need| !need.is_met(&self.marks))
+    }
+
+    fn consider(&mut self, number: usize) {
+        let Some((_, upload)) = self.open.get(&number).cloned() else { return };
+        let is_lost = |mark: &&Digest| self.lost.get(*mark).is_some_and(|by| *by < number);
+        let lost = upload.needs.iter().flat_map(|need| &need.marks).find(is_lost);
+        match self.unmet(&upload).map(|need| &need.marks[..]).or(lost.map(std::slice::from_ref)) {
+            Some(marks) => {
+                marks.iter().for_each(|mark| self.waiting.entry(*mark).or_default().push(number))
+            }
+            None => self.ready.push(number),
+        }
+    }
+
+    fn add(&mut self, number: usize, unit: UnitId, upload: Box<Upload>, remote: &Remote) {
+        remote.count_pending(upload.offer.outputs().map(|(_, blob)| blob.digest), &upload.paths);
+        self.open.insert(number, (unit, upload.into()));
+        self.consider(number);
+    }
+
+    /// Looks again at the uploads that wait for one that has ended, with or without success.
+    fn wake(&mut self, ended: usize, upload: &Upload) {
+        self.lost.retain(|_, by| *by != ended);
+        let woken: Vec<_> =
+            upload.provides.iter().filter_map(|mark| self.waiting.remove(mark)).flatten().collect();
+        woken.into_iter().for_each(|number| self.consider(number));
+    }
+}
+
+impl Uploads {
+    pub fn start(remote: Rc<Remote>, store: &Store, report: Rc<Report>) -> Result<Self> {
+        let (sender, receiver) = mpsc::unbounded_channel();
+        let queue = Queue {
+            marks: store.marks()?,
+            open: HashMap::new(),
+            waiting: HashMap::new(),
+            lost: HashMap::new(),
+            ready: Vec::new(),
+        };
+        let queue = Rc::new(RefCell::new(queue));
+        let (filtered, to_send) = mpsc::unbounded_channel();
+        let filtering = refill::filter(receiver, filtered, remote.clone());
+        let sending = send_all(to_send, queue.clone(), remote.clone(), report.clone());
+        let task = spawn_local(async { _ = tokio::join!(filtering, sending) });
+        Ok(Self { sender: Sender(sender), task, queue, remote, report })
+    }
+
+    pub fn sender(&self) -> Sender {
+        self.sender.clone()
+    }
+
+    /// Waits until nothing more can be sent, or for `cancelled`, and reports what is left. Says
+    /// whether it got to the end.
+    pub async fn finish(mut self, cancelled: impl Future<Output = ()>) -> bool {
+        drop(self.sender);
+        let watched =
+            (self.report.verbosity == Verbosity::Progress).then_some(&self.remote.traffic);
+        let failure = tokio::select! {
+            never = progress::after_cargo(watched, || self.queue.borrow().open.len()) => match never {},
+            _ = self.remote.while_build_waits(&mut self.task) => self.remote.is_unwritable().then_some("the box cannot be used"),
+            () = cancelled => Some("the build was interrupted"),
+        };
+        self.task.abort();
+        let queue = self.queue.borrow();
+        for (unit, upload) in queue.open.values() {
+            match (failure, queue.unmet(upload)) {
+                (None, Some(Prerequisite { name, .. })) => {
+                    let why = format!("it is built from {name}, which is not shared");
+                    self.report.add_reason(*unit, Reason::NotShareable(why));
+                }
+                _ => self.report.drop_upload(
+                    *unit,
+                    failure.unwrap_or("another build has yet to send what it is built from"),
+                ),
+            }
+        }
+        failure.is_none()
+    }
+}
+
+async fn send_all(
+    mut receiver: mpsc::UnboundedReceiver<Message>,
+    queue: Rc<RefCell<Queue>>,
+    remote: Rc<Remote>,
+    report: Rc<Report>,
+) {
+    let (mut sending, mut numbers, mut flushing) = (FuturesUnordered::new(), 0.., Vec::new());
+    loop {
+        while sending.len() < MAX_PARALLEL_UPLOADS {
+            let mut queue = queue.borrow_mut();
+            let Some(number) = queue.ready.pop() else { break };
+            if let Some((_, upload)) = queue.open.get(&number).cloned() {
+                let remote = &remote;
+                sending.push(async move { (number, remote.offer(&upload).await) });
+            }
+        }
+        if sending.is_empty() {
+            flushing.clear();
+        }
+        tokio::select! {
+            Some(message) = receiver.recv() => match message {
+                Message::Flush(busy) => flushing.push(busy),
+                Message::Send(unit, upload) => {
+                    queue.borrow_mut().add(numbers.next().unwrap_or_default(), unit, upload, &remote);
+                }
+                Message::SendAgain(Reupload { unit, upload, .. }) => {
+                    let (mut queue, number) = (queue.borrow_mut(), numbers.next().unwrap_or_default());
+                    report.add_reason(unit, Reason::LostByBox);
+                    upload.provides.iter().for_each(|mark| _ = queue.lost.entry(*mark).or_insert(number));
+                    queue.add(number, unit, upload, &remote);
+                }
+            },
+            Some((number, sent)) = sending.next() => {
+                let mut queue = queue.borrow_mut();
+                let Some((unit, upload)) = queue.open.remove(&number) else { continue };
+                match sent {
+                    Ok(()) => queue.marks.set(&upload.provides, upload.offer.recipe.digest()),
+                    Err(error) => report.drop_upload(unit, format_args!("{error:#}")),
+                }
+                queue.wake(number, &upload);
+            }
+            else => return,
+        }
+    }
+}

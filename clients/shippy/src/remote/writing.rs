@@ -1,0 +1,176 @@
+//! Sending the box results and runs, with the files that it asks for.
+
+use std::collections::{BTreeSet, HashSet};
+use std::fs::File;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use futures_util::stream::{self, StreamExt, TryStreamExt};
+use shippy_http::{Refusal, StatusCode, status_of};
+use shippy_messages::http::{self, Answer, ExecAnswer, FindLost, Lost};
+use shippy_unit::{Blob, BlobId, Key};
+use tokio::time::{sleep, timeout};
+
+use super::protocol::{ExecRequest, Paths, Upload};
+use super::{LocalError, MAX_PARALLEL_BLOBS, Remote, STALL_TIMEOUT, WRITE_STALL_TIMEOUT, local};
+use crate::{logging::OrLog, report::Fault};
+
+/// After this long, in the queue and running, the unit runs here.
+const EXEC_TIMEOUT: Duration = Duration::from_secs(15 * 60);
+/// The shortest wait after a 429.
+const MIN_RETRY_DELAY: Duration = Duration::from_millis(100);
+
+/// How long the box has asked to be left alone, if that is what went wrong.
+fn retry_delay(error: &anyhow::Error) -> Option<Duration> {
+    let refusal = error.downcast_ref::<Refusal>()?;
+    (refusal.status == StatusCode::TOO_MANY_REQUESTS)
+        .then(|| refusal.retry_after.unwrap_or_default().max(MIN_RETRY_DELAY))
+}
+
+impl Remote {
+    /// Repeats a request for as long as the box says to wait, within the stall timeout.
+    async fn with_retries<T>(&self, request: impl AsyncFn() -> Result<T>) -> Result<T> {
+        let mut refused = None;
+        loop {
+            let outcome = request().await;
+            let timeout =
+                if self.traffic.held.is_empty() { WRITE_STALL_TIMEOUT } else { STALL_TIMEOUT };
+            match outcome.as_ref().err().and_then(retry_delay) {
+                Some(pause)
+                    if refused.get_or_insert_with(Instant::now).elapsed() + pause < timeout =>
+                {
+                    sleep(pause).await
+                }
+                _ => return outcome,
+            }
+        }
+    }
+
+    /// Adds these blobs to the bytes that are left to send.
+    pub fn count_pending(&self, blobs: impl Iterator<Item = BlobId>, paths: &Paths) {
+        let size = |blob| Some((blob, paths.get(&blob)?.metadata().ok()?.len()));
+        self.traffic.pending_uploads.borrow_mut().extend(blobs.filter_map(size));
+    }
+
+    pub async fn offer(&self, Upload { offer, paths, .. }: &Upload) -> Result<()> {
+        let ask = async || {
+            self.connection.post(http::OFFER, offer, WRITE_STALL_TIMEOUT).await?.json().await
+        };
+        let offered = self.write(async {
+            if let Answer::Missing { blobs } = self.with_retries(ask).await? {
+                self.upload_all(blobs, paths).await?;
+                let is_taken = !matches!(self.with_retries(ask).await?, Answer::Missing { .. });
+                ensure!(is_taken, "it lost blobs that it had just taken");
+            }
+            Ok(())
+        });
+        let offered = offered.await;
+        offer.outputs().for_each(|(_, blob)| self.traffic.sent(&blob.digest));
+        offered.inspect_err(|error| retry_delay(error).iter().for_each(|_| self.disable(error)))
+    }
+
+    /// The keys among these whose results the box has lost. Empty if the box does not say.
+    pub async fn find_lost(&self, keys: Vec<Key>) -> HashSet<Key> {
+        let asked = FindLost { keys, after: self.cursor.get().map_or(0, |it| it.after) };
+        let lost = self.write(async {
+            match self.connection.post(http::FIND_LOST, &asked, WRITE_STALL_TIMEOUT).await {
+                Err(error) if status_of(&error) == Some(StatusCode::NOT_FOUND) => Ok(Vec::new()),
+                answer => answer?.json().await.map(|Lost { keys }| keys),
+            }
+        });
+        HashSet::from_iter(
+            lost.await.or_log("cannot ask which results the box has lost").unwrap_or_default(),
+        )
+    }
+
+    /// Has the box run a recipe. It never answers `Missing`.
+    pub async fn exec(&self, ExecRequest { exec, paths }: &ExecRequest) -> ExecAnswer {
+        let ask = async || {
+            self.connection.post(http::EXEC, exec, WRITE_STALL_TIMEOUT).await?.awaited_json().await
+        };
+        let run = async {
+            let mut answer = ask().await?;
+            if let ExecAnswer::Missing { blobs } = answer {
+                self.upload_all(blobs, paths).await?;
+                answer = ask().await?;
+            }
+            if matches!(answer, ExecAnswer::Missing { .. }) {
+                bail!("it lost blobs that it had just taken");
+            }
+            Ok(answer)
+        };
+        let failed = |reason: String| ExecAnswer::Failed { reason };
+        if Instant::now() < self.busy_until.get() {
+            return failed("the box is busy".into());
+        }
+        match timeout(EXEC_TIMEOUT, self.write(run)).await {
+            Ok(Ok(answer)) => answer,
+            Ok(Err(error)) => {
+                self.busy_until.set(Instant::now() + retry_delay(&error).unwrap_or_default());
+                failed(format!("{error:#}"))
+            }
+            Err(_) => failed(format!("it took over {} minutes", EXEC_TIMEOUT.as_secs() / 60)),
+        }
+    }
+
+    /// Runs requests that write to the box, and decides what a failure means for the rest of the build.
+    async fn write<T>(&self, requests: impl Future<Output = Result<T>>) -> Result<T> {
+        ensure!(!self.refuses_writes.get(), "the box takes no uploads from this token");
+        self.while_up(requests).await.inspect_err(|error| match status_of(error) {
+            // These concern this one unit.
+            Some(StatusCode::PAYLOAD_TOO_LARGE | StatusCode::TOO_MANY_REQUESTS) => {}
+            None if error.is::<LocalError>() => {}
+            // A read-only token, or none: that is how some jobs are meant to run.
+            Some(StatusCode::FORBIDDEN) => self.refuses_writes.set(true),
+            Some(StatusCode::UNAUTHORIZED) if !self.connection.has_token() => {
+                self.refuses_writes.set(true)
+            }
+            Some(StatusCode::INSUFFICIENT_STORAGE) => {
+                self.refuses_writes.set(true);
+                let url = self.connection.url();
+                self.report
+                    .warn(Fault::Box, format!("the box at {url} takes no more uploads: {error}"));
+            }
+            Some(StatusCode::BAD_REQUEST) => {
+                let url = self.connection.url();
+                let text = format!(
+                    "the box at {url} refused an upload, and may be of another version: {error}"
+                );
+                self.report.warn(Fault::Box, text);
+            }
+            _ => self.disable(error),
+        })
+    }
+
+    /// The box can ask only for what was declared to it.
+    async fn upload_all(&self, blobs: Vec<BlobId>, paths: &Paths) -> Result<()> {
+        let upload = async |digest| {
+            let path = paths.get(&digest).context("it asked for a file that was not offered")?;
+            let (_turn, route) =
+                (self.uploading.acquire().await?, format!("{}/{digest}", http::BLOBS));
+            let put = async || {
+                self.connection.put(&route, self.open(digest, path)?, WRITE_STALL_TIMEOUT).await
+            };
+            let outcome = self.with_retries(put).await;
+            self.traffic.sent(&digest);
+            outcome
+        };
+        self.count_pending(blobs.iter().copied(), paths);
+        let blobs = stream::iter(BTreeSet::from_iter(blobs)).map(Ok);
+        blobs.try_for_each_concurrent(MAX_PARALLEL_BLOBS, upload).await
+    }
+
+    /// Opens a blob to upload it. Prefers the stored copy, since the file in the build may have been replaced by now.
+    fn open(&self, digest: BlobId, path: &Path) -> Result<File> {
+        let stored =
+            [false, true].map(|executable| self.store.blob_path(Blob { digest, executable }));
+        let is_intact = |path: &&Path| {
+            let blob = path.metadata().and_then(|it| self.store.memo.blob(path, &it));
+            blob.is_ok_and(|blob| blob.digest == digest)
+        };
+        let source = stored.iter().map(AsRef::as_ref).chain([path]).find(is_intact);
+        File::open(source.ok_or_else(|| local(anyhow!("{path:?} has changed since")))?)
+            .map_err(local)
+    }
+}

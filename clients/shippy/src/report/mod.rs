@@ -1,0 +1,144 @@
+//! What the agent tells the user: warnings, the closing line, `SHIPPY_REPORT` and the journal.
+
+mod verbosity;
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashSet;
+use std::fmt::Display;
+use std::fs::{self, File};
+use std::io::Write;
+
+use serde::{Deserialize, Serialize};
+use shippy_unit::Reason;
+
+use crate::history::{Build, Counts, JournalEntry, Verified};
+use crate::output::{counted, line, print_raw, say};
+use crate::{local::Store, settings::Settings};
+pub use verbosity::Verbosity;
+
+/// Each kind of fault is reported once in a build.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Fault {
+    LocalStore,
+    Box,
+    Observing,
+    Priming,
+    Git,
+    /// A nested cargo has another wrapper.
+    Wrapper,
+    /// A nested cargo's `shippy.toml` cannot be obeyed.
+    Repository,
+}
+
+pub struct Report {
+    pub verbosity: Verbosity,
+    units: RefCell<Vec<JournalEntry>>,
+    warned: RefCell<HashSet<Fault>>,
+    dropped: Cell<usize>,
+}
+
+/// A unit's place in the report.
+#[derive(Clone, Copy)]
+pub struct UnitId(usize);
+
+impl Report {
+    pub fn new(verbosity: Verbosity) -> Self {
+        let (units, warned, dropped) = Default::default();
+        Self { verbosity, units, warned, dropped }
+    }
+
+    pub fn warn(&self, fault: Fault, text: impl Display) {
+        log::warn!("{text}");
+        if self.warned.borrow_mut().insert(fault) {
+            // A progress bar may be on this line. Its owner draws it again.
+            let clear = if self.verbosity == Verbosity::Progress { "\r\x1b[K" } else { "" };
+            print_raw(&(clear.to_owned() + &line(format_args!("warning: {text}"))));
+        }
+    }
+
+    pub fn add(&self, unit: JournalEntry) -> UnitId {
+        let mut units = self.units.borrow_mut();
+        units.push(unit);
+        UnitId(units.len() - 1)
+    }
+
+    pub fn add_reason(&self, UnitId(at): UnitId, reason: Reason) {
+        let unit = &mut self.units.borrow_mut()[at];
+        log::info!("{}: {reason}", unit.title());
+        unit.add_reason(reason);
+    }
+
+    pub fn drop_upload(&self, unit: UnitId, why: impl Display) {
+        self.add_reason(unit, Reason::UploadDropped(why.to_string()));
+        self.dropped.set(self.dropped.get() + 1);
+    }
+
+    pub fn count_verified(&self, finding: Verified) -> usize {
+        self.units.borrow().iter().filter(|unit| unit.report.verified == Some(finding)).count()
+    }
+
+    /// With `is_a_build`, the journal is replaced even if no unit ran.
+    pub fn write_journal(&self, store: &Store, build: &Build, is_a_build: bool) {
+        let units = self.units.borrow();
+        if (is_a_build || !units.is_empty())
+            && let Err(error) =
+                store.write_journal(build, &units).and_then(|()| store.add_to_totals(&units))
+        {
+            self.warn(
+                Fault::LocalStore,
+                format_args!("cannot record this build in the local store: {error}"),
+            );
+        }
+    }
+
+    pub fn close(&self, settings: &Settings) {
+        let units = self.units.borrow();
+        let reports = Vec::from_iter(units.iter().map(|unit| &unit.report));
+        if let Some(file) = &settings.report
+            && let Err(error) =
+                fs::write(file, format!("{:#}\n", serde_json::json!({ "units": reports })))
+        {
+            say(format_args!("warning: cannot write the report to {}: {error}", file.display()));
+        }
+        for unit in units.iter().filter(|unit| unit.report.verified == Some(Verified::Differed)) {
+            let how = unit.causes.iter().filter_map(|it| it.own()).next().unwrap_or_default();
+            say(format_args!("warning: {}: {how}", unit.title()));
+        }
+        if units.is_empty() {
+            return;
+        }
+        let closing = self.closing_line(&units);
+        if self.verbosity != Verbosity::Quiet || self.dropped.get() > 0 {
+            say(&closing);
+        }
+        if let Some(path) = &settings.job_summary {
+            let file = File::options().append(true).create(true).open(path);
+            // The empty line makes it a paragraph of its own.
+            if let Err(error) =
+                file.and_then(|mut it| it.write_all((line(&closing) + "\n").as_bytes()))
+            {
+                say(format_args!(
+                    "warning: cannot write the job summary to {}: {error}",
+                    path.display()
+                ));
+            }
+        }
+    }
+
+    fn closing_line(&self, units: &[JournalEntry]) -> String {
+        let mut line = Counts::default().with(units).to_string();
+        let [same, differed, unproven] = [Verified::Same, Verified::Differed, Verified::Unproven]
+            .map(|it| self.count_verified(it));
+        if same + differed + unproven > 0 {
+            line += &format!("; {} verified, {differed} differed", counted(same, "hit"));
+        }
+        if unproven > 0 {
+            line += &format!(", {unproven} could not be compared");
+        }
+        if self.dropped.get() > 0 {
+            line += &format!("; {} dropped", counted(self.dropped.get(), "upload"));
+        }
+        line
+    }
+}

@@ -1,0 +1,210 @@
+//! The build's agent: runs cargo with shippy as its wrapper, and serves the wrappers until cargo ends.
+
+mod child;
+mod handler;
+mod relayed;
+pub mod sentinel;
+mod server;
+
+use std::ffi::OsString;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitCode, ExitStatus};
+use std::{env, path::PathBuf, rc::Rc};
+
+use anyhow::{Context, Result, bail};
+use shippy_run::Environment;
+use tokio::task::LocalSet;
+
+use crate::cargo::{Invocation, Wrapper, WrapperOverride};
+use crate::history::{Build, Verified};
+use crate::logging::{self, OrLog};
+use crate::prefetch::{PlanInputs, Prefetcher};
+use crate::remote::{Remote, progress, uploads::Uploads};
+use crate::report::{Fault, Report, Verbosity};
+use crate::session::{self, Session};
+use crate::settings::{Exec, Settings, Verify};
+use crate::{local::Store, output::say, prime, process, relay, repository::Repository, verbs};
+use child::Cargo;
+use handler::{Handler, WithBox};
+use server::Server;
+
+/// The exit code of a build that could not start, which is cargo's too.
+const FAILURE: u8 = 101;
+
+pub fn run(arguments: &[OsString]) -> ExitCode {
+    let mut environment: Environment = env::vars_os().collect();
+    let shippy = env::current_exe();
+    logging::init_on_stderr();
+    process::hide_token();
+    Session::leave(&mut environment);
+    let directory = env::current_dir().unwrap_or_default();
+    let settings = Settings::read(&environment, &directory);
+    environment.retain(|name, _| name != "SHIPPY_TOKEN" && name != "SHIPPY_TOKEN_FILE");
+
+    let mut invocation = Invocation::new(arguments, &environment, &directory);
+    // It can change what is built, so going on without it could give a wrong result.
+    let repository = match Repository::find(&invocation.project) {
+        Ok(repository) => repository,
+        Err(error) => {
+            say(format_args!("error: {error:#}"));
+            return ExitCode::from(FAILURE);
+        }
+    };
+    repository.warning.iter().for_each(|warning| say(format_args!("warning: {warning}")));
+    if !repository.env.is_empty() {
+        // Cargo takes settings from its variables too.
+        environment.extend(repository.env.iter().map(|(name, value)| (name.into(), value.into())));
+        invocation = Invocation::new(arguments, &environment, &directory);
+    }
+    let cargo = || {
+        let mut cargo = Command::new("cargo");
+        cargo.args(arguments).env_clear().envs(&environment);
+        cargo
+    };
+    let cached = settings.and_then(|settings| {
+        if let Some(wrapper) = invocation.wrapper().filter(Wrapper::is_another) {
+            bail!(wrapper.conflict());
+        }
+        let shippy = shippy.context("cannot find shippy's own path")?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let (repository, invocation, environment) = (&repository, &invocation, &environment);
+        let agent = Agent { settings, shippy, arguments, environment, repository, invocation };
+        let ended = LocalSet::new().block_on(&runtime, agent.run_cargo(cargo()));
+        // A name look-up that hangs must not hold the exit.
+        runtime.shutdown_background();
+        ended
+    });
+    verbs::add_to_cargo_output(&invocation.arguments);
+    let cannot_run = match cached {
+        Ok(Ok(status)) => return process::exit_like(status),
+        Ok(Err(error)) => error,
+        Err(error) => {
+            say(format_args!("warning: {error:#}; cargo runs without the cache"));
+            cargo().exec()
+        }
+    };
+    say(format_args!("error: cannot run cargo: {cannot_run}"));
+    ExitCode::from(FAILURE)
+}
+
+struct Agent<'a> {
+    settings: Settings,
+    /// This program's own path.
+    shippy: PathBuf,
+    /// Cargo's arguments and variables, and what it makes of them.
+    arguments: &'a [OsString],
+    environment: &'a Environment,
+    invocation: &'a Invocation,
+    repository: &'a Repository,
+}
+
+impl Agent<'_> {
+    fn plan_inputs(&self) -> PlanInputs {
+        PlanInputs {
+            arguments: self.arguments.into(),
+            environment: self.environment.clone(),
+            project: self.invocation.project.clone(),
+            cargo_home: self.settings.cargo_home.clone(),
+            configuration: self.invocation.configuration.clone(),
+        }
+    }
+
+    /// Whether a file that the agent writes last may be its standard output, as `/dev/stdout` is.
+    fn may_report_on_output(&self) -> bool {
+        let mut files = self.settings.report.iter().chain(&self.settings.job_summary);
+        files.any(|file| file.starts_with("/dev") || file.starts_with("/proc"))
+    }
+
+    /// The outer error means that cargo has not been tried yet.
+    async fn run_cargo(self, mut cargo: Command) -> Result<std::io::Result<ExitStatus>> {
+        let Invocation { arguments, project, configuration, .. } = self.invocation;
+        let report = Rc::new(Report::new(Verbosity::of(self.invocation)));
+        let store = Rc::new(Store::open(&self.settings.store)?);
+        let connection = self.settings.connection(|why| report.warn(Fault::Box, why));
+        let connection = connection.unwrap_or_else(|error| {
+            report.warn(Fault::Box, format_args!("{error:#}; building without the box"));
+            None
+        });
+        let max_bytes = self.settings.max_size.as_u64();
+        let (mut with_box, mut afterwards) = (None, None);
+        if let Some(connection) = connection {
+            let remote = Rc::new(Remote::new(connection, store.clone(), max_bytes, report.clone()));
+            let uploads = Uploads::start(remote.clone(), &store, report.clone())?;
+            let prefetcher =
+                Rc::new(Prefetcher::new(remote.clone(), store.clone(), self.plan_inputs()));
+            with_box = Some(WithBox {
+                remote: remote.clone(),
+                prefetcher: prefetcher.clone(),
+                uploads: uploads.sender(),
+            });
+            afterwards = Some((uploads, prefetcher, remote));
+        }
+        let name = Server::new_name();
+        let wrapper_override = WrapperOverride::new(configuration, &self.shippy);
+        // Without the relay, each hit takes two milliseconds more.
+        let relay = relay::install(&self.settings.cargo_home, &self.shippy)
+            .or_log("cannot install the relay");
+        cargo.env(&wrapper_override.variable, relay.as_ref().unwrap_or(&self.shippy));
+        let session = Session {
+            agent: Some(name.clone()),
+            wrapper_override: Some(wrapper_override),
+            has_box: afterwards.is_some(),
+            prime: self.settings.prime,
+            exec: (self.settings.exec == Exec::Always).then(|| project.clone()),
+            verify: self.settings.verify != Verify::Off,
+            log: logging::own_filter(),
+            ..Session::new(&self.settings, self.repository, self.invocation)
+        };
+        cargo
+            .env(session::VARIABLE, serde_json::to_string(&session)?)
+            .env(relay::agreed::VARIABLE, &name);
+        let server = Server::start(name, session, Handler { report: report.clone(), with_box })?;
+        let mut cargo = match Cargo::start(cargo) {
+            Ok(cargo) => cargo,
+            Err(error) => return Ok(Err(error)),
+        };
+        if !self.may_report_on_output() {
+            process::release_stdin_and_stdout().or_log("cannot release standard input and output");
+        }
+
+        let watched = afterwards.as_ref().filter(|_| report.verbosity == Verbosity::Progress);
+        let ended = tokio::select! {
+            ended = cargo.wait() => ended,
+            never = progress::during_cargo(watched.map(|(.., remote)| &remote.traffic)) => match never {},
+        };
+        let status = match ended {
+            Ok(status) => status,
+            Err(error) => return Ok(Err(error)),
+        };
+        server.finish().await;
+        if let Some((uploads, prefetcher, _)) = afterwards {
+            prefetcher.stop_fetching();
+            if uploads.finish(cargo.interrupted()).await && !cargo.is_interrupted() {
+                tokio::select! {
+                    _ = prefetcher.upload_plan() => {}
+                    () = cargo.interrupted() => {}
+                }
+            }
+        }
+        if self.settings.prime
+            && !cargo.is_interrupted()
+            && let Err(error) = prime::start(&store, &self.settings.store)
+        {
+            let advice = "SHIPPY_PRIME=off turns priming off";
+            report.warn(Fault::Priming, format_args!("cannot prime: {error:#}; {advice}"));
+        }
+        report.write_journal(
+            &store,
+            &Build::of(project, std::process::id()),
+            arguments.is_a_build(),
+        );
+        report.close(&self.settings);
+        let has_differed =
+            self.settings.verify == Verify::Strict && report.count_verified(Verified::Differed) > 0;
+        Ok(Ok(if has_differed && status.success() {
+            ExitStatus::from_raw(i32::from(FAILURE) << 8)
+        } else {
+            status
+        }))
+    }
+}

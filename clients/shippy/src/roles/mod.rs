@@ -1,0 +1,6 @@
+//! The ways in for a build: the agent that a user starts, and the wrapper that cargo starts.
+
+pub mod agent;
+mod project;
+mod unit;
+pub mod wrapper;
