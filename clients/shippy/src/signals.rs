@@ -56,7 +56,8 @@ impl Received {
 
     /// Sends the same signal to a process, with its value if it has one.
     pub fn forward_to(&self, process: Pid) {
-        // SAFETY: the kernel has filled in the value of a queued signal, and nothing follows it as a pointer.
+        // SAFETY: the kernel has filled in the value of a queued signal, and nothing follows it as a
+        // pointer.
         unsafe {
             match self.0.si_code {
                 libc::SI_QUEUE => {

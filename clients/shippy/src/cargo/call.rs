@@ -34,7 +34,8 @@ pub struct Call {
 /// A file that the user's flags name stays as it is. Its text would go to the box in the recipe,
 /// whether or not the file may leave this machine.
 fn expand_argument_file(command: &[OsString], directory: &Path) -> Option<Vec<OsString>> {
-    let text = fs::read_to_string(directory.join(super::argument_file(command)?)).ok()?;
+    let text = fs::read_to_string(directory.join(super::argument_file(command)?));
+    let text = text.or_log("cannot read cargo's argument file")?;
     // rustc takes such a line as it is, and on a command line would take it for a file.
     (!text.lines().any(|line| line.starts_with('@'))).then_some(())?;
     Some(command.split_last()?.1.iter().cloned().chain(text.lines().map(Into::into)).collect())
@@ -61,7 +62,11 @@ impl Call {
         let streams = Some(<[OwnedFd; 2]>::try_from(streams).ok()?.map(File::from));
         Some(Self {
             streams,
-            ..Self::new(arguments, environment, relay.join("cwd").read_link().ok()?)
+            ..Self::new(
+                arguments,
+                environment,
+                relay.join("cwd").read_link().or_log("cannot read a relay's folder")?,
+            )
         })
     }
 

@@ -54,7 +54,8 @@ fn is_a_scripts_probe(program: &OsString) -> bool {
         && (is_named_by("RUSTC") || is_named_by("RUSTC_WORKSPACE_WRAPPER"))
 }
 
-/// Cargo takes a path in the verb's place for a script. That may be executable too, by way of cargo or shippy.
+/// Cargo takes a path in the verb's place for a script. That may be executable too, by way of cargo or
+/// shippy.
 fn is_a_program(path: &Path) -> bool {
     let first_line = || {
         let file = File::open(path).ok()?.take(MAX_SHEBANG_BYTES);

@@ -68,11 +68,13 @@ pub(super) fn normalized(path: &Path) -> PathBuf {
 
 /// Reading a pipe, as from `--config <(…)`, would leave nothing in it for cargo.
 fn read_table(path: &Path) -> Option<Table> {
-    path.is_file().then(|| fs::read_to_string(path).or_log(path.display())?.parse().ok())?
+    let text = path.is_file().then(|| fs::read_to_string(path))?;
+    text.or_log(format_args!("cannot read {}", path.display()))?.parse().ok()
 }
 
 impl Configuration {
-    /// The search for files goes up from `start`. `settings` are the values of `--config`, the weakest first.
+    /// The search for files goes up from `start`. `settings` are the values of `--config`, the weakest
+    /// first.
     pub fn read(
         start: &Path,
         settings: &[&OsStr],

@@ -49,7 +49,8 @@ impl Wrapper {
         Some(Self { program, origin })
     }
 
-    /// Whether it names a wrapper that is not shippy. That may change what is built, so it keeps its place.
+    /// Whether it names a wrapper that is not shippy. That may change what is built, so it keeps its
+    /// place.
     pub fn is_another(&self) -> bool {
         !self.program.as_os_str().is_empty() && !is_shippy(&self.program)
     }

@@ -8,11 +8,8 @@ use shippy_unit::rustc::Item;
 use shippy_unit::{Digest, Read, Readings, Root, Rooted, Value, variables};
 
 use crate::cache::{Context, Stored, Unit};
-use crate::{
-    local::{Snapshot, SnapshotIndex},
-    logging::OrLog,
-    report::Fault,
-};
+use crate::local::{Snapshot, SnapshotIndex};
+use crate::{logging::OrLog, report::Fault};
 
 /// A variable's value is kept only as a digest.
 pub fn hashed(read: &Read, value: Value) -> Value {
@@ -73,14 +70,14 @@ pub fn earlier(cx: &Context, unit: &Unit) -> Vec<Snapshot> {
 pub fn take(cx: &Context, unit: &Unit, read: Readings) -> Snapshot {
     let recipe = &unit.recipe;
     let printed = unit.layout.rooted(&unit.script_output()).unwrap_or_default().0;
-    let instructions_given =
+    let for_rustc =
         Vec::from_iter(instructions(&printed).filter(|(name, _)| name.starts_with("rustc-")));
     let follows_from_others = |item: &Item<Rooted>| {
         let value = item.setting("-C", "link-arg").unwrap_or(item.value);
         matches!(item.option, "" | "--extern")
             || ["metadata", "extra-filename"].iter().any(|it| item.setting("-C", it).is_some())
             || Rooted(value.into()).names(Root::Target)
-            || instructions_given.iter().any(|(_, it)| *it == value)
+            || for_rustc.iter().any(|(_, it)| *it == value)
     };
     let items = recipe.arguments().map(|it| it.items).unwrap_or_default();
     let items = Vec::from_iter(items.into_iter().filter(|item| !follows_from_others(item)));
@@ -102,7 +99,7 @@ pub fn take(cx: &Context, unit: &Unit, read: Readings) -> Snapshot {
             "flags",
             &Vec::from_iter(items.iter().map(|it| it.arguments)),
         ),
-        instructions: Digest::of_value("instructions", &instructions_given),
+        instructions: Digest::of_value("instructions", &for_rustc),
         given: Readings(inputs.chain(variables).map(hash).collect()),
         read: Readings(read.0.into_iter().map(hash).collect()),
     }

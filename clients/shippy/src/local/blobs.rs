@@ -63,13 +63,13 @@ impl Store {
         Ok(file)
     }
 
-    /// `file` is known to hold the blob.
+    /// The caller has checked that `file` holds the blob.
     pub fn put_blob(&self, file: TempFile, blob: Blob) -> io::Result<()> {
         self.memo.vouch(&self.put(file, &self.blob_path(blob))?.metadata()?, blob.digest);
         Ok(())
     }
 
-    /// Takes in the files that a run has just left in `folder`.
+    /// Stores the files that a run has just left in `folder`.
     pub fn ingest(&self, folder: &Path, result: &UnitResult) -> Result<()> {
         for (name, &blob) in &result.files {
             if !self.holds_intact(blob) {
@@ -112,8 +112,8 @@ impl Store {
         Ok(true)
     }
 
-    /// Puts in `folder` the files of a result that [`Self::holds_all`] has just found. False if one of them
-    /// has been evicted since.
+    /// Puts in `folder` the files of a result that [`Self::holds_all`] has just found. False if one of
+    /// them has been evicted since.
     pub fn restore(
         &self,
         folder: &Folder,
@@ -129,11 +129,8 @@ impl Store {
                 path.parent().filter(|up| !up.is_empty()).map(|up| folder.open(&up)).transpose()?;
             let (folder, stored) = (inner.as_ref().unwrap_or(folder), self.blob_path(blob));
             let (name, mode) = (path.name(), mode_of(path, blob.executable));
-            let link = || {
-                folder
-                    .link_alone(&stored, name, mode)
-                    .or_log(format_args!("copying {name}, which cannot be linked"))
-            };
+            let link =
+                || folder.link_alone(&stored, name, mode).or_log("copying in place of a link");
             let placed = match can_link(path, result).then(link).flatten() {
                 Some(linked) => linked,
                 None => match folder.copy(&stored, name, mode) {

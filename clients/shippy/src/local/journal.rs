@@ -33,7 +33,8 @@ impl Default for Totals {
     }
 }
 
-/// Opens and locks a file. A holder sets its time, so a holder that is stuck delays each later unit by [`GRACE`] alone.
+/// Opens and locks a file. A holder sets its time, so a holder that is stuck delays each later unit by
+/// [`GRACE`] alone.
 fn locked(path: &Path) -> io::Result<File> {
     let file = in_folder(path.parent().unwrap_or(path), || open_shared(path))?;
     let start = Instant::now();
@@ -70,7 +71,7 @@ fn read_journal(path: &Path) -> Option<Journal> {
     let file = File::open(path).ok()?;
     let mut lines = BufReader::new(&file).lines().map_while(Result::ok);
     Some(Journal {
-        build: serde_json::from_str(&lines.next()?).ok()?,
+        build: serde_json::from_str(&lines.next()?).or_log("cannot read a journal")?,
         ended: file.metadata().ok()?.modified().ok()?,
         units: lines
             .filter_map(|line| serde_json::from_str(&line).or_log("cannot read a journal's line"))

@@ -25,10 +25,10 @@ const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(3);
 /// A holder stops beating while its unit has used less than [`MIN_CPU_TIME`] in this long.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(15);
 const MIN_CPU_TIME: Duration = Duration::from_millis(200);
-/// A unit can also hang in a busy loop.
+/// A waiter gives up after this long in any case, since a unit can also hang in a busy loop.
 const WAIT_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Held until it is dropped. It is one byte of one file, so nothing is left to clean up.
+/// A lock that is held until it is dropped. It is one byte of one file, so nothing is left to clean up.
 pub struct Lock {
     _file: File,
 }
@@ -95,7 +95,8 @@ impl Store {
         fcntl(&file, FcntlArg::F_OFD_SETLK(&byte)).ok().map(|_| Lock { _file: file })
     }
 
-    /// Like [`Self::try_lock`], for work that must go on where the file system has no locks. There, everyone gets it.
+    /// Like [`Self::try_lock`], for work that must go on where the file system has no locks. There,
+    /// everyone gets it.
     pub fn lock_unless_held(&self, name: Digest) -> Option<Lock> {
         let (file, byte) = self.lock_file(name)?;
         match fcntl(&file, FcntlArg::F_OFD_SETLK(&byte)) {

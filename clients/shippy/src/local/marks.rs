@@ -1,6 +1,7 @@
 //! Marks: a table of flags, each named by a digest, such as "the box has this file".
 //!
-//! The table forgets its oldest entries. A forgotten mark costs an upload, or keeps a unit on this machine.
+//! The table forgets its oldest entries. A forgotten mark costs an upload, or keeps a unit on this
+//! machine.
 
 use std::io;
 

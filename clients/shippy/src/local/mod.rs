@@ -124,8 +124,8 @@ impl Store {
         Ok(read_record(&self.path(RECIPES, recipe))?.unwrap_or_default())
     }
 
-    /// Reading a result counts as a use, for eviction. A result is filed by its key's hint, which is how a box
-    /// names one that it withdraws.
+    /// Reading a result counts as a use, for eviction. A result is filed by its key's hint, which is
+    /// how a box names one that it withdraws.
     pub fn result(&self, key: Key) -> Result<Option<(UnitResult, Origin)>> {
         let path = self.path(RESULTS, key.hint());
         let entry: Option<Entry<UnitResult>> = read_record(&path)?;

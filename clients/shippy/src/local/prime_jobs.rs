@@ -69,7 +69,8 @@ impl Store {
         self.files(PRIME_JOBS).next().is_some()
     }
 
-    /// The newest job comes first, as it is the nearest to the top of the build that the user is working on.
+    /// The newest job comes first, as it is the nearest to the top of the build that the user is
+    /// working on.
     pub fn prime_jobs(&self) -> Vec<JobFile> {
         let mut files = Vec::from_iter(self.files(PRIME_JOBS));
         files.sort_by_key(|(_, file)| Reverse(file.modified().ok()));

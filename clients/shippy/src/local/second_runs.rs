@@ -68,7 +68,8 @@ impl Store {
         self.files(POSTPONED).max_by_key(|(_, file)| file.modified().ok()).map(|(path, _)| path)
     }
 
-    /// Removes a postponed run from the store, so that it is tried once. `None` if it is damaged or stale.
+    /// Removes a postponed run from the store, so that it is tried once. `None` if it is damaged or
+    /// stale.
     pub fn take_postponed(&self, path: &std::path::Path) -> Result<Option<Postponed>> {
         let is_stale = path
             .metadata()

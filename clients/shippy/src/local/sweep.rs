@@ -105,7 +105,7 @@ impl Store {
         let (before, Sweep { files, removed, kept }) =
             (self.counted(), self.plan(max_bytes, max_age));
         if !is_dry {
-            // One that cannot be removed is no reason to leave the others.
+            // A file that cannot be removed is no reason to leave the others.
             let removals = files.iter().filter_map(|path| fs::remove_file(path).err());
             let failure = removals
                 .filter(|error| error.kind() != ErrorKind::NotFound)

@@ -1,6 +1,6 @@
 //! What a build's plan is called: a digest of its lock file, and of all that sets its flags.
 //!
-//! The name is also part of each seal, where it stands for what a recipe holds besides files.
+//! The name is also part of each seal, where it covers what a recipe holds besides files.
 
 use std::ffi::OsString;
 use std::fs;

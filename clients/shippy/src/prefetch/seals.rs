@@ -17,7 +17,8 @@ use super::PlanInputs;
 use crate::remote::protocol::{PlanUnit, Toolchain};
 use crate::{cargo, local::Store, logging::OrLog};
 
-/// A stranger's plan can name every file of the system. Steps that are not open by then stay shut.
+/// A stranger's plan can name every file of the system. Steps that are not open after this long are
+/// skipped.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The values that plans are sealed with here.
@@ -49,7 +50,8 @@ impl Seals {
         Ok(Some(Self { name, store, layout, environment, values: HashMap::new() }))
     }
 
-    /// What a key is XORed with. `None` if one of the reads is of something private, so that no plan confirms a guess at that.
+    /// What a key is XORed with. `None` if one of the reads is of something private, so that no plan
+    /// confirms a guess at that.
     fn pad(&mut self, hint: Hint, reads: &[&Read], after: &[Key]) -> Option<Digest> {
         let (layout, environment, memo) = (&self.layout, &self.environment, &self.store.memo);
         let new = reads.iter().copied().filter(|read| !self.values.contains_key(read)).cloned();
@@ -82,7 +84,7 @@ impl Seals {
         opened.into_iter().flatten().collect()
     }
 
-    /// `units` are of shared units, in the order that they started. One that is built on a unit
+    /// `units` are shared, and in the order that they started. One that is built on a unit
     /// which is not among them is left out.
     pub fn write(&mut self, units: &[PlanUnit]) -> Plan {
         let (mut steps, mut keys) = (Vec::new(), Vec::new());
@@ -124,7 +126,8 @@ impl Seals {
             source.map(|it| it.filter(|it| it.root == Root::Source).ok_or(())).transpose().ok()?;
         let moved = |place: Place| match (place.root, &source) {
             (Root::Target, _) => None,
-            // The name stands for these, so that downloads need not wait until they are hashed.
+            // The plan's name covers the toolchain, so that downloads need not wait until they are
+            // hashed.
             (Root::Toolchain, _) if !place.path.is_within("lib/rustlib/src") => None,
             (Root::Source, Some(source)) => Some(source.join(&place.path)),
             _ => Some(place),

@@ -1,5 +1,5 @@
-//! Makes the incremental state that a restored build lacks, so that its first edit is fast; and the second
-//! runs that were too costly for a build to wait for.
+//! Makes the incremental state that a restored build lacks, so that its first edit is fast; and the
+//! second runs that were too costly for a build to wait for.
 //!
 //! One process for each local store works through that store's jobs, at idle priority, and ends when
 //! none is left. It reads no command from a target directory, and never has the token.

@@ -49,7 +49,8 @@ impl Remote {
         self.unless_failed(found.await)
     }
 
-    /// Downloads blobs in order, passing over those that are missing or bad. `None` if it did not get to the end.
+    /// Downloads blobs in order, passing over those that are missing or bad. `None` if it did not get
+    /// to the end.
     pub async fn download_many(
         &self,
         blobs: &[Blob],

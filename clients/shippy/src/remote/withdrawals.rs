@@ -52,7 +52,7 @@ impl Remote {
             if reached != *cursor {
                 drop_copies().map_err(local)?;
                 self.store.set_withdrawal_cursor(self.connection.url(), &reached).map_err(local)?;
-                // For a build that stored one just now, and did not yet see the cursor move.
+                // Again, for a build that stored such a result just now and has not seen the cursor move.
                 drop_copies().map_err(local)?;
                 *cursor = reached;
             }

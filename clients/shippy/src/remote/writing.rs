@@ -161,7 +161,8 @@ impl Remote {
         blobs.try_for_each_concurrent(MAX_PARALLEL_BLOBS, upload).await
     }
 
-    /// Opens a blob to upload it. Prefers the stored copy, since the file in the build may have been replaced by now.
+    /// Opens a blob to upload it. Prefers the stored copy, since the file in the build may have been
+    /// replaced by now.
     fn open(&self, digest: BlobId, path: &Path) -> Result<File> {
         let stored =
             [false, true].map(|executable| self.store.blob_path(Blob { digest, executable }));

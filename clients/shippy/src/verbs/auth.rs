@@ -50,10 +50,10 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let file = (!arguments.print).then(|| token_file(&settings)).transpose()?;
     let desk = SignInClient::open(&settings)?;
     let old = file.map_or(SavedToken::Nothing, SavedToken::in_file);
-    if let Some((file, describe)) = file.zip(old.personal()).filter(|_| arguments.guest) {
+    if let Some((file, saved)) = file.zip(old.personal()).filter(|_| arguments.guest) {
         ensure!(
             arguments.replace,
-            "{} holds {describe}, and a guest's would take its place: use --print, or --replace",
+            "{} holds {saved}, and a guest's would take its place: use --print, or --replace",
             file.0.display()
         );
     }

@@ -132,7 +132,8 @@ impl Configuration {
         replace_file(&self.path, &after).map(|()| true)
     }
 
-    /// The file's text without shippy: the very bytes from before, unless the user has changed the file since.
+    /// The file's text without shippy: the very bytes from before, unless the user has changed the file
+    /// since.
     fn without_shippy(&mut self) -> Result<Option<String>> {
         match self.last_change() {
             Some(Change { before, after }) if self.text.as_ref() == Some(&after) => Ok(before),

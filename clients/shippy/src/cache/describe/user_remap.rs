@@ -1,7 +1,7 @@
 //! The user's own `--remap-path-prefix` options, in a form that is the same in any checkout.
 //!
-//! Such an option names a folder of this machine, often one above several roots, and a dependency is given
-//! the checkout's too. The recipe has what each option does to the unit's roots.
+//! Such an option names a folder of this machine, often one above several roots, and a dependency is
+//! given the checkout's too. The recipe has what each option does to the unit's roots.
 
 use std::path::Path;
 
@@ -37,7 +37,8 @@ pub fn portable(arguments: &[&str], layout: &Layout) -> Result<Vec<String>, Reas
     Ok(portable)
 }
 
-/// Splits one `FROM=TO` into a pair for each root that it covers. The last match wins, so inner roots come last.
+/// Splits one `FROM=TO` into a pair for each root that it covers. The last match wins, so inner roots
+/// come last.
 fn by_root(pair: &str, layout: &Layout) -> Result<Vec<String>, Reason> {
     let Some((from, to)) = pair.rsplit_once('=').filter(|(from, _)| from.starts_with('/')) else {
         return Ok(vec![pair.into()]);

@@ -33,7 +33,7 @@ pub fn serve() -> ExitCode {
         .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
-/// Does `run` without being ended by Ctrl-C or its like. Such a signal reaches the unit too, and the
+/// Calls `run` without being ended by Ctrl-C or its like. Such a signal reaches the unit too, and the
 /// calls of its clean-up fail unless somebody answers them. `library` is the one that the unit preloads.
 pub fn outliving_signals<E>(
     library: &File,

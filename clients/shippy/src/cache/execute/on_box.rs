@@ -1,7 +1,8 @@
 //! Having the box run a unit that missed, when its inputs are known beforehand.
 //!
-//! Inputs are known if the package is public and may go whole, or if this recipe has run here before. A wrong
-//! guess costs only time: the box keys what its run read, and that key must be this machine's too.
+//! Inputs are known if the package is public and may go whole, or if this recipe has run here before. A
+//! wrong guess costs only time: the box keys what its run read, and that key must be this machine's
+//! too.
 
 use std::collections::BTreeSet;
 use std::path::Path;

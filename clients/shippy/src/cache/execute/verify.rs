@@ -8,7 +8,8 @@ use crate::{history::Verified, report::Fault};
 
 const MAX_NAMED: usize = 5;
 
-/// The files and parts that differ. Standard error is left out: it is no input of anything, and varies with the terminal's width.
+/// The files and parts that differ. Standard error is left out: it is no input of anything, and varies
+/// with the terminal's width.
 fn differences(cached: &UnitResult, fresh: &UnitResult) -> Vec<String> {
     let fresh = UnitResult { stderr: cached.stderr.clone(), ..fresh.clone() };
     let files = cached.differing_files(&fresh).take(MAX_NAMED).map(ToString::to_string);

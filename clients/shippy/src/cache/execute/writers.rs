@@ -1,5 +1,5 @@
-//! Processes of an earlier build that may still write a unit's outputs. Killing cargo releases its lock on
-//! the target directory, and leaves its compilers and scripts running.
+//! Processes of an earlier build that may still write a unit's outputs. Killing cargo releases its lock
+//! on the target directory, and leaves its compilers and scripts running.
 
 use std::fs;
 use std::os::unix::ffi::OsStrExt;

@@ -65,7 +65,11 @@ fn would_discard_work(unit: &Unit, result: &UnitResult) -> bool {
 /// `None` if a rule cannot tell an output's mode here, as when the inputs that it may be from differ.
 fn modes<'r>(unit: &Unit, result: &'r UnitResult) -> Option<OutputModes<'r>> {
     let mut modes = OutputModes::new();
-    let umask = if result.modes.is_empty() { Mode::default() } else { own_umask().ok()? };
+    let umask = if result.modes.is_empty() {
+        Mode::default()
+    } else {
+        own_umask().or_log("cannot read the umask")?
+    };
     for rule in &result.modes {
         let mut copied = rule.sources.iter().map(|source| {
             rule.mode(Some(Mode::of(unit.path(source).metadata().ok()?.mode())), umask)

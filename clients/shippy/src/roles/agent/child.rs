@@ -33,7 +33,8 @@ impl Cargo {
         let cargo = Pid::from_raw(command.spawn()?.id().cast_signed());
         // The sentinel starts second, so that it has no signal that cargo has missed.
         let sentinel = Sentinel::start(cargo).or_log("cannot start the sentinel");
-        // Each unit under way takes a dozen descriptors here. Cargo has started with the user's own limit.
+        // Each unit under way takes a dozen descriptors here. Cargo has started with the user's own
+        // limit.
         let max = getrlimit(Resource::Nofile).maximum;
         setrlimit(Resource::Nofile, Rlimit { current: max, maximum: max })
             .or_log("cannot raise the limit on descriptors");

@@ -71,7 +71,8 @@ impl Sentinel {
             kill(self.id(), SIGCONT).or_log("cannot continue the sentinel");
         }
         let (number, sender) = (signal.number(), signal.sender().map(Pid::as_raw));
-        Some(self.channel.call::<Answer>(&Request::Got { number, sender }, &[]).ok()?.0.got)
+        let answer = self.channel.call::<Answer>(&Request::Got { number, sender }, &[]);
+        Some(answer.or_log("the sentinel gave no answer")?.0.got)
     }
 
     pub fn announce_stop(&self) {
