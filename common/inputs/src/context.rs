@@ -14,7 +14,7 @@ use shippy_unit::{
     Value, variables,
 };
 
-use crate::{Environment, FileStatus, FileView, Layout, Reason, names, own_umask};
+use crate::{Environment, FileStatus, FileView, Layout, Uncacheable, names, own_umask};
 
 /// What one unit would find if it ran now.
 #[derive(Clone, Copy)]
@@ -38,7 +38,7 @@ fn opaque(bytes: &[u8]) -> Value {
 impl<'a> BuildContext<'a> {
     /// Fails if a path in the manifest now goes through a symlink. Manifests hold resolved paths, so the
     /// recorded run saw a directory there, and `..` would now lead somewhere else.
-    pub fn readings(&self, manifest: &Manifest) -> Result<Readings, Reason> {
+    pub fn readings(&self, manifest: &Manifest) -> Result<Readings, Uncacheable> {
         let mut folders = HashSet::new();
         for read in &manifest.0 {
             let Some(place) = read.place() else { continue };
@@ -46,7 +46,7 @@ impl<'a> BuildContext<'a> {
             let mut folder = if matches!(read, Read::Listing(_)) { path } else { parent(path) };
             while root.is_supplied() && !folder.is_empty() && folders.insert((root, folder)) {
                 if self.layout.real(root).is_some_and(|top| self.is_symlink(&top.join(folder))) {
-                    return Err(Reason(format!("{folder:?} is a link here")));
+                    return Err(Uncacheable(format!("{folder:?} is a link here")));
                 }
                 folder = parent(folder);
             }
@@ -69,12 +69,12 @@ impl<'a> BuildContext<'a> {
         self.readings(manifest).ok().filter(|readings| readings.private_because().is_none())
     }
 
-    pub fn value(&self, read: &Read) -> Result<Value, Reason> {
+    pub fn value(&self, read: &Read) -> Result<Value, Uncacheable> {
         Ok(self.inspect(read)?.0)
     }
 
     /// The value of a read, with the stat result if it is an existing path.
-    pub fn inspect(&self, read: &Read) -> Result<(Value, Option<FileStatus>), Reason> {
+    pub fn inspect(&self, read: &Read) -> Result<(Value, Option<FileStatus>), Uncacheable> {
         let value = match read {
             Read::Path(place) | Read::Status(place) => {
                 let is_opened = matches!(read, Read::Path(_));
@@ -295,8 +295,8 @@ impl<'a> BuildContext<'a> {
     }
 }
 
-fn unreadable(read: &Read, error: io::Error) -> Reason {
-    Reason(format!("its input {:?} cannot be keyed: {error}", read.to_string()))
+fn unreadable(read: &Read, error: io::Error) -> Uncacheable {
+    Uncacheable(format!("its input {:?} cannot be keyed: {error}", read.to_string()))
 }
 
 fn processor() -> io::Result<Value> {

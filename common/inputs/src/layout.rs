@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use shippy_unit::{Place, Root, Rooted};
 
-use crate::Reason;
+use crate::Uncacheable;
 
 struct RootPaths {
     root: Root,
@@ -22,7 +22,7 @@ pub struct Layout {
 
 impl Layout {
     /// Omitted roots never match a path. A root's directory need not exist yet.
-    pub fn new(roots: impl IntoIterator<Item = (Root, PathBuf)>) -> Result<Self, Reason> {
+    pub fn new(roots: impl IntoIterator<Item = (Root, PathBuf)>) -> Result<Self, Uncacheable> {
         let mut known = Vec::new();
         for (root, path) in roots {
             let real = path.canonicalize().unwrap_or_else(|_| path.clone());
@@ -31,7 +31,7 @@ impl Layout {
                 // An unusable home is omitted, so its files fall under `Root::Machine`.
                 _ if root == Root::Home => {}
                 _ => {
-                    return Err(Reason(format!(
+                    return Err(Uncacheable(format!(
                         "{path:?} cannot be a root: it is /, or has characters that need quoting"
                     )));
                 }

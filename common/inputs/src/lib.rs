@@ -27,29 +27,29 @@ pub type Environment = BTreeMap<OsString, OsString>;
 
 /// Why a unit is not stored, as a clause such as "it used the network".
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Reason(pub String);
+pub struct Uncacheable(pub String);
 
-impl fmt::Display for Reason {
+impl fmt::Display for Uncacheable {
     fn fmt(&self, to: &mut fmt::Formatter) -> fmt::Result {
         to.write_str(&self.0)
     }
 }
 
-impl std::error::Error for Reason {}
+impl std::error::Error for Uncacheable {}
 
-impl From<&str> for Reason {
+impl From<&str> for Uncacheable {
     fn from(text: &str) -> Self {
         Self(text.into())
     }
 }
 
-impl From<io::Error> for Reason {
+impl From<io::Error> for Uncacheable {
     fn from(error: io::Error) -> Self {
         Self(error.to_string())
     }
 }
 
-impl From<shippy_unit::Invalid> for Reason {
+impl From<shippy_unit::Invalid> for Uncacheable {
     fn from(invalid: shippy_unit::Invalid) -> Self {
         Self(invalid.0)
     }

@@ -4,7 +4,7 @@
 use std::path::Path;
 
 use rustix::process::{Resource, getrlimit};
-use shippy_inputs::Reason;
+use shippy_inputs::Uncacheable;
 
 /// With less free space, a write may have failed inside libc, where the observer cannot see it.
 const MIN_FREE_BYTES: u64 = 1 << 20;
@@ -21,21 +21,21 @@ const MIN_LIMITS: [(Resource, u64, &str); 6] = [
 ];
 
 /// Fails if the file system of `path`, or of its nearest existing ancestor, is nearly full.
-pub fn check_disk(path: &Path) -> Result<(), Reason> {
+pub fn check_disk(path: &Path) -> Result<(), Uncacheable> {
     let Some(disk) = path.ancestors().find_map(|it| rustix::fs::statvfs(it).ok()) else {
         return Ok(());
     };
     // A file system without a fixed size reports totals of zero.
     let is_full = disk.f_blocks > 0 && disk.f_bavail.saturating_mul(disk.f_frsize) < MIN_FREE_BYTES
         || disk.f_files > 0 && disk.f_ffree < MIN_FREE_INODES;
-    if is_full { Err(Reason(format!("the disk that holds {path:?} was full"))) } else { Ok(()) }
+    if is_full { Err(Uncacheable(format!("the disk that holds {path:?} was full"))) } else { Ok(()) }
 }
 
 /// Fails if this process has a low rlimit, which a run inherits. The sandbox checks its own limits.
-pub fn check_limits() -> Result<(), Reason> {
+pub fn check_limits() -> Result<(), Uncacheable> {
     let is_low = |resource, min| getrlimit(resource).current.is_some_and(|limit| limit < min);
     match MIN_LIMITS.iter().find(|(resource, min, _)| is_low(*resource, *min)) {
-        Some((.., on)) => Err(Reason(format!("it ran under a low limit on {on}"))),
+        Some((.., on)) => Err(Uncacheable(format!("it ran under a low limit on {on}"))),
         None => Ok(()),
     }
 }

@@ -10,6 +10,8 @@ use std::{fmt, fs};
 use shippy_inputs::Environment;
 use toml::{Table, Value};
 
+use crate::logging::OrLog;
+
 /// Where a setting was made.
 #[derive(Clone)]
 pub enum Origin {
@@ -37,7 +39,7 @@ struct Layer {
 
 #[derive(Clone)]
 pub struct Configuration {
-    /// The one that decides first.
+    /// In order of precedence, the strongest first.
     layers: Vec<Layer>,
     environment: Environment,
     /// Cargo's working directory.
@@ -66,11 +68,13 @@ pub(super) fn normalized(path: &Path) -> PathBuf {
 
 /// Reading a pipe, as from `--config <(…)`, would leave nothing in it for cargo.
 fn read_table(path: &Path) -> Option<Table> {
-    path.is_file().then(|| fs::read_to_string(path).ok()?.parse().ok())?
+    let text = path.is_file().then(|| fs::read_to_string(path))?;
+    text.or_log(format_args!("cannot read {}", path.display()))?.parse().ok()
 }
 
 impl Configuration {
-    /// The search for files goes up from `start`. `settings` are the values of `--config`, the weakest first.
+    /// The search for files goes up from `start`. `settings` are the values of `--config`, the weakest
+    /// first.
     pub fn read(
         start: &Path,
         settings: &[&OsStr],
@@ -125,7 +129,7 @@ impl Configuration {
         }
     }
 
-    /// The table of each file and argument, the one that decides first.
+    /// The table of each file and argument, the strongest first.
     pub fn tables(&self) -> impl Iterator<Item = &Table> {
         self.layers.iter().map(|layer| &layer.table)
     }

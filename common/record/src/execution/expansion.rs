@@ -4,7 +4,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use memchr::memmem;
-use shippy_inputs::Reason;
+use shippy_inputs::Uncacheable;
 use shippy_observe::{Event, EventSink, Observer, RunMode, Stream};
 use shippy_unit::{Digest, Rooted};
 
@@ -90,7 +90,7 @@ impl Execution<'_> {
     }
 
     /// Expands the crate's macros, and hashes the expanded source together with the diagnostics.
-    pub(crate) fn expansion(&self, has_stable_names: bool) -> Result<Outcome, Reason> {
+    pub(crate) fn expansion(&self, has_stable_names: bool) -> Result<Outcome, Uncacheable> {
         let (layout, mut discard) = (self.here.layout, |_, _: &[u8]| ());
         let remap = Remap::new(self.recipe, layout);
         let remap = if has_stable_names { remap } else { remap.turned_off() };
@@ -103,10 +103,10 @@ impl Execution<'_> {
         let mut sink = ExpansionSink { recorder: self.recorder(), output };
         let ended =
             self.observe(self.expanding_command(remap.for_rustc()), &remap.for_c(false), &mut sink);
-        let status = ended.map_err(|error| Reason(error.to_string()))?.status;
+        let status = ended.map_err(|error| Uncacheable(error.to_string()))?.status;
         let readings = sink.recorder.finish()?;
         if !status.success() {
-            return Err(Reason(format!("expanding its macros failed with {status}")));
+            return Err(Uncacheable(format!("expanding its macros failed with {status}")));
         }
         let printed = (Digest::from(source.finalize()), messages.rooted(Stream::Stderr, layout)?);
         let expansion = Some(Digest::of_value("expansion", &printed));

@@ -1,6 +1,6 @@
 //! Forwards a run's output line by line, and captures it for the result.
 
-use shippy_inputs::{Layout, Reason};
+use shippy_inputs::{Layout, Uncacheable};
 use shippy_observe::Stream;
 use shippy_unit::{Rooted, UnitResult};
 
@@ -56,9 +56,9 @@ impl<'a, 'e> Messages<'a, 'e> {
         if stream == Stream::Stdout { &self.stdout.text } else { &self.stderr.text }
     }
 
-    pub fn rooted(&self, stream: Stream, layout: &Layout) -> Result<Rooted, Reason> {
+    pub fn rooted(&self, stream: Stream, layout: &Layout) -> Result<Rooted, Uncacheable> {
         if self.text(stream).len() > UnitResult::MAX_TEXT_BYTES {
-            return Err(Reason(format!(
+            return Err(Uncacheable(format!(
                 "it printed more than {} bytes",
                 UnitResult::MAX_TEXT_BYTES
             )));

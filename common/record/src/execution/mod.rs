@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
-use shippy_inputs::{BuildContext, Layout, Reason};
+use shippy_inputs::{BuildContext, Layout, Uncacheable};
 use shippy_observe::{Access, Event, EventSink, Listener, ObserveError, Observer, RunMode, Stream};
 use shippy_unit::{Action, Driver, OutputArea, Read, Recipe, Record};
 
@@ -45,7 +45,7 @@ pub struct Execution<'a> {
 pub struct Finished {
     pub status: ExitStatus,
     /// What to store, or why nothing is.
-    pub record: Result<Record, Reason>,
+    pub record: Result<Record, Uncacheable>,
     /// Present if the record needs a second run. Until then its key covers all that the run could learn.
     pub second_run: Option<SecondRun>,
     /// See [`shippy_observe::RunExit`].
@@ -130,7 +130,7 @@ impl Execution<'_> {
                 .recorder
                 .failure
                 .filter(|_| is_repeat)
-                .unwrap_or_else(|| Reason(format!("it failed with {}", ended.status)))),
+                .unwrap_or_else(|| Uncacheable(format!("it failed with {}", ended.status)))),
             (_, Some(_)) => Err("it left a process running".into()),
             (true, None) => self.record(sink.recorder, &sink.messages, &remap, cost),
         };
@@ -142,11 +142,11 @@ impl Execution<'_> {
     }
 
     /// Reruns the given scope of the unit, for comparison.
-    pub(crate) fn repeat(&self, scope: Scope, has_stable_names: bool) -> Result<Outcome, Reason> {
+    pub(crate) fn repeat(&self, scope: Scope, has_stable_names: bool) -> Result<Outcome, Uncacheable> {
         if scope == Scope::Expansion {
             return self.expansion(has_stable_names);
         }
-        let finished = self.run(&mut |_, _| ()).map_err(|error| Reason(error.to_string()))?;
+        let finished = self.run(&mut |_, _| ()).map_err(|error| Uncacheable(error.to_string()))?;
         let Record { readings, result } = finished.record?;
         let (probes, leftovers) =
             finished.second_run.map(|it| (it.probes, it.leftovers)).unwrap_or_default();

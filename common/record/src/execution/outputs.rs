@@ -5,7 +5,7 @@ use std::io::{self, Read as _};
 use std::path::{Path, PathBuf};
 
 use memchr::memmem::Finder;
-use shippy_inputs::{BuildContext, FileStatus, Reason};
+use shippy_inputs::{BuildContext, FileStatus, Uncacheable};
 use shippy_system::open_regular;
 use shippy_unit::{Blob, Read, Recipe, RelativePath, UnitResult};
 
@@ -72,7 +72,7 @@ pub struct OutputCollector<'a> {
 
 impl OutputCollector<'_> {
     /// `created` is what the run wrote, other than in a script's output directory.
-    pub fn collect(&mut self, recipe: &Recipe, created: &BTreeSet<PathBuf>) -> Result<(), Reason> {
+    pub fn collect(&mut self, recipe: &Recipe, created: &BTreeSet<PathBuf>) -> Result<(), Uncacheable> {
         let (top, area) = (self.folder, recipe.outputs());
         for path in created.iter().filter(|path| path.symlink_metadata().is_ok() && *path != top) {
             let name =
@@ -81,7 +81,7 @@ impl OutputCollector<'_> {
                 Some(name) if Some(name.to_string()) == area.dep_info() => {}
                 Some(name) => self.file(name)?,
                 None => {
-                    return Err(Reason(format!("it left {path:?} behind, outside its outputs")));
+                    return Err(Uncacheable(format!("it left {path:?} behind, outside its outputs")));
                 }
             }
         }
@@ -96,7 +96,7 @@ impl OutputCollector<'_> {
                 let path = folder.join(&name);
                 self.scanner.search(path.as_str().as_bytes());
                 if self.result.entries() + rules.len() > UnitResult::MAX_FILES {
-                    return Err(Reason(format!(
+                    return Err(Uncacheable(format!(
                         "it made more than {} files",
                         UnitResult::MAX_FILES
                     )));
@@ -119,10 +119,10 @@ impl OutputCollector<'_> {
         Ok(())
     }
 
-    fn file(&mut self, name: RelativePath) -> Result<(), Reason> {
+    fn file(&mut self, name: RelativePath) -> Result<(), Uncacheable> {
         let path = self.folder.join(&name);
         if !path.symlink_metadata()?.is_file() {
-            return Err(Reason(format!("its output {:?} is not a regular file", name.as_str())));
+            return Err(Uncacheable(format!("its output {:?} is not a regular file", name.as_str())));
         }
         let (file, metadata) = open_regular(&path)?;
         if (self.is_optional)(&path) {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, io};
 
-use shippy_inputs::Reason;
+use shippy_inputs::Uncacheable;
 use shippy_observe::{Access, RunMode, Stream};
 use shippy_unit::{Read, Readings, Record, Root, Rooted, UnitResult, Value, variables};
 
@@ -36,7 +36,7 @@ impl Execution<'_> {
         messages: &Messages,
         remap: &Remap,
         cost: Cost,
-    ) -> Result<(Record, Option<SecondRun>), Reason> {
+    ) -> Result<(Record, Option<SecondRun>), Uncacheable> {
         self.check_fully_observed(&mut recorder)?;
         let (layout, is_first) = (self.here.layout, self.observer.mode == RunMode::Build);
         let mut result = UnitResult {
@@ -93,7 +93,7 @@ impl Execution<'_> {
         recorder: &Recorder,
         leftovers: &[PathBuf],
         result: &mut UnitResult,
-    ) -> Result<BTreeSet<Read>, Reason> {
+    ) -> Result<BTreeSet<Read>, Uncacheable> {
         let (layout, mut scanner) = (self.here.layout, PathScanner::default());
         for (text, root) in layout.spellings() {
             scanner.add_pattern(text.as_bytes(), Read::Location(root));
@@ -126,7 +126,7 @@ impl Execution<'_> {
         }
         match leftovers.clone().find(|(_, read)| scanner.found.contains(read)) {
             Some((path, _)) => {
-                Err(Reason(format!("it left {path:?} behind, and its outputs name that")))
+                Err(Uncacheable(format!("it left {path:?} behind, and its outputs name that")))
             }
             None => Ok(scanner.found),
         }
@@ -170,7 +170,7 @@ impl Execution<'_> {
     }
 
     /// The recipe covers the effect of the user's remapping on the roots, but not on source outside them.
-    fn check_user_remapping(&self, readings: &Readings) -> Result<(), Reason> {
+    fn check_user_remapping(&self, readings: &Readings) -> Result<(), Uncacheable> {
         let is_outside_source = |(read, value): (&Read, &Value)| {
             matches!(value, Value::File(_))
                 && read.place().is_some_and(|it| it.is_outside() && it.path.name().ends_with(".rs"))
@@ -186,7 +186,7 @@ impl Execution<'_> {
     }
 
     /// Fails if the run may have made an unobserved read, or have run short of a resource.
-    fn check_fully_observed(&self, recorder: &mut Recorder) -> Result<(), Reason> {
+    fn check_fully_observed(&self, recorder: &mut Recorder) -> Result<(), Uncacheable> {
         if let Some(failure) = recorder.failure.take() {
             return Err(failure);
         }
@@ -196,7 +196,7 @@ impl Execution<'_> {
             );
         }
         if let Some(program) = recorder.awaiting_preload.values().min() {
-            return Err(Reason(format!(
+            return Err(Uncacheable(format!(
                 "it started {program:?} statically linked or without its variables, so what that read \
                  of them and of the clock cannot be observed"
             )));
@@ -215,7 +215,7 @@ impl Execution<'_> {
         &self,
         readings: &mut Readings,
         read_clock: bool,
-    ) -> Result<(), Reason> {
+    ) -> Result<(), Uncacheable> {
         let files = readings.0.iter().filter(|(_, value)| {
             matches!(value, Value::File(_) | Value::Unopened(_) | Value::Listing(_))
         });
@@ -284,7 +284,7 @@ impl Execution<'_> {
     }
 }
 
-fn read_text(path: &Path) -> Result<String, Reason> {
+fn read_text(path: &Path) -> Result<String, Uncacheable> {
     match path.symlink_metadata() {
         Ok(file) if file.is_file() && file.len() <= UnitResult::MAX_TEXT_BYTES as u64 => {
             Ok(fs::read_to_string(path)?)

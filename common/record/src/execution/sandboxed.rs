@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 use std::{fs, io};
 
-use shippy_inputs::{BuildContext, Environment, Layout, Memo, Reason};
+use shippy_inputs::{BuildContext, Environment, Layout, Memo, Uncacheable};
 use shippy_observe::{Observer, RunMode, Stream};
 use shippy_unit::{FileName, Place, Readings, Recipe, Record, Root, Rooted, Value, variables};
 
@@ -27,7 +27,7 @@ pub struct Sandboxed<'a> {
 }
 
 impl Sandboxed<'_> {
-    pub fn run(&self) -> Result<Record, Reason> {
+    pub fn run(&self) -> Result<Record, Uncacheable> {
         let Self { recipe, layout, preload, memo, scratch, confine, .. } = *self;
         let toolchain = layout.given(Root::Toolchain).ok_or("the run has no toolchain")?;
         let environment = &self.environment(toolchain, |it| self.has_staged_library(it))?;
@@ -50,10 +50,10 @@ impl Sandboxed<'_> {
                 stderr.extend(bytes.iter().take(MAX_STDERR_BYTES));
             }
         });
-        let finished = finished.map_err(|error| Reason(error.to_string()))?;
+        let finished = finished.map_err(|error| Uncacheable(error.to_string()))?;
         let record = finished.record.map_err(|reason| match finished.status.success() {
             true => reason,
-            false => Reason(format!("{reason}: {:?}", String::from_utf8_lossy(&stderr))),
+            false => Uncacheable(format!("{reason}: {:?}", String::from_utf8_lossy(&stderr))),
         })?;
         // What cannot be published anyway is not worth a second run.
         let is_unpublishable =
@@ -71,7 +71,7 @@ impl Sandboxed<'_> {
             Verdict::Varies(why) => Err(why),
             Verdict::TooCostly => Err("its second run was too costly".into()),
             Verdict::NotRun(why) => {
-                Err(Reason(format!("it could not be run a second time: {why}")))
+                Err(Uncacheable(format!("it could not be run a second time: {why}")))
             }
         }
     }
@@ -80,7 +80,7 @@ impl Sandboxed<'_> {
         &self,
         toolchain: &str,
         has_library: impl Fn(&Place) -> bool,
-    ) -> Result<Environment, Reason> {
+    ) -> Result<Environment, Uncacheable> {
         let jobs = std::thread::available_parallelism().map_or(1, usize::from);
         let machine = [
             ("PATH", shippy_system::image::PATH.into()),

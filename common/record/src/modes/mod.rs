@@ -15,7 +15,7 @@ use shippy_unit::{
 };
 
 use fit::{Output, Pair};
-use shippy_inputs::{Layout, Reason};
+use shippy_inputs::{Layout, Uncacheable};
 pub use umask::UmaskGuard;
 
 const SETGID: u32 = 0o2000;
@@ -64,7 +64,7 @@ impl Modes {
         recipe: &Recipe,
         layout: &Layout,
         result: &UnitResult,
-    ) -> Result<Self, Reason> {
+    ) -> Result<Self, Uncacheable> {
         let folder = layout.path(&recipe.outputs().folder).unwrap_or_default();
         let output_dir = recipe.policy().owns_output_folder.then(RelativePath::default);
         let mut outputs = BTreeMap::new();
@@ -74,7 +74,7 @@ impl Modes {
             let inherited = if found.is_dir() { SETGID } else { 0 };
             if found.mode() & 0o7000 & !inherited != 0 && !output.is_empty() {
                 let name = output.as_str();
-                return Err(Reason(format!("its output {name:?} is setuid, setgid or sticky")));
+                return Err(Uncacheable(format!("its output {name:?} is setuid, setgid or sticky")));
             }
             outputs.insert(output.clone(), Mode::of(found.mode()));
         }
@@ -112,9 +112,9 @@ impl Modes {
     }
 
     /// Fails unless every mode follows the umask, as it must where only the toolchain wrote the outputs.
-    pub fn check_all_are_usual(&self, result: &UnitResult) -> Result<(), Reason> {
+    pub fn check_all_are_usual(&self, result: &UnitResult) -> Result<(), Uncacheable> {
         match self.outputs.iter().find(|(output, _)| !self.is_usual(result, output)) {
-            Some((output, mode)) => Err(Reason(format!(
+            Some((output, mode)) => Err(Uncacheable(format!(
                 "its output {:?} has mode {mode}, which does not follow the umask",
                 output.as_str()
             ))),

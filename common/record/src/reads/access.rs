@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use shippy_inputs::Reason;
+use shippy_inputs::Uncacheable;
 use shippy_observe::Access;
 use shippy_system::elf;
 use shippy_unit::{EntryKind, Read, Root, Value};
@@ -17,7 +17,7 @@ impl Recorder<'_> {
         match access {
             Access::List => self.read(path, Read::Listing),
             Access::Connect if exists() => {
-                self.fail(Reason(format!("it talked to the server at {path:?}")))
+                self.fail(Uncacheable(format!("it talked to the server at {path:?}")))
             }
             Access::MakeDir if exists() => self.read(path, Read::Path),
             Access::Remove if !exists() && !self.is_in_output_dir(path) => {
@@ -36,7 +36,7 @@ impl Recorder<'_> {
             && Origin::of(path, self.context.layout) == Origin::Build
             && elf::has_vdso_clock(path)
         {
-            self.fail(Reason(format!("{path:?} can read the clock where that cannot be observed")));
+            self.fail(Uncacheable(format!("{path:?} can read the clock where that cannot be observed")));
         }
         if matches!(access, Access::Read | Access::Write) && self.recipe.policy().runs_probes {
             self.note_probe(path, access, thread);

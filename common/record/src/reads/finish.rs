@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use shippy_inputs::{FileStatus, Reason};
+use shippy_inputs::{FileStatus, Uncacheable};
 use shippy_unit::{Place, Read, Readings, RelativePath, Root, Value};
 
 use super::Recorder;
@@ -17,7 +17,7 @@ fn is_untouched(before: &FileStatus, after: &FileStatus) -> bool {
 }
 
 impl Recorder<'_> {
-    pub fn finish(mut self) -> Result<Readings, Reason> {
+    pub fn finish(mut self) -> Result<Readings, Uncacheable> {
         self.note_glibc_version();
         self.flush_cpu_reads(None);
         self.note(Read::Preloads);
@@ -44,7 +44,7 @@ impl Recorder<'_> {
             {
                 true => Ok((read, value)),
                 false => {
-                    Err(Reason(format!("its input {:?} changed while it ran", read.to_string())))
+                    Err(Uncacheable(format!("its input {:?} changed while it ran", read.to_string())))
                 }
             }
         });

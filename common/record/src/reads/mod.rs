@@ -21,7 +21,7 @@ mod writes;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use shippy_inputs::{BuildContext, FileStatus, Layout, Reason};
+use shippy_inputs::{BuildContext, FileStatus, Layout, Uncacheable};
 use shippy_observe::{Event, SystemQuery};
 use shippy_system::elf;
 use shippy_unit::{Place, Read, Recipe, Value};
@@ -82,7 +82,7 @@ pub struct Recorder<'a> {
     /// The system calls that the sandbox refused.
     pub refused: BTreeSet<u32>,
     /// The first reason not to store the unit.
-    pub failure: Option<Reason>,
+    pub failure: Option<Uncacheable>,
 }
 
 impl<'a> Recorder<'a> {
@@ -157,12 +157,12 @@ impl<'a> Recorder<'a> {
                 self.checked_write_access |=
                     is_supplied(self.context.layout, &path) && !self.is_in_output_dir(&path);
                 if self.is_system(&path) && self.context.files.exists(&path) {
-                    self.fail(Reason(format!("it asked whether it may write to {path:?}")));
+                    self.fail(Uncacheable(format!("it asked whether it may write to {path:?}")));
                 }
             }
             Event::Network => self.fail("it used the network".into()),
             Event::Refused(call) => _ = self.refused.insert(call),
-            Event::TransientFailure(what) | Event::Unobservable(what) => self.fail(Reason(what)),
+            Event::TransientFailure(what) | Event::Unobservable(what) => self.fail(Uncacheable(what)),
         }
         let sizes = [
             self.reads.len(),
@@ -175,11 +175,11 @@ impl<'a> Recorder<'a> {
             self.interpreters.len() + self.awaiting_preload.len(),
         ];
         if sizes.iter().sum::<usize>() > MAX_PATHS {
-            self.fail(Reason(format!("it used more than {MAX_PATHS} paths")));
+            self.fail(Uncacheable(format!("it used more than {MAX_PATHS} paths")));
         }
     }
 
-    pub fn fail(&mut self, reason: Reason) {
+    pub fn fail(&mut self, reason: Uncacheable) {
         self.failure.get_or_insert(reason);
     }
 
@@ -212,7 +212,7 @@ impl<'a> Recorder<'a> {
     pub(crate) fn read(&mut self, path: &Path, kind: fn(Place) -> Read) {
         let Some(place) = self.place(path) else {
             return self
-                .fail(Reason(format!("it read {path:?}, whose name is not UTF-8 or is too long")));
+                .fail(Uncacheable(format!("it read {path:?}, whose name is not UTF-8 or is too long")));
         };
         let outputs = self.recipe.outputs();
         let is_own = outputs.holds(&place)
@@ -225,7 +225,7 @@ impl<'a> Recorder<'a> {
             && !path.starts_with("/dev/shm")
             && self.context.files.exists(path)
         {
-            return self.fail(Reason(format!("it read {path:?}, which differs from run to run")));
+            return self.fail(Uncacheable(format!("it read {path:?}, which differs from run to run")));
         }
         self.note(read);
     }

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use shippy_inputs::Reason;
+use shippy_inputs::Uncacheable;
 use shippy_system::runtime;
 use shippy_unit::{Read, Root, Value, variables};
 
@@ -23,7 +23,7 @@ impl Recorder<'_> {
     pub(crate) fn on_getenv(&mut self, name: &str, reader: &Path, thread: u32) {
         let is_own = self.is_build_code(reader);
         if is_own && name.starts_with("LD_PRELOAD") {
-            return self.fail(Reason(format!("it read {name:?}, which observing changes")));
+            return self.fail(Uncacheable(format!("it read {name:?}, which observing changes")));
         }
         let is_ignored = !is_own
             && !self.user_preloads.has(reader)

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use shippy_inputs::Reason;
+use shippy_inputs::Uncacheable;
 use shippy_unit::{Read, Value};
 
 use super::Recorder;
@@ -28,7 +28,7 @@ impl Recorder<'_> {
         let is_temporary =
             self.is_in_output_dir(path) || self.temporary.contains(path, self.context.layout);
         if !(is_output || is_temporary && !self.context.files.has_entry(path)) {
-            return self.fail(Reason(format!("it wrote to {path:?}, outside its outputs")));
+            return self.fail(Uncacheable(format!("it wrote to {path:?}, outside its outputs")));
         }
         // The write fails for lack of its directory, which may exist on another machine, so key that.
         if let Some(folder) = path.parent().filter(|folder| !self.context.files.exists(folder)) {

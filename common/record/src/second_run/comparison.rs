@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use shippy_inputs::{Layout, Reason};
+use shippy_inputs::{Layout, Uncacheable};
 use shippy_unit::{ModeRule, Readings, Record, Root};
 
 use super::environment::{self, CommonVariables};
@@ -26,12 +26,12 @@ pub enum Mismatch {
     Differed(String),
     /// Both runs left a file of this name in the temporary directory.
     Leftover(String),
-    Failed(Reason),
+    Failed(Uncacheable),
     TooCostly,
 }
 
-impl From<Reason> for Mismatch {
-    fn from(why: Reason) -> Self {
+impl From<Uncacheable> for Mismatch {
+    fn from(why: Uncacheable) -> Self {
         Self::Failed(why)
     }
 }
@@ -79,7 +79,7 @@ impl Comparison<'_> {
     /// After an expansion has differed, checks whether the crate still compiles to the first run's outputs.
     fn compare_compiled(
         &self,
-        compile: impl FnOnce() -> Result<Outcome, Reason>,
+        compile: impl FnOnce() -> Result<Outcome, Uncacheable>,
     ) -> Result<(), Mismatch> {
         if self.timing == Timing::InBuildIfCheap && !self.second_run.whole_is_cheap {
             return Err(Mismatch::TooCostly);
@@ -166,7 +166,7 @@ impl Comparison<'_> {
                 stage.with_outputs_aside(|| self.run_on(&stage, ReadOnly::Flipped))?
             }
             Scope::Whole => {
-                Err(Reason::from("a compilation cannot run again in its own place").into())
+                Err(Uncacheable::from("a compilation cannot run again in its own place").into())
             }
         }
     }

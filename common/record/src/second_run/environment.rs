@@ -4,7 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
-use shippy_inputs::{Environment, Layout, Reason, names};
+use shippy_inputs::{Environment, Layout, Uncacheable, names};
 use shippy_system::image;
 use shippy_unit::{Read, Root, variables};
 
@@ -24,7 +24,7 @@ pub enum CommonVariables {
 
 /// The layout and environment for a run on `stage`. Keyed variables keep their values, with the stage's
 /// paths. All others are changed or removed.
-pub fn for_stage(stage: &Stage, common: CommonVariables) -> Result<(Layout, Environment), Reason> {
+pub fn for_stage(stage: &Stage, common: CommonVariables) -> Result<(Layout, Environment), Uncacheable> {
     let (first, staged) = (stage.first.here, Layout::new(stage.roots.clone())?);
     let moved = |value: &OsString| match value.to_str().and_then(|it| first.layout.rooted(it)) {
         Some(rooted) => staged.expand(&rooted).into(),

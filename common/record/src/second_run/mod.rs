@@ -18,7 +18,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use shippy_inputs::{BuildContext, Environment, Layout, Reason};
+use shippy_inputs::{BuildContext, Environment, Layout, Uncacheable};
 use shippy_observe::{Observer, RunMode};
 use shippy_unit::{ModeRule, Read, Readings, Record, RelativePath, Root, UnitResult};
 
@@ -86,9 +86,9 @@ pub enum Verdict {
     /// The result is reproducible. The updated record may be bound to its paths.
     Confirmed(Record),
     /// The output differed, so the result must not be reused.
-    Varies(Reason),
+    Varies(Uncacheable),
     /// The second run failed, which proves nothing either way.
-    NotRun(Reason),
+    NotRun(Uncacheable),
     /// Deciding needs a full recompilation, which [`Timing::InBuildIfCheap`] forbids.
     TooCostly,
 }
@@ -100,7 +100,7 @@ impl Execution<'_> {
         readings: &Readings,
         result: &UnitResult,
         second_run: Option<&mut SecondRun>,
-    ) -> Result<Vec<ModeRule>, Reason> {
+    ) -> Result<Vec<ModeRule>, Uncacheable> {
         let modes = Modes::of_outputs(self.recipe, self.here.layout, result)?;
         let rules = match second_run.as_ref().map(|it| it.scope) {
             Some(Scope::Whole) => modes.provisional_rules(result),
@@ -127,11 +127,11 @@ impl SecondRun {
         match self.compare(first, record, scratch, timing) {
             Err(Mismatch::TooCostly) => Verdict::TooCostly,
             Err(Mismatch::Leftover(name)) => {
-                Verdict::Varies(Reason(format!("it leaves {name:?} in the temporary folder")))
+                Verdict::Varies(Uncacheable(format!("it leaves {name:?} in the temporary folder")))
             }
             Ok(record) => Verdict::Confirmed(record),
             Err(Mismatch::Failed(why)) => Verdict::NotRun(why),
-            Err(Mismatch::Differed(part)) => Verdict::Varies(Reason(format!(
+            Err(Mismatch::Differed(part)) => Verdict::Varies(Uncacheable(format!(
                 "a second run differed in {part}, so it depends on {}the time, the host, the user, a \
                  variable that it did not ask for by name, or chance",
                 if may_bind { "" } else { "its paths, " }
@@ -246,7 +246,7 @@ impl SecondRun {
         layout: &Layout,
         environment: &Environment,
         spoofed: bool,
-    ) -> Result<Outcome, Reason> {
+    ) -> Result<Outcome, Uncacheable> {
         let timeout = TIMEOUT_FACTOR * Duration::from_millis(record.result.milliseconds.into())
             + TIMEOUT_MARGIN;
         let toolchain = layout.given(Root::Toolchain).map(|it| Path::new(it).join("bin/rustc"));

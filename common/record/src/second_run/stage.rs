@@ -7,7 +7,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use shippy_inputs::{Layout, Reason};
+use shippy_inputs::{Layout, Uncacheable};
 use shippy_unit::{Blob, Input, Inputs, Mode, Place, Read, Readings, Root};
 
 use crate::modes::Modes;
@@ -68,7 +68,7 @@ impl<'a> Stage<'a> {
         readings: &'a Readings,
         scratch: &'a Path,
         stays: impl Fn(Root) -> bool,
-    ) -> Result<Self, Reason> {
+    ) -> Result<Self, Uncacheable> {
         let roots = Root::BUILD.into_iter().filter_map(|root| {
             let real = Path::new(first.here.layout.given(root)?);
             Some((root, if stays(root) { real.into() } else { path_for(root, real, scratch) }))
@@ -82,7 +82,7 @@ impl<'a> Stage<'a> {
     }
 
     /// Runs `work` with a script's output directory temporarily replaced by an empty one.
-    pub fn with_outputs_aside<T>(&self, work: impl FnOnce() -> T) -> Result<T, Reason> {
+    pub fn with_outputs_aside<T>(&self, work: impl FnOnce() -> T) -> Result<T, Uncacheable> {
         let folder = self.real(&self.first.recipe.outputs().folder);
         let [aside, discarded] =
             ["shippy-first-run", "shippy-third-run"].map(|it| folder.with_file_name(it));
@@ -96,7 +96,7 @@ impl<'a> Stage<'a> {
     }
 
     /// Empties the output directory between two runs inside [`Self::with_outputs_aside`].
-    pub fn empty_outputs(&self) -> Result<(), Reason> {
+    pub fn empty_outputs(&self) -> Result<(), Uncacheable> {
         Ok(empty_folder(&self.real(&self.first.recipe.outputs().folder))?)
     }
 
@@ -106,9 +106,9 @@ impl<'a> Stage<'a> {
         times: MtimeOrder,
         first: &Modes,
         read_only: ReadOnly,
-    ) -> Result<(), Reason> {
+    ) -> Result<(), Uncacheable> {
         self.make_roots()
-            .map_err(|error| Reason(format!("cannot write in {:?}: {error}", self.scratch)))?;
+            .map_err(|error| Uncacheable(format!("cannot write in {:?}: {error}", self.scratch)))?;
         let layout = Layout::new(self.roots.clone())?;
         let moved = Vec::from_iter(self.moved_roots());
         let mut files = Vec::new();
@@ -118,7 +118,7 @@ impl<'a> Stage<'a> {
             let path = layout.path(place).unwrap_or_default();
             let file = self.create_entry(place, input, &path, &layout);
             let file = file
-                .map_err(|error| Reason(format!("cannot copy {:?}: {error}", place.to_string())))?;
+                .map_err(|error| Uncacheable(format!("cannot copy {:?}: {error}", place.to_string())))?;
             let time = self.real(place).metadata().and_then(|it| it.modified());
             files.extend(
                 file.zip(time.ok()).map(|(executable, time)| (time, place, path, executable)),
