@@ -1,0 +1,35 @@
+//! Hashing content and placing it in files, for the store, the worker and the client.
+//!
+//! Content is written under a temporary name and then renamed, so a file that has a blob's name is
+//! whole. Where blobs live, when they are synced and who may read them is left to the caller.
+
+#![forbid(unsafe_code)]
+
+mod temp;
+mod writer;
+
+use std::fs::{File, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::time::SystemTime;
+
+use shippy_unit::{Blob, BlobId};
+
+pub use temp::{TempFile, TempPath};
+pub use writer::BlobWriter;
+
+pub fn hash_file(path: &Path) -> io::Result<BlobId> {
+    Ok(blake3::Hasher::new().update_reader(File::open(path)?)?.finalize().into())
+}
+
+/// A blob's name in a cache's folder. Hard links share their mode, so each mode has its own file.
+pub fn file_name(blob: Blob) -> String {
+    format!("{}{}", blob.digest, if blob.executable { ".x" } else { "" })
+}
+
+/// Makes a file readable by all and writable by none, whatever the umask, and sets its time.
+pub fn seal(file: &File, executable: bool, modified: SystemTime) -> io::Result<()> {
+    file.set_permissions(Permissions::from_mode(if executable { 0o555 } else { 0o444 }))?;
+    file.set_modified(modified)
+}
