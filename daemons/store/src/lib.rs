@@ -4,101 +4,41 @@
 //! It believes the broker about who a caller is and what an administrator asked, and the sandbox
 //! helper about what a run read and made, and a worker as far as its pool allows. It believes the
 //! frontend about nothing: every request brings a token. It executes nothing and has no network.
+//!
+//! Its layers import only to the right, and all may use `error` and `sync`:
+//!
+//! `api` → `verify` → `runners` → `schedule` → `catalog` → `audit`, `blobs`
 
 #![forbid(unsafe_code)]
 
-mod about;
-mod admin;
+mod api;
+mod audit;
 mod blobs;
-mod callers;
-mod check;
-mod damage;
-mod exec;
-mod fleet;
-mod grants;
-mod hits;
-mod housekeeping;
-mod image;
-mod index;
-mod metrics;
-mod offers;
-mod overflow;
-mod plans;
+mod catalog;
+mod error;
+#[cfg(test)]
+mod layer_tests;
 pub mod profile;
-mod pulse;
-mod queue;
-mod refill;
-mod requests;
-mod status;
-mod turns;
-mod uploads;
+mod runners;
+mod schedule;
+mod sync;
 mod verify;
 
 use std::process::ExitCode;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
-use shippy_daemon::{Config, Daemon, PeerListener, Socket, Startup, layout};
-use shippy_messages::http::Session;
-use shippy_messages::principal::PrincipalId;
-use shippy_messages::status::Activity;
-use shippy_stage::blocking;
-use shippy_unit::Digest;
-use tokio::sync::{RwLock, watch};
+use shippy_daemon::{Daemon, PeerListener, Socket, Startup, layout};
 
-use callers::Callers;
-use fleet::Fleet;
-use grants::Grants;
-use image::Image;
-use index::{Index, View};
-use overflow::Overflow;
-use pulse::Pulse;
-use queue::Queue;
-use turns::Turns;
+use api::{Api, admin, frontend};
+use catalog::Catalog;
+use catalog::index::Index;
+use runners::Runners;
+use schedule::SharedQueue;
+use verify::Verifier;
 
-/// An offer takes several times its size in memory while it is parsed.
-const MOST_OFFERS_PARSED_AT_ONCE: usize = 2;
-const MOST_COMPARISONS_AT_ONCE: usize = 4;
-const MOST_EXAMINATIONS_AT_ONCE: usize = 4;
 /// How long a stop waits for requests, and then for work on files.
-const PATIENCE_AT_STOP: Duration = Duration::from_secs(2);
-
-/// What all of the store's tasks share.
-struct Store {
-    config: Config,
-    index: Index,
-    session: Session,
-    callers: Callers,
-    grants: Mutex<Grants>,
-    queue: watch::Sender<Queue>,
-    fleet: Arc<Fleet>,
-    overflow: Overflow,
-    parsers: Turns,
-    comparers: Turns,
-    /// For looking at blobs' files on a caller's behalf.
-    examiners: Turns,
-    execs: exec::Waiting,
-    pulse: Pulse,
-    arriving: uploads::Arriving,
-    image: Image,
-    /// In memory alone, so that a hit writes nothing.
-    activity: Mutex<Activity>,
-    /// Each request holds it for reading, so that a stop can wait for them.
-    under_way: RwLock<()>,
-}
-
-impl Store {
-    /// The blobs among `wanted` that this principal has no right to.
-    fn lacking(
-        &self,
-        view: &impl View,
-        principal: PrincipalId,
-        wanted: &[Digest],
-    ) -> anyhow::Result<Vec<Digest>> {
-        let fetched = |digest| lock(&self.grants).has(principal, digest);
-        index::rights::lacking(view, principal, wanted, fetched)
-    }
-}
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub fn main() -> ExitCode {
     shippy_daemon::run(Daemon::Store, serve)
@@ -111,57 +51,41 @@ fn serve(startup: Startup) -> anyhow::Result<()> {
     // Runs read stages and toolchains under another uid. The folders above them keep others out.
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     profile::confinement().apply()?;
-    // First, because its lock keeps a second store from clearing away this one's files.
+    // The index is opened first, because its lock keeps a second store from clearing this one's files.
     let index = Index::open(&config.limits)?;
     blobs::prepare()?;
     shippy_stage::clear()?;
     shippy_toolchain::remove_leftovers(layout::TOOLCHAINS.as_ref())?;
+
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let store = Arc::new(Store {
-        queue: watch::Sender::new(verify::restore_queue(&index)?),
-        fleet: Arc::new(Fleet::new(&config, &index)?),
-        execs: exec::Waiting::new(config.limits.exec_requests),
-        image: runtime.block_on(Image::new(config.exec.image))?,
-        config,
-        index,
-        session: index::sessions::new(),
-        callers: Callers::new(),
-        grants: Mutex::default(),
-        overflow: Overflow::new(),
-        parsers: Turns::new(MOST_OFFERS_PARSED_AT_ONCE),
-        comparers: Turns::new(MOST_COMPARISONS_AT_ONCE),
-        examiners: Turns::new(MOST_EXAMINATIONS_AT_ONCE),
-        arriving: uploads::Arriving::default(),
-        pulse: Pulse::default(),
-        activity: Mutex::default(),
-        under_way: RwLock::default(),
-    });
+    let (config, queue) = (Arc::new(config), SharedQueue::new(verify::restore_queue(&index)?));
+    let catalog = Arc::new(runtime.block_on(Catalog::new(index, &config))?);
+    let runners = Arc::new(Runners::new(config.clone(), catalog.clone(), queue.clone())?);
+    let verifier = Arc::new(Verifier::new(catalog.clone(), queue.clone(), runners.clone()));
+    let api = Arc::new(Api::new(config, catalog.clone(), queue, runners.clone(), verifier.clone()));
 
     let outcome = runtime.block_on(async {
         let mut requests = PeerListener::new(requests, accounts.uid(Daemon::Frontend)?)?;
         let mut admin = PeerListener::new(admin, accounts.uid(Daemon::Broker)?)?;
         let mut terminated = std::pin::pin!(shippy_daemon::termination()?);
-        tokio::spawn(fleet::dispatch(store.clone()));
-        tokio::spawn(fleet::watch_sandbox(store.clone()));
-        tokio::spawn(pulse::beat(store.clone()));
-        tokio::spawn(overflow::send(store.clone()));
-        tokio::spawn(housekeeping::run(store.clone()));
+        let verify_claim = move |job| drop(tokio::spawn(verifier.clone().verify_claim(job)));
+        tokio::spawn(runners.clone().dispatch(verify_claim));
+        tokio::spawn(runners.watch_sandbox());
+        tokio::spawn(api.clone().send_keepalives());
+        tokio::spawn(catalog::overflow::upload_forever(catalog.clone()));
+        tokio::spawn(catalog::housekeeping::run(catalog.clone()));
         readiness.announce();
         loop {
             tokio::select! {
-                channel = requests.accept() => tokio::spawn(requests::serve(store.clone(), channel)),
-                channel = admin.accept() => tokio::spawn(admin::serve(store.clone(), channel)),
+                channel = requests.accept() => tokio::spawn(frontend::serve(api.clone(), channel)),
+                channel = admin.accept() => tokio::spawn(admin::serve(api.clone(), channel)),
                 () = &mut terminated => break,
             };
         }
-        let _ = tokio::time::timeout(PATIENCE_AT_STOP, store.under_way.write()).await;
+        let _ = tokio::time::timeout(SHUTDOWN_TIMEOUT, api.drain()).await;
         Ok(())
     });
-    runtime.shutdown_timeout(PATIENCE_AT_STOP);
-    store.index.close(blobs::has_room_to_evict().then_some(store.session));
+    runtime.shutdown_timeout(SHUTDOWN_TIMEOUT);
+    catalog.close();
     outcome
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

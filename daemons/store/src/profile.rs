@@ -26,9 +26,9 @@ const STORE: &[Allow] = &[
     Calls(&[SYS_pipe2]),
     // Whether the disk is full.
     Calls(&[SYS_statfs]),
-    // The C library is beside what the loader's path leads to.
+    // The C library is found by following the link to the loader.
     Calls(&[SYS_readlinkat]),
-    // Each does what one above does, and only x86-64 has them.
+    // Older forms of the calls above, which only x86-64 has.
     #[cfg(target_arch = "x86_64")]
     Calls(&[SYS_chmod, SYS_readlink, SYS_symlink]),
 ];

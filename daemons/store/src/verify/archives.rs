@@ -10,8 +10,8 @@ use std::os::unix::fs::FileExt;
 
 use object::archive::{Header, MAGIC, TERMINATOR};
 
-const MOST_NAMED: usize = 3;
-const MOST_NAME_BYTES: usize = 100;
+const MAX_MEMBERS_NAMED: usize = 3;
+const MAX_NAME_BYTES: usize = 100;
 const BUFFER_BYTES: usize = 64 << 10;
 
 #[derive(Default)]
@@ -39,10 +39,10 @@ pub fn differences(claimed: &File, public: &File) -> io::Result<Differences> {
             (None, Some(header)) => (&claimed, header),
             (None, None) => return Ok(found),
         };
-        let name = (found.first.len() < MOST_NAMED).then(|| archive.name(header));
+        let name = (found.first.len() < MAX_MEMBERS_NAMED).then(|| archive.name(header));
         let same_head = ours.zip(theirs).is_some_and(|(a, b)| (a.name, a.size) == (b.name, b.size));
         found.members += 1;
-        if !(same_head && public.has_the_content_of(&mut claimed)?) {
+        if !(same_head && public.has_same_content(&mut claimed)?) {
             found.differing += 1;
             found.first.extend(name);
         }
@@ -51,7 +51,7 @@ pub fn differences(claimed: &File, public: &File) -> io::Result<Differences> {
 
 struct Archive<'a> {
     reader: BufReader<&'a File>,
-    /// Where the present member's content ends, and how much of it is unread.
+    /// Where the current member's content ends, and how much of it is unread.
     end: u64,
     unread: u64,
     /// Where the table of long names begins.
@@ -98,7 +98,7 @@ impl<'a> Archive<'a> {
     }
 
     fn name(&self, header: &Header) -> String {
-        let mut long = [0; MOST_NAME_BYTES];
+        let mut long = [0; MAX_NAME_BYTES];
         let name = match header.name.strip_prefix(b"/").and_then(number) {
             Some(at) => {
                 let length = self.reader.get_ref().read_at(&mut long, self.names + at);
@@ -110,8 +110,8 @@ impl<'a> Archive<'a> {
         String::from_utf8_lossy(name).trim_end().escape_debug().to_string()
     }
 
-    /// Both present members have one size.
-    fn has_the_content_of(&mut self, other: &mut Archive) -> io::Result<bool> {
+    /// Compares the two archives' current members, which must have the same size.
+    fn has_same_content(&mut self, other: &mut Archive) -> io::Result<bool> {
         while self.unread > 0 {
             let (ours, theirs) = (self.reader.fill_buf()?, other.reader.fill_buf()?);
             let length = (ours.len().min(theirs.len()) as u64).min(self.unread) as usize;

@@ -1,75 +1,49 @@
-//! Running a recipe, for a claim or for a client that waits, and publishing what a runner makes of it.
+//! Taking a job from its start to a public result: this layer makes the runs that an audit asks for,
+//! applies what it finds, and publishes what it verifies. It decides none of that itself.
 
 mod archives;
-mod attempt;
 mod claims;
-mod rules;
-mod stand_ins;
-mod trial;
+mod substitutes;
 mod verdict;
 
 use std::path::Path;
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc, Mutex};
 
 use shippy_daemon::layout;
 use shippy_messages::principal::Caller;
-use shippy_unit::{Digest, Inputs, Invalid, Key, Recipe};
+use shippy_messages::status::AuditCounts;
+use shippy_unit::{Invalid, Key, Manifest, Recipe, ToolchainId};
 
-pub use claims::{attend, restore_queue};
-pub use stand_ins::StandIn;
-pub use trial::Upheld;
-pub use verdict::{MOST_REASON_BYTES, describe};
+use crate::audit::{Audit, Effect, Finding, Step, VerifiedRun, rules};
+use crate::blobs::ReceivedBlob;
+use crate::catalog::Catalog;
+use crate::catalog::index::entry::unit_name;
+use crate::catalog::index::results::Warrant;
+use crate::error::RunError;
+use crate::runners::{RunSpec, Runners, StartedJob};
+use crate::schedule::SharedQueue;
+use crate::schedule::queue::{JobClass, JobId};
+use crate::schedule::slots::SlotRequest;
+use crate::sync::{FairLimiter, lock};
+pub use claims::restore_queue;
 
-use crate::Store;
-use crate::fleet::Seat;
-use crate::index::results::Warrant;
-use crate::queue::{Class, JobId};
-use attempt::Task;
-use trial::Trial;
+const MAX_CONCURRENT_COMPARISONS: usize = 4;
 
-/// How long a runner may take over a run, beyond the run's own limit.
-pub const GRACE: Duration = Duration::from_secs(300);
-
-/// A job that has been started.
-pub struct Turn {
-    pub job: JobId,
-    /// As the queue knew it.
-    pub class: Class,
-    pub seat: Option<Seat>,
+pub struct Verifier {
+    catalog: Arc<Catalog>,
+    queue: SharedQueue,
+    runners: Arc<Runners>,
+    comparisons: FairLimiter,
+    audit_counts: Mutex<AuditCounts>,
 }
 
-/// Why a job led to no public result.
-pub enum Setback {
-    /// Trying again would not help.
-    Failed(String),
-    /// The runners that could take it have gone.
-    NoRunner(Class),
-    /// The box's own trouble.
-    Unavailable(anyhow::Error),
+fn has_toolchain(toolchain: ToolchainId) -> bool {
+    Path::new(layout::TOOLCHAINS).join(toolchain.to_string()).is_dir()
 }
 
-impl From<anyhow::Error> for Setback {
-    fn from(error: anyhow::Error) -> Self {
-        Self::Unavailable(error)
-    }
-}
-
-impl From<Invalid> for Setback {
-    fn from(why: Invalid) -> Self {
-        Self::Failed(why.0)
-    }
-}
-
-fn has_toolchain(digest: Digest) -> bool {
-    Path::new(layout::TOOLCHAINS).join(digest.to_string()).is_dir()
-}
-
-pub fn class(asked_by: &Caller, recipe: &Recipe) -> Class {
-    Class {
-        holder: asked_by.holder().into(),
-        toolchain: Some(recipe.toolchain).filter(|it| has_toolchain(*it)),
-    }
+pub fn job_class(asked_by: &Caller, recipe: &Recipe) -> JobClass {
+    let toolchain = Some(recipe.toolchain).filter(|it| has_toolchain(*it));
+    JobClass { holder: asked_by.holder().into(), toolchain }
 }
 
 /// Why the box does not run a recipe, if it does not.
@@ -81,20 +55,133 @@ pub fn check_runnable(recipe: &Recipe) -> Result<(), Invalid> {
     }
 }
 
-/// Runs a recipe on inputs to which `asked_by` has just been seen to have a right.
-pub async fn run(
-    store: &Arc<Store>,
-    turn: Turn,
-    asked_by: &Caller,
-    recipe: &Recipe,
-    inputs: Inputs,
-) -> Result<Upheld, Setback> {
-    check_runnable(recipe)?;
-    Trial::new(Task { store, asked_by, recipe, inputs }, turn).decide().await
+impl Verifier {
+    pub fn new(catalog: Arc<Catalog>, queue: SharedQueue, runners: Arc<Runners>) -> Self {
+        let comparisons = FairLimiter::new(MAX_CONCURRENT_COMPARISONS);
+        Self { catalog, queue, runners, comparisons, audit_counts: Mutex::default() }
+    }
+
+    pub fn audit_counts(&self) -> AuditCounts {
+        *lock(&self.audit_counts)
+    }
+
+    /// Returns the key and the manifest under which the result is public.
+    pub async fn run_and_publish(
+        &self,
+        job: StartedJob,
+        mut spec: RunSpec<'_>,
+    ) -> Result<(Key, Manifest), RunError> {
+        check_runnable(spec.recipe)?;
+        let run = self.audit(job, &mut spec).await?;
+        let manifest = run.record().readings.manifest();
+        let warrant = Warrant::for_run(run, spec.asked_by.clone())?;
+        let (key, image) = (warrant.key(), self.catalog.image.current());
+        let published = self.catalog.index.write(move |change| change.publish(warrant, image));
+        published.await?.map(|()| (key, manifest)).map_err(|refusal| RunError::Failed(refusal.msg))
+    }
+
+    /// Drives an [`Audit`] to its end.
+    async fn audit(
+        &self,
+        job: StartedJob,
+        spec: &mut RunSpec<'_>,
+    ) -> Result<VerifiedRun<ReceivedBlob>, RunError> {
+        let class = job_class(spec.asked_by, spec.recipe);
+        // The toolchain may have been installed since the job was queued, and the slot's runner lack it.
+        let mut first_slot = job.slot.filter(|_| job.class == class);
+        let mut step = Step::Run(Audit::new(self.queue.borrow().losses(job.id)));
+        loop {
+            let mut effects = Vec::new();
+            step = match step {
+                Step::Run(audit) => {
+                    let (role, avoid) = (audit.role(), audit.lost_by().to_vec());
+                    let request = SlotRequest { class: class.clone(), role, avoid };
+                    let attempt = async {
+                        let slot = match first_slot.take() {
+                            Some(slot) => slot,
+                            None => self
+                                .runners
+                                .request_slot(request)
+                                .await
+                                .ok_or(RunError::NoRunner)?,
+                        };
+                        Ok((slot.runner.clone(), self.runners.run(slot, spec).await?))
+                    };
+                    match attempt.await {
+                        Ok((runner, attempt)) => audit.on_attempt(runner, attempt, &mut effects),
+                        Err(error) => audit.on_error(error, &mut effects),
+                    }
+                }
+                Step::Sample(sampling) => {
+                    let is_sampled = self.runners.sample_for_audit(sampling.runner());
+                    sampling.decide(is_sampled)
+                }
+                Step::Done(outcome) => return outcome,
+            };
+            for effect in effects {
+                self.apply(effect, job.id, spec).await?;
+            }
+        }
+    }
+
+    async fn apply(
+        &self,
+        effect: Effect,
+        job: JobId,
+        spec: &mut RunSpec<'_>,
+    ) -> anyhow::Result<()> {
+        let unit = unit_name(spec.recipe);
+        match effect {
+            Effect::DropVariables(names) => {
+                spec.inputs.variables.retain(|name, _| !names.contains(name));
+            }
+            Effect::Record(runner, finding) => {
+                if let Finding::Lost(why) = &finding {
+                    log::warn!("the worker {} lost a run of {unit}: {why}", runner.name);
+                    self.queue.send_modify(|queue| queue.count_loss(job));
+                }
+                self.runners.record_finding(&runner, finding, &unit).await?;
+            }
+            Effect::Agreed => lock(&self.audit_counts).agreed += 1,
+            Effect::Differed([one, other]) => {
+                log::warn!("{} and {} differ about {unit}", one.name, other.name);
+                lock(&self.audit_counts).differed += 1;
+            }
+            Effect::Abandoned(runner) => {
+                let worker = &runner.name;
+                log::warn!("no second run of {unit} could be finished, so {worker} is not audited");
+                lock(&self.audit_counts).abandoned += 1;
+            }
+        }
+        Ok(())
+    }
 }
 
-pub async fn publish(store: &Store, run: Upheld) -> Result<Key, Setback> {
-    let (key, image) = (run.key(), store.image.current());
-    let published = store.index.write(move |change| change.publish(Warrant::Run(run), image));
-    published.await?.map(|()| key).map_err(|refusal| Setback::Failed(refusal.msg))
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use shippy_messages::principal::ShareId;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn at_most_four_comparisons_are_under_way_and_one_for_any_principal() {
+        let limiter = Arc::new(FairLimiter::new(MAX_CONCURRENT_COMPARISONS));
+        let under_way = Arc::new(Mutex::new(Vec::new()));
+        let mut all = tokio::task::JoinSet::new();
+        for share in (0..24).map(|number| ShareId(number / 3)) {
+            let (limiter, under_way) = (limiter.clone(), under_way.clone());
+            let work = move || {
+                lock(&under_way).push(share);
+                std::thread::sleep(Duration::from_millis(5));
+                let mut under_way = lock(&under_way);
+                let count = under_way.len();
+                under_way.retain(|other| *other != share);
+                (count, count - under_way.len())
+            };
+            all.spawn(async move { limiter.run(share, work).await });
+        }
+        assert!(all.join_all().await.iter().all(|&(all, own)| all <= 4 && own == 1));
+    }
 }

@@ -2,24 +2,22 @@
 //! lie, and nothing is published or withheld because of one.
 
 use shippy_messages::records::Verdict;
-use shippy_unit::{Blob, Recipe, RelativePath, UnitResult};
+use shippy_unit::{Blob, RelativePath, UnitResult};
 
 use super::archives;
 use crate::blobs;
+use crate::catalog::index::entry::{MAX_NAME_BYTES, MAX_REASON_BYTES, truncate};
 
-/// Reasons and names quote what a client or its code wrote, so they are cut short.
-pub const MOST_REASON_BYTES: usize = 2000;
-const MOST_NAME_BYTES: usize = 200;
-const MOST_FILES_NAMED: usize = 3;
+const MAX_FILES_NAMED: usize = 3;
 
 pub(super) fn failed(reason: &str) -> Verdict {
-    Verdict::Failed(cut(reason, MOST_REASON_BYTES))
+    Verdict::Failed(truncate(reason, MAX_REASON_BYTES))
 }
 
-/// Reads the first few files that differ.
+/// Reads the first few files that differ, so call it off the main thread.
 pub(super) fn compare(claimed: &UnitResult, public: &UnitResult) -> Verdict {
     let mut paths = claimed.differing_files(public);
-    let named = paths.by_ref().take(MOST_FILES_NAMED);
+    let named = paths.by_ref().take(MAX_FILES_NAMED);
     let mut parts: Vec<_> =
         named.map(|path| name(path, claimed.files.get(path).zip(public.files.get(path)))).collect();
     let more = paths.count();
@@ -27,7 +25,7 @@ pub(super) fn compare(claimed: &UnitResult, public: &UnitResult) -> Verdict {
     parts.extend(claimed.differing_parts(public).map(String::from));
     match parts.is_empty() {
         true => Verdict::Matched,
-        false => Verdict::Differed(cut(&parts.join(", "), MOST_REASON_BYTES)),
+        false => Verdict::Differed(truncate(&parts.join(", "), MAX_REASON_BYTES)),
     }
 }
 
@@ -37,17 +35,6 @@ fn name(path: &RelativePath, versions: Option<(&Blob, &Blob)>) -> String {
         let [claimed, public] = [claimed, public].map(|blob| blobs::open(blob.digest).ok());
         archives::differences(&claimed?, &public?).ok()
     });
-    let path = cut(path.as_str(), MOST_NAME_BYTES);
+    let path = truncate(path.as_str(), MAX_NAME_BYTES);
     members.map_or_else(|| path.clone(), |members| format!("{path} ({members})"))
-}
-
-/// A unit's name for people, such as `serde (build script)`.
-pub fn describe(recipe: &Recipe) -> String {
-    let stem = recipe.outputs().stem.as_ref();
-    let part = stem.map_or("build script", |stem| stem.as_str());
-    format!("{} ({part})", cut(recipe.package(), MOST_NAME_BYTES))
-}
-
-fn cut(text: &str, most_bytes: usize) -> String {
-    text[..text.floor_char_boundary(most_bytes)].into()
 }

@@ -1,0 +1,56 @@
+//! What a caller is told about the box, and about itself. Nothing in it depends on another principal.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use shippy_daemon::layout;
+use shippy_messages::about::{About, Installed, Standing};
+use shippy_messages::principal::{Caller, PrincipalId, ShareId};
+
+use super::Api;
+use crate::catalog::index::shares;
+use crate::schedule::queue::JobClass;
+use crate::sync::blocking;
+
+/// A client gives the box up after 2.5 seconds. If the sandbox helper is slower than this, its last
+/// answer stands.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
+
+pub async fn describe(api: &Api, caller: Caller) -> Result<About> {
+    let toolchains = blocking(installed).await?;
+    let _ = tokio::time::timeout(PROBE_TIMEOUT, api.runners.probe_sandbox()).await;
+    let runs = toolchains.iter().any(|it| {
+        let class = JobClass { holder: caller.holder().into(), toolchain: Some(it.digest) };
+        api.runners.why_stranded(&class).is_none()
+    });
+    Ok(About {
+        version: env!("CARGO_PKG_VERSION").into(),
+        caller: standing(api, caller)?,
+        toolchains,
+        image: api.catalog.image.current(),
+        c_library: api.catalog.image.c_library(),
+        runs,
+    })
+}
+
+fn standing(api: &Api, caller: Caller) -> Result<Standing> {
+    let is_known = caller.id != PrincipalId::ANONYMOUS;
+    // The room in the guests' share would show what other guests have sent.
+    let own = shares::payer(&caller).filter(|share| is_known && *share != ShareId::GUESTS);
+    let room = own.map(|share| shares::room(&api.catalog.index.read()?, &api.config.limits, share));
+    Ok(Standing {
+        principal: is_known.then_some(caller.name),
+        trusted: caller.trusted,
+        may_write: !caller.read_only,
+        room_bytes: room.transpose()?,
+    })
+}
+
+fn installed() -> Result<Vec<Installed>> {
+    let folder = layout::TOOLCHAINS.as_ref();
+    let described = shippy_toolchain::list(folder)?.into_iter().map(|it| {
+        let has_sources = shippy_toolchain::has_sources(folder, &it);
+        Ok(Installed { digest: it.id.parse()?, version: it.version, has_sources })
+    });
+    described.collect()
+}

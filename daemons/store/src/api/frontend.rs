@@ -1,0 +1,176 @@
+//! The frontend's socket: what each request needs of its caller.
+
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, OnceLock};
+
+use anyhow::Context;
+use shippy_messages::about::Arriving;
+use shippy_messages::http::{Fetch, FindPlan, Lookup, Recheck, Since};
+use shippy_messages::principal::ShareId;
+use shippy_messages::sign_in::Application;
+use shippy_messages::store::{Access, Action, Answer, Cause, Refusal, Reply, Request};
+use shippy_messages::work::Heartbeat;
+use shippy_wire::{Channel, document};
+
+use super::body::{Response, json, json_of, parse};
+use super::{Api, about, exec, hits, metrics, offers, plans, refill, status, workers};
+use crate::catalog::index::withdrawals;
+use crate::catalog::uploads;
+use crate::error::RequestError;
+use crate::sync::lock;
+
+pub async fn serve(api: Arc<Api>, channel: Channel) {
+    loop {
+        let share = OnceLock::new();
+        let received = channel.recv().await;
+        // A stop does not wait for a worker that waits for work.
+        let is_idle = matches!(received, Ok(Some((Request { action: Action::Lease(_), .. }, _))));
+        let _in_flight = if is_idle { None } else { Some(api.in_flight.read().await) };
+        let answered = match received {
+            Ok(Some((request, mut attached))) => {
+                answer(&api, &channel, request, attached.pop(), &share).await
+            }
+            Err(error) if error.is_bad_message() => Err(Cause::Malformed.because(error).into()),
+            Ok(None) | Err(_) => return,
+        };
+        let (answer, file) = answered.unwrap_or_else(|error| (refusal(error), None));
+        if let Answer::Refused(Refusal { cause: Cause::NoRoom, .. }) = answer {
+            lock(&api.activity).no_room += 1;
+        }
+        let reply = Reply { answer, share: share.into_inner() };
+        if channel.send(&reply, file.as_ref().map(AsFd::as_fd).as_slice()).await.is_err() {
+            return;
+        }
+    }
+}
+
+fn refusal(error: RequestError) -> Answer {
+    let is_full = |error: &io::Error| {
+        matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
+    };
+    Answer::Refused(match error {
+        RequestError::Refused(refusal) => refusal,
+        RequestError::Internal(error) => {
+            log::error!("cannot serve a request: {error:#}");
+            match error.downcast_ref().is_some_and(is_full) {
+                true => Cause::NoRoom.because("the box's disk is full"),
+                false => Cause::Unavailable.because("the box failed; its log says why"),
+            }
+        }
+    })
+}
+
+/// Sets `share` once the token has been found good, so that the frontend can limit callers by it.
+async fn answer(
+    api: &Api,
+    channel: &Channel,
+    Request { token, action }: Request,
+    attached: Option<OwnedFd>,
+    share: &OnceLock<ShareId>,
+) -> Response {
+    let (token, catalog) = (&token, &api.catalog);
+    let caller = |access| async move {
+        let caller = api.auth.admit(token, access).await?;
+        share.get_or_init(|| caller.share);
+        Ok::<_, RequestError>(caller)
+    };
+    match action {
+        Action::Health => Ok((Answer::Done, None)),
+        Action::Admit(access) => caller(access).await.map(|_| (Answer::Done, None)),
+        Action::About => json_of(&about::describe(api, caller(Access::Read).await?).await?),
+        Action::Arriving => json_of(&Arriving {
+            bytes: catalog.uploads.bytes_from(caller(Access::Write).await?.id),
+        }),
+        Action::Metrics => {
+            metrics::admit(&api.config.access, &caller(Access::Read).await?)?;
+            let text = document::seal_bytes(metrics::text(status::now(api).await?)?.as_bytes());
+            Ok((Answer::Metrics, Some(text.context("cannot attach an answer")?)))
+        }
+        Action::Download(digest) => {
+            let file = hits::download(catalog, &caller(Access::Read).await?, digest).await?;
+            Ok((Answer::Blob, Some(file.into())))
+        }
+        Action::Recheck(body) => {
+            let caller = caller(Access::Read).await?;
+            let Recheck { blob } = parse(body, attached)?;
+            hits::recheck(catalog, &caller, blob).await?;
+            Ok((Answer::Done, None))
+        }
+        Action::FindLost(body) => {
+            let caller = caller(Access::Write).await?;
+            json_of(&refill::find_lost(catalog, caller, parse(body, attached)?).await?)
+        }
+        Action::Lookup(body) => {
+            let caller = caller(Access::Read).await?;
+            let Lookup { recipe } = parse(body, attached)?;
+            json(&hits::lookup(api, caller.id, recipe)?)
+        }
+        Action::Fetch(body) => {
+            let caller = caller(Access::Read).await?;
+            let Fetch { key } = parse(body, attached)?;
+            json(&hits::fetch(api, caller.id, key)?)
+        }
+        Action::FetchMany(body) => {
+            let caller = caller(Access::Read).await?;
+            json(&hits::fetch_many(api, caller.id, parse(body, attached)?).await?)
+        }
+        Action::FindPlan(body) => {
+            let caller = caller(Access::Read).await?;
+            let FindPlan { name } = parse(body, attached)?;
+            json(&plans::find(catalog, caller.id, name)?)
+        }
+        Action::KeepPlan(body) => {
+            plans::put(api, caller(Access::Write).await?, body, attached).await?;
+            Ok((Answer::Done, None))
+        }
+        Action::Withdrawals(body) => {
+            caller(Access::Read).await?;
+            let Since { after } = parse(body, attached)?;
+            json_of(&withdrawals::since(&catalog.index.read()?, after, catalog.session)?)
+        }
+        Action::Lease(body) => {
+            let worker = caller(Access::Work).await?;
+            json_of(&workers::lease(api, channel, (worker, token), parse(body, attached)?).await?)
+        }
+        Action::Heartbeat(body) => {
+            let worker = caller(Access::Work).await?;
+            let Heartbeat { lease } = parse(body, attached)?;
+            api.runners.heartbeat(&worker, lease)?;
+            Ok((Answer::Done, None))
+        }
+        Action::DownloadInput { lease, blob } => {
+            let file = workers::input(api, &caller(Access::Work).await?, (lease, blob)).await?;
+            Ok((Answer::Blob, Some(file.into())))
+        }
+        Action::UploadOutput { lease, blob } => {
+            workers::output(api, &caller(Access::Work).await?, (lease, blob), attached).await?;
+            Ok((Answer::Done, None))
+        }
+        Action::Finish(body) => {
+            workers::finish(api, &caller(Access::Work).await?, body, attached).await?;
+            Ok((Answer::Done, None))
+        }
+        Action::Challenge => json(&api.auth.sign_in(Application::Challenge).await?),
+        Action::Guest => json(&api.auth.sign_in(Application::Guest).await?),
+        Action::SignIn(body) => {
+            json(&api.auth.sign_in(Application::Ssh(parse(body, attached)?)).await?)
+        }
+        Action::Upload(digest) => {
+            let sender = caller(Access::Write).await?;
+            let (received, _reservation) =
+                uploads::receive(catalog, sender.id, &sender, attached, digest).await?;
+            // An upload can take long, and the token may have been revoked meanwhile.
+            let sender = caller(Access::Write).await?;
+            catalog.index.write(move |change| change.upload(&sender, received)).await??;
+            Ok((Answer::Done, None))
+        }
+        Action::Offer(body) => {
+            json_of(&offers::accept(api, caller(Access::Write).await?, body, attached).await?)
+        }
+        Action::Exec(body) => {
+            let caller = caller(Access::Write).await?;
+            json_of(&exec::serve(api, channel, (caller, token), body, attached).await?)
+        }
+    }
+}

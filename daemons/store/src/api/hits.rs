@@ -1,0 +1,111 @@
+//! Giving out manifests, results and blobs.
+
+use std::fs::File;
+use std::sync::Arc;
+
+use anyhow::Result;
+use serde::Serialize;
+use serde_json::value::RawValue;
+use shippy_messages::http::{FetchMany, Keyed};
+use shippy_messages::principal::{Caller, PrincipalId};
+use shippy_messages::store::Cause;
+use shippy_unit::{BlobId, Key, RecipeId};
+
+use super::Api;
+use crate::catalog::index::listings::{self, RawCandidate};
+use crate::catalog::{Catalog, damage};
+use crate::error::RequestError;
+use crate::sync::lock;
+
+/// Once an answer to `FetchMany` is this long, the results that are left count as missing.
+const MAX_ANSWER_BYTES: usize = 8 << 20;
+
+/// The API's `Candidates`. This and the next two pass stored JSON on without decoding it.
+#[derive(Serialize)]
+struct RawCandidates {
+    candidates: Vec<RawCandidate>,
+}
+
+#[derive(Serialize)]
+struct RawFounds {
+    found: Vec<Option<RawFound>>,
+}
+
+#[derive(Serialize)]
+struct RawFound {
+    manifest: Box<RawValue>,
+    result: Box<RawValue>,
+}
+
+pub fn no_such_blob() -> RequestError {
+    Cause::Missing.because("no such blob, or it is not yours").into()
+}
+
+fn require_right(catalog: &Catalog, caller: &Caller, blob: BlobId) -> Result<(), RequestError> {
+    let missing = catalog.missing(&catalog.index.read()?, caller.id, &[blob])?;
+    missing.is_empty().then_some(()).ok_or_else(no_such_blob)
+}
+
+/// The caller says that a download did not match its digest. The store believes only its own hash.
+pub async fn recheck(catalog: &Catalog, caller: &Caller, blob: BlobId) -> Result<(), RequestError> {
+    require_right(catalog, caller, blob)?;
+    Ok(damage::examine(catalog, caller, vec![blob]).await?)
+}
+
+pub async fn download(
+    catalog: &Arc<Catalog>,
+    caller: &Caller,
+    blob: BlobId,
+) -> Result<File, RequestError> {
+    require_right(catalog, caller, blob)?;
+    if damage::is_suspect(&catalog.index.read()?, blob)? {
+        damage::examine(catalog, caller, vec![blob]).await?;
+    }
+    catalog.touch_blob(caller.id, blob);
+    catalog.open_blob(blob).await?.ok_or_else(no_such_blob)
+}
+
+/// The JSON of `Candidates`.
+pub fn lookup(api: &Api, caller: PrincipalId, recipe: RecipeId) -> Result<Vec<u8>> {
+    let candidates = listings::candidates(&api.catalog.index.read()?, caller, recipe)?;
+    let mut activity = lock(&api.activity);
+    activity.lookups += 1;
+    activity.empty_lookups += u64::from(candidates.is_empty());
+    Ok(serde_json::to_vec(&RawCandidates { candidates })?)
+}
+
+pub fn fetch(api: &Api, caller: PrincipalId, key: Key) -> Result<Vec<u8>, RequestError> {
+    let found = api.catalog.fetch(&api.catalog.index.read()?, caller, key)?;
+    lock(&api.activity).hits += u64::from(found.is_some());
+    Ok(found.ok_or_else(|| Cause::Missing.because("no result has this key"))?)
+}
+
+/// The JSON of `Founds`.
+pub async fn fetch_many(
+    api: &Api,
+    caller: PrincipalId,
+    FetchMany { units }: FetchMany,
+) -> Result<Vec<u8>, RequestError> {
+    if units.len() > FetchMany::MOST {
+        let why = format!("at most {} results can be fetched at once", FetchMany::MOST);
+        return Err(Cause::TooLarge.because(why).into());
+    }
+    let (mut found, mut bytes) = (Vec::new(), 0);
+    for unit in units {
+        // Lets other requests run in between.
+        tokio::task::coop::consume_budget().await;
+        let one = if bytes < MAX_ANSWER_BYTES { fetch_one(api, caller, unit)? } else { None };
+        bytes += one.as_ref().map_or(0, |it| it.manifest.get().len() + it.result.get().len());
+        found.push(one);
+    }
+    Ok(serde_json::to_vec(&RawFounds { found }).map_err(anyhow::Error::from)?)
+}
+
+fn fetch_one(api: &Api, caller: PrincipalId, unit: Keyed) -> Result<Option<RawFound>> {
+    let view = api.catalog.index.read()?;
+    let Some(manifest) = listings::manifest_of(&view, caller, unit)? else { return Ok(None) };
+    let Some(result) = api.catalog.fetch(&view, caller, unit.key)? else { return Ok(None) };
+    lock(&api.activity).hits_ahead += 1;
+    let (manifest, result) = (serde_json::from_slice(&manifest)?, serde_json::from_slice(&result)?);
+    Ok(Some(RawFound { manifest, result }))
+}

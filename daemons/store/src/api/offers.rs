@@ -1,0 +1,104 @@
+//! Taking an offer: a trusted principal's is published, and anyone else's is kept as a claim. So is one that
+//! awaits a second run, since its sender is believed about what it ran and not about where else that holds.
+
+use std::collections::BTreeSet;
+use std::os::fd::OwnedFd;
+
+use anyhow::Context;
+use shippy_messages::http::Answer;
+use shippy_messages::principal::Caller;
+use shippy_messages::store::{Cause, Json};
+use shippy_unit::{BlobId, Offer};
+
+use super::{Api, body};
+use crate::catalog::index::claims::PendingClaim;
+use crate::catalog::index::entry::Entry;
+use crate::catalog::index::results::{TrustedPrincipal, Warrant};
+use crate::error::RequestError;
+use crate::schedule::queue::JobSpec;
+use crate::{blobs, verify};
+
+/// A well-formed offer.
+struct CheckedOffer {
+    /// The blobs that its sender must have a right to.
+    blobs: Vec<BlobId>,
+    purpose: Purpose,
+}
+
+enum Purpose {
+    Publish(Warrant),
+    Claim { entry: Entry, inputs: Vec<BlobId>, spec: JobSpec, pending: Vec<u8> },
+}
+
+pub async fn accept(
+    api: &Api,
+    sender: Caller,
+    body: Json,
+    attached: Option<OwnedFd>,
+) -> Result<Answer, RequestError> {
+    if !sender.trusted && api.queue.borrow().is_full_for(sender.share) {
+        return Err(Cause::NoRoom.because("too many of your claims are waiting to be run").into());
+    }
+    let (catalog, caller) = (api.catalog.clone(), sender.clone());
+    let checked = api.parsers.run(sender.share, move || {
+        let checked = check(&caller, body::parse(body, attached)?)?;
+        let missing = catalog.missing(&catalog.index.read()?, caller.id, &checked.blobs)?;
+        blobs::ensure_room(0).context("cannot take an offer")?;
+        Ok::<_, RequestError>((checked, missing))
+    });
+    let (CheckedOffer { blobs, purpose }, missing) = checked.await?;
+    if !missing.is_empty() {
+        return Ok(Answer::Missing { blobs: missing });
+    }
+
+    let catalog = api.catalog.clone();
+    let kept = api.catalog.index.write(move |change| {
+        // A right can lapse, so this check is the one that counts. The earlier only spares the writer.
+        let missing = catalog.missing(change, sender.id, &blobs)?;
+        Ok(match purpose {
+            _ if !missing.is_empty() => Ok((Answer::Missing { blobs: missing }, None)),
+            Purpose::Publish(warrant) => change
+                .publish(warrant, catalog.image.current())?
+                .map(|()| (Answer::Published, None)),
+            Purpose::Claim { entry, inputs, spec, pending } => {
+                let claim = change.claim(&sender, &entry, inputs, &pending)?;
+                claim.map(|claim| (Answer::Claimed, claim.map(|claim| (claim, spec))))
+            }
+        })
+    });
+    let (answer, queued) = kept.await??;
+    // A claim is queued before it is answered, so that it is ahead of those that are built on it.
+    if let Some((claim, spec)) = queued {
+        api.queue.send_modify(|queue| queue.add(claim.into(), spec));
+    }
+    Ok(answer)
+}
+
+fn check(caller: &Caller, offer: Offer) -> Result<CheckedOffer, RequestError> {
+    let inputs = offer.inputs();
+    let inputs =
+        inputs.map_err(|why| Cause::Malformed.because(format!("the offer is refused: {why}")))?;
+    let entry = Entry::new(&offer.recipe, &offer.readings, &offer.result)?;
+    let mut blobs: BTreeSet<_> = offer.result.files.values().map(|blob| blob.digest).collect();
+    let is_proven =
+        !offer.readings.awaits_a_second_run() && offer.readings.manifest().is_vouched_for();
+    let purpose = match TrustedPrincipal::new(caller).filter(|_| is_proven) {
+        Some(trusted) => Purpose::Publish(Warrant::for_upload(trusted, entry)),
+        None => {
+            let (spec, inputs) = (
+                JobSpec::new(
+                    caller.share,
+                    verify::job_class(caller, &offer.recipe),
+                    &offer,
+                    &inputs,
+                ),
+                inputs.blobs(),
+            );
+            blobs.extend(&inputs);
+            let pending = PendingClaim { sender: caller.clone(), offer };
+            let pending = serde_json::to_vec(&pending).context("cannot write a claim")?;
+            Purpose::Claim { entry, inputs, spec, pending }
+        }
+    };
+    Ok(CheckedOffer { blobs: Vec::from_iter(blobs), purpose })
+}

@@ -1,0 +1,37 @@
+//! Taking and giving out plans for fetching ahead, which are only advice.
+
+use std::os::fd::OwnedFd;
+
+use anyhow::Context;
+use shippy_messages::http::KeepPlan;
+use shippy_messages::principal::{Caller, PrincipalId};
+use shippy_messages::store::{Cause, Json};
+use shippy_unit::PlanId;
+
+use super::{Api, body};
+use crate::blobs;
+use crate::catalog::Catalog;
+use crate::catalog::index::plans;
+use crate::error::RequestError;
+
+pub async fn put(
+    api: &Api,
+    author: Caller,
+    body: Json,
+    attached: Option<OwnedFd>,
+) -> Result<(), RequestError> {
+    let parsed = api.parsers.run(author.share, move || {
+        let KeepPlan { name, plan } = body::parse(body, attached)?;
+        blobs::ensure_room(0).context("cannot take a plan")?;
+        Ok::<_, RequestError>((name, serde_json::to_vec(&plan).context("cannot write a plan")?))
+    });
+    let (name, json) = parsed.await?;
+    Ok(api.catalog.index.write(move |change| change.put_plan(&author, name, &json)).await??)
+}
+
+pub fn find(catalog: &Catalog, caller: PrincipalId, name: PlanId) -> Result<Vec<u8>, RequestError> {
+    let found = plans::find(&catalog.index.read()?, caller, name)?;
+    let (item, json) = found.ok_or_else(|| Cause::Missing.because("no plan has this name"))?;
+    catalog.index.touch(item);
+    Ok(json)
+}

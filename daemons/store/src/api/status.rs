@@ -1,0 +1,63 @@
+//! Gathering the box's status. Its counts would show whether someone else holds a blob, so it is not
+//! for every principal.
+
+use std::sync::atomic::Ordering;
+
+use anyhow::Result;
+use shippy_daemon::layout;
+use shippy_messages::status::{Activity, ClaimCounts, Status, Stranded};
+
+use super::Api;
+use crate::catalog::index::{View, claims, eviction, results, rights, shares};
+use crate::catalog::overflow;
+use crate::sync::{blocking, lock};
+
+const MAX_STRANDED_LISTED: usize = 20;
+
+pub async fn now(api: &Api) -> Result<Status> {
+    let ability = api.runners.probe_sandbox().await;
+    let toolchains = blocking(|| shippy_toolchain::list(layout::TOOLCHAINS.as_ref())).await?;
+    let (snapshot, limits) = (api.catalog.index.read()?, api.config.limits.clone());
+    let shares = blocking(move || shares::overview(&snapshot, &limits)).await?;
+    let (stranded, stats) = (stranded(api), api.runners.stats());
+    let (queue, snapshot) = (api.queue.borrow(), api.catalog.index.read()?);
+    let (blobs, bytes) = rights::totals(&snapshot)?;
+    let (pending, running) = (queue.waiting() as u64, queue.running() as u64);
+    Ok(Status {
+        blobs,
+        bytes,
+        used_bytes: shares::total_bytes(&snapshot)?,
+        limit_bytes: api.config.limits.store_bytes.as_u64(),
+        public_results: results::count_public(&snapshot)?,
+        evictions: snapshot.number(eviction::EVICTIONS)?,
+        image: api.catalog.image.current().to_string(),
+        claims: ClaimCounts { pending, running, ..claims::count_verdicts(&snapshot)? },
+        toolchains,
+        sandbox_runs: ability.slots > 0,
+        sandbox_lacks: ability.lacks,
+        workers: stats.connected_workers as u64,
+        suspended_workers: stats.suspended_workers as u64,
+        slots: stats.slots as u64,
+        stranded_runs: stranded.iter().map(|it| it.runs).sum(),
+        stranded: stranded.into_iter().take(MAX_STRANDED_LISTED).collect(),
+        activity: Activity {
+            box_runs: stats.box_runs,
+            worker_runs: stats.worker_runs,
+            audits: api.verifier.audit_counts(),
+            damaged_blobs: api.catalog.damaged_blobs.load(Ordering::Relaxed),
+            ..*lock(&api.activity)
+        },
+        shares,
+        overflow: overflow::status(&api.catalog, &snapshot)?,
+    })
+}
+
+fn stranded(api: &Api) -> Vec<Stranded> {
+    let ready =
+        Vec::from_iter(api.queue.borrow().ready().map(|(class, runs)| (class.clone(), runs)));
+    let stranded = ready.into_iter().filter_map(|(class, runs)| {
+        let why = api.runners.why_stranded(&class)?.into();
+        Some(Stranded { holder: class.holder.to_string(), runs: runs as u64, why })
+    });
+    stranded.collect()
+}

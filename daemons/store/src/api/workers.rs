@@ -1,0 +1,61 @@
+//! A worker's requests: asking for a run, reading its inputs, and sending what it made.
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+
+use shippy_messages::principal::{Caller, Token};
+use shippy_messages::store::{Access, Json};
+use shippy_messages::work::{Ask, Assignment, Finish};
+use shippy_unit::{BlobId, LeaseId};
+use shippy_wire::Channel;
+
+use super::{Api, body, hits};
+use crate::catalog::uploads;
+use crate::error::RequestError;
+
+pub async fn lease(
+    api: &Api,
+    frontend: &Channel,
+    (worker, token): (Caller, &Option<Token>),
+    ask: Ask,
+) -> Result<Assignment, RequestError> {
+    let assignment = api.runners.poll(&worker, ask, frontend.closed()).await?;
+    if let Assignment::Run(_) = assignment {
+        // The token may have been revoked during the wait.
+        api.auth.admit(token, Access::Work).await?;
+    }
+    Ok(assignment)
+}
+
+pub async fn input(
+    api: &Api,
+    worker: &Caller,
+    (lease, blob): (LeaseId, BlobId),
+) -> Result<File, RequestError> {
+    api.runners.check_input(worker, lease, blob)?;
+    api.catalog.open_blob(blob).await?.ok_or_else(hits::no_such_blob)
+}
+
+pub async fn output(
+    api: &Api,
+    worker: &Caller,
+    (lease, blob): (LeaseId, BlobId),
+    pipe: Option<OwnedFd>,
+) -> Result<(), RequestError> {
+    // The payer's name is hidden, because a refusal for lack of room would show it to the worker.
+    let payer = Caller { name: "whoever asked".into(), ..api.runners.payer(worker, lease)? };
+    let (output, _reservation) =
+        uploads::receive(&api.catalog, worker.id, &payer, pipe, blob).await?;
+    Ok(api.runners.keep_output(worker, lease, blob, output)?)
+}
+
+pub async fn finish(
+    api: &Api,
+    worker: &Caller,
+    body: Json,
+    attached: Option<OwnedFd>,
+) -> Result<(), RequestError> {
+    let Finish { lease, outcome } =
+        api.parsers.run(worker.share, || body::parse(body, attached)).await?;
+    Ok(api.runners.finish(worker, lease, outcome)?)
+}

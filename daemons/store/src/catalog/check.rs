@@ -1,0 +1,68 @@
+//! Checking the index and every blob, and dropping what is damaged. The store serves meanwhile.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use anyhow::Result;
+use shippy_messages::records::{Checked, IndexHealth};
+use shippy_unit::BlobId;
+
+use super::Catalog;
+use super::index::eviction::Item;
+use super::index::{results, rights};
+use crate::blobs;
+use crate::sync::blocking;
+
+const MAX_EXAMPLES: usize = 10;
+
+pub async fn all(catalog: &Arc<Catalog>, repair: bool) -> Result<Checked> {
+    let shared = catalog.clone();
+    let index = blocking(move || shared.index.scrub(repair)).await;
+    if index == IndexHealth::Damaged {
+        return Ok(Checked { index, ..Checked::default() });
+    }
+    let shared = catalog.clone();
+    let (blobs, mut damaged, strays) = blocking(move || scan(&shared)).await?;
+    let settle = catalog.index.write(move |change| {
+        damaged.retain(|&digest| change.is_damaged(digest));
+        let is_stray = |digest: &BlobId| matches!(rights::size(change, *digest), Ok(None));
+        let strays = strays.into_iter().filter(is_stray).filter(|it| blobs::open(*it).is_ok());
+        let strays = Vec::from_iter(strays);
+        let holders = match damaged.is_empty() {
+            true => Vec::new(),
+            false => results::holders_of(change, |digest| damaged.contains(&digest))?,
+        };
+        let checked = Checked {
+            index,
+            blobs,
+            damaged: damaged.len() as u64,
+            examples: damaged.into_iter().take(MAX_EXAMPLES).collect(),
+            results: holders.iter().filter(|it| !matches!(it, Item::Right(..))).count() as u64,
+            strays: strays.len() as u64,
+            repaired: repair,
+        };
+        if repair {
+            holders.into_iter().try_for_each(|item| change.remove(item))?;
+            change.remove_strays(strays);
+        }
+        Ok(checked)
+    });
+    settle.await
+}
+
+/// How many blobs there are, those that seem damaged, and the files that seem to be no blob's.
+fn scan(catalog: &Catalog) -> Result<(u64, BTreeSet<BlobId>, Vec<BlobId>)> {
+    let (mut count, mut damaged, mut last) = (0, BTreeSet::new(), None);
+    loop {
+        // Blobs are listed in batches, because a snapshot that is held for long makes the index grow.
+        let some = rights::blobs_after(&catalog.index.read()?, last)?;
+        let Some(&end) = some.last() else { break };
+        count += some.len() as u64;
+        damaged.extend(blobs::damaged(some)?);
+        last = Some(end);
+    }
+    let snapshot = catalog.index.read()?;
+    let strays =
+        blobs::all()?.filter(|digest| matches!(rights::size(&snapshot, *digest), Ok(None)));
+    Ok((count, damaged, strays.collect()))
+}

@@ -1,0 +1,57 @@
+//! Each worker's stored record: its audits, and whether it is drained or suspended.
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+use redb::ReadableTable;
+use serde::{Deserialize, Serialize};
+use shippy_messages::principal::PrincipalId;
+use shippy_messages::records::AuditRecord;
+
+use super::{Change, View, WORKERS, rights};
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct WorkerRecord {
+    pub audits: AuditRecord,
+    /// How many of its next runs are audited for certain.
+    pub watched: u32,
+    pub drained: bool,
+    /// The unit that it lied about, if it is suspended.
+    pub suspended: Option<String>,
+}
+
+impl WorkerRecord {
+    /// Why the worker gets no work, if it gets none.
+    pub fn blocked(&self) -> Option<String> {
+        let lied =
+            self.suspended.as_ref().map(|unit| format!("it is suspended for a lie about {unit}"));
+        lied.or_else(|| self.drained.then(|| "it is drained".into()))
+    }
+}
+
+pub fn all(view: &impl View) -> Result<HashMap<PrincipalId, WorkerRecord>> {
+    let table = view.table(WORKERS)?;
+    let rows = table.iter()?.map(|row| {
+        let (worker, json) = row?;
+        Ok((PrincipalId(worker.value()), serde_json::from_slice(json.value())?))
+    });
+    rows.collect()
+}
+
+/// False once a worker is suspended or revoked. Its run can end just before that, and reach the index
+/// just after.
+pub(super) fn is_in_good_standing(view: &impl View, worker: PrincipalId) -> Result<bool> {
+    let record =
+        view.table(WORKERS)?.get(worker.0)?.map(|json| serde_json::from_slice(json.value()));
+    let record: WorkerRecord = record.transpose()?.unwrap_or_default();
+    Ok(record.suspended.is_none() && !rights::is_forgotten(view, worker)?)
+}
+
+impl Change {
+    pub fn set_worker(&self, worker: PrincipalId, record: &WorkerRecord) -> Result<()> {
+        self.transaction
+            .open_table(WORKERS)?
+            .insert(worker.0, serde_json::to_vec(record)?.as_slice())?;
+        Ok(())
+    }
+}

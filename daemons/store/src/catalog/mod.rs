@@ -1,0 +1,135 @@
+//! What the store holds, and who may read it: the index, the blobs that it names, and their copies in
+//! object storage. A result becomes public only with a [`Warrant`](index::results::Warrant).
+//!
+//! This layer knows nothing of queues, slots or requests.
+
+pub mod check;
+pub mod damage;
+mod grants;
+pub mod housekeeping;
+mod image;
+pub mod index;
+pub mod overflow;
+pub mod uploads;
+
+use std::fs::File;
+use std::io::ErrorKind;
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use shippy_daemon::Config;
+use shippy_daemon::config::Limits;
+use shippy_messages::http::Session;
+use shippy_messages::principal::PrincipalId;
+use shippy_unit::{BlobId, Key};
+
+use crate::blobs;
+use crate::sync::{FairLimiter, lock};
+use grants::Grants;
+use image::SystemImage;
+use index::eviction::Item;
+use index::{Index, View, results, rights, sessions};
+use overflow::Overflow;
+use uploads::Uploads;
+
+const MAX_CONCURRENT_FILE_CHECKS: usize = 4;
+/// A client gives the box up after 2.5 seconds. A blob that takes longer to come back from object
+/// storage is a miss, and is on the disk for the next request.
+const RESTORE_TIMEOUT: Duration = Duration::from_secs(2);
+
+pub struct Catalog {
+    pub index: Index,
+    pub limits: Limits,
+    pub image: SystemImage,
+    pub session: Session,
+    pub uploads: Uploads,
+    /// Limits the reading of blobs' files on callers' behalf.
+    pub file_checks: FairLimiter,
+    /// How many blobs were found damaged in use since the store started.
+    pub damaged_blobs: AtomicU64,
+    grants: Mutex<Grants>,
+    /// Whether the configuration names object storage.
+    has_overflow: bool,
+    overflow: Overflow,
+}
+
+impl Catalog {
+    pub async fn new(index: Index, config: &Config) -> Result<Self> {
+        Ok(Self {
+            index,
+            limits: config.limits.clone(),
+            image: SystemImage::new(config.exec.image).await?,
+            session: sessions::new(),
+            uploads: Uploads::default(),
+            file_checks: FairLimiter::new(MAX_CONCURRENT_FILE_CHECKS),
+            damaged_blobs: 0.into(),
+            grants: Mutex::default(),
+            has_overflow: config.overflow.is_some(),
+            overflow: Overflow::new(),
+        })
+    }
+
+    /// The blobs among `wanted` that this principal has no right to.
+    pub fn missing(
+        &self,
+        view: &impl View,
+        principal: PrincipalId,
+        wanted: &[BlobId],
+    ) -> Result<Vec<BlobId>> {
+        rights::missing(view, principal, wanted, |blob| lock(&self.grants).has(principal, blob))
+    }
+
+    /// The JSON of the result under `key`. The caller gains the right to its files.
+    pub fn fetch(
+        self: &Arc<Self>,
+        view: &impl View,
+        caller: PrincipalId,
+        key: Key,
+    ) -> Result<Option<Vec<u8>>> {
+        let Some(found) = results::fetch(view, caller, key, self.image.current())? else {
+            return Ok(None);
+        };
+        self.index.touch(found.item);
+        lock(&self.grants).add(caller, &found.files);
+        let public = (found.item == Item::Public(key)).then_some(key);
+        overflow::restore(self, view, &found.files, public)?;
+        Ok(Some(found.json))
+    }
+
+    /// Marks a principal's right to a blob as used, and the blob's copy on the disk too.
+    pub fn touch_blob(&self, principal: PrincipalId, blob: BlobId) {
+        self.index.touch(Item::Right(principal, blob));
+        if self.has_overflow {
+            self.index.touch(Item::LocalCopy(blob));
+        }
+    }
+
+    /// A blob's file, from object storage if need be. It checks no right.
+    pub async fn open_blob(self: &Arc<Self>, blob: BlobId) -> Result<Option<File>> {
+        if let Ok(file) = blobs::open(blob) {
+            return Ok(Some(file));
+        }
+        let restoring = overflow::restore(self, &self.index.read()?, &[blob], None)?;
+        if let Some(restoring) = restoring {
+            let _ = tokio::time::timeout(RESTORE_TIMEOUT, restoring).await;
+        }
+        match blobs::open(blob) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            file => file.map(Some).with_context(|| format!("cannot open the blob {blob}")),
+        }
+    }
+
+    /// Drops all that is a removed principal's own.
+    pub async fn forget(&self, principal: PrincipalId) -> Result<()> {
+        self.index.write(move |change| change.forget(principal)).await?;
+        lock(&self.grants).forget(principal);
+        Ok(())
+    }
+
+    /// Finishes the changes under way. A clean stop is recorded if the disk has room for that.
+    pub fn close(&self) {
+        self.index.close(blobs::has_room_to_evict().then_some(self.session));
+    }
+}

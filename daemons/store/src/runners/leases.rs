@@ -1,0 +1,136 @@
+//! A run on a worker: what the worker may read and send under its lease, and how the run ends.
+
+use std::collections::{HashMap, HashSet};
+use std::time::{Duration, Instant};
+
+use shippy_messages::principal::Caller;
+use shippy_messages::store::{Cause, Refusal};
+use shippy_messages::work::{Order, Outcome};
+use shippy_unit::{BlobId, ImageId, LeaseId, UnitResult};
+use tokio::sync::oneshot;
+
+use super::{RUN_TIMEOUT_MARGIN, RunSpec, Runners};
+use crate::audit::{Attempt, RunnerId};
+use crate::blobs::ReceivedBlob;
+use crate::sync::lock;
+
+type Outputs = HashMap<BlobId, ReceivedBlob>;
+
+pub(super) struct Lease {
+    inputs: HashSet<BlobId>,
+    /// The caller whose share pays for the outputs.
+    asked_by: Caller,
+    outputs: Outputs,
+    /// How many more bytes of outputs the worker may send.
+    room: u64,
+    /// Takes the worker's answer to the job. `None` once the worker has answered.
+    answer: Option<oneshot::Sender<(Outcome, Outputs)>>,
+}
+
+impl Runners {
+    /// Sends a run to the worker that offered the slot `id`, and waits for its answer.
+    pub(super) async fn run_on_worker(
+        &self,
+        id: LeaseId,
+        RunSpec { asked_by, recipe, inputs }: &RunSpec<'_>,
+        image: ImageId,
+    ) -> Attempt<ReceivedBlob> {
+        let (sender, answer) = oneshot::channel();
+        let lease = Lease {
+            inputs: inputs.blobs().into_iter().collect(),
+            asked_by: Caller::clone(asked_by),
+            outputs: HashMap::new(),
+            room: self.config.limits.run_write_bytes.as_u64(),
+            answer: Some(sender),
+        };
+        let seconds = self.config.exec.lease_seconds.get();
+        let order = Order { lease: id, seconds, recipe: (*recipe).clone(), inputs: inputs.clone() };
+        {
+            let mut state = lock(&self.state);
+            if state.polling.remove(&id).is_none_or(|worker| worker.send(order).is_err()) {
+                return Attempt::Undelivered;
+            }
+            state.table.begin(id, Instant::now());
+            state.leases.insert(id, lease);
+        }
+        // Without this limit, a worker could keep a run for ever by heartbeats alone.
+        let timeout = Duration::from(self.config.limits.run_seconds) + RUN_TIMEOUT_MARGIN;
+        let Ok(Ok((outcome, outputs))) = tokio::time::timeout(timeout, answer).await else {
+            return Attempt::Lost("its lease ended".into());
+        };
+        match outcome {
+            Outcome::Finished { record, image: used } if used == image => {
+                Attempt::check((recipe, inputs), *record, outputs, image)
+            }
+            Outcome::Finished { .. } => Attempt::Lost("its system's files changed".into()),
+            Outcome::Failed { reason } => Attempt::Failed(format!("{reason:.4000}")),
+            Outcome::Unavailable { reason } => Attempt::Lost(format!("{reason:.500}")),
+        }
+    }
+
+    /// Renews a worker's lease, and acts on it. Another worker's lease is refused just like one that is
+    /// over.
+    fn with_lease<T>(
+        &self,
+        worker: &Caller,
+        id: LeaseId,
+        act: impl FnOnce(&mut Lease) -> Result<T, Refusal>,
+    ) -> Result<T, Refusal> {
+        let mut state = lock(&self.state);
+        let is_held = state.table.renew(id, RunnerId::Worker(worker.id), Instant::now());
+        let lease = state.leases.get_mut(&id).filter(|lease| is_held && lease.answer.is_some());
+        lease.ok_or_else(|| Cause::Missing.because("no such lease, or it is over")).and_then(act)
+    }
+
+    pub fn heartbeat(&self, worker: &Caller, id: LeaseId) -> Result<(), Refusal> {
+        self.with_lease(worker, id, |_| Ok(()))
+    }
+
+    pub fn check_input(&self, worker: &Caller, id: LeaseId, blob: BlobId) -> Result<(), Refusal> {
+        self.with_lease(worker, id, |lease| {
+            lease
+                .inputs
+                .contains(&blob)
+                .then_some(())
+                .ok_or_else(|| Cause::Missing.because("the run has no such input"))
+        })
+    }
+
+    pub fn payer(&self, worker: &Caller, id: LeaseId) -> Result<Caller, Refusal> {
+        self.with_lease(worker, id, |lease| Ok(lease.asked_by.clone()))
+    }
+
+    pub fn keep_output(
+        &self,
+        worker: &Caller,
+        id: LeaseId,
+        blob: BlobId,
+        output: ReceivedBlob,
+    ) -> Result<(), Refusal> {
+        self.with_lease(worker, id, |lease| {
+            let room = lease
+                .room
+                .checked_sub(output.size())
+                .filter(|_| lease.outputs.len() < UnitResult::MOST_FILES);
+            lease.room = room.ok_or_else(|| {
+                Cause::TooLarge.because("its outputs are more than a run may write")
+            })?;
+            lease.outputs.insert(blob, output);
+            Ok(())
+        })
+    }
+
+    pub fn finish(&self, worker: &Caller, id: LeaseId, outcome: Outcome) -> Result<(), Refusal> {
+        self.with_lease(worker, id, |lease| {
+            let answered = (outcome, std::mem::take(&mut lease.outputs));
+            if let Some(job) = lease.answer.take() {
+                let _ = job.send(answered);
+            }
+            Ok(())
+        })?;
+        let mut state = lock(&self.state);
+        *state.runs.entry(worker.id).or_default() += 1;
+        state.close([id]);
+        Ok(())
+    }
+}

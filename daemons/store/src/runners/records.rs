@@ -1,0 +1,146 @@
+//! Each worker's standing: what audits found, and what an administrator decided.
+
+use std::time::Instant;
+
+use anyhow::Result;
+use shippy_messages::principal::PrincipalId;
+use shippy_messages::records::{Maker, Selection, WorkerState, WorkerSummary};
+
+use super::Runners;
+use crate::audit::{Finding, Runner, RunnerId};
+use crate::catalog::index::workers::WorkerRecord;
+use crate::sync::lock;
+
+/// After a mismatch that may have been a worker's fault, this many of its runs are all audited.
+const WATCHED_RUNS: u32 = 20;
+
+impl Runners {
+    pub(super) fn record(&self, worker: PrincipalId) -> WorkerRecord {
+        lock(&self.state).records.get(&worker).cloned().unwrap_or_default()
+    }
+
+    fn update_record(
+        &self,
+        worker: PrincipalId,
+        change: impl FnOnce(&mut WorkerRecord),
+    ) -> WorkerRecord {
+        let mut state = lock(&self.state);
+        let record = state.records.entry(worker).or_default();
+        change(record);
+        record.clone()
+    }
+
+    /// Whether a run that could be published alone is repeated elsewhere. This is decided only once the
+    /// run is over, so that its worker cannot know.
+    pub fn sample_for_audit(&self, runner: &Runner) -> bool {
+        let RunnerId::Worker(worker) = runner.id else { return false };
+        let mut is_watched = false;
+        self.update_record(worker, |record| {
+            is_watched = record.watched > 0;
+            record.watched -= u32::from(is_watched);
+        });
+        // `fastrand` would not do: a worker could predict it from the lease ids that it sees.
+        let mut random = [0; 4];
+        let rolled = rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty());
+        is_watched
+            || rolled.is_err()
+            || u32::from_le_bytes(random) % 100 < runner.pool.audit_percent.0.into()
+    }
+
+    /// Adds a finding about `unit` to a worker's record. A worker that lied is suspended, and all that
+    /// it made is withdrawn.
+    pub async fn record_finding(
+        &self,
+        runner: &Runner,
+        finding: Finding,
+        unit: &str,
+    ) -> Result<()> {
+        let index = &self.catalog.index;
+        let (RunnerId::Worker(worker), name) = (runner.id, runner.name.clone()) else {
+            return Ok(());
+        };
+        let record = self.update_record(worker, |record| {
+            let counts = &mut record.audits;
+            *match finding {
+                Finding::Agreed => &mut counts.agreed,
+                Finding::Varies | Finding::Unsettled => &mut counts.unsettled,
+                Finding::Overruled | Finding::Lied => &mut counts.overruled,
+                Finding::Lost(_) => &mut counts.lost,
+            } += 1;
+            match &finding {
+                Finding::Unsettled | Finding::Overruled => record.watched = WATCHED_RUNS,
+                Finding::Lied => record.suspended = Some(unit.into()),
+                Finding::Agreed | Finding::Varies | Finding::Lost(_) => {}
+            }
+        });
+        if finding != Finding::Lied {
+            return index.write(move |change| change.set_worker(worker, &record)).await;
+        }
+        self.disconnect(worker);
+        let selection = Selection { maker: Some(Maker::Worker { name }), ..Selection::default() };
+        let withdrawn = index.write(move |change| {
+            change.set_worker(worker, &record).and_then(|()| change.withdraw(&selection))
+        });
+        let withdrawn = withdrawn.await?;
+        log::warn!(
+            "the worker {} lied about {unit}, and is suspended; {} results of its are withdrawn, and {} built on them",
+            runner.name,
+            withdrawn.results,
+            withdrawn.dependents
+        );
+        Ok(())
+    }
+
+    /// Takes a worker out of the slot table, and ends its leases.
+    fn disconnect(&self, worker: PrincipalId) {
+        let mut state = lock(&self.state);
+        let slots = state.table.remove_runner(RunnerId::Worker(worker));
+        state.close(slots);
+        self.changed.notify_one();
+    }
+
+    pub fn forget(&self, worker: PrincipalId) {
+        self.disconnect(worker);
+        let mut state = lock(&self.state);
+        state.records.remove(&worker);
+        state.runs.remove(&worker);
+    }
+
+    pub async fn set_drained(&self, worker: PrincipalId, drained: bool) -> Result<()> {
+        let record = self.update_record(worker, |record| {
+            record.drained = drained;
+            record.suspended.take_if(|_| !drained);
+        });
+        {
+            // Closing the worker's free slots makes it ask again at once, and register with its new record.
+            let (mut state, id) = (lock(&self.state), RunnerId::Worker(worker));
+            if let Some(why) = record.blocked() {
+                state.table.block(id, why);
+            }
+            let free = state.table.free_slots(id);
+            state.close(free);
+        }
+        self.catalog.index.write(move |change| change.set_worker(worker, &record)).await
+    }
+
+    pub fn summary(&self, (worker, name, pool): (PrincipalId, String, String)) -> WorkerSummary {
+        let (record, id, state) =
+            (self.record(worker), RunnerId::Worker(worker), lock(&self.state));
+        let runner = state.table.connected(Instant::now()).find(|it| it.id == id);
+        WorkerSummary {
+            worker: name,
+            pool,
+            state: match runner {
+                _ if record.suspended.is_some() => WorkerState::Suspended,
+                _ if record.drained => WorkerState::Drained,
+                Some(_) => WorkerState::Connected,
+                None => WorkerState::Away,
+            },
+            running: state.table.running(id),
+            slots: runner.map_or(0, |it| it.slots),
+            runs: state.runs.get(&worker).copied().unwrap_or(0),
+            record: record.audits,
+            why: record.blocked().or_else(|| runner?.blocked.clone()),
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! One run of a recipe on one runner.
+
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use shippy_messages::principal::Caller;
+use shippy_unit::{Inputs, Recipe};
+
+use super::{Runners, Slot};
+use crate::audit::{Attempt, RunnerId};
+use crate::blobs::ReceivedBlob;
+use crate::catalog::{damage, overflow};
+use crate::sync::lock;
+
+/// What to run. `asked_by` has just been seen to have a right to the inputs.
+pub struct RunSpec<'a> {
+    pub asked_by: &'a Caller,
+    pub recipe: &'a Recipe,
+    pub inputs: Inputs,
+}
+
+impl Runners {
+    /// An error is the box's own trouble.
+    pub async fn run(&self, slot: Slot, spec: &RunSpec<'_>) -> Result<Attempt<ReceivedBlob>> {
+        let (runner, began) = (slot.runner.id, Instant::now());
+        let attempt = self.run_uncounted(slot, spec).await;
+        let state = &mut *lock(&self.state);
+        let counts = match runner {
+            RunnerId::Box => &mut state.box_runs,
+            RunnerId::Worker(_) => &mut state.worker_runs,
+        };
+        match attempt {
+            Ok(Attempt::Succeeded(_) | Attempt::UnreadVariables(_)) => counts.succeeded += 1,
+            Ok(Attempt::Failed(_)) => counts.failed += 1,
+            Ok(Attempt::Lost(_)) | Err(_) => counts.lost += 1,
+            Ok(Attempt::Undelivered) => {}
+        }
+        counts.milliseconds += began.elapsed().as_millis() as u64;
+        attempt
+    }
+
+    async fn run_uncounted(&self, slot: Slot, spec: &RunSpec<'_>) -> Result<Attempt<ReceivedBlob>> {
+        let (catalog, image, inputs) =
+            (&self.catalog, self.catalog.image.current(), spec.inputs.blobs());
+        let restoring = overflow::restore(catalog, &catalog.index.read()?, &inputs, None)?;
+        if let Some(restoring) = restoring {
+            ensure!(restoring.await?, "object storage does not give an input back");
+        }
+        damage::check_inputs(catalog, inputs).await?;
+        match slot.runner.id {
+            RunnerId::Box => self.run_in_sandbox(spec, image).await,
+            RunnerId::Worker(_) => Ok(self.run_on_worker(slot.id, spec, image).await),
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! The box's own sandbox as a runner.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, anyhow, ensure};
+use shippy_daemon::config::Pool;
+use shippy_messages::sandbox::Job;
+use shippy_stage::helper::{self, Ability};
+use shippy_stage::{Setback, Stage};
+use shippy_unit::{BlobId, ImageId, Record};
+
+use super::{RUN_TIMEOUT_MARGIN, RunSpec, Runners};
+use crate::audit::{Attempt, Runner, RunnerId};
+use crate::blobs::{self, CHUNK_BYTES, IncomingBlob, ReceivedBlob};
+use crate::sync::{blocking, lock};
+
+pub const SANDBOX_PROBE_INTERVAL: Duration = Duration::from_secs(2);
+
+type Outputs = HashMap<BlobId, ReceivedBlob>;
+
+impl Runners {
+    /// Asks the sandbox helper what it can do, and schedules by that from now on.
+    pub async fn probe_sandbox(&self) -> Ability {
+        let ability = match self.config.exec.local {
+            true => helper::ability().await,
+            false => Ability::none("exec.local is false, so this machine runs no recipes."),
+        };
+        let (id, name, pool) = (RunnerId::Box, "the box".into(), Pool::default());
+        let blocked = (ability.slots == 0).then(String::new);
+        let runner = Runner { id, name, pool, toolchains: None, slots: ability.slots, blocked };
+        lock(&self.state).table.register(runner, Instant::now());
+        self.changed.notify_one();
+        ability
+    }
+
+    /// Probes while there are jobs, since the helper may start after the store, or restart with other
+    /// abilities.
+    pub async fn watch_sandbox(self: Arc<Self>) {
+        let mut changes = self.queue.subscribe();
+        while changes.wait_for(|queue| !queue.is_empty()).await.is_ok() {
+            self.probe_sandbox().await;
+            tokio::time::sleep(SANDBOX_PROBE_INTERVAL).await;
+        }
+    }
+
+    pub(super) async fn run_in_sandbox(
+        &self,
+        spec: &RunSpec<'_>,
+        image: ImageId,
+    ) -> anyhow::Result<Attempt<ReceivedBlob>> {
+        match self.stage_and_run(spec, image).await {
+            Ok((record, outputs)) => {
+                Ok(Attempt::check((spec.recipe, &spec.inputs), record, outputs, image))
+            }
+            Err(Setback::Failed(reason)) => Ok(Attempt::Failed(reason)),
+            Err(Setback::Unavailable(error)) => Err(error),
+        }
+    }
+
+    async fn stage_and_run(
+        &self,
+        spec: &RunSpec<'_>,
+        image: ImageId,
+    ) -> Result<(Record, Outputs), Setback> {
+        let (tree, limits) = (spec.inputs.tree.clone(), &self.config.limits);
+        let stage = blocking(move || Stage::new(&tree, blobs::with_mode)).await?;
+        let job = Job {
+            recipe: spec.recipe.clone(),
+            variables: spec.inputs.variables.clone(),
+            stage: stage.name().clone(),
+        };
+        let running = async {
+            let mut run = helper::run(&job).await?;
+            if self.catalog.image.refresh().await != image {
+                return Err(anyhow!("the system's files changed during the run").into());
+            }
+            let outputs = collect_outputs(&mut run, limits.run_write_bytes.as_u64()).await?;
+            Ok((run.record, outputs))
+        };
+        let timeout = Duration::from(limits.run_seconds) + RUN_TIMEOUT_MARGIN;
+        let outcome = tokio::time::timeout(timeout, running).await;
+        blocking(move || drop(stage)).await;
+        outcome.context("the sandbox helper did not end the run")?
+    }
+}
+
+async fn collect_outputs(run: &mut helper::Finished, mut room: u64) -> Result<Outputs, Setback> {
+    let mut outputs = Outputs::new();
+    while let Some(files) = run.next_files().await? {
+        for (path, blob, file) in files {
+            let copy = blocking(move || copy(file, room)).await?;
+            let too_large =
+                || Setback::Failed("its outputs are larger than a run may write".into());
+            room = room.checked_sub(copy.size()).ok_or_else(too_large)?;
+            let received = blocking(move || copy.finish(blob.digest)).await;
+            let received = received.context("cannot store an output")?;
+            let wrong =
+                || Setback::Failed(format!("its output {path} is not what the run's record says"));
+            outputs.insert(blob.digest, received.ok_or_else(wrong)?);
+        }
+    }
+    Ok(outputs)
+}
+
+/// Copies an output, stopping once it is over `room` bytes.
+fn copy(output: File, room: u64) -> anyhow::Result<IncomingBlob> {
+    ensure!(output.metadata()?.is_file(), "an output is not a regular file");
+    let (mut copy, mut chunk) = (IncomingBlob::new()?, vec![0; CHUNK_BYTES]);
+    while copy.size() <= room {
+        match output.read_at(&mut chunk, copy.size()).context("cannot read an output")? {
+            0 => break,
+            length => copy.append(&chunk[..length]).context("cannot store an output")?,
+        }
+    }
+    Ok(copy)
+}
