@@ -116,8 +116,11 @@ async fn await_reply(channel: Channel, limit: Duration) -> Result<bool> {
 
 /// One task both uploads and deletes objects, so that the two never race.
 pub async fn upload_forever(catalog: Arc<Catalog>) {
+    if !catalog.has_overflow {
+        return;
+    }
     let mut after = 0;
-    while catalog.has_overflow {
+    loop {
         match upload_batch(&catalog, after).await {
             Ok(reached) if reached != after => after = reached,
             _ => sleep(POLL_INTERVAL).await,

@@ -204,8 +204,7 @@ pub fn candidates(
                 let manifest = serde_json::from_slice(json.value())?;
                 found.push(RawCandidate { manifest, hints: Vec::new() });
             }
-            let hints = hints.into_iter().map(|hint| id::<Hint>(hint));
-            found[positions[manifest]].hints.extend(hints);
+            found[positions[manifest]].hints.extend(hints.into_iter().map(id::<Hint>));
         }
     }
     for RawCandidate { hints, .. } in &mut found {

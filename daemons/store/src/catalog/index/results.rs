@@ -158,7 +158,7 @@ pub(super) fn files_of(view: &impl View, key: Key) -> Result<Vec<BlobId>> {
 }
 
 fn digests(hashes: Vec<&[u8; 32]>) -> Vec<BlobId> {
-    hashes.into_iter().map(|hash| id::<BlobId>(hash)).collect()
+    hashes.into_iter().map(id).collect()
 }
 
 /// A result as JSON, and the digests of its files.
