@@ -12,10 +12,10 @@ use std::thread::scope;
 use std::time::Instant;
 
 use serde_json::json;
+use shippy_api::work::{FILES, FINISH, LEASE, LeaseRequest, LeaseResponse, Outcome};
 use shippy_harness::TestBox;
 use shippy_harness::keep_alive::KeepAliveClient;
 use shippy_harness::unit::Unit;
-use shippy_messages::work::{Ask, Assignment, FILES, FINISH, LEASE, Outcome};
 use shippy_toolchain::Inventory;
 use shippy_unit::{BlobId, Record};
 
@@ -49,10 +49,10 @@ fn claim(test_box: &TestBox, name: &str, count: usize) {
 }
 
 /// Notes each run's package, until the box stops. Returns how many runs it had.
-fn work(mut caller: KeepAliveClient, ask: &Ask, handed_out: &Mutex<Vec<String>>) -> usize {
+fn work(mut caller: KeepAliveClient, ask: &LeaseRequest, handed_out: &Mutex<Vec<String>>) -> usize {
     let mut runs = 0;
     while let Ok(answer) = caller.ask("POST", LEASE, json!(ask).to_string().as_bytes()) {
-        let Assignment::Run(order) = serde_json::from_slice(&answer).unwrap() else { continue };
+        let LeaseResponse::Run(order) = serde_json::from_slice(&answer).unwrap() else { continue };
         handed_out.lock().unwrap().push(order.recipe.package().into());
         let (made, file) =
             (unit(order.recipe.package()), |it: BlobId| format!("{FILES}/{}/{it}", order.lease));
@@ -72,12 +72,13 @@ fn work(mut caller: KeepAliveClient, ask: &Ask, handed_out: &Mutex<Vec<String>>)
 }
 
 fn main() {
-    shippy_daemon::allow_many_descriptors().unwrap();
+    shippy_daemon::raise_descriptor_limit().unwrap();
     let mut test_box = TestBox::start_with("exec.local = false");
     CLAIMS.iter().for_each(|(name, count)| claim(&test_box, name, scaled(*count)));
     let image = test_box.status()["image"].as_str().unwrap().parse().unwrap();
-    let toolchains = Inventory::default().take(&test_box.dir().join("toolchains"));
-    let (ask, handed_out) = (&Ask { image, toolchains, slots: 1, wait: true }, &Mutex::default());
+    let toolchains = Inventory::default().scan(&test_box.dir().join("toolchains"));
+    let (ask, handed_out) =
+        (&LeaseRequest { image, toolchains, slots: 1, wait: true }, &Mutex::default());
     let ready = &Barrier::new(WORKERS + 1);
     let mut each = scope(|threads| {
         let workers = Vec::from_iter((0..WORKERS).map(|number| {

@@ -160,7 +160,7 @@ fn compare(members: usize, member_bytes: usize) {
 }
 
 fn main() {
-    shippy_daemon::allow_many_descriptors().unwrap();
+    shippy_daemon::raise_descriptor_limit().unwrap();
     let mut numbers = std::env::args().filter_map(|argument| argument.parse().ok());
     let (seconds, pause) = (numbers.next().unwrap_or(300), numbers.next().unwrap_or(0));
     let test_box = TestBox::start();

@@ -11,12 +11,12 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use serde_json::json;
+use shippy_api::http::{LOOKUP, OFFER};
 use shippy_harness::TestBox;
 use shippy_harness::http::blob_path;
 use shippy_harness::keep_alive::KeepAliveClient;
 use shippy_harness::unit::Unit;
-use shippy_messages::http::{LOOKUP, OFFER};
-use shippy_messages::sandbox::Reply;
+use shippy_ipc::sandbox::Reply;
 use shippy_unit::{BlobId, Value};
 
 const MEASURING_TIME: Duration = Duration::from_secs(4);
@@ -150,7 +150,7 @@ fn empty_runs() {
 }
 
 fn main() {
-    shippy_daemon::allow_many_descriptors().unwrap();
+    shippy_daemon::raise_descriptor_limit().unwrap();
     empty_runs();
     downloads();
     look_ups(std::env::args().find_map(|it| it.parse().ok()).unwrap_or(1_000_000));

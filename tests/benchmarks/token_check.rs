@@ -10,9 +10,9 @@ use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
+use shippy_api::Token;
 use shippy_harness::TestBox;
-use shippy_messages::broker::{Answer, Request};
-use shippy_messages::principal::Token;
+use shippy_ipc::broker::{Answer, Request};
 use shippy_unit::Digest;
 use shippy_wire::blocking::Channel;
 

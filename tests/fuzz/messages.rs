@@ -4,7 +4,8 @@
 
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
-use shippy_messages::{broker, control, http, store, store_admin, work};
+use shippy_api::{http, work};
+use shippy_ipc::{broker, control, store, store_admin};
 use shippy_wire::ijson;
 
 fn survives_a_round_trip<T: Serialize + DeserializeOwned>(bytes: &[u8]) {
@@ -26,6 +27,6 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         survives_a_round_trip::<store_admin::Request>(bytes);
         survives_a_round_trip::<http::Candidates>(bytes);
         survives_a_round_trip::<http::KeepPlan>(bytes);
-        survives_a_round_trip::<work::Finish>(bytes);
+        survives_a_round_trip::<work::FinishRequest>(bytes);
     }
 });

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
 use clap::CommandFactory;
-use shippy_messages::control::{Answer, ErrorCode, Request};
+use shippy_ipc::control::{Answer, ErrorCode, Request};
 use shippy_toolchain::Sysroot;
 use shippy_wire::MAX_MESSAGE_BYTES;
 use shippy_wire::text::Escaped;

@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use shippy_messages::control::{Answer, ErrorCode, Request, User};
+use shippy_ipc::control::{Answer, ErrorCode, Request, User};
 use shippy_wire::blocking::Channel;
 use shippy_wire::{Error, Received};
 

@@ -14,7 +14,7 @@ use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
 use clap::Parser;
-use shippy_messages::control::ErrorCode;
+use shippy_ipc::control::ErrorCode;
 use shippy_wire::text::Escaped;
 
 use crate::arguments::Arguments;

@@ -4,12 +4,12 @@ use std::time::{Duration, SystemTime};
 
 use bytesize::ByteSize;
 use comfy_table::{Table, presets};
-use shippy_messages::control::{Answer, Origin, PrincipalSummary, TokenSummary, User};
-use shippy_messages::records::{
-    AuditRecord, Checked, ClaimSummary, IndexHealth, Maker, ResultSummary, ShareSummary, Withdrawn,
-    WorkerSummary,
+use shippy_ipc::control::{Answer, Origin, PrincipalSummary, TokenSummary, User};
+use shippy_ipc::records::{
+    AuditRecord, CheckReport, ClaimSummary, IndexHealth, Producer, ResultSummary, ShareSummary,
+    WithdrawalCounts, WorkerSummary,
 };
-use shippy_messages::store_admin::Toolchain;
+use shippy_ipc::store_admin::Toolchain;
 use shippy_wire::text::Escaped;
 
 pub fn render(answer: &Answer) -> String {
@@ -39,12 +39,17 @@ pub fn render(answer: &Answer) -> String {
         Answer::Results(page) => {
             listing(["PUBLISHED", "MADE BY", "ASKED BY", "UNIT"], page.rows.iter().map(result_row))
         }
-        Answer::Withdrawn(Withdrawn { results, dependents, evicted, everything }) => fields(vec![
-            ("results withdrawn", results.to_string()),
-            ("built on those, and withdrawn too", dependents.to_string()),
-            ("no longer stored, and withdrawn too", evicted.to_string()),
-            ("clients drop", if *everything { "all their results" } else { "their copies" }.into()),
-        ]),
+        Answer::Withdrawn(WithdrawalCounts { results, dependents, evicted, everything }) => {
+            fields(vec![
+                ("results withdrawn", results.to_string()),
+                ("built on those, and withdrawn too", dependents.to_string()),
+                ("no longer stored, and withdrawn too", evicted.to_string()),
+                (
+                    "clients drop",
+                    if *everything { "all their results" } else { "their copies" }.into(),
+                ),
+            ])
+        }
         Answer::Shares(page) => {
             listing(["HOLDER", "USED", "SHARE"], page.rows.iter().map(share_row))
         }
@@ -76,9 +81,9 @@ fn result_row(
     ResultSummary { unit, maker, seconded_by, asked_by, time }: &ResultSummary,
 ) -> [String; 4] {
     let makers = [maker].into_iter().chain(seconded_by).map(|maker| match maker {
-        Maker::Box {} => "the box".to_owned(),
-        Maker::Principal { name } => name.clone(),
-        Maker::Worker { name } => format!("worker {name}"),
+        Producer::Box {} => "the box".to_owned(),
+        Producer::Principal { name } => name.clone(),
+        Producer::Worker { name } => format!("worker {name}"),
     });
     [
         date(*time),
@@ -103,7 +108,7 @@ fn share_row(share: &ShareSummary) -> [String; 3] {
     [share.holder.clone(), used, limit]
 }
 
-fn check_fields(checked: &Checked) -> Vec<(&'static str, String)> {
+fn check_fields(checked: &CheckReport) -> Vec<(&'static str, String)> {
     let index = match checked.index {
         IndexHealth::Sound => "sound",
         IndexHealth::Mended => {

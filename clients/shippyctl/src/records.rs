@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use shippy_messages::control::{Answer, Request};
-use shippy_messages::records::{Maker, Page, ResultSummary, Selection};
+use shippy_ipc::control::{Answer, Request};
+use shippy_ipc::records::{Page, Producer, ResultSummary, Selection};
 
 use crate::arguments::{ClaimCommand, ResultCommand, ResultFilter, ShareCommand, WorkerCommand};
 use crate::commands::confirm;
@@ -45,8 +45,9 @@ fn matching_results(
 
 impl From<ResultFilter> for Selection {
     fn from(ResultFilter { by, by_worker, by_box, asked_by, since, until }: ResultFilter) -> Self {
-        let maker = by.map(|name| Maker::Principal { name }).or(by_box.then_some(Maker::Box {}));
-        let maker = maker.or(by_worker.map(|name| Maker::Worker { name }));
+        let maker =
+            by.map(|name| Producer::Principal { name }).or(by_box.then_some(Producer::Box {}));
+        let maker = maker.or(by_worker.map(|name| Producer::Worker { name }));
         Self { maker, asked_by, since, until }
     }
 }

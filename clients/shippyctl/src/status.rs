@@ -1,7 +1,7 @@
 //! The box's status at a glance.
 
 use bytesize::ByteSize;
-use shippy_messages::status::{Activity, ClaimCounts, RunCounts, Shares, Status};
+use shippy_ipc::status::{Activity, ClaimCounts, RunCounts, Shares, Status};
 
 const MAX_SHARES_SHOWN: usize = 3;
 

@@ -74,7 +74,7 @@ pub const CONNECTS_ONLY_LOCALLY: Allow =
 
 /// Connecting to another machine, which the C library finds by name. Landlock decides the port.
 #[rustfmt::skip]
-pub const REACHES_OUT: &[Allow] = &[
+pub const CONNECTS_OVER_TCP: &[Allow] = &[
     OneOf { call: SYS_socket, argument: 0, values: &[AF_UNIX, AF_INET, AF_INET6] },
     // A connection's delay and keep-alive, and its other end.
     Calls(&[SYS_setsockopt, SYS_getpeername]),
@@ -97,7 +97,7 @@ pub const READS_FILES: &[Allow] = &[
 
 /// Making, replacing and removing files and folders. Landlock decides where.
 #[rustfmt::skip]
-pub const KEEPS_FILES: &[Allow] = &[
+pub const WRITES_FILES: &[Allow] = &[
     Calls(&[SYS_mkdirat, SYS_unlinkat, RENAMEAT, SYS_renameat2]),
     // Making them last.
     Calls(&[SYS_fsync, SYS_fdatasync]),

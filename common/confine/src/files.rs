@@ -63,7 +63,7 @@ impl Files {
     }
 
     /// Allows connecting to one TCP port on any host, and resolving host names.
-    pub fn allow_reaching(mut self, port: u16) -> Self {
+    pub fn allow_tcp_port(mut self, port: u16) -> Self {
         const DNS: u16 = 53;
         self.ports.extend([port, DNS]);
         // Whole folders, because `resolv.conf` is replaced as the network changes.

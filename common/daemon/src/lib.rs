@@ -19,13 +19,13 @@
 //! ```
 
 mod accounts;
-mod allowances;
 pub mod config;
 mod inherited;
 pub mod layout;
 mod lifecycle;
 pub mod logging;
 mod peer;
+mod quotas;
 
 use std::ffi::CString;
 use std::io::IsTerminal;
@@ -35,12 +35,12 @@ use std::process::ExitCode;
 use clap::{Args, Command, FromArgMatches, Parser};
 
 pub use accounts::{Accounts, Daemon};
-pub use allowances::{Allowance, Allowances};
 pub use config::Config;
 pub use inherited::Sockets;
 pub use layout::Socket;
-pub use lifecycle::{Readiness, allow_many_descriptors, termination};
+pub use lifecycle::{Readiness, raise_descriptor_limit, termination};
 pub use peer::{PeerListener, accept};
+pub use quotas::{QuotaPermit, Quotas};
 
 /// One of the daemons of a shippy box. systemd or shippy-box starts it in the state directory.
 #[derive(Parser)]

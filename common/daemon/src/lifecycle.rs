@@ -51,7 +51,7 @@ pub fn termination() -> io::Result<impl Future<Output = ()> + Send + 'static> {
 
 /// Raises the limit on open descriptors as far as it goes, for a daemon that has several for each
 /// request under way.
-pub fn allow_many_descriptors() -> anyhow::Result<()> {
+pub fn raise_descriptor_limit() -> anyhow::Result<()> {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })

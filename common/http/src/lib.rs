@@ -18,7 +18,7 @@ use reqwest::{Body, Client, Method, RequestBuilder, Response};
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 use rustls::{ClientConfig, RootCertStore};
 use serde::{Serialize, de::DeserializeOwned};
-use shippy_messages::http::{Failure, MOST_JSON};
+use shippy_api::http::{ErrorBody, MAX_JSON_BYTES};
 use shippy_wire::{ijson, tokens};
 use tokio_util::io::ReaderStream;
 use tower::util::MapResponseLayer;
@@ -60,7 +60,7 @@ pub fn status_of(error: &anyhow::Error) -> Option<StatusCode> {
 }
 
 /// Whether the box did not understand a request, or this program the response, as between releases.
-pub fn is_of_another_version(error: &anyhow::Error) -> bool {
+pub fn is_version_mismatch(error: &anyhow::Error) -> bool {
     match status_of(error) {
         Some(status) => matches!(status.as_u16(), 400 | 404 | 405 | 410 | 426 | 501),
         None => error.is::<ijson::Error>(),
@@ -128,7 +128,7 @@ impl Connection {
     }
 
     /// Gets JSON without counting the response as progress, for polling the state of another request.
-    pub async fn ask_aside<T: DeserializeOwned>(
+    pub async fn poll_json<T: DeserializeOwned>(
         &self,
         route: &str,
         timeout: Duration,
@@ -180,7 +180,7 @@ impl Connection {
         }
         // An error's body does not count as progress, or a box could hold a build up by refusing.
         let body = Answer { progress: &Progress::default(), ..answer }.bytes(MAX_ERROR_BYTES).await;
-        let failure = body.ok().and_then(|json| ijson::from_slice::<Failure>(&json).ok());
+        let failure = body.ok().and_then(|json| ijson::from_slice::<ErrorBody>(&json).ok());
         let detail =
             failure.map(|it| format!(": {:.300}", self.redacted(&it.msg))).unwrap_or_default();
         bail!(Refusal { status, retry_after, detail })
@@ -301,16 +301,19 @@ impl Answer<'_> {
     }
 
     pub async fn json<T: DeserializeOwned>(self) -> Result<T> {
-        Ok(ijson::from_slice(&self.bytes(MOST_JSON as u64).await?)?)
+        Ok(ijson::from_slice(&self.bytes(MAX_JSON_BYTES as u64).await?)?)
     }
 
     /// Reads JSON that the box precedes with spaces as a keepalive. Each space counts as progress.
-    pub async fn awaited_json<T: DeserializeOwned>(mut self) -> Result<T> {
+    pub async fn json_after_keepalives<T: DeserializeOwned>(mut self) -> Result<T> {
         let mut body = Vec::new();
         while let Some(chunk) = self.chunk().await? {
             body.extend(chunk);
             self.progress.advance();
-            ensure!(body.len() <= MOST_JSON, "its answer is longer than {MOST_JSON} bytes");
+            ensure!(
+                body.len() <= MAX_JSON_BYTES,
+                "its answer is longer than {MAX_JSON_BYTES} bytes"
+            );
         }
         Ok(ijson::from_slice(&body)?)
     }

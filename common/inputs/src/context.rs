@@ -66,7 +66,7 @@ impl<'a> BuildContext<'a> {
         if manifest.0.iter().any(is_outside_and_exists) {
             return None;
         }
-        self.readings(manifest).ok().filter(|readings| readings.private_because().is_none())
+        self.readings(manifest).ok().filter(|readings| readings.private_reason().is_none())
     }
 
     pub fn value(&self, read: &Read) -> Result<Value, Uncacheable> {
@@ -182,7 +182,7 @@ impl<'a> BuildContext<'a> {
         let found = self.find_program(name);
         let place =
             found.as_ref().and_then(|path| self.layout.place(&self.files.canonicalize(path).ok()?));
-        if place.is_some_and(|it| it.is_the_distributions()) {
+        if place.is_some_and(|it| it.is_distribution_file()) {
             Value::Provided
         } else {
             self.search_result(found)

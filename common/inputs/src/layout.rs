@@ -109,7 +109,7 @@ impl Layout {
     /// `text` with the roots' paths replaced by marks. `None` if it already contains a mark.
     pub fn rooted(&self, text: &str) -> Option<Rooted> {
         let mut rooted = Rooted(text.into());
-        if rooted.names_a_root() {
+        if rooted.contains_root() {
             return None;
         }
         for (spelling, root) in self.spellings() {

@@ -79,9 +79,8 @@ impl FileView for Memo {
     fn content(&self, path: &Path, status: &FileStatus) -> io::Result<Blob> {
         static LOCKS: [Mutex<()>; 64] = [const { Mutex::new(()) }; 64];
         let executable = status.is_executable();
-        let known = || {
-            self.0.get(fingerprint(status)).map(|it| Blob { digest: BlobId::from(it), executable })
-        };
+        let known =
+            || self.0.get(fingerprint(status)).map(|it| Blob { digest: BlobId(it.0), executable });
         if let Some(blob) = known() {
             return Ok(blob);
         }

@@ -60,7 +60,7 @@ fn is_word_byte(byte: u8) -> bool {
 /// Whether a variable that is read from a copy of the environment is keyed by its value.
 pub fn is_keyed_by_value(name: &str) -> bool {
     variables::can_be_keyed(name)
-        && !variables::belongs_to_machine(name)
+        && !variables::is_machine_specific(name)
         && !SET_BY_SHELL.contains(&name)
 }
 

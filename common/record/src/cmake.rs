@@ -160,7 +160,7 @@ pub fn blank_rule_hashes(file: &Path) -> io::Result<()> {
 }
 
 /// Whether a script's output directory has a build tree that a hit restored. Such a tree lacks the probes.
-pub fn has_a_restored_build_tree(outputs: &Path) -> bool {
+pub fn has_restored_build_tree(outputs: &Path) -> bool {
     let has_probes = |own: &Path| {
         own.read_dir()
             .into_iter()

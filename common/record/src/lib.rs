@@ -15,12 +15,14 @@ mod removal;
 mod second_run;
 mod shortages;
 
-pub use cmake::{has_a_restored_build_tree, restored_rules};
+pub use cmake::{has_restored_build_tree, restored_rules};
 pub use dep_info::{named_files, named_variables, real_dep_info, rooted_dep_info};
-pub use execution::{ArgumentFile, Execution, Finished, Sandboxed, compiler, set_script_aside};
+pub use execution::{
+    ArgumentFile, Execution, Finished, Sandboxed, compiler, rename_compiled_script,
+};
 pub use instructions::instructions;
-pub use own_path::may_use_its_path;
-pub use reads::is_plain;
+pub use own_path::may_use_own_path;
+pub use reads::is_plain_compilation;
 pub use remap::{FLAGS_VARIABLE, LINKS_FOLDER, REMAP_OPTION, Remap, STANDARD_LIBRARY};
 pub use removal::{empty_folder, remove_tree};
 pub use second_run::{SecondRun, Timing, Verdict};

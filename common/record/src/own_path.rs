@@ -46,7 +46,7 @@ fn is_compiled(file: &Path) -> bool {
 }
 
 /// Whether this Rust source may use its own path. Only expanding it shows whether that code is compiled.
-pub fn may_use_its_path(file: &Path, files: &dyn FileView) -> bool {
+pub fn may_use_own_path(file: &Path, files: &dyn FileView) -> bool {
     !is_compiled(file)
         && path_uses(&files.read_start(file, MAX_SOURCE_BYTES), "file!", "line!").next().is_some()
 }

@@ -159,7 +159,7 @@ impl<'a> Remap<'a> {
 
     /// The mapping that lets cargo's own incremental command quote dependencies, if the target directory is
     /// not `./target`. It is constant, because rustc keeps incremental state only for identical options.
-    pub fn for_quoting_in_an_edit(&self) -> Option<String> {
+    pub fn incremental_remap_option(&self) -> Option<String> {
         let usual = self.layout.path(&self.recipe.directory)?.join("target").canonicalize();
         let is_usual = usual.is_ok_and(|it| Some(&*it) == self.layout.real(Root::Target));
         (!is_usual && self.recipe.arguments().is_some())

@@ -28,7 +28,11 @@ pub fn check_disk(path: &Path) -> Result<(), Uncacheable> {
     // A file system without a fixed size reports totals of zero.
     let is_full = disk.f_blocks > 0 && disk.f_bavail.saturating_mul(disk.f_frsize) < MIN_FREE_BYTES
         || disk.f_files > 0 && disk.f_ffree < MIN_FREE_INODES;
-    if is_full { Err(Uncacheable(format!("the disk that holds {path:?} was full"))) } else { Ok(()) }
+    if is_full {
+        Err(Uncacheable(format!("the disk that holds {path:?} was full")))
+    } else {
+        Ok(())
+    }
 }
 
 /// Fails if this process has a low rlimit, which a run inherits. The sandbox checks its own limits.

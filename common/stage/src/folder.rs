@@ -10,10 +10,10 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
 use shippy_daemon::layout;
-use shippy_messages::sandbox::path_in_run;
+use shippy_ipc::sandbox::path_in_run;
 use shippy_unit::{Blob, FileName, Input, Place, Root};
 
-use crate::Setback;
+use crate::RunError;
 
 /// A folder in the staging area with one run's inputs. Dropping this removes it.
 pub struct Stage {
@@ -40,7 +40,7 @@ impl Stage {
     pub fn new(
         tree: &BTreeMap<Place, Input>,
         file_of: impl Fn(Blob) -> io::Result<PathBuf>,
-    ) -> Result<Self, Setback> {
+    ) -> Result<Self, RunError> {
         static COUNT: AtomicU64 = AtomicU64::new(0);
         let name: FileName = format!("run-{}", COUNT.fetch_add(1, Ordering::Relaxed)).parse()?;
         let stage = Self { path: Path::new(layout::STAGE).join(&name), name };
@@ -61,7 +61,7 @@ impl Stage {
                 place.to_string(),
             );
             if !has_parent {
-                return Err(Setback::Failed(format!("{place:?} is in no folder of the run's")));
+                return Err(RunError::Failed(format!("{place:?} is in no folder of the run's")));
             }
             create_input(&stage.path.join(&place), input, &file_of, time, &mut copy_budget)
                 .map_err(|error| {
@@ -69,13 +69,13 @@ impl Stage {
                     match error.kind() {
                         // The blob has just been evicted, which the next attempt will find out.
                         ErrorKind::NotFound if matches!(input, Input::File(_)) => {
-                            Setback::Unavailable(anyhow::Error::msg(reason))
+                            RunError::Unavailable(anyhow::Error::msg(reason))
                         }
                         ErrorKind::InvalidFilename
                         | ErrorKind::InvalidInput
                         | ErrorKind::NotFound
-                        | ErrorKind::TooManyLinks => Setback::Failed(reason),
-                        _ => Setback::Unavailable(anyhow::Error::msg(reason)),
+                        | ErrorKind::TooManyLinks => RunError::Failed(reason),
+                        _ => RunError::Unavailable(anyhow::Error::msg(reason)),
                     }
                 })?;
         }

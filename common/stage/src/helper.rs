@@ -5,26 +5,26 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
+use shippy_api::http::MAX_JSON_BYTES;
 use shippy_daemon::Socket;
-use shippy_messages::http::MOST_JSON;
-use shippy_messages::sandbox::{Job, Reply, Request};
+use shippy_ipc::sandbox::{Job, Reply, Request};
 use shippy_unit::{Blob, Record, RelativePath};
 use shippy_wire::{Channel, document};
 
-use crate::{Setback, blocking};
+use crate::{RunError, blocking};
 
 /// How long the helper may take over its status.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// What this machine can run.
 #[derive(Clone)]
-pub struct Ability {
+pub struct Capacity {
     pub slots: usize,
     /// Each protection or ability that this machine lacks, as a sentence.
     pub lacks: Vec<String>,
 }
 
-impl Ability {
+impl Capacity {
     pub fn none(why: impl Into<String>) -> Self {
         Self { slots: 0, lacks: vec![why.into()] }
     }
@@ -34,17 +34,17 @@ async fn connect() -> anyhow::Result<Channel> {
     Channel::connect(Socket::Sandbox.path()).await.context("cannot reach the sandbox helper")
 }
 
-pub async fn ability() -> Ability {
+pub async fn ability() -> Capacity {
     let ask = async || {
         let call = async { anyhow::Ok(connect().await?.call(&Request::Status {}, &[]).await?) };
         match tokio::time::timeout(STATUS_TIMEOUT, call).await??.0 {
-            Reply::Status { slots, lacks } => Ok(Ability { slots, lacks }),
+            Reply::Status { slots, lacks } => Ok(Capacity { slots, lacks }),
             _ => bail!("it gave another answer"),
         }
     };
     let asked = ask().await;
     asked.unwrap_or_else(|error| {
-        Ability::none(format!("The sandbox helper has no status: {error:#}."))
+        Capacity::none(format!("The sandbox helper has no status: {error:#}."))
     })
 }
 
@@ -56,16 +56,16 @@ pub struct Finished {
 }
 
 /// Has the helper carry out `job`. Dropping the future ends the run.
-pub async fn run(job: &Job) -> Result<Finished, Setback> {
+pub async fn run(job: &Job) -> Result<Finished, RunError> {
     let (channel, job) = (connect().await?, document::seal(job).context("cannot write a job")?);
     let reply = channel.call(&Request::Run {}, &[job.as_fd()]).await;
     let (reply, mut attached) = reply.context("the sandbox helper broke off")?;
     match (reply, attached.pop()) {
-        (Reply::Finished {}, Some(record)) => blocking(|| document::read(record, MOST_JSON))
+        (Reply::Finished {}, Some(record)) => blocking(|| document::read(record, MAX_JSON_BYTES))
             .await
             .map(|record| Finished { record, channel, taken: 0 })
-            .map_err(|error| Setback::Failed(format!("the run's record is refused: {error}"))),
-        (Reply::Failed { reason }, _) => Err(Setback::Failed(reason)),
+            .map_err(|error| RunError::Failed(format!("the run's record is refused: {error}"))),
+        (Reply::Failed { reason }, _) => Err(RunError::Failed(reason)),
         (Reply::Unavailable { reason }, _) => Err(anyhow!(reason).into()),
         _ => Err(anyhow!("the sandbox helper answered out of turn").into()),
     }

@@ -10,20 +10,20 @@ pub use folder::{Stage, clear, modified};
 pub use image::Image;
 
 /// Why a run gave no result.
-pub enum Setback {
+pub enum RunError {
     /// Trying again would not help.
     Failed(String),
     /// This machine is at fault, so another attempt may succeed.
     Unavailable(anyhow::Error),
 }
 
-impl From<anyhow::Error> for Setback {
+impl From<anyhow::Error> for RunError {
     fn from(error: anyhow::Error) -> Self {
         Self::Unavailable(error)
     }
 }
 
-impl From<shippy_unit::Invalid> for Setback {
+impl From<shippy_unit::Invalid> for RunError {
     fn from(why: shippy_unit::Invalid) -> Self {
         Self::Failed(why.0)
     }

@@ -10,7 +10,7 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, ensure};
 use rustix::fs::{AtFlags, CWD, RenameFlags};
 use serde::{Deserialize, Serialize};
-use shippy_messages::store_admin::Toolchain;
+use shippy_ipc::store_admin::Toolchain;
 use shippy_wire::ijson;
 
 use crate::{COMPILER, SYSROOT_FOLDERS, Sysroot};

@@ -17,7 +17,7 @@ pub struct Inventory(Mutex<HashMap<(u64, i64, i64), Digest>>);
 
 impl Inventory {
     /// Each toolchain's id, with a digest of its files' names and sizes.
-    pub fn take(&self, toolchains: &Path) -> BTreeMap<ToolchainId, Digest> {
+    pub fn scan(&self, toolchains: &Path) -> BTreeMap<ToolchainId, Digest> {
         let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let entries = toolchains.read_dir().into_iter().flatten().flatten();
         let described = entries.filter_map(|entry| {

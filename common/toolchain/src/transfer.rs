@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, bail};
 use serde::{Deserialize, Serialize};
-use shippy_messages::store_admin::Toolchain;
+use shippy_ipc::store_admin::Toolchain;
 use shippy_wire::blocking::Channel;
 
 use crate::Sysroot;

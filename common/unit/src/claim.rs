@@ -54,7 +54,7 @@ impl Offer {
     /// The inputs for rerunning this unit, or why it cannot be rerun on the box.
     pub fn inputs(&self) -> Result<Inputs, Invalid> {
         self.result.fits(self.recipe.outputs())?;
-        if let Some(reason) = self.result.private_because() {
+        if let Some(reason) = self.result.private_reason() {
             return invalid!("the unit cannot be shared: {reason}");
         }
         Inputs::new(&self.recipe, &self.readings)
@@ -76,14 +76,14 @@ impl Offer {
 impl Inputs {
     /// The inputs that these readings declare, or why they cannot be staged on the box.
     pub fn new(recipe: &Recipe, readings: &Readings) -> Result<Self, Invalid> {
-        if let Some(reason) = readings.private_because() {
+        if let Some(reason) = readings.private_reason() {
             return invalid!("the unit cannot be shared: {reason}");
         }
         let mut inputs = Self::files_of(recipe, readings)?;
         for (read, value) in &readings.0 {
             let (Read::Variable(name), Value::Text(text)) = (read, value) else { continue };
             if recipe.covers_variable(name)
-                || variables::belongs_to_machine(name)
+                || variables::is_machine_specific(name)
                 || text.0.contains('\0')
             {
                 return invalid!("the variable {name:?} cannot be given to a run");

@@ -6,52 +6,82 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Invalid, Readings, as_text, invalid};
 
-/// A BLAKE3 hash, written as 64 lower-case hexadecimal digits.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Digest(pub [u8; 32]);
+/// Defines distinct types of BLAKE3 hash, each written as 64 lower-case hexadecimal digits.
+macro_rules! digest_types {
+    ($($(#[$doc:meta])* $name:ident,)*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $name(pub [u8; 32]);
 
-impl Digest {
-    pub fn of_bytes(bytes: &[u8]) -> Self {
-        blake3::hash(bytes).into()
-    }
+        impl $name {
+            pub fn of_bytes(bytes: &[u8]) -> Self {
+                blake3::hash(bytes).into()
+            }
 
-    /// The digest of a value's JSON. `purpose` keeps values of different kinds apart.
-    pub fn of_value(purpose: &str, value: &(impl Serialize + ?Sized)) -> Self {
-        let json = serde_json::to_vec(&(purpose, value)).expect("every map has text keys");
-        Self::of_bytes(&json)
-    }
-}
-
-impl From<blake3::Hash> for Digest {
-    fn from(hash: blake3::Hash) -> Self {
-        Self(hash.into())
-    }
-}
-
-impl fmt::Display for Digest {
-    fn fmt(&self, to: &mut fmt::Formatter) -> fmt::Result {
-        to.write_str(&blake3::Hash::from(self.0).to_hex())
-    }
-}
-
-impl fmt::Debug for Digest {
-    fn fmt(&self, to: &mut fmt::Formatter) -> fmt::Result {
-        fmt::Display::fmt(self, to)
-    }
-}
-
-impl FromStr for Digest {
-    type Err = Invalid;
-
-    fn from_str(text: &str) -> Result<Self, Invalid> {
-        match blake3::Hash::from_hex(text) {
-            Ok(hash) if !text.bytes().any(|digit| digit.is_ascii_uppercase()) => Ok(hash.into()),
-            _ => invalid!("a digest is 64 lower-case hexadecimal digits"),
+            /// The digest of a value's JSON. `purpose` keeps values of different kinds apart.
+            pub fn of_value(purpose: &str, value: &(impl Serialize + ?Sized)) -> Self {
+                let json = serde_json::to_vec(&(purpose, value)).expect("every map has text keys");
+                Self::of_bytes(&json)
+            }
         }
+
+        impl From<blake3::Hash> for $name {
+            fn from(hash: blake3::Hash) -> Self {
+                Self(hash.into())
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, to: &mut fmt::Formatter) -> fmt::Result {
+                to.write_str(&blake3::Hash::from(self.0).to_hex())
+            }
+        }
+
+        impl fmt::Debug for $name {
+            fn fmt(&self, to: &mut fmt::Formatter) -> fmt::Result {
+                fmt::Display::fmt(self, to)
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = Invalid;
+
+            fn from_str(text: &str) -> Result<Self, Invalid> {
+                parse_hex(text).map(Self::from)
+            }
+        }
+
+        as_text!($name);
+    )*};
+}
+
+fn parse_hex(text: &str) -> Result<blake3::Hash, Invalid> {
+    match blake3::Hash::from_hex(text) {
+        Ok(hash) if !text.bytes().any(|digit| digit.is_ascii_uppercase()) => Ok(hash),
+        _ => invalid!("a digest is 64 lower-case hexadecimal digits"),
     }
 }
 
-as_text!(Digest);
+digest_types! {
+    /// A hash that is none of the ids below.
+    Digest,
+    /// Identifies a recipe.
+    RecipeId,
+    /// Identifies a manifest.
+    ManifestId,
+    /// The digest of a file's content.
+    BlobId,
+    /// See [`Key::hint`].
+    Hint,
+    /// The digest of a toolchain's `bin/rustc`.
+    ToolchainId,
+    /// Identifies a system image.
+    ImageId,
+    /// Identifies the lease of one run to a worker.
+    LeaseId,
+    /// The name under which a prefetch plan is stored.
+    PlanId,
+}
 
 /// A regular file: its content and whether it can be executed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -76,14 +106,3 @@ impl Key {
         Hint::of_value("hint 1", &self)
     }
 }
-
-pub type RecipeId = Digest;
-pub type BlobId = Digest;
-/// See [`Key::hint`].
-pub type Hint = Digest;
-/// The digest of a toolchain's `bin/rustc`.
-pub type ToolchainId = Digest;
-pub type ImageId = Digest;
-pub type LeaseId = Digest;
-pub type PlanId = Digest;
-pub type ManifestId = Digest;

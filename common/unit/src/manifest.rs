@@ -80,7 +80,7 @@ impl Read {
         }
     }
 
-    pub fn awaits_a_second_run(&self) -> bool {
+    pub fn needs_second_run(&self) -> bool {
         matches!(self, Self::Circumstances | Self::Modified(_) | Self::Clock)
     }
 }
@@ -197,7 +197,7 @@ impl Manifest {
 
     /// Whether results with this manifest may be served. One without [`Read::Preloads`] is from the first
     /// release, which made no second runs, so it is rejected if it is a script's run.
-    pub fn is_vouched_for(&self) -> bool {
+    pub fn is_servable(&self) -> bool {
         let is_script =
             |read: &Read| read.place().is_some_and(|it| it.path.name() == OutputArea::SCRIPT);
         self.0.contains(&Read::Preloads) || !self.0.iter().any(is_script)
@@ -215,12 +215,12 @@ impl Readings {
     }
 
     /// Why a unit with these readings must stay on its machine, if it must.
-    pub fn private_because(&self) -> Option<String> {
-        self.0.iter().find_map(|(read, value)| private_because(read, value))
+    pub fn private_reason(&self) -> Option<String> {
+        self.0.iter().find_map(|(read, value)| private_reason(read, value))
     }
 
     /// Whether the run may have loaded a macro or a user's preload, or started a program from the build.
-    pub fn hold_foreign_code(&self) -> bool {
+    pub fn has_foreign_code(&self) -> bool {
         self.0.iter().any(|reading| match reading {
             (Read::Path(place), Value::File(blob)) => {
                 place.is_nonstandard_library()
@@ -234,13 +234,13 @@ impl Readings {
     }
 
     /// Whether the result still needs a second run before it can be reused elsewhere.
-    pub fn awaits_a_second_run(&self) -> bool {
+    pub fn needs_second_run(&self) -> bool {
         self.0.contains_key(&Read::Circumstances)
     }
 
     /// These readings without the entries that a successful second run removes.
     pub fn confirmed(&self) -> Self {
-        let kept = self.0.iter().filter(|(read, _)| !read.awaits_a_second_run());
+        let kept = self.0.iter().filter(|(read, _)| !read.needs_second_run());
         Self(kept.map(|(read, value)| (read.clone(), value.clone())).collect())
     }
 
@@ -253,7 +253,7 @@ impl Readings {
     }
 }
 
-fn private_because(read: &Read, value: &Value) -> Option<String> {
+fn private_reason(read: &Read, value: &Value) -> Option<String> {
     match (read, value) {
         (_, Value::Absent | Value::BehindAFile) => None,
         (
@@ -285,7 +285,7 @@ fn private_because(read: &Read, value: &Value) -> Option<String> {
         (Read::Variable(name), Value::Opaque(_)) => {
             Some(format!("{} is not UTF-8", name.escape_debug()))
         }
-        (Read::Variable(name), _) if variables::belongs_to_machine(name) => {
+        (Read::Variable(name), _) if variables::is_machine_specific(name) => {
             Some(format!("it keeps the value of {}", name.escape_debug()))
         }
         (Read::Preloads, _) => Some("LD_PRELOAD or LD_AUDIT is set".into()),

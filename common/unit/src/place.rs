@@ -253,7 +253,7 @@ impl Place {
     }
 
     /// Like [`Self::is_system`], but without `/usr/local`, which the distribution does not manage.
-    pub fn is_the_distributions(&self) -> bool {
+    pub fn is_distribution_file(&self) -> bool {
         self.is_system() && !self.path.is_within("usr/local")
     }
 }

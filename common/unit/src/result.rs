@@ -72,7 +72,7 @@ impl UnitResult {
     }
 
     /// Why this result must stay on its machine, if it must.
-    pub fn private_because(&self) -> Option<String> {
+    pub fn private_reason(&self) -> Option<String> {
         let output =
             self.modes.iter().filter(|rule| rule.private).find_map(|it| it.outputs.first());
         output.map(|path| match path.as_str() {
@@ -130,7 +130,7 @@ pub struct Record {
 
 impl Record {
     /// Why this unit must stay on its machine, if it must.
-    pub fn private_because(&self) -> Option<String> {
-        self.readings.private_because().or_else(|| self.result.private_because())
+    pub fn private_reason(&self) -> Option<String> {
+        self.readings.private_reason().or_else(|| self.result.private_reason())
     }
 }

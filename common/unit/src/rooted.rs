@@ -21,7 +21,7 @@ impl Rooted {
         self.0.contains(OPEN) && self.0.contains(&Self::mark(root))
     }
 
-    pub fn names_a_root(&self) -> bool {
+    pub fn contains_root(&self) -> bool {
         Root::BUILD.into_iter().any(|root| self.names(root))
     }
 

@@ -29,7 +29,7 @@ pub fn is_metadata(name: &str) -> bool {
 
 /// Whether this is keyed by its effect (which program or file was found) instead of its value, provided that
 /// a second run with another value gives the same output. In the sandbox only the box sets these.
-pub fn belongs_to_machine(name: &str) -> bool {
+pub fn is_machine_specific(name: &str) -> bool {
     const NAMES: &[&str] = &[
         "CARGO",
         "CARGO_MAKEFLAGS",
@@ -103,13 +103,13 @@ pub fn is_ignored_for_compilers(name: &str) -> bool {
     NAMES.contains(&name) || LOCALE.contains(&name)
 }
 
-pub fn is_shippys(name: &str) -> bool {
+pub fn is_shippy_setting(name: &str) -> bool {
     name.starts_with("SHIPPY_")
 }
 
 /// Whether a variable of this name can exist and may be in a manifest.
 pub fn can_be_keyed(name: &str) -> bool {
-    !name.is_empty() && !name.contains(['=', '\0']) && !is_shippys(name)
+    !name.is_empty() && !name.contains(['=', '\0']) && !is_shippy_setting(name)
 }
 
 pub fn looks_secret(name: &str) -> bool {

@@ -50,7 +50,7 @@ impl Pool {
     }
 
     /// For a request that is safe to repeat: if the server dies before it answers, asks once more.
-    pub async fn call_until_answered<A: DeserializeOwned>(
+    pub async fn call_with_retry<A: DeserializeOwned>(
         &self,
         request: &(impl Serialize + ?Sized),
         descriptors: &[BorrowedFd<'_>],

@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
+use shippy_api::Token;
+use shippy_api::sign_in::IssuedToken;
 use shippy_daemon::PeerListener;
-use shippy_messages::broker::{Answer, Request};
-use shippy_messages::control::ErrorCode;
-use shippy_messages::principal::{Caller, PrincipalId, ShareId, Token};
-use shippy_messages::sign_in::{Admission, Application, Issued};
+use shippy_ipc::broker::{Answer, Request};
+use shippy_ipc::broker::{SignInRequest, SignInResponse};
+use shippy_ipc::control::ErrorCode;
+use shippy_ipc::principal::{Caller, PrincipalId, ShareId};
 use shippy_wire::Channel;
 
 use crate::refusal::Refusal;
@@ -54,20 +56,22 @@ fn identify(broker: &Broker, token: Option<Token>) -> Answer {
     }
 }
 
-async fn admit(broker: &Broker, application: Application) -> Answer {
+async fn admit(broker: &Broker, application: SignInRequest) -> Answer {
     let outcome = match application {
-        Application::Challenge => broker.challenges.issue(now()).map(Admission::Challenge),
-        Application::Ssh(proof) => sign_in::verify(broker, proof).await.map(Admission::Issued),
-        Application::Guest => admit_guest(broker).await,
+        SignInRequest::Challenge => broker.challenges.issue(now()).map(SignInResponse::Challenge),
+        SignInRequest::Ssh(proof) => {
+            sign_in::verify(broker, proof).await.map(SignInResponse::Issued)
+        }
+        SignInRequest::Guest => admit_guest(broker).await,
     };
     match outcome {
         Ok(admission) => Answer::Admission { admission },
         Err(Refusal { code: Some(ErrorCode::Unavailable), msg }) => Answer::Error { msg },
-        Err(Refusal { msg, .. }) => Answer::Admission { admission: Admission::Refused(msg) },
+        Err(Refusal { msg, .. }) => Answer::Admission { admission: SignInResponse::Refused(msg) },
     }
 }
 
-async fn admit_guest(broker: &Broker) -> Result<Admission, Refusal> {
+async fn admit_guest(broker: &Broker) -> Result<SignInResponse, Refusal> {
     let access = &broker.config.access;
     if !access.guests {
         return Err(Refusal::denied("this box admits no guests"));
@@ -75,7 +79,7 @@ async fn admit_guest(broker: &Broker) -> Result<Admission, Refusal> {
     let _guard = broker.sign_in_lock.lock().await;
     if broker.tokens.registry().guests().count() >= access.max_guests {
         let why = format!("this box has as many guests as it takes: {}", access.max_guests);
-        return Ok(Admission::Full(why));
+        return Ok(SignInResponse::Full(why));
     }
     let lifetime = Some(access.guest_seconds.get());
     let (token, record) = TokenRecord::mint("guest".to_owned(), lifetime, false, now())?;
@@ -84,5 +88,5 @@ async fn admit_guest(broker: &Broker) -> Result<Admission, Refusal> {
         broker.tokens.update(move |registry| Ok(registry.add_guest(record, expires, now())));
     let principal = added.await?;
     log::info!("admitted {principal}");
-    Ok(Admission::Issued(Issued { principal, token, expires }))
+    Ok(SignInResponse::Issued(IssuedToken { principal, token, expires }))
 }

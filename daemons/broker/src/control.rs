@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use rustix::process::Resource;
 use serde_json::{Map, Value};
-use shippy_messages::control::{Answer, Request};
+use shippy_ipc::control::{Answer, Request};
 use shippy_wire::{Channel, Credentials, Listener, Received};
 use tokio::runtime::Handle;
 use tokio::sync::{Mutex, Semaphore, watch};

@@ -56,7 +56,7 @@ struct Broker {
 
 pub fn main() -> ExitCode {
     shippy_daemon::run(Daemon::Broker, |startup| {
-        shippy_daemon::allow_many_descriptors()?;
+        shippy_daemon::raise_descriptor_limit()?;
         profile::confinement().apply()?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let outcome = runtime.block_on(serve(startup));

@@ -1,6 +1,6 @@
 //! The requests about principals and their tokens.
 
-use shippy_messages::control::{Answer, Origin};
+use shippy_ipc::control::{Answer, Origin};
 
 use crate::account::Account;
 use crate::refusal::Refusal;

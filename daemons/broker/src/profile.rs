@@ -38,7 +38,7 @@ const NSS_FOLDERS: [&str; 9] = [
 pub fn confinement() -> Confinement {
     let files = Files::default().allow(Use::Keep, [layout::BROKER]).allow(Use::Read, NSS_FOLDERS);
     Confinement {
-        calls: vec![basics::DAEMON, basics::READS_FILES, basics::KEEPS_FILES, NSS],
+        calls: vec![basics::DAEMON, basics::READS_FILES, basics::WRITES_FILES, NSS],
         files: files.allow(Use::Read, basics::SYSTEM_FOLDERS),
     }
 }

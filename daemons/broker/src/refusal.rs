@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use shippy_messages::control::{Answer, ErrorCode};
+use shippy_ipc::control::{Answer, ErrorCode};
 
 /// A message may quote a request, and must still fit a datagram.
 const MAX_MESSAGE_CHARS: usize = 1000;

@@ -7,9 +7,9 @@ use std::ops::Bound;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use shippy_messages::control::{Origin, PrincipalSummary};
-use shippy_messages::principal::{Caller, PrincipalId, ShareId};
-use shippy_messages::records::ShareSummary;
+use shippy_ipc::control::{Origin, PrincipalSummary};
+use shippy_ipc::principal::{Caller, PrincipalId, ShareId};
+use shippy_ipc::records::ShareSummary;
 
 use crate::account::Account;
 use crate::pubkeys;

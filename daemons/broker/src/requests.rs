@@ -2,9 +2,9 @@
 
 use std::os::fd::OwnedFd;
 
-use shippy_messages::control::{Answer, Request, User};
-use shippy_messages::principal::PrincipalId;
-use shippy_messages::store_admin;
+use shippy_ipc::control::{Answer, Request, User};
+use shippy_ipc::principal::PrincipalId;
+use shippy_ipc::store_admin;
 use shippy_wire::Channel;
 
 use crate::account::Account;

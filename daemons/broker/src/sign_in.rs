@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use shippy_messages::sign_in::{Challenge, Issued, NAMESPACE, Proof, statement};
+use shippy_api::sign_in::{Challenge, IssuedToken, NAMESPACE, SshProof, statement};
 use ssh_key::{PublicKey, SshSig};
 
 use crate::refusal::Refusal;
@@ -51,8 +51,8 @@ impl Challenges {
 }
 
 /// A token for the principal that `proof` names, if one of that principal's keys signed it.
-pub async fn verify(broker: &Broker, proof: Proof) -> Result<Issued, Refusal> {
-    let Proof { principal, url, challenge, signature } = proof;
+pub async fn verify(broker: &Broker, proof: SshProof) -> Result<IssuedToken, Refusal> {
+    let SshProof { principal, url, challenge, signature } = proof;
     let access = &broker.config.access;
     let is_this_box = |own: &String| own.trim_end_matches('/').eq_ignore_ascii_case(&url);
     if !access.urls.iter().any(is_this_box) {
@@ -87,7 +87,7 @@ pub async fn verify(broker: &Broker, proof: Proof) -> Result<Issued, Refusal> {
     let done =
         format!("{principal} signed in with the key {key} and got the token {}", record.id());
     let issued =
-        Issued { principal: principal.clone(), token, expires: record.expires.unwrap_or(0) };
+        IssuedToken { principal: principal.clone(), token, expires: record.expires.unwrap_or(0) };
     let kept = broker.tokens.update(move |registry| {
         // Again, since the key may have been dropped while this waited to write.
         ensure_listed(registry, &principal, &key)?;

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use shippy_daemon::Socket;
-use shippy_messages::control;
-use shippy_messages::principal::PrincipalId;
-use shippy_messages::records::Page;
-use shippy_messages::store_admin::{Answer, Request};
+use shippy_ipc::control;
+use shippy_ipc::principal::PrincipalId;
+use shippy_ipc::records::Page;
+use shippy_ipc::store_admin::{Answer, Request};
 use shippy_wire::{Channel, blocking};
 use tokio::time::{sleep, timeout};
 

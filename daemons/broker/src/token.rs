@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use rustix::rand::GetRandomFlags;
 use serde::{Deserialize, Serialize};
-use shippy_messages::control::TokenSummary;
-use shippy_messages::principal::Token;
+use shippy_api::Token;
+use shippy_ipc::control::TokenSummary;
 use shippy_wire::tokens::PREFIX;
 
 use crate::refusal::Refusal;

@@ -10,8 +10,9 @@ use std::sync::Arc;
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
+use shippy_api::Token;
 use shippy_daemon::layout;
-use shippy_messages::principal::{Caller, Token};
+use shippy_ipc::principal::Caller;
 use shippy_wire::ijson;
 use tokio::sync::{Mutex, watch};
 

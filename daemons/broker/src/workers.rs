@@ -1,9 +1,9 @@
 //! The requests about workers. The broker knows their names, pools and tokens, and the store the rest.
 
 use shippy_daemon::config::Pool;
-use shippy_messages::control::{Answer, Origin};
-use shippy_messages::principal::PrincipalId;
-use shippy_messages::store_admin::Request;
+use shippy_ipc::control::{Answer, Origin};
+use shippy_ipc::principal::PrincipalId;
+use shippy_ipc::store_admin::Request;
 
 use crate::refusal::Refusal;
 use crate::requests::Session;

@@ -6,7 +6,7 @@ use axum::http::header::EXPECT;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use http_body_util::BodyExt;
-use shippy_messages::store::{Cause, Refusal};
+use shippy_ipc::store::{Cause, Refusal};
 
 use crate::IDLE_TIMEOUT;
 

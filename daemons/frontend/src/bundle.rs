@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::stream::{self, Stream, StreamExt, TryStreamExt};
-use shippy_messages::http::Bundle;
-use shippy_messages::store::{Action, Cause, Refusal};
+use shippy_api::http::Bundle;
+use shippy_ipc::store::{Action, Cause, Refusal};
 use shippy_unit::BlobId;
 use shippy_wire::ijson;
 
@@ -19,8 +19,10 @@ pub fn stream(
 ) -> Result<impl Stream<Item = io::Result<Bytes>> + use<>, Refusal> {
     let Bundle { blobs } = ijson::from_slice(body)
         .map_err(|error| Cause::Malformed.because(format!("the body is refused: {error}")))?;
-    if blobs.len() > Bundle::MOST {
-        return Err(Cause::TooLarge.because(format!("a bundle has at most {} blobs", Bundle::MOST)));
+    if blobs.len() > Bundle::MAX_BLOBS {
+        return Err(
+            Cause::TooLarge.because(format!("a bundle has at most {} blobs", Bundle::MAX_BLOBS))
+        );
     }
     let client = Arc::new(client);
     Ok(stream::iter(blobs).then(move |digest| entry(client.clone(), digest)).try_flatten())

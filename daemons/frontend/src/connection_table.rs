@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use shippy_messages::principal::ShareId;
+use shippy_ipc::principal::ShareId;
 use tokio::sync::Notify;
 
 type Group = Option<ShareId>;

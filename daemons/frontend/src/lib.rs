@@ -34,7 +34,7 @@ pub fn main() -> ExitCode {
 fn serve(mut startup: Startup) -> anyhow::Result<()> {
     let listener = std::net::TcpListener::from(startup.sockets.take(Socket::Http)?);
     listener.set_nonblocking(true)?;
-    shippy_daemon::allow_many_descriptors()?;
+    shippy_daemon::raise_descriptor_limit()?;
     let routes = routes::all(startup.config.limits.blob_bytes.as_u64());
     let tls = startup.config.tls.clone();
     profile::confinement(tls.as_ref())?.apply()?;

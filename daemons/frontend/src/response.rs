@@ -10,8 +10,8 @@ use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use futures_util::stream::{self, Stream, StreamExt};
-use shippy_messages::http::{ExecAnswer, Failure, MOST_JSON};
-use shippy_messages::store::{Answer, Cause, Json, Refusal, Reply};
+use shippy_api::http::{ErrorBody, ExecResponse, MAX_JSON_BYTES};
+use shippy_ipc::store::{Answer, Cause, Json, Refusal, Reply};
 use shippy_wire::{Channel, Received, document, ijson};
 
 use crate::files::FileChunks;
@@ -45,7 +45,7 @@ impl IntoResponse for Refused {
             Cause::NoRoom => StatusCode::INSUFFICIENT_STORAGE,
             Cause::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
         };
-        let body = ijson::to_vec(&Failure { msg }).unwrap_or_default();
+        let body = ijson::to_vec(&ErrorBody { msg }).unwrap_or_default();
         let mut response = (status, [(CONTENT_TYPE, JSON)], body).into_response();
         response.headers_mut().extend(match cause {
             Cause::BadToken => Some((WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))),
@@ -103,7 +103,7 @@ fn final_answer(reply: Option<Received<Reply>>) -> Bytes {
     let reason = match reply.map(|(reply, mut attached)| (reply.answer, attached.pop())) {
         Some((Answer::Json(Json::Inline(text)), _)) => return text.into(),
         Some((Answer::Json(Json::Attached), Some(file))) => {
-            match document::read_bytes(file, MOST_JSON) {
+            match document::read_bytes(file, MAX_JSON_BYTES) {
                 Ok(json) => return json.into(),
                 Err(error) => unavailable(error).msg,
             }
@@ -111,5 +111,5 @@ fn final_answer(reply: Option<Received<Reply>>) -> Bytes {
         Some((Answer::Refused(refusal), _)) => refusal.msg,
         _ => unavailable("it broke off a run").msg,
     };
-    ijson::to_vec(&ExecAnswer::Failed { reason }).unwrap_or_default().into()
+    ijson::to_vec(&ExecResponse::Failed { reason }).unwrap_or_default().into()
 }

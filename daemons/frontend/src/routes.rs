@@ -7,14 +7,15 @@ use axum::extract::{Request, State};
 use axum::http::header::AUTHORIZATION;
 use axum::response::Response;
 use axum::routing::{MethodRouter, get, post};
-use shippy_daemon::{Allowance, Allowances};
-use shippy_messages::http::{BLOBS, BUNDLE, EXEC, FETCH, FETCH_MANY, FIND_PLAN, HEALTH, KEEP_PLAN};
-use shippy_messages::http::{
-    FIND_LOST, LOOKUP, MOST_JSON, MOST_PLAN_BYTES, OFFER, RECHECK, WITHDRAWALS,
+use shippy_api::Token;
+use shippy_api::http::{BLOBS, BUNDLE, EXEC, FETCH, FETCH_MANY, FIND_PLAN, HEALTH, KEEP_PLAN};
+use shippy_api::http::{
+    FIND_LOST, LOOKUP, MAX_JSON_BYTES, MAX_PLAN_BYTES, OFFER, RECHECK, WITHDRAWALS,
 };
-use shippy_messages::principal::{ShareId, Token};
-use shippy_messages::store::{Access, Action, Answer, Cause, Json, Refusal};
-use shippy_messages::{about, sign_in, status, work};
+use shippy_api::{about, sign_in, work};
+use shippy_daemon::{QuotaPermit, Quotas};
+use shippy_ipc::principal::ShareId;
+use shippy_ipc::store::{Access, Action, Answer, Cause, Json, Refusal};
 use shippy_unit::{BlobId, LeaseId};
 
 use crate::body::LimitedBody;
@@ -36,7 +37,7 @@ const MIN_BODY_CHARGE_BYTES: u32 = 256 << 10;
 struct Frontend {
     store: Store,
     max_blob_bytes: u64,
-    bodies: Allowances<Option<ShareId>>,
+    bodies: Quotas<Option<ShareId>>,
 }
 
 type Shared = State<Arc<Frontend>>;
@@ -44,27 +45,27 @@ type HttpResult = Result<Response, Refused>;
 
 pub fn all(max_blob_bytes: u64) -> Router {
     let refuse = |cause: Cause, msg: &'static str| async move || Refused::from(cause.because(msg));
-    let (store, bodies) = (Store::new(), Allowances::new(BODY_QUOTA_BYTES));
+    let (store, bodies) = (Store::new(), Quotas::new(BODY_QUOTA_BYTES));
     Router::new()
         .route(HEALTH, get(health))
         .route(about::ABOUT, get_answer(|| Action::About))
         .route(about::ARRIVING, get_answer(|| Action::Arriving))
-        .route(status::METRICS, get_answer(|| Action::Metrics))
+        .route(about::METRICS, get_answer(|| Action::Metrics))
         .route(&format!("{BLOBS}/{{digest}}"), get(download).put(upload))
         .route(LOOKUP, post_json(Action::Lookup, Access::Read, MAX_QUERY_BYTES))
         .route(FETCH, post_json(Action::Fetch, Access::Read, MAX_QUERY_BYTES))
         .route(FETCH_MANY, post_json(Action::FetchMany, Access::Read, MAX_LIST_BYTES))
         .route(BUNDLE, post(download_many))
         .route(FIND_PLAN, post_json(Action::FindPlan, Access::Read, MAX_QUERY_BYTES))
-        .route(KEEP_PLAN, post_json(Action::KeepPlan, Access::Write, MOST_PLAN_BYTES))
+        .route(KEEP_PLAN, post_json(Action::KeepPlan, Access::Write, MAX_PLAN_BYTES))
         .route(WITHDRAWALS, post_json(Action::Withdrawals, Access::Read, MAX_QUERY_BYTES))
         .route(RECHECK, post_json(Action::Recheck, Access::Read, MAX_QUERY_BYTES))
         .route(FIND_LOST, post_json(Action::FindLost, Access::Write, MAX_LIST_BYTES))
-        .route(OFFER, post_json(Action::Offer, Access::Write, MOST_JSON))
+        .route(OFFER, post_json(Action::Offer, Access::Write, MAX_JSON_BYTES))
         .route(EXEC, post(exec))
         .route(work::LEASE, post_json(Action::Lease, Access::Work, MAX_LIST_BYTES))
         .route(work::HEARTBEAT, post_json(Action::Heartbeat, Access::Work, MAX_QUERY_BYTES))
-        .route(work::FINISH, post_json(Action::Finish, Access::Work, MOST_JSON))
+        .route(work::FINISH, post_json(Action::Finish, Access::Work, MAX_JSON_BYTES))
         .route(&format!("{}/{{lease}}/{{digest}}", work::FILES), get(download).put(upload))
         .route(sign_in::CHALLENGE_PATH, post_without_token(|_| Action::Challenge))
         .route(sign_in::SSH_PATH, post_without_token(Action::SignIn))
@@ -105,7 +106,8 @@ async fn upload(State(frontend): Shared, request: Request) -> HttpResult {
 }
 
 async fn exec(State(frontend): Shared, request: Request) -> HttpResult {
-    let (client, body, _reservation) = frontend.receive(request, Access::Write, MOST_JSON).await?;
+    let (client, body, _reservation) =
+        frontend.receive(request, Access::Write, MAX_JSON_BYTES).await?;
     match client.exec(body).await? {
         ((Answer::Waiting, _), store) => Ok(response::with_keepalives(store)),
         (answered, _) => response::relay(answered),
@@ -149,7 +151,7 @@ impl Frontend {
         request: Request,
         access: Access,
         limit: usize,
-    ) -> Result<(StoreClient, Vec<u8>, Option<Allowance>), Refusal> {
+    ) -> Result<(StoreClient, Vec<u8>, Option<QuotaPermit>), Refusal> {
         let (client, body) = (self.client(&request)?, LimitedBody::new(request, limit as u64)?);
         let reservation = self.admit(&client, access, &body, body.max_bytes()).await?;
         Ok((client, body.read_to_end().await?, reservation))
@@ -163,7 +165,7 @@ impl Frontend {
         access: Access,
         body: &LimitedBody,
         held_bytes: u64,
-    ) -> impl Future<Output = Result<Option<Allowance>, Refusal>> {
+    ) -> impl Future<Output = Result<Option<QuotaPermit>, Refusal>> {
         let (is_buffered, size) = (body.is_buffered(), body.check_size());
         async move {
             if is_buffered {

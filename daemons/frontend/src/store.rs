@@ -5,9 +5,10 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+use shippy_api::Token;
 use shippy_daemon::Socket;
-use shippy_messages::principal::{ShareId, Token};
-use shippy_messages::store::{Access, Action, Answer, Cause, Json, Refusal, Reply, Request};
+use shippy_ipc::principal::ShareId;
+use shippy_ipc::store::{Access, Action, Answer, Cause, Json, Refusal, Reply, Request};
 use shippy_wire::{Channel, Pool, Received, document};
 use tokio::io::AsyncWriteExt;
 use tokio::net::unix::pipe;
@@ -46,7 +47,7 @@ impl Store {
 
 /// Puts a body in the message if it fits, or else in a document to attach.
 fn pack(body: Vec<u8>) -> Result<(Json, Option<OwnedFd>), Refusal> {
-    let json = Json::carrying(&body);
+    let json = Json::for_body(&body);
     let attached = matches!(json, Json::Attached).then(|| document::seal_bytes(&body));
     Ok((json, attached.transpose().map_err(unavailable)?))
 }
@@ -109,7 +110,7 @@ impl StoreClient {
         attached: Option<OwnedFd>,
     ) -> Result<Received<Reply>, Refusal> {
         let (request, attached) = (self.request(action), attached.as_ref().map(AsFd::as_fd));
-        let call = self.store.call_until_answered(&request, attached.as_slice());
+        let call = self.store.call_with_retry(&request, attached.as_slice());
         timeout(STORE_TIMEOUT, call).await.map_err(unavailable)?.map_err(unavailable)
     }
 

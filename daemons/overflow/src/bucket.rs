@@ -13,7 +13,7 @@ use object_store::{ClientOptions, ObjectStore, ObjectStoreExt, RetryConfig};
 use serde::Deserialize;
 use shippy_daemon::config::{Config, Overflow};
 use shippy_http::Address;
-use shippy_messages::overflow::Reply;
+use shippy_ipc::overflow::Reply;
 use shippy_unit::BlobId;
 use tokio::io::{AsyncWriteExt, BufReader};
 use tokio::net::unix::pipe;

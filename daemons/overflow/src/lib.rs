@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use shippy_daemon::{Daemon, PeerListener, Socket, Startup};
-use shippy_messages::overflow::{Reply, Request};
+use shippy_ipc::overflow::{Reply, Request};
 use shippy_wire::{Channel, text::Escaped};
 
 use bucket::Bucket;

@@ -5,7 +5,7 @@ use shippy_confine::{Confinement, Files, basics};
 /// `port` is the object storage's.
 pub fn confinement(port: u16) -> Confinement {
     Confinement {
-        calls: vec![basics::DAEMON, basics::READS_FILES, basics::REACHES_OUT],
-        files: Files::default().allow_reaching(port),
+        calls: vec![basics::DAEMON, basics::READS_FILES, basics::CONNECTS_OVER_TCP],
+        files: Files::default().allow_tcp_port(port),
     }
 }

@@ -19,7 +19,7 @@ use rustix::fs::{CWD, Dir, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::mount::{MountAttrFlags, MountPropagationFlags, UnmountFlags};
 use shippy_daemon::config::Limits;
-use shippy_messages::sandbox::path_in_run;
+use shippy_ipc::sandbox::path_in_run;
 use shippy_unit::{OutputArea, Root};
 
 use crate::mounts::{DEVICE, Mount, READ_ONLY, WRITABLE, make_folder, open_folder};

@@ -20,7 +20,7 @@ use rustix::fs::Mode;
 use rustix::process::{DumpableBehavior, PidfdFlags, Signal};
 use shippy_daemon::config::Limits;
 use shippy_inputs::{Layout, Memo};
-use shippy_messages::sandbox::{FILES_PER_MESSAGE, path_in_run};
+use shippy_ipc::sandbox::{FILES_PER_MESSAGE, path_in_run};
 use shippy_record::Sandboxed;
 use shippy_unit::{Record, Root};
 use shippy_wire::blocking::Channel;

@@ -20,7 +20,7 @@ const HELPER: &[Allow] = &[
 pub fn confinement(cgroups: Option<&Path>) -> Confinement {
     let files = Files::default().allow(Use::Keep, [layout::SANDBOX]).allow(Use::Keep, cgroups);
     Confinement {
-        calls: vec![basics::DAEMON, basics::READS_FILES, basics::KEEPS_FILES, HELPER],
+        calls: vec![basics::DAEMON, basics::READS_FILES, basics::WRITES_FILES, HELPER],
         files: files.allow_signals(),
     }
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use shippy_daemon::layout;
-use shippy_messages::sandbox::{Job, Reply};
+use shippy_ipc::sandbox::{Job, Reply};
 use shippy_unit::{Recipe, Rooted};
 
 /// The largest `Job`, [`RunSpec`] or `Record`.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, anyhow, bail};
 use shippy_daemon::{Daemon, PeerListener, Startup};
-use shippy_messages::sandbox::{FILES_PER_MESSAGE, Job, Reply, Request};
+use shippy_ipc::sandbox::{FILES_PER_MESSAGE, Job, Reply, Request};
 use shippy_wire::{Channel, blocking, document};
 use tokio::sync::Semaphore;
 
@@ -35,7 +35,7 @@ pub async fn until_terminated(
     let mut listener = PeerListener::new(socket, accounts.uid(Daemon::Store)?)?;
     let mut terminated = std::pin::pin!(shippy_daemon::termination()?);
     // Descriptors that are on their way to the store count against the sender's limit.
-    shippy_daemon::allow_many_descriptors()?;
+    shippy_daemon::raise_descriptor_limit()?;
 
     let lacks = Vec::from_iter(cgroups.as_ref().err().map(|why| {
         format!("Runs have no cgroup, so their limits rest on rlimits and on sampling: {why:#}.")

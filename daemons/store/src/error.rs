@@ -1,6 +1,6 @@
 //! Why a request or a run did not succeed.
 
-use shippy_messages::store::Refusal;
+use shippy_ipc::store::Refusal;
 use shippy_unit::Invalid;
 
 /// Why a request was not carried out.

@@ -47,7 +47,7 @@ pub fn main() -> ExitCode {
 fn serve(startup: Startup) -> anyhow::Result<()> {
     let Startup { config, accounts, mut sockets, readiness } = startup;
     let (requests, admin) = (sockets.take(Socket::Store)?, sockets.take(Socket::StoreAdmin)?);
-    shippy_daemon::allow_many_descriptors()?;
+    shippy_daemon::raise_descriptor_limit()?;
     // Runs read stages and toolchains under another uid. The folders above them keep others out.
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     profile::confinement().apply()?;

@@ -36,7 +36,7 @@ const STORE: &[Allow] = &[
 pub fn confinement() -> Confinement {
     let own = [layout::STORE, layout::STAGE, layout::TOOLCHAINS];
     Confinement {
-        calls: vec![basics::DAEMON, basics::READS_FILES, basics::KEEPS_FILES, STORE],
+        calls: vec![basics::DAEMON, basics::READS_FILES, basics::WRITES_FILES, STORE],
         // It reads the system's files for their identity.
         files: Files::default().allow(Use::Keep, own).allow(Use::Read, basics::SYSTEM_FOLDERS),
     }

@@ -2,8 +2,8 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use shippy_daemon::Allowances;
-use shippy_messages::principal::ShareId;
+use shippy_daemon::Quotas;
+use shippy_ipc::principal::ShareId;
 pub use shippy_stage::blocking;
 use tokio::sync::Semaphore;
 
@@ -13,13 +13,13 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// Runs blocking work off the main thread: a few pieces at once, and only one for any share.
 pub struct FairLimiter {
-    per_share: Allowances<ShareId>,
+    per_share: Quotas<ShareId>,
     all: Semaphore,
 }
 
 impl FairLimiter {
     pub fn new(max_concurrent: usize) -> Self {
-        Self { per_share: Allowances::new(1), all: Semaphore::new(max_concurrent) }
+        Self { per_share: Quotas::new(1), all: Semaphore::new(max_concurrent) }
     }
 
     pub async fn run<T: Send + 'static>(

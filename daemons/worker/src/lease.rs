@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use futures_util::stream::{self, StreamExt, TryStreamExt};
+use shippy_api::work::{self, FinishRequest, Heartbeat, LeasedRun, Outcome};
 use shippy_http::{Connection, StatusCode, status_of};
-use shippy_messages::sandbox::Job;
-use shippy_messages::work::{self, Finish, Heartbeat, Order, Outcome};
-use shippy_stage::{Setback, Stage, blocking, helper};
+use shippy_ipc::sandbox::Job;
+use shippy_stage::{RunError, Stage, blocking, helper};
 use shippy_unit::{Blob, BlobId};
 
 use crate::slot::Slot;
@@ -21,11 +21,11 @@ const MAX_TRANSFERS: usize = 4;
 pub struct Lease<'a> {
     worker: &'a Worker,
     connection: &'a Connection,
-    leased: &'a Order,
+    leased: &'a LeasedRun,
 }
 
 impl<'a> Lease<'a> {
-    pub fn new(slot: &'a Slot, leased: &'a Order) -> Self {
+    pub fn new(slot: &'a Slot, leased: &'a LeasedRun) -> Self {
         Self { worker: slot.worker, connection: &slot.connection, leased }
     }
 
@@ -67,20 +67,20 @@ impl<'a> Lease<'a> {
 
     async fn finish(&self) -> Result<()> {
         let outcome = self.run().await.unwrap_or_else(|error| match error {
-            Setback::Failed(reason) => Outcome::Failed { reason },
-            Setback::Unavailable(error) => match status_of(&error) {
+            RunError::Failed(reason) => Outcome::Failed { reason },
+            RunError::Unavailable(error) => match status_of(&error) {
                 Some(StatusCode::INSUFFICIENT_STORAGE | StatusCode::PAYLOAD_TOO_LARGE) => {
                     Outcome::Failed { reason: format!("{error:#}") }
                 }
                 _ => Outcome::Unavailable { reason: format!("{error:#}") },
             },
         });
-        let finish = Finish { lease: self.leased.lease, outcome };
+        let finish = FinishRequest { lease: self.leased.lease, outcome };
         self.connection.post(work::FINISH, &finish, STALL_TIMEOUT).await.map(drop)
     }
 
-    async fn run(&self) -> Result<Outcome, Setback> {
-        let Order { recipe, inputs, .. } = self.leased;
+    async fn run(&self) -> Result<Outcome, RunError> {
+        let LeasedRun { recipe, inputs, .. } = self.leased;
         let stage = self.stage().await?;
         let job = Job {
             recipe: recipe.clone(),
@@ -103,7 +103,7 @@ impl<'a> Lease<'a> {
         Ok(Outcome::Finished { record: Box::new(finished.record), image })
     }
 
-    async fn stage(&self) -> Result<Stage, Setback> {
+    async fn stage(&self) -> Result<Stage, RunError> {
         let (cache, tree) = (&self.worker.cache, self.leased.inputs.tree.clone());
         let held = cache.hold(self.leased.inputs.files().map(|(_, blob)| blob).collect());
         held.drop_damaged().await;

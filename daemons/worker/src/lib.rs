@@ -16,9 +16,9 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use futures_util::future::join_all;
+use shippy_api::work::MAX_SLOTS;
 use shippy_daemon::{Config, Daemon, Startup, layout};
 use shippy_http::Connection;
-use shippy_messages::work::MOST_SLOTS;
 use shippy_stage::Image;
 use shippy_toolchain::{Inventory, Sysroot};
 
@@ -65,13 +65,13 @@ fn serve(Startup { config, readiness, .. }: Startup) -> Result<()> {
     let url = settings.url.as_ref().context("the configuration has no worker.url")?;
     let token = Config::read(settings.token_file.as_ref().context("it has no worker.token_file")?)?;
     let token = Some(token.trim_start_matches('\u{feff}').trim());
-    let slots = config.exec.slots.get().min(MOST_SLOTS);
+    let slots = config.exec.slots.get().min(MAX_SLOTS);
     // Each slot has its own connection, so that no waiting slot is in the way of another's heartbeat.
     let connect = |_| {
         Connection::new(url, token, settings.ca_file.clone(), settings.allow_plain_http)?.prepared()
     };
     let connections = (0..slots).map(connect).collect::<Result<Vec<_>>>()?;
-    shippy_daemon::allow_many_descriptors()?;
+    shippy_daemon::raise_descriptor_limit()?;
     profile::confinement(connections[0].address().port).apply()?;
 
     shippy_stage::clear()?;

@@ -27,10 +27,10 @@ pub fn confinement(port: u16) -> Confinement {
         calls: vec![
             basics::DAEMON,
             basics::READS_FILES,
-            basics::KEEPS_FILES,
-            basics::REACHES_OUT,
+            basics::WRITES_FILES,
+            basics::CONNECTS_OVER_TCP,
             WORKER,
         ],
-        files: files.allow(Use::Keep, [layout::WORKER, layout::STAGE]).allow_reaching(port),
+        files: files.allow(Use::Keep, [layout::WORKER, layout::STAGE]).allow_tcp_port(port),
     }
 }

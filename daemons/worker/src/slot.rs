@@ -3,16 +3,16 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use shippy_api::work::{self, LeaseRequest, LeaseResponse};
 use shippy_daemon::layout;
 use shippy_http::{Connection, StatusCode, status_of};
-use shippy_messages::work::{self, Ask, Assignment};
 use shippy_stage::helper;
 use tokio::time::sleep;
 
 use crate::Worker;
 use crate::lease::Lease;
 
-const POLL_TIMEOUT: Duration = Duration::from_secs(2 * work::LONGEST_WAIT_SECONDS);
+const POLL_TIMEOUT: Duration = Duration::from_secs(2 * work::MAX_WAIT_SECONDS);
 const REGISTER_TIMEOUT: Duration = Duration::from_secs(5);
 /// The delay after a failed request, which doubles up to the maximum.
 const MIN_BACKOFF: Duration = Duration::from_millis(100);
@@ -45,8 +45,8 @@ impl Slot<'_> {
         let mut backoff = MIN_BACKOFF;
         loop {
             match self.request_lease(true).await {
-                Ok(Assignment::Run(leased)) => Lease::new(self, &leased).execute().await,
-                Ok(Assignment::Idle { .. }) => {}
+                Ok(LeaseResponse::Run(leased)) => Lease::new(self, &leased).execute().await,
+                Ok(LeaseResponse::Idle { .. }) => {}
                 Err(_) => {
                     sleep(backoff.mul_f32(0.5 + fastrand::f32())).await;
                     backoff = MAX_BACKOFF.min(2 * backoff);
@@ -58,11 +58,11 @@ impl Slot<'_> {
     }
 
     /// Asks for a run, and logs each change in why this worker gets none.
-    async fn request_lease(&self, wait: bool) -> Result<Assignment> {
+    async fn request_lease(&self, wait: bool) -> Result<LeaseResponse> {
         let answer = self.post(wait).await;
         let idle_reason = match &answer {
-            Ok(Assignment::Run(_)) => None,
-            Ok(Assignment::Idle { why }) => why.clone(),
+            Ok(LeaseResponse::Run(_)) => None,
+            Ok(LeaseResponse::Idle { why }) => why.clone(),
             Err(error) => Some(format!("{error:#}")),
         };
         match (self.worker.idle_reason.replace(idle_reason.clone()), idle_reason) {
@@ -75,12 +75,12 @@ impl Slot<'_> {
         answer
     }
 
-    async fn post(&self, wait: bool) -> Result<Assignment> {
+    async fn post(&self, wait: bool) -> Result<LeaseResponse> {
         let (Worker { slots, image, inventory, .. }, capacity) =
             (self.worker, helper::ability().await);
         ensure!(capacity.slots > 0, "{}", capacity.lacks.join(" "));
-        let toolchains = inventory.take(layout::TOOLCHAINS.as_ref());
-        let request = Ask { image: image.recent().await, toolchains, slots: *slots, wait };
+        let toolchains = inventory.scan(layout::TOOLCHAINS.as_ref());
+        let request = LeaseRequest { image: image.recent().await, toolchains, slots: *slots, wait };
         let timeout = if wait { POLL_TIMEOUT } else { REGISTER_TIMEOUT };
         let answer =
             async { self.connection.post(work::LEASE, &request, timeout).await?.json().await };

@@ -5,7 +5,9 @@ use std::net::TcpStream;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use shippy_messages::http::{Answer, BLOBS, Candidate, Candidates, FETCH, Failure, LOOKUP, OFFER};
+use shippy_api::http::{
+    BLOBS, Candidate, Candidates, ErrorBody, FETCH, LOOKUP, OFFER, OfferResponse,
+};
 use shippy_unit::{BlobId, Key, Offer, RecipeId, UnitResult};
 
 use crate::TestBox;
@@ -60,7 +62,7 @@ impl Response {
     /// The message of a refusal, which must have this status.
     #[track_caller]
     pub fn refusal(self, status: u16) -> String {
-        serde_json::from_slice::<Failure>(&self.expect(status)).unwrap().msg
+        serde_json::from_slice::<ErrorBody>(&self.expect(status)).unwrap().msg
     }
 }
 
@@ -105,7 +107,7 @@ impl Client {
     }
 
     #[track_caller]
-    pub fn offer(&self, offer: &Offer) -> Answer {
+    pub fn offer(&self, offer: &Offer) -> OfferResponse {
         serde_json::from_slice(&self.post(OFFER, &json!(offer)).expect(200)).unwrap()
     }
 

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use nix::unistd::Pid;
-use shippy_messages::sandbox::{Job, Reply, Request};
+use shippy_ipc::sandbox::{Job, Reply, Request};
 use shippy_unit::{
     Action, Blob, BlobId, Driver, Place, RecipeFields, Record, Root, Rooted, ToolchainId,
 };

@@ -9,8 +9,8 @@ use std::process::Command;
 use std::sync::LazyLock;
 
 use serde_json::json;
+use shippy_api::http::{EXEC, OfferResponse};
 use shippy_inputs::{BuildContext, Environment, Layout, Memo};
-use shippy_messages::http::{Answer, EXEC};
 use shippy_unit::{
     Action, Blob, BlobId, Driver, Input, Key, Offer, Place, Read, Readings, RecipeFields, RecipeId,
     ToolchainId,
@@ -132,14 +132,17 @@ impl Unit {
     }
 
     /// Offers it, uploading what the box asks for.
-    pub fn send(&self, client: &Client) -> Answer {
+    pub fn send(&self, client: &Client) -> OfferResponse {
         match client.offer(&self.offer()) {
-            Answer::Missing { blobs } => {
+            OfferResponse::Missing { blobs } => {
                 for digest in blobs {
                     client.upload(&self.contents[&digest]);
                 }
                 let answer = client.offer(&self.offer());
-                assert!(!matches!(answer, Answer::Missing { .. }), "the box did not take it");
+                assert!(
+                    !matches!(answer, OfferResponse::Missing { .. }),
+                    "the box did not take it"
+                );
                 answer
             }
             answer => answer,

@@ -1,7 +1,7 @@
 //! Fetching ahead by a plan that an earlier build left.
 
 use serde_json::Value;
-use shippy_messages::http::{BUNDLE, FETCH_MANY, FIND_PLAN, KEEP_PLAN, LOOKUP, WITHDRAWALS};
+use shippy_api::http::{BUNDLE, FETCH_MANY, FIND_PLAN, KEEP_PLAN, LOOKUP, WITHDRAWALS};
 
 use crate::harness::build::Build;
 use crate::harness::http::Client;

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use shippy_messages::http::FIND_PLAN;
+use shippy_api::http::FIND_PLAN;
 
 use crate::harness::damage::{Damage, flip_each};
 use crate::harness::http::Client;

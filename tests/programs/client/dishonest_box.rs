@@ -6,9 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use shippy_messages::http::{
-    BLOBS, BUNDLE, FETCH, FETCH_MANY, FIND_PLAN, LOOKUP, OFFER, WITHDRAWALS,
-};
+use shippy_api::http::{BLOBS, BUNDLE, FETCH, FETCH_MANY, FIND_PLAN, LOOKUP, OFFER, WITHDRAWALS};
 use shippy_unit::{BlobId, Digest, Key, Readings};
 
 use crate::harness::build::Build;

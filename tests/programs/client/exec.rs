@@ -1,7 +1,7 @@
 //! `SHIPPY_EXEC=always`: a miss runs on the box whenever it can.
 
 use serde_json::{Value, json};
-use shippy_messages::http::EXEC;
+use shippy_api::http::EXEC;
 
 use crate::harness::build::Build;
 use crate::harness::http::Client;

@@ -3,7 +3,7 @@
 use std::fs;
 use std::sync::Mutex;
 
-use shippy_messages::http::{FIND_LOST, OFFER, WITHDRAWALS};
+use shippy_api::http::{FIND_LOST, OFFER, WITHDRAWALS};
 
 use crate::harness::http::Client;
 use crate::harness::stand_in::StandIn;

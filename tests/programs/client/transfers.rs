@@ -8,7 +8,7 @@ use std::sync::mpsc;
 use std::{thread, time::Duration};
 
 use nix::pty::{Winsize, openpty};
-use shippy_messages::http::{BLOBS, LOOKUP, OFFER, WITHDRAWALS};
+use shippy_api::http::{BLOBS, LOOKUP, OFFER, WITHDRAWALS};
 
 use crate::harness::checkout::SHIPPY;
 use crate::harness::http::Client;

@@ -40,7 +40,7 @@ fn an_account_that_holds_many_connections_locks_out_only_itself() {
 #[test]
 fn many_accounts_together_cannot_lock_out_an_administrator() {
     let Some(machine) = Machine::start("") else { return };
-    shippy_daemon::allow_many_descriptors().unwrap();
+    shippy_daemon::raise_descriptor_limit().unwrap();
     let crowd: Vec<_> = (5000..5016).map(|uid| (format!("user{uid}"), uid)).collect();
     let accounts = crowd.iter().map(|(name, uid)| (name.as_str(), *uid));
     machine.set_accounts(&accounts.chain([("bob", BOB)]).collect::<Vec<_>>());

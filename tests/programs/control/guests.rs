@@ -1,7 +1,7 @@
 //! Jobs that have no secret: reads without a token, and guests.
 
 use serde_json::json;
-use shippy_messages::sign_in::{GUEST_PATH, SSH_PATH};
+use shippy_api::sign_in::{GUEST_PATH, SSH_PATH};
 
 use super::caller::{Caller, assert_exit};
 use super::sign_in::{auth, with_saved_token};

@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
-use shippy_messages::sign_in::{CHALLENGE_PATH, NAMESPACE, SSH_PATH, statement};
+use shippy_api::sign_in::{CHALLENGE_PATH, NAMESPACE, SSH_PATH, statement};
 
 use super::caller::assert_exit;
 use super::ssh::Key;

@@ -3,7 +3,7 @@
 use std::net::TcpStream;
 
 use serde_json::json;
-use shippy_messages::work::FINISH;
+use shippy_api::work::FINISH;
 
 use super::fake_worker::FakeWorker;
 use super::{box_and_alice, real_worker, verdict, worker};

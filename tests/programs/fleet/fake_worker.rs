@@ -3,7 +3,7 @@
 use std::net::TcpStream;
 
 use serde_json::json;
-use shippy_messages::work::{Ask, Assignment, FILES, FINISH, LEASE, Order, Outcome};
+use shippy_api::work::{FILES, FINISH, LEASE, LeaseRequest, LeaseResponse, LeasedRun, Outcome};
 use shippy_toolchain::Inventory;
 use shippy_unit::{BlobId, Record};
 
@@ -13,7 +13,7 @@ use crate::harness::unit::Unit;
 
 pub struct FakeWorker {
     pub client: Client,
-    pub ask: Ask,
+    pub ask: LeaseRequest,
 }
 
 impl FakeWorker {
@@ -21,8 +21,8 @@ impl FakeWorker {
     pub fn add(test_box: &TestBox, name: &str, pool: &str) -> Self {
         let client = Client::new(test_box, &test_box.ctl(&["worker", "add", name, "--pool", pool]));
         let image = test_box.status()["image"].as_str().unwrap().parse().unwrap();
-        let toolchains = Inventory::default().take(&test_box.dir().join("toolchains"));
-        Self { client, ask: Ask { image, toolchains, slots: 1, wait: true } }
+        let toolchains = Inventory::default().scan(&test_box.dir().join("toolchains"));
+        Self { client, ask: LeaseRequest { image, toolchains, slots: 1, wait: true } }
     }
 
     /// Dropping the connection stops waiting.
@@ -36,33 +36,33 @@ impl FakeWorker {
         )
     }
 
-    pub fn order(&self, mut waiting: TcpStream) -> Order {
+    pub fn order(&self, mut waiting: TcpStream) -> LeasedRun {
         for _ in 0..3 {
             match serde_json::from_slice(&Response::read(waiting).expect(200)).unwrap() {
-                Assignment::Run(order) => return *order,
-                Assignment::Idle { .. } => waiting = self.wait(),
+                LeaseResponse::Run(order) => return *order,
+                LeaseResponse::Idle { .. } => waiting = self.wait(),
             }
         }
         panic!("it gets no run");
     }
 
-    pub fn lease(&self) -> Order {
+    pub fn lease(&self) -> LeasedRun {
         self.order(self.wait())
     }
 
-    pub fn file(&self, method: &str, order: &Order, content: &str) -> Response {
+    pub fn file(&self, method: &str, order: &LeasedRun, content: &str) -> Response {
         let path = format!("{FILES}/{}/{}", order.lease, BlobId::of_bytes(content.as_bytes()));
         self.client.request(method, &path, if method == "PUT" { content.as_bytes() } else { b"" })
     }
 
     /// Says that the run read and made what `unit` did, and sends no file.
-    pub fn only_say(&self, order: &Order, unit: &Unit) -> Response {
+    pub fn only_say(&self, order: &LeasedRun, unit: &Unit) -> Response {
         let record = Record { readings: unit.readings.clone(), result: unit.result.clone() };
         let outcome = Outcome::Finished { record: Box::new(record), image: self.ask.image };
         self.client.post(FINISH, &json!({ "lease": order.lease, "outcome": outcome }))
     }
 
-    pub fn finish(&self, order: &Order, unit: &Unit) {
+    pub fn finish(&self, order: &LeasedRun, unit: &Unit) {
         for blob in unit.result.files.values() {
             self.file("PUT", order, std::str::from_utf8(&unit.contents[&blob.digest]).unwrap())
                 .expect(204);

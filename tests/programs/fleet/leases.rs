@@ -1,8 +1,8 @@
 //! What a worker is given, and what becomes of a run that it does not finish.
 
 use serde_json::json;
-use shippy_messages::http::{ExecAnswer, LOOKUP};
-use shippy_messages::work::{HEARTBEAT, LEASE};
+use shippy_api::http::{ExecResponse, LOOKUP};
+use shippy_api::work::{HEARTBEAT, LEASE};
 use shippy_unit::{BlobId, Digest, ImageId};
 
 use super::fake_worker::FakeWorker;
@@ -100,7 +100,7 @@ fn a_run_waits_for_a_worker_that_may_see_it_and_matches_and_the_status_says_why(
     assert_stranded(&test_box, "No worker is connected");
     let answer = serde_json::from_slice(&Response::read(copying("true").ask(&alice)).expect(200));
     assert!(
-        matches!(answer.unwrap(), ExecAnswer::Failed { reason } if reason.ends_with("recipes. No worker is connected."))
+        matches!(answer.unwrap(), ExecResponse::Failed { reason } if reason.ends_with("recipes. No worker is connected."))
     );
 
     let [mut foreign, mut bare] =

@@ -2,7 +2,7 @@
 
 use nix::libc::{self, c_long};
 use seccompiler::{SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, SeccompCondition, SeccompRule};
-use shippy_messages::sandbox::{Reply, Request};
+use shippy_ipc::sandbox::{Reply, Request};
 
 use crate::harness::refusing;
 use crate::harness::sandbox::{Helper, Launch, is_root};

@@ -1,6 +1,6 @@
 //! Honest recipes run, and the store gets what they made.
 
-use shippy_messages::sandbox::{FILES_PER_MESSAGE, Reply, Request};
+use shippy_ipc::sandbox::{FILES_PER_MESSAGE, Reply, Request};
 use shippy_unit::{BlobId, ToolchainId};
 use shippy_wire::document;
 use std::os::fd::AsFd;
@@ -39,7 +39,7 @@ fn rustc_compiles_a_library_and_links_a_program_against_it() {
         .finishes();
 
     assert_eq!(Vec::from_iter(program.files.keys()), ["ask"]);
-    assert_eq!(program.record.readings.private_because(), None);
+    assert_eq!(program.record.readings.private_reason(), None);
     write(&helper.state, "ask", &program.files["ask"], 0o755);
     let output = std::process::Command::new(helper.state.join("ask")).output().unwrap();
     assert_eq!(output.stdout, b"42");

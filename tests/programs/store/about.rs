@@ -5,7 +5,7 @@ use std::net::TcpStream;
 use std::process::Command;
 
 use serde_json::json;
-use shippy_messages::about::{ABOUT, ARRIVING, About, Arriving};
+use shippy_api::about::{ABOUT, ARRIVING, About, UploadProgress};
 use shippy_unit::{BlobId, ImageId};
 
 use super::{RUNS_NOTHING, guest, trusted, untrusted};
@@ -19,7 +19,7 @@ fn about(client: &Client) -> About {
 
 fn arriving(client: &Client) -> u64 {
     let body = client.request("GET", ARRIVING, b"").expect(200);
-    serde_json::from_slice::<Arriving>(&body).unwrap().bytes
+    serde_json::from_slice::<UploadProgress>(&body).unwrap().bytes
 }
 
 /// An upload that lacks its last byte.

@@ -1,7 +1,7 @@
 //! The routes for fetching ahead give nobody more than the single ones do.
 
 use serde_json::{Value, json};
-use shippy_messages::http::{BUNDLE, FETCH_MANY, FIND_PLAN, KEEP_PLAN};
+use shippy_api::http::{BUNDLE, FETCH_MANY, FIND_PLAN, KEEP_PLAN};
 use shippy_unit::{BlobId, PlanId};
 
 use crate::harness::TestBox;

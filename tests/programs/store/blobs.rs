@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use shippy_messages::http::Answer;
+use shippy_api::http::OfferResponse;
 use shippy_unit::BlobId;
 
 use super::{RUNS_NOTHING, trusted, untrusted};
@@ -57,7 +57,10 @@ fn a_blob_that_another_holds_looks_like_one_that_nobody_does() {
         let unit = Unit::script("probe", "");
         Unit::script("probe", "").send(&mallory);
         for naming_it in [unit.clone().makes("file", content), unit.reads("source/file", content)] {
-            assert_eq!(mallory.offer(&naming_it.offer()), Answer::Missing { blobs: vec![digest] });
+            assert_eq!(
+                mallory.offer(&naming_it.offer()),
+                OfferResponse::Missing { blobs: vec![digest] }
+            );
         }
         [mallory.download(digest), mallory.request("PUT", &blob_path(digest), content.as_bytes())]
     });
@@ -90,7 +93,7 @@ fn a_fetched_file_can_be_a_claims_input_and_that_right_then_lasts() {
     alice.fetch(dependency.key()).unwrap();
     Unit::script("two", "").send(&alice);
     let dependent = Unit::script("two", "").reads("target/one/out/used", "used");
-    assert_eq!(alice.offer(&dependent.offer()), Answer::Claimed);
+    assert_eq!(alice.offer(&dependent.offer()), OfferResponse::Claimed);
 
     test_box.restart();
     alice.download(BlobId::of_bytes(b"used")).expect(200);

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::time::SystemTime;
 
 use serde_json::json;
-use shippy_messages::http::{Answer, RECHECK};
+use shippy_api::http::{OfferResponse, RECHECK};
 use shippy_unit::BlobId;
 
 use super::{RUNS_NOTHING, claims, trusted, untrusted};
@@ -35,7 +35,7 @@ fn a_damaged_blob_is_dropped_and_its_result_is_served_again_after_the_next_uploa
         assert!(bob.fetch(unit.key()).is_none() && test_box.passes_check());
         assert_eq!(test_box.status()["activity"]["damaged_blobs"], count);
 
-        assert_eq!(main.offer(&unit.offer()), Answer::Missing { blobs: vec![blob] });
+        assert_eq!(main.offer(&unit.offer()), OfferResponse::Missing { blobs: vec![blob] });
         main.upload(content.as_bytes());
         assert_eq!(unit.find(&bob).unwrap().text("file"), content);
     }

@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use serde_json::{Value, json};
-use shippy_messages::http::WITHDRAWALS;
+use shippy_api::http::WITHDRAWALS;
 use shippy_unit::BlobId;
 
 use super::{RUNS_NOTHING, trusted, untrusted};

@@ -76,7 +76,7 @@ fn a_backup_restores_tokens_and_results_and_later_withdrawals_still_reach_client
         );
         test_box.restart();
     };
-    let withdraw = |test_box: &TestBox, after: u64| -> shippy_messages::http::Withdrawals {
+    let withdraw = |test_box: &TestBox, after: u64| -> shippy_api::http::Withdrawals {
         test_box.ctl(&["result", "withdraw", "--all"]);
         let page = main.post("/v1/withdrawals", &serde_json::json!({ "after": after }));
         serde_json::from_slice(&page.expect(200)).unwrap()

@@ -1,7 +1,9 @@
 //! Withdrawing results that have left the store, and asking which of one's own have.
 
 use serde_json::{Value, json};
-use shippy_messages::http::{FIND_LOST, FindLost, Lost, Reach, WITHDRAWALS, Withdrawals};
+use shippy_api::http::{
+    FIND_LOST, FindLost, FindLostResponse, WITHDRAWALS, WithdrawalScope, Withdrawals,
+};
 use shippy_unit::Key;
 
 use super::{RUNS_NOTHING, trusted, untrusted};
@@ -31,7 +33,9 @@ fn since(client: &Client, after: u64) -> Withdrawals {
 
 fn lost(client: &Client, units: &[&Unit], after: u64) -> Vec<Key> {
     let asked = FindLost { keys: units.iter().map(|unit| unit.key()).collect(), after };
-    serde_json::from_slice::<Lost>(&client.post(FIND_LOST, &json!(asked)).expect(200)).unwrap().keys
+    serde_json::from_slice::<FindLostResponse>(&client.post(FIND_LOST, &json!(asked)).expect(200))
+        .unwrap()
+        .keys
 }
 
 #[test]
@@ -93,9 +97,9 @@ fn what_is_kept_of_evicted_results_is_bounded_and_beyond_it_clients_drop_everyth
         wide.clone().reads_variable("NUMBER", &number.to_string()).send(&busy);
     }
     assert_eq!(withdraw(&test_box, &["--since", "2200-01-01"]), json!([0, 0, 0, false]));
-    assert_eq!(since(&busy, 0).reach, Some(Reach::Known));
+    assert_eq!(since(&busy, 0).reach, Some(WithdrawalScope::Known));
     assert_eq!(withdraw(&test_box, &["--by", "leaked"]), json!([0, 0, 0, true]));
-    assert_eq!(since(&busy, 0).reach, Some(Reach::Everything));
+    assert_eq!(since(&busy, 0).reach, Some(WithdrawalScope::Everything));
     assert_eq!(withdraw(&test_box, &["--by", "busy"])[2], 13);
 }
 
@@ -118,6 +122,6 @@ fn anothers_claim_counts_as_lost_like_a_result_that_nobody_has() {
     claim.send(&alice);
     assert_eq!(lost(&alice, &[&public, &claim, &unsent], 0), [unsent.key()]);
     assert_eq!(lost(&bob, &[&public, &claim, &unsent], 0), [claim.key(), unsent.key()]);
-    let too_many = FindLost { keys: vec![public.key(); FindLost::MOST + 1], after: 0 };
+    let too_many = FindLost { keys: vec![public.key(); FindLost::MAX_KEYS + 1], after: 0 };
     bob.post(FIND_LOST, &json!(too_many)).refusal(413);
 }

@@ -5,7 +5,7 @@ use std::net::TcpStream;
 use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
-use shippy_messages::http::ExecAnswer;
+use shippy_api::http::ExecResponse;
 use shippy_unit::BlobId;
 
 use super::{RUNS_NOTHING, claims, untrusted};
@@ -16,7 +16,7 @@ use crate::harness::{TestBox, eventually};
 /// The time limit only turns a hang into a failure.
 const ONE_SLOT: &str = "exec.slots = 1\nlimits.run_seconds = 100\n";
 
-fn answer(asked: TcpStream) -> ExecAnswer {
+fn answer(asked: TcpStream) -> ExecResponse {
     serde_json::from_slice(&Response::read(asked).expect(200)).unwrap()
 }
 
@@ -39,10 +39,10 @@ fn a_run_that_a_client_waits_for_is_published_under_what_it_read() {
     let unit = Unit::script("one", "cat data > $OUT_DIR/file").reads("source/data", "true");
     let padded = unit.clone().reads("source/unread", "padding");
     assert!(
-        matches!(answer(padded.ask(&alice)), ExecAnswer::Missing { blobs } if blobs.len() == 3)
+        matches!(answer(padded.ask(&alice)), ExecResponse::Missing { blobs } if blobs.len() == 3)
     );
 
-    let ExecAnswer::Finished { manifest, .. } = answer(padded.upload(&alice).ask(&alice)) else {
+    let ExecResponse::Finished { manifest, .. } = answer(padded.upload(&alice).ask(&alice)) else {
         panic!("it did not finish");
     };
     let has = |read: &str| manifest.0.contains(&read.parse().unwrap());
@@ -58,7 +58,7 @@ fn a_run_that_fails_or_cannot_start_says_why_and_publishes_nothing() {
         let answer =
             answer(Unit::script("one", "echo oops >&2; exit 3").upload(&alice).ask(&alice));
         assert!(
-            matches!(&answer, ExecAnswer::Failed { reason: it } if it.contains(reason)),
+            matches!(&answer, ExecResponse::Failed { reason: it } if it.contains(reason)),
             "{answer:?}"
         );
         assert_eq!(test_box.status()["public_results"], 0);
@@ -92,7 +92,7 @@ fn a_right_that_lapses_while_a_run_waits_is_missed_at_staging() {
     });
     drop(in_the_way);
     let input = BlobId::of_bytes(b"input");
-    assert!(matches!(answer(asked), ExecAnswer::Missing { blobs } if blobs.contains(&input)));
+    assert!(matches!(answer(asked), ExecResponse::Missing { blobs } if blobs.contains(&input)));
 }
 
 #[test]
@@ -102,7 +102,7 @@ fn principals_take_slots_in_turns_and_one_that_hangs_up_frees_its_slot() {
     let mut flood = Vec::from_iter((0..4).map(|_| queue(&test_box, &greedy, &endless())));
     let asked = queue(&test_box, &modest, &Unit::script("one", ""));
     drop(flood.remove(0));
-    assert!(matches!(answer(asked), ExecAnswer::Finished { .. }));
+    assert!(matches!(answer(asked), ExecResponse::Finished { .. }));
     eventually("only her run has ended", || {
         (claims(&test_box, "running"), claims(&test_box, "pending")) == (1, 2)
     });
@@ -122,9 +122,9 @@ fn past_its_cap_on_runs_a_principal_is_told_when_to_ask_again() {
 
     let asked = queue(&test_box, &modest, &quick);
     drop(flood);
-    assert!(matches!(answer(asked), ExecAnswer::Finished { .. }));
+    assert!(matches!(answer(asked), ExecResponse::Finished { .. }));
     test_box.wait();
-    assert!(matches!(answer(quick.ask(&greedy)), ExecAnswer::Finished { .. }));
+    assert!(matches!(answer(quick.ask(&greedy)), ExecResponse::Finished { .. }));
 }
 
 /// Reads the answer up to its next space. False if there is none within `timeout`.

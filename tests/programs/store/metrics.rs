@@ -5,8 +5,8 @@ use std::io::Write;
 use std::process::{Command, Stdio};
 
 use serde_json::json;
-use shippy_messages::http::FETCH_MANY;
-use shippy_messages::status::METRICS;
+use shippy_api::about::METRICS;
+use shippy_api::http::FETCH_MANY;
 use shippy_unit::BlobId;
 
 use super::{RUNS_NOTHING, guest, trusted, untrusted};

@@ -20,7 +20,7 @@ mod senders;
 mod shares;
 mod verification;
 
-use shippy_messages::sign_in::{GUEST_PATH, Issued};
+use shippy_api::sign_in::{GUEST_PATH, IssuedToken};
 
 use crate::harness::TestBox;
 use crate::harness::http::Client;
@@ -38,7 +38,7 @@ fn trusted(test_box: &TestBox, name: &str) -> Client {
 
 fn guest(test_box: &TestBox) -> Client {
     let issued = Client::anonymous(test_box).request("POST", GUEST_PATH, b"").expect(200);
-    Client::new(test_box, serde_json::from_slice::<Issued>(&issued).unwrap().token.reveal())
+    Client::new(test_box, serde_json::from_slice::<IssuedToken>(&issued).unwrap().token.reveal())
 }
 
 /// How many claims are pending, running, matched, differed or failed.

@@ -1,7 +1,7 @@
 //! What an offer becomes, before any run.
 
 use serde_json::json;
-use shippy_messages::http::{Answer, LOOKUP, OFFER};
+use shippy_api::http::{LOOKUP, OFFER, OfferResponse};
 use shippy_unit::{BlobId, Rooted, Value};
 
 use super::{RUNS_NOTHING, claims, trusted, untrusted};
@@ -13,7 +13,7 @@ fn a_claim_is_returned_to_its_sender_alone() {
     let test_box = TestBox::start_with(RUNS_NOTHING);
     let [alice, bob] = untrusted(&test_box, ["alice", "bob"]);
     let unit = Unit::script("one", "").makes("file", "alice's");
-    assert_eq!(unit.send(&alice), Answer::Claimed);
+    assert_eq!(unit.send(&alice), OfferResponse::Claimed);
 
     assert_eq!(unit.find(&alice).unwrap().text("file"), "alice's");
     for other in [bob, trusted(&test_box, "main")] {
@@ -43,9 +43,9 @@ fn a_trusted_result_is_public_as_sent_without_its_inputs_and_the_first_one_stays
     // Too long for one message between the daemons, and not ASCII.
     first.result.stderr = Rooted("é\n".repeat(50_000));
     let blobs = vec![BlobId::of_bytes(b"first")];
-    assert_eq!(main.offer(&first.offer()), Answer::Missing { blobs });
+    assert_eq!(main.offer(&first.offer()), OfferResponse::Missing { blobs });
     assert_eq!(bob.fetch(first.key()), None);
-    assert_eq!(first.send(&main), Answer::Published);
+    assert_eq!(first.send(&main), OfferResponse::Published);
     first.clone().makes("file", "second").send(&trusted(&test_box, "release"));
 
     assert_eq!(first.find(&bob).unwrap().result, first.result);
@@ -75,7 +75,10 @@ fn the_same_claim_twice_is_kept_once_and_another_result_replaces_it() {
     let test_box = TestBox::start_with(RUNS_NOTHING);
     let [alice] = untrusted(&test_box, ["alice"]);
     let unit = Unit::script("one", "").makes("file", "first");
-    assert_eq!([unit.send(&alice), unit.send(&alice)], [Answer::Claimed, Answer::Claimed]);
+    assert_eq!(
+        [unit.send(&alice), unit.send(&alice)],
+        [OfferResponse::Claimed, OfferResponse::Claimed]
+    );
     assert_eq!(claims(&test_box, "pending"), 1);
 
     unit.clone().makes("file", "second").send(&alice);

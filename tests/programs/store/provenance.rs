@@ -1,7 +1,7 @@
 //! Who or what made each public result, and when it stops being served.
 
 use serde_json::{Value, json};
-use shippy_messages::http::{WITHDRAWALS, Withdrawals};
+use shippy_api::http::{WITHDRAWALS, Withdrawals};
 
 use super::{trusted, untrusted};
 use crate::harness::unit::Unit;

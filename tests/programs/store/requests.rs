@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 
 use serde_json::json;
-use shippy_messages::http::{FETCH, HEALTH, LOOKUP, MOST_JSON, OFFER};
+use shippy_api::http::{FETCH, HEALTH, LOOKUP, MAX_JSON_BYTES, OFFER};
 use shippy_unit::BlobId;
 use shippy_wire::blocking::Channel;
 
@@ -84,7 +84,7 @@ fn a_body_over_its_limit_is_refused_whether_or_not_it_says_so() {
     let unannounced = alice.begin("PUT", &path, "Transfer-Encoding: chunked", chunks.as_bytes());
     Response::read(unannounced).refusal(413);
 
-    let announced = format!("Content-Length: {}", MOST_JSON + 1);
+    let announced = format!("Content-Length: {}", MAX_JSON_BYTES + 1);
     Response::read(alice.begin("POST", OFFER, &announced, b"")).refusal(413);
     alice.request("POST", LOOKUP, &[b' '; 5000]).refusal(413);
 }

@@ -1,8 +1,8 @@
 //! Each untrusted principal's share of the store.
 
 use serde_json::json;
-use shippy_messages::http::OFFER;
-use shippy_messages::sign_in::GUEST_PATH;
+use shippy_api::http::OFFER;
+use shippy_api::sign_in::GUEST_PATH;
 use shippy_unit::{BlobId, Rooted, Value};
 
 use super::{RUNS_NOTHING, trusted, untrusted};

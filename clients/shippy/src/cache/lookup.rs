@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 
 use anyhow::{Context as _, Result, ensure};
 use serde::{Deserialize, Serialize};
-use shippy_messages::http::Candidate;
+use shippy_api::http::Candidate;
 use shippy_record::named_variables;
 use shippy_unit::{Key, Read, Readings, Record, Root, UnitResult, Value};
 
@@ -106,11 +106,11 @@ fn download(
 fn is_trustworthy(cx: &Context, unit: &Unit, readings: &Readings) -> bool {
     let needs_its_path = |read: &Read| {
         let source = read.place().filter(|it| it.root != Root::Toolchain && !it.is_system());
-        source.is_some_and(|it| shippy_record::may_use_its_path(&unit.path(it), &cx.store.memo))
+        source.is_some_and(|it| shippy_record::may_use_own_path(&unit.path(it), &cx.store.memo))
     };
     readings.0.contains_key(&Read::Preloads)
-        || !readings.hold_foreign_code()
-            && shippy_record::is_plain(&unit.recipe)
+        || !readings.has_foreign_code()
+            && shippy_record::is_plain_compilation(&unit.recipe)
             && shippy_record::Remap::applies_to(&unit.recipe)
             && !readings.0.keys().any(needs_its_path)
             && cx.surroundings(unit).value(&Read::Preloads) == Ok(Value::Absent)

@@ -163,7 +163,7 @@ fn complete(
     let readings = &stored.record.readings;
     materialize::link_sources(unit, readings);
     reasons.extend(readings.bound_to().map(Reason::BoundToPath));
-    if readings.awaits_a_second_run() {
+    if readings.needs_second_run() {
         reasons
             .push(second_run_failure.map_or(Reason::SecondRunPostponed, Reason::SecondRunFailed));
     }

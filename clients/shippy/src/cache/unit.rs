@@ -107,7 +107,7 @@ impl Unit {
                 let folder = self.path(&recipe.outputs().folder);
                 is_editable
                     && folder.read_dir().is_ok_and(|mut entries| entries.next().is_some())
-                    && !shippy_record::has_a_restored_build_tree(&folder)
+                    && !shippy_record::has_restored_build_tree(&folder)
             }
         }
     }

@@ -72,7 +72,7 @@ impl Call {
 
     fn new(arguments: &[OsString], mut environment: Environment, directory: PathBuf) -> Self {
         let is_ours = |name: &str| {
-            variables::is_shippys(name)
+            variables::is_shippy_setting(name)
                 || matches!(name, "RUSTC_WRAPPER" | "CARGO_BUILD_RUSTC_WRAPPER")
         };
         environment.retain(|name, _| !name.to_str().is_some_and(is_ours));

@@ -1,6 +1,6 @@
 //! Why the box's result did not serve a unit that has no history on this machine.
 
-use shippy_messages::http::Candidate;
+use shippy_api::http::Candidate;
 use shippy_unit::{Key, Read, Reason, Value};
 
 use super::compare::{Differences, MAX_NAMED, change};

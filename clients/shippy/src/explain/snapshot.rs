@@ -83,7 +83,7 @@ pub fn take(cx: &Context, unit: &Unit, read: Readings) -> Snapshot {
     let items = Vec::from_iter(items.into_iter().filter(|item| !follows_from_others(item)));
     let inputs =
         recipe.inputs.iter().map(|(place, blob)| (Read::Path(place.clone()), Value::File(*blob)));
-    let variables = recipe.variables.iter().filter(|(_, value)| !value.names_a_root());
+    let variables = recipe.variables.iter().filter(|(_, value)| !value.contains_root());
     let variables =
         variables.map(|(name, value)| (Read::Variable(name.clone()), Value::Text(value.clone())));
     let hash = |(read, value)| {

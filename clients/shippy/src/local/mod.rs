@@ -22,7 +22,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_NOW};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use shippy_messages::http::Session;
+use shippy_api::http::Session;
 use shippy_inputs::Memo;
 use shippy_unit::{Digest, Hint, Key, Manifest, RecipeId, UnitResult};
 

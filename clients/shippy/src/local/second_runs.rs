@@ -89,7 +89,8 @@ impl Store {
         };
         let abandoned = self.files(SCRATCH).filter(|(_, file)| is_abandoned(file));
         abandoned.for_each(|(path, _)| {
-            _ = shippy_record::remove_tree(&path).or_log("cannot remove an abandoned scratch folder")
+            _ = shippy_record::remove_tree(&path)
+                .or_log("cannot remove an abandoned scratch folder")
         });
         let folder = self.folder.join(SCRATCH);
         fs::create_dir_all(&folder)

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::time::Duration;
 
 use serde_json::value::RawValue;
-use shippy_messages::http::{FetchMany, Found, Keyed};
+use shippy_api::http::{FetchMany, FetchedResult, UnitKey};
 use shippy_unit::{Blob, RecipeId};
 use tokio::sync::watch;
 
@@ -19,7 +19,7 @@ const MEMORY_WEIGHT: u64 = 32;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// A result with its manifest still as JSON, since the agent only passes that on.
-type RawFound = Found<Box<RawValue>>;
+type RawFound = FetchedResult<Box<RawValue>>;
 
 #[derive(Default)]
 pub struct PrefetchBuffer(watch::Sender<State>);
@@ -54,10 +54,10 @@ impl PrefetchBuffer {
     }
 
     /// Fetches these results and their blobs, in order, for as long as the build takes them.
-    pub async fn fill(&self, units: &[Keyed], remote: &Remote, store: &Store) {
+    pub async fn fill(&self, units: &[UnitKey], remote: &Remote, store: &Store) {
         self.0
             .send_modify(|state| state.pending = Some(units.iter().map(|it| it.recipe).collect()));
-        for units in units.chunks(FetchMany::MOST) {
+        for units in units.chunks(FetchMany::MAX_UNITS) {
             if self.fill_batch(units, remote, store).await.is_none() {
                 break;
             }
@@ -65,7 +65,7 @@ impl PrefetchBuffer {
         self.0.send_modify(|state| state.pending = Some(HashSet::new()));
     }
 
-    async fn fill_batch(&self, units: &[Keyed], remote: &Remote, store: &Store) -> Option<()> {
+    async fn fill_batch(&self, units: &[UnitKey], remote: &Remote, store: &Store) -> Option<()> {
         let mut batch = Batch { buffer: self, queue: VecDeque::new(), blobs_done: 0, room: 0 };
         batch.wait_for_room(0).await.then_some(())?;
         let mut found = remote.fetch_many(units.into()).await?.found.into_iter();
@@ -85,7 +85,7 @@ impl PrefetchBuffer {
 struct Batch<'a> {
     buffer: &'a PrefetchBuffer,
     /// Each result with the number of blobs after which it is complete.
-    queue: VecDeque<(usize, Keyed, Option<RawFound>)>,
+    queue: VecDeque<(usize, UnitKey, Option<RawFound>)>,
     blobs_done: usize,
     /// The bytes downloaded so far for the queue's first result.
     room: u64,
@@ -94,7 +94,7 @@ struct Batch<'a> {
 impl Batch<'_> {
     fn publish_complete(&mut self) {
         let whole = self.queue.iter().take_while(|(blobs, ..)| *blobs <= self.blobs_done).count();
-        for (_, Keyed { recipe, key }, found) in self.queue.drain(..whole) {
+        for (_, UnitKey { recipe, key }, found) in self.queue.drain(..whole) {
             let blobs = std::mem::take(&mut self.room);
             self.buffer.0.send_modify(|state| {
                 state.pending.iter_mut().for_each(|pending| _ = pending.remove(&recipe));

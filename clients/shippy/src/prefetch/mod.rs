@@ -11,7 +11,7 @@ use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::{BTreeMap, HashSet};
 use std::rc::Rc;
 
-use shippy_messages::http::{KeepPlan, Keyed};
+use shippy_api::http::{KeepPlan, UnitKey};
 use shippy_unit::RecipeId;
 use tokio::task::{JoinHandle, spawn_blocking, spawn_local};
 
@@ -29,7 +29,7 @@ pub struct Prefetcher {
     /// The toolchain of the build's first unit.
     toolchain: OnceCell<Toolchain>,
     /// The steps of the box's plan that hold here.
-    opened: tokio::sync::OnceCell<Vec<Keyed>>,
+    opened: tokio::sync::OnceCell<Vec<UnitKey>>,
     /// Kept from opening the plan, so that writing the next one reuses the values that were read.
     seals: Cell<Option<Seals>>,
     buffer: PrefetchBuffer,
@@ -75,11 +75,11 @@ impl Prefetcher {
         self.buffer.take(recipe).await
     }
 
-    async fn opened(&self) -> &[Keyed] {
+    async fn opened(&self) -> &[UnitKey] {
         self.opened.get_or_init(async || self.open().await.unwrap_or_default()).await
     }
 
-    async fn open(&self) -> Option<Vec<Keyed>> {
+    async fn open(&self) -> Option<Vec<UnitKey>> {
         let store = self.store.reopen().or_log("cannot prefetch")?;
         let mut seals =
             Seals::new(&self.inputs, self.toolchain.get()?, store).or_log("cannot prefetch")??;

@@ -9,8 +9,8 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use shippy_messages::http::{Keyed, Plan, Step};
-use shippy_inputs::{Environment, Layout, BuildContext};
+use shippy_api::http::{Plan, PlanStep, UnitKey};
+use shippy_inputs::{BuildContext, Environment, Layout};
 use shippy_unit::{Digest, Hint, Key, Manifest, Place, PlanId, Read, RelativePath, Root};
 
 use super::PlanInputs;
@@ -69,8 +69,8 @@ impl Seals {
     }
 
     /// The steps that would come out the same here, in order.
-    pub fn open(&mut self, plan: &Plan) -> Vec<Keyed> {
-        let (start, mut opened) = (Instant::now(), Vec::<Option<Keyed>>::new());
+    pub fn open(&mut self, plan: &Plan) -> Vec<UnitKey> {
+        let (start, mut opened) = (Instant::now(), Vec::<Option<UnitKey>>::new());
         for step in plan.steps.iter().take_while(|_| start.elapsed() < OPEN_TIMEOUT) {
             let after = step.after.iter().map(|&at| Some((*opened.get(at)?)?.key));
             let after: Option<Vec<_>> = after.collect();
@@ -79,7 +79,7 @@ impl Seals {
                 reads.zip(after).and_then(|(reads, after)| self.pad(step.hint, &reads, &after));
             let key =
                 pad.map(|pad| Key(xor(pad, step.sealed))).filter(|key| key.hint() == step.hint);
-            opened.push(key.map(|key| Keyed { recipe: step.recipe, key }));
+            opened.push(key.map(|key| UnitKey { recipe: step.recipe, key }));
         }
         opened.into_iter().flatten().collect()
     }
@@ -97,11 +97,12 @@ impl Seals {
             let Some((after, reads)) = after.and_then(|it| Some((it, self.reads_of(unit)?))) else {
                 continue;
             };
-            let (Keyed { recipe, key }, earlier) =
+            let (UnitKey { recipe, key }, earlier) =
                 (unit.keyed, Vec::from_iter(after.iter().map(|&at| keys[at])));
             let hint = key.hint();
             let Some(pad) = self.pad(hint, &Vec::from_iter(&reads), &earlier) else { continue };
-            let mut step = Step { recipe, hint, sealed: xor(pad, key.0), reads: Vec::new(), after };
+            let mut step =
+                PlanStep { recipe, hint, sealed: xor(pad, key.0), reads: Vec::new(), after };
             for read in reads {
                 let next = positions.len();
                 step.reads.push(*positions.entry(read).or_insert(next));
@@ -135,7 +136,7 @@ impl Seals {
         // Cargo takes a unit's features and variables from it.
         let description = unit.package.join(&"Cargo.toml".parse::<RelativePath>().ok()?);
         let reads = manifest.0.into_iter().chain([Read::Path(description)]);
-        let lasting = reads.filter(|read| !read.awaits_a_second_run());
+        let lasting = reads.filter(|read| !read.needs_second_run());
         Some(lasting.filter_map(|read| read.map_place(moved)).collect())
     }
 }

@@ -10,8 +10,8 @@ use std::{fs, thread, time::Duration};
 use anyhow::{Context, Result, anyhow, ensure};
 use rustix::process::{Pid, Signal, kill_process_group};
 use shippy_confine::{Files, Filter, Use, basics};
+use shippy_inputs::BuildContext;
 use shippy_record::{ArgumentFile, compiler};
-use shippy_inputs::{BuildContext};
 use shippy_unit::rustc::Arguments;
 use shippy_unit::{Read, Readings, Root, Value};
 

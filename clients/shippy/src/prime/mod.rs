@@ -15,7 +15,7 @@ use std::process::{Command, ExitCode, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use shippy_confine::Files;
-use shippy_inputs::{Environment, Layout, BuildContext};
+use shippy_inputs::{BuildContext, Environment, Layout};
 use shippy_unit::{Key, Root};
 
 use crate::local::{Folder, JobFile, PrimeJob, Store};

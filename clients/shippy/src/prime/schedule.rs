@@ -35,14 +35,14 @@ fn job(call: &Call, unit: &Unit, stored: &Stored) -> Option<PrimeJob> {
     // No secret is written down, and no jobserver outlives its build.
     let is_needed = |name: &str| {
         recipe.covers_variable(name)
-            || variables::belongs_to_machine(name) && !name.ends_with("FLAGS")
+            || variables::is_machine_specific(name) && !name.ends_with("FLAGS")
             || stored.record.readings.0.contains_key(&Read::Variable(name.into()))
                 && !variables::looks_secret(name)
     };
     let variables = unit.environment.iter().filter_map(|(name, value)| {
         Some((name.to_str().filter(|it| is_needed(it))?.into(), value.to_str()?.into()))
     });
-    let quoting = shippy_record::Remap::new(recipe, layout).for_quoting_in_an_edit();
+    let quoting = shippy_record::Remap::new(recipe, layout).incremental_remap_option();
     let given = given.map(|it| it.to_str().map(String::from)).chain(quoting.map(Some));
     Some(PrimeJob {
         rustc: unit.rustc.clone(),

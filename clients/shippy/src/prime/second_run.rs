@@ -3,9 +3,9 @@
 use std::{thread, time::Duration};
 
 use anyhow::{Result, bail, ensure};
+use shippy_inputs::{BuildContext, Environment, Layout};
 use shippy_observe::{Observer, PRELOAD, RunMode};
-use shippy_inputs::{Environment, Layout, BuildContext};
-use shippy_record::{Execution, Verdict, Timing};
+use shippy_record::{Execution, Timing, Verdict};
 use shippy_unit::{Key, Read};
 
 use crate::local::{Origin, Postponed, Store};
@@ -27,11 +27,13 @@ pub fn make_next(store: &Store) -> Result<bool> {
 }
 
 fn confirm(store: &Store, postponed: &Postponed) -> Result<()> {
-    let Postponed { recipe, record, second_run, rustc, unkeyed_arguments, variables, roots } = postponed;
+    let Postponed { recipe, record, second_run, rustc, unkeyed_arguments, variables, roots } =
+        postponed;
     let layout = &Layout::new(roots.clone())?;
     let environment: &Environment =
         &variables.iter().map(|(name, value)| (name.into(), value.into())).collect();
-    let here = BuildContext { layout, environment, files: &store.memo, base: recipe.directory.root };
+    let here =
+        BuildContext { layout, environment, files: &store.memo, base: recipe.directory.root };
     // The script is in the target directory. It must be the one that was keyed, with the same files.
     let readings = record.readings.confirmed();
     for (read, value) in readings.0.iter().filter(|(read, _)| !matches!(read, Read::Names(_))) {
@@ -47,7 +49,9 @@ fn confirm(store: &Store, postponed: &Postponed) -> Result<()> {
     };
     let first = Execution { recipe, here, observer, rustc, unkeyed_arguments };
     let finding = second_run.make(&first, record, store.scratch_folder()?.path(), Timing::Deferred);
-    let Verdict::Confirmed(confirmed) = finding else { bail!("the second run did not give the same") };
+    let Verdict::Confirmed(confirmed) = finding else {
+        bail!("the second run did not give the same")
+    };
     let key = Key::new(recipe.digest(), &confirmed.readings);
     store.insert(
         recipe.digest(),

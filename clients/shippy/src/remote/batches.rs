@@ -2,8 +2,10 @@
 
 use anyhow::Result;
 use serde_json::value::RawValue;
+use shippy_api::http::{
+    self, Bundle, FetchMany, FetchManyResponse, FindPlan, KeepPlan, Plan, UnitKey,
+};
 use shippy_http::Stalled;
-use shippy_messages::http::{self, Bundle, FetchMany, FindPlan, Founds, KeepPlan, Keyed, Plan};
 use shippy_unit::{Blob, PlanId};
 use shippy_wire::ijson;
 
@@ -23,7 +25,7 @@ impl Remote {
         let found = self.while_up(async {
             let asked = FindPlan { name };
             let answer = self.connection.post(http::FIND_PLAN, &asked, STALL_TIMEOUT).await?;
-            let json = answer.bytes(http::MOST_PLAN_BYTES as u64).await?;
+            let json = answer.bytes(http::MAX_PLAN_BYTES as u64).await?;
             Ok(ijson::from_slice(&json)?)
         });
         self.unless_failed(found.await)
@@ -41,7 +43,10 @@ impl Remote {
         }
     }
 
-    pub async fn fetch_many(&self, units: Vec<Keyed>) -> Option<Founds<Box<RawValue>>> {
+    pub async fn fetch_many(
+        &self,
+        units: Vec<UnitKey>,
+    ) -> Option<FetchManyResponse<Box<RawValue>>> {
         let found = self.while_up(async {
             let asked = FetchMany { units };
             self.connection.post(http::FETCH_MANY, &asked, STALL_TIMEOUT).await?.json().await
@@ -58,7 +63,7 @@ impl Remote {
     ) -> Option<()> {
         let downloaded = self.while_up(async {
             let mut pending = self.traffic.files_pending.add(blobs.len());
-            for blobs in blobs.chunks(Bundle::MOST) {
+            for blobs in blobs.chunks(Bundle::MAX_BLOBS) {
                 if !self.bundle(blobs, backpressure, &mut pending).await? {
                     return Ok(None);
                 }

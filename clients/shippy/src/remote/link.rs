@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use anyhow::Result;
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
-use shippy_messages::http::{Candidate, Candidates, ExecAnswer};
+use shippy_api::http::{Candidate, Candidates, ExecResponse};
 use shippy_unit::{Digest, Key, OutputArea, RecipeId, UnitResult};
 use shippy_wire::{Address, blocking::Channel, ijson};
 use tokio::sync::{mpsc, oneshot};
@@ -82,7 +82,7 @@ impl Link {
     }
 
     /// Has the box run a unit, and waits for the run.
-    pub fn exec(&self, request: ExecRequest) -> Option<ExecAnswer> {
+    pub fn exec(&self, request: ExecRequest) -> Option<ExecResponse> {
         // A request that is not I-JSON would fail later, and be taken for a fault of the box.
         ijson::to_vec(&request.exec).or_log("cannot write a request for a run")?;
         let Response::Exec(answer) = self.call(Request::Exec(request.into()))? else { return None };

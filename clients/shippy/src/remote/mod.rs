@@ -18,7 +18,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use shippy_http::{Connection, StatusCode, is_of_another_version, status_of};
+use shippy_http::{Connection, StatusCode, is_version_mismatch, status_of};
 use tokio::sync::{OnceCell, Semaphore, watch};
 
 pub use batches::Backpressure;
@@ -100,7 +100,7 @@ impl Remote {
         if !self.down.send_replace(true) {
             let hint = match status_of(error) {
                 Some(StatusCode::UNAUTHORIZED) => " (check SHIPPY_TOKEN)",
-                _ if is_of_another_version(error) => " (it may be of another version)",
+                _ if is_version_mismatch(error) => " (it may be of another version)",
                 _ => "",
             };
             let (url, cause) = (self.connection.url(), error.root_cause());

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::value::RawValue;
-use shippy_messages::http::{Exec, ExecAnswer, Found, Keyed};
+use shippy_api::http::{Exec, ExecResponse, FetchedResult, UnitKey};
 use shippy_unit::{BlobId, Digest, Hint, Key, ManifestId, Offer, OutputArea, Place};
 use shippy_unit::{RecipeId, ToolchainId, UnitResult};
 use shippy_wire::document;
@@ -35,7 +35,7 @@ pub enum Response {
     Prefetched(Prefetched),
     Candidates(Box<RawValue>),
     Result(UnitResult),
-    Exec(ExecAnswer),
+    Exec(ExecResponse),
 }
 
 /// A datagram to the agent's socket.
@@ -91,7 +91,7 @@ pub struct Toolchain {
 #[derive(Serialize, Deserialize)]
 pub struct Prefetched {
     pub hint: Hint,
-    pub found: Found<Box<RawValue>>,
+    pub found: FetchedResult<Box<RawValue>>,
 }
 
 /// A unit that is on the box, or may go there.
@@ -105,7 +105,7 @@ pub struct Sharing {
 /// What it takes to make a unit a step of a plan.
 #[derive(Serialize, Deserialize)]
 pub struct PlanUnit {
-    pub keyed: Keyed,
+    pub keyed: UnitKey,
     /// The manifest itself is in the local store.
     pub manifest: ManifestId,
     /// The unit's source root, if it has one.

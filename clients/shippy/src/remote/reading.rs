@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result};
 use futures_util::stream::{self, StreamExt, TryStreamExt};
 use serde_json::value::RawValue;
+use shippy_api::http::{self, Fetch, Lookup, Recheck};
 use shippy_blobs::BlobWriter;
 use shippy_http::{Answer, StatusCode, status_of};
-use shippy_messages::http::{self, Fetch, Lookup, Recheck};
 use shippy_unit::{Blob, Key, OutputArea, RecipeId, UnitResult};
 
 use super::{LocalError, MAX_PARALLEL_BLOBS, Remote, STALL_TIMEOUT, local};

@@ -5,7 +5,7 @@
 
 use std::rc::Rc;
 
-use shippy_messages::http::FindLost;
+use shippy_api::http::FindLost;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 
 use super::Remote;
@@ -20,7 +20,7 @@ pub async fn filter(
     let mut held = Vec::new();
     loop {
         let message = match incoming.recv().await {
-            Some(Message::SendAgain(result)) if held.len() + 1 < FindLost::MOST => {
+            Some(Message::SendAgain(result)) if held.len() + 1 < FindLost::MAX_KEYS => {
                 held.push(result);
                 continue;
             }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::future::pending;
 use std::time::{Duration, Instant};
 
-use shippy_messages::about::{ARRIVING, Arriving};
+use shippy_api::about::{ARRIVING, UploadProgress};
 use shippy_unit::BlobId;
 use tokio::time::sleep;
 
@@ -101,9 +101,9 @@ impl Remote {
         loop {
             sleep(PROGRESS_POLL_INTERVAL).await;
             if self.uploading.available_permits() < MAX_PARALLEL_BLOBS
-                && let Some(Arriving { bytes }) = self
+                && let Some(UploadProgress { bytes }) = self
                     .connection
-                    .ask_aside(ARRIVING, STALL_TIMEOUT)
+                    .poll_json(ARRIVING, STALL_TIMEOUT)
                     .await
                     .or_log("cannot ask what has arrived")
             {

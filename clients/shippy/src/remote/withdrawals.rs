@@ -1,7 +1,7 @@
 //! Dropping the local copies of results that the box's administrator has withdrawn.
 
 use anyhow::{Result, bail};
-use shippy_messages::http::{Reach, Since, WITHDRAWALS, Withdrawals};
+use shippy_api::http::{WITHDRAWALS, WithdrawalScope, Withdrawals, WithdrawalsRequest};
 use shippy_unit::Digest;
 
 use super::{LocalError, Remote, STALL_TIMEOUT, local};
@@ -31,14 +31,15 @@ impl Remote {
 
     async fn follow(&self, cursor: &mut WithdrawalCursor) -> Result<()> {
         for _ in 0..MAX_PAGES {
-            let since = Since { after: cursor.after };
+            let since = WithdrawalsRequest { after: cursor.after };
             let answer = self.connection.post(WITHDRAWALS, &since, STALL_TIMEOUT).await?;
             let Withdrawals { store, sessions, withdrawn, reach, next, more } =
                 answer.json().await?;
             let is_another = cursor.store != Some(store) && cursor.after > 0;
             let is_remembered = cursor.session.is_some_and(|last| sessions.contains(&last));
             let has_gap = cursor.has_gap || cursor.store.is_some() && !is_remembered;
-            let drops_all = reach.is_some_and(|reach| has_gap || reach == Reach::Everything);
+            let drops_all =
+                reach.is_some_and(|reach| has_gap || reach == WithdrawalScope::Everything);
             let drop_copies = || match drops_all {
                 true => self.store.withdraw_all(),
                 false => self.store.withdraw(&withdrawn),

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures_util::stream::{self, StreamExt, TryStreamExt};
+use shippy_api::http::{self, ExecResponse, FindLost, FindLostResponse, OfferResponse};
 use shippy_http::{Refusal, StatusCode, status_of};
-use shippy_messages::http::{self, Answer, ExecAnswer, FindLost, Lost};
 use shippy_unit::{Blob, BlobId, Key};
 use tokio::time::{sleep, timeout};
 
@@ -58,9 +58,10 @@ impl Remote {
             self.connection.post(http::OFFER, offer, WRITE_STALL_TIMEOUT).await?.json().await
         };
         let offered = self.write(async {
-            if let Answer::Missing { blobs } = self.with_retries(ask).await? {
+            if let OfferResponse::Missing { blobs } = self.with_retries(ask).await? {
                 self.upload_all(blobs, paths).await?;
-                let is_taken = !matches!(self.with_retries(ask).await?, Answer::Missing { .. });
+                let is_taken =
+                    !matches!(self.with_retries(ask).await?, OfferResponse::Missing { .. });
                 ensure!(is_taken, "it lost blobs that it had just taken");
             }
             Ok(())
@@ -76,7 +77,7 @@ impl Remote {
         let lost = self.write(async {
             match self.connection.post(http::FIND_LOST, &asked, WRITE_STALL_TIMEOUT).await {
                 Err(error) if status_of(&error) == Some(StatusCode::NOT_FOUND) => Ok(Vec::new()),
-                answer => answer?.json().await.map(|Lost { keys }| keys),
+                answer => answer?.json().await.map(|FindLostResponse { keys }| keys),
             }
         });
         HashSet::from_iter(
@@ -85,22 +86,26 @@ impl Remote {
     }
 
     /// Has the box run a recipe. It never answers `Missing`.
-    pub async fn exec(&self, ExecRequest { exec, paths }: &ExecRequest) -> ExecAnswer {
+    pub async fn exec(&self, ExecRequest { exec, paths }: &ExecRequest) -> ExecResponse {
         let ask = async || {
-            self.connection.post(http::EXEC, exec, WRITE_STALL_TIMEOUT).await?.awaited_json().await
+            self.connection
+                .post(http::EXEC, exec, WRITE_STALL_TIMEOUT)
+                .await?
+                .json_after_keepalives()
+                .await
         };
         let run = async {
             let mut answer = ask().await?;
-            if let ExecAnswer::Missing { blobs } = answer {
+            if let ExecResponse::Missing { blobs } = answer {
                 self.upload_all(blobs, paths).await?;
                 answer = ask().await?;
             }
-            if matches!(answer, ExecAnswer::Missing { .. }) {
+            if matches!(answer, ExecResponse::Missing { .. }) {
                 bail!("it lost blobs that it had just taken");
             }
             Ok(answer)
         };
-        let failed = |reason: String| ExecAnswer::Failed { reason };
+        let failed = |reason: String| ExecResponse::Failed { reason };
         if Instant::now() < self.busy_until.get() {
             return failed("the box is busy".into());
         }

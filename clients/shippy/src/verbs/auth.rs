@@ -11,8 +11,8 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use shippy_api::sign_in::{self, Challenge, IssuedToken, SshProof};
 use shippy_http::{Connection, StatusCode, status_of};
-use shippy_messages::sign_in::{self, Challenge, Issued, Proof};
 
 use crate::output::say;
 use crate::settings::Settings;
@@ -57,7 +57,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
             file.0.display()
         );
     }
-    let issued: Issued = match arguments.guest {
+    let issued: IssuedToken = match arguments.guest {
         true => desk.post(sign_in::GUEST_PATH, &())?,
         false => desk.sign_in(&arguments.principal.map_or_else(own_name, Ok)?, arguments.key)?,
     };
@@ -176,7 +176,7 @@ impl SignInClient {
     }
 
     /// Tries each key until the box takes one.
-    fn sign_in(&self, principal: &str, key: Option<PathBuf>) -> Result<Issued> {
+    fn sign_in(&self, principal: &str, key: Option<PathBuf>) -> Result<IssuedToken> {
         let folder = tempfile::tempdir()?;
         let keys = key.map_or_else(|| find_keys(folder.path()), |key| Ok(vec![key]))?;
         let mut failures = Vec::new();
@@ -187,7 +187,7 @@ impl SignInClient {
             let (principal, url) = (principal.to_owned(), self.remote.url().to_owned());
             let failure = match sign(&key, &sign_in::statement(&principal, &url, &challenge)) {
                 Ok(signature) => {
-                    let proof = Proof { principal, url, challenge, signature };
+                    let proof = SshProof { principal, url, challenge, signature };
                     match self.post(sign_in::SSH_PATH, &proof) {
                         Err(error) if status_of(&error) == Some(StatusCode::UNAUTHORIZED) => error,
                         outcome => return outcome,

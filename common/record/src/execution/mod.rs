@@ -122,7 +122,7 @@ impl Execution<'_> {
         }
         let cost = Cost { elapsed: start.elapsed(), cpu: children_cpu_time() - cpu_before };
         if ended.status.success() {
-            sink.recorder.created.extend(set_script_aside(self.recipe, layout));
+            sink.recorder.created.extend(rename_compiled_script(self.recipe, layout));
         }
         let is_repeat = self.observer.mode != RunMode::Build;
         let recorded = match (ended.status.success(), &ended.left_behind) {
@@ -142,7 +142,11 @@ impl Execution<'_> {
     }
 
     /// Reruns the given scope of the unit, for comparison.
-    pub(crate) fn repeat(&self, scope: Scope, has_stable_names: bool) -> Result<Outcome, Uncacheable> {
+    pub(crate) fn repeat(
+        &self,
+        scope: Scope,
+        has_stable_names: bool,
+    ) -> Result<Outcome, Uncacheable> {
         if scope == Scope::Expansion {
             return self.expansion(has_stable_names);
         }
@@ -188,7 +192,7 @@ pub fn compiler(rustc: &Path, driver: Driver) -> Command {
 }
 
 /// If the recipe has just compiled a build script, renames it to [`OutputArea::SCRIPT`].
-pub fn set_script_aside(recipe: &Recipe, layout: &Layout) -> Option<PathBuf> {
+pub fn rename_compiled_script(recipe: &Recipe, layout: &Layout) -> Option<PathBuf> {
     let folder = layout.path(&recipe.outputs().folder)?;
     let aside = folder.join(OutputArea::SCRIPT);
     fs::rename(folder.join(recipe.compiled_script()?), &aside).ok().map(|()| aside)

@@ -72,7 +72,11 @@ pub struct OutputCollector<'a> {
 
 impl OutputCollector<'_> {
     /// `created` is what the run wrote, other than in a script's output directory.
-    pub fn collect(&mut self, recipe: &Recipe, created: &BTreeSet<PathBuf>) -> Result<(), Uncacheable> {
+    pub fn collect(
+        &mut self,
+        recipe: &Recipe,
+        created: &BTreeSet<PathBuf>,
+    ) -> Result<(), Uncacheable> {
         let (top, area) = (self.folder, recipe.outputs());
         for path in created.iter().filter(|path| path.symlink_metadata().is_ok() && *path != top) {
             let name =
@@ -81,7 +85,9 @@ impl OutputCollector<'_> {
                 Some(name) if Some(name.to_string()) == area.dep_info() => {}
                 Some(name) => self.file(name)?,
                 None => {
-                    return Err(Uncacheable(format!("it left {path:?} behind, outside its outputs")));
+                    return Err(Uncacheable(format!(
+                        "it left {path:?} behind, outside its outputs"
+                    )));
                 }
             }
         }
@@ -122,7 +128,10 @@ impl OutputCollector<'_> {
     fn file(&mut self, name: RelativePath) -> Result<(), Uncacheable> {
         let path = self.folder.join(&name);
         if !path.symlink_metadata()?.is_file() {
-            return Err(Uncacheable(format!("its output {:?} is not a regular file", name.as_str())));
+            return Err(Uncacheable(format!(
+                "its output {:?} is not a regular file",
+                name.as_str()
+            )));
         }
         let (file, metadata) = open_regular(&path)?;
         if (self.is_optional)(&path) {

@@ -240,7 +240,7 @@ impl Execution<'_> {
         {
             let read = Read::Variable(name.clone());
             if let Ok(Value::Text(value)) = self.here.value(&read)
-                && value.names_a_root()
+                && value.contains_root()
             {
                 paths.push((name.clone(), value));
             }
@@ -257,7 +257,7 @@ impl Execution<'_> {
         variables::c_toolchain_names(target).iter().for_each(|name| recorder.variable(name));
         for instruction in crate::instructions(stdout) {
             match instruction {
-                ("rerun-if-env-changed", name) if !variables::belongs_to_machine(name) => {
+                ("rerun-if-env-changed", name) if !variables::is_machine_specific(name) => {
                     recorder.variable(name)
                 }
                 ("rerun-if-changed", path) => {

@@ -57,7 +57,7 @@ impl Sandboxed<'_> {
         })?;
         // What cannot be published anyway is not worth a second run.
         let is_unpublishable =
-            record.readings.private_because().is_some() || record.readings.bound_to().is_some();
+            record.readings.private_reason().is_some() || record.readings.bound_to().is_some();
         let Some(second_run) = finished.second_run.filter(|_| !is_unpublishable) else {
             return Ok(record);
         };
@@ -93,7 +93,7 @@ impl Sandboxed<'_> {
         ];
         let given = (self.variables.iter().chain(&self.recipe.variables))
             .filter(|(name, _)| {
-                !variables::belongs_to_machine(name) && variables::can_be_keyed(name)
+                !variables::is_machine_specific(name) && variables::can_be_keyed(name)
             })
             .map(|(name, value)| (name.as_str(), self.layout.expand(value)));
         Ok(given.chain(machine).map(|(name, value)| (name.into(), value.into())).collect())

@@ -74,7 +74,9 @@ impl Modes {
             let inherited = if found.is_dir() { SETGID } else { 0 };
             if found.mode() & 0o7000 & !inherited != 0 && !output.is_empty() {
                 let name = output.as_str();
-                return Err(Uncacheable(format!("its output {name:?} is setuid, setgid or sticky")));
+                return Err(Uncacheable(format!(
+                    "its output {name:?} is setuid, setgid or sticky"
+                )));
             }
             outputs.insert(output.clone(), Mode::of(found.mode()));
         }

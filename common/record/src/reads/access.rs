@@ -36,7 +36,9 @@ impl Recorder<'_> {
             && Origin::of(path, self.context.layout) == Origin::Build
             && elf::has_vdso_clock(path)
         {
-            self.fail(Uncacheable(format!("{path:?} can read the clock where that cannot be observed")));
+            self.fail(Uncacheable(format!(
+                "{path:?} can read the clock where that cannot be observed"
+            )));
         }
         if matches!(access, Access::Read | Access::Write) && self.recipe.policy().runs_probes {
             self.note_probe(path, access, thread);

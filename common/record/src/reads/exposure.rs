@@ -42,12 +42,12 @@ fn escapes_remapping(item: &Item<Rooted>) -> bool {
         "" | "--out-dir" | "-L" | "--extern" | "--remap-path-prefix" | "--target" => false,
         "--remap-path-scope" => true,
         "-Z" if item.value.contains("remap") => true,
-        _ => item.setting("-C", "rpath").is_some() || Rooted(item.value.into()).names_a_root(),
+        _ => item.setting("-C", "rpath").is_some() || Rooted(item.value.into()).contains_root(),
     }
 }
 
 /// Whether this is a compilation that needs no second run, unless its macros or its linker turn out to.
-pub fn is_plain(recipe: &Recipe) -> bool {
+pub fn is_plain_compilation(recipe: &Recipe) -> bool {
     recipe.arguments().is_some_and(|it| !it.items.iter().any(escapes_remapping))
 }
 
@@ -56,7 +56,7 @@ impl Exposure {
         let (folder, name) = (layout.path(&recipe.outputs().folder), recipe.outputs().dep_info());
         Self {
             scope: match recipe.kind() {
-                UnitKind::Compile => (!is_plain(recipe)).then_some(Scope::Compiler),
+                UnitKind::Compile => (!is_plain_compilation(recipe)).then_some(Scope::Compiler),
                 UnitKind::Script => Some(Scope::Whole),
             },
             read_clock: false,

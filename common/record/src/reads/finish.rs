@@ -43,9 +43,10 @@ impl Recorder<'_> {
                 && before.zip(after).is_none_or(|(before, after)| is_untouched(&before, &after))
             {
                 true => Ok((read, value)),
-                false => {
-                    Err(Uncacheable(format!("its input {:?} changed while it ran", read.to_string())))
-                }
+                false => Err(Uncacheable(format!(
+                    "its input {:?} changed while it ran",
+                    read.to_string()
+                ))),
             }
         });
         checked.chain(refused).collect::<Result<_, _>>().map(Readings)

@@ -114,7 +114,7 @@ impl Recorder<'_> {
             Read::Path(place) | Read::Listing(place) => {
                 let is_absent = self.reads.get(read).is_some_and(|it| it.0 == Value::Absent);
                 let path = self.context.layout.path(place).unwrap_or_default();
-                place.is_the_distributions() && !(is_absent && could_shadow_library(&path))
+                place.is_distribution_file() && !(is_absent && could_shadow_library(&path))
             }
             Read::Program(name) => {
                 matches!(self.context.linker(name), Value::Provided | Value::Absent)

@@ -29,7 +29,7 @@ use shippy_unit::{Place, Read, Recipe, Value};
 use crate::cmake::CMake;
 use crate_search::CrateSearch;
 use exposure::Exposure;
-pub use exposure::is_plain;
+pub use exposure::is_plain_compilation;
 use interpreters::Language;
 use link::LinkTracker;
 use preloads::UserPreloads;
@@ -61,7 +61,7 @@ pub struct Recorder<'a> {
     pub reads: BTreeMap<Read, (Value, Option<FileStatus>)>,
     /// The paths that the run created.
     pub created: BTreeSet<PathBuf>,
-    /// The variables read that are keyed by their effect. See [`shippy_unit::variables::belongs_to_machine`].
+    /// The variables read that are keyed by their effect. See [`shippy_unit::variables::is_machine_specific`].
     pub machine_variables: BTreeSet<String>,
     /// Whether a script or a macro has asked for glibc's version since the last exec. Rust's standard library
     /// asks just before it spawns a program and does not expose the answer, so an exec clears this.
@@ -162,7 +162,9 @@ impl<'a> Recorder<'a> {
             }
             Event::Network => self.fail("it used the network".into()),
             Event::Refused(call) => _ = self.refused.insert(call),
-            Event::TransientFailure(what) | Event::Unobservable(what) => self.fail(Uncacheable(what)),
+            Event::TransientFailure(what) | Event::Unobservable(what) => {
+                self.fail(Uncacheable(what))
+            }
         }
         let sizes = [
             self.reads.len(),
@@ -211,8 +213,9 @@ impl<'a> Recorder<'a> {
 
     pub(crate) fn read(&mut self, path: &Path, kind: fn(Place) -> Read) {
         let Some(place) = self.place(path) else {
-            return self
-                .fail(Uncacheable(format!("it read {path:?}, whose name is not UTF-8 or is too long")));
+            return self.fail(Uncacheable(format!(
+                "it read {path:?}, whose name is not UTF-8 or is too long"
+            )));
         };
         let outputs = self.recipe.outputs();
         let is_own = outputs.holds(&place)
@@ -225,7 +228,8 @@ impl<'a> Recorder<'a> {
             && !path.starts_with("/dev/shm")
             && self.context.files.exists(path)
         {
-            return self.fail(Uncacheable(format!("it read {path:?}, which differs from run to run")));
+            return self
+                .fail(Uncacheable(format!("it read {path:?}, which differs from run to run")));
         }
         self.note(read);
     }

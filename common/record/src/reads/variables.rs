@@ -27,18 +27,18 @@ impl Recorder<'_> {
         }
         let is_ignored = !is_own
             && !self.user_preloads.has(reader)
-            && (variables::belongs_to_machine(name)
+            && (variables::is_machine_specific(name)
                 || name == "PWD" && self.cmake.is_starting(thread, self.context.files)
                 || variables::is_ignored_for_compilers(name)
                     && Origin::of_thread(thread, self.context) == Origin::Compiler);
         if is_ignored {
             return;
         }
-        let names_a_root = || {
+        let contains_root = || {
             let value = self.context.value(&Read::Variable(name.into()));
-            matches!(value, Ok(Value::Text(text)) if text.names_a_root())
+            matches!(value, Ok(Value::Text(text)) if text.contains_root())
         };
-        if is_own && (variables::belongs_to_machine(name) || names_a_root()) {
+        if is_own && (variables::is_machine_specific(name) || contains_root()) {
             self.exposure.require_second_run();
         }
         // Scripts search `PATH` for tools, which is keyed by effect. Macros rarely do, so key its value.
@@ -49,7 +49,7 @@ impl Recorder<'_> {
     }
 
     pub(crate) fn variable(&mut self, name: &str) {
-        if variables::belongs_to_machine(name) {
+        if variables::is_machine_specific(name) {
             self.machine_variables.insert(name.into());
             // An unset variable gives no value to scan the outputs for, so key the fact that it is unset.
             let is_unset =

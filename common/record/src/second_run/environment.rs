@@ -24,7 +24,10 @@ pub enum CommonVariables {
 
 /// The layout and environment for a run on `stage`. Keyed variables keep their values, with the stage's
 /// paths. All others are changed or removed.
-pub fn for_stage(stage: &Stage, common: CommonVariables) -> Result<(Layout, Environment), Uncacheable> {
+pub fn for_stage(
+    stage: &Stage,
+    common: CommonVariables,
+) -> Result<(Layout, Environment), Uncacheable> {
     let (first, staged) = (stage.first.here, Layout::new(stage.roots.clone())?);
     let moved = |value: &OsString| match value.to_str().and_then(|it| first.layout.rooted(it)) {
         Some(rooted) => staged.expand(&rooted).into(),
@@ -59,7 +62,7 @@ fn spoofed(
     let via_symlink = |folder: &Path, name: String| {
         let link = stage.scratch.join("searched").join(name);
         let is_revealing = !image::PATH.split(':').any(|usual| folder == Path::new(usual))
-            && staged.rooted(&folder.to_string_lossy()).is_none_or(|it| !it.names_a_root());
+            && staged.rooted(&folder.to_string_lossy()).is_none_or(|it| !it.contains_root());
         if is_revealing && symlink(folder, &link).is_ok() { link } else { folder.into() }
     };
     let search_path = |name: &str| {
@@ -99,7 +102,7 @@ fn spoofed(
         _ => (name, Some(usual.into())),
     });
 
-    let stays = |name: &str| is_keyed(name) || variables::belongs_to_machine(name);
+    let stays = |name: &str| is_keyed(name) || variables::is_machine_specific(name);
     let mut environment = real.clone();
     environment.retain(|name, _| name.to_str().is_some_and(stays));
     for (name, value) in changed.into_iter().chain(toggled).filter(|(name, _)| !is_keyed(name)) {

@@ -140,10 +140,10 @@ impl SecondRun {
     }
 
     /// Whether only an output's mode keeps the record private, and a second run may trace that to the umask.
-    pub fn may_lift_privacy(&self, record: &Record) -> bool {
+    pub fn may_become_shareable(&self, record: &Record) -> bool {
         self.modes.is_umask_private()
-            && record.result.private_because().is_some()
-            && record.readings.private_because().is_none()
+            && record.result.private_reason().is_some()
+            && record.readings.private_reason().is_none()
     }
 
     fn compare(

@@ -117,8 +117,9 @@ impl<'a> Stage<'a> {
         {
             let path = layout.path(place).unwrap_or_default();
             let file = self.create_entry(place, input, &path, &layout);
-            let file = file
-                .map_err(|error| Uncacheable(format!("cannot copy {:?}: {error}", place.to_string())))?;
+            let file = file.map_err(|error| {
+                Uncacheable(format!("cannot copy {:?}: {error}", place.to_string()))
+            })?;
             let time = self.real(place).metadata().and_then(|it| it.modified());
             files.extend(
                 file.zip(time.ok()).map(|(executable, time)| (time, place, path, executable)),

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use shippy_api::about::{About, CallerInfo, ToolchainInfo};
 use shippy_daemon::layout;
-use shippy_messages::about::{About, Installed, Standing};
-use shippy_messages::principal::{Caller, PrincipalId, ShareId};
+use shippy_ipc::principal::{Caller, PrincipalId, ShareId};
 
 use super::Api;
 use crate::catalog::index::shares;
@@ -33,12 +33,12 @@ pub async fn describe(api: &Api, caller: Caller) -> Result<About> {
     })
 }
 
-fn standing(api: &Api, caller: Caller) -> Result<Standing> {
+fn standing(api: &Api, caller: Caller) -> Result<CallerInfo> {
     let is_known = caller.id != PrincipalId::ANONYMOUS;
     // The room in the guests' share would show what other guests have sent.
     let own = shares::payer(&caller).filter(|share| is_known && *share != ShareId::GUESTS);
     let room = own.map(|share| shares::room(&api.catalog.index.read()?, &api.config.limits, share));
-    Ok(Standing {
+    Ok(CallerInfo {
         principal: is_known.then_some(caller.name),
         trusted: caller.trusted,
         may_write: !caller.read_only,
@@ -46,11 +46,11 @@ fn standing(api: &Api, caller: Caller) -> Result<Standing> {
     })
 }
 
-fn installed() -> Result<Vec<Installed>> {
+fn installed() -> Result<Vec<ToolchainInfo>> {
     let folder = layout::TOOLCHAINS.as_ref();
     let described = shippy_toolchain::list(folder)?.into_iter().map(|it| {
         let has_sources = shippy_toolchain::has_sources(folder, &it);
-        Ok(Installed { digest: it.id.parse()?, version: it.version, has_sources })
+        Ok(ToolchainInfo { digest: it.id.parse()?, version: it.version, has_sources })
     });
     described.collect()
 }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use shippy_daemon::layout;
-use shippy_messages::principal::PrincipalId;
-use shippy_messages::store_admin::{Answer, Request, Toolchain};
+use shippy_ipc::principal::PrincipalId;
+use shippy_ipc::store_admin::{Answer, Request, Toolchain};
 use shippy_wire::Channel;
 
 use super::{Api, metrics, status};

@@ -4,11 +4,12 @@
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
+use shippy_api::Token;
 use shippy_daemon::Socket;
-use shippy_messages::broker::{Answer, Request};
-use shippy_messages::principal::{Caller, PrincipalId, Token};
-use shippy_messages::sign_in::{Admission, Application};
-use shippy_messages::store::{Access, Cause};
+use shippy_ipc::broker::{Answer, Request};
+use shippy_ipc::broker::{SignInRequest, SignInResponse};
+use shippy_ipc::principal::{Caller, PrincipalId};
+use shippy_ipc::store::{Access, Cause};
 use shippy_wire::{Pool, ijson};
 
 use crate::error::RequestError;
@@ -48,16 +49,16 @@ impl Authenticator {
     }
 
     /// The body of the answer to a caller who asks for a token, or for a challenge to sign.
-    pub async fn sign_in(&self, application: Application) -> Result<Vec<u8>, RequestError> {
+    pub async fn sign_in(&self, application: SignInRequest) -> Result<Vec<u8>, RequestError> {
         let Answer::Admission { admission } = self.ask(Request::Admit { application }).await?
         else {
             return Err(anyhow!("the broker's answer does not fit").into());
         };
         let body = match admission {
-            Admission::Challenge(challenge) => ijson::to_vec(&challenge),
-            Admission::Issued(issued) => ijson::to_vec(&issued),
-            Admission::Refused(msg) => return Err(Cause::BadToken.because(msg).into()),
-            Admission::Full(msg) => return Err(Cause::TooMany.because(msg).into()),
+            SignInResponse::Challenge(challenge) => ijson::to_vec(&challenge),
+            SignInResponse::Issued(issued) => ijson::to_vec(&issued),
+            SignInResponse::Refused(msg) => return Err(Cause::BadToken.because(msg).into()),
+            SignInResponse::Full(msg) => return Err(Cause::TooMany.because(msg).into()),
         };
         Ok(body.context("cannot write an answer")?)
     }
@@ -69,7 +70,7 @@ impl Authenticator {
 
     async fn ask(&self, request: Request) -> anyhow::Result<Answer> {
         let answer =
-            tokio::time::timeout(BROKER_TIMEOUT, self.0.call_until_answered(&request, &[])).await;
+            tokio::time::timeout(BROKER_TIMEOUT, self.0.call_with_retry(&request, &[])).await;
         match answer.context("the broker does not answer")?.context("cannot ask the broker")?.0 {
             Answer::Error { msg } => Err(anyhow!("the broker failed: {msg}")),
             answer => Ok(answer),

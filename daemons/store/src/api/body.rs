@@ -5,8 +5,8 @@ use std::os::fd::OwnedFd;
 use anyhow::Context;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use shippy_messages::http::MOST_JSON;
-use shippy_messages::store::{Answer, Cause, Json, Refusal};
+use shippy_api::http::MAX_JSON_BYTES;
+use shippy_ipc::store::{Answer, Cause, Json, Refusal};
 use shippy_wire::{document, ijson};
 
 use crate::error::RequestError;
@@ -17,7 +17,7 @@ pub type Response = Result<(Answer, Option<OwnedFd>), RequestError>;
 pub fn parse<T: DeserializeOwned>(body: Json, attached: Option<OwnedFd>) -> Result<T, Refusal> {
     match (body, attached) {
         (Json::Inline(text), _) => ijson::from_slice(text.as_bytes()).map_err(Into::into),
-        (Json::Attached, Some(attached)) => document::read(attached, MOST_JSON),
+        (Json::Attached, Some(attached)) => document::read(attached, MAX_JSON_BYTES),
         (Json::Attached, None) => Err(shippy_wire::Error::Empty),
     }
     .map_err(|error| Cause::Malformed.because(format!("the body is refused: {error}")))
@@ -28,7 +28,7 @@ pub fn json_of(value: &impl Serialize) -> Response {
 }
 
 pub fn json(body: &[u8]) -> Response {
-    let json = Json::carrying(body);
+    let json = Json::for_body(body);
     let attached = matches!(json, Json::Attached).then(|| document::seal_bytes(body));
     Ok((Answer::Json(json), attached.transpose().context("cannot attach an answer")?))
 }

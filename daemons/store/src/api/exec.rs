@@ -2,9 +2,10 @@
 
 use std::os::fd::OwnedFd;
 
-use shippy_messages::http::{Exec, ExecAnswer};
-use shippy_messages::principal::{Caller, Token};
-use shippy_messages::store::{Access, Cause, Json};
+use shippy_api::Token;
+use shippy_api::http::{Exec, ExecResponse};
+use shippy_ipc::principal::Caller;
+use shippy_ipc::store::{Access, Cause, Json};
 use shippy_unit::{BlobId, Inputs, Invalid, Recipe};
 use shippy_wire::Channel;
 
@@ -25,7 +26,7 @@ pub async fn serve(
     (caller, token): (Caller, &Option<Token>),
     body: Json,
     attached: Option<OwnedFd>,
-) -> Result<ExecAnswer, RequestError> {
+) -> Result<ExecResponse, RequestError> {
     let limits = &api.config.limits;
     let _permit = api.execs.try_take(caller.share, 1).ok_or_else(|| {
         let max = limits.exec_requests;
@@ -47,7 +48,7 @@ async fn run(
     (caller, token): (&Caller, &Option<Token>),
     body: Json,
     attached: Option<OwnedFd>,
-) -> Result<ExecAnswer, RequestError> {
+) -> Result<ExecResponse, RequestError> {
     let (recipe, inputs) = api.parsers.run(caller.share, || parse(body, attached)).await?;
     if let Err(Invalid(reason)) = verify::check_runnable(&recipe) {
         return Ok(failed(reason));
@@ -75,15 +76,15 @@ async fn run(
     }
     let spec = RunSpec { asked_by: &caller, recipe: &recipe, inputs };
     match api.verifier.run_and_publish(job, spec).await {
-        Ok((key, manifest)) => Ok(ExecAnswer::Finished { manifest, hint: key.hint() }),
+        Ok((key, manifest)) => Ok(ExecResponse::Finished { manifest, hint: key.hint() }),
         Err(RunError::Failed(reason)) => Ok(failed(reason)),
         Err(RunError::NoRunner) => Ok(failed(NO_RUNNER)),
         Err(RunError::Unavailable(error)) => Err(error.into()),
     }
 }
 
-fn failed(reason: impl Into<String>) -> ExecAnswer {
-    ExecAnswer::Failed { reason: reason.into() }
+fn failed(reason: impl Into<String>) -> ExecResponse {
+    ExecResponse::Failed { reason: reason.into() }
 }
 
 fn parse(body: Json, attached: Option<OwnedFd>) -> Result<(Recipe, Inputs), RequestError> {
@@ -97,8 +98,8 @@ fn missing(
     catalog: &Catalog,
     caller: &Caller,
     blobs: &[BlobId],
-) -> Result<Option<ExecAnswer>, RequestError> {
+) -> Result<Option<ExecResponse>, RequestError> {
     blobs.iter().for_each(|digest| catalog.index.touch(Item::Right(caller.id, *digest)));
     let blobs = catalog.missing(&catalog.index.read()?, caller.id, blobs)?;
-    Ok((!blobs.is_empty()).then_some(ExecAnswer::Missing { blobs }))
+    Ok((!blobs.is_empty()).then_some(ExecResponse::Missing { blobs }))
 }

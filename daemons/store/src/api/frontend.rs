@@ -5,12 +5,12 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, OnceLock};
 
 use anyhow::Context;
-use shippy_messages::about::Arriving;
-use shippy_messages::http::{Fetch, FindPlan, Lookup, Recheck, Since};
-use shippy_messages::principal::ShareId;
-use shippy_messages::sign_in::Application;
-use shippy_messages::store::{Access, Action, Answer, Cause, Refusal, Reply, Request};
-use shippy_messages::work::Heartbeat;
+use shippy_api::about::UploadProgress;
+use shippy_api::http::{Fetch, FindPlan, Lookup, Recheck, WithdrawalsRequest};
+use shippy_api::work::Heartbeat;
+use shippy_ipc::broker::SignInRequest;
+use shippy_ipc::principal::ShareId;
+use shippy_ipc::store::{Access, Action, Answer, Cause, Refusal, Reply, Request};
 use shippy_wire::{Channel, document};
 
 use super::body::{Response, json, json_of, parse};
@@ -79,7 +79,7 @@ async fn answer(
         Action::Health => Ok((Answer::Done, None)),
         Action::Admit(access) => caller(access).await.map(|_| (Answer::Done, None)),
         Action::About => json_of(&about::describe(api, caller(Access::Read).await?).await?),
-        Action::Arriving => json_of(&Arriving {
+        Action::Arriving => json_of(&UploadProgress {
             bytes: catalog.uploads.bytes_from(caller(Access::Write).await?.id),
         }),
         Action::Metrics => {
@@ -126,7 +126,7 @@ async fn answer(
         }
         Action::Withdrawals(body) => {
             caller(Access::Read).await?;
-            let Since { after } = parse(body, attached)?;
+            let WithdrawalsRequest { after } = parse(body, attached)?;
             json_of(&withdrawals::since(&catalog.index.read()?, after, catalog.session)?)
         }
         Action::Lease(body) => {
@@ -151,10 +151,10 @@ async fn answer(
             workers::finish(api, &caller(Access::Work).await?, body, attached).await?;
             Ok((Answer::Done, None))
         }
-        Action::Challenge => json(&api.auth.sign_in(Application::Challenge).await?),
-        Action::Guest => json(&api.auth.sign_in(Application::Guest).await?),
+        Action::Challenge => json(&api.auth.sign_in(SignInRequest::Challenge).await?),
+        Action::Guest => json(&api.auth.sign_in(SignInRequest::Guest).await?),
         Action::SignIn(body) => {
-            json(&api.auth.sign_in(Application::Ssh(parse(body, attached)?)).await?)
+            json(&api.auth.sign_in(SignInRequest::Ssh(parse(body, attached)?)).await?)
         }
         Action::Upload(digest) => {
             let sender = caller(Access::Write).await?;

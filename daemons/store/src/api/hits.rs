@@ -6,9 +6,9 @@ use std::sync::Arc;
 use anyhow::Result;
 use serde::Serialize;
 use serde_json::value::RawValue;
-use shippy_messages::http::{FetchMany, Keyed};
-use shippy_messages::principal::{Caller, PrincipalId};
-use shippy_messages::store::Cause;
+use shippy_api::http::{FetchMany, UnitKey};
+use shippy_ipc::principal::{Caller, PrincipalId};
+use shippy_ipc::store::Cause;
 use shippy_unit::{BlobId, Key, RecipeId};
 
 use super::Api;
@@ -80,14 +80,14 @@ pub fn fetch(api: &Api, caller: PrincipalId, key: Key) -> Result<Vec<u8>, Reques
     Ok(found.ok_or_else(|| Cause::Missing.because("no result has this key"))?)
 }
 
-/// The JSON of `Founds`.
+/// The JSON of `FetchManyResponse`.
 pub async fn fetch_many(
     api: &Api,
     caller: PrincipalId,
     FetchMany { units }: FetchMany,
 ) -> Result<Vec<u8>, RequestError> {
-    if units.len() > FetchMany::MOST {
-        let why = format!("at most {} results can be fetched at once", FetchMany::MOST);
+    if units.len() > FetchMany::MAX_UNITS {
+        let why = format!("at most {} results can be fetched at once", FetchMany::MAX_UNITS);
         return Err(Cause::TooLarge.because(why).into());
     }
     let (mut found, mut bytes) = (Vec::new(), 0);
@@ -101,7 +101,7 @@ pub async fn fetch_many(
     Ok(serde_json::to_vec(&RawFounds { found }).map_err(anyhow::Error::from)?)
 }
 
-fn fetch_one(api: &Api, caller: PrincipalId, unit: Keyed) -> Result<Option<RawFound>> {
+fn fetch_one(api: &Api, caller: PrincipalId, unit: UnitKey) -> Result<Option<RawFound>> {
     let view = api.catalog.index.read()?;
     let Some(manifest) = listings::manifest_of(&view, caller, unit)? else { return Ok(None) };
     let Some(result) = api.catalog.fetch(&view, caller, unit.key)? else { return Ok(None) };

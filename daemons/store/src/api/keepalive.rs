@@ -3,8 +3,8 @@
 
 use std::time::Duration;
 
-use shippy_messages::principal::ShareId;
-use shippy_messages::store::{Answer, Reply};
+use shippy_ipc::principal::ShareId;
+use shippy_ipc::store::{Answer, Reply};
 use shippy_wire::Channel;
 use tokio::sync::watch;
 use tokio::time::sleep;

@@ -10,9 +10,9 @@ use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
 use shippy_daemon::config::Access;
-use shippy_messages::principal::{Caller, PrincipalId};
-use shippy_messages::status::{Activity, Status};
-use shippy_messages::store::{Cause, Refusal};
+use shippy_ipc::principal::{Caller, PrincipalId};
+use shippy_ipc::status::{Activity, Status};
+use shippy_ipc::store::{Cause, Refusal};
 use shippy_wire::text::Escaped;
 
 pub fn admit(access: &Access, caller: &Caller) -> Result<(), Refusal> {

@@ -17,9 +17,9 @@ mod workers;
 
 use std::sync::{Arc, Mutex};
 
-use shippy_daemon::{Allowances, Config};
-use shippy_messages::principal::ShareId;
-use shippy_messages::status::Activity;
+use shippy_daemon::{Config, Quotas};
+use shippy_ipc::principal::ShareId;
+use shippy_ipc::status::Activity;
 use tokio::sync::RwLock;
 
 use crate::catalog::Catalog;
@@ -46,7 +46,7 @@ pub struct Api {
     /// Limits the parsing of large bodies.
     parsers: FairLimiter,
     /// Limits each share's `/v1/exec` requests, running or waiting.
-    execs: Allowances<ShareId>,
+    execs: Quotas<ShareId>,
     /// This layer's counts of requests. They are in memory alone, so that a hit writes nothing.
     activity: Mutex<Activity>,
     /// Each request holds this for reading, so that a stop can wait for them all.
@@ -62,7 +62,7 @@ impl Api {
         verifier: Arc<Verifier>,
     ) -> Self {
         let (auth, parsers) = (Authenticator::new(), FairLimiter::new(MAX_CONCURRENT_PARSES));
-        let execs = Allowances::new(config.limits.exec_requests.get());
+        let execs = Quotas::new(config.limits.exec_requests.get());
         let (keepalive, activity, in_flight) = Default::default();
         Self {
             config,

@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use std::os::fd::OwnedFd;
 
 use anyhow::Context;
-use shippy_messages::http::Answer;
-use shippy_messages::principal::Caller;
-use shippy_messages::store::{Cause, Json};
+use shippy_api::http::OfferResponse;
+use shippy_ipc::principal::Caller;
+use shippy_ipc::store::{Cause, Json};
 use shippy_unit::{BlobId, Offer};
 
 use super::{Api, body};
@@ -35,7 +35,7 @@ pub async fn accept(
     sender: Caller,
     body: Json,
     attached: Option<OwnedFd>,
-) -> Result<Answer, RequestError> {
+) -> Result<OfferResponse, RequestError> {
     if !sender.trusted && api.queue.borrow().is_full_for(sender.share) {
         return Err(Cause::NoRoom.because("too many of your claims are waiting to be run").into());
     }
@@ -48,7 +48,7 @@ pub async fn accept(
     });
     let (CheckedOffer { blobs, purpose }, missing) = checked.await?;
     if !missing.is_empty() {
-        return Ok(Answer::Missing { blobs: missing });
+        return Ok(OfferResponse::Missing { blobs: missing });
     }
 
     let catalog = api.catalog.clone();
@@ -56,13 +56,13 @@ pub async fn accept(
         // A right can lapse, so this check is the one that counts. The earlier only spares the writer.
         let missing = catalog.missing(change, sender.id, &blobs)?;
         Ok(match purpose {
-            _ if !missing.is_empty() => Ok((Answer::Missing { blobs: missing }, None)),
+            _ if !missing.is_empty() => Ok((OfferResponse::Missing { blobs: missing }, None)),
             Purpose::Publish(warrant) => change
                 .publish(warrant, catalog.image.current())?
-                .map(|()| (Answer::Published, None)),
+                .map(|()| (OfferResponse::Published, None)),
             Purpose::Claim { entry, inputs, spec, pending } => {
                 let claim = change.claim(&sender, &entry, inputs, &pending)?;
-                claim.map(|claim| (Answer::Claimed, claim.map(|claim| (claim, spec))))
+                claim.map(|claim| (OfferResponse::Claimed, claim.map(|claim| (claim, spec))))
             }
         })
     });
@@ -80,8 +80,7 @@ fn check(caller: &Caller, offer: Offer) -> Result<CheckedOffer, RequestError> {
         inputs.map_err(|why| Cause::Malformed.because(format!("the offer is refused: {why}")))?;
     let entry = Entry::new(&offer.recipe, &offer.readings, &offer.result)?;
     let mut blobs: BTreeSet<_> = offer.result.files.values().map(|blob| blob.digest).collect();
-    let is_proven =
-        !offer.readings.awaits_a_second_run() && offer.readings.manifest().is_vouched_for();
+    let is_proven = !offer.readings.needs_second_run() && offer.readings.manifest().is_servable();
     let purpose = match TrustedPrincipal::new(caller).filter(|_| is_proven) {
         Some(trusted) => Purpose::Publish(Warrant::for_upload(trusted, entry)),
         None => {

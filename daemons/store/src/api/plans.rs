@@ -3,9 +3,9 @@
 use std::os::fd::OwnedFd;
 
 use anyhow::Context;
-use shippy_messages::http::KeepPlan;
-use shippy_messages::principal::{Caller, PrincipalId};
-use shippy_messages::store::{Cause, Json};
+use shippy_api::http::KeepPlan;
+use shippy_ipc::principal::{Caller, PrincipalId};
+use shippy_ipc::store::{Cause, Json};
 use shippy_unit::PlanId;
 
 use super::{Api, body};

@@ -4,9 +4,9 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use anyhow::Result;
-use shippy_messages::http::{FindLost, Lost};
-use shippy_messages::principal::{Caller, PrincipalId};
-use shippy_messages::store::Cause;
+use shippy_api::http::{FindLost, FindLostResponse};
+use shippy_ipc::principal::{Caller, PrincipalId};
+use shippy_ipc::store::Cause;
 use shippy_unit::{BlobId, Key};
 
 use crate::catalog::index::{results, withdrawals};
@@ -18,9 +18,9 @@ pub async fn find_lost(
     catalog: &Arc<Catalog>,
     caller: Caller,
     FindLost { keys, after }: FindLost,
-) -> Result<Lost, RequestError> {
-    if keys.len() > FindLost::MOST {
-        let why = format!("at most {} results can be asked about at once", FindLost::MOST);
+) -> Result<FindLostResponse, RequestError> {
+    if keys.len() > FindLost::MAX_KEYS {
+        let why = format!("at most {} results can be asked about at once", FindLost::MAX_KEYS);
         return Err(Cause::TooLarge.because(why).into());
     }
     let (shared, asked, id) = (catalog.clone(), keys.clone(), caller.id);
@@ -43,11 +43,16 @@ fn suspects(catalog: &Catalog, caller: PrincipalId, keys: &[Key]) -> Result<Vec<
 }
 
 /// The keys that have no result. Each result that the box still has counts as used.
-fn lost(catalog: &Catalog, caller: PrincipalId, keys: Vec<Key>, after: u64) -> Result<Lost> {
+fn lost(
+    catalog: &Catalog,
+    caller: PrincipalId,
+    keys: Vec<Key>,
+    after: u64,
+) -> Result<FindLostResponse> {
     let (view, image, mut lost) = (catalog.index.read()?, catalog.image.current(), Vec::new());
     // The caller has yet to drop its copies, and would undo the withdrawal by sending them.
     if withdrawals::is_any_after(&view, after)? {
-        return Ok(Lost { keys: lost });
+        return Ok(FindLostResponse { keys: lost });
     }
     for key in keys {
         match results::fetch(&view, caller, key, image)? {
@@ -58,5 +63,5 @@ fn lost(catalog: &Catalog, caller: PrincipalId, keys: Vec<Key>, after: u64) -> R
             None => lost.push(key),
         }
     }
-    Ok(Lost { keys: lost })
+    Ok(FindLostResponse { keys: lost })
 }

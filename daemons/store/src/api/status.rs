@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 
 use anyhow::Result;
 use shippy_daemon::layout;
-use shippy_messages::status::{Activity, ClaimCounts, Status, Stranded};
+use shippy_ipc::status::{Activity, ClaimCounts, Status, StrandedRuns};
 
 use super::Api;
 use crate::catalog::index::{View, claims, eviction, results, rights, shares};
@@ -52,12 +52,12 @@ pub async fn now(api: &Api) -> Result<Status> {
     })
 }
 
-fn stranded(api: &Api) -> Vec<Stranded> {
+fn stranded(api: &Api) -> Vec<StrandedRuns> {
     let ready =
         Vec::from_iter(api.queue.borrow().ready().map(|(class, runs)| (class.clone(), runs)));
     let stranded = ready.into_iter().filter_map(|(class, runs)| {
         let why = api.runners.why_stranded(&class)?.into();
-        Some(Stranded { holder: class.holder.to_string(), runs: runs as u64, why })
+        Some(StrandedRuns { holder: class.holder.to_string(), runs: runs as u64, why })
     });
     stranded.collect()
 }

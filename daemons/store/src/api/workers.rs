@@ -3,9 +3,10 @@
 use std::fs::File;
 use std::os::fd::OwnedFd;
 
-use shippy_messages::principal::{Caller, Token};
-use shippy_messages::store::{Access, Json};
-use shippy_messages::work::{Ask, Assignment, Finish};
+use shippy_api::Token;
+use shippy_api::work::{FinishRequest, LeaseRequest, LeaseResponse};
+use shippy_ipc::principal::Caller;
+use shippy_ipc::store::{Access, Json};
 use shippy_unit::{BlobId, LeaseId};
 use shippy_wire::Channel;
 
@@ -17,10 +18,10 @@ pub async fn lease(
     api: &Api,
     frontend: &Channel,
     (worker, token): (Caller, &Option<Token>),
-    ask: Ask,
-) -> Result<Assignment, RequestError> {
+    ask: LeaseRequest,
+) -> Result<LeaseResponse, RequestError> {
     let assignment = api.runners.poll(&worker, ask, frontend.closed()).await?;
-    if let Assignment::Run(_) = assignment {
+    if let LeaseResponse::Run(_) = assignment {
         // The token may have been revoked during the wait.
         api.auth.admit(token, Access::Work).await?;
     }
@@ -55,7 +56,7 @@ pub async fn finish(
     body: Json,
     attached: Option<OwnedFd>,
 ) -> Result<(), RequestError> {
-    let Finish { lease, outcome } =
+    let FinishRequest { lease, outcome } =
         api.parsers.run(worker.share, || body::parse(body, attached)).await?;
     Ok(api.runners.finish(worker, lease, outcome)?)
 }

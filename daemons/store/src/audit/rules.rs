@@ -20,7 +20,7 @@ pub fn may_run(recipe: &Recipe) -> Result<(), Invalid> {
 
 fn is_system_program(program: &str) -> bool {
     match program.strip_prefix('/') {
-        _ if Rooted(program.into()).names_a_root() => false,
+        _ if Rooted(program.into()).contains_root() => false,
         Some(path) => {
             path.parse().is_ok_and(|path| Place { root: Root::Machine, path }.is_system())
         }
@@ -53,13 +53,13 @@ pub(super) fn may_publish<'a>(
             link.to_string()
         )));
     }
-    if let Some(reason) = record.private_because() {
+    if let Some(reason) = record.private_reason() {
         return Err(Invalid(format!("the box's run cannot be shared: {reason}")));
     }
     if let Some(root) = record.readings.bound_to() {
         return Err(Invalid(format!("its output depends on where the {root} folder is")));
     }
-    if record.readings.awaits_a_second_run() || !record.readings.0.contains_key(&Read::Preloads) {
+    if record.readings.needs_second_run() || !record.readings.0.contains_key(&Read::Preloads) {
         return Err(Invalid("its runner made no second run, and may be of another version".into()));
     }
     record.result.fits(recipe.outputs())

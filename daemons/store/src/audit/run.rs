@@ -5,8 +5,8 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use shippy_messages::principal::PrincipalId;
-use shippy_messages::records::Maker;
+use shippy_ipc::principal::PrincipalId;
+use shippy_ipc::records::Producer;
 use shippy_unit::{BlobId, ImageId, Input, Inputs, Key, Recipe, Record};
 
 use super::{Runner, RunnerId, rules};
@@ -98,10 +98,10 @@ impl<F> VerifiedRun<F> {
     }
 
     /// Who made the run, and who seconded it.
-    pub fn makers(&self) -> (Maker, Option<Maker>) {
+    pub fn makers(&self) -> (Producer, Option<Producer>) {
         let maker = |runner: &Arc<Runner>| match runner.id {
-            RunnerId::Box => Maker::Box {},
-            RunnerId::Worker(_) => Maker::Worker { name: runner.name.clone() },
+            RunnerId::Box => Producer::Box {},
+            RunnerId::Worker(_) => Producer::Worker { name: runner.name.clone() },
         };
         (maker(&self.runner), self.seconded_by.as_ref().map(maker))
     }

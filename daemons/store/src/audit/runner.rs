@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use shippy_daemon::config::Pool;
-use shippy_messages::principal::PrincipalId;
+use shippy_ipc::principal::PrincipalId;
 use shippy_unit::ToolchainId;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use shippy_daemon::config::Pool;
-use shippy_messages::principal::PrincipalId;
+use shippy_ipc::principal::PrincipalId;
 use shippy_unit::{Blob, BlobId, ImageId, Inputs, Read, Readings, Recipe, Record};
 use shippy_unit::{UnitResult, Value};
 

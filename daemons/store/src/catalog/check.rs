@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::Result;
-use shippy_messages::records::{Checked, IndexHealth};
+use shippy_ipc::records::{CheckReport, IndexHealth};
 use shippy_unit::BlobId;
 
 use super::Catalog;
@@ -15,11 +15,11 @@ use crate::sync::blocking;
 
 const MAX_EXAMPLES: usize = 10;
 
-pub async fn all(catalog: &Arc<Catalog>, repair: bool) -> Result<Checked> {
+pub async fn all(catalog: &Arc<Catalog>, repair: bool) -> Result<CheckReport> {
     let shared = catalog.clone();
     let index = blocking(move || shared.index.scrub(repair)).await;
     if index == IndexHealth::Damaged {
-        return Ok(Checked { index, ..Checked::default() });
+        return Ok(CheckReport { index, ..CheckReport::default() });
     }
     let shared = catalog.clone();
     let (blobs, mut damaged, strays) = blocking(move || scan(&shared)).await?;
@@ -32,7 +32,7 @@ pub async fn all(catalog: &Arc<Catalog>, repair: bool) -> Result<Checked> {
             true => Vec::new(),
             false => results::holders_of(change, |digest| damaged.contains(&digest))?,
         };
-        let checked = Checked {
+        let checked = CheckReport {
             index,
             blobs,
             damaged: damaged.len() as u64,

@@ -7,7 +7,7 @@
 use std::sync::atomic::Ordering;
 
 use anyhow::{Result, bail};
-use shippy_messages::principal::Caller;
+use shippy_ipc::principal::Caller;
 use shippy_unit::BlobId;
 
 use super::Catalog;

@@ -5,7 +5,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use shippy_messages::principal::PrincipalId;
+use shippy_ipc::principal::PrincipalId;
 use shippy_unit::BlobId;
 
 /// The most grants of all principals together: a few megabytes.

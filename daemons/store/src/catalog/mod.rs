@@ -19,10 +19,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use shippy_api::http::Session;
 use shippy_daemon::Config;
 use shippy_daemon::config::Limits;
-use shippy_messages::http::Session;
-use shippy_messages::principal::PrincipalId;
+use shippy_ipc::principal::PrincipalId;
 use shippy_unit::{BlobId, Key};
 
 use crate::blobs;

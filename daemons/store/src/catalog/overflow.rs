@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use futures_util::stream::{self, StreamExt, TryStreamExt};
-use shippy_daemon::{Allowances, Socket};
-use shippy_messages::overflow::{Reply, Request};
-use shippy_messages::status::OverflowStatus;
+use shippy_daemon::{Quotas, Socket};
+use shippy_ipc::overflow::{Reply, Request};
+use shippy_ipc::status::OverflowStatus;
 use shippy_unit::{BlobId, Key};
 use shippy_wire::Channel;
 use tokio::io::AsyncReadExt;
@@ -43,7 +43,7 @@ pub struct Overflow {
     waiting: Arc<Semaphore>,
     fetching: Semaphore,
     /// Each blob is fetched by one task at a time.
-    per_blob: Allowances<BlobId>,
+    per_blob: Quotas<BlobId>,
 }
 
 impl Overflow {
@@ -57,7 +57,7 @@ impl Overflow {
             reads: CircuitBreaker::default(),
             waiting,
             fetching,
-            per_blob: Allowances::new(1),
+            per_blob: Quotas::new(1),
         }
     }
 }

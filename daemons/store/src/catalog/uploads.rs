@@ -7,8 +7,8 @@ use std::os::fd::OwnedFd;
 use std::sync::Mutex;
 
 use anyhow::Context;
-use shippy_messages::principal::{Caller, PrincipalId, ShareId};
-use shippy_messages::store::Cause;
+use shippy_ipc::principal::{Caller, PrincipalId, ShareId};
+use shippy_ipc::store::Cause;
 use shippy_unit::BlobId;
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use shippy_messages::principal::Caller;
+use shippy_ipc::principal::Caller;
 use tokio::sync::oneshot;
 
 use super::{MAX_LOCAL_SLOTS, Runners, Slot, new_lease_id};

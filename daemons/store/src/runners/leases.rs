@@ -3,9 +3,9 @@
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
-use shippy_messages::principal::Caller;
-use shippy_messages::store::{Cause, Refusal};
-use shippy_messages::work::{Order, Outcome};
+use shippy_api::work::{LeasedRun, Outcome};
+use shippy_ipc::principal::Caller;
+use shippy_ipc::store::{Cause, Refusal};
 use shippy_unit::{BlobId, ImageId, LeaseId, UnitResult};
 use tokio::sync::oneshot;
 
@@ -44,7 +44,8 @@ impl Runners {
             answer: Some(sender),
         };
         let seconds = self.config.exec.lease_seconds.get();
-        let order = Order { lease: id, seconds, recipe: (*recipe).clone(), inputs: inputs.clone() };
+        let order =
+            LeasedRun { lease: id, seconds, recipe: (*recipe).clone(), inputs: inputs.clone() };
         {
             let mut state = lock(&self.state);
             if state.polling.remove(&id).is_none_or(|worker| worker.send(order).is_err()) {

@@ -14,10 +14,10 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use shippy_api::work::LeasedRun;
 use shippy_daemon::Config;
-use shippy_messages::principal::PrincipalId;
-use shippy_messages::status::RunCounts;
-use shippy_messages::work::Order;
+use shippy_ipc::principal::PrincipalId;
+use shippy_ipc::status::RunCounts;
 use shippy_toolchain::Inventory;
 use shippy_unit::LeaseId;
 use tokio::sync::{Notify, oneshot};
@@ -52,7 +52,7 @@ pub struct Runners {
 struct State {
     table: SlotTable,
     /// The workers that wait for an order, by the slots that they offered.
-    polling: HashMap<LeaseId, oneshot::Sender<Order>>,
+    polling: HashMap<LeaseId, oneshot::Sender<LeasedRun>>,
     leases: HashMap<LeaseId, Lease>,
     /// Jobs that have started, and need another slot. They go before new ones.
     slot_requests: Vec<(SlotRequest, oneshot::Sender<Slot>)>,

@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
+use shippy_api::work::{LeaseRequest, LeaseResponse, MAX_SLOTS, MAX_WAIT_SECONDS};
 use shippy_daemon::layout;
-use shippy_messages::principal::Caller;
-use shippy_messages::store::{Cause, Refusal};
-use shippy_messages::work::{Ask, Assignment, LONGEST_WAIT_SECONDS, MOST_SLOTS};
+use shippy_ipc::principal::Caller;
+use shippy_ipc::store::{Cause, Refusal};
 use shippy_unit::LeaseId;
 use tokio::sync::oneshot;
 
@@ -36,8 +36,8 @@ impl Drop for OfferedSlot<'_> {
 
 impl Runners {
     /// The worker as a runner. Its pool comes from its token, and the rest is its own word.
-    fn describe(&self, worker: &Caller, ask: &Ask) -> Runner {
-        let own = self.inventory.take(layout::TOOLCHAINS.as_ref());
+    fn describe(&self, worker: &Caller, ask: &LeaseRequest) -> Runner {
+        let own = self.inventory.scan(layout::TOOLCHAINS.as_ref());
         let matching = ask.toolchains.iter().filter(|(id, parts)| own.get(id) == Some(parts));
         let toolchains = BTreeSet::from_iter(matching.map(|(id, _)| *id));
         let (name, image) =
@@ -58,7 +58,7 @@ impl Runners {
             name: worker.name.clone(),
             pool: pool.unwrap_or_default(),
             toolchains: Some(toolchains),
-            slots: ask.slots.min(MOST_SLOTS),
+            slots: ask.slots.min(MAX_SLOTS),
             blocked: self.record(worker.id).blocked().or(blocked),
         }
     }
@@ -67,14 +67,14 @@ impl Runners {
     pub async fn poll(
         &self,
         worker: &Caller,
-        ask: Ask,
+        ask: LeaseRequest,
         hangup: impl Future,
-    ) -> Result<Assignment, Refusal> {
+    ) -> Result<LeaseResponse, Refusal> {
         let (runner, slot) = (self.describe(worker, &ask), new_lease_id());
         let (id, (sender, order)) = (runner.id, oneshot::channel());
         let idle = || {
             let why = lock(&self.state).table.runner(id).and_then(|it| it.blocked.clone());
-            Assignment::Idle { why }
+            LeaseResponse::Idle { why }
         };
         lock(&self.state).table.register(runner, Instant::now());
         if !ask.wait {
@@ -83,7 +83,7 @@ impl Runners {
         {
             let mut state = lock(&self.state);
             // A worker that has just restarted may still have as many leases as it has slots.
-            if !state.table.offer(slot, id, 2 * ask.slots.min(MOST_SLOTS)) {
+            if !state.table.offer(slot, id, 2 * ask.slots.min(MAX_SLOTS)) {
                 let why = "you have asked for more runs than you have slots";
                 return Err(Cause::TooMany.because(why));
             }
@@ -93,7 +93,7 @@ impl Runners {
         self.changed.notify_one();
         // Withdrawing the slot closes `order`. If a job has the slot, its order is still to come.
         let timeout = async {
-            tokio::time::sleep(Duration::from_secs(LONGEST_WAIT_SECONDS)).await;
+            tokio::time::sleep(Duration::from_secs(MAX_WAIT_SECONDS)).await;
             offered.withdraw();
             std::future::pending().await
         };
@@ -102,6 +102,6 @@ impl Runners {
             never = timeout => never,
             _ = hangup => None,
         };
-        Ok(order.map_or_else(idle, |order| Assignment::Run(order.into())))
+        Ok(order.map_or_else(idle, |order| LeaseResponse::Run(order.into())))
     }
 }

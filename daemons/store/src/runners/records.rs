@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use shippy_messages::principal::PrincipalId;
-use shippy_messages::records::{Maker, Selection, WorkerState, WorkerSummary};
+use shippy_ipc::principal::PrincipalId;
+use shippy_ipc::records::{Producer, Selection, WorkerState, WorkerSummary};
 
 use super::Runners;
 use crate::audit::{Finding, Runner, RunnerId};
@@ -77,7 +77,8 @@ impl Runners {
             return index.write(move |change| change.set_worker(worker, &record)).await;
         }
         self.disconnect(worker);
-        let selection = Selection { maker: Some(Maker::Worker { name }), ..Selection::default() };
+        let selection =
+            Selection { maker: Some(Producer::Worker { name }), ..Selection::default() };
         let withdrawn = index.write(move |change| {
             change.set_worker(worker, &record).and_then(|()| change.withdraw(&selection))
         });

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use shippy_messages::principal::Caller;
+use shippy_ipc::principal::Caller;
 use shippy_unit::{Inputs, Recipe};
 
 use super::{Runners, Slot};

@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, ensure};
 use shippy_daemon::config::Pool;
-use shippy_messages::sandbox::Job;
-use shippy_stage::helper::{self, Ability};
-use shippy_stage::{Setback, Stage};
+use shippy_ipc::sandbox::Job;
+use shippy_stage::helper::{self, Capacity};
+use shippy_stage::{RunError, Stage};
 use shippy_unit::{BlobId, ImageId, Record};
 
 use super::{RUN_TIMEOUT_MARGIN, RunSpec, Runners};
@@ -24,10 +24,10 @@ type Outputs = HashMap<BlobId, ReceivedBlob>;
 
 impl Runners {
     /// Asks the sandbox helper what it can do, and schedules by that from now on.
-    pub async fn probe_sandbox(&self) -> Ability {
+    pub async fn probe_sandbox(&self) -> Capacity {
         let ability = match self.config.exec.local {
             true => helper::ability().await,
-            false => Ability::none("exec.local is false, so this machine runs no recipes."),
+            false => Capacity::none("exec.local is false, so this machine runs no recipes."),
         };
         let (id, name, pool) = (RunnerId::Box, "the box".into(), Pool::default());
         let blocked = (ability.slots == 0).then(String::new);
@@ -56,8 +56,8 @@ impl Runners {
             Ok((record, outputs)) => {
                 Ok(Attempt::check((spec.recipe, &spec.inputs), record, outputs, image))
             }
-            Err(Setback::Failed(reason)) => Ok(Attempt::Failed(reason)),
-            Err(Setback::Unavailable(error)) => Err(error),
+            Err(RunError::Failed(reason)) => Ok(Attempt::Failed(reason)),
+            Err(RunError::Unavailable(error)) => Err(error),
         }
     }
 
@@ -65,7 +65,7 @@ impl Runners {
         &self,
         spec: &RunSpec<'_>,
         image: ImageId,
-    ) -> Result<(Record, Outputs), Setback> {
+    ) -> Result<(Record, Outputs), RunError> {
         let (tree, limits) = (spec.inputs.tree.clone(), &self.config.limits);
         let stage = blocking(move || Stage::new(&tree, blobs::with_mode)).await?;
         let job = Job {
@@ -88,18 +88,18 @@ impl Runners {
     }
 }
 
-async fn collect_outputs(run: &mut helper::Finished, mut room: u64) -> Result<Outputs, Setback> {
+async fn collect_outputs(run: &mut helper::Finished, mut room: u64) -> Result<Outputs, RunError> {
     let mut outputs = Outputs::new();
     while let Some(files) = run.next_files().await? {
         for (path, blob, file) in files {
             let copy = blocking(move || copy(file, room)).await?;
             let too_large =
-                || Setback::Failed("its outputs are larger than a run may write".into());
+                || RunError::Failed("its outputs are larger than a run may write".into());
             room = room.checked_sub(copy.size()).ok_or_else(too_large)?;
             let received = blocking(move || copy.finish(blob.digest)).await;
             let received = received.context("cannot store an output")?;
             let wrong =
-                || Setback::Failed(format!("its output {path} is not what the run's record says"));
+                || RunError::Failed(format!("its output {path} is not what the run's record says"));
             outputs.insert(blob.digest, received.ok_or_else(wrong)?);
         }
     }

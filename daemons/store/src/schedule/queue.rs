@@ -9,7 +9,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
-use shippy_messages::principal::{PrincipalId, ShareId};
+use shippy_ipc::principal::{PrincipalId, ShareId};
 use shippy_unit::{Inputs, Offer, ToolchainId};
 
 use crate::catalog::index::claims::ClaimId;

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use shippy_daemon::config::Pool;
-use shippy_messages::principal::{PrincipalId, ShareId};
+use shippy_ipc::principal::{PrincipalId, ShareId};
 use shippy_unit::ToolchainId;
 
 use super::*;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use shippy_messages::principal::{Caller, PrincipalId};
+use shippy_ipc::principal::{Caller, PrincipalId};
 use shippy_unit::{Key, Offer, UnitResult};
 
 use super::substitutes::{self, ClaimRun};

@@ -10,8 +10,8 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use shippy_daemon::layout;
-use shippy_messages::principal::Caller;
-use shippy_messages::status::AuditCounts;
+use shippy_ipc::principal::Caller;
+use shippy_ipc::status::AuditCounts;
 use shippy_unit::{Invalid, Key, Manifest, Recipe, ToolchainId};
 
 use crate::audit::{Audit, Effect, Finding, Step, VerifiedRun, rules};
@@ -161,7 +161,7 @@ impl Verifier {
 mod tests {
     use std::time::Duration;
 
-    use shippy_messages::principal::ShareId;
+    use shippy_ipc::principal::ShareId;
 
     use super::*;
 

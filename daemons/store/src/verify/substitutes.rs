@@ -6,7 +6,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use shippy_messages::principal::PrincipalId;
+use shippy_ipc::principal::PrincipalId;
 use shippy_unit::{EntryKind, Inputs, Offer, Place, Read, Readings, Recipe, RecipeFields};
 use shippy_unit::{ImageId, Root, UnitResult, Value};
 

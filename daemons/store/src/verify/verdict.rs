@@ -1,7 +1,7 @@
 //! How a claim compares with the box's result. It is for the record: a difference is no proof of a
 //! lie, and nothing is published or withheld because of one.
 
-use shippy_messages::records::Verdict;
+use shippy_ipc::records::Verdict;
 use shippy_unit::{Blob, RelativePath, UnitResult};
 
 use super::archives;

@@ -8,8 +8,8 @@ use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::path::Path;
 
-use shippy_record::{FLAGS_VARIABLE, REMAP_OPTION};
 use shippy_inputs::{Layout, Uncacheable};
+use shippy_record::{FLAGS_VARIABLE, REMAP_OPTION};
 use shippy_unit::rustc::Arguments;
 use shippy_unit::{Action, Driver, FileName, Place, Recipe, RecipeFields, Root, Rooted, UnitKind};
 

@@ -26,7 +26,8 @@ impl Toolchain {
 
     /// `program` is a path, or a name on `PATH`.
     pub fn of(program: &OsStr, call: &Call, memo: &Memo) -> Result<Self, Uncacheable> {
-        let unknown = || Uncacheable(format!("the compiler {program:?} is not a toolchain's own rustc"));
+        let unknown =
+            || Uncacheable(format!("the compiler {program:?} is not a toolchain's own rustc"));
         let found = match Path::new(program).components().count() {
             1 => std::env::split_paths(call.variable("PATH").unwrap_or_default())
                 .map(|folder| call.directory.join(folder).join(program))

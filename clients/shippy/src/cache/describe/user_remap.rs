@@ -6,7 +6,7 @@
 use std::path::Path;
 
 use shippy_inputs::{Layout, Uncacheable};
-use shippy_record::{REMAP_OPTION};
+use shippy_record::REMAP_OPTION;
 
 /// Stands for a folder that is in no root.
 const OUTSIDE: &str = "/outside-the-build";

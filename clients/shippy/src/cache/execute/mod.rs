@@ -11,7 +11,7 @@ use std::io::{self, BufRead, BufReader, Write};
 use std::process::{ExitStatus, Stdio};
 
 use shippy_observe::{Observer, PRELOAD, RunMode, Stream};
-use shippy_record::{Execution, Finished, Remap, set_script_aside};
+use shippy_record::{Execution, Finished, Remap, rename_compiled_script};
 use shippy_unit::{Reason, UnitKind};
 
 use super::{Completed, Context, Hit, Lookup, Miss, Product, Resolution, Unit};
@@ -145,7 +145,8 @@ fn run_observed(cx: &Context, unit: &Unit, outputs: &OutputsGuard) -> Result<Obs
 fn run_unobserved(cx: &Context, unit: &Unit) -> io::Result<ExitStatus> {
     let remap = Remap::new(&unit.recipe, &unit.layout);
     let mut command = cx.call.plain();
-    let mut child = command.args(remap.for_quoting_in_an_edit()).stderr(Stdio::piped()).spawn()?;
+    let mut child =
+        command.args(remap.incremental_remap_option()).stderr(Stdio::piped()).spawn()?;
     for line in child.stderr.take().into_iter().flat_map(|pipe| BufReader::new(pipe).split(b'\n')) {
         let mut line = String::from_utf8_lossy(&line?).into_owned() + "\n";
         remap.undo(&mut line);
@@ -153,7 +154,7 @@ fn run_unobserved(cx: &Context, unit: &Unit) -> io::Result<ExitStatus> {
     }
     let status = child.wait()?;
     if status.success() {
-        set_script_aside(&unit.recipe, &unit.layout);
+        rename_compiled_script(&unit.recipe, &unit.layout);
     }
     Ok(status)
 }

@@ -7,7 +7,7 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use shippy_messages::http::{Candidate, Exec, ExecAnswer};
+use shippy_api::http::{Candidate, Exec, ExecResponse};
 use shippy_inputs::Uncacheable;
 use shippy_unit::{
     Blob, Inputs, Manifest, Place, Read, Readings, RelativePath, Root, UnitKind, Value, variables,
@@ -24,11 +24,11 @@ pub fn run(cx: &Context, unit: &Unit) -> Option<Result<Hit, Uncacheable>> {
     let project = cx.session.exec.as_ref().filter(|_| unit.box_id.is_some())?;
     Some(request(cx, unit, project).and_then(|request| {
         match cx.link.exec(request) {
-            Some(ExecAnswer::Finished { manifest, hint }) => {
+            Some(ExecResponse::Finished { manifest, hint }) => {
                 lookup::after_exec(cx, unit, &Candidate { manifest, hints: vec![hint] })
                     .ok_or("its run there read something that differs here".into())
             }
-            Some(ExecAnswer::Failed { reason }) => Err(Uncacheable(format!("{reason:.300}"))),
+            Some(ExecResponse::Failed { reason }) => Err(Uncacheable(format!("{reason:.300}"))),
             _ => Err("the box cannot be used".into()),
         }
     }))
@@ -70,7 +70,9 @@ fn shared_inputs(
         cx.link.flush();
     }
     match unmet() {
-        Some(need) => Err(Uncacheable(format!("it is built from {}, which is not shared", need.name))),
+        Some(need) => {
+            Err(Uncacheable(format!("it is built from {}, which is not shared", need.name)))
+        }
         None => Ok(inputs),
     }
 }
@@ -116,7 +118,7 @@ fn guess(
             }
             _ => matches!(value, Value::File(_) | Value::Folder | Value::Text(_)),
         };
-        if one.private_because().is_none() && one.0.iter().all(may_go) {
+        if one.private_reason().is_none() && one.0.iter().all(may_go) {
             readings.0.extend(one.0);
         }
     }

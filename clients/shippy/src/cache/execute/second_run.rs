@@ -1,6 +1,6 @@
 //! When a unit's second run is made: at once, in idle time, or by the box.
 
-use shippy_record::{Execution, Verdict, Finished, Timing, SecondRun};
+use shippy_record::{Execution, Finished, SecondRun, Timing, Verdict};
 use shippy_unit::{Key, Read, Record, variables};
 
 use crate::cache::{Context, Unit};
@@ -25,7 +25,7 @@ pub fn make_if_worthwhile(
 ) -> Option<String> {
     let (record, second_run) = (finished.record.as_ref().ok()?, finished.second_run.as_ref()?);
     let (store, key) = (&cx.store, confirmed_key(unit, record));
-    let enables_sharing = unit.box_id.is_some() && second_run.may_lift_privacy(record);
+    let enables_sharing = unit.box_id.is_some() && second_run.may_become_shareable(record);
     let is_needed = || enables_sharing || store.is_postponed(key) || store.is_awaited(unit.id);
     let occasion = match cx.session.verify || !store.has_failed_second_run(key) && is_needed() {
         true => Timing::InBuild,
@@ -62,7 +62,7 @@ fn postponed(unit: &Unit, second_run: SecondRun, record: &Record) -> Option<Post
         let is_keyed = record.readings.0.contains_key(&Read::Variable(name.into()));
         (!is_keyed || !variables::looks_secret(name)).then_some(())?;
         // No jobserver outlives its build.
-        let is_machines = variables::belongs_to_machine(name) && name != "CARGO_MAKEFLAGS";
+        let is_machines = variables::is_machine_specific(name) && name != "CARGO_MAKEFLAGS";
         if is_keyed || recipe.covers_variable(name) || is_machines {
             kept.insert(name.into(), value.to_str()?.into());
         } else if shippy_inputs::is_common(name) {

@@ -9,7 +9,7 @@ use std::os::unix::fs::MetadataExt;
 use std::time::SystemTime;
 
 use anyhow::{Context as _, Result};
-use shippy_inputs::{own_umask};
+use shippy_inputs::own_umask;
 use shippy_record::{real_dep_info, restored_rules};
 use shippy_unit::{Mode, UnitResult};
 
@@ -41,7 +41,9 @@ fn try_restore(store: &Store, unit: &Unit, result: &UnitResult) -> Result<bool> 
         folder.empty().context("cannot empty a script's output folder")?;
     }
     let restored = store.restore(&folder, result, &modes);
-    let restored = restored.and_then(|is_whole| Ok(is_whole && write_cmake_files(&folder, unit, result).map(|()| true)?));
+    let restored = restored.and_then(|is_whole| {
+        Ok(is_whole && write_cmake_files(&folder, unit, result).map(|()| true)?)
+    });
     if !matches!(restored, Ok(true)) {
         // A script must not take a part of a result for its own earlier work.
         owns_folder.then(|| folder.empty().or_log("cannot remove a partial result"));

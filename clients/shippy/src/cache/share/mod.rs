@@ -4,7 +4,7 @@
 pub mod marks;
 pub mod withheld;
 
-use shippy_messages::http::{Keyed, MOST_JSON};
+use shippy_api::http::{MAX_JSON_BYTES, UnitKey};
 use shippy_unit::{Blob, Key, Offer, Place, Reason, Record, Root};
 use shippy_wire::ijson;
 
@@ -35,7 +35,7 @@ pub fn decide(
     outcome: Outcome,
     Stored { key, record, origin }: &Stored,
 ) -> Result<Option<Sharing>, Reason> {
-    if let Some(why) = record.private_because() {
+    if let Some(why) = record.private_reason() {
         return Err(Reason::NotShareable(why));
     }
     let Some(set) = open_marks(&cx.store, unit) else { return Ok(None) };
@@ -58,7 +58,7 @@ pub fn decide(
     }
     let Record { readings, mut result } = record.clone();
     // Only a second run shows that CMake's files hold nothing of this machine, such as its `PATH`.
-    if readings.awaits_a_second_run() {
+    if readings.needs_second_run() {
         result.rooted_files.clear();
     }
     let offer = Offer { recipe: unit.recipe.clone(), readings, result };
@@ -75,19 +75,22 @@ pub fn decide(
 
 /// An offer that the protocol cannot carry would fail later, and be taken for a fault of the box.
 fn check_sendable(offer: &Offer) -> anyhow::Result<()> {
-    anyhow::ensure!(ijson::to_vec(offer)?.len() <= MOST_JSON, "it takes over {MOST_JSON} bytes");
+    anyhow::ensure!(
+        ijson::to_vec(offer)?.len() <= MAX_JSON_BYTES,
+        "it takes over {MAX_JSON_BYTES} bytes"
+    );
     Ok(())
 }
 
 fn plan_unit(unit: &Unit, key: Key, Record { readings, result }: &Record) -> PlanUnit {
     let recipe = &unit.recipe;
     // The box publishes the unit under this key, once it has made the second run.
-    let public_key = match readings.awaits_a_second_run() {
+    let public_key = match readings.needs_second_run() {
         true => Key::new(unit.id, &readings.confirmed()),
         false => key,
     };
     PlanUnit {
-        keyed: Keyed { recipe: unit.id, key: public_key },
+        keyed: UnitKey { recipe: unit.id, key: public_key },
         manifest: readings.manifest().digest(),
         source: unit.layout.real(Root::Source).map(Into::into),
         package: unit.place_in("CARGO_MANIFEST_DIR").unwrap_or_else(|| recipe.directory.clone()),

@@ -4,8 +4,8 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use shippy_record::{LINKS_FOLDER};
-use shippy_inputs::{Uncacheable};
+use shippy_inputs::Uncacheable;
+use shippy_record::LINKS_FOLDER;
 use shippy_unit::{Place, Read, Readings, Root, Value};
 
 use crate::cache::{Context, Unit};
@@ -25,7 +25,11 @@ pub fn check(cx: &Context, unit: &Unit, readings: &Readings) -> Result<(), Uncac
 }
 
 /// A guess at what a unit will read, without the files that git ignores.
-pub fn without_ignored(cx: &Context, unit: &Unit, mut guess: Readings) -> Result<Readings, Uncacheable> {
+pub fn without_ignored(
+    cx: &Context,
+    unit: &Unit,
+    mut guess: Readings,
+) -> Result<Readings, Uncacheable> {
     let ignored = ignored(cx, unit, &guess)?;
     if let Some(needed) = unit.recipe.inputs.keys().find(|it| ignored.contains(it)) {
         return Err(ignored_by_git(needed));

@@ -8,8 +8,8 @@ use std::process::Command;
 use anyhow::{Context, Result, anyhow, ensure};
 use bytesize::ByteSize;
 use shippy_confine::Files;
-use shippy_observe::{Event, Observer, PRELOAD, RunMode, Stream, EventSink};
 use shippy_inputs::{Memo, system_image};
+use shippy_observe::{Event, EventSink, Observer, PRELOAD, RunMode, Stream};
 use shippy_unit::{ImageId, Place, Root};
 
 use super::Checks;
@@ -175,7 +175,7 @@ fn linker(checks: &mut Checks, settings: &Settings) -> bool {
     let is_the_systems = |path: &PathBuf| {
         let path =
             path.canonicalize().ok().and_then(|it| it.to_str()?.strip_prefix('/')?.parse().ok());
-        path.is_some_and(|path| Place { root: Root::Machine, path }.is_the_distributions())
+        path.is_some_and(|path| Place { root: Root::Machine, path }.is_distribution_file())
     };
     match process::on_path("cc").next() {
         None => checks.fault("linker", "there is no cc on PATH", "install a C compiler, such as gcc"),

@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use bytesize::ByteSize;
-use shippy_http::{Connection, StatusCode, is_of_another_version, status_of};
-use shippy_messages::about::{ABOUT, About, Standing};
+use shippy_api::about::{ABOUT, About, CallerInfo};
+use shippy_http::{Connection, StatusCode, is_version_mismatch, status_of};
 use shippy_system::c_library;
 
 use super::{Checks, machine::Platform};
@@ -54,7 +54,7 @@ fn connect(checks: &mut Checks, settings: &Settings) -> Option<Connection> {
 
 fn ask(checks: &mut Checks, connection: &Connection) -> Result<Option<About>> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let answer = runtime.block_on(connection.ask_aside::<About>(ABOUT, STALL_TIMEOUT));
+    let answer = runtime.block_on(connection.poll_json::<About>(ABOUT, STALL_TIMEOUT));
     runtime.shutdown_background();
     let (url, own) = (connection.url(), env!("CARGO_PKG_VERSION"));
     let error = match answer {
@@ -80,7 +80,7 @@ fn ask(checks: &mut Checks, connection: &Connection) -> Result<Option<About>> {
             let found = if connection.has_token() { format!("the box refuses it: {error}") } else { "there is none, and the box wants one".into() };
             checks.fault("token", found, NEW_TOKEN);
         }
-        _ if is_of_another_version(&error) => checks.fault(
+        _ if is_version_mismatch(&error) => checks.fault(
             "box",
             format_args!("{found}; it is of another version, or is no box"),
             format_args!("check SHIPPY_SERVER, and install the same release on both; this is {own}"),
@@ -95,7 +95,10 @@ fn ask(checks: &mut Checks, connection: &Connection) -> Result<Option<About>> {
     Ok(None)
 }
 
-fn token(checks: &mut Checks, Standing { principal, trusted, may_write, room_bytes }: &Standing) {
+fn token(
+    checks: &mut Checks,
+    CallerInfo { principal, trusted, may_write, room_bytes }: &CallerInfo,
+) {
     match (principal, room_bytes.map(ByteSize)) {
         (None, _) => checks.note("token", "there is none, so builds only read", NEW_TOKEN),
         (Some(name), _) if !may_write => {

@@ -3,10 +3,10 @@
 use anyhow::Result;
 use redb::ReadableTable;
 use serde::{Deserialize, Serialize};
-use shippy_messages::principal::{Caller, PrincipalId};
-use shippy_messages::records::{ClaimSummary, Page, Verdict};
-use shippy_messages::status::ClaimCounts;
-use shippy_messages::store::Refusal;
+use shippy_ipc::principal::{Caller, PrincipalId};
+use shippy_ipc::records::{ClaimSummary, Page, Verdict};
+use shippy_ipc::status::ClaimCounts;
+use shippy_ipc::store::Refusal;
 use shippy_unit::{BlobId, Digest, Key, Offer, RecipeId};
 
 use super::entry::{Entry, MAX_REASON_BYTES};

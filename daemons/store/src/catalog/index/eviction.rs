@@ -11,7 +11,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 use redb::ReadableTable;
 use shippy_daemon::config::Limits;
-use shippy_messages::principal::PrincipalId;
+use shippy_ipc::principal::PrincipalId;
 use shippy_unit::{BlobId, Digest, Key, PlanId};
 
 use super::{BY_AGE, COLD, Change, LAST_USED, Timestamp, View, id, overflow, shares};

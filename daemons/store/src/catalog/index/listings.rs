@@ -11,8 +11,8 @@ use anyhow::{Context, Result};
 use redb::ReadableTable;
 use serde::Serialize;
 use serde_json::value::RawValue;
-use shippy_messages::http::Keyed;
-use shippy_messages::principal::PrincipalId;
+use shippy_api::http::UnitKey;
+use shippy_ipc::principal::PrincipalId;
 use shippy_unit::{Hint, Key, Manifest, RecipeId};
 
 use super::entry::Entry;
@@ -133,18 +133,18 @@ fn all_listings(
     (audience, &recipe.0, Principal::MIN)..=(audience, &recipe.0, Principal::MAX)
 }
 
-/// [`Manifest::is_vouched_for`] on stored JSON. A manifest that names the preloads passes unparsed, and
+/// [`Manifest::is_servable`] on stored JSON. A manifest that names the preloads passes unparsed, and
 /// only those that the first release stored do not.
-fn is_vouched_for(manifest: &[u8]) -> bool {
+fn is_servable(manifest: &[u8]) -> bool {
     str::from_utf8(manifest).is_ok_and(|json| json.contains(r#""preloads:""#))
-        || serde_json::from_slice(manifest).is_ok_and(|it: Manifest| it.is_vouched_for())
+        || serde_json::from_slice(manifest).is_ok_and(|it: Manifest| it.is_servable())
 }
 
 /// The JSON of the manifest that led to a key, if the caller's look-up could show it.
 pub fn manifest_of(
     view: &impl View,
     caller: PrincipalId,
-    Keyed { recipe, key }: Keyed,
+    UnitKey { recipe, key }: UnitKey,
 ) -> Result<Option<Vec<u8>>> {
     let (listings, hint) = (view.table(LISTINGS)?, key.hint().0);
     for audience in [EVERYONE, caller.0] {
@@ -153,7 +153,7 @@ pub fn manifest_of(
             if let Some((name, _)) = row.value().2.iter().find(|(_, hints)| hints.contains(&&hint))
             {
                 let json = view.table(MANIFESTS)?.get(*name)?.map(|json| json.value().to_vec());
-                return Ok(json.filter(|json| is_vouched_for(json)));
+                return Ok(json.filter(|json| is_servable(json)));
             }
         }
     }
@@ -196,7 +196,7 @@ pub fn candidates(
         for (manifest, hints) in lines {
             if !positions.contains_key(manifest) {
                 let json = manifests.get(manifest)?.context("a listed manifest is gone")?;
-                if room == 0 || json.value().len() > bytes || !is_vouched_for(json.value()) {
+                if room == 0 || json.value().len() > bytes || !is_servable(json.value()) {
                     continue;
                 }
                 (room, bytes) = (room - 1, bytes - json.value().len());

@@ -24,10 +24,10 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail};
 use redb::{Database, ReadTransaction, ReadableDatabase, ReadableTable, TableDefinition};
 use serde::Serialize;
+use shippy_api::http::Session;
 use shippy_daemon::config::Limits;
 use shippy_daemon::layout;
-use shippy_messages::http::Session;
-use shippy_messages::records::{IndexHealth, Page};
+use shippy_ipc::records::{IndexHealth, Page};
 use shippy_unit::Digest;
 
 use eviction::{Item, Uses};

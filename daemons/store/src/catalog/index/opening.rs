@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use redb::{Database, DatabaseError, StorageError};
-use shippy_messages::records::IndexHealth;
+use shippy_ipc::records::IndexHealth;
 
 use super::pages::Pages;
 

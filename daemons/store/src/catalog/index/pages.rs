@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use redb::{BackendError, StorageBackend};
-use shippy_messages::records::IndexHealth;
+use shippy_ipc::records::IndexHealth;
 
 pub const PAGE: usize = 4096;
 

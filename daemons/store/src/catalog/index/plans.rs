@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use redb::ReadableTable;
-use shippy_messages::principal::{Caller, PrincipalId, ShareId};
-use shippy_messages::store::Refusal;
+use shippy_ipc::principal::{Caller, PrincipalId, ShareId};
+use shippy_ipc::store::Refusal;
 use shippy_unit::PlanId;
 
 use super::eviction::Item;

@@ -6,9 +6,9 @@ use std::time::SystemTime;
 use anyhow::Result;
 use redb::{ReadableTable, ReadableTableMetadata};
 use serde::{Deserialize, Serialize};
-use shippy_messages::principal::{Caller, PrincipalId};
-use shippy_messages::records::{Maker, ResultSummary};
-use shippy_messages::store::{Cause, Refusal};
+use shippy_ipc::principal::{Caller, PrincipalId};
+use shippy_ipc::records::{Producer, ResultSummary};
+use shippy_ipc::store::{Cause, Refusal};
 use shippy_unit::{BlobId, Digest, ImageId, Key, RecipeId, UnitResult};
 
 use super::entry::Entry;
@@ -80,7 +80,7 @@ impl Change {
         }
         let ((maker, seconded_by), made_with, received_blobs) = match run {
             Some(run) => (run.makers(), Some(run.image()), run.into_files()),
-            None => ((Maker::Principal { name: caller.name.clone() }, None), None, Vec::new()),
+            None => ((Producer::Principal { name: caller.name.clone() }, None), None, Vec::new()),
         };
         let key = entry.key;
         if !is_served(self, key, image)? {

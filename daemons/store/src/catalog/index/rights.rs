@@ -5,8 +5,8 @@ use std::ops::Bound;
 
 use anyhow::{Context, Result};
 use redb::{ReadableTable, ReadableTableMetadata};
-use shippy_messages::principal::{Caller, PrincipalId, ShareId};
-use shippy_messages::store::Refusal;
+use shippy_ipc::principal::{Caller, PrincipalId, ShareId};
+use shippy_ipc::store::Refusal;
 use shippy_unit::BlobId;
 
 use super::eviction::Item;

@@ -5,7 +5,7 @@
 
 use anyhow::Result;
 use redb::{ReadableTable, ReadableTableMetadata};
-use shippy_messages::http::Session;
+use shippy_api::http::Session;
 
 use super::{Change, SESSIONS, View};
 

@@ -9,10 +9,10 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use redb::ReadableTable;
 use shippy_daemon::config::Limits;
-use shippy_messages::principal::{Caller, ShareId};
-use shippy_messages::records::{Page, ShareSummary};
-use shippy_messages::status::Shares;
-use shippy_messages::store::{Cause, Refusal};
+use shippy_ipc::principal::{Caller, ShareId};
+use shippy_ipc::records::{Page, ShareSummary};
+use shippy_ipc::status::Shares;
+use shippy_ipc::store::{Cause, Refusal};
 
 use super::{Change, SHARES, View, overflow, page, rights};
 
@@ -77,7 +77,7 @@ pub fn overview(view: &impl View, limits: &Limits) -> Result<Shares> {
     all.sort_by(|one, other| other.fullness().total_cmp(&one.fullness()));
     // A removed principal's share outlasts it, and another principal may have its name by now.
     let mut named = HashSet::new();
-    let fullest = all.iter().filter(|it| named.insert(&it.holder)).take(Shares::MOST_NAMED);
+    let fullest = all.iter().filter(|it| named.insert(&it.holder)).take(Shares::MAX_LISTED);
     Ok(Shares {
         count: all.len() as u64,
         used_bytes: all.iter().map(|it| it.used_bytes).sum(),

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use redb::ReadableTable;
 use serde::{Deserialize, Serialize};
-use shippy_messages::principal::PrincipalId;
+use shippy_ipc::principal::PrincipalId;
 use shippy_unit::{BlobId, Digest, Inputs, Key, Offer, Place, Root, UnitResult};
 
 use super::{Change, SUBSTITUTES, View};

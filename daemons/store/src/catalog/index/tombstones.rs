@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use redb::ReadableTable;
-use shippy_messages::records::{ResultSummary, Selection};
+use shippy_ipc::records::{ResultSummary, Selection};
 use shippy_unit::{BlobId, Digest, Key};
 
 use super::{Change, NUMBERS, Sequence, StoredTombstone, TOMBSTONES, View};

@@ -5,8 +5,8 @@ use std::ops::Bound;
 
 use anyhow::Result;
 use redb::ReadableTable;
-use shippy_messages::http::{Reach, Session, Withdrawals};
-use shippy_messages::records::{Page, ResultSummary, Selection, Withdrawn};
+use shippy_api::http::{Session, WithdrawalScope, Withdrawals};
+use shippy_ipc::records::{Page, ResultSummary, Selection, WithdrawalCounts};
 use shippy_unit::{BlobId, Digest, Hint, Key};
 
 use super::eviction::{Item, now};
@@ -19,7 +19,7 @@ use super::{
 
 /// A random number, by which a client notices that another store has taken this one's place.
 pub(super) const STORE_ID: &str = "store id";
-/// A row with one of these in place of a hint ends a withdrawal, and gives its [`Reach`].
+/// A row with one of these in place of a hint ends a withdrawal, and gives its [`WithdrawalScope`].
 const KNOWN: Hash = MIN_HASH;
 const EVERYTHING: Hash = MAX_HASH;
 const MAX_ROWS_PER_ANSWER: usize = 10_000;
@@ -45,8 +45,8 @@ pub fn since(view: &impl View, after: u64, current: Session) -> Result<Withdrawa
     for row in rows.by_ref().take(MAX_ROWS_PER_ANSWER) {
         let (sequence, hint) = row?;
         match hint.value() {
-            KNOWN => reach = reach.max(Some(Reach::Known)),
-            EVERYTHING => reach = Some(Reach::Everything),
+            KNOWN => reach = reach.max(Some(WithdrawalScope::Known)),
+            EVERYTHING => reach = Some(WithdrawalScope::Everything),
             hint => withdrawn.push(id::<Hint>(hint)),
         }
         next = sequence.value();
@@ -67,7 +67,7 @@ struct Pass {
 impl Change {
     /// Also withdraws what was built on those results, however indirectly. Results that have left
     /// the store count like the others.
-    pub fn withdraw(&mut self, selection: &Selection) -> Result<Withdrawn> {
+    pub fn withdraw(&mut self, selection: &Selection) -> Result<WithdrawalCounts> {
         let mut pass = self.withdraw_all(|result| selection.picks(&result.summary))?;
         let (results, mut dependents, mut evicted) = (pass.stored, 0, pass.departed);
         while !pass.files.is_empty() {
@@ -79,7 +79,7 @@ impl Change {
         // With one phase, after a crash, redb would take damage to this commit for a torn write, and
         // undo the withdrawal.
         self.transaction.set_two_phase_commit(true);
-        Ok(Withdrawn { results, dependents, evicted, everything })
+        Ok(WithdrawalCounts { results, dependents, evicted, everything })
     }
 
     fn withdraw_all(&mut self, is_picked: impl Fn(&Lineage) -> bool) -> Result<Pass> {

@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use anyhow::Result;
 use redb::ReadableTable;
 use serde::{Deserialize, Serialize};
-use shippy_messages::principal::PrincipalId;
-use shippy_messages::records::AuditRecord;
+use shippy_ipc::principal::PrincipalId;
+use shippy_ipc::records::AuditRecord;
 
 use super::{Change, View, WORKERS, rights};
 

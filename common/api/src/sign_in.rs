@@ -2,13 +2,13 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::principal::Token;
+use crate::Token;
 
 /// `POST`, with no body. Answered [`Challenge`].
 pub const CHALLENGE_PATH: &str = "/v1/auth/challenge";
-/// `POST` a [`Proof`]. Answered [`Issued`].
+/// `POST` a [`SshProof`]. Answered [`IssuedToken`].
 pub const SSH_PATH: &str = "/v1/auth/ssh";
-/// `POST`, with no body. Answered [`Issued`].
+/// `POST`, with no body. Answered [`IssuedToken`].
 pub const GUEST_PATH: &str = "/v1/auth/guest";
 
 /// The largest body that a sign-in route takes.
@@ -24,7 +24,7 @@ pub struct Challenge {
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Proof {
+pub struct SshProof {
     pub principal: String,
     /// The box's URL as the client knows it. If the box supplied it, one box could relay another's
     /// challenge, and sign in there as its own user.
@@ -34,36 +34,15 @@ pub struct Proof {
     pub signature: String,
 }
 
-/// The text that a [`Proof`] signs.
+/// The text that a [`SshProof`] signs.
 pub fn statement(principal: &str, url: &str, challenge: &str) -> String {
     format!("principal {principal}\nurl {url}\nchallenge {challenge}\n")
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Issued {
+pub struct IssuedToken {
     pub principal: String,
     pub token: Token,
     /// Seconds since 1970.
     pub expires: u64,
-}
-
-/// A sign-in request, as the store passes it to the broker.
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Application {
-    Challenge,
-    Ssh(Proof),
-    Guest,
-}
-
-/// The broker's answer, which the store turns into HTTP's terms.
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Admission {
-    Challenge(Challenge),
-    Issued(Issued),
-    /// HTTP 401.
-    Refused(String),
-    /// HTTP 429.
-    Full(String),
 }

@@ -12,7 +12,7 @@ pub const BLOBS: &str = "/v1/blobs";
 pub const LOOKUP: &str = "/v1/lookup";
 /// `POST` a [`Fetch`], for a `UnitResult`. The key is in the body, so that no proxy logs it.
 pub const FETCH: &str = "/v1/fetch";
-/// `POST` a [`FetchMany`], for [`Founds`].
+/// `POST` a [`FetchMany`], for [`FetchManyResponse`].
 pub const FETCH_MANY: &str = "/v1/fetch-many";
 /// `POST` a [`Bundle`], for each blob's length in eight bytes, highest first, and then its content.
 pub const BUNDLE: &str = "/v1/bundle";
@@ -22,18 +22,18 @@ pub const FIND_PLAN: &str = "/v1/find-plan";
 pub const KEEP_PLAN: &str = "/v1/keep-plan";
 /// `POST` a [`Recheck`].
 pub const RECHECK: &str = "/v1/recheck";
-/// `POST` a [`FindLost`], for [`Lost`].
+/// `POST` a [`FindLost`], for [`FindLostResponse`].
 pub const FIND_LOST: &str = "/v1/find-lost";
-/// `POST` an `Offer`, for an [`Answer`].
+/// `POST` an `Offer`, for an [`OfferResponse`].
 pub const OFFER: &str = "/v1/offer";
-/// `POST` an [`Exec`], for an [`ExecAnswer`]. Until that is known, a live box sends two spaces a second.
+/// `POST` an [`Exec`], for an [`ExecResponse`]. Until that is known, a live box sends two spaces a second.
 pub const EXEC: &str = "/v1/exec";
-/// `POST` a [`Since`], for [`Withdrawals`].
+/// `POST` a [`WithdrawalsRequest`], for [`Withdrawals`].
 pub const WITHDRAWALS: &str = "/v1/withdrawals";
 
 /// The largest JSON body, in either direction.
-pub const MOST_JSON: usize = 32 << 20;
-pub const MOST_PLAN_BYTES: usize = 8 << 20;
+pub const MAX_JSON_BYTES: usize = 32 << 20;
+pub const MAX_PLAN_BYTES: usize = 8 << 20;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -63,31 +63,31 @@ pub struct Fetch {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct FetchMany {
-    pub units: Vec<Keyed>,
+    pub units: Vec<UnitKey>,
 }
 
 impl FetchMany {
-    pub const MOST: usize = 256;
+    pub const MAX_UNITS: usize = 256;
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Keyed {
+pub struct UnitKey {
     pub recipe: RecipeId,
     pub key: Key,
 }
 
 /// A result, and the manifest that led to its key. `M` is `RawValue` where it is only passed on.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Found<M = Manifest> {
+pub struct FetchedResult<M = Manifest> {
     pub manifest: M,
     pub result: UnitResult,
 }
 
 /// Results in the order asked for. `None` for one that is missing, or for which the answer had no room.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Founds<M = Manifest> {
-    pub found: Vec<Option<Found<M>>>,
+pub struct FetchManyResponse<M = Manifest> {
+    pub found: Vec<Option<FetchedResult<M>>>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -97,7 +97,7 @@ pub struct Bundle {
 }
 
 impl Bundle {
-    pub const MOST: usize = 1024;
+    pub const MAX_BLOBS: usize = 1024;
     /// Sent in place of the length of a blob that is missing, or not the caller's.
     pub const MISSING: u64 = u64::MAX;
 }
@@ -119,11 +119,11 @@ pub struct FindLost {
 }
 
 impl FindLost {
-    pub const MOST: usize = 512;
+    pub const MAX_KEYS: usize = 512;
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Lost {
+pub struct FindLostResponse {
     pub keys: Vec<Key>,
 }
 
@@ -133,12 +133,12 @@ pub struct Lost {
 pub struct Plan {
     /// All that its steps read outside the target directory, each once.
     pub reads: Vec<Read>,
-    pub steps: Vec<Step>,
+    pub steps: Vec<PlanStep>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Step {
+pub struct PlanStep {
     pub recipe: RecipeId,
     pub hint: Hint,
     /// The unit's key, encrypted with the values of its reads and the keys of the steps in `after`.
@@ -164,7 +164,7 @@ pub struct KeepPlan {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
-pub enum Answer {
+pub enum OfferResponse {
     /// Nothing was kept. The caller uploads these blobs and offers again.
     Missing { blobs: Vec<BlobId> },
     /// The caller is trusted, and the result is public.
@@ -184,7 +184,7 @@ pub struct Exec {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
-pub enum ExecAnswer {
+pub enum ExecResponse {
     /// Nothing ran. The caller uploads these blobs and asks again.
     Missing { blobs: Vec<BlobId> },
     /// The result is public. The caller fetches it if its own key for this manifest has this hint.
@@ -195,7 +195,7 @@ pub enum ExecAnswer {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Since {
+pub struct WithdrawalsRequest {
     /// `next` from an earlier answer, or 0.
     pub after: u64,
 }
@@ -211,7 +211,7 @@ pub struct Withdrawals {
     /// The hint of each withdrawn result's key.
     pub withdrawn: Vec<Hint>,
     /// The widest reach among the withdrawals that end on this page, even those that matched no result.
-    pub reach: Option<Reach>,
+    pub reach: Option<WithdrawalScope>,
     pub next: u64,
     pub more: bool,
 }
@@ -223,7 +223,7 @@ pub struct Session(pub u64);
 /// What a client drops for a withdrawal.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Reach {
+pub enum WithdrawalScope {
     /// The results that are listed. A client that may have results which the box does not know drops all.
     Known,
     /// All its results: the box has forgotten some that the withdrawal could match.
@@ -232,6 +232,6 @@ pub enum Reach {
 
 /// The body of every answer whose status is not 2xx.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Failure {
+pub struct ErrorBody {
     pub msg: String,
 }

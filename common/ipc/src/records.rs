@@ -52,7 +52,7 @@ pub struct ClaimSummary {
 /// Who or what made a public result.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case", deny_unknown_fields)]
-pub enum Maker {
+pub enum Producer {
     /// The box's own sandbox.
     Box {},
     /// A trusted principal, by the name that it had then.
@@ -67,10 +67,10 @@ pub enum Maker {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ResultSummary {
     pub unit: String,
-    pub maker: Maker,
+    pub maker: Producer,
     /// The runner that audited the result, and agreed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub seconded_by: Option<Maker>,
+    pub seconded_by: Option<Producer>,
     /// The principal whose claim or request led to the run.
     pub asked_by: Option<String>,
     /// When it was published.
@@ -82,7 +82,7 @@ pub struct ResultSummary {
 #[serde(deny_unknown_fields)]
 pub struct Selection {
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub maker: Option<Maker>,
+    pub maker: Option<Producer>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub asked_by: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -102,7 +102,7 @@ impl Selection {
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Withdrawn {
+pub struct WithdrawalCounts {
     /// The results that the selection matched.
     pub results: u64,
     /// The results that were built on those.
@@ -186,7 +186,7 @@ impl IndexHealth {
 
 /// What a check of the whole store found.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Checked {
+pub struct CheckReport {
     /// If the index is damaged, nothing else was checked.
     pub index: IndexHealth,
     pub blobs: u64,
@@ -202,7 +202,7 @@ pub struct Checked {
     pub repaired: bool,
 }
 
-impl Checked {
+impl CheckReport {
     /// Whether it found damage that no repair has dealt with.
     pub fn needs_attention(&self) -> bool {
         !self.repaired && (self.damaged > 0 || self.index != IndexHealth::Sound)

@@ -6,12 +6,14 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::principal::{PrincipalId, Token};
+use crate::principal::PrincipalId;
 use crate::records::{
-    Checked, ClaimSummary, Page, ResultSummary, Selection, ShareSummary, Withdrawn, WorkerSummary,
+    CheckReport, ClaimSummary, Page, ResultSummary, Selection, ShareSummary, WithdrawalCounts,
+    WorkerSummary,
 };
 use crate::status::Status;
 use crate::store_admin::Toolchain;
+use shippy_api::Token;
 
 /// Requests without fields have braces, because serde would let a unit variant take any fields.
 #[derive(Debug, Serialize, Deserialize)]
@@ -180,9 +182,9 @@ pub enum Answer {
     },
     Claims(Page<ClaimSummary>),
     Results(Page<ResultSummary>),
-    Withdrawn(Withdrawn),
+    Withdrawn(WithdrawalCounts),
     Shares(Page<ShareSummary>),
-    Checked(Checked),
+    Checked(CheckReport),
     Workers(Page<WorkerSummary>),
 }
 

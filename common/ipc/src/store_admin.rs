@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::principal::{PrincipalId, ShareId};
 use crate::records::{
-    Checked, ClaimSummary, Page, ResultSummary, Selection, ShareSummary, Withdrawn, WorkerSummary,
+    CheckReport, ClaimSummary, Page, ResultSummary, Selection, ShareSummary, WithdrawalCounts,
+    WorkerSummary,
 };
 use crate::status::Status;
 
@@ -61,9 +62,9 @@ pub enum Answer {
     Toolchains { toolchains: Vec<Toolchain> },
     Claims(Page<ClaimSummary>),
     Results(Page<ResultSummary>),
-    Withdrawn(Withdrawn),
+    Withdrawn(WithdrawalCounts),
     Shares(Page<ShareSummary>),
-    Checked(Checked),
+    Checked(CheckReport),
     Workers { workers: Vec<WorkerSummary> },
 }
 

@@ -5,9 +5,6 @@ use serde::{Deserialize, Serialize};
 use crate::records::ShareSummary;
 use crate::store_admin::Toolchain;
 
-/// `GET`, for the [`Status`] in Prometheus's text format.
-pub const METRICS: &str = "/v1/metrics";
-
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
     pub blobs: u64,
@@ -34,7 +31,7 @@ pub struct Status {
     pub slots: u64,
     /// The runs that are ready and that no runner can take, and the first few kinds of them.
     pub stranded_runs: u64,
-    pub stranded: Vec<Stranded>,
+    pub stranded: Vec<StrandedRuns>,
     pub activity: Activity,
     pub shares: Shares,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -43,7 +40,7 @@ pub struct Status {
 
 /// Runs of one share that no runner can take, and why.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Stranded {
+pub struct StrandedRuns {
     pub holder: String,
     /// The holder's runs that are ready. More may depend on them.
     pub runs: u64,
@@ -117,10 +114,10 @@ pub struct Shares {
     pub used_bytes: u64,
     /// How many have used nine tenths of their size.
     pub nearly_full: u64,
-    /// At most [`Shares::MOST_NAMED`], fullest first, and no holder twice.
+    /// At most [`Shares::MAX_LISTED`], fullest first, and no holder twice.
     pub fullest: Vec<ShareSummary>,
 }
 
 impl Shares {
-    pub const MOST_NAMED: usize = 10;
+    pub const MAX_LISTED: usize = 10;
 }

@@ -6,18 +6,18 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-pub struct Allowances<K> {
+pub struct Quotas<K> {
     each: u32,
     /// An entry is dead once its caller holds and awaits nothing.
     callers: Mutex<HashMap<K, Weak<Semaphore>>>,
 }
 
 /// A part of one caller's quota, which is given back when this is dropped.
-pub struct Allowance {
+pub struct QuotaPermit {
     _permit: OwnedSemaphorePermit,
 }
 
-impl<K: Hash + Eq> Allowances<K> {
+impl<K: Hash + Eq> Quotas<K> {
     pub fn new(each: u32) -> Self {
         Self { each, callers: Mutex::default() }
     }
@@ -35,14 +35,14 @@ impl<K: Hash + Eq> Allowances<K> {
     }
 
     /// Waits until the caller has `amount` left, or its whole allowance if that is less.
-    pub async fn take(&self, caller: K, amount: u32) -> Allowance {
+    pub async fn take(&self, caller: K, amount: u32) -> QuotaPermit {
         let permit = self.of(caller).acquire_many_owned(amount.min(self.each)).await;
-        Allowance { _permit: permit.expect("no semaphore is ever closed") }
+        QuotaPermit { _permit: permit.expect("no semaphore is ever closed") }
     }
 
     /// As [`take`](Self::take), but returns `None` in place of waiting.
-    pub fn try_take(&self, caller: K, amount: u32) -> Option<Allowance> {
+    pub fn try_take(&self, caller: K, amount: u32) -> Option<QuotaPermit> {
         let permit = self.of(caller).try_acquire_many_owned(amount.min(self.each));
-        permit.ok().map(|permit| Allowance { _permit: permit })
+        permit.ok().map(|permit| QuotaPermit { _permit: permit })
     }
 }

@@ -4,8 +4,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::principal::{Caller, Token};
-use crate::sign_in::{Admission, Application};
+use crate::principal::Caller;
+use shippy_api::Token;
+use shippy_api::sign_in::{Challenge, IssuedToken, SshProof};
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case", deny_unknown_fields)]
@@ -15,7 +16,7 @@ pub enum Request {
     /// [`PrincipalId::ANONYMOUS`](crate::principal::PrincipalId::ANONYMOUS).
     Identify { token: Option<Token> },
     /// Answered [`Answer::Admission`].
-    Admit { application: Application },
+    Admit { application: SignInRequest },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -23,7 +24,7 @@ pub enum Request {
 pub enum Answer {
     Caller(Caller),
     Admission {
-        admission: Admission,
+        admission: SignInResponse,
     },
     /// The caller is not let in (HTTP 401). `msg` may be shown to it.
     Refused {
@@ -33,4 +34,25 @@ pub enum Answer {
     Error {
         msg: String,
     },
+}
+
+/// A sign-in request, as the store passes it to the broker.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SignInRequest {
+    Challenge,
+    Ssh(SshProof),
+    Guest,
+}
+
+/// The broker's answer, which the store turns into HTTP's terms.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SignInResponse {
+    Challenge(Challenge),
+    Issued(IssuedToken),
+    /// HTTP 401.
+    Refused(String),
+    /// HTTP 429.
+    Full(String),
 }

@@ -5,15 +5,17 @@ use shippy_unit::{ImageId, ToolchainId};
 
 /// `GET`, for [`About`].
 pub const ABOUT: &str = "/v1/about";
-/// `GET`, for [`Arriving`].
+/// `GET`, for the the status in Prometheus's text format.
+pub const METRICS: &str = "/v1/metrics";
+/// `GET`, for [`UploadProgress`].
 pub const ARRIVING: &str = "/v1/arriving";
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct About {
     /// The box's release, such as `0.1.0`.
     pub version: String,
-    pub caller: Standing,
-    pub toolchains: Vec<Installed>,
+    pub caller: CallerInfo,
+    pub toolchains: Vec<ToolchainInfo>,
     /// The identity of the system files that its runs use.
     pub image: ImageId,
     /// The version of that image's C library, such as `2.36`. `None` if only its workers know.
@@ -24,7 +26,7 @@ pub struct About {
 
 /// What the caller's token is good for.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Standing {
+pub struct CallerInfo {
     /// `None` for a caller without a token, on a box that lets anyone read.
     pub principal: Option<String>,
     pub trusted: bool,
@@ -35,7 +37,7 @@ pub struct Standing {
 
 /// A toolchain that the box runs recipes with.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Installed {
+pub struct ToolchainInfo {
     /// The id by which a recipe names the toolchain.
     pub digest: ToolchainId,
     /// What `rustc -V` prints.
@@ -46,7 +48,7 @@ pub struct Installed {
 
 /// The progress of a principal's uploads, which buffers on the way hide from their sender.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub struct Arriving {
+pub struct UploadProgress {
     /// How much the store has taken so far of this principal's uploads that are under way.
     pub bytes: u64,
 }

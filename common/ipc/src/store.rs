@@ -6,7 +6,8 @@
 use serde::{Deserialize, Serialize};
 use shippy_unit::{BlobId, LeaseId};
 
-use crate::principal::{ShareId, Token};
+use crate::principal::ShareId;
+use shippy_api::Token;
 
 /// The longest body that travels inside a message. Escaping at most doubles it.
 const MAX_INLINE_BYTES: usize = 24 << 10;
@@ -90,7 +91,7 @@ pub enum Json {
 impl Json {
     /// How this body travels. Only printable ASCII goes inline, so that no body can make its
     /// message invalid or too long.
-    pub fn carrying(body: &[u8]) -> Self {
+    pub fn for_body(body: &[u8]) -> Self {
         let fits =
             body.len() <= MAX_INLINE_BYTES && body.iter().all(|byte| matches!(byte, b' '..=b'~'));
         match fits {
