@@ -2,7 +2,7 @@
 
 /// Holds the abstract name of the agent's socket.
 pub const VARIABLE: &str = "SHIPPY_AGENT";
-/// How the relay's path ends, and that of shippy itself. They are equally long.
+/// The endings of the relay's path and of shippy's. Being equally long, one can overwrite the other.
 pub const RELAY: &str = "fast/shippy";
 pub const FULL: &str = "full/shippy";
 

@@ -18,12 +18,8 @@ pub fn read_text(path: &Path) -> Result<Option<String>> {
         }
         read => read.with_context(|| format!("cannot read {}", path.display()))?,
     };
-    ensure!(
-        text.len() as u64 <= MAX_BYTES,
-        "{} is larger than {}",
-        path.display(),
-        ByteSize(MAX_BYTES)
-    );
+    let is_small = text.len() as u64 <= MAX_BYTES;
+    ensure!(is_small, "{} is larger than {}", path.display(), ByteSize(MAX_BYTES));
     Ok(Some(text))
 }
 
@@ -32,13 +28,10 @@ pub fn read_toml<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     let Some(text) = read_text(path)? else { return Ok(None) };
     toml::from_str(&text).map(Some).map_err(|error| {
         let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start)];
-        anyhow!(
-            "{}, line {}: {}",
-            path.display(),
-            before.split(|&byte| byte == b'\n').count(),
-            error
-                .message()
-                .replace("expected parsable string", r#"expected a size such as "8 GiB""#)
-        )
+        let line = before.split(|&byte| byte == b'\n').count();
+        let why = error
+            .message()
+            .replace("expected parsable string", r#"expected a size such as "8 GiB""#);
+        anyhow!("{}, line {line}: {why}", path.display())
     })
 }

@@ -193,15 +193,11 @@ impl Counts {
 impl fmt::Display for Counts {
     fn fmt(&self, to: &mut fmt::Formatter) -> fmt::Result {
         let Self { local, r#box, remote, ran, bypassed, .. } = *self;
-        write!(
-            to,
-            "{}: {local} local, {box} from the box, {ran} ran",
-            counted(self.units(), "unit")
-        )?;
+        let units = counted(self.units(), "unit");
+        write!(to, "{units}: {local} local, {box} from the box, {ran} ran")?;
         let rare = [(remote, "ran on the box"), (bypassed, "bypassed")];
-        rare.iter()
-            .filter(|(count, _)| *count > 0)
-            .try_for_each(|(count, what)| write!(to, ", {count} {what}"))
+        let mut rare = rare.iter().filter(|(count, _)| *count > 0);
+        rare.try_for_each(|(count, what)| write!(to, ", {count} {what}"))
     }
 }
 

@@ -47,8 +47,8 @@ pub fn main() -> ExitCode {
         [role] if role == leftovers::ROLE => leftovers::serve(),
         [role, store] if role == prime::ROLE => prime::run(store.as_ref()),
         [role, cargo] if role == agent::sentinel::ROLE => agent::sentinel::run(cargo),
-        [verb, ..] if verbs::is_one(verb) => verbs::run(&arguments),
-        [help, verb] if help == "help" && verbs::is_one(verb) => {
+        [verb, ..] if verbs::is_own(verb) => verbs::run(&arguments),
+        [help, verb] if help == "help" && verbs::is_own(verb) => {
             verbs::run(&[verb.clone(), "--help".into()])
         }
         command @ [_, ..] if relay::has_started_this() || cargo::is_compiler_call(command) => {

@@ -17,6 +17,7 @@ use log::{Level, Log, Metadata, Record};
 use crate::output::{line, print_raw, say};
 
 pub const VARIABLE: &str = "SHIPPY_LOG";
+const MAX_FILE_BYTES: u64 = 16 << 20;
 
 struct Logger<S> {
     filter: env_filter::Filter,
@@ -33,10 +34,8 @@ impl<S: Fn(&str) + Send + Sync> Log for Logger<S> {
         if self.enabled(record.metadata()) && self.filter.matches(record) {
             let time = humantime::format_rfc3339_millis(SystemTime::now());
             let (level, process, target) = (record.level(), std::process::id(), record.target());
-            (self.sink)(&line(format_args!(
-                "[{time} {level} {process} {target}] {}",
-                record.args()
-            )));
+            let text = format_args!("[{time} {level} {process} {target}] {}", record.args());
+            (self.sink)(&line(text));
         }
     }
 
@@ -64,13 +63,18 @@ pub fn init_on_stderr() {
     }
 }
 
-/// Logs to the file `log` in the local store's folder.
+/// Logs to the file `log` in the local store's folder, which starts afresh once it is past
+/// [`MAX_FILE_BYTES`].
 pub fn init_in_store(filter: &str, store: &Path) {
     let path = store.join("log");
-    init(filter, move |line| {
-        let file = File::options().append(true).create(true).mode(0o600).open(&path);
-        let _ = file.and_then(|mut file| file.write_all(line.as_bytes()));
-    });
+    let append = move |line: &str| {
+        let mut file = File::options().append(true).create(true).mode(0o600).open(&path)?;
+        if file.metadata()?.len() > MAX_FILE_BYTES {
+            file.set_len(0)?;
+        }
+        file.write_all(line.as_bytes())
+    };
+    init(filter, move |line| _ = append(line));
 }
 
 pub trait OrLog<T> {

@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitCode, ExitStatus};
+use std::process::{Command, ExitCode, ExitStatus, Stdio};
 use std::{env, fmt::Display, time::Duration};
 
 use nix::libc;
@@ -32,6 +32,14 @@ pub fn hide_token() {
             token.write_bytes(b'x', libc::strlen(token));
         }
     }
+}
+
+/// Starts this program again in another role, with no variables and no standard streams.
+pub fn own_program(name: &str, role: &str) -> Command {
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0(name).arg(role).env_clear().current_dir("/");
+    command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+    command
 }
 
 /// Has the child killed when the thread that starts it ends, as killing cargo itself would.
@@ -163,7 +171,7 @@ pub fn time_of_descendants() -> Duration {
     TICK * ticks
 }
 
-/// The programs that this name can start, the one that it does start first. A full path leads to itself.
+/// Every program of this name on `PATH`, in the order of search. An absolute path gives itself.
 pub fn on_path(name: impl AsRef<Path>) -> impl Iterator<Item = PathBuf> {
     let folders = Vec::from_iter(env::split_paths(&env::var_os("PATH").unwrap_or_default()));
     let paths = folders.into_iter().filter(|it| it.is_absolute()).map(move |it| it.join(&name));

@@ -9,7 +9,7 @@ use shippy_unit::{Digest, variables};
 
 use crate::config_file::read_toml;
 
-#[derive(Default, Deserialize)]
+#[derive(Deserialize)]
 struct Fields {
     #[serde(default)]
     env: BTreeMap<String, String>,
@@ -54,28 +54,15 @@ impl Repository {
             let Some(fields) = read_toml::<Fields>(&path)? else { continue };
             let (refused, env): (BTreeMap<_, _>, _) =
                 fields.env.into_iter().partition(|(name, _)| reaches_shippy(name));
-            let ignored: Vec<_> = fields
-                .others
-                .into_keys()
-                .chain(refused.keys().map(|name| format!("env.{name}")))
-                .collect();
-            return Ok(Self {
-                exists: true,
-                env,
-                uncached: fields
-                    .packages
-                    .into_iter()
-                    .filter(|(_, it)| !it.cache)
-                    .map(|(name, _)| name)
-                    .collect(),
-                warning: (!ignored.is_empty()).then(|| {
-                    format!(
-                        "{}: ignoring {}: this file holds only [env] for the build, and [packages]",
-                        path.display(),
-                        ignored.join(", ")
-                    )
-                }),
+            let mut ignored = Vec::from_iter(fields.others.into_keys());
+            ignored.extend(refused.keys().map(|name| format!("env.{name}")));
+            let warning = (!ignored.is_empty()).then(|| {
+                let (path, ignored) = (path.display(), ignored.join(", "));
+                format!("{path}: ignoring {ignored}: this file holds only [env] for the build, and [packages]")
             });
+            let uncached = fields.packages.into_iter().filter(|(_, it)| !it.cache);
+            let uncached = uncached.map(|(name, _)| name).collect();
+            return Ok(Self { exists: true, env, uncached, warning });
         }
         Ok(Self::default())
     }

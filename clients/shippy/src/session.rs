@@ -76,7 +76,7 @@ impl Session {
     }
 
     /// For a nested shippy: removes the variables that an outer agent has set.
-    pub fn leave(environment: &mut Environment) {
+    pub fn remove_from(environment: &mut Environment) {
         environment.remove(OsStr::new(relay::agreed::VARIABLE));
         let session = environment.remove(OsStr::new(VARIABLE));
         let session = session.and_then(|it| serde_json::from_slice::<Self>(it.as_bytes()).ok());

@@ -4,7 +4,7 @@
 //! beside that one.
 
 use std::fs::DirBuilder;
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
@@ -82,11 +82,10 @@ impl Source {
             !shippy_wire::tokens::is_in(path),
             "{setting} holds a token and not a file's name: use SHIPPY_TOKEN for that"
         );
-        let found = path.metadata().map_err(|error| match error.kind() {
-            std::io::ErrorKind::NotFound => anyhow!("does not exist"),
-            _ => anyhow!("cannot be read: {error}"),
-        });
-        found.map_err(|why| anyhow!("the token file that {setting} names {why}"))?;
+        path.metadata().map_err(|error| match error.kind() {
+            ErrorKind::NotFound => anyhow!("the token file that {setting} names does not exist"),
+            _ => anyhow!("the token file that {setting} names cannot be read: {error}"),
+        })?;
         Ok(Some(TokenFile(path).read()?.with_context(|| format!("{} is empty", path.display()))?))
     }
 
@@ -132,10 +131,8 @@ impl TokenFile<'_> {
         let path = self.receipts_path();
         let Some(text) = read_text(&path)? else { return Ok(None) };
         let receipts: Vec<Receipt> = serde_json::from_str(&trimmed(&text)).map_err(|_| {
-            anyhow!(
-                "{}, which names the token's box, is damaged: run `shippy auth`",
-                path.display()
-            )
+            let path = path.display();
+            anyhow!("{path}, which names the token's box, is damaged: run `shippy auth`")
         })?;
         Ok(receipts.into_iter().find(|receipt| receipt.token == digest(token)))
     }

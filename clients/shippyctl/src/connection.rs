@@ -41,10 +41,8 @@ impl Connection {
                 ErrorKind::PermissionDenied => "you must be able to pass through its folders",
                 _ => "is the box running? Name its socket with --socket DIR/control.sock",
             };
-            Failure::unavailable(format!(
-                "cannot connect to {}: {error}; {advice}",
-                socket.display()
-            ))
+            let socket = socket.display();
+            Failure::unavailable(format!("cannot connect to {socket}: {error}; {advice}"))
         })?;
         match checked(channel.recv().and_then(|greeting| greeting.ok_or(Error::NoAnswer)))? {
             (Answer::User(user), _) => Ok(Self { channel, user }),

@@ -40,14 +40,12 @@ pub fn render(answer: &Answer) -> String {
             listing(["PUBLISHED", "MADE BY", "ASKED BY", "UNIT"], page.rows.iter().map(result_row))
         }
         Answer::Withdrawn(WithdrawalCounts { results, dependents, evicted, everything }) => {
+            let dropped = if *everything { "all their results" } else { "their copies" };
             fields(vec![
                 ("results withdrawn", results.to_string()),
                 ("built on those, and withdrawn too", dependents.to_string()),
                 ("no longer stored, and withdrawn too", evicted.to_string()),
-                (
-                    "clients drop",
-                    if *everything { "all their results" } else { "their copies" }.into(),
-                ),
+                ("clients drop", dropped.into()),
             ])
         }
         Answer::Shares(page) => {
@@ -85,12 +83,8 @@ fn result_row(
         Producer::Principal { name } => name.clone(),
         Producer::Worker { name } => format!("worker {name}"),
     });
-    [
-        date(*time),
-        Vec::from_iter(makers).join(" and "),
-        asked_by.clone().unwrap_or_default(),
-        unit.clone(),
-    ]
+    let made_by = Vec::from_iter(makers).join(" and ");
+    [date(*time), made_by, asked_by.clone().unwrap_or_default(), unit.clone()]
 }
 
 fn worker_row(it: &WorkerSummary) -> [String; 10] {

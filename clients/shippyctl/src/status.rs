@@ -10,19 +10,18 @@ pub fn fields(status: &Status) -> Vec<(&'static str, String)> {
     let Activity { audits, box_runs, worker_runs, no_room, .. } = status.activity;
     let [used, limit] = [status.used_bytes, status.limit_bytes].map(ByteSize);
     let sandbox = if status.sandbox_runs { "runs recipes" } else { "runs nothing" };
+    let audited = format!(
+        "{} agreed, {} differed, {} abandoned",
+        audits.agreed, audits.differed, audits.abandoned
+    );
+    let workers = format!("{} connected, {} suspended", status.workers, status.suspended_workers);
     let mut fields = vec![
         ("hits", hits(&status.activity)),
         ("queue", format!("{pending} pending, {running} running, {} slots", status.slots)),
         ("runs on the box", runs(box_runs)),
         ("runs on workers", runs(worker_runs)),
         ("claims settled", format!("{matched} matched, {differed} differed, {failed} failed")),
-        (
-            "audits",
-            format!(
-                "{} agreed, {} differed, {} abandoned",
-                audits.agreed, audits.differed, audits.abandoned
-            ),
-        ),
+        ("audits", audited),
         ("mismatches", (differed + audits.differed).to_string()),
         ("shares", shares(&status.shares)),
         ("evictions", status.evictions.to_string()),
@@ -31,10 +30,7 @@ pub fn fields(status: &Status) -> Vec<(&'static str, String)> {
         ("blobs", format!("{} ({})", status.blobs, ByteSize(status.bytes))),
         ("public results", status.public_results.to_string()),
         ("sandbox", sandbox.to_owned()),
-        (
-            "workers",
-            format!("{} connected, {} suspended", status.workers, status.suspended_workers),
-        ),
+        ("workers", workers),
         ("system image", status.image.clone()),
     ];
     fields.extend(status.sandbox_lacks.iter().map(|lack| ("sandbox lacks", lack.clone())));

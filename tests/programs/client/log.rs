@@ -65,6 +65,19 @@ fn under_plain_cargo_the_log_goes_to_a_file_in_the_local_store() {
 }
 
 #[test]
+fn the_log_file_grows_to_its_bound_and_then_starts_afresh() {
+    let w = noisy().with("RUSTC_WRAPPER", SHIPPY).with("SHIPPY_LOG", "info");
+    let path = w.write(w.scratch("store/log"), "earlier\n");
+    assert!(w.cargo("check").status.success());
+    assert!(fs::read_to_string(&path).unwrap().starts_with("earlier\nshippy: "));
+
+    fs::File::options().write(true).open(&path).unwrap().set_len((16 << 20) + 1).unwrap();
+    assert!(w.cargo("build").status.success());
+    let log = fs::read_to_string(&path).unwrap();
+    assert!(log.starts_with("shippy: ") && log.contains("(binary): ran"), "{log:.500}");
+}
+
+#[test]
 fn an_error_that_only_costs_time_is_logged_with_what_failed() {
     let w = noisy();
     let w = w.with("CARGO_HOME", w.scratch("cargo"));

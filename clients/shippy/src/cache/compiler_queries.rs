@@ -29,12 +29,8 @@ pub fn answer(call: &Call, session: &Session) -> Option<String> {
     let store = Store::open(&session.store).or_log("cannot use a remembered answer")?;
     let Toolchain { rustc, root, .. } = Toolchain::of(&call.command[0], call, &store.memo)
         .or_log("cannot use a remembered answer")?;
-    let libraries = root?
-        .join("lib")
-        .read_dir()
-        .or_log("cannot list the toolchain")?
-        .flatten()
-        .map(|entry| entry.path());
+    let libraries = root?.join("lib").read_dir().or_log("cannot list the toolchain")?;
+    let libraries = libraries.flatten().map(|entry| entry.path());
     let stamp = |path: PathBuf| {
         let stamp =
             path.metadata().ok().map(|it| (it.dev(), it.ino(), it.ctime(), it.ctime_nsec()));
@@ -48,12 +44,8 @@ pub fn answer(call: &Call, session: &Session) -> Option<String> {
     let name = Digest::of_value("question 1", &(&arguments, files, &variables));
     store.answer(name).or_else(|| {
         let mut compiler = std::process::Command::new(rustc);
-        let output = compiler
-            .args(arguments)
-            .env_clear()
-            .envs(variables)
-            .output()
-            .or_log("cannot query the compiler")?;
+        compiler.args(arguments).env_clear().envs(variables);
+        let output = compiler.output().or_log("cannot query the compiler")?;
         (output.status.success() && output.stderr.is_empty()).then_some(())?;
         String::from_utf8(output.stdout).ok().inspect(|answer| store.put_answer(name, answer))
     })

@@ -1,4 +1,4 @@
-//! Verdict a unit's result, in the local store or on the box.
+//! Finding a unit's result, in the local store or on the box.
 
 use std::ffi::OsStr;
 
@@ -51,7 +51,7 @@ pub fn look_up(cx: &Context, unit: &Unit) -> Lookup {
 pub fn in_local_store(cx: &Context, unit: &Unit) -> Option<Hit> {
     let manifests = cx.or_warn(Fault::LocalStore, cx.store.manifests(unit.id))?;
     manifests.iter().find_map(|(manifest, _)| {
-        let readings = cx.surroundings(unit).readings(manifest);
+        let readings = cx.build_context(unit).readings(manifest);
         let readings = readings.or_log(format_args!("cannot key recipe {}", unit.id))?;
         is_trustworthy(cx, unit, &readings).then_some(())?;
         let key = Key::new(unit.id, &readings);
@@ -80,7 +80,7 @@ pub fn after_exec(cx: &Context, unit: &Unit, candidate: &Candidate) -> Option<Hi
 /// The key that a manifest from the box leads to here, if the box has a result under it.
 fn match_key(cx: &Context, unit: &Unit, candidate: &Candidate) -> Option<(Key, Readings)> {
     // No honest result depends on something private, and a key could confirm a guess at it.
-    let readings = cx.surroundings(unit).shareable_readings(&candidate.manifest)?;
+    let readings = cx.build_context(unit).shareable_readings(&candidate.manifest)?;
     is_trustworthy(cx, unit, &readings).then_some(())?;
     let key = Key::new(unit.id, &readings);
     candidate.hints.contains(&key.hint()).then_some((key, readings))
@@ -96,9 +96,9 @@ fn download(
     let result = prefetched.or_else(|| cx.link.fetch(key, unit.recipe.outputs().clone()))?;
     cx.or_warn(Fault::Box, check(cx, unit, &result).context("refused a result from the box"))?;
     materialize::restore(cx, unit, &result).then_some(())?;
-    let inserted = cx.store.insert(unit.id, readings.manifest(), key, &result, Origin::Box);
-    cx.or_warn(Fault::LocalStore, inserted);
-    Some(Stored { key, record: Record { readings, result }, origin: Origin::Box })
+    let record = Record { readings, result };
+    cx.or_warn(Fault::LocalStore, cx.store.insert(unit.id, key, &record, Origin::Box));
+    Some(Stored { key, record, origin: Origin::Box })
 }
 
 /// The first release made no second runs, and its manifests lack [`Read::Preloads`]. Of its results
@@ -113,7 +113,7 @@ fn is_trustworthy(cx: &Context, unit: &Unit, readings: &Readings) -> bool {
             && shippy_record::is_plain_compilation(&unit.recipe)
             && shippy_record::Remap::applies_to(&unit.recipe)
             && !readings.0.keys().any(needs_its_path)
-            && cx.surroundings(unit).value(&Read::Preloads) == Ok(Value::Absent)
+            && cx.build_context(unit).value(&Read::Preloads) == Ok(Value::Absent)
 }
 
 /// Whatever led to a result, it must be this unit's and agree with this machine's variables.
@@ -123,7 +123,7 @@ fn check(cx: &Context, unit: &Unit, result: &UnitResult) -> Result<()> {
         result.dep_info.as_ref().map(|text| unit.layout.expand(text)).unwrap_or_default();
     for (name, value) in named_variables(&dep_info) {
         ensure!(
-            cx.surroundings(unit).variable(&name) == value.as_deref().map(OsStr::new),
+            cx.build_context(unit).variable(&name) == value.as_deref().map(OsStr::new),
             "it was built with another value of {name:?}"
         );
     }

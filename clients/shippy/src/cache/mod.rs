@@ -21,7 +21,7 @@ mod unit;
 use std::io;
 use std::process::ExitStatus;
 
-use shippy_inputs::BuildContext;
+use shippy_inputs::{BuildContext, Uncacheable};
 use shippy_unit::{Key, Reason, Record};
 
 use crate::history::{Outcome, Verified};
@@ -29,12 +29,12 @@ use crate::local::{Origin, Store};
 use crate::remote::{Link, protocol::Sharing};
 use crate::{cargo::Call, report::Fault, session::Session};
 pub use describe::{Toolchain, describe};
-pub use execute::{PendingRun, leftovers};
+pub use execute::{PendingRun, Resolution, leftovers, observer, resolve};
 use lookup::Hit;
 pub use lookup::{Lookup, Miss, look_up};
 pub use unit::Unit;
 
-/// The handles that the steps use. It holds nothing that a step has found out.
+/// The handles that every step uses. A step returns its findings, and stores none here.
 pub struct Context<'a> {
     pub call: &'a Call,
     pub session: &'a Session,
@@ -44,11 +44,7 @@ pub struct Context<'a> {
 
 impl<'a> Context<'a> {
     /// An error is the reason to bypass the unit.
-    pub fn open(
-        call: &'a Call,
-        session: &'a Session,
-        link: &'a Link,
-    ) -> Result<Self, shippy_inputs::Uncacheable> {
+    pub fn open(call: &'a Call, session: &'a Session, link: &'a Link) -> Result<Self, Uncacheable> {
         if session.uncached.contains(&call.package()) {
             return Err("shippy.toml opts this package out".into());
         }
@@ -65,7 +61,7 @@ impl<'a> Context<'a> {
     }
 
     /// Gives the present value of anything that the unit could read.
-    pub fn surroundings(&'a self, unit: &'a Unit) -> BuildContext<'a> {
+    pub fn build_context(&'a self, unit: &'a Unit) -> BuildContext<'a> {
         let Unit { layout, environment, recipe, .. } = unit;
         BuildContext { layout, environment, files: &self.store.memo, base: recipe.directory.root }
     }
@@ -128,21 +124,6 @@ impl Completed {
     }
 }
 
-pub enum Resolution<'a> {
-    Completed(Box<Completed>),
-    MustRun(PendingRun<'a>),
-}
-
-/// For a miss, waits for any other build that is running the same unit, and looks again.
-pub fn resolve<'a>(cx: &'a Context, unit: &'a Unit, lookup: Lookup) -> Resolution<'a> {
-    match lookup {
-        Lookup::Hit(hit) if !cx.session.verify => {
-            Resolution::Completed(serve(cx, unit, *hit).into())
-        }
-        lookup => execute::prepare(cx, unit, lookup),
-    }
-}
-
 /// Completes a hit without verifying it.
 pub fn serve(cx: &Context, unit: &Unit, Hit { outcome, stored, is_prefetched }: Hit) -> Completed {
     let mut completed = complete(cx, unit, outcome, stored, Vec::new(), None);
@@ -178,8 +159,9 @@ fn complete(
 /// Comes last, because one of a hit's messages tells cargo that dependents can start.
 pub fn finish(cx: &Context, unit: &Unit, completed: &mut Completed) {
     if let (Product::Stored(stored), true) = (&completed.product, completed.needs_replay) {
-        let replayed = materialize::replay(cx.call, unit, &stored.record.result);
-        completed.status = replayed.map(|()| ExitStatus::default());
+        let result = &stored.record.result;
+        let [stdout, stderr] = [&result.stdout, &result.stderr].map(|it| unit.layout.expand(it));
+        completed.status = cx.call.print(&stdout, &stderr).map(|()| ExitStatus::default());
     }
     if completed.has_succeeded()
         && let Err(error) = launcher::install(unit)

@@ -1,7 +1,7 @@
 //! Keeping what an observed run made in the local store.
 
 use shippy_record::Finished;
-use shippy_unit::{Key, Reason, Record};
+use shippy_unit::{Key, Reason};
 
 use super::execute::{Observed, leftovers, second_run};
 use super::{Completed, Context, Product, Stored, Unit, complete};
@@ -20,15 +20,12 @@ pub fn record(cx: &Context, unit: &Unit, observed: Observed, reasons: Vec<Reason
         Err(why) => return unstored(why.0),
     };
     let key = Key::new(unit.id, &record.readings);
-    if cx.or_warn(Fault::LocalStore, insert(cx, unit, key, &record)).is_none() {
+    let ingested = cx.store.ingest(&unit.path(&unit.recipe.outputs().folder), &record.result);
+    let inserted = ingested.and_then(|()| cx.store.insert(unit.id, key, &record, Origin::Here));
+    if cx.or_warn(Fault::LocalStore, inserted).is_none() {
         return unstored("the local store could not take it".into());
     }
     second_run.into_iter().for_each(|it| second_run::postpone(cx, unit, it, &record));
     let stored = Stored { key, record, origin: Origin::Here };
     complete(cx, unit, Outcome::Ran, stored, reasons, observed.second_run_failure)
-}
-
-fn insert(cx: &Context, unit: &Unit, key: Key, record: &Record) -> anyhow::Result<()> {
-    cx.store.ingest(&unit.path(&unit.recipe.outputs().folder), &record.result)?;
-    cx.store.insert(unit.id, record.readings.manifest(), key, &record.result, Origin::Here)
 }

@@ -184,12 +184,12 @@ impl Arguments {
         let up_to_the_verb = words.len() - parsed.rest.len();
         let parsed = parsed.without_aliases(|_| None);
         let runs_nothing = parsed.is_a_build() && !parsed.is("run") && parsed.script().is_none();
-        let cargos = if runs_nothing { words } else { &words[..up_to_the_verb] };
-        let cargos = cargos.iter().map(|it| it.to_str().unwrap_or_default());
-        let cargos = cargos.take_while(|it| *it != "--");
-        let mut with_the_last = cargos.clone().zip([""].into_iter().chain(cargos));
-        with_the_last.any(|(word, last)| {
-            last != "--config" && !word.starts_with("--config=") && tokens::is_in(word)
+        let for_cargo = if runs_nothing { words } else { &words[..up_to_the_verb] };
+        let for_cargo = for_cargo.iter().map(|it| it.to_str().unwrap_or_default());
+        let for_cargo = for_cargo.take_while(|it| *it != "--");
+        let mut with_previous = for_cargo.clone().zip([""].into_iter().chain(for_cargo));
+        with_previous.any(|(word, previous)| {
+            previous != "--config" && !word.starts_with("--config=") && tokens::is_in(word)
         })
     }
 }

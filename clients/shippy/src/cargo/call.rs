@@ -60,14 +60,8 @@ impl Call {
         let environment =
             process::environment_of(&relay).or_log("cannot read a relay's variables")?;
         let streams = Some(<[OwnedFd; 2]>::try_from(streams).ok()?.map(File::from));
-        Some(Self {
-            streams,
-            ..Self::new(
-                arguments,
-                environment,
-                relay.join("cwd").read_link().or_log("cannot read a relay's folder")?,
-            )
-        })
+        let directory = relay.join("cwd").read_link().or_log("cannot read a relay's folder")?;
+        Some(Self { streams, ..Self::new(arguments, environment, directory) })
     }
 
     fn new(arguments: &[OsString], mut environment: Environment, directory: PathBuf) -> Self {
@@ -167,17 +161,13 @@ impl Call {
     }
 
     pub fn print(&self, stdout: &str, stderr: &str) -> io::Result<()> {
-        let write = |to: &mut dyn Write, text: &str| {
-            to.write_all(text.as_bytes()).and_then(|()| to.flush())
+        let (out, error): (&mut dyn Write, &mut dyn Write) = match &self.streams {
+            Some([out, error]) => (&mut &*out, &mut &*error),
+            None => (&mut io::stdout(), &mut io::stderr()),
         };
-        match &self.streams {
-            Some([out, error]) => {
-                write(&mut &*out, stdout).and_then(|()| write(&mut &*error, stderr))
-            }
-            None => {
-                write(&mut io::stdout(), stdout).and_then(|()| write(&mut io::stderr(), stderr))
-            }
-        }
+        out.write_all(stdout.as_bytes())?;
+        out.flush()?;
+        error.write_all(stderr.as_bytes())
     }
 
     pub fn cannot_start(&self, error: impl Display) -> ExitCode {

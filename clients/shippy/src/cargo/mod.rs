@@ -68,12 +68,8 @@ impl Invocation {
             (None, settings) if settings.is_empty() => nearby,
             (start, settings) => read(start.as_deref().unwrap_or(directory), &settings),
         };
-        Self {
-            project: project_folder(&arguments, directory),
-            typed_project,
-            arguments,
-            configuration,
-        }
+        let project = project_folder(&arguments, directory);
+        Self { arguments, project, typed_project, configuration }
     }
 
     pub fn wrapper(&self) -> Option<Wrapper> {

@@ -9,7 +9,7 @@ use shippy_inputs::Environment;
 use super::{Arguments, Invocation};
 use crate::process;
 
-/// The number of the parent's id for [`process::stat_field`].
+/// The position of the parent's id, for [`process::stat_field`].
 const PARENT: usize = 1;
 
 /// A process can replace itself with another cargo, and its id can be used again. Two of these are
@@ -23,7 +23,7 @@ pub struct CargoProcess {
 }
 
 impl CargoProcess {
-    /// Takes the process with this id for a cargo.
+    /// Does not check that the process is a cargo.
     pub fn with_id(id: u32) -> io::Result<Self> {
         let folder = PathBuf::from(format!("/proc/{id}"));
         Ok(Self {

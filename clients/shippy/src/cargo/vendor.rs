@@ -20,15 +20,12 @@ pub struct VendorFolders {
 impl VendorFolders {
     pub fn of(Invocation { typed_project, configuration, .. }: &Invocation) -> Self {
         let project = typed_project.ancestors().find(|folder| folder.join("Cargo.toml").is_file());
-        let configured = configuration.directory_sources();
+        let configured = configuration.directory_sources().filter_map(|it| it.canonicalize().ok());
         // A session is JSON, and a root is UTF-8 anyway.
         let is_text = |path: &PathBuf| path.to_str().is_some();
         Self {
             project: project.map(PathBuf::from).filter(is_text),
-            configured: configured
-                .filter_map(|it| it.canonicalize().ok())
-                .filter(is_text)
-                .collect(),
+            configured: configured.filter(is_text).collect(),
         }
     }
 

@@ -11,7 +11,7 @@ use crate::{cargo::library_stem, history::Cause, local::Snapshot};
 /// A unit's own causes past this many are only counted.
 pub const MAX_NAMED: usize = 8;
 
-/// The id by which dependents refer to a unit. [`maker_of`] derives the same from one of its files.
+/// The id by which dependents refer to a unit. [`producer_of`] derives the same from one of its files.
 pub fn id_of(recipe: &Recipe) -> Digest {
     let OutputArea { folder, stem } = recipe.outputs();
     let stem = stem.as_ref().filter(|_| recipe.compiled_script().is_none());
@@ -19,7 +19,7 @@ pub fn id_of(recipe: &Recipe) -> Digest {
 }
 
 /// The unit that made a file in the target directory.
-fn maker_of(place: &Place) -> Option<Cause> {
+fn producer_of(place: &Place) -> Option<Cause> {
     let name = place.path.name();
     let stem = name.strip_prefix("lib").and_then(library_stem).filter(|it| !it.contains('.'));
     let folder = match stem.is_some() || name == OutputArea::SCRIPT {
@@ -57,8 +57,8 @@ pub struct Differences {
 }
 
 impl Differences {
-    fn add_maker(&mut self, place: &Place) -> bool {
-        let cause = maker_of(place).filter(|_| place.root == Root::Target);
+    fn add_producer(&mut self, place: &Place) -> bool {
+        let cause = producer_of(place).filter(|_| place.root == Root::Target);
         let Some(cause @ Cause::Dependency { id, .. }) = cause else { return false };
         self.dependencies.insert(id, cause);
         true
@@ -99,7 +99,7 @@ pub fn diagnose(cx: &Context, unit: &Unit, run: &PendingRun) -> Diagnosis {
     let otherwise = otherwise.filter(|_| found.own.is_empty());
     if otherwise.is_some() {
         let inputs = unit.recipe.inputs.keys().cloned().chain(unit.script_folder());
-        inputs.for_each(|place| _ = found.add_maker(&place));
+        inputs.for_each(|place| _ = found.add_producer(&place));
     }
     let mut causes = found.into_causes();
     causes.extend(otherwise.map(Cause::Otherwise));
@@ -129,7 +129,7 @@ fn compare(cx: &Context, unit: &Unit, then: &Snapshot, now: &Snapshot) -> Differ
         found.own.push("its flags changed in their order, or in a value that is not shown".into());
     }
     if then.instructions != now.instructions {
-        unit.script_folder().iter().for_each(|folder| _ = found.add_maker(folder));
+        unit.script_folder().iter().for_each(|folder| _ = found.add_producer(folder));
     }
 
     // Cargo renames a dependency's files when its flags change, so those are known by content.
@@ -138,26 +138,25 @@ fn compare(cx: &Context, unit: &Unit, then: &Snapshot, now: &Snapshot) -> Differ
         let [old, new] = [then, now].map(|it| it.given.0.get(read).unwrap_or(&Value::Absent));
         match read {
             Read::Path(place) if place.root == Root::Target => {
-                _ = (*new != Value::Absent && !was_built.contains(&new)) && found.add_maker(place)
+                _ = (*new != Value::Absent && !was_built.contains(&new))
+                    && found.add_producer(place)
             }
             Read::Variable(name) if name == "CARGO_CFG_FEATURE" => {}
             _ => found.own.extend(change(unit, read, old, new)),
         }
     }
     let from_script = unit.variables_from_script();
+    let here = cx.build_context(unit);
     let mut named = Vec::new();
     for (read, old) in &then.read.0 {
-        let new = cx
-            .surroundings(unit)
-            .value(read)
-            .map_or(Value::Absent, |it| snapshot::hashed(read, it));
+        let new = here.value(read).map_or(Value::Absent, |it| snapshot::hashed(read, it));
         match read {
             _ if new == *old => {}
             Read::Variable(name) if from_script.contains(name) => {}
             Read::Names(place) => named.push(place),
             Read::Path(place) | Read::Listing(place) if place.root == Root::Target => {
                 let is_in_use = then.recipe == now.recipe || new != Value::Absent;
-                if is_in_use && !found.add_maker(place) {
+                if is_in_use && !found.add_producer(place) {
                     found.own.extend(change(unit, read, old, &new));
                 }
             }
@@ -235,7 +234,7 @@ fn since_plain_cargo(cx: &Context, unit: &Unit, found: &mut Differences) -> Stri
     for read in snapshot::named_in_dep_info(cx, unit) {
         if let Read::Path(place) = read
             && modified(unit.path(&place)) > built
-            && !found.add_maker(&place)
+            && !found.add_producer(&place)
         {
             found.own.push(format!("the file {} changed", shown_path(unit, &place)));
         }

@@ -18,17 +18,16 @@ pub fn from_candidates(
     found: &mut Differences,
 ) -> String {
     if candidates.is_empty() {
-        return match unit.box_id {
+        return String::from(match unit.box_id {
             Some(_) => {
                 "it is new here, and the box gave nothing for this source, toolchain and flags"
             }
             None => "it is new to the local store",
-        }
-        .into();
+        });
     }
     let (mut guesses, mut uses_the_system) = (0..MAX_GUESSES, false);
     for Candidate { manifest, hints } in candidates.iter().take(MAX_NAMED) {
-        let Some(readings) = cx.surroundings(unit).shareable_readings(manifest) else { continue };
+        let Some(readings) = cx.build_context(unit).shareable_readings(manifest) else { continue };
         for (read, value) in &readings.0 {
             match (read, value) {
                 (Read::Runtime(_), Value::Absent)

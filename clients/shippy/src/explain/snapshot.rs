@@ -90,15 +90,13 @@ pub fn take(cx: &Context, unit: &Unit, read: Readings) -> Snapshot {
         let value = hashed(&read, value);
         (read, value)
     };
+    let flags = Vec::from_iter(items.iter().map(|it| it.arguments));
     Snapshot {
         recipe: unit.id,
         toolchain: recipe.toolchain,
         version: cx.call.version().into(),
         flags: items.iter().filter(|item| item.option != "--check-cfg").map(shown).collect(),
-        flags_digest: Digest::of_value(
-            "flags",
-            &Vec::from_iter(items.iter().map(|it| it.arguments)),
-        ),
+        flags_digest: Digest::of_value("flags", &flags),
         instructions: Digest::of_value("instructions", &for_rustc),
         given: Readings(inputs.chain(variables).map(hash).collect()),
         read: Readings(read.0.into_iter().map(hash).collect()),
@@ -129,7 +127,7 @@ pub fn save_edit(cx: &Context, unit: &Unit, earlier: Option<Snapshot>) {
     let reads =
         earlier.into_iter().flat_map(|it| it.read.0.into_keys()).chain(named_in_dep_info(cx, unit));
     let values = BTreeSet::from_iter(reads).into_iter().filter_map(|read| {
-        let value = cx.surroundings(unit).value(&read).ok()?;
+        let value = cx.build_context(unit).value(&read).ok()?;
         Some((read, value))
     });
     let names = names(cx, unit);

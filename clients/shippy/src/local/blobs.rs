@@ -59,7 +59,7 @@ impl Store {
     pub(super) fn put(&self, temp: TempFile, to: &Path) -> io::Result<File> {
         let TempFile { file, mut path } = temp;
         in_folder(to.parent().unwrap_or(to), || path.persist(to))?;
-        self.count(file.metadata()?.len());
+        self.add_usage(file.metadata()?.len());
         Ok(file)
     }
 
@@ -93,7 +93,7 @@ impl Store {
         {
             let linked = output.symlink_metadata()?;
             self.memo.remember(&linked, blob.digest);
-            self.count(linked.len());
+            self.add_usage(linked.len());
             return Ok(());
         }
         let mut copy = self.temporary(blob.executable)?;

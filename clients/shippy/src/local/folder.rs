@@ -7,12 +7,13 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{
-    AtFlags, CWD, Mode, OFlags, Timespec, Timestamps, UTIME_NOW, fchmod, futimens, linkat, mkdirat,
-    openat, readlinkat, renameat, statat, symlinkat, unlinkat,
+    AtFlags, CWD, Mode, OFlags, fchmod, futimens, linkat, mkdirat, openat, readlinkat, renameat,
+    statat, symlinkat, unlinkat,
 };
 use rustix::io::Errno;
 use shippy_unit::{OutputMode, RelativePath};
 
+use super::TOUCH;
 use crate::logging::OrLog;
 
 /// An open folder. A file written here appears whole, since compilers look at their neighbours.
@@ -98,7 +99,7 @@ impl Folder {
         self.write_as(name, OutputMode::usual(executable), fill)
     }
 
-    pub fn write_as(
+    fn write_as(
         &self,
         name: &str,
         mode: OutputMode,
@@ -126,8 +127,7 @@ impl Folder {
             // Another build may have linked to it since the first look.
             ensure(found.nlink() == 2 && (found.uid(), found.gid()) == (new.uid(), new.gid()))?;
             linked.set_permissions(new.permissions())?;
-            let now = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
-            futimens(&linked, &Timestamps { last_access: now, last_modification: now })?;
+            futimens(&linked, &TOUCH)?;
             Ok(linked)
         });
         linked?.metadata()

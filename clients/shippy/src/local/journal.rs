@@ -56,10 +56,13 @@ fn locked(path: &Path) -> io::Result<File> {
     }
 }
 
+fn first_line(file: &File) -> Option<String> {
+    BufReader::new(file).lines().next()?.ok()
+}
+
 /// Damaged totals start again. Only the first line counts, as the end of a longer one may follow it.
 fn read_totals(file: &File) -> Totals {
-    let line = BufReader::new(file).lines().next().and_then(Result::ok);
-    line.and_then(|line| serde_json::from_str(&line).ok()).unwrap_or_default()
+    first_line(file).and_then(|line| serde_json::from_str(&line).ok()).unwrap_or_default()
 }
 
 fn line(value: &impl Serialize) -> io::Result<String> {
@@ -88,14 +91,10 @@ impl Store {
     pub fn write_journal(&self, build: &Build, units: &[JournalEntry]) -> io::Result<()> {
         let (mut file, heading) = (locked(&self.journal_path(&build.folder))?, line(build)?);
         let mut text: String = units.iter().map(line).collect::<Result<_, _>>()?;
-        if BufReader::new(&file)
-            .lines()
-            .next()
-            .is_none_or(|it| it.ok().as_deref() != Some(heading.trim_end()))
-        {
+        if first_line(&file).as_deref() != Some(heading.trim_end()) {
             file.set_len(0)?;
             text.insert_str(0, &heading);
-            self.count(text.len() as u64);
+            self.add_usage(text.len() as u64);
         }
         file.seek(io::SeekFrom::End(0))?;
         file.write_all(text.as_bytes())

@@ -60,12 +60,9 @@ impl RunLock {
                 }
             }
         };
-        Some(Self {
-            stop,
-            heartbeat: Some(
-                thread::Builder::new().spawn(beat).or_log("cannot start a lock's heartbeat")?,
-            ),
-        })
+        let heartbeat =
+            thread::Builder::new().spawn(beat).or_log("cannot start a lock's heartbeat")?;
+        Some(Self { stop, heartbeat: Some(heartbeat) })
     }
 }
 
@@ -83,10 +80,8 @@ pub(super) fn byte_at(start: i64, kind: libc::c_int) -> flock {
 impl Store {
     fn lock_file(&self, name: Digest) -> Option<(File, flock)> {
         let start = i64::from_le_bytes(*name.0.first_chunk()?) & (i64::MAX >> 1);
-        Some((
-            open_shared(&self.folder.join("locks")).or_log("cannot open the locks")?,
-            byte_at(start, libc::F_WRLCK),
-        ))
+        let file = open_shared(&self.folder.join("locks")).or_log("cannot open the locks")?;
+        Some((file, byte_at(start, libc::F_WRLCK)))
     }
 
     /// `None` if the lock is held. It also keeps out this process's other threads.

@@ -17,8 +17,7 @@ impl Marks {
     const CLEAR: Digest = Digest([0; 32]);
 
     pub fn setter(&self, mark: Digest) -> Option<RecipeId> {
-        let recipe = self.0.get(mark).filter(|recipe| *recipe != Self::CLEAR)?;
-        Some(blake3::Hash::from(recipe.0).into())
+        self.0.get(mark).filter(|recipe| *recipe != Self::CLEAR).map(|recipe| RecipeId(recipe.0))
     }
 
     pub fn has(&self, mark: Digest) -> bool {

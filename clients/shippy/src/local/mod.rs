@@ -18,13 +18,14 @@ use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_NOW};
+use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_NOW, utimensat};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use shippy_api::http::Session;
 use shippy_inputs::Memo;
-use shippy_unit::{Digest, Hint, Key, Manifest, RecipeId, UnitResult};
+use shippy_unit::{Digest, Hint, Key, Manifest, RecipeId, Record, UnitResult};
 
 use crate::logging::OrLog;
 pub use blobs::OutputModes;
@@ -49,6 +50,9 @@ const CURSORS: &str = "bookmarks";
 const TEMPORARY: &str = "tmp";
 /// A recipe keeps this many manifests, newest first.
 const MAX_MANIFESTS: usize = 16;
+const NOW: Timespec = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
+/// Sets both of a file's times to the present.
+const TOUCH: Timestamps = Timestamps { last_access: NOW, last_modification: NOW };
 
 pub struct Store {
     folder: PathBuf,
@@ -83,6 +87,11 @@ pub struct WithdrawalCursor {
 
 fn open_shared(path: &Path) -> io::Result<File> {
     File::options().read(true).write(true).create(true).truncate(false).open(path)
+}
+
+/// `None` if the file's time is unknown, or in the future.
+fn age(file: &fs::Metadata) -> Option<Duration> {
+    file.modified().ok()?.elapsed().ok()
 }
 
 /// Runs `attempt`, and again after making the folder if that was missing.
@@ -128,31 +137,23 @@ impl Store {
     /// how a box names one that it withdraws.
     pub fn result(&self, key: Key) -> Result<Option<(UnitResult, Origin)>> {
         let path = self.path(RESULTS, key.hint());
-        let entry: Option<Entry<UnitResult>> = read_record(&path)?;
-        let now = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
-        let touch = || {
-            rustix::fs::utimensat(
-                CWD,
-                &path,
-                &Timestamps { last_access: now, last_modification: now },
-                AtFlags::empty(),
-            )
-        };
-        entry.as_ref().and_then(|_| touch().or_log("cannot mark a result as used"));
-        Ok(entry.map(|entry| (entry.result, entry.origin)))
+        let Some(Entry { result, origin, .. }) = read_record(&path)? else { return Ok(None) };
+        utimensat(CWD, &path, &TOUCH, AtFlags::empty()).or_log("cannot mark a result as used");
+        Ok(Some((result, origin)))
     }
 
     /// The result's blobs must be in the store already.
     pub fn insert(
         &self,
         recipe: RecipeId,
-        manifest: Manifest,
         key: Key,
-        result: &UnitResult,
+        record: &Record,
         origin: Origin,
     ) -> Result<()> {
-        self.write_record(&self.path(RESULTS, key.hint()), &Entry { recipe, origin, result })?;
-        let (mut manifests, new) = (self.manifests(recipe).unwrap_or_default(), (manifest, origin));
+        let entry = Entry { recipe, origin, result: &record.result };
+        self.write_record(&self.path(RESULTS, key.hint()), &entry)?;
+        let mut manifests = self.manifests(recipe).unwrap_or_default();
+        let new = (record.readings.manifest(), origin);
         if manifests.first() != Some(&new) {
             manifests.retain(|(known, _)| *known != new.0);
             manifests.insert(0, new);
@@ -195,10 +196,9 @@ impl Store {
     fn write_record(&self, path: &Path, value: &impl Serialize) -> Result<()> {
         let json = serde_json::to_vec(value)?;
         let mut temp = self.temporary(false)?;
-        let written = temp
-            .file
-            .write_all(&[format!("{}\n", checksum(path, &json)).as_bytes(), &json].concat());
-        written
+        let record = [format!("{}\n", checksum(path, &json)).as_bytes(), &json].concat();
+        temp.file
+            .write_all(&record)
             .and_then(|()| self.put(temp, path).map(drop))
             .with_context(|| format!("cannot write {}", path.display()))
     }
@@ -212,10 +212,8 @@ fn remove_if_present(path: &Path) -> Result<()> {
 }
 
 fn checksum(path: &Path, json: &[u8]) -> Digest {
-    Digest::of_value(
-        "record",
-        &(path.file_name().and_then(|name| name.to_str()), Digest::of_bytes(json)),
-    )
+    let name = path.file_name().and_then(|name| name.to_str());
+    Digest::of_value("record", &(name, Digest::of_bytes(json)))
 }
 
 /// A damaged record is removed, and is an error this once.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -11,7 +11,7 @@ use shippy_record::SecondRun;
 use shippy_unit::{Digest, Key, Recipe, RecipeId, Record, Root};
 use tempfile::TempDir;
 
-use super::{Store, read_record, remove_if_present};
+use super::{Store, age, read_record, remove_if_present};
 use crate::logging::OrLog;
 
 const POSTPONED: &str = "postponed";
@@ -40,6 +40,10 @@ impl Store {
         Digest::of_value("put off", &key)
     }
 
+    fn failed_mark(key: Key) -> Digest {
+        Digest::of_value("in vain", &key)
+    }
+
     /// Remembers that the unit has run and is not confirmed. With `postponed`, idle time may confirm it.
     pub fn postpone(&self, recipe: RecipeId, key: Key, postponed: Option<Postponed>) -> Result<()> {
         self.marks()?.set(&[Self::postponed_mark(key)], recipe);
@@ -55,12 +59,12 @@ impl Store {
         remove_if_present(&self.path(POSTPONED, key.hint()))
             .or_log("cannot drop a postponed second run");
         if has_failed && let Some(marks) = self.marks().or_log("cannot open the marks") {
-            marks.set(&[Digest::of_value("in vain", &key)], recipe);
+            marks.set(&[Self::failed_mark(key)], recipe);
         }
     }
 
     pub fn has_failed_second_run(&self, key: Key) -> bool {
-        self.marks().is_ok_and(|marks| marks.has(Digest::of_value("in vain", &key)))
+        self.marks().is_ok_and(|marks| marks.has(Self::failed_mark(key)))
     }
 
     /// The newest postponed run, which is the likeliest to have its inputs still.
@@ -70,28 +74,17 @@ impl Store {
 
     /// Removes a postponed run from the store, so that it is tried once. `None` if it is damaged or
     /// stale.
-    pub fn take_postponed(&self, path: &std::path::Path) -> Result<Option<Postponed>> {
-        let is_stale = path
-            .metadata()
-            .and_then(|it| it.modified())
-            .is_ok_and(|it| it.elapsed().is_ok_and(|age| age > STALE_AFTER));
-        let postponed = read_record(path)
-            .or_log("cannot read a postponed second run")
-            .flatten()
-            .filter(|_| !is_stale);
-        remove_if_present(path).map(|()| postponed)
+    pub fn take_postponed(&self, path: &Path) -> Result<Option<Postponed>> {
+        let is_stale = path.metadata().is_ok_and(|file| age(&file) > Some(STALE_AFTER));
+        let postponed = read_record(path).or_log("cannot read a postponed second run").flatten();
+        remove_if_present(path).map(|()| postponed.filter(|_| !is_stale))
     }
 
     /// An empty folder, which goes when it is dropped.
     pub fn scratch_folder(&self) -> Result<TempDir> {
-        let is_abandoned = |file: &fs::Metadata| {
-            file.modified().is_ok_and(|it| it.elapsed().is_ok_and(|age| age > ABANDONED_AFTER))
-        };
-        let abandoned = self.files(SCRATCH).filter(|(_, file)| is_abandoned(file));
-        abandoned.for_each(|(path, _)| {
-            _ = shippy_record::remove_tree(&path)
-                .or_log("cannot remove an abandoned scratch folder")
-        });
+        for (path, _) in self.files(SCRATCH).filter(|(_, file)| age(file) > Some(ABANDONED_AFTER)) {
+            shippy_record::remove_tree(&path).or_log("cannot remove an abandoned scratch folder");
+        }
         let folder = self.folder.join(SCRATCH);
         fs::create_dir_all(&folder)
             .and_then(|()| tempfile::Builder::new().prefix("").tempdir_in(folder.canonicalize()?))

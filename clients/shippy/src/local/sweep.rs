@@ -12,7 +12,7 @@ use serde::Serialize;
 use shippy_unit::{Digest, UnitResult};
 
 use super::{
-    ANSWERS, BLOBS, BUILDS, Entry, RECIPES, RESULTS, SNAPSHOTS, Store, TEMPORARY, open_shared,
+    ANSWERS, BLOBS, BUILDS, Entry, RECIPES, RESULTS, SNAPSHOTS, Store, TEMPORARY, age, open_shared,
     read_record,
 };
 use crate::logging::OrLog;
@@ -55,14 +55,14 @@ fn is_in_flight(path: &Path, file: &Metadata) -> bool {
 }
 
 impl Store {
-    pub(super) fn count(&self, bytes: u64) {
+    pub(super) fn add_usage(&self, bytes: u64) {
         let usage = File::options().append(true).create(true).open(self.folder.join(USAGE));
         usage
             .and_then(|mut file| file.write_all(&vec![0; blocks(bytes) as usize]))
             .or_log("cannot count the store's size");
     }
 
-    fn counted(&self) -> u64 {
+    fn used_blocks(&self) -> u64 {
         self.folder.join(USAGE).metadata().map_or(0, |usage| usage.len())
     }
 
@@ -71,6 +71,7 @@ impl Store {
         entries.filter_map(|entry| Some((entry.path(), entry.metadata().ok()?)))
     }
 
+    /// The files that are kept only while a result needs them.
     fn parts(&self) -> HashMap<PathBuf, Metadata> {
         let kinds = [ANSWERS, SNAPSHOTS, BLOBS, RECIPES, TEMPORARY];
         kinds.into_iter().flat_map(|kind| self.files(kind)).collect()
@@ -85,7 +86,7 @@ impl Store {
 
     /// Sweeps if the store is past `max_bytes` and nobody else is sweeping.
     pub fn evict_down_to(&self, max_bytes: u64) -> io::Result<()> {
-        if self.counted() <= max_bytes / BLOCK {
+        if self.used_blocks() <= max_bytes / BLOCK {
             return Ok(());
         }
         // With a tenth to spare, a full store is not swept again for every unit.
@@ -103,14 +104,14 @@ impl Store {
             return Ok(None);
         };
         let (before, Sweep { files, removed, kept }) =
-            (self.counted(), self.plan(max_bytes, max_age));
+            (self.used_blocks(), self.plan_sweep(max_bytes, max_age));
         if !is_dry {
             // A file that cannot be removed is no reason to leave the others.
             let removals = files.iter().filter_map(|path| fs::remove_file(path).err());
             let failure = removals
                 .filter(|error| error.kind() != ErrorKind::NotFound)
                 .reduce(|first, _| first);
-            let added = self.counted().saturating_sub(before);
+            let added = self.used_blocks().saturating_sub(before);
             open_shared(&self.folder.join(USAGE))?.set_len(blocks(kept.bytes) + added)?;
             failure.map_or(Ok(()), Err)?;
         }
@@ -125,7 +126,7 @@ impl Store {
         Some(blobs.chain([self.path(RECIPES, entry.recipe), snapshot]).collect())
     }
 
-    fn plan(&self, max_bytes: u64, max_age: Option<Duration>) -> Sweep {
+    fn plan_sweep(&self, max_bytes: u64, max_age: Option<Duration>) -> Sweep {
         let parts = self.parts();
         let results = self.files(RESULTS).map(|it| (it, true));
         let mut holders = Vec::from_iter(results.chain(self.files(BUILDS).map(|it| (it, false))));
@@ -133,17 +134,14 @@ impl Store {
         let (mut kept, mut evicted) = (HashSet::new(), HashSet::new());
         let (mut sweep, mut is_full) = (Sweep::default(), false);
         for ((path, file), is_result) in holders {
-            let Some(own) = (if is_result { self.parts_of(&path) } else { Some(Vec::new()) })
-            else {
-                continue;
-            };
+            let own = if is_result { self.parts_of(&path) } else { Some(Vec::new()) };
+            let Some(own) = own else { continue };
             let own = HashSet::<_>::from_iter(own.into_iter().filter(|it| !kept.contains(it)));
             let size = disk_usage(&file)
                 + own.iter().filter_map(|it| parts.get(it).map(disk_usage)).sum::<u64>();
-            let age = file.modified().ok().and_then(|time| time.elapsed().ok());
             // One result that could never fit is no reason to evict all that are older.
             is_full |= size <= max_bytes && sweep.kept.bytes + size > max_bytes;
-            if is_full || size > max_bytes || max_age.is_some_and(|max| age > Some(max)) {
+            if is_full || size > max_bytes || max_age.is_some_and(|max| age(&file) > Some(max)) {
                 sweep.removed.results += u64::from(is_result);
                 sweep.removed.bytes += disk_usage(&file);
                 sweep.files.push(path);

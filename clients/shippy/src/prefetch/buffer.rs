@@ -8,7 +8,6 @@ use shippy_api::http::{FetchMany, FetchedResult, UnitKey};
 use shippy_unit::{Blob, RecipeId};
 use tokio::sync::watch;
 
-use crate::local::Store;
 use crate::remote::{Backpressure, Remote, protocol::Prefetched};
 
 /// How far downloads may get ahead of the build. It is all that a wrong plan can waste.
@@ -19,7 +18,7 @@ const MEMORY_WEIGHT: u64 = 32;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// A result with its manifest still as JSON, since the agent only passes that on.
-type RawFound = FetchedResult<Box<RawValue>>;
+type RawResult = FetchedResult<Box<RawValue>>;
 
 #[derive(Default)]
 pub struct PrefetchBuffer(watch::Sender<State>);
@@ -48,32 +47,33 @@ impl PrefetchBuffer {
         self.0.send_modify(|state| {
             state.wanted.remove(&recipe);
             taken = state.ready.remove(&recipe);
-            state.bytes -= taken.as_ref().map_or(0, |(_, room)| *room);
+            state.bytes -= taken.as_ref().map_or(0, |(_, bytes)| *bytes);
         });
         taken.map(|(item, _)| item)
     }
 
     /// Fetches these results and their blobs, in order, for as long as the build takes them.
-    pub async fn fill(&self, units: &[UnitKey], remote: &Remote, store: &Store) {
+    pub async fn fill(&self, units: &[UnitKey], remote: &Remote) {
         self.0
             .send_modify(|state| state.pending = Some(units.iter().map(|it| it.recipe).collect()));
         for units in units.chunks(FetchMany::MAX_UNITS) {
-            if self.fill_batch(units, remote, store).await.is_none() {
+            if self.fill_batch(units, remote).await.is_none() {
                 break;
             }
         }
         self.0.send_modify(|state| state.pending = Some(HashSet::new()));
     }
 
-    async fn fill_batch(&self, units: &[UnitKey], remote: &Remote, store: &Store) -> Option<()> {
-        let mut batch = Batch { buffer: self, queue: VecDeque::new(), blobs_done: 0, room: 0 };
+    async fn fill_batch(&self, units: &[UnitKey], remote: &Remote) -> Option<()> {
+        let mut batch =
+            Batch { buffer: self, queue: VecDeque::new(), blobs_done: 0, downloaded: 0 };
         batch.wait_for_room(0).await.then_some(())?;
         let mut found = remote.fetch_many(units.into()).await?.found.into_iter();
         let (mut blobs, mut listed) = (Vec::<Blob>::new(), HashSet::new());
         for &unit in units {
             let found = found.next().flatten();
             let files = found.iter().flat_map(|found| found.result.files.values().copied());
-            blobs.extend(files.filter(|it| listed.insert(*it) && !store.holds_intact(*it)));
+            blobs.extend(files.filter(|it| listed.insert(*it) && !remote.store.holds_intact(*it)));
             batch.queue.push_back((blobs.len(), unit, found));
         }
         batch.publish_complete();
@@ -85,30 +85,30 @@ impl PrefetchBuffer {
 struct Batch<'a> {
     buffer: &'a PrefetchBuffer,
     /// Each result with the number of blobs after which it is complete.
-    queue: VecDeque<(usize, UnitKey, Option<RawFound>)>,
+    queue: VecDeque<(usize, UnitKey, Option<RawResult>)>,
     blobs_done: usize,
     /// The bytes downloaded so far for the queue's first result.
-    room: u64,
+    downloaded: u64,
 }
 
 impl Batch<'_> {
     fn publish_complete(&mut self) {
         let whole = self.queue.iter().take_while(|(blobs, ..)| *blobs <= self.blobs_done).count();
         for (_, UnitKey { recipe, key }, found) in self.queue.drain(..whole) {
-            let blobs = std::mem::take(&mut self.room);
+            let blobs = std::mem::take(&mut self.downloaded);
             self.buffer.0.send_modify(|state| {
                 state.pending.iter_mut().for_each(|pending| _ = pending.remove(&recipe));
                 let Some(found) = found else { return };
                 let length = serde_json::to_vec(&found).map_or(0, |json| json.len() as u64);
-                let room = blobs + MEMORY_WEIGHT * length;
-                state.bytes += room;
-                state.ready.insert(recipe, (Prefetched { hint: key.hint(), found }, room));
+                let bytes = blobs + MEMORY_WEIGHT * length;
+                state.bytes += bytes;
+                state.ready.insert(recipe, (Prefetched { hint: key.hint(), found }, bytes));
             });
         }
     }
 
     fn fits(&self, state: &State, length: u64) -> bool {
-        (state.bytes + self.room).saturating_add(length) <= MAX_BUFFERED_BYTES
+        (state.bytes + self.downloaded).saturating_add(length) <= MAX_BUFFERED_BYTES
     }
 }
 
@@ -128,7 +128,7 @@ impl Backpressure for Batch<'_> {
     }
 
     fn blob_done(&mut self, length: u64) {
-        (self.blobs_done, self.room) = (self.blobs_done + 1, self.room + length);
+        (self.blobs_done, self.downloaded) = (self.blobs_done + 1, self.downloaded + length);
         self.publish_complete();
     }
 }

@@ -15,16 +15,15 @@ use shippy_api::http::{KeepPlan, UnitKey};
 use shippy_unit::RecipeId;
 use tokio::task::{JoinHandle, spawn_blocking, spawn_local};
 
+use crate::logging::OrLog;
 use crate::remote::Remote;
 use crate::remote::protocol::{PlanUnit, Prefetched, Toolchain};
-use crate::{local::Store, logging::OrLog};
 use buffer::PrefetchBuffer;
 pub use name::PlanInputs;
 use seals::Seals;
 
 pub struct Prefetcher {
     remote: Rc<Remote>,
-    store: Rc<Store>,
     inputs: PlanInputs,
     /// The toolchain of the build's first unit.
     toolchain: OnceCell<Toolchain>,
@@ -39,10 +38,9 @@ pub struct Prefetcher {
 }
 
 impl Prefetcher {
-    pub fn new(remote: Rc<Remote>, store: Rc<Store>, inputs: PlanInputs) -> Self {
+    pub fn new(remote: Rc<Remote>, inputs: PlanInputs) -> Self {
         Self {
             remote,
-            store,
             inputs,
             toolchain: OnceCell::new(),
             opened: tokio::sync::OnceCell::new(),
@@ -68,8 +66,8 @@ impl Prefetcher {
             let this = self.clone();
             spawn_local(async move {
                 let mut wanted = this.opened().await.to_vec();
-                wanted.retain(|unit| !this.store.has_result(unit.key));
-                this.buffer.fill(&wanted, &this.remote, &this.store).await;
+                wanted.retain(|unit| !this.remote.store.has_result(unit.key));
+                this.buffer.fill(&wanted, &this.remote).await;
             })
         });
         self.buffer.take(recipe).await
@@ -80,13 +78,12 @@ impl Prefetcher {
     }
 
     async fn open(&self) -> Option<Vec<UnitKey>> {
-        let store = self.store.reopen().or_log("cannot prefetch")?;
+        let store = self.remote.store.reopen().or_log("cannot prefetch")?;
         let mut seals =
             Seals::new(&self.inputs, self.toolchain.get()?, store).or_log("cannot prefetch")??;
         let plan = self.remote.find_plan(seals.name).await.unwrap_or_default();
-        let (opened, seals) = spawn_blocking(move || (seals.open(&plan), seals))
-            .await
-            .or_log("cannot open the plan")?;
+        let opening = spawn_blocking(move || (seals.open(&plan), seals));
+        let (opened, seals) = opening.await.or_log("cannot open the plan")?;
         log::debug!("{} steps of the box's plan hold here", opened.len());
         self.seals.set(Some(seals));
         Some(opened)
@@ -98,7 +95,7 @@ impl Prefetcher {
 
     /// Uploads this build's plan, if it would serve better than the one that the box has.
     pub async fn upload_plan(&self) -> Option<()> {
-        let marks = self.store.marks().or_log("cannot open the marks")?;
+        let marks = self.remote.store.marks().or_log("cannot open the marks")?;
         let units = self.units.take().into_values().filter(|unit| marks.has(unit.shared));
         let units = Vec::from_iter(units);
         // Following a plan takes as many round trips as one unit does.

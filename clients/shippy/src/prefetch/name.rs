@@ -45,14 +45,8 @@ impl PlanInputs {
         let digest = |name| fs::read(root.join(name)).ok().map(|bytes| Digest::of_bytes(&bytes));
         let files = (digest("Cargo.lock")?, digest("Cargo.toml")?);
         let member = self.project.strip_prefix(root).ok().and_then(Path::to_str);
-        let all = (
-            toolchain,
-            files,
-            member,
-            selection(&self.arguments),
-            self.variables(),
-            self.settings(),
-        );
+        let arguments = selection(&self.arguments);
+        let all = (toolchain, files, member, arguments, self.variables(), self.settings());
         Some((PlanId::of_value("plan 1", &all), root.canonicalize().ok()?))
     }
 

@@ -117,10 +117,8 @@ impl Seals {
 
     /// `None` for a package that is neither cargo's nor in the workspace's folder.
     fn reads_of(&self, unit: &PlanUnit) -> Option<Vec<Read>> {
-        let manifests = self
-            .store
-            .manifests(unit.keyed.recipe)
-            .or_log("cannot read a manifest for the plan")?;
+        let manifests = self.store.manifests(unit.keyed.recipe);
+        let manifests = manifests.or_log("cannot read a manifest for the plan")?;
         let (manifest, _) = manifests.into_iter().find(|(it, _)| it.digest() == unit.manifest)?;
         let source = unit.source.as_ref().map(|source| self.layout.place(source));
         let source =
@@ -133,7 +131,7 @@ impl Seals {
             (Root::Source, Some(source)) => Some(source.join(&place.path)),
             _ => Some(place),
         };
-        // Cargo takes a unit's features and variables from it.
+        // Cargo takes a unit's features and variables from the package's Cargo.toml.
         let description = unit.package.join(&"Cargo.toml".parse::<RelativePath>().ok()?);
         let reads = manifest.0.into_iter().chain([Read::Path(description)]);
         let lasting = reads.filter(|read| !read.needs_second_run());

@@ -9,9 +9,8 @@ mod schedule;
 mod second_run;
 
 use std::fs;
-use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Command, ExitCode, Stdio};
+use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use shippy_confine::Files;
@@ -34,10 +33,8 @@ pub fn start(store: &Store, root: &Path) -> Result<()> {
         store.prime_jobs().iter().for_each(|it| _ = it.remove().or_log("cannot cancel priming"));
     }
     if store.has_prime_jobs() || store.next_postponed().is_some() {
-        let mut primer = Command::new("/proc/self/exe");
-        primer.arg0("shippy").arg(ROLE).arg(root).env_clear().current_dir("/");
-        primer.envs(logging::own_filter().map(|filter| (logging::VARIABLE, filter)));
-        primer.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+        let log = logging::own_filter().map(|filter| (logging::VARIABLE, filter));
+        process::own_program("shippy", ROLE).arg(root).envs(log).spawn()?;
     }
     can_prime
 }
@@ -66,15 +63,10 @@ fn work(root: &Path) -> Result<()> {
 }
 
 fn prime(store: &Store, file: &JobFile, job: &PrimeJob, scratch: &Path) -> Result<()> {
-    let layout = Layout::new(job.roots.clone())?;
-    let environment: Environment =
-        job.variables.iter().map(|(name, value)| (name.into(), value.into())).collect();
-    let here = BuildContext {
-        layout: &layout,
-        environment: &environment,
-        files: &store.memo,
-        base: job.base,
-    };
+    let layout = &Layout::new(job.roots.clone())?;
+    let environment: &Environment =
+        &job.variables.iter().map(|(name, value)| (name.into(), value.into())).collect();
+    let here = BuildContext { layout, environment, files: &store.memo, base: job.base };
     // The compiler loads macros from the target directory. They must be the ones that were keyed.
     let manifests = store.manifests(job.recipe)?;
     let mut readings = manifests.iter().filter_map(|(manifest, _)| here.readings(manifest).ok());

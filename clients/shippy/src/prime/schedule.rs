@@ -42,8 +42,8 @@ fn job(call: &Call, unit: &Unit, stored: &Stored) -> Option<PrimeJob> {
     let variables = unit.environment.iter().filter_map(|(name, value)| {
         Some((name.to_str().filter(|it| is_needed(it))?.into(), value.to_str()?.into()))
     });
-    let quoting = shippy_record::Remap::new(recipe, layout).incremental_remap_option();
-    let given = given.map(|it| it.to_str().map(String::from)).chain(quoting.map(Some));
+    let remap = shippy_record::Remap::new(recipe, layout).incremental_remap_option();
+    let given = given.map(|it| it.to_str().map(String::from)).chain(remap.map(Some));
     Some(PrimeJob {
         rustc: unit.rustc.clone(),
         driver: *driver,

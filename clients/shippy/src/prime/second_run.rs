@@ -4,12 +4,12 @@ use std::{thread, time::Duration};
 
 use anyhow::{Result, bail, ensure};
 use shippy_inputs::{BuildContext, Environment, Layout};
-use shippy_observe::{Observer, PRELOAD, RunMode};
+use shippy_observe::PRELOAD;
 use shippy_record::{Execution, Timing, Verdict};
 use shippy_unit::{Key, Read};
 
 use crate::local::{Origin, Postponed, Store};
-use crate::{logging::OrLog, process};
+use crate::{cache, logging::OrLog, process};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
@@ -20,9 +20,9 @@ pub fn make_next(store: &Store) -> Result<bool> {
     }
     let Some(path) = store.next_postponed() else { return Ok(false) };
     // After a failure the unit's next miss makes the second run, and its report says what came of that.
-    store
-        .take_postponed(&path)?
-        .and_then(|it| confirm(store, &it).or_log("a postponed second run failed"));
+    if let Some(postponed) = store.take_postponed(&path)? {
+        confirm(store, &postponed).or_log("a postponed second run failed");
+    }
     Ok(true)
 }
 
@@ -40,24 +40,12 @@ fn confirm(store: &Store, postponed: &Postponed) -> Result<()> {
         ensure!(here.value(read)? == *value, "its inputs have changed");
     }
     let (_library, preload) = &process::memory_file(PRELOAD)?;
-    let observer = Observer {
-        preload,
-        is_sandboxed: false,
-        mode: RunMode::Build,
-        hash_seed: 0,
-        confine: &|| Ok(()),
-    };
+    let observer = cache::observer(preload, 0);
     let first = Execution { recipe, here, observer, rustc, unkeyed_arguments };
-    let finding = second_run.make(&first, record, store.scratch_folder()?.path(), Timing::Deferred);
-    let Verdict::Confirmed(confirmed) = finding else {
+    let verdict = second_run.make(&first, record, store.scratch_folder()?.path(), Timing::Deferred);
+    let Verdict::Confirmed(confirmed) = verdict else {
         bail!("the second run did not give the same")
     };
     let key = Key::new(recipe.digest(), &confirmed.readings);
-    store.insert(
-        recipe.digest(),
-        confirmed.readings.manifest(),
-        key,
-        &confirmed.result,
-        Origin::Here,
-    )
+    store.insert(recipe.digest(), key, &confirmed, Origin::Here)
 }

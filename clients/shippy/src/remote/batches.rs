@@ -22,13 +22,12 @@ pub trait Backpressure {
 
 impl Remote {
     pub async fn find_plan(&self, name: PlanId) -> Option<Plan> {
-        let found = self.while_up(async {
-            let asked = FindPlan { name };
-            let answer = self.connection.post(http::FIND_PLAN, &asked, STALL_TIMEOUT).await?;
-            let json = answer.bytes(http::MAX_PLAN_BYTES as u64).await?;
-            Ok(ijson::from_slice(&json)?)
-        });
-        self.unless_failed(found.await)
+        let request = async {
+            let answer =
+                self.connection.post(http::FIND_PLAN, &FindPlan { name }, STALL_TIMEOUT).await?;
+            Ok(ijson::from_slice(&answer.bytes(http::MAX_PLAN_BYTES as u64).await?)?)
+        };
+        self.read(request).await
     }
 
     /// A plan that the box does not take costs later builds some round trips, and nothing else.
@@ -47,11 +46,7 @@ impl Remote {
         &self,
         units: Vec<UnitKey>,
     ) -> Option<FetchManyResponse<Box<RawValue>>> {
-        let found = self.while_up(async {
-            let asked = FetchMany { units };
-            self.connection.post(http::FETCH_MANY, &asked, STALL_TIMEOUT).await?.json().await
-        });
-        self.unless_failed(found.await)
+        self.read(self.ask(http::FETCH_MANY, &FetchMany { units })).await
     }
 
     /// Downloads blobs in order, passing over those that are missing or bad. `None` if it did not get
@@ -61,7 +56,7 @@ impl Remote {
         blobs: &[Blob],
         backpressure: &mut impl Backpressure,
     ) -> Option<()> {
-        let downloaded = self.while_up(async {
+        let downloaded = self.read(async {
             let mut pending = self.traffic.files_pending.add(blobs.len());
             for blobs in blobs.chunks(Bundle::MAX_BLOBS) {
                 if !self.bundle(blobs, backpressure, &mut pending).await? {
@@ -70,7 +65,7 @@ impl Remote {
             }
             Ok(Some(()))
         });
-        self.unless_failed(downloaded.await)?
+        downloaded.await?
     }
 
     async fn bundle(

@@ -59,10 +59,8 @@ impl Link {
     pub fn prefetched(&self, recipe: RecipeId) -> Option<(Candidate, UnitResult)> {
         let response = self.call(Request::Prefetched(recipe))?;
         let Response::Prefetched(Prefetched { hint, found }) = response else { return None };
-        Some((
-            Candidate { manifest: self.parse(&found.manifest)?, hints: vec![hint] },
-            found.result,
-        ))
+        let manifest = self.parse(&found.manifest)?;
+        Some((Candidate { manifest, hints: vec![hint] }, found.result))
     }
 
     pub fn lookup(&self, recipe: RecipeId) -> Option<Vec<Candidate>> {

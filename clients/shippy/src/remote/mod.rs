@@ -18,6 +18,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
+use serde::{Serialize, de::DeserializeOwned};
 use shippy_http::{Connection, StatusCode, is_version_mismatch, status_of};
 use tokio::sync::{OnceCell, Semaphore, watch};
 
@@ -36,7 +37,7 @@ const MAX_PARALLEL_BLOBS: usize = 8;
 
 pub struct Remote {
     connection: Connection,
-    store: Rc<Store>,
+    pub store: Rc<Store>,
     report: Rc<Report>,
     /// The local store's bound, past which a blob could not be kept.
     max_blob_bytes: u64,
@@ -83,6 +84,11 @@ impl Remote {
 
     pub fn is_unwritable(&self) -> bool {
         *self.down.borrow() || self.refuses_writes.get()
+    }
+
+    /// Posts a request that the build waits for, and parses the answer.
+    async fn ask<T: DeserializeOwned>(&self, route: &str, request: &impl Serialize) -> Result<T> {
+        self.connection.post(route, request, STALL_TIMEOUT).await?.json().await
     }
 
     /// Requests that are under way stop too when another finds the box at fault.

@@ -1,4 +1,4 @@
-//! Long transfers, as a terminal shows them. Nothing here has a colour.
+//! Long transfers, as a terminal shows them. They use no colour.
 
 use std::convert::Infallible;
 use std::future::pending;
@@ -25,7 +25,7 @@ pub async fn during_cargo(traffic: Option<&Traffic>) -> Infallible {
     loop {
         sleep(TICK).await;
         let (coming, going) = (traffic.files_pending.get(), traffic.bytes_to_send());
-        if traffic.waiters.is_empty() || coming == 0 && !traffic.is_held_by_uploads() {
+        if traffic.waiters.is_empty() || coming == 0 && !traffic.is_waiting_for_uploads() {
             next = next.max(Instant::now() + SHOW_AFTER);
         } else if Instant::now() >= next {
             let text = match coming {

@@ -16,21 +16,14 @@ use crate::{logging::OrLog, report::Fault};
 impl Remote {
     /// The box's `Candidates`, still as JSON.
     pub async fn lookup(&self, recipe: RecipeId) -> Option<Box<RawValue>> {
-        let found = self.while_up(async {
-            self.connection
-                .post(http::LOOKUP, &Lookup { recipe }, STALL_TIMEOUT)
-                .await?
-                .json()
-                .await
-        });
-        found.await.inspect_err(|error| self.disable(error)).ok()
+        let found = self.while_up(self.ask(http::LOOKUP, &Lookup { recipe })).await;
+        found.inspect_err(|error| self.disable(error)).ok()
     }
 
     /// The result, once all its blobs are in the local store.
     pub async fn fetch(&self, key: Key, area: &OutputArea) -> Option<UnitResult> {
-        let fetched = self.while_up(async {
-            let answer = self.connection.post(http::FETCH, &Fetch { key }, STALL_TIMEOUT).await?;
-            let result: UnitResult = answer.json().await?;
+        let fetched = self.read(async {
+            let result: UnitResult = self.ask(http::FETCH, &Fetch { key }).await?;
             result.fits(area)?;
             let mut wanted = BTreeSet::from_iter(result.files.values().copied());
             wanted.retain(|blob| !self.store.holds_intact(*blob));
@@ -38,18 +31,18 @@ impl Remote {
                 wanted.into_iter().map(|blob| (blob, self.traffic.files_pending.add(1))),
             );
             let downloads =
-                stream::iter(wanted).map(async |(blob, _coming)| self.download(blob).await);
+                stream::iter(wanted).map(async |(blob, _counted)| self.download(blob).await);
             // A bad blob stops no other download, so that the box finds all of this result's at once.
             let stored: Vec<_> =
                 downloads.buffer_unordered(MAX_PARALLEL_BLOBS).try_collect().await?;
             Ok((!stored.contains(&false)).then_some(result))
         });
-        self.unless_failed(fetched.await)?
+        fetched.await?
     }
 
-    /// Turns an error into a warning and `None`. A 404 is only a miss.
-    pub(super) fn unless_failed<T>(&self, outcome: Result<T>) -> Option<T> {
-        match outcome {
+    /// Runs requests that read from the box. An error becomes a warning, and a 404 is only a miss.
+    pub(super) async fn read<T>(&self, requests: impl Future<Output = Result<T>>) -> Option<T> {
+        match self.while_up(requests).await {
             Ok(value) => return Some(value),
             Err(error) if status_of(&error) == Some(StatusCode::NOT_FOUND) => {
                 log::debug!("the box lacks it: {error:#}")
@@ -85,10 +78,9 @@ impl Remote {
         );
         self.report.warn(Fault::Box, text);
         // If the box does not hear it, the next client tells it again.
-        self.connection
-            .post(http::RECHECK, &Recheck { blob: digest }, STALL_TIMEOUT)
-            .await
-            .or_log("cannot report a bad blob");
+        let request = Recheck { blob: digest };
+        let sent = self.connection.post(http::RECHECK, &request, STALL_TIMEOUT).await;
+        sent.or_log("cannot report a bad blob");
     }
 
     /// Stores the next `length` bytes of an answer. False if they are not this blob.

@@ -18,24 +18,19 @@ pub async fn filter(
     remote: Rc<Remote>,
 ) {
     let mut held = Vec::new();
-    loop {
-        let message = match incoming.recv().await {
-            Some(Message::SendAgain(result)) if held.len() + 1 < FindLost::MAX_KEYS => {
-                held.push(result);
-                continue;
-            }
-            Some(Message::SendAgain(result)) => {
-                held.push(result);
+    while let Some(message) = incoming.recv().await {
+        if let Message::SendAgain(result) = message {
+            held.push(result);
+            if held.len() == FindLost::MAX_KEYS {
                 pass_lost(&mut held, &outgoing, &remote).await;
-                continue;
             }
-            other => other,
-        };
-        // A new result may be built on those that are held, so it goes after them.
-        pass_lost(&mut held, &outgoing, &remote).await;
-        let Some(message) = message else { return };
-        let _ = outgoing.send(message);
+        } else {
+            // A new result may be built on those that are held, so it goes after them.
+            pass_lost(&mut held, &outgoing, &remote).await;
+            let _ = outgoing.send(message);
+        }
     }
+    pass_lost(&mut held, &outgoing, &remote).await;
 }
 
 async fn pass_lost(held: &mut Vec<Reupload>, outgoing: &UnboundedSender<Message>, remote: &Remote) {

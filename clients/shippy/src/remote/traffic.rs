@@ -21,7 +21,7 @@ pub struct Traffic {
     /// The wrappers that wait for the box.
     pub waiters: Count,
     /// The wrappers that wait for uploads or runs, and the agent itself once cargo has ended.
-    pub(super) held: Count,
+    pub(super) upload_waiters: Count,
     /// The size of each blob that may still have to be sent.
     pub(super) pending_uploads: RefCell<HashMap<BlobId, u64>>,
     /// How many bytes of the pending uploads the box has confirmed.
@@ -67,8 +67,8 @@ impl Traffic {
         self.pending_uploads.borrow().values().sum::<u64>().saturating_sub(self.arrived.get())
     }
 
-    pub fn is_held_by_uploads(&self) -> bool {
-        !self.held.is_empty() && self.bytes_to_send() > 0
+    pub fn is_waiting_for_uploads(&self) -> bool {
+        !self.upload_waiters.is_empty() && self.bytes_to_send() > 0
     }
 
     pub(super) fn sent(&self, blob: &BlobId) {
@@ -81,7 +81,7 @@ impl Remote {
     /// Runs `writes` under the short stall timeout, since the build now waits for them. They end soon
     /// after the box has been disabled.
     pub async fn while_build_waits<T>(&self, writes: impl Future<Output = T>) -> T {
-        let _held = self.traffic.held.add(1);
+        let _waiter = self.traffic.upload_waiters.add(1);
         let watch = async {
             let progress = self.connection.progress();
             let Err(stalled) =

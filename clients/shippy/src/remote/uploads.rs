@@ -11,9 +11,9 @@ use tokio::task::{JoinHandle, spawn_local};
 
 use super::protocol::{Prerequisite, Upload};
 use super::{Remote, progress, refill};
-use crate::local::{Marks, Store};
+use crate::local::Marks;
 use crate::logging::OrLog;
-use crate::report::{Report, UnitId, Verbosity};
+use crate::report::{UnitId, Verbosity};
 
 const MAX_PARALLEL_UPLOADS: usize = 4;
 
@@ -33,7 +33,6 @@ pub enum Message {
     Flush(oneshot::Sender<()>),
 }
 
-#[derive(Clone)]
 pub struct Sender(mpsc::UnboundedSender<Message>);
 
 impl Sender {
@@ -54,11 +53,9 @@ impl Sender {
 }
 
 pub struct Uploads {
-    sender: Sender,
     task: JoinHandle<()>,
     queue: Rc<RefCell<Queue>>,
     remote: Rc<Remote>,
-    report: Rc<Report>,
 }
 
 struct Queue {
@@ -106,10 +103,11 @@ impl Queue {
 }
 
 impl Uploads {
-    pub fn start(remote: Rc<Remote>, store: &Store, report: Rc<Report>) -> Result<Self> {
+    /// Sending goes on until the [`Sender`] is dropped.
+    pub fn start(remote: Rc<Remote>) -> Result<(Self, Sender)> {
         let (sender, receiver) = mpsc::unbounded_channel();
         let queue = Queue {
-            marks: store.marks()?,
+            marks: remote.store.marks()?,
             open: HashMap::new(),
             waiting: HashMap::new(),
             lost: HashMap::new(),
@@ -118,21 +116,16 @@ impl Uploads {
         let queue = Rc::new(RefCell::new(queue));
         let (filtered, to_send) = mpsc::unbounded_channel();
         let filtering = refill::filter(receiver, filtered, remote.clone());
-        let sending = send_all(to_send, queue.clone(), remote.clone(), report.clone());
+        let sending = send_all(to_send, queue.clone(), remote.clone());
         let task = spawn_local(async { _ = tokio::join!(filtering, sending) });
-        Ok(Self { sender: Sender(sender), task, queue, remote, report })
-    }
-
-    pub fn sender(&self) -> Sender {
-        self.sender.clone()
+        Ok((Self { task, queue, remote }, Sender(sender)))
     }
 
     /// Waits until nothing more can be sent, or for `cancelled`, and reports what is left. Says
     /// whether it got to the end.
     pub async fn finish(mut self, cancelled: impl Future<Output = ()>) -> bool {
-        drop(self.sender);
-        let watched =
-            (self.report.verbosity == Verbosity::Progress).then_some(&self.remote.traffic);
+        let Remote { report, traffic, .. } = &*self.remote;
+        let watched = (report.verbosity == Verbosity::Progress).then_some(traffic);
         let failure = tokio::select! {
             never = progress::after_cargo(watched, || self.queue.borrow().open.len()) => match never {},
             _ = self.remote.while_build_waits(&mut self.task) => self.remote.is_unwritable().then_some("the box cannot be used"),
@@ -144,9 +137,9 @@ impl Uploads {
             match (failure, queue.unmet(upload)) {
                 (None, Some(Prerequisite { name, .. })) => {
                     let why = format!("it is built from {name}, which is not shared");
-                    self.report.add_reason(*unit, Reason::NotShareable(why));
+                    report.add_reason(*unit, Reason::NotShareable(why));
                 }
-                _ => self.report.drop_upload(
+                _ => report.drop_upload(
                     *unit,
                     failure.unwrap_or("another build has yet to send what it is built from"),
                 ),
@@ -160,7 +153,6 @@ async fn send_all(
     mut receiver: mpsc::UnboundedReceiver<Message>,
     queue: Rc<RefCell<Queue>>,
     remote: Rc<Remote>,
-    report: Rc<Report>,
 ) {
     let (mut sending, mut numbers, mut flushing) = (FuturesUnordered::new(), 0.., Vec::new());
     loop {
@@ -183,7 +175,7 @@ async fn send_all(
                 }
                 Message::SendAgain(Reupload { unit, upload, .. }) => {
                     let (mut queue, number) = (queue.borrow_mut(), numbers.next().unwrap_or_default());
-                    report.add_reason(unit, Reason::LostByBox);
+                    remote.report.add_reason(unit, Reason::LostByBox);
                     upload.provides.iter().for_each(|mark| _ = queue.lost.entry(*mark).or_insert(number));
                     queue.add(number, unit, upload, &remote);
                 }
@@ -193,7 +185,7 @@ async fn send_all(
                 let Some((unit, upload)) = queue.open.remove(&number) else { continue };
                 match sent {
                     Ok(()) => queue.marks.set(&upload.provides, upload.offer.recipe.digest()),
-                    Err(error) => report.drop_upload(unit, format_args!("{error:#}")),
+                    Err(error) => remote.report.drop_upload(unit, format_args!("{error:#}")),
                 }
                 queue.wake(number, &upload);
             }

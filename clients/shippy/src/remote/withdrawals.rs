@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 use shippy_api::http::{WITHDRAWALS, WithdrawalScope, Withdrawals, WithdrawalsRequest};
 use shippy_unit::Digest;
 
-use super::{LocalError, Remote, STALL_TIMEOUT, local};
+use super::{LocalError, Remote, local};
 use crate::local::WithdrawalCursor;
 use crate::report::Fault;
 
@@ -32,9 +32,8 @@ impl Remote {
     async fn follow(&self, cursor: &mut WithdrawalCursor) -> Result<()> {
         for _ in 0..MAX_PAGES {
             let since = WithdrawalsRequest { after: cursor.after };
-            let answer = self.connection.post(WITHDRAWALS, &since, STALL_TIMEOUT).await?;
             let Withdrawals { store, sessions, withdrawn, reach, next, more } =
-                answer.json().await?;
+                self.ask(WITHDRAWALS, &since).await?;
             let is_another = cursor.store != Some(store) && cursor.after > 0;
             let is_remembered = cursor.session.is_some_and(|last| sessions.contains(&last));
             let has_gap = cursor.has_gap || cursor.store.is_some() && !is_remembered;

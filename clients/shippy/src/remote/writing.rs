@@ -5,7 +5,7 @@ use std::fs::File;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::stream::{self, StreamExt, TryStreamExt};
 use shippy_api::http::{self, ExecResponse, FindLost, FindLostResponse, OfferResponse};
 use shippy_http::{Refusal, StatusCode, status_of};
@@ -20,6 +20,7 @@ use crate::{logging::OrLog, report::Fault};
 const EXEC_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 /// The shortest wait after a 429.
 const MIN_RETRY_DELAY: Duration = Duration::from_millis(100);
+const BLOBS_LOST: &str = "it lost blobs that it had just taken";
 
 /// How long the box has asked to be left alone, if that is what went wrong.
 fn retry_delay(error: &anyhow::Error) -> Option<Duration> {
@@ -34,8 +35,11 @@ impl Remote {
         let mut refused = None;
         loop {
             let outcome = request().await;
-            let timeout =
-                if self.traffic.held.is_empty() { WRITE_STALL_TIMEOUT } else { STALL_TIMEOUT };
+            let timeout = if self.traffic.upload_waiters.is_empty() {
+                WRITE_STALL_TIMEOUT
+            } else {
+                STALL_TIMEOUT
+            };
             match outcome.as_ref().err().and_then(retry_delay) {
                 Some(pause)
                     if refused.get_or_insert_with(Instant::now).elapsed() + pause < timeout =>
@@ -60,9 +64,8 @@ impl Remote {
         let offered = self.write(async {
             if let OfferResponse::Missing { blobs } = self.with_retries(ask).await? {
                 self.upload_all(blobs, paths).await?;
-                let is_taken =
-                    !matches!(self.with_retries(ask).await?, OfferResponse::Missing { .. });
-                ensure!(is_taken, "it lost blobs that it had just taken");
+                let answer = self.with_retries(ask).await?;
+                ensure!(!matches!(answer, OfferResponse::Missing { .. }), BLOBS_LOST);
             }
             Ok(())
         });
@@ -80,19 +83,15 @@ impl Remote {
                 answer => answer?.json().await.map(|FindLostResponse { keys }| keys),
             }
         });
-        HashSet::from_iter(
-            lost.await.or_log("cannot ask which results the box has lost").unwrap_or_default(),
-        )
+        let lost = lost.await.or_log("cannot ask which results the box has lost");
+        lost.into_iter().flatten().collect()
     }
 
     /// Has the box run a recipe. It never answers `Missing`.
     pub async fn exec(&self, ExecRequest { exec, paths }: &ExecRequest) -> ExecResponse {
         let ask = async || {
-            self.connection
-                .post(http::EXEC, exec, WRITE_STALL_TIMEOUT)
-                .await?
-                .json_after_keepalives()
-                .await
+            let answer = self.connection.post(http::EXEC, exec, WRITE_STALL_TIMEOUT).await?;
+            answer.json_after_keepalives().await
         };
         let run = async {
             let mut answer = ask().await?;
@@ -100,9 +99,7 @@ impl Remote {
                 self.upload_all(blobs, paths).await?;
                 answer = ask().await?;
             }
-            if matches!(answer, ExecResponse::Missing { .. }) {
-                bail!("it lost blobs that it had just taken");
-            }
+            ensure!(!matches!(answer, ExecResponse::Missing { .. }), BLOBS_LOST);
             Ok(answer)
         };
         let failed = |reason: String| ExecResponse::Failed { reason };
@@ -122,6 +119,7 @@ impl Remote {
     /// Runs requests that write to the box, and decides what a failure means for the rest of the build.
     async fn write<T>(&self, requests: impl Future<Output = Result<T>>) -> Result<T> {
         ensure!(!self.refuses_writes.get(), "the box takes no uploads from this token");
+        let url = self.connection.url();
         self.while_up(requests).await.inspect_err(|error| match status_of(error) {
             // These concern this one unit.
             Some(StatusCode::PAYLOAD_TOO_LARGE | StatusCode::TOO_MANY_REQUESTS) => {}
@@ -133,12 +131,10 @@ impl Remote {
             }
             Some(StatusCode::INSUFFICIENT_STORAGE) => {
                 self.refuses_writes.set(true);
-                let url = self.connection.url();
                 self.report
                     .warn(Fault::Box, format!("the box at {url} takes no more uploads: {error}"));
             }
             Some(StatusCode::BAD_REQUEST) => {
-                let url = self.connection.url();
                 let text = format!(
                     "the box at {url} refused an upload, and may be of another version: {error}"
                 );
@@ -152,7 +148,7 @@ impl Remote {
     async fn upload_all(&self, blobs: Vec<BlobId>, paths: &Paths) -> Result<()> {
         let upload = async |digest| {
             let path = paths.get(&digest).context("it asked for a file that was not offered")?;
-            let (_turn, route) =
+            let (_permit, route) =
                 (self.uploading.acquire().await?, format!("{}/{digest}", http::BLOBS));
             let put = async || {
                 self.connection.put(&route, self.open(digest, path)?, WRITE_STALL_TIMEOUT).await

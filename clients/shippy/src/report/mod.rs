@@ -74,8 +74,8 @@ impl Report {
         self.dropped.set(self.dropped.get() + 1);
     }
 
-    pub fn count_verified(&self, finding: Verified) -> usize {
-        self.units.borrow().iter().filter(|unit| unit.report.verified == Some(finding)).count()
+    pub fn count_verified(&self, verified: Verified) -> usize {
+        self.units.borrow().iter().filter(|unit| unit.report.verified == Some(verified)).count()
     }
 
     /// With `is_a_build`, the journal is replaced even if no unit ran.
@@ -85,10 +85,8 @@ impl Report {
             && let Err(error) =
                 store.write_journal(build, &units).and_then(|()| store.add_to_totals(&units))
         {
-            self.warn(
-                Fault::LocalStore,
-                format_args!("cannot record this build in the local store: {error}"),
-            );
+            let text = format_args!("cannot record this build in the local store: {error}");
+            self.warn(Fault::LocalStore, text);
         }
     }
 
@@ -102,7 +100,7 @@ impl Report {
             say(format_args!("warning: cannot write the report to {}: {error}", file.display()));
         }
         for unit in units.iter().filter(|unit| unit.report.verified == Some(Verified::Differed)) {
-            let how = unit.causes.iter().filter_map(|it| it.own()).next().unwrap_or_default();
+            let how = unit.causes.iter().find_map(|it| it.own()).unwrap_or_default();
             say(format_args!("warning: {}: {how}", unit.title()));
         }
         if units.is_empty() {
@@ -115,13 +113,10 @@ impl Report {
         if let Some(path) = &settings.job_summary {
             let file = File::options().append(true).create(true).open(path);
             // The empty line makes it a paragraph of its own.
-            if let Err(error) =
-                file.and_then(|mut it| it.write_all((line(&closing) + "\n").as_bytes()))
-            {
-                say(format_args!(
-                    "warning: cannot write the job summary to {}: {error}",
-                    path.display()
-                ));
+            let paragraph = line(&closing) + "\n";
+            if let Err(error) = file.and_then(|mut it| it.write_all(paragraph.as_bytes())) {
+                let path = path.display();
+                say(format_args!("warning: cannot write the job summary to {path}: {error}"));
             }
         }
     }

@@ -48,7 +48,7 @@ pub struct Arguments {
 pub fn run(arguments: Arguments) -> Result<()> {
     let settings = Settings::of_this_process()?;
     let file = (!arguments.print).then(|| token_file(&settings)).transpose()?;
-    let desk = SignInClient::open(&settings)?;
+    let client = SignInClient::open(&settings)?;
     let old = file.map_or(SavedToken::Nothing, SavedToken::in_file);
     if let Some((file, saved)) = file.zip(old.personal()).filter(|_| arguments.guest) {
         ensure!(
@@ -58,8 +58,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
         );
     }
     let issued: IssuedToken = match arguments.guest {
-        true => desk.post(sign_in::GUEST_PATH, &())?,
-        false => desk.sign_in(&arguments.principal.map_or_else(own_name, Ok)?, arguments.key)?,
+        true => client.post(sign_in::GUEST_PATH, &())?,
+        false => client.sign_in(&arguments.principal.map_or_else(own_name, Ok)?, arguments.key)?,
     };
 
     let token = issued.token.reveal();
@@ -68,7 +68,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let Some(file) = file else { return Ok(writeln!(std::io::stdout(), "{token}")?) };
     let receipt = Receipt {
         token: token::digest(token),
-        server: desk.remote.url().into(),
+        server: client.connection.url().into(),
         principal: issued.principal.clone(),
         is_guest: arguments.guest,
         expires: issued.expires,
@@ -81,7 +81,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     match old {
         SavedToken::Known(old) if old.is_guest => {}
         SavedToken::Known(old)
-            if old.principal == principal && desk.remote.address().is(&old.server) => {}
+            if old.principal == principal && client.connection.address().is(&old.server) => {}
         SavedToken::Known(old) => say(format_args!("it takes the place of {}", describe(&old))),
         SavedToken::Unknown => say("it takes the place of the token that was there"),
         SavedToken::Nothing => {}
@@ -150,29 +150,28 @@ fn own_name() -> Result<String> {
 /// The box's routes that need no token.
 struct SignInClient {
     runtime: tokio::runtime::Runtime,
-    remote: Connection,
+    connection: Connection,
 }
 
 impl SignInClient {
     fn open(settings: &Settings) -> Result<Self> {
-        let remote = settings.connection_with(None)?;
-        let remote = remote.context("no box is configured: set SHIPPY_SERVER to its URL")?;
+        let connection = settings.connection_with(None)?;
+        let connection =
+            connection.context("no box is configured: set SHIPPY_SERVER to its URL")?;
         ensure!(
-            settings.allow_plain_http || remote.address().is_private(),
+            settings.allow_plain_http || connection.address().is_private(),
             "the token would come unencrypted from {}; set allow_plain_http in your own \
              configuration if that is safe",
-            remote.url()
+            connection.url()
         );
-        Ok(Self {
-            runtime: tokio::runtime::Builder::new_current_thread().enable_all().build()?,
-            remote,
-        })
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        Ok(Self { runtime, connection })
     }
 
     fn post<T: DeserializeOwned>(&self, route: &str, body: &impl Serialize) -> Result<T> {
-        let ask = async { self.remote.post(route, body, REQUEST_TIMEOUT).await?.json().await };
+        let ask = async { self.connection.post(route, body, REQUEST_TIMEOUT).await?.json().await };
         let parsed = self.runtime.block_on(ask);
-        parsed.with_context(|| format!("cannot sign in at {}", self.remote.url()))
+        parsed.with_context(|| format!("cannot sign in at {}", self.connection.url()))
     }
 
     /// Tries each key until the box takes one.
@@ -184,7 +183,7 @@ impl SignInClient {
             let Challenge { challenge } = self.post(sign_in::CHALLENGE_PATH, &())?;
             // The box must not be able to add lines to what is signed.
             ensure!(!challenge.contains(char::is_control), "the box's challenge is not plain text");
-            let (principal, url) = (principal.to_owned(), self.remote.url().to_owned());
+            let (principal, url) = (principal.to_owned(), self.connection.url().to_owned());
             let failure = match sign(&key, &sign_in::statement(&principal, &url, &challenge)) {
                 Ok(signature) => {
                     let proof = SshProof { principal, url, challenge, signature };

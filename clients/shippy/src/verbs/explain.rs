@@ -81,31 +81,30 @@ fn note(entry: &JournalEntry) -> String {
 
 /// The journal of this workspace's last build, or else the newest anywhere.
 pub fn last_build(store: &Store) -> Result<Option<Journal>> {
-    Ok(store
-        .journal(Build::folder_of(&std::env::current_dir()?))
-        .or_else(|| store.newest_journal()))
+    let here = store.journal(Build::folder_of(&std::env::current_dir()?));
+    Ok(here.or_else(|| store.newest_journal()))
 }
 
 /// A unit's own cause, or the position of a unit that it ran after.
 fn cause_of(entry: &JournalEntry, ran: &HashMap<Digest, usize>) -> Result<String, usize> {
     let own = Vec::from_iter(entry.causes.iter().filter_map(Cause::own));
-    let (mut changed, mut makers, mut otherwise) = (Vec::new(), Vec::new(), None);
+    let (mut changed, mut producers, mut otherwise) = (Vec::new(), Vec::new(), None);
     for cause in &entry.causes {
         match cause {
             Cause::Dependency { id, name } => {
                 changed.push(format!("{name} changed"));
-                makers.extend(ran.get(id));
+                producers.extend(ran.get(id));
             }
             Cause::Otherwise(text) => otherwise = Some(text.clone()),
             Cause::Own(_) => {}
         }
     }
-    match makers.into_iter().max() {
+    match producers.into_iter().max() {
         _ if entry.report.outcome == Outcome::Bypassed => {
             Ok(Reason::Bypassed(entry.report.reason.clone()).as_root_cause().unwrap_or_default())
         }
         _ if !own.is_empty() => Ok(own.join("; ")),
-        Some(&maker) => Err(maker),
+        Some(&producer) => Err(producer),
         None => Ok(otherwise.unwrap_or_else(|| changed.join("; "))),
     }
 }
@@ -142,10 +141,8 @@ fn roots<'a>(units: &'a [JournalEntry], is_asked: impl Fn(&JournalEntry) -> bool
     }
     let mut roots = Vec::from_iter(roots.into_iter().map(|(cause, mut units)| {
         units.sort_by(|a, b| {
-            a.after
-                .is_some()
-                .cmp(&b.after.is_some())
-                .then(b.report.seconds.total_cmp(&a.report.seconds))
+            let direct_first = a.after.is_some().cmp(&b.after.is_some());
+            direct_first.then(b.report.seconds.total_cmp(&a.report.seconds))
         });
         Root { cause: cause.into(), seconds: units.iter().map(|it| it.report.seconds).sum(), units }
     }));
@@ -186,16 +183,13 @@ pub fn run(Arguments { package, all, format }: Arguments) -> Result<()> {
         let mut list = |heading: String, units: &[Listed]| {
             lines.extend([String::new(), heading]);
             lines.extend(units.iter().take(max).map(Listed::line));
-            lines
-                .extend((units.len() > max).then(|| {
-                    format!("{:12}and {} more, which --all lists", "", units.len() - max)
-                }));
+            if units.len() > max {
+                lines.push(format!("{:12}and {} more, which --all lists", "", units.len() - max));
+            }
         };
         for Root { cause, seconds, units } in &roots {
-            list(
-                format!("{} in {}: {cause}", duration(*seconds), counted(units.len(), "unit")),
-                units,
-            );
+            let count = counted(units.len(), "unit");
+            list(format!("{} in {count}: {cause}", duration(*seconds)), units);
         }
         if !hits.is_empty() {
             list("From the cache:".into(), &hits);

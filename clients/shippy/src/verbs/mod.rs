@@ -20,12 +20,8 @@ use shippy_wire::{text::Escaped, tokens};
 use crate::{cargo, output::say};
 
 #[derive(Parser)]
-#[command(
-    name = "shippy",
-    bin_name = "shippy",
-    no_binary_name = true,
-    disable_help_subcommand = true
-)]
+#[command(name = "shippy", bin_name = "shippy")]
+#[command(no_binary_name = true, disable_help_subcommand = true)]
 enum Verb {
     Auth(auth::Arguments),
     Doctor(doctor::Arguments),
@@ -35,7 +31,7 @@ enum Verb {
     Status(status::Arguments),
 }
 
-pub fn is_one(word: &OsStr) -> bool {
+pub fn is_own(word: &OsStr) -> bool {
     word.to_str().is_some_and(Verb::has_subcommand)
 }
 

@@ -125,10 +125,8 @@ impl Configuration {
             _ => self.text.clone(),
         };
         let after = self.with(Some(toml_edit::value(shippy)))?;
-        replace_file(
-            &self.change_file,
-            &json!(Change { before, after: after.clone() }).to_string(),
-        )?;
+        let change = json!(Change { before, after: after.clone() });
+        replace_file(&self.change_file, &change.to_string())?;
         replace_file(&self.path, &after).map(|()| true)
     }
 

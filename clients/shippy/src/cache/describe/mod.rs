@@ -59,34 +59,23 @@ fn compilation(call: &Call, session: &Session, store: &Store) -> Result<Unit, Un
     {
         return Err("clippy is from another toolchain than rustc".into());
     }
-    let given: Vec<_> = given
-        .iter()
-        .map(|it| it.to_str())
-        .collect::<Option<_>>()
-        .ok_or("an argument is not UTF-8")?;
+    let given: Option<Vec<_>> = given.iter().map(|it| it.to_str()).collect();
+    let given = given.ok_or("an argument is not UTF-8")?;
     let given = Arguments::parse(&given)?;
-    let (directory, source) = (call.directory.clone(), Path::new(given.source()?));
+    let source = Path::new(given.source()?);
     // Cargo names a source by a relative path exactly when it runs rustc from the workspace's root.
-    let checkout = source.is_relative().then(|| roots::as_cargo_spells_it(call, &directory));
+    let checkout = source.is_relative().then(|| roots::as_cargo_spells_it(call, &call.directory));
     let outputs = Path::new(given.only("--out-dir")?);
-    let hints = RootHints {
-        checkout,
-        directory: &directory,
-        outputs,
-        platform: given.values("--target").last(),
-    };
+    let hints = RootHints { checkout, outputs, platform: given.values("--target").last() };
     let (layout, source_name) = hints.layout(call, session, &toolchain)?;
 
     let kept = given.without(|item| {
         item.option == "--diagnostic-width" || item.setting("-C", "incremental").is_some()
     });
     let kept = user_remap::portable(&Vec::from_iter(kept.copied()), &layout)?;
-    let arguments = kept
-        .iter()
-        .map(|it| rooted(&layout, it.as_ref(), "an argument"))
-        .collect::<Result<_, _>>()?;
-    let builder =
-        RecipeBuilder { call, store, toolchain, layout, source_name, directory: &directory };
+    let arguments = kept.iter().map(|it| rooted(&layout, it.as_ref(), "an argument"));
+    let arguments = arguments.collect::<Result<_, _>>()?;
+    let builder = RecipeBuilder { call, store, toolchain, layout, source_name };
     let inputs = given.externs().map(Path::new).chain([source]);
     Ok(Unit {
         unkeyed_arguments: given
@@ -102,18 +91,13 @@ fn script_run(call: &Call, session: &Session, store: &Store) -> Result<Unit, Unc
     let needed = |name| {
         call.variable(name).ok_or_else(|| Uncacheable(format!("{name} is not set, or not UTF-8")))
     };
-    let (script, directory) = (Path::new(&call.command[0]), call.directory.clone());
+    let script = Path::new(&call.command[0]);
     let toolchain = Toolchain::of(needed("RUSTC")?.as_ref(), call, &store.memo)?;
     let checkout = launcher::checkout_of(script, roots::package_folder(call)?);
-    let hints = RootHints {
-        checkout,
-        directory: &directory,
-        outputs: needed("OUT_DIR")?.as_ref(),
-        platform: call.variable("TARGET"),
-    };
+    let outputs = needed("OUT_DIR")?.as_ref();
+    let hints = RootHints { checkout, outputs, platform: call.variable("TARGET") };
     let (layout, source_name) = hints.layout(call, session, &toolchain)?;
-    let builder =
-        RecipeBuilder { call, store, toolchain, layout, source_name, directory: &directory };
+    let builder = RecipeBuilder { call, store, toolchain, layout, source_name };
     let program = builder.place(script).ok_or("the script is not in the target directory")?;
     builder.finish(Action::Script { program }, [script].into_iter())
 }
@@ -125,15 +109,12 @@ struct RecipeBuilder<'a> {
     toolchain: Toolchain,
     layout: Layout,
     source_name: Option<FileName>,
-    directory: &'a Path,
 }
 
 impl RecipeBuilder<'_> {
     fn place(&self, path: &Path) -> Option<Place> {
-        self.layout
-            .rooted(self.directory.join(path).to_str()?)?
-            .place()
-            .filter(|place| place.root.is_supplied())
+        let rooted = self.layout.rooted(self.call.directory.join(path).to_str()?)?;
+        rooted.place().filter(|place| place.root.is_supplied())
     }
 
     /// A variable's value as the recipe has it.
@@ -153,25 +134,22 @@ impl RecipeBuilder<'_> {
         let mut inputs = BTreeMap::new();
         // A file that has no place is still keyed, when the run reads it.
         for (place, path) in files.filter_map(|path| Some((self.place(path)?, path))) {
-            let path = &self.directory.join(path);
+            let path = &self.call.directory.join(path);
             let blob = path.metadata().and_then(|metadata| self.store.memo.blob(path, &metadata));
-            inputs.insert(
-                place,
-                blob.map_err(|error| Uncacheable(format!("cannot read {path:?}: {error}")))?,
-            );
+            let blob =
+                blob.map_err(|error| Uncacheable(format!("cannot read {path:?}: {error}")))?;
+            inputs.insert(place, blob);
         }
         let names =
             self.call.environment.iter().filter_map(|(name, value)| Some((name.to_str()?, value)));
         let variables = names.filter(|(name, _)| action.covers_variable(name));
         let variables = variables.map(|(name, value)| Ok((name.into(), self.keyed(name, value)?)));
+        let directory = self.layout.place(&self.call.directory);
         let fields = RecipeFields {
             toolchain: self.toolchain.digest,
             variables: variables.collect::<Result<_, Uncacheable>>()?,
             action,
-            directory: self
-                .layout
-                .place(self.directory)
-                .ok_or("the working directory is not UTF-8")?,
+            directory: directory.ok_or("the working directory is not UTF-8")?,
             source_name: self.source_name,
             inputs,
         };

@@ -43,8 +43,6 @@ pub fn as_cargo_spells_it<'a>(call: &'a Call, real: &'a Path) -> &'a Path {
 pub struct RootHints<'a> {
     /// The workspace's root, if the package is in it.
     pub checkout: Option<&'a Path>,
-    /// The unit's working directory, which is the package's own if there is no checkout.
-    pub directory: &'a Path,
     pub outputs: &'a Path,
     /// The platform that is compiled for, which may be a folder between the root and the profile's.
     pub platform: Option<&'a str>,
@@ -69,8 +67,8 @@ impl<'a> RootHints<'a> {
             None if packages.iter().any(|(_, folder)| named.starts_with(folder)) => (None, None),
             None => {
                 let package = with_manifest(package_folder(call)?)?;
-                let vendor = session.vendor_folders.around(self.directory);
-                match vendor.filter(|_| package == self.directory) {
+                let vendor = session.vendor_folders.around(&call.directory);
+                match vendor.filter(|_| package == call.directory) {
                     Some(vendor) => (Some(vendor), Some(VENDOR.into())),
                     None => {
                         let [name, version] = ["CARGO_PKG_NAME", "CARGO_PKG_VERSION"]
@@ -94,21 +92,19 @@ impl<'a> RootHints<'a> {
 
     fn target(&self) -> Result<PathBuf, Uncacheable> {
         let is_profile = |folder: &&Path| {
-            PROFILE_MARKERS.iter().any(|sign| folder.join(sign).exists())
+            PROFILE_MARKERS.iter().any(|marker| folder.join(marker).exists())
                 || has_unit_folder(folder, self.outputs)
         };
         let above = self.outputs.ancestors().skip(1).find(is_profile).and_then(Path::parent);
         let above = above.ok_or("its outputs are not in a target directory")?;
         // A platform is given by name, or as the path of a JSON file.
-        let platform = self
-            .platform
-            .and_then(|it| it.rsplit('/').next())
-            .map(|name| name.trim_end_matches(".json"));
-        let is_platforms = |root: &&Path| {
+        let platform = self.platform.and_then(|it| it.rsplit('/').next());
+        let platform = platform.map(|name| name.trim_end_matches(".json"));
+        let is_above_platform = |root: &&Path| {
             platform.is_some_and(|name| above.ends_with(name))
                 && has_host_profile(root, self.outputs, above)
         };
-        Ok(above.parent().filter(is_platforms).unwrap_or(above).into())
+        Ok(above.parent().filter(is_above_platform).unwrap_or(above).into())
     }
 }
 

@@ -37,15 +37,13 @@ impl Toolchain {
         let found = found.ok_or_else(unknown)?;
         let rustc = if is_rustups_proxy(&found) { behind_proxy(&found, call)? } else { found }
             .canonicalize()?;
-        let sysroot = rustc
-            .ancestors()
-            .nth(2)
-            .filter(|root| rustc.ends_with("bin/rustc") && root.join("lib/rustlib").is_dir());
-        let sysroot = sysroot.ok_or_else(unknown)?;
+        let is_sysroot =
+            |it: &&Path| rustc.ends_with("bin/rustc") && it.join("lib/rustlib").is_dir();
+        let sysroot = rustc.ancestors().nth(2).filter(is_sysroot).ok_or_else(unknown)?;
         let root = (!["/", "/usr", "/usr/local"].map(Path::new).contains(&sysroot))
             .then(|| sysroot.into());
         let content = memo.blob(&rustc, &rustc.metadata()?)?.digest;
-        Ok(Self { digest: blake3::Hash::from(content.0).into(), root, rustc })
+        Ok(Self { digest: ToolchainId(content.0), root, rustc })
     }
 }
 

@@ -13,26 +13,17 @@ const OUTSIDE: &str = "/outside-the-build";
 /// These hold files that any unit may use: the system's, and the standard library's as rustc names them.
 const ALWAYS_NAMED: [&str; 2] = ["/usr", "/rustc"];
 
-/// The `FROM=TO` of each such option, and every other argument as an error.
-fn pairs<'a>(arguments: &[&'a str]) -> impl Iterator<Item = Result<&'a str, &'a str>> {
-    let mut rest = arguments.iter().copied();
-    std::iter::from_fn(move || {
-        let argument = rest.next()?;
+pub fn portable(arguments: &[&str], layout: &Layout) -> Result<Vec<String>, Uncacheable> {
+    let (mut portable, mut rest) = (Vec::new(), arguments.iter().copied());
+    while let Some(argument) = rest.next() {
         let pair = match argument.strip_prefix(REMAP_OPTION) {
             Some("") => rest.next(),
             attached => attached.and_then(|it| it.strip_prefix('=')),
         };
-        Some(pair.ok_or(argument))
-    })
-}
-
-pub fn portable(arguments: &[&str], layout: &Layout) -> Result<Vec<String>, Uncacheable> {
-    let mut portable = Vec::new();
-    for argument in pairs(arguments) {
-        match argument {
-            Ok(pair) => portable
+        match pair {
+            Some(pair) => portable
                 .extend(by_root(pair, layout)?.iter().map(|it| format!("{REMAP_OPTION}={it}"))),
-            Err(other) => portable.push(other.into()),
+            None => portable.push(argument.into()),
         }
     }
     Ok(portable)

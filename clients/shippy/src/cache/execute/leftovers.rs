@@ -4,20 +4,19 @@
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::{CommandExt, parent_id};
-use std::process::{Command, ExitCode, Stdio};
+use std::process::{Command, ExitCode};
 
 use rustix::io::{FdFlags, fcntl_setfd};
 use shippy_observe::Listener;
 use shippy_record::Finished;
 
-use crate::{logging::OrLog, signals::SignalGuard};
+use crate::{logging::OrLog, process, signals::SignalGuard};
 
 pub const ROLE: &str = "--serve-left-processes";
 
 fn helper(listener: Listener) -> Command {
-    let mut command = Command::new("/proc/self/exe");
-    command.arg0("shippy").arg(ROLE).env_clear().current_dir("/").process_group(0);
-    command.stdin(OwnedFd::from(listener)).stdout(Stdio::null()).stderr(Stdio::null());
+    let mut command = process::own_program("shippy", ROLE);
+    command.stdin(OwnedFd::from(listener)).process_group(0);
     command
 }
 

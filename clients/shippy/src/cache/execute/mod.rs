@@ -1,4 +1,4 @@
-//! Running a unit: on the box, here under observer, or with cargo's own command.
+//! Running a unit: on the box, here under observation, or with cargo's own command.
 
 pub mod leftovers;
 mod on_box;
@@ -8,13 +8,14 @@ mod verify;
 mod writers;
 
 use std::io::{self, BufRead, BufReader, Write};
+use std::path::Path;
 use std::process::{ExitStatus, Stdio};
 
 use shippy_observe::{Observer, PRELOAD, RunMode, Stream};
 use shippy_record::{Execution, Finished, Remap, rename_compiled_script};
 use shippy_unit::{Reason, UnitKind};
 
-use super::{Completed, Context, Hit, Lookup, Miss, Product, Resolution, Unit};
+use super::{Completed, Context, Hit, Lookup, Miss, Product, Unit};
 use super::{lookup, record::record, serve};
 use crate::{history::Outcome, local::RunLock, logging::OrLog, process, report::Fault};
 use writers::OutputsGuard;
@@ -32,22 +33,31 @@ pub struct PendingRun<'a> {
     _lock: Option<RunLock>,
 }
 
-/// A run under observer, after any second run that was worth making at once.
+/// A run under observation, after any second run that was worth making at once.
 pub struct Observed {
     pub finished: Finished,
     /// Why the second run that was tried showed nothing.
     pub second_run_failure: Option<String>,
 }
 
-pub fn prepare<'a>(cx: &'a Context, unit: &'a Unit, lookup: Lookup) -> Resolution<'a> {
-    let outputs = OutputsGuard::take(&cx.store, unit);
-    let miss = match lookup {
-        Lookup::Hit(hit) => match accept(cx, unit, &outputs, *hit) {
-            Some(completed) => return Resolution::Completed(completed.into()),
-            None => Miss::default(),
-        },
-        Lookup::Miss(miss) => miss,
+pub enum Resolution<'a> {
+    Completed(Box<Completed>),
+    MustRun(PendingRun<'a>),
+}
+
+/// For a miss, waits for any other build that is running the same unit, and looks again.
+pub fn resolve<'a>(cx: &'a Context, unit: &'a Unit, lookup: Lookup) -> Resolution<'a> {
+    let (hit, miss) = match lookup {
+        Lookup::Hit(hit) if !cx.session.verify => {
+            return Resolution::Completed(serve(cx, unit, *hit).into());
+        }
+        Lookup::Hit(hit) => (Some(*hit), Miss::default()),
+        Lookup::Miss(miss) => (None, miss),
     };
+    let outputs = OutputsGuard::take(&cx.store, unit);
+    if let Some(completed) = hit.and_then(|hit| accept(cx, unit, &outputs, hit)) {
+        return Resolution::Completed(completed.into());
+    }
     let (is_edit, mut _lock) = (unit.is_edit(), None);
     if !is_edit {
         _lock = cx.store.lock(unit.id);
@@ -98,6 +108,11 @@ impl PendingRun<'_> {
     }
 }
 
+/// The options for observing a run on this machine, where there is no sandbox.
+pub fn observer(preload: &Path, hash_seed: i64) -> Observer<'_> {
+    Observer { preload, is_sandboxed: false, mode: RunMode::Build, hash_seed, confine: &|| Ok(()) }
+}
+
 /// An error means that nothing was started.
 fn run_observed(cx: &Context, unit: &Unit, outputs: &OutputsGuard) -> Result<Observed, String> {
     if unit.recipe.policy().owns_output_folder {
@@ -108,14 +123,8 @@ fn run_observed(cx: &Context, unit: &Unit, outputs: &OutputsGuard) -> Result<Obs
         .map_err(|error| format!("reads cannot be observed here: {error}"))?;
     let execution = Execution {
         recipe: &unit.recipe,
-        here: cx.surroundings(unit),
-        observer: Observer {
-            preload: &preload,
-            is_sandboxed: false,
-            mode: RunMode::Build,
-            hash_seed: fastrand::i64(..),
-            confine: &|| Ok(()),
-        },
+        here: cx.build_context(unit),
+        observer: observer(&preload, fastrand::i64(..)),
         rustc: &unit.rustc,
         unkeyed_arguments: &unit.unkeyed_arguments,
     };

@@ -14,7 +14,7 @@ use shippy_unit::{
 };
 
 use super::public::PublicPackages;
-use crate::cache::share::{self, marks, withheld};
+use crate::cache::share::{marks, withheld};
 use crate::cache::{Context, Hit, Unit, lookup};
 use crate::local::{Marks, Origin};
 use crate::{cargo::library_stem, logging::OrLog, remote::protocol::ExecRequest};
@@ -40,7 +40,7 @@ fn request(cx: &Context, unit: &Unit, project: &Path) -> Result<ExecRequest, Unc
     let seen = known.into_iter().find(|(_, origin)| *origin == Origin::Here);
     let readings = match seen {
         Some((manifest, _)) => {
-            let readings = cx.surroundings(unit).readings(&manifest)?.confirmed();
+            let readings = cx.build_context(unit).readings(&manifest)?.confirmed();
             withheld::check(cx, unit, &readings).map(|()| readings)?
         }
         None => {
@@ -52,7 +52,7 @@ fn request(cx: &Context, unit: &Unit, project: &Path) -> Result<ExecRequest, Unc
         return Err(Uncacheable(format!("it depends on the path of the {root} folder")));
     }
     let inputs = shared_inputs(cx, unit, &readings, &marks)?;
-    let paths = share::paths(unit, inputs.files().map(|(place, blob)| (place.clone(), blob)));
+    let paths = inputs.files().map(|(place, blob)| (blob.digest, unit.path(place))).collect();
     Ok(ExecRequest { exec: Exec { recipe: unit.recipe.clone(), readings }, paths })
 }
 
@@ -92,9 +92,8 @@ fn guess(
     shared_inputs(cx, unit, &Readings::default(), marks)?;
 
     let libraries = libraries(cx, unit, marks);
-    let loaded = cx
-        .surroundings(unit)
-        .readings(&Manifest(libraries.iter().cloned().map(Read::Path).collect()))?;
+    let here = cx.build_context(unit);
+    let loaded = here.readings(&Manifest(libraries.iter().cloned().map(Read::Path).collect()))?;
     let loaded = loaded.0.into_values().filter_map(|value| match value {
         Value::File(blob) => Some(blob),
         _ => None,
@@ -107,11 +106,10 @@ fn guess(
     let places =
         sources.filter(|place| public.holds(place)).chain(generated).chain(built).chain(libraries);
     let mut readings = Readings::default();
-    for read in
-        places.map(Read::Path).chain(unit.variables_from_script().into_iter().map(Read::Variable))
-    {
-        let one = cx.surroundings(unit).readings(&Manifest([read].into()))?;
-        // A link would lead out of the package, and an unshared file is nothing to guess at.
+    let variables = unit.variables_from_script().into_iter().map(Read::Variable);
+    for read in places.map(Read::Path).chain(variables) {
+        let one = here.readings(&Manifest([read].into()))?;
+        // A link could lead out of the package, and a built file may go only if it is shared already.
         let may_go = |(read, value): (&Read, &Value)| match (read, value) {
             (Read::Path(Place { root: Root::Target, .. }), Value::File(blob)) => {
                 marks.has(marks::file(unit, blob.digest))
@@ -122,7 +120,7 @@ fn guess(
             readings.0.extend(one.0);
         }
     }
-    // The recipe's own inputs go too, and it follows links to them.
+    // The recipe's own inputs are sent too, through any link, so each must have passed that check.
     match unit.recipe.inputs.keys().find(|it| !readings.0.contains_key(&Read::Path((*it).clone())))
     {
         Some(place) => {
@@ -149,9 +147,9 @@ fn paths_read_to_make(
     files: impl Iterator<Item = Blob>,
     marks: &Marks,
 ) -> BTreeSet<Place> {
-    let makers =
+    let producers =
         BTreeSet::from_iter(files.filter_map(|blob| marks.setter(marks::file(unit, blob.digest))));
-    let manifests = makers
+    let manifests = producers
         .into_iter()
         .flat_map(|it| cx.store.manifests(it).or_log("cannot read manifests").unwrap_or_default());
     let paths = manifests.flat_map(|(manifest, _)| manifest.0).filter_map(|read| match read {

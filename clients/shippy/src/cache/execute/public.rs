@@ -11,7 +11,7 @@ use crate::{cache::Unit, logging::OrLog};
 
 /// How a lock file names the public registry, whatever mirror stands in for it.
 const SOURCE: &str = "registry+https://github.com/rust-lang/crates.io-index";
-/// How the folder begins in which cargo unpacks that registry's packages, if there is no mirror.
+/// The prefix of the folder in which cargo unpacks that registry's packages, if there is no mirror.
 const FOLDER: &str = "index.crates.io-";
 
 #[derive(Default, Deserialize)]
@@ -34,7 +34,7 @@ struct Checksums {
 
 pub struct PublicPackages<'a> {
     unit: &'a Unit,
-    /// For each name that a package's folder can have, whether all that can have it are public.
+    /// For each possible folder name, whether every locked package of that name is public.
     folders: HashMap<String, bool>,
     vendored: HashMap<String, Checksums>,
 }
@@ -43,13 +43,9 @@ impl<'a> PublicPackages<'a> {
     pub fn new(unit: &'a Unit, project: &Path) -> Self {
         let text =
             project.ancestors().find_map(|it| fs::read_to_string(it.join("Cargo.lock")).ok());
-        let lock: LockFile = text
-            .and_then(|text| {
-                toml::from_str(&text)
-                    .map_err(|error| error.message().to_owned())
-                    .or_log("cannot parse Cargo.lock")
-            })
-            .unwrap_or_default();
+        let parsed = text.map(|text| toml::from_str(&text).map_err(|it| it.message().to_owned()));
+        let lock: LockFile =
+            parsed.and_then(|it| it.or_log("cannot parse Cargo.lock")).unwrap_or_default();
         let mut folders = HashMap::new();
         for Locked { name, version, source } in lock.package {
             for folder in [format!("{name}-{version}"), name] {
@@ -69,11 +65,8 @@ impl<'a> PublicPackages<'a> {
             // Anything may have been put beside a vendored package's own files.
             Root::Source if self.unit.recipe.source_name.is_some() && is_locked(first) => {
                 let read = || {
-                    let list = self
-                        .unit
-                        .path(&Root::Source.into())
-                        .join(first)
-                        .join(".cargo-checksum.json");
+                    let package = self.unit.path(&Root::Source.into()).join(first);
+                    let list = package.join(".cargo-checksum.json");
                     let what = "cannot read a vendored package's list of files";
                     serde_json::from_slice(&fs::read(list).or_log(what)?).or_log(what)
                 };

@@ -27,14 +27,14 @@ pub fn make_if_worthwhile(
     let (store, key) = (&cx.store, confirmed_key(unit, record));
     let enables_sharing = unit.box_id.is_some() && second_run.may_become_shareable(record);
     let is_needed = || enables_sharing || store.is_postponed(key) || store.is_awaited(unit.id);
-    let occasion = match cx.session.verify || !store.has_failed_second_run(key) && is_needed() {
+    let timing = match cx.session.verify || !store.has_failed_second_run(key) && is_needed() {
         true => Timing::InBuild,
         false if second_run.is_cheap => Timing::InBuildIfCheap,
         false => return None,
     };
     let scratch = cx.or_warn(Fault::LocalStore, store.scratch_folder())?;
     let mut failure = None;
-    match second_run.make(first, record, scratch.path(), occasion) {
+    match second_run.make(first, record, scratch.path(), timing) {
         Verdict::Confirmed(record) => finished.record = Ok(record),
         Verdict::Varies(why) => finished.record = Err(why),
         Verdict::TooCostly => return None,

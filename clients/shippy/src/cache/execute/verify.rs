@@ -1,4 +1,4 @@
-//! CargoProcess a hit again, and comparing the two. The build goes on with the new run's files.
+//! Running a hit again, and comparing the two. The build goes on with the new run's files.
 
 use shippy_unit::{Reason, Record, UnitResult};
 

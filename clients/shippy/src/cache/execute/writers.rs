@@ -35,14 +35,14 @@ fn has_an_older_run(call: &Call) -> bool {
     let wanted =
         [b"\0OUT_DIR=", call.variable("OUT_DIR").unwrap_or_default().as_bytes(), b"\0"].concat();
     let (own, user) = (std::process::id().to_string(), nix::unistd::geteuid().as_raw());
-    let processes = fs::read_dir("/proc").into_iter().flatten().flatten().filter(|entry| {
+    let mut processes = fs::read_dir("/proc").into_iter().flatten().flatten().filter(|entry| {
         let name = entry.file_name();
         name.as_bytes().iter().all(u8::is_ascii_digit)
             && name != *own
             && entry.metadata().is_ok_and(|it| it.uid() == user)
     });
     // `cargo run` and `cargo test` give `OUT_DIR` to the program too, but only scripts get `NUM_JOBS`.
-    processes.into_iter().any(|entry| {
+    processes.any(|entry| {
         let variables =
             [b"\0", &fs::read(entry.path().join("environ")).unwrap_or_default()[..]].concat();
         [&wanted[..], b"\0NUM_JOBS="]

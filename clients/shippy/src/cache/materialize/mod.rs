@@ -1,10 +1,10 @@
-//! Putting a stored result's files and messages where cargo expects them.
+//! Putting a stored result's files where cargo expects them.
 
 mod source_links;
 
 use std::collections::HashSet;
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 use std::time::SystemTime;
 
@@ -15,7 +15,7 @@ use shippy_unit::{Mode, UnitResult};
 
 use super::{Context, Unit};
 use crate::local::{Folder, OutputModes, Store};
-use crate::{cargo::Call, logging::OrLog, report::Fault};
+use crate::{logging::OrLog, report::Fault};
 pub use source_links::link_sources;
 
 /// False if the result has lost a blob, or cannot be used here.
@@ -85,11 +85,10 @@ fn would_discard_work(unit: &Unit, result: &UnitResult) -> bool {
 /// `None` if a rule cannot tell an output's mode here, as when the inputs that it may be from differ.
 fn modes<'r>(unit: &Unit, result: &'r UnitResult) -> Option<OutputModes<'r>> {
     let mut modes = OutputModes::new();
-    let umask = if result.modes.is_empty() {
-        Mode::default()
-    } else {
-        own_umask().or_log("cannot read the umask")?
-    };
+    if result.modes.is_empty() {
+        return Some(modes);
+    }
+    let umask = own_umask().or_log("cannot read the umask")?;
     for rule in &result.modes {
         let mut copied = rule.sources.iter().map(|source| {
             rule.mode(Some(Mode::of(unit.path(source).metadata().ok()?.mode())), umask)
@@ -99,9 +98,4 @@ fn modes<'r>(unit: &Unit, result: &'r UnitResult) -> Option<OutputModes<'r>> {
         modes.extend(rule.outputs.iter().map(|output| (output, mode)));
     }
     Some(modes)
-}
-
-pub fn replay(call: &Call, unit: &Unit, result: &UnitResult) -> io::Result<()> {
-    let [stdout, stderr] = [&result.stdout, &result.stderr].map(|it| unit.layout.expand(it));
-    call.print(&stdout, &stderr)
 }

@@ -5,12 +5,12 @@ pub mod marks;
 pub mod withheld;
 
 use shippy_api::http::{MAX_JSON_BYTES, UnitKey};
-use shippy_unit::{Blob, Key, Offer, Place, Reason, Record, Root};
+use shippy_unit::{Key, Offer, Reason, Record, Root};
 use shippy_wire::ijson;
 
 use super::{Context, Stored, Unit};
 use crate::local::{Marks, Origin, Store};
-use crate::remote::protocol::{Paths, PlanUnit, Sharing, Upload};
+use crate::remote::protocol::{PlanUnit, Sharing, Upload};
 use crate::{history::Outcome, logging::OrLog};
 
 /// `None` if there is no box.
@@ -67,7 +67,8 @@ pub fn decide(
         check_sendable(&offer).map_err(|error| Reason::NotSendable(error.to_string()))?;
     }
     let files = inputs.files().map(|(place, blob)| (place.clone(), blob));
-    let paths = paths(unit, files.chain(offer.outputs()));
+    let paths =
+        files.chain(offer.outputs()).map(|(at, blob)| (blob.digest, unit.path(&at))).collect();
     let needs = marks::prerequisites(unit, inputs.files());
     let upload = Some(Box::new(Upload { offer, paths, needs, provides }));
     Ok(Some(Sharing { plan_unit, upload }))
@@ -75,10 +76,8 @@ pub fn decide(
 
 /// An offer that the protocol cannot carry would fail later, and be taken for a fault of the box.
 fn check_sendable(offer: &Offer) -> anyhow::Result<()> {
-    anyhow::ensure!(
-        ijson::to_vec(offer)?.len() <= MAX_JSON_BYTES,
-        "it takes over {MAX_JSON_BYTES} bytes"
-    );
+    let length = ijson::to_vec(offer)?.len();
+    anyhow::ensure!(length <= MAX_JSON_BYTES, "it takes over {MAX_JSON_BYTES} bytes");
     Ok(())
 }
 
@@ -103,8 +102,4 @@ fn plan_unit(unit: &Unit, key: Key, Record { readings, result }: &Record) -> Pla
         },
         is_new: true,
     }
-}
-
-pub fn paths(unit: &Unit, files: impl Iterator<Item = (Place, Blob)>) -> Paths {
-    files.map(|(place, blob)| (blob.digest, unit.path(&place))).collect()
 }

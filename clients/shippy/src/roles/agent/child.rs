@@ -17,7 +17,7 @@ use super::sentinel::Sentinel;
 use crate::signals::{self, Received};
 use crate::{logging::OrLog, process};
 
-/// How often an interrupted agent looks whether anybody reads what it has left to say.
+/// How often an interrupted agent checks whether its standard error is blocked.
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct Cargo {
@@ -31,7 +31,7 @@ impl Cargo {
         process::kill_with_this_thread(&mut command);
         signals::block_all(&mut command)?;
         let cargo = Pid::from_raw(command.spawn()?.id().cast_signed());
-        // The sentinel starts second, so that it has no signal that cargo has missed.
+        // The sentinel starts after cargo, so any group signal that it gets has reached cargo too.
         let sentinel = Sentinel::start(cargo).or_log("cannot start the sentinel");
         // Each unit under way takes a dozen descriptors here. Cargo has started with the user's own
         // limit.
@@ -109,14 +109,14 @@ impl Supervisor {
         self.sentinel.take_if(|_| was_for_the_group.is_none());
         let is_from_below = sender
             .is_some_and(|it| it == self.cargo || self.sentinel.iter().any(|own| own.id() == it));
-        let is_owed = match was_for_the_group {
+        let must_forward = match was_for_the_group {
             _ if is_from_below => false,
             _ if signal.number() == libc::SIGCONT && process::is_stopped(self.cargo) => true,
             // A program that leads its group cannot leave it. Here it can, since the agent is the leader.
             Some(true) => getpgrp() == getpid() && getpgid(Some(self.cargo)) != Ok(getpgrp()),
             _ => true,
         };
-        if is_owed {
+        if must_forward {
             signal.forward_to(self.cargo);
         }
     }

@@ -12,7 +12,7 @@ pub struct Handler {
     pub with_box: Option<WithBox>,
 }
 
-/// What a build with a box has.
+/// The parts of the agent that exist only if the build has a box.
 pub struct WithBox {
     pub remote: Rc<Remote>,
     pub prefetcher: Rc<Prefetcher>,

@@ -36,13 +36,13 @@ pub fn run(arguments: &[OsString]) -> ExitCode {
     let shippy = env::current_exe();
     logging::init_on_stderr();
     process::hide_token();
-    Session::leave(&mut environment);
+    Session::remove_from(&mut environment);
     let directory = env::current_dir().unwrap_or_default();
     let settings = Settings::read(&environment, &directory);
     environment.retain(|name, _| name != "SHIPPY_TOKEN" && name != "SHIPPY_TOKEN_FILE");
 
     let mut invocation = Invocation::new(arguments, &environment, &directory);
-    // It can change what is built, so going on without it could give a wrong result.
+    // shippy.toml can change what is built, so going on without it could give a wrong result.
     let repository = match Repository::find(&invocation.project) {
         Ok(repository) => repository,
         Err(error) => {
@@ -126,18 +126,14 @@ impl Agent<'_> {
             None
         });
         let max_bytes = self.settings.max_size.as_u64();
+        let remote =
+            connection.map(|it| Rc::new(Remote::new(it, store.clone(), max_bytes, report.clone())));
         let (mut with_box, mut afterwards) = (None, None);
-        if let Some(connection) = connection {
-            let remote = Rc::new(Remote::new(connection, store.clone(), max_bytes, report.clone()));
-            let uploads = Uploads::start(remote.clone(), &store, report.clone())?;
-            let prefetcher =
-                Rc::new(Prefetcher::new(remote.clone(), store.clone(), self.plan_inputs()));
-            with_box = Some(WithBox {
-                remote: remote.clone(),
-                prefetcher: prefetcher.clone(),
-                uploads: uploads.sender(),
-            });
-            afterwards = Some((uploads, prefetcher, remote));
+        if let Some(remote) = &remote {
+            let (uploads, sender) = Uploads::start(remote.clone())?;
+            let prefetcher = Rc::new(Prefetcher::new(remote.clone(), self.plan_inputs()));
+            afterwards = Some((uploads, prefetcher.clone()));
+            with_box = Some(WithBox { remote: remote.clone(), prefetcher, uploads: sender });
         }
         let name = Server::new_name();
         let wrapper_override = WrapperOverride::new(configuration, &self.shippy);
@@ -148,16 +144,15 @@ impl Agent<'_> {
         let session = Session {
             agent: Some(name.clone()),
             wrapper_override: Some(wrapper_override),
-            has_box: afterwards.is_some(),
+            has_box: remote.is_some(),
             prime: self.settings.prime,
             exec: (self.settings.exec == Exec::Always).then(|| project.clone()),
             verify: self.settings.verify != Verify::Off,
             log: logging::own_filter(),
             ..Session::new(&self.settings, self.repository, self.invocation)
         };
-        cargo
-            .env(session::VARIABLE, serde_json::to_string(&session)?)
-            .env(relay::agreed::VARIABLE, &name);
+        cargo.env(session::VARIABLE, serde_json::to_string(&session)?);
+        cargo.env(relay::agreed::VARIABLE, &name);
         let server = Server::start(name, session, Handler { report: report.clone(), with_box })?;
         let mut cargo = match Cargo::start(cargo) {
             Ok(cargo) => cargo,
@@ -167,17 +162,17 @@ impl Agent<'_> {
             process::release_stdin_and_stdout().or_log("cannot release standard input and output");
         }
 
-        let watched = afterwards.as_ref().filter(|_| report.verbosity == Verbosity::Progress);
+        let watched = remote.as_ref().filter(|_| report.verbosity == Verbosity::Progress);
         let ended = tokio::select! {
             ended = cargo.wait() => ended,
-            never = progress::during_cargo(watched.map(|(.., remote)| &remote.traffic)) => match never {},
+            never = progress::during_cargo(watched.map(|it| &it.traffic)) => match never {},
         };
         let status = match ended {
             Ok(status) => status,
             Err(error) => return Ok(Err(error)),
         };
         server.finish().await;
-        if let Some((uploads, prefetcher, _)) = afterwards {
+        if let Some((uploads, prefetcher)) = afterwards {
             prefetcher.stop_fetching();
             if uploads.finish(cargo.interrupted()).await && !cargo.is_interrupted() {
                 tokio::select! {
@@ -193,18 +188,12 @@ impl Agent<'_> {
             let advice = "SHIPPY_PRIME=off turns priming off";
             report.warn(Fault::Priming, format_args!("cannot prime: {error:#}; {advice}"));
         }
-        report.write_journal(
-            &store,
-            &Build::of(project, std::process::id()),
-            arguments.is_a_build(),
-        );
+        let build = Build::of(project, std::process::id());
+        report.write_journal(&store, &build, arguments.is_a_build());
         report.close(&self.settings);
         let has_differed =
             self.settings.verify == Verify::Strict && report.count_verified(Verified::Differed) > 0;
-        Ok(Ok(if has_differed && status.success() {
-            ExitStatus::from_raw(i32::from(FAILURE) << 8)
-        } else {
-            status
-        }))
+        let failure = ExitStatus::from_raw(i32::from(FAILURE) << 8);
+        Ok(Ok(if has_differed && status.success() { failure } else { status }))
     }
 }

@@ -6,8 +6,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, ExitCode, Stdio};
+use std::process::{Child, ExitCode};
 use std::time::Duration;
 
 use nix::libc::{SIGTERM, c_int};
@@ -53,10 +52,9 @@ impl Sentinel {
     pub fn start(cargo: Pid) -> io::Result<Self> {
         let (channel, theirs) = Channel::pair()?;
         channel.set_timeout(Some(ANSWER_TIMEOUT))?;
-        let mut command = Command::new("/proc/self/exe");
-        // Under shippy's name, it would take `pkill shippy` for a signal to the whole group.
-        command.arg0("sentinel").args([ROLE, &cargo.to_string()]).env_clear().current_dir("/");
-        command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
+        // Under shippy's name, the sentinel would take `pkill shippy` for a signal to the whole group.
+        let mut command = process::own_program("sentinel", ROLE);
+        command.arg(cargo.to_string()).stdin(OwnedFd::from(theirs));
         Ok(Self { process: command.spawn()?, channel })
     }
 

@@ -76,11 +76,11 @@ impl Server {
 
 impl Shared {
     async fn serve(self: Rc<Self>, channel: Channel, started: usize) {
-        self.converse(&channel, started).await.or_log("a wrapper's connection failed");
+        self.answer_all(&channel, started).await.or_log("a wrapper's connection failed");
     }
 
     /// `started` is greater for a unit that started later.
-    async fn converse(&self, channel: &Channel, started: usize) -> Result<()> {
+    async fn answer_all(&self, channel: &Channel, started: usize) -> Result<()> {
         // One user's build must never reach another's agent, which holds a token.
         let peer = channel.peer()?;
         anyhow::ensure!(peer.uid == nix::unistd::geteuid().as_raw(), "it is another user's");

@@ -9,11 +9,11 @@ use anyhow::{Context, Result, anyhow, ensure};
 use bytesize::ByteSize;
 use shippy_confine::Files;
 use shippy_inputs::{Memo, system_image};
-use shippy_observe::{Event, EventSink, Observer, PRELOAD, RunMode, Stream};
+use shippy_observe::{Event, EventSink, PRELOAD, Stream};
 use shippy_unit::{ImageId, Place, Root};
 
 use super::Checks;
-use crate::cache::Toolchain;
+use crate::cache::{Toolchain, observer};
 use crate::repository::Repository;
 use crate::{cargo, local::Store, process, settings::Settings};
 
@@ -43,14 +43,8 @@ pub fn check(checks: &mut Checks, settings: &Settings) -> Result<Platform> {
             Command::new(&toolchain.rustc).arg("-V").env_remove("SHIPPY_TOKEN").output()?.stdout;
         Ok((toolchain, String::from_utf8_lossy(&version).trim().to_owned()))
     });
-    let toolchain = toolchain.map_err(|error| {
-        checks.fault(
-            "toolchain",
-            error,
-            "install Rust with rustup, and have RUSTC unset or name a toolchain's bin/rustc",
-        )
-    });
-    let toolchain = toolchain.ok();
+    let fix = "install Rust with rustup, and have RUSTC unset or name a toolchain's bin/rustc";
+    let toolchain = toolchain.map_err(|error| checks.fault("toolchain", error, fix)).ok();
     match observe(toolchain.as_ref().map_or("/bin/sh".as_ref(), |(it, _)| &it.rustc)) {
         Ok(()) => checks.ok("observing", "a run's reads of files and variables are seen"),
         Err(error) => checks.fault(
@@ -62,11 +56,8 @@ pub fn check(checks: &mut Checks, settings: &Settings) -> Result<Platform> {
     if settings.prime
         && let Err(error) = Files::can_restrict()
     {
-        checks.note(
-            "priming",
-            error,
-            "add landlock to the kernel's lsm= list, or set SHIPPY_PRIME=off",
-        );
+        let fix = "add landlock to the kernel's lsm= list, or set SHIPPY_PRIME=off";
+        checks.note("priming", error, fix);
     }
     let image = linker(checks, settings).then(|| system_image(&memo));
     Ok(Platform { toolchain, image })
@@ -105,11 +96,9 @@ fn project(checks: &mut Checks, invocation: &cargo::Invocation) {
 
 fn store(checks: &mut Checks, settings: &Settings, directory: &Path) -> Result<Store> {
     let (store, path) = (Store::open(&settings.store)?, settings.store.display());
-    store
-        .temporary(false)?
-        .file
-        .write_all(&[0; 4096])
-        .with_context(|| format!("cannot write in {path}"))?;
+    let mut probe = store.temporary(false)?;
+    probe.file.write_all(&[0; 4096]).with_context(|| format!("cannot write in {path}"))?;
+    drop(probe);
     let disk = rustix::fs::statvfs(&settings.store)?;
     let free = ByteSize(disk.f_bavail * disk.f_frsize);
     let found = format!("{} of {} in {path}", ByteSize(store.size().bytes), settings.max_size);
@@ -157,14 +146,7 @@ fn observe(program: &Path) -> Result<()> {
     let ((_library, preload), mut seen) = (process::memory_file(PRELOAD)?, Seen::default());
     let mut command = Command::new(program);
     command.env_clear().arg("-V");
-    let observer = Observer {
-        preload: &preload,
-        is_sandboxed: false,
-        mode: RunMode::Build,
-        hash_seed: 0,
-        confine: &|| Ok(()),
-    };
-    observer.run(command, &[], &mut seen).map_err(|error| anyhow!("{error}"))?;
+    observer(&preload, 0).run(command, &[], &mut seen).map_err(|error| anyhow!("{error}"))?;
     ensure!(seen.path, "a run's calls cannot be read");
     ensure!(seen.preload, "{} does not load a preloaded library", program.display());
     Ok(())

@@ -59,8 +59,8 @@ impl Checks {
 }
 
 pub fn run(Arguments { format }: Arguments) -> Result<ExitCode> {
-    let (mut checks, settings) = (Checks::default(), Settings::of_this_process());
-    match settings {
+    let mut checks = Checks::default();
+    match Settings::of_this_process() {
         Ok(settings) => {
             let here = machine::check(&mut checks, &settings)?;
             remote::check(&mut checks, &settings, &here)?;
