@@ -5,6 +5,7 @@ mod control;
 mod faithful;
 mod fleet;
 mod harness;
+mod layers;
 mod manual;
 mod neighbours;
 mod profiles;

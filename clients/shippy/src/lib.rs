@@ -7,7 +7,7 @@
 //! agent to forward signals. After a build, a *primer* makes incremental state. Its own verbs, such as
 //! `explain`, start no build.
 //!
-//! The modules are in layers, and import only from lower ones. `layers.rs` has the order.
+//! The modules are in layers, and import only from lower ones. shippy-internals(7) has the order.
 
 mod cache;
 mod cargo;
@@ -15,8 +15,6 @@ mod config_file;
 mod explain;
 mod git;
 mod history;
-#[cfg(test)]
-mod layers;
 mod local;
 mod logging;
 mod output;

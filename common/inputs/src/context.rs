@@ -14,6 +14,7 @@ use shippy_unit::{
     Value, variables,
 };
 
+use crate::names::Matches;
 use crate::{Environment, FileStatus, FileView, Layout, Uncacheable, names, own_umask};
 
 /// What one unit would find if it ran now.
@@ -223,15 +224,24 @@ impl<'a> BuildContext<'a> {
         let file =
             self.layout.path(place).filter(|it| self.files.lstat(it).is_ok_and(|it| it.is_file()));
         let Some(file) = file else { return Value::Absent };
-        let named = self.variables_named_in(&file);
-        let prefixed = names::prefixed_in(&file, self.environment).into_iter();
-        // The manifest has the others by name and value: in the recipe, or as variables.
-        let is_unkeyed =
-            |name| !named.contains(name) && !variables::is_set_by_cargo_for_scripts(name);
-        let prefixed = prefixed.filter(|(name, _)| is_unkeyed(name));
-        let prefixed =
-            Vec::from_iter(prefixed.map(|(name, it)| (name, self.text(it, Value::Text))));
-        Value::Opaque(Digest::of_value("names", &(&named, prefixed)))
+        let Matches { named, guessed } = self.variables_named_in(&file);
+        // A secret's value stays out even of a digest, against which guesses could be tried.
+        let value = |name| self.variable(name).filter(|_| !variables::looks_secret(name));
+        let guessed = guessed
+            .into_iter()
+            .map(|name| (name, value(name).map(|it| self.text(it, Value::Text))));
+        Value::Opaque(Digest::of_value("names", &(named, Vec::from_iter(guessed))))
+    }
+
+    /// A set variable that the run may have taken from a copy of the environment, and that is not among its
+    /// readings. Until a second run has done without it, the outputs may hold its value.
+    pub fn guessed_variable(&self, readings: &Readings) -> Option<&'a str> {
+        let files = readings.0.keys().filter_map(|read| match read {
+            Read::Names(place) => self.layout.path(place),
+            _ => None,
+        });
+        let mut guessed = files.flat_map(|file| self.variables_named_in(&file).guessed);
+        guessed.find(|name| !readings.0.contains_key(&Read::Variable((*name).into())))
     }
 
     /// Omits the variables that differ between any two builds. A second run varies those instead.
@@ -259,8 +269,8 @@ impl<'a> BuildContext<'a> {
     }
 
     /// The set variables whose names appear in this file, whole or in parts.
-    pub fn variables_named_in(&self, file: &Path) -> BTreeSet<&'a str> {
-        names::named_in(self.files, file, self.environment)
+    pub fn variables_named_in(&self, file: &Path) -> Matches<'a> {
+        names::search(self.files, file, self.environment)
     }
 
     fn listing(&self, folder: &Place) -> io::Result<Value> {

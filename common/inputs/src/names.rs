@@ -64,107 +64,116 @@ pub fn is_keyed_by_value(name: &str) -> bool {
         && !SET_BY_SHELL.contains(&name)
 }
 
-/// The set variables whose names appear in this file.
-pub(crate) fn named_in<'a>(
+/// The set variables that a file's code could select.
+#[derive(Default)]
+pub struct Matches<'a> {
+    /// The file has the whole name. These are keyed like a variable that `getenv` read.
+    pub named: BTreeSet<&'a str>,
+    /// The file has parts of the name. Many such matches are chance, so these values are never sent: they
+    /// enter a digest, and a second run is made without them.
+    pub guessed: BTreeSet<&'a str>,
+}
+
+pub(crate) fn search<'a>(
     files: &dyn FileView,
     file: &Path,
     environment: &'a Environment,
-) -> BTreeSet<&'a str> {
-    let names =
-        environment.keys().filter_map(|name| name.to_str()).filter(|it| is_keyed_by_value(it));
-    match elf::segments(file) {
-        // Rust's string literals are packed without separators, so word boundaries cannot be required.
-        Some(segments) => {
-            let contains = |text: &str| {
-                segments.iter().any(|Segment { bytes, is_code }| {
-                    text.len() >= if *is_code { MIN_CODE_MATCH } else { MIN_MATCH }
-                        && memmem::find_iter(bytes, text.as_bytes()).any(|at| {
-                            let before = &bytes[..at + text.len()];
-                            !LONGER_NAMES
-                                .iter()
-                                .any(|it| *it != text && before.ends_with(it.as_bytes()))
-                        })
-                })
-            };
-            // Decoys are derived from upper-case text, so they miss a name that is assembled at run time.
-            // Such a name matches if its first word appears in lower case, with `_` or the rest of the name.
-            let package = environment.get(OsStr::new("CARGO_PKG_NAME")).and_then(|it| it.to_str());
-            let package =
-                package.and_then(|name| name.split(['-', '_']).next()).map(str::to_lowercase);
-            let has_parts = |name: &str| {
-                let (first, rest) = name.split_at(name.find('_').unwrap_or_default());
-                let first = first.to_lowercase();
-                first.len() >= MIN_MATCH
-                    && !COMMON_PREFIXES.contains(&&*first)
-                    && (package.as_ref() == Some(&first) && contains("CARGO_PKG_NAME")
-                        || segments
-                            .iter()
-                            .any(|it| occurs_outside_paths(&it.bytes, &format!("{first}_")))
-                        || contains(rest) && contains(&first))
-            };
-            // Optimised code compares a name eight bytes at a time, so the whole name may not appear.
-            let has_both_ends = |name: &str| {
-                let ends =
-                    name.get(..WORD_BYTES).zip(name.get(name.len().saturating_sub(WORD_BYTES)..));
-                ends.is_some_and(|(start, end)| {
-                    contains(start) && contains(end) && !start.starts_with("CARGO_")
-                })
-            };
-            let has_lowercase =
-                |name: &str| name.len() > 5 && !is_common(name) && contains(&name.to_lowercase());
-            let is_named = |it: &&str| {
-                // A guess must not send a secret to the box, or keep a unit from being shared.
-                let is_guessed = || has_parts(it) || has_both_ends(it) || has_lowercase(it);
-                contains(it) || !variables::looks_secret(it) && is_guessed()
-            };
-            names.filter(|name| !UBIQUITOUS.contains(name)).filter(is_named).collect()
-        }
-        None => {
-            let text = files.searched_text(file);
-            let is_boundary = |at: Option<usize>| {
-                !at.and_then(|at| text.get(at)).is_some_and(|it| is_word_byte(*it))
-            };
-            let has_word = |name: &&str| {
-                memmem::find_iter(&text, name.as_bytes())
-                    .any(|at| is_boundary(at.checked_sub(1)) && is_boundary(Some(at + name.len())))
-            };
-            names.filter(has_word).collect()
-        }
+) -> Matches<'a> {
+    let names = environment.keys().filter_map(|it| it.to_str()).filter(|it| is_keyed_by_value(it));
+    let Some(program) = elf::segments(file).map(Program) else {
+        let text = files.searched_text(file);
+        return Matches {
+            named: names.filter(|it| has_word(&text, it)).collect(),
+            ..Matches::default()
+        };
+    };
+    let package = environment.get(OsStr::new("CARGO_PKG_NAME")).and_then(|it| it.to_str());
+    let package = package.and_then(|name| name.split(['-', '_']).next()).map(str::to_lowercase);
+    let names = names.filter(|name| !UBIQUITOUS.contains(name));
+    let (named, mut guessed): (_, BTreeSet<_>) = names.partition(|name| program.contains(name));
+    guessed.retain(|name| {
+        !variables::is_set_by_cargo_for_scripts(name)
+            && (program.can_assemble(name, package.as_deref())
+                || program.has_prefix_of(name)
+                || program.has_words_of(name)
+                || name.len() > 5 && !is_common(name) && program.contains(&name.to_lowercase()))
+    });
+    Matches { named, guessed }
+}
+
+fn has_word(text: &[u8], word: &str) -> bool {
+    let is_boundary =
+        |at: Option<usize>| !at.and_then(|at| text.get(at)).is_some_and(|it| is_word_byte(*it));
+    memmem::find_iter(text, word.as_bytes())
+        .any(|at| is_boundary(at.checked_sub(1)) && is_boundary(Some(at + word.len())))
+}
+
+/// A compiled program. Rust packs string literals without separators, so no search can require a word's end.
+struct Program(Vec<Segment>);
+
+impl Program {
+    /// The segments in which `text` is too long to occur by chance.
+    fn segments_for(&self, text: &str) -> impl Iterator<Item = &Segment> {
+        let length = text.len();
+        self.0
+            .iter()
+            .filter(move |it| length >= if it.is_code { MIN_CODE_MATCH } else { MIN_MATCH })
+    }
+
+    fn contains(&self, text: &str) -> bool {
+        self.segments_for(text).any(|Segment { bytes, .. }| {
+            memmem::find_iter(bytes, text.as_bytes()).any(|at| {
+                let before = &bytes[..at + text.len()];
+                !LONGER_NAMES.iter().any(|it| *it != text && before.ends_with(it.as_bytes()))
+            })
+        })
+    }
+
+    /// Decoys come from upper-case text, so they miss a name that is put together at run time: from its
+    /// first word in lower case, or from the package's name.
+    fn can_assemble(&self, name: &str, package: Option<&str>) -> bool {
+        let (first, rest) = name.split_at(name.find('_').unwrap_or_default());
+        let first = first.to_lowercase();
+        let prefix = format!("{first}_");
+        first.len() >= MIN_MATCH
+            && !COMMON_PREFIXES.contains(&&*first)
+            && (package == Some(&first) && self.contains("CARGO_PKG_NAME")
+                || self.segments_for(&prefix).any(|it| occurs_outside_paths(&it.bytes, &prefix))
+                || self.contains(rest) && self.contains(&first))
+    }
+
+    /// Code can select by a prefix such as `APP_` and then test the value, which a decoy would have to guess.
+    fn has_prefix_of(&self, name: &str) -> bool {
+        let Some((word, _)) = name.split_once('_') else { return false };
+        let prefix = &name[..=word.len()];
+        !word.contains(char::is_lowercase)
+            && !variables::LOCALE.contains(&name)
+            && !COMMON_PREFIXES.contains(&&*word.to_lowercase())
+            && self.segments_for(prefix).any(|it| occurs_as_prefix(&it.bytes, prefix))
+    }
+
+    /// Optimised code compares a name one machine word at a time, so the whole name may not appear.
+    fn has_words_of(&self, name: &str) -> bool {
+        let width = if name.len() < WORD_BYTES { MIN_CODE_MATCH } else { WORD_BYTES };
+        let Some((start, end)) =
+            name.get(..width).zip(name.get(name.len().saturating_sub(width)..))
+        else {
+            return false;
+        };
+        let mut code = self.0.iter().filter(|it| it.is_code);
+        !start.starts_with("CARGO_")
+            && (code.any(|it| memmem::find(&it.bytes, start.as_bytes()).is_some())
+                || width == WORD_BYTES && self.contains(start) && self.contains(end))
     }
 }
 
 /// Whether `text` is in `bytes` other than in the path of a Rust source, as panic locations have.
 fn occurs_outside_paths(bytes: &[u8], text: &str) -> bool {
     memmem::find_iter(bytes, text.as_bytes()).any(|at| {
-        let end = bytes[at..]
-            .iter()
-            .take(MAX_NAME_BYTES)
-            .position(|it| !is_word_byte(*it) && *it != b'/');
+        let mut rest = bytes[at..].iter().take(MAX_NAME_BYTES);
+        let end = rest.position(|it| !is_word_byte(*it) && *it != b'/');
         !end.is_some_and(|end| bytes[at + end..].starts_with(b".rs"))
     })
-}
-
-/// The set variables whose first word is in this program's data. Code can select by such a prefix and then
-/// test the value, which a decoy would have to guess. Most matches are chance, so these values enter
-/// only a digest, and are never sent.
-pub(crate) fn prefixed_in<'a>(
-    file: &Path,
-    environment: &'a Environment,
-) -> Vec<(&'a str, &'a OsStr)> {
-    let segments = elf::segments(file).unwrap_or_default();
-    let is_selectable = |name: &str| {
-        let Some((word, _)) = name.split_once('_') else { return false };
-        let mut data = segments.iter().filter(|it| !it.is_code);
-        word.len() >= 2
-            && is_keyed_by_value(name)
-            && !variables::looks_secret(name)
-            && !variables::LOCALE.contains(&name)
-            && !word.contains(char::is_lowercase)
-            && !COMMON_PREFIXES.contains(&&*word.to_lowercase())
-            && data.any(|it| occurs_as_prefix(&it.bytes, &name[..=word.len()]))
-    };
-    let variables = environment.iter().filter_map(|(name, value)| Some((name.to_str()?, &**value)));
-    variables.filter(|(name, _)| is_selectable(name)).collect()
 }
 
 /// Whether `prefix`, such as `QT_`, is in `bytes` where it could be a whole string.

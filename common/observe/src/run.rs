@@ -73,7 +73,7 @@ pub struct RunExit {
     pub left_behind: Option<Listener>,
 }
 
-/// Observer could not be set up, and the program was not started.
+/// Observing could not be set up, and the program was not started.
 #[derive(Debug)]
 pub struct ObserveError(io::Error);
 

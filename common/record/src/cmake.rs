@@ -131,15 +131,11 @@ pub fn keep_shared_rules(result: &mut UnitResult, other: &UnitResult) {
     }
 }
 
-/// The CMake files to restore, with this checkout's paths. None if a makefile would have to quote a path.
-pub fn restored_rules<'a>(
-    result: &'a UnitResult,
-    layout: &'a Layout,
-) -> impl Iterator<Item = (&'a RelativePath, String)> {
+/// Whether the result's makefiles, if it has any, work with these roots. They do not quote their paths.
+pub fn makefiles_fit(result: &UnitResult, layout: &Layout) -> bool {
     let is_plain = |it: char| it.is_ascii_alphanumeric() || "/._+-@".contains(it);
-    let need_no_quotes = layout.spellings().iter().all(|(path, _)| path.chars().all(is_plain));
-    let files = result.rooted_files.iter().filter(move |_| need_no_quotes);
-    files.map(|(name, text)| (name, layout.expand(text)))
+    result.rooted_files.is_empty()
+        || layout.spellings().iter().all(|(path, _)| path.chars().all(is_plain))
 }
 
 /// CMake deletes a custom command's output when the command's hash changes. The hashes cover real paths, so

@@ -16,8 +16,6 @@ mod audit;
 mod blobs;
 mod catalog;
 mod error;
-#[cfg(test)]
-mod layer_tests;
 pub mod profile;
 mod runners;
 mod schedule;

@@ -111,6 +111,35 @@ fn a_variable_that_matches_a_scripts_text_by_chance_is_not_sent() {
 }
 
 #[test]
+fn a_variable_that_is_only_guessed_is_keyed_and_never_sent() {
+    // The pause makes the second run costly, so that a claim would go without one.
+    let pause = "std::thread::sleep(std::time::Duration::from_millis(3100))";
+    for (expression, name) in [
+        (r#"env::vars().find(|it| it.0.to_lowercase() == "maps_api_key")"#, "MAPS_API_KEY"),
+        (r#"(env::var("CARGO_PKG_NAME"), env::vars().any(|it| it.0.is_empty()))"#, "APP_DB_URL"),
+    ] {
+        let (test_box, w) = (TestBox::start(), Checkout::new());
+        w.script_gives(&format!("({pause}, {expression})"));
+        let fork = w.using(&test_box, &test_box.untrusted("fork"));
+        fork.build();
+        test_box.wait();
+        fork.with(name, SECRET).same();
+        test_box.wait();
+        assert!(!test_box.holds(SECRET), "{name}");
+    }
+}
+
+#[test]
+fn a_name_that_optimised_code_compares_in_pieces_counts() {
+    for name in ["MAPS_API_URL", "MAPSURL"] {
+        let w = Checkout::new().with("CARGO_PROFILE_DEV_BUILD_OVERRIDE_OPT_LEVEL", "3");
+        w.script_gives(&format!("env::vars().find(|it| it.0 == {name:?})"));
+        w.same();
+        w.with(name, "near").same();
+    }
+}
+
+#[test]
 fn a_variable_that_a_script_picks_by_its_value_or_in_small_letters_counts() {
     for (test, name, value) in [
         (r#"it.0.starts_with("SETTING_") && it.1 == "strict""#, "SETTING_LEVEL", "strict"),

@@ -533,6 +533,7 @@ fn a_later_unit_reads_cmakes_cache_after_a_hit() {
     w.copy().build();
     w.copy().build();
     assert_eq!(w.same().unit("app", RUN).outcome, "local");
+    w.with("CARGO_TARGET_DIR", w.scratch("a b")).shippy("run");
 }
 
 #[test]

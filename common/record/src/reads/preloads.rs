@@ -42,7 +42,8 @@ impl Recorder<'_> {
         }
         self.read(real, Read::Path);
         // Such a library often bypasses the interposed `getenv`, by calling libc's or reading `environ`.
-        self.context.variables_named_in(real).into_iter().for_each(|it| self.variable(it));
+        let matches = self.context.variables_named_in(real);
+        matches.named.union(&matches.guessed).for_each(|it| self.variable(it));
         self.place(real).into_iter().for_each(|place| self.note(Read::Names(place)));
     }
 }

@@ -133,7 +133,11 @@ impl Recorder<'_> {
         let may_scan_env = self.exposure.may_scan_env;
         for place in std::mem::take(&mut self.name_sources).into_iter().filter(|_| may_scan_env) {
             let file = self.context.layout.path(&place).unwrap_or_default();
-            self.context.variables_named_in(&file).into_iter().for_each(|it| self.variable(it));
+            self.context
+                .variables_named_in(&file)
+                .named
+                .into_iter()
+                .for_each(|it| self.variable(it));
             self.note(Read::Names(place));
         }
     }

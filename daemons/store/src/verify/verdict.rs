@@ -23,6 +23,10 @@ pub(super) fn compare(claimed: &UnitResult, public: &UnitResult) -> Verdict {
     let more = paths.count();
     parts.extend((more > 0).then(|| format!("{more} more files")));
     parts.extend(claimed.differing_parts(public).map(String::from));
+    // A claim that awaits a second run comes without CMake's files.
+    if !claimed.rooted_files.is_empty() && claimed.rooted_files != public.rooted_files {
+        parts.push("CMake's files".into());
+    }
     match parts.is_empty() {
         true => Verdict::Matched,
         false => Verdict::Differed(truncate(&parts.join(", "), MAX_REASON_BYTES)),

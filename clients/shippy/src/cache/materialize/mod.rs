@@ -10,7 +10,7 @@ use std::time::SystemTime;
 
 use anyhow::{Context as _, Result};
 use shippy_inputs::own_umask;
-use shippy_record::{real_dep_info, restored_rules};
+use shippy_record::{makefiles_fit, real_dep_info};
 use shippy_unit::{Mode, UnitResult};
 
 use super::{Context, Unit};
@@ -29,7 +29,7 @@ pub fn restore(cx: &Context, unit: &Unit, result: &UnitResult) -> bool {
 
 fn try_restore(store: &Store, unit: &Unit, result: &UnitResult) -> Result<bool> {
     let owns_folder = unit.recipe.policy().owns_output_folder;
-    if owns_folder && would_discard_work(unit, result) {
+    if owns_folder && would_discard_work(unit, result) || !makefiles_fit(result, &unit.layout) {
         return Ok(false);
     }
     let (Some(modes), true) = (modes(unit, result), store.holds_all(result)?) else {
@@ -61,7 +61,8 @@ fn try_restore(store: &Store, unit: &Unit, result: &UnitResult) -> Result<bool> 
 /// Comes after the objects. The lists of headers are not restored, so the makefiles must be newer than the
 /// objects: make then compiles each again, and misses no edited header.
 fn write_cmake_files(folder: &Folder, unit: &Unit, result: &UnitResult) -> Result<()> {
-    for (path, text) in restored_rules(result, &unit.layout) {
+    for (path, text) in &result.rooted_files {
+        let text = unit.layout.expand(text);
         let fill = |file: &mut File| {
             file.write_all(text.as_bytes()).and_then(|()| file.set_modified(SystemTime::now()))
         };

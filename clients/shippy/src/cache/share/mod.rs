@@ -57,9 +57,14 @@ pub fn decide(
         withheld::check(cx, unit, &record.readings).map_err(|why| Reason::NotShareable(why.0))?;
     }
     let Record { readings, mut result } = record.clone();
-    // Only a second run shows that CMake's files hold nothing of this machine, such as its `PATH`.
     if readings.needs_second_run() {
+        // Only a second run shows that CMake's files hold nothing of this machine, such as its `PATH`.
         result.rooted_files.clear();
+        if let Some(name) = cx.build_context(unit).guessed_variable(&readings) {
+            let why =
+                format!("no second run has shown that it did not use {}", name.escape_debug());
+            return Err(Reason::NotShareable(why));
+        }
     }
     let offer = Offer { recipe: unit.recipe.clone(), readings, result };
     let inputs = offer.inputs().map_err(|invalid| Reason::NotShareable(invalid.0))?;
@@ -76,8 +81,9 @@ pub fn decide(
 
 /// An offer that the protocol cannot carry would fail later, and be taken for a fault of the box.
 fn check_sendable(offer: &Offer) -> anyhow::Result<()> {
-    let length = ijson::to_vec(offer)?.len();
-    anyhow::ensure!(length <= MAX_JSON_BYTES, "it takes over {MAX_JSON_BYTES} bytes");
+    let json = ijson::to_vec(offer)?;
+    anyhow::ensure!(json.len() <= MAX_JSON_BYTES, "it takes over {MAX_JSON_BYTES} bytes");
+    ijson::validate(&json)?;
     Ok(())
 }
 
