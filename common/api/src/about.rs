@@ -5,7 +5,7 @@ use shippy_unit::{ImageId, ToolchainId};
 
 /// `GET`, for [`About`].
 pub const ABOUT: &str = "/v1/about";
-/// `GET`, for the the status in Prometheus's text format.
+/// `GET`, for the status in Prometheus's text format.
 pub const METRICS: &str = "/v1/metrics";
 /// `GET`, for [`UploadProgress`].
 pub const ARRIVING: &str = "/v1/arriving";

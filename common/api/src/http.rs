@@ -41,17 +41,18 @@ pub struct Lookup {
     pub recipe: RecipeId,
 }
 
-/// A manifest that runs of the recipe have had, and a hint of each key that it led to.
+/// A manifest that runs of the recipe have had, and a hint of each key that it led to. `M` is
+/// `RawValue` where it is only passed on.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Candidate {
-    pub manifest: Manifest,
+pub struct Candidate<M = Manifest> {
+    pub manifest: M,
     pub hints: Vec<Hint>,
 }
 
 /// The manifests that are known for a recipe. Those of the caller's own claims come first.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Candidates {
-    pub candidates: Vec<Candidate>,
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Candidates<M = Manifest> {
+    pub candidates: Vec<Candidate<M>>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -77,17 +78,17 @@ pub struct UnitKey {
     pub key: Key,
 }
 
-/// A result, and the manifest that led to its key. `M` is `RawValue` where it is only passed on.
+/// A result, and the manifest that led to its key. Each is `RawValue` where it is only passed on.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct FetchedResult<M = Manifest> {
+pub struct FetchedResult<M = Manifest, R = UnitResult> {
     pub manifest: M,
-    pub result: UnitResult,
+    pub result: R,
 }
 
 /// Results in the order asked for. `None` for one that is missing, or for which the answer had no room.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct FetchManyResponse<M = Manifest> {
-    pub found: Vec<Option<FetchedResult<M>>>,
+pub struct FetchManyResponse<M = Manifest, R = UnitResult> {
+    pub found: Vec<Option<FetchedResult<M, R>>>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -210,7 +211,7 @@ pub struct Withdrawals {
     pub sessions: Vec<Session>,
     /// The hint of each withdrawn result's key.
     pub withdrawn: Vec<Hint>,
-    /// The widest reach among the withdrawals that end on this page, even those that matched no result.
+    /// The widest scope among the withdrawals that end on this page, even those that matched no result.
     pub reach: Option<WithdrawalScope>,
     pub next: u64,
     pub more: bool,

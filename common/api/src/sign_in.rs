@@ -6,7 +6,7 @@ use crate::Token;
 
 /// `POST`, with no body. Answered [`Challenge`].
 pub const CHALLENGE_PATH: &str = "/v1/auth/challenge";
-/// `POST` a [`SshProof`]. Answered [`IssuedToken`].
+/// `POST` an [`SshProof`]. Answered [`IssuedToken`].
 pub const SSH_PATH: &str = "/v1/auth/ssh";
 /// `POST`, with no body. Answered [`IssuedToken`].
 pub const GUEST_PATH: &str = "/v1/auth/guest";
@@ -34,7 +34,7 @@ pub struct SshProof {
     pub signature: String,
 }
 
-/// The text that a [`SshProof`] signs.
+/// The text that an [`SshProof`] signs.
 pub fn statement(principal: &str, url: &str, challenge: &str) -> String {
     format!("principal {principal}\nurl {url}\nchallenge {challenge}\n")
 }

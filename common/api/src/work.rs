@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use shippy_unit::{Digest, ImageId, Inputs, LeaseId, Recipe, Record, ToolchainId};
 
-/// `POST` an [`LeaseRequest`], for an [`LeaseResponse`].
+/// `POST` a [`LeaseRequest`], for a [`LeaseResponse`].
 pub const LEASE: &str = "/v1/work/lease";
 /// `POST` a [`Heartbeat`]. 404 means that the lease is over.
 pub const HEARTBEAT: &str = "/v1/work/heartbeat";
@@ -14,7 +14,7 @@ pub const FILES: &str = "/v1/work/files";
 /// `POST` a [`FinishRequest`], once the outputs are there.
 pub const FINISH: &str = "/v1/work/finish";
 
-/// How long the box keeps an [`LeaseRequest`] waiting.
+/// How long the box keeps a [`LeaseRequest`] waiting.
 pub const MAX_WAIT_SECONDS: u64 = 20;
 pub const MAX_SLOTS: usize = 256;
 

@@ -26,15 +26,15 @@ impl<K: Hash + Eq> Quotas<K> {
         let mut callers = self.callers.lock().unwrap_or_else(PoisonError::into_inner);
         callers.get(&caller).and_then(Weak::upgrade).unwrap_or_else(|| {
             if callers.len() == callers.capacity() {
-                callers.retain(|_, allowance| allowance.strong_count() > 0);
+                callers.retain(|_, quota| quota.strong_count() > 0);
             }
-            let allowance = Arc::new(Semaphore::new(self.each as usize));
-            callers.insert(caller, Arc::downgrade(&allowance));
-            allowance
+            let quota = Arc::new(Semaphore::new(self.each as usize));
+            callers.insert(caller, Arc::downgrade(&quota));
+            quota
         })
     }
 
-    /// Waits until the caller has `amount` left, or its whole allowance if that is less.
+    /// Waits until the caller has `amount` left, or its whole quota if that is less.
     pub async fn take(&self, caller: K, amount: u32) -> QuotaPermit {
         let permit = self.of(caller).acquire_many_owned(amount.min(self.each)).await;
         QuotaPermit { _permit: permit.expect("no semaphore is ever closed") }

@@ -8,10 +8,10 @@ use anyhow::{Context, anyhow, bail, ensure};
 use shippy_api::http::MAX_JSON_BYTES;
 use shippy_daemon::Socket;
 use shippy_ipc::sandbox::{Job, Reply, Request};
-use shippy_unit::{Blob, Record, RelativePath};
+use shippy_unit::{Blob, Inputs, Recipe, Record, RelativePath};
 use shippy_wire::{Channel, document};
 
-use crate::{RunError, blocking};
+use crate::{RunError, Stage, blocking};
 
 /// How long the helper may take over its status.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(20);
@@ -34,7 +34,7 @@ async fn connect() -> anyhow::Result<Channel> {
     Channel::connect(Socket::Sandbox.path()).await.context("cannot reach the sandbox helper")
 }
 
-pub async fn ability() -> Capacity {
+pub async fn capacity() -> Capacity {
     let ask = async || {
         let call = async { anyhow::Ok(connect().await?.call(&Request::Status {}, &[]).await?) };
         match tokio::time::timeout(STATUS_TIMEOUT, call).await??.0 {
@@ -42,8 +42,7 @@ pub async fn ability() -> Capacity {
             _ => bail!("it gave another answer"),
         }
     };
-    let asked = ask().await;
-    asked.unwrap_or_else(|error| {
+    ask().await.unwrap_or_else(|error| {
         Capacity::none(format!("The sandbox helper has no status: {error:#}."))
     })
 }
@@ -55,9 +54,11 @@ pub struct Finished {
     taken: usize,
 }
 
-/// Has the helper carry out `job`. Dropping the future ends the run.
-pub async fn run(job: &Job) -> Result<Finished, RunError> {
-    let (channel, job) = (connect().await?, document::seal(job).context("cannot write a job")?);
+/// Has the helper run a recipe, whose `inputs` are in `stage`. Dropping the future ends the run.
+pub async fn run(recipe: &Recipe, inputs: &Inputs, stage: &Stage) -> Result<Finished, RunError> {
+    let (variables, stage) = (inputs.variables.clone(), stage.name().clone());
+    let job = Job { recipe: recipe.clone(), variables, stage };
+    let (channel, job) = (connect().await?, document::seal(&job).context("cannot write a job")?);
     let reply = channel.call(&Request::Run {}, &[job.as_fd()]).await;
     let (reply, mut attached) = reply.context("the sandbox helper broke off")?;
     match (reply, attached.pop()) {
@@ -102,19 +103,14 @@ mod tests {
 
     #[tokio::test]
     async fn files_that_the_record_does_not_list_are_refused_and_so_are_none() {
-        let (blob, file) = (
-            Blob { digest: BlobId::of_bytes(b""), executable: false },
-            File::open("/dev/null").unwrap(),
-        );
+        let blob = Blob { digest: BlobId::of_bytes(b""), executable: false };
+        let file = File::open("/dev/null").unwrap();
         for (sent, is_taken) in [(0, false), (1, true), (2, false)] {
             let (helper, channel) = Channel::pair().unwrap();
             let files = [("made".parse().unwrap(), blob)].into();
             let result = UnitResult { files, ..UnitResult::default() };
-            let mut run = Finished {
-                record: Record { readings: Default::default(), result },
-                channel,
-                taken: 0,
-            };
+            let record = Record { readings: Default::default(), result };
+            let mut run = Finished { record, channel, taken: 0 };
             helper.send(&Reply::Files {}, &vec![file.as_fd(); sent]).await.unwrap();
             assert_eq!(run.next_files().await.is_ok(), is_taken, "{sent}");
         }

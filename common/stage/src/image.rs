@@ -21,8 +21,7 @@ impl Image {
         Ok(Self { memo: Arc::new(Memo::over(File::from(table))), last: Mutex::default() })
     }
 
-    /// Computes the identity now.
-    pub async fn look(&self) -> ImageId {
+    pub async fn compute(&self) -> ImageId {
         let (memo, began) = (self.memo.clone(), Instant::now());
         let image = crate::blocking(move || system_image(&memo)).await;
         *self.last() = Some((began, image));
@@ -34,7 +33,7 @@ impl Image {
         let last = self.last().filter(|(seen, _)| seen.elapsed() < MAX_AGE);
         match last {
             Some((_, image)) => image,
-            None => self.look().await,
+            None => self.compute().await,
         }
     }
 

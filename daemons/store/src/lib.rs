@@ -30,7 +30,7 @@ use std::time::Duration;
 
 use shippy_daemon::{Daemon, PeerListener, Socket, Startup, layout};
 
-use api::{Api, admin, frontend};
+use api::{Api, admin, frontend, keepalive};
 use catalog::Catalog;
 use catalog::index::Index;
 use runners::Runners;
@@ -71,7 +71,7 @@ fn serve(startup: Startup) -> anyhow::Result<()> {
         let verify_claim = move |job| drop(tokio::spawn(verifier.clone().verify_claim(job)));
         tokio::spawn(runners.clone().dispatch(verify_claim));
         tokio::spawn(runners.watch_sandbox());
-        tokio::spawn(api.clone().send_keepalives());
+        tokio::spawn(keepalive::tick_forever(api.clone()));
         tokio::spawn(catalog::overflow::upload_forever(catalog.clone()));
         tokio::spawn(catalog::housekeeping::run(catalog.clone()));
         readiness.announce();

@@ -7,11 +7,9 @@ use anyhow::{Context, Result, bail};
 use futures_util::stream::{self, StreamExt, TryStreamExt};
 use shippy_api::work::{self, FinishRequest, Heartbeat, LeasedRun, Outcome};
 use shippy_http::{Connection, StatusCode, status_of};
-use shippy_ipc::sandbox::Job;
 use shippy_stage::{RunError, Stage, blocking, helper};
 use shippy_unit::{Blob, BlobId};
 
-use crate::slot::Slot;
 use crate::{Worker, cache};
 
 /// How long the box may make no progress.
@@ -19,16 +17,12 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_TRANSFERS: usize = 4;
 
 pub struct Lease<'a> {
-    worker: &'a Worker,
-    connection: &'a Connection,
-    leased: &'a LeasedRun,
+    pub worker: &'a Worker,
+    pub connection: &'a Connection,
+    pub leased: LeasedRun,
 }
 
-impl<'a> Lease<'a> {
-    pub fn new(slot: &'a Slot, leased: &'a LeasedRun) -> Self {
-        Self { worker: slot.worker, connection: &slot.connection, leased }
-    }
-
+impl Lease<'_> {
     pub async fn execute(&self) {
         let ended = tokio::select! {
             biased;
@@ -47,12 +41,8 @@ impl<'a> Lease<'a> {
         let heartbeat = Heartbeat { lease: self.leased.lease };
         loop {
             tokio::time::sleep(duration / 5).await;
-            match tokio::time::timeout(
-                duration / 3,
-                self.connection.post(work::HEARTBEAT, &heartbeat, duration),
-            )
-            .await
-            {
+            let sent = self.connection.post(work::HEARTBEAT, &heartbeat, duration);
+            match tokio::time::timeout(duration / 3, sent).await {
                 Ok(Ok(_)) => renewed = Instant::now(),
                 Ok(Err(error)) if status_of(&error).is_some_and(|it| it.is_client_error()) => {
                     bail!(error)
@@ -80,17 +70,12 @@ impl<'a> Lease<'a> {
     }
 
     async fn run(&self) -> Result<Outcome, RunError> {
-        let LeasedRun { recipe, inputs, .. } = self.leased;
+        let LeasedRun { recipe, inputs, .. } = &self.leased;
         let stage = self.stage().await?;
-        let job = Job {
-            recipe: recipe.clone(),
-            variables: inputs.variables.clone(),
-            stage: stage.name().clone(),
-        };
-        let finished = helper::run(&job).await;
+        let finished = helper::run(recipe, inputs, &stage).await;
         blocking(move || drop(stage)).await;
         let (mut finished, image, mut sent) =
-            (finished?, self.worker.image.look().await, BTreeSet::new());
+            (finished?, self.worker.image.compute().await, BTreeSet::new());
         while let Some(mut files) = finished.next_files().await? {
             files.retain(|(_, blob, _)| sent.insert(blob.digest));
             let upload = async |(_, blob, file): (_, Blob, _)| {
@@ -108,9 +93,8 @@ impl<'a> Lease<'a> {
         let held = cache.hold(self.leased.inputs.files().map(|(_, blob)| blob).collect());
         held.drop_damaged().await;
         let download = async |blob: Blob| {
-            cache
-                .receive(blob, self.connection.get(&self.route(blob.digest), STALL_TIMEOUT).await?)
-                .await
+            let answer = self.connection.get(&self.route(blob.digest), STALL_TIMEOUT).await?;
+            cache.receive(blob, answer).await
         };
         let downloaded =
             stream::iter(held.lacking()).map(Ok).try_for_each_concurrent(MAX_TRANSFERS, download);

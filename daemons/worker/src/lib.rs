@@ -76,13 +76,8 @@ fn serve(Startup { config, readiness, .. }: Startup) -> Result<()> {
 
     shippy_stage::clear()?;
     let (cache, image) = (Cache::new(settings.cache_bytes.as_u64())?, Image::new()?);
-    let worker = Worker {
-        slots,
-        cache,
-        image,
-        inventory: Inventory::default(),
-        idle_reason: RefCell::default(),
-    };
+    let (inventory, idle_reason) = Default::default();
+    let worker = Worker { slots, cache, image, inventory, idle_reason };
     let slots = connections.into_iter().map(|connection| Slot { worker: &worker, connection });
     let slots = Vec::from_iter(slots);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;

@@ -28,13 +28,9 @@ impl Slot<'_> {
     /// Makes the worker known to the box. Fails if the box refuses the token.
     /// A box that cannot be reached yet is only logged.
     pub async fn register(&self) -> Result<()> {
-        match self.request_lease(false).await {
-            Err(error)
-                if matches!(
-                    status_of(&error),
-                    Some(StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)
-                ) =>
-            {
+        let Err(error) = self.request_lease(false).await else { return Ok(()) };
+        match status_of(&error) {
+            Some(StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) => {
                 Err(error).context("the box refuses the token; `shippyctl worker add` makes one")
             }
             _ => Ok(()),
@@ -45,7 +41,10 @@ impl Slot<'_> {
         let mut backoff = MIN_BACKOFF;
         loop {
             match self.request_lease(true).await {
-                Ok(LeaseResponse::Run(leased)) => Lease::new(self, &leased).execute().await,
+                Ok(LeaseResponse::Run(leased)) => {
+                    let Self { worker, connection } = self;
+                    Lease { worker, connection, leased: *leased }.execute().await
+                }
                 Ok(LeaseResponse::Idle { .. }) => {}
                 Err(_) => {
                     sleep(backoff.mul_f32(0.5 + fastrand::f32())).await;
@@ -77,7 +76,7 @@ impl Slot<'_> {
 
     async fn post(&self, wait: bool) -> Result<LeaseResponse> {
         let (Worker { slots, image, inventory, .. }, capacity) =
-            (self.worker, helper::ability().await);
+            (self.worker, helper::capacity().await);
         ensure!(capacity.slots > 0, "{}", capacity.lacks.join(" "));
         let toolchains = inventory.scan(layout::TOOLCHAINS.as_ref());
         let request = LeaseRequest { image: image.recent().await, toolchains, slots: *slots, wait };

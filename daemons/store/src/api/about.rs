@@ -25,7 +25,7 @@ pub async fn describe(api: &Api, caller: Caller) -> Result<About> {
     });
     Ok(About {
         version: env!("CARGO_PKG_VERSION").into(),
-        caller: standing(api, caller)?,
+        caller: caller_info(api, caller)?,
         toolchains,
         image: api.catalog.image.current(),
         c_library: api.catalog.image.c_library(),
@@ -33,7 +33,7 @@ pub async fn describe(api: &Api, caller: Caller) -> Result<About> {
     })
 }
 
-fn standing(api: &Api, caller: Caller) -> Result<CallerInfo> {
+fn caller_info(api: &Api, caller: Caller) -> Result<CallerInfo> {
     let is_known = caller.id != PrincipalId::ANONYMOUS;
     // The room in the guests' share would show what other guests have sent.
     let own = shares::payer(&caller).filter(|share| is_known && *share != ShareId::GUESTS);

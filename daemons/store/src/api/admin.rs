@@ -1,7 +1,6 @@
 //! The broker's socket. The broker has already decided that its caller may ask.
 
 use std::os::fd::OwnedFd;
-use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
@@ -45,7 +44,9 @@ async fn answer(
         Request::Metrics {} => {
             return Ok(Answer::Metrics { text: metrics::text(status::now(api).await?)? });
         }
-        Request::ListToolchains {} => return Ok(Answer::Toolchains { toolchains: list().await? }),
+        Request::ListToolchains {} => {
+            return Ok(Answer::Toolchains { toolchains: status::toolchains().await? });
+        }
         Request::ListClaims { principal, after } => {
             return Ok(Answer::Claims(claims::list(&index.read()?, principal, &after)?));
         }
@@ -80,7 +81,7 @@ async fn answer(
         Request::Forget { principal } => forget(api, principal).await?,
         Request::AddToolchain {} => add_toolchain(attached.context("no socket came with it")?),
         Request::RemoveToolchain { id } => {
-            blocking(move || shippy_toolchain::remove(toolchains(), &id)).await?;
+            blocking(move || shippy_toolchain::remove(layout::TOOLCHAINS.as_ref(), &id)).await?;
         }
     }
     Ok(Answer::Success {})
@@ -90,9 +91,9 @@ async fn answer(
 async fn wait(api: &Api, has_workers: bool) -> Result<()> {
     let stuck = async {
         loop {
-            let ability = api.runners.probe_sandbox().await;
-            if ability.slots == 0 && !has_workers {
-                return ability.lacks.join(" ");
+            let capacity = api.runners.probe_sandbox().await;
+            if capacity.slots == 0 && !has_workers {
+                return capacity.lacks.join(" ");
             }
             tokio::time::sleep(SANDBOX_PROBE_INTERVAL).await;
         }
@@ -113,16 +114,9 @@ async fn forget(api: &Api, principal: PrincipalId) -> Result<()> {
     Ok(())
 }
 
-fn toolchains() -> &'static Path {
-    layout::TOOLCHAINS.as_ref()
-}
-
-async fn list() -> Result<Vec<Toolchain>> {
-    blocking(|| shippy_toolchain::list(toolchains())).await
-}
-
 fn add_toolchain(socket: OwnedFd) {
-    tokio::task::spawn_blocking(|| match shippy_toolchain::receive(socket, toolchains()) {
+    let folder = layout::TOOLCHAINS.as_ref();
+    tokio::task::spawn_blocking(|| match shippy_toolchain::receive(socket, folder) {
         Ok(Toolchain { id, version }) => log::info!("installed the toolchain {id}: {version}"),
         Err(error) => log::warn!("cannot install a toolchain: {error:#}"),
     });

@@ -14,13 +14,18 @@ use crate::error::RequestError;
 /// An answer, with the file that goes with it.
 pub type Response = Result<(Answer, Option<OwnedFd>), RequestError>;
 
-pub fn parse<T: DeserializeOwned>(body: Json, attached: Option<OwnedFd>) -> Result<T, Refusal> {
-    match (body, attached) {
-        (Json::Inline(text), _) => ijson::from_slice(text.as_bytes()).map_err(Into::into),
-        (Json::Attached, Some(attached)) => document::read(attached, MAX_JSON_BYTES),
-        (Json::Attached, None) => Err(shippy_wire::Error::Empty),
+/// A request's JSON, with the descriptor that came with the request.
+pub struct Body(pub Json, pub Option<OwnedFd>);
+
+impl Body {
+    pub fn parse<T: DeserializeOwned>(self) -> Result<T, Refusal> {
+        match self {
+            Self(Json::Inline(text), _) => ijson::from_slice(text.as_bytes()).map_err(Into::into),
+            Self(Json::Attached, Some(attached)) => document::read(attached, MAX_JSON_BYTES),
+            Self(Json::Attached, None) => Err(shippy_wire::Error::Empty),
+        }
+        .map_err(|error| Cause::Malformed.because(format!("the body is refused: {error}")))
     }
-    .map_err(|error| Cause::Malformed.because(format!("the body is refused: {error}")))
 }
 
 pub fn json_of(value: &impl Serialize) -> Response {

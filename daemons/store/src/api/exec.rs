@@ -1,15 +1,14 @@
 //! A run that its client waits for. It takes its turn in the same queue as claims.
 
-use std::os::fd::OwnedFd;
-
 use shippy_api::Token;
 use shippy_api::http::{Exec, ExecResponse};
 use shippy_ipc::principal::Caller;
-use shippy_ipc::store::{Access, Cause, Json};
+use shippy_ipc::store::{Access, Cause};
 use shippy_unit::{BlobId, Inputs, Invalid, Recipe};
 use shippy_wire::Channel;
 
-use super::{Api, body, keepalive};
+use super::body::Body;
+use super::{Api, keepalive};
 use crate::catalog::Catalog;
 use crate::catalog::index::eviction::Item;
 use crate::catalog::index::shares;
@@ -23,9 +22,9 @@ const CLIENT_GONE: &str = "you have gone";
 pub async fn serve(
     api: &Api,
     frontend: &Channel,
-    (caller, token): (Caller, &Option<Token>),
-    body: Json,
-    attached: Option<OwnedFd>,
+    caller: Caller,
+    token: &Option<Token>,
+    body: Body,
 ) -> Result<ExecResponse, RequestError> {
     let limits = &api.config.limits;
     let _permit = api.execs.try_take(caller.share, 1).ok_or_else(|| {
@@ -36,8 +35,8 @@ pub async fn serve(
         return Err(refusal.into());
     }
     tokio::select! {
-        answer = run(api, frontend, (&caller, token), body, attached) => answer,
-        () = api.keepalive.forward(frontend, caller.share) => Ok(failed(CLIENT_GONE)),
+        answer = run(api, frontend, &caller, token, body) => answer,
+        () = keepalive::forward(api, frontend, caller.share) => Ok(failed(CLIENT_GONE)),
         _ = frontend.closed() => Ok(failed(CLIENT_GONE)),
     }
 }
@@ -45,17 +44,17 @@ pub async fn serve(
 async fn run(
     api: &Api,
     frontend: &Channel,
-    (caller, token): (&Caller, &Option<Token>),
-    body: Json,
-    attached: Option<OwnedFd>,
+    caller: &Caller,
+    token: &Option<Token>,
+    body: Body,
 ) -> Result<ExecResponse, RequestError> {
-    let (recipe, inputs) = api.parsers.run(caller.share, || parse(body, attached)).await?;
+    let (recipe, inputs) = api.parsers.run(caller.share, || parse(body)).await?;
     if let Err(Invalid(reason)) = verify::check_runnable(&recipe) {
         return Ok(failed(reason));
     }
-    let (ability, class) = (api.runners.probe_sandbox().await, verify::job_class(caller, &recipe));
+    let (capacity, class) = (api.runners.probe_sandbox().await, verify::job_class(caller, &recipe));
     if let Some(why) = api.runners.why_stranded(&class) {
-        return Ok(failed([ability.lacks, vec![why.into()]].concat().join(" ")));
+        return Ok(failed([capacity.lacks, vec![why.into()]].concat().join(" ")));
     }
     let blobs = inputs.blobs();
     if let Some(missing) = missing(&api.catalog, caller, &blobs)? {
@@ -87,8 +86,8 @@ fn failed(reason: impl Into<String>) -> ExecResponse {
     ExecResponse::Failed { reason: reason.into() }
 }
 
-fn parse(body: Json, attached: Option<OwnedFd>) -> Result<(Recipe, Inputs), RequestError> {
-    let Exec { recipe, readings } = body::parse(body, attached)?;
+fn parse(body: Body) -> Result<(Recipe, Inputs), RequestError> {
+    let Exec { recipe, readings } = body.parse()?;
     let inputs = Inputs::new(&recipe, &readings);
     Ok((recipe, inputs.map_err(|why| Cause::Malformed.because(format!("it cannot run: {why}")))?))
 }

@@ -13,7 +13,7 @@ use shippy_ipc::principal::ShareId;
 use shippy_ipc::store::{Access, Action, Answer, Cause, Refusal, Reply, Request};
 use shippy_wire::{Channel, document};
 
-use super::body::{Response, json, json_of, parse};
+use super::body::{Body, Response, json, json_of};
 use super::{Api, about, exec, hits, metrics, offers, plans, refill, status, workers};
 use crate::catalog::index::withdrawals;
 use crate::catalog::uploads;
@@ -93,68 +93,70 @@ async fn answer(
         }
         Action::Recheck(body) => {
             let caller = caller(Access::Read).await?;
-            let Recheck { blob } = parse(body, attached)?;
+            let Recheck { blob } = Body(body, attached).parse()?;
             hits::recheck(catalog, &caller, blob).await?;
             Ok((Answer::Done, None))
         }
         Action::FindLost(body) => {
             let caller = caller(Access::Write).await?;
-            json_of(&refill::find_lost(catalog, caller, parse(body, attached)?).await?)
+            json_of(&refill::find_lost(catalog, caller, Body(body, attached).parse()?).await?)
         }
         Action::Lookup(body) => {
             let caller = caller(Access::Read).await?;
-            let Lookup { recipe } = parse(body, attached)?;
+            let Lookup { recipe } = Body(body, attached).parse()?;
             json(&hits::lookup(api, caller.id, recipe)?)
         }
         Action::Fetch(body) => {
             let caller = caller(Access::Read).await?;
-            let Fetch { key } = parse(body, attached)?;
+            let Fetch { key } = Body(body, attached).parse()?;
             json(&hits::fetch(api, caller.id, key)?)
         }
         Action::FetchMany(body) => {
             let caller = caller(Access::Read).await?;
-            json(&hits::fetch_many(api, caller.id, parse(body, attached)?).await?)
+            json(&hits::fetch_many(api, caller.id, Body(body, attached).parse()?).await?)
         }
         Action::FindPlan(body) => {
             let caller = caller(Access::Read).await?;
-            let FindPlan { name } = parse(body, attached)?;
+            let FindPlan { name } = Body(body, attached).parse()?;
             json(&plans::find(catalog, caller.id, name)?)
         }
         Action::KeepPlan(body) => {
-            plans::put(api, caller(Access::Write).await?, body, attached).await?;
+            plans::put(api, caller(Access::Write).await?, Body(body, attached)).await?;
             Ok((Answer::Done, None))
         }
         Action::Withdrawals(body) => {
             caller(Access::Read).await?;
-            let WithdrawalsRequest { after } = parse(body, attached)?;
+            let WithdrawalsRequest { after } = Body(body, attached).parse()?;
             json_of(&withdrawals::since(&catalog.index.read()?, after, catalog.session)?)
         }
         Action::Lease(body) => {
             let worker = caller(Access::Work).await?;
-            json_of(&workers::lease(api, channel, (worker, token), parse(body, attached)?).await?)
+            json_of(
+                &workers::lease(api, channel, worker, token, Body(body, attached).parse()?).await?,
+            )
         }
         Action::Heartbeat(body) => {
             let worker = caller(Access::Work).await?;
-            let Heartbeat { lease } = parse(body, attached)?;
+            let Heartbeat { lease } = Body(body, attached).parse()?;
             api.runners.heartbeat(&worker, lease)?;
             Ok((Answer::Done, None))
         }
         Action::DownloadInput { lease, blob } => {
-            let file = workers::input(api, &caller(Access::Work).await?, (lease, blob)).await?;
+            let file = workers::input(api, &caller(Access::Work).await?, lease, blob).await?;
             Ok((Answer::Blob, Some(file.into())))
         }
         Action::UploadOutput { lease, blob } => {
-            workers::output(api, &caller(Access::Work).await?, (lease, blob), attached).await?;
+            workers::output(api, &caller(Access::Work).await?, lease, blob, attached).await?;
             Ok((Answer::Done, None))
         }
         Action::Finish(body) => {
-            workers::finish(api, &caller(Access::Work).await?, body, attached).await?;
+            workers::finish(api, &caller(Access::Work).await?, Body(body, attached)).await?;
             Ok((Answer::Done, None))
         }
         Action::Challenge => json(&api.auth.sign_in(SignInRequest::Challenge).await?),
         Action::Guest => json(&api.auth.sign_in(SignInRequest::Guest).await?),
         Action::SignIn(body) => {
-            json(&api.auth.sign_in(SignInRequest::Ssh(parse(body, attached)?)).await?)
+            json(&api.auth.sign_in(SignInRequest::Ssh(Body(body, attached).parse()?)).await?)
         }
         Action::Upload(digest) => {
             let sender = caller(Access::Write).await?;
@@ -166,11 +168,11 @@ async fn answer(
             Ok((Answer::Done, None))
         }
         Action::Offer(body) => {
-            json_of(&offers::accept(api, caller(Access::Write).await?, body, attached).await?)
+            json_of(&offers::accept(api, caller(Access::Write).await?, Body(body, attached)).await?)
         }
         Action::Exec(body) => {
             let caller = caller(Access::Write).await?;
-            json_of(&exec::serve(api, channel, (caller, token), body, attached).await?)
+            json_of(&exec::serve(api, channel, caller, token, Body(body, attached)).await?)
         }
     }
 }

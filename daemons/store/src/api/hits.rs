@@ -4,15 +4,14 @@ use std::fs::File;
 use std::sync::Arc;
 
 use anyhow::Result;
-use serde::Serialize;
 use serde_json::value::RawValue;
-use shippy_api::http::{FetchMany, UnitKey};
+use shippy_api::http::{Candidates, FetchMany, FetchManyResponse, FetchedResult, UnitKey};
 use shippy_ipc::principal::{Caller, PrincipalId};
 use shippy_ipc::store::Cause;
 use shippy_unit::{BlobId, Key, RecipeId};
 
 use super::Api;
-use crate::catalog::index::listings::{self, RawCandidate};
+use crate::catalog::index::listings;
 use crate::catalog::{Catalog, damage};
 use crate::error::RequestError;
 use crate::sync::lock;
@@ -20,22 +19,8 @@ use crate::sync::lock;
 /// Once an answer to `FetchMany` is this long, the results that are left count as missing.
 const MAX_ANSWER_BYTES: usize = 8 << 20;
 
-/// The API's `Candidates`. This and the next two pass stored JSON on without decoding it.
-#[derive(Serialize)]
-struct RawCandidates {
-    candidates: Vec<RawCandidate>,
-}
-
-#[derive(Serialize)]
-struct RawFounds {
-    found: Vec<Option<RawFound>>,
-}
-
-#[derive(Serialize)]
-struct RawFound {
-    manifest: Box<RawValue>,
-    result: Box<RawValue>,
-}
+/// Stored JSON, which is passed on without being decoded.
+type Raw = Box<RawValue>;
 
 pub fn no_such_blob() -> RequestError {
     Cause::Missing.because("no such blob, or it is not yours").into()
@@ -71,7 +56,7 @@ pub fn lookup(api: &Api, caller: PrincipalId, recipe: RecipeId) -> Result<Vec<u8
     let mut activity = lock(&api.activity);
     activity.lookups += 1;
     activity.empty_lookups += u64::from(candidates.is_empty());
-    Ok(serde_json::to_vec(&RawCandidates { candidates })?)
+    Ok(serde_json::to_vec(&Candidates { candidates })?)
 }
 
 pub fn fetch(api: &Api, caller: PrincipalId, key: Key) -> Result<Vec<u8>, RequestError> {
@@ -98,14 +83,18 @@ pub async fn fetch_many(
         bytes += one.as_ref().map_or(0, |it| it.manifest.get().len() + it.result.get().len());
         found.push(one);
     }
-    Ok(serde_json::to_vec(&RawFounds { found }).map_err(anyhow::Error::from)?)
+    Ok(serde_json::to_vec(&FetchManyResponse { found }).map_err(anyhow::Error::from)?)
 }
 
-fn fetch_one(api: &Api, caller: PrincipalId, unit: UnitKey) -> Result<Option<RawFound>> {
+fn fetch_one(
+    api: &Api,
+    caller: PrincipalId,
+    unit: UnitKey,
+) -> Result<Option<FetchedResult<Raw, Raw>>> {
     let view = api.catalog.index.read()?;
     let Some(manifest) = listings::manifest_of(&view, caller, unit)? else { return Ok(None) };
     let Some(result) = api.catalog.fetch(&view, caller, unit.key)? else { return Ok(None) };
     lock(&api.activity).hits_ahead += 1;
     let (manifest, result) = (serde_json::from_slice(&manifest)?, serde_json::from_slice(&result)?);
-    Ok(Some(RawFound { manifest, result }))
+    Ok(Some(FetchedResult { manifest, result }))
 }

@@ -1,40 +1,34 @@
 //! Showing a client that waits for a run that the box is alive. The client gives up after 2.5 seconds
 //! of silence, so a box that cannot finish the run must fall silent, and one that is only busy must not.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use shippy_ipc::principal::ShareId;
 use shippy_ipc::store::{Answer, Reply};
 use shippy_wire::Channel;
-use tokio::sync::watch;
 use tokio::time::sleep;
 
-use super::auth::Authenticator;
-use crate::runners::Runners;
+use super::Api;
 
 const INTERVAL: Duration = Duration::from_millis(500);
 
-#[derive(Default)]
-pub struct Keepalive(watch::Sender<()>);
+/// Sends a keepalive at each tick, and returns once the frontend has gone. The first is delayed,
+/// because after it a request can no longer be refused with an HTTP status.
+pub async fn forward(api: &Api, frontend: &Channel, share: ShareId) {
+    sleep(INTERVAL).await;
+    let mut ticks = api.keepalive_ticks.subscribe();
+    while send(frontend, share).await && ticks.changed().await.is_ok() {}
+}
 
-impl Keepalive {
-    /// Sends a keepalive at each tick, and returns once the frontend has gone. The first is delayed,
-    /// because after it a request can no longer be refused with an HTTP status.
-    pub async fn forward(&self, frontend: &Channel, share: ShareId) {
+/// Each tick waits for the other daemons that a run needs, so one that hangs silences the box. One
+/// that is dead fails the run by itself.
+pub async fn tick_forever(api: Arc<Api>) {
+    loop {
         sleep(INTERVAL).await;
-        let mut ticks = self.0.subscribe();
-        while send(frontend, share).await && ticks.changed().await.is_ok() {}
-    }
-
-    /// Each tick waits for the other daemons that a run needs, so one that hangs silences the box. One
-    /// that is dead fails the run by itself.
-    pub async fn tick_forever(&self, auth: &Authenticator, runners: &Runners) {
-        loop {
-            sleep(INTERVAL).await;
-            if !self.0.is_closed() {
-                tokio::join!(auth.wait_for_broker(), runners.probe_sandbox());
-                self.0.send_replace(());
-            }
+        if !api.keepalive_ticks.is_closed() {
+            tokio::join!(api.auth.wait_for_broker(), api.runners.probe_sandbox());
+            api.keepalive_ticks.send_replace(());
         }
     }
 }

@@ -48,20 +48,12 @@ fn hits(page: &mut Page, Status { activity, .. }: &Status) -> fmt::Result {
     let Activity { lookups, empty_lookups, hits, hits_ahead, .. } = *activity;
     page.counter("lookups", "Recipes that clients looked up.", lookups)?;
     page.counter("empty_lookups", "Look-ups for which no result was listed.", empty_lookups)?;
-    page.family(
-        "hits",
-        "Results served.",
-        by("by", [("lookup", hits), ("plan", hits_ahead)], ConstCounter::new),
-    )
+    page.counters("hits", "Results served.", "by", &[("lookup", hits), ("plan", hits_ahead)])
 }
 
 fn queue(page: &mut Page, status: &Status) -> fmt::Result {
     let jobs = [("waiting", status.claims.pending), ("running", status.claims.running)];
-    page.family(
-        "queue_jobs",
-        "Claims, and runs that a client waits for.",
-        by("state", jobs, gauge),
-    )?;
+    page.gauges("queue_jobs", "Claims, and runs that a client waits for.", "state", &jobs)?;
     page.gauge("queue_stranded_jobs", "Ready jobs that no runner can take.", status.stranded_runs)?;
     page.gauge("slots", "Runs that the box and its workers take at once.", status.slots)?;
     page.gauge("sandbox_up", "Whether the box itself runs recipes.", status.sandbox_runs.into())?;
@@ -87,20 +79,12 @@ fn mismatches(page: &mut Page, Status { claims, activity, .. }: &Status) -> fmt:
     let audits = activity.audits;
     let verdicts =
         [("matched", claims.matched), ("differed", claims.differed), ("failed", claims.failed)];
-    page.family("claims", "Claims that were settled.", by("verdict", verdicts, ConstCounter::new))?;
+    page.counters("claims", "Claims that were settled.", "verdict", &verdicts)?;
     let verdicts =
         [("agreed", audits.agreed), ("differed", audits.differed), ("abandoned", audits.abandoned)];
-    page.family(
-        "audits",
-        "Runs that were given to a second runner.",
-        by("verdict", verdicts, ConstCounter::new),
-    )?;
+    page.counters("audits", "Runs that were given to a second runner.", "verdict", &verdicts)?;
     let differed = [("claim", claims.differed), ("audit", audits.differed)];
-    page.family(
-        "mismatches",
-        "Claims and audits that differed.",
-        by("kind", differed, ConstCounter::new),
-    )
+    page.counters("mismatches", "Claims and audits that differed.", "kind", &differed)
 }
 
 fn shares(page: &mut Page, Status { shares, .. }: &Status) -> fmt::Result {
@@ -110,18 +94,10 @@ fn shares(page: &mut Page, Status { shares, .. }: &Status) -> fmt::Result {
     // An account's name can hold anything, and the format has no escape for control characters.
     let named =
         Vec::from_iter(shares.fullest.iter().map(|it| (Escaped(&it.holder).to_string(), it)));
-    let used = named.iter().map(|(holder, it)| (&**holder, it.used_bytes));
-    page.family(
-        "share_used_bytes",
-        "What each of the fullest shares has used.",
-        by("holder", used, gauge),
-    )?;
-    let limits = named.iter().map(|(holder, it)| (&**holder, it.limit_bytes));
-    page.family(
-        "share_limit_bytes",
-        "The size of each of the fullest shares.",
-        by("holder", limits, gauge),
-    )
+    let used = Vec::from_iter(named.iter().map(|(holder, it)| (&**holder, it.used_bytes)));
+    page.gauges("share_used_bytes", "What each of the fullest shares has used.", "holder", &used)?;
+    let limits = Vec::from_iter(named.iter().map(|(holder, it)| (&**holder, it.limit_bytes)));
+    page.gauges("share_limit_bytes", "The size of each of the fullest shares.", "holder", &limits)
 }
 
 fn storage(page: &mut Page, status: &Status) -> fmt::Result {
@@ -138,6 +114,9 @@ fn storage(page: &mut Page, status: &Status) -> fmt::Result {
     page.gauge("overflow_up", "Whether its last use succeeded.", overflow.trouble.is_none().into())
 }
 
+/// Each value of a label, with its measurement.
+type Series<'a> = &'a [(&'a str, u64)];
+
 struct Page<'a>(DescriptorEncoder<'a>);
 
 impl Page<'_> {
@@ -149,6 +128,20 @@ impl Page<'_> {
         self.family(name, help, [([], gauge(value))])
     }
 
+    /// One counter for each value of a label.
+    fn counters(&mut self, name: &str, help: &str, label: &str, all: Series) -> fmt::Result {
+        self.family(
+            name,
+            help,
+            all.iter().map(|&(it, value)| ([(label, it)], ConstCounter::new(value))),
+        )
+    }
+
+    /// One gauge for each value of a label.
+    fn gauges(&mut self, name: &str, help: &str, label: &str, all: Series) -> fmt::Result {
+        self.family(name, help, all.iter().map(|&(it, value)| ([(label, it)], gauge(value))))
+    }
+
     fn family<'v, M: EncodeMetric + TypedMetric, const N: usize>(
         &mut self,
         name: &str,
@@ -158,15 +151,6 @@ impl Page<'_> {
         let mut family = self.0.encode_descriptor(name, help, None, M::TYPE)?;
         series.into_iter().try_for_each(|(labels, it)| it.encode(family.encode_family(&labels)?))
     }
-}
-
-/// One series for each value of a label.
-fn by<'v, M>(
-    label: &'v str,
-    values: impl IntoIterator<Item = (&'v str, u64)>,
-    kind: fn(u64) -> M,
-) -> impl Iterator<Item = ([(&'v str, &'v str); 1], M)> {
-    values.into_iter().map(move |(it, value)| ([(label, it)], kind(value)))
 }
 
 /// The encoder refuses a whole number past `i64::MAX`, which a configured size can be.

@@ -7,7 +7,7 @@ mod body;
 mod exec;
 pub mod frontend;
 mod hits;
-mod keepalive;
+pub mod keepalive;
 mod metrics;
 mod offers;
 mod plans;
@@ -20,7 +20,7 @@ use std::sync::{Arc, Mutex};
 use shippy_daemon::{Config, Quotas};
 use shippy_ipc::principal::ShareId;
 use shippy_ipc::status::Activity;
-use tokio::sync::RwLock;
+use tokio::sync::{RwLock, watch};
 
 use crate::catalog::Catalog;
 use crate::runners::Runners;
@@ -28,7 +28,6 @@ use crate::schedule::SharedQueue;
 use crate::sync::FairLimiter;
 use crate::verify::Verifier;
 use auth::Authenticator;
-use keepalive::Keepalive;
 
 /// An offer takes several times its size in memory while it is parsed.
 const MAX_CONCURRENT_PARSES: usize = 2;
@@ -42,7 +41,7 @@ pub struct Api {
     runners: Arc<Runners>,
     verifier: Arc<Verifier>,
     auth: Authenticator,
-    keepalive: Keepalive,
+    keepalive_ticks: watch::Sender<()>,
     /// Limits the parsing of large bodies.
     parsers: FairLimiter,
     /// Limits each share's `/v1/exec` requests, running or waiting.
@@ -61,27 +60,19 @@ impl Api {
         runners: Arc<Runners>,
         verifier: Arc<Verifier>,
     ) -> Self {
-        let (auth, parsers) = (Authenticator::new(), FairLimiter::new(MAX_CONCURRENT_PARSES));
-        let execs = Quotas::new(config.limits.exec_requests.get());
-        let (keepalive, activity, in_flight) = Default::default();
         Self {
+            auth: Authenticator::new(),
+            keepalive_ticks: watch::Sender::default(),
+            parsers: FairLimiter::new(MAX_CONCURRENT_PARSES),
+            execs: Quotas::new(config.limits.exec_requests.get()),
+            activity: Mutex::default(),
+            in_flight: RwLock::default(),
             config,
             catalog,
             queue,
             runners,
             verifier,
-            auth,
-            keepalive,
-            parsers,
-            execs,
-            activity,
-            in_flight,
         }
-    }
-
-    /// Keeps the clients that wait for a run informed that the box is alive.
-    pub async fn send_keepalives(self: Arc<Self>) {
-        self.keepalive.tick_forever(&self.auth, &self.runners).await
     }
 
     /// Returns once no request is under way.

@@ -2,15 +2,15 @@
 //! awaits a second run, since its sender is believed about what it ran and not about where else that holds.
 
 use std::collections::BTreeSet;
-use std::os::fd::OwnedFd;
 
 use anyhow::Context;
 use shippy_api::http::OfferResponse;
 use shippy_ipc::principal::Caller;
-use shippy_ipc::store::{Cause, Json};
+use shippy_ipc::store::Cause;
 use shippy_unit::{BlobId, Offer};
 
-use super::{Api, body};
+use super::Api;
+use super::body::Body;
 use crate::catalog::index::claims::PendingClaim;
 use crate::catalog::index::entry::Entry;
 use crate::catalog::index::results::{TrustedPrincipal, Warrant};
@@ -30,18 +30,13 @@ enum Purpose {
     Claim { entry: Entry, inputs: Vec<BlobId>, spec: JobSpec, pending: Vec<u8> },
 }
 
-pub async fn accept(
-    api: &Api,
-    sender: Caller,
-    body: Json,
-    attached: Option<OwnedFd>,
-) -> Result<OfferResponse, RequestError> {
+pub async fn accept(api: &Api, sender: Caller, body: Body) -> Result<OfferResponse, RequestError> {
     if !sender.trusted && api.queue.borrow().is_full_for(sender.share) {
         return Err(Cause::NoRoom.because("too many of your claims are waiting to be run").into());
     }
     let (catalog, caller) = (api.catalog.clone(), sender.clone());
     let checked = api.parsers.run(sender.share, move || {
-        let checked = check(&caller, body::parse(body, attached)?)?;
+        let checked = check(&caller, body.parse()?)?;
         let missing = catalog.missing(&catalog.index.read()?, caller.id, &checked.blobs)?;
         blobs::ensure_room(0).context("cannot take an offer")?;
         Ok::<_, RequestError>((checked, missing))
@@ -84,15 +79,9 @@ fn check(caller: &Caller, offer: Offer) -> Result<CheckedOffer, RequestError> {
     let purpose = match TrustedPrincipal::new(caller).filter(|_| is_proven) {
         Some(trusted) => Purpose::Publish(Warrant::for_upload(trusted, entry)),
         None => {
-            let (spec, inputs) = (
-                JobSpec::new(
-                    caller.share,
-                    verify::job_class(caller, &offer.recipe),
-                    &offer,
-                    &inputs,
-                ),
-                inputs.blobs(),
-            );
+            let class = verify::job_class(caller, &offer.recipe);
+            let spec = JobSpec::new(caller.share, class, &offer, &inputs);
+            let inputs = inputs.blobs();
             blobs.extend(&inputs);
             let pending = PendingClaim { sender: caller.clone(), offer };
             let pending = serde_json::to_vec(&pending).context("cannot write a claim")?;

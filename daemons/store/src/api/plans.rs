@@ -1,27 +1,21 @@
 //! Taking and giving out plans for fetching ahead, which are only advice.
 
-use std::os::fd::OwnedFd;
-
 use anyhow::Context;
 use shippy_api::http::KeepPlan;
 use shippy_ipc::principal::{Caller, PrincipalId};
-use shippy_ipc::store::{Cause, Json};
+use shippy_ipc::store::Cause;
 use shippy_unit::PlanId;
 
-use super::{Api, body};
+use super::Api;
+use super::body::Body;
 use crate::blobs;
 use crate::catalog::Catalog;
 use crate::catalog::index::plans;
 use crate::error::RequestError;
 
-pub async fn put(
-    api: &Api,
-    author: Caller,
-    body: Json,
-    attached: Option<OwnedFd>,
-) -> Result<(), RequestError> {
+pub async fn put(api: &Api, author: Caller, body: Body) -> Result<(), RequestError> {
     let parsed = api.parsers.run(author.share, move || {
-        let KeepPlan { name, plan } = body::parse(body, attached)?;
+        let KeepPlan { name, plan } = body.parse()?;
         blobs::ensure_room(0).context("cannot take a plan")?;
         Ok::<_, RequestError>((name, serde_json::to_vec(&plan).context("cannot write a plan")?))
     });

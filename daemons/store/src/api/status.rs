@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 use anyhow::Result;
 use shippy_daemon::layout;
 use shippy_ipc::status::{Activity, ClaimCounts, Status, StrandedRuns};
+use shippy_ipc::store_admin::Toolchain;
 
 use super::Api;
 use crate::catalog::index::{View, claims, eviction, results, rights, shares};
@@ -15,8 +16,8 @@ use crate::sync::{blocking, lock};
 const MAX_STRANDED_LISTED: usize = 20;
 
 pub async fn now(api: &Api) -> Result<Status> {
-    let ability = api.runners.probe_sandbox().await;
-    let toolchains = blocking(|| shippy_toolchain::list(layout::TOOLCHAINS.as_ref())).await?;
+    let capacity = api.runners.probe_sandbox().await;
+    let toolchains = toolchains().await?;
     let (snapshot, limits) = (api.catalog.index.read()?, api.config.limits.clone());
     let shares = blocking(move || shares::overview(&snapshot, &limits)).await?;
     let (stranded, stats) = (stranded(api), api.runners.stats());
@@ -33,8 +34,8 @@ pub async fn now(api: &Api) -> Result<Status> {
         image: api.catalog.image.current().to_string(),
         claims: ClaimCounts { pending, running, ..claims::count_verdicts(&snapshot)? },
         toolchains,
-        sandbox_runs: ability.slots > 0,
-        sandbox_lacks: ability.lacks,
+        sandbox_runs: capacity.slots > 0,
+        sandbox_lacks: capacity.lacks,
         workers: stats.connected_workers as u64,
         suspended_workers: stats.suspended_workers as u64,
         slots: stats.slots as u64,
@@ -50,6 +51,10 @@ pub async fn now(api: &Api) -> Result<Status> {
         shares,
         overflow: overflow::status(&api.catalog, &snapshot)?,
     })
+}
+
+pub async fn toolchains() -> Result<Vec<Toolchain>> {
+    blocking(|| shippy_toolchain::list(layout::TOOLCHAINS.as_ref())).await
 }
 
 fn stranded(api: &Api) -> Vec<StrandedRuns> {

@@ -6,32 +6,35 @@ use std::os::fd::OwnedFd;
 use shippy_api::Token;
 use shippy_api::work::{FinishRequest, LeaseRequest, LeaseResponse};
 use shippy_ipc::principal::Caller;
-use shippy_ipc::store::{Access, Json};
+use shippy_ipc::store::Access;
 use shippy_unit::{BlobId, LeaseId};
 use shippy_wire::Channel;
 
-use super::{Api, body, hits};
+use super::body::Body;
+use super::{Api, hits};
 use crate::catalog::uploads;
 use crate::error::RequestError;
 
 pub async fn lease(
     api: &Api,
     frontend: &Channel,
-    (worker, token): (Caller, &Option<Token>),
-    ask: LeaseRequest,
+    worker: Caller,
+    token: &Option<Token>,
+    request: LeaseRequest,
 ) -> Result<LeaseResponse, RequestError> {
-    let assignment = api.runners.poll(&worker, ask, frontend.closed()).await?;
-    if let LeaseResponse::Run(_) = assignment {
+    let response = api.runners.poll(&worker, request, frontend.closed()).await?;
+    if let LeaseResponse::Run(_) = response {
         // The token may have been revoked during the wait.
         api.auth.admit(token, Access::Work).await?;
     }
-    Ok(assignment)
+    Ok(response)
 }
 
 pub async fn input(
     api: &Api,
     worker: &Caller,
-    (lease, blob): (LeaseId, BlobId),
+    lease: LeaseId,
+    blob: BlobId,
 ) -> Result<File, RequestError> {
     api.runners.check_input(worker, lease, blob)?;
     api.catalog.open_blob(blob).await?.ok_or_else(hits::no_such_blob)
@@ -40,7 +43,8 @@ pub async fn input(
 pub async fn output(
     api: &Api,
     worker: &Caller,
-    (lease, blob): (LeaseId, BlobId),
+    lease: LeaseId,
+    blob: BlobId,
     pipe: Option<OwnedFd>,
 ) -> Result<(), RequestError> {
     // The payer's name is hidden, because a refusal for lack of room would show it to the worker.
@@ -50,13 +54,7 @@ pub async fn output(
     Ok(api.runners.keep_output(worker, lease, blob, output)?)
 }
 
-pub async fn finish(
-    api: &Api,
-    worker: &Caller,
-    body: Json,
-    attached: Option<OwnedFd>,
-) -> Result<(), RequestError> {
-    let FinishRequest { lease, outcome } =
-        api.parsers.run(worker.share, || body::parse(body, attached)).await?;
+pub async fn finish(api: &Api, worker: &Caller, body: Body) -> Result<(), RequestError> {
+    let FinishRequest { lease, outcome } = api.parsers.run(worker.share, || body.parse()).await?;
     Ok(api.runners.finish(worker, lease, outcome)?)
 }

@@ -89,10 +89,8 @@ mod tests {
             grants.add(greedy(number), &[digest(number)]);
         }
         assert!(grants.principals.values().map(Generations::len).sum::<usize>() <= MAX_GRANTS);
-        assert!(
-            grants.has(modest, digest(0))
-                && grants.has(greedy(2 * MAX_GRANTS), digest(2 * MAX_GRANTS))
-        );
+        assert!(grants.has(modest, digest(0)));
+        assert!(grants.has(greedy(2 * MAX_GRANTS), digest(2 * MAX_GRANTS)));
         assert!(!grants.has(greedy(1), digest(1)) && !grants.has(greedy(0), digest(0)));
     }
 }

@@ -19,7 +19,8 @@ impl SystemImage {
             return Ok(Self { local: None, current: image.into(), c_library: None.into() });
         }
         let local = shippy_stage::Image::new()?;
-        let (current, c_library) = (local.look().await, blocking(shippy_system::c_library).await);
+        let (current, c_library) =
+            (local.compute().await, blocking(shippy_system::c_library).await);
         Ok(Self { local: Some(local), current: current.into(), c_library: c_library.into() })
     }
 
@@ -35,7 +36,7 @@ impl SystemImage {
 
     pub async fn refresh(&self) -> ImageId {
         let Some(local) = &self.local else { return self.current() };
-        let now = local.look().await;
+        let now = local.compute().await;
         if std::mem::replace(&mut *lock(&self.current), now) != now {
             log::warn!("the system's files have changed: what the box made before is not served");
             let c_library = blocking(shippy_system::c_library).await;

@@ -48,15 +48,11 @@ pub struct Overflow {
 
 impl Overflow {
     pub fn new() -> Self {
-        let (waiting, fetching) = (
-            Arc::new(Semaphore::new(MAX_WAITING_REQUESTS)),
-            Semaphore::new(MAX_CONCURRENT_FETCHES),
-        );
         Self {
             writes: CircuitBreaker::default(),
             reads: CircuitBreaker::default(),
-            waiting,
-            fetching,
+            waiting: Semaphore::new(MAX_WAITING_REQUESTS).into(),
+            fetching: Semaphore::new(MAX_CONCURRENT_FETCHES),
             per_blob: Quotas::new(1),
         }
     }
@@ -73,8 +69,8 @@ impl CircuitBreaker {
 
     /// Does `work` unless a call has just failed. Logs only when failures begin and end.
     async fn attempt<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        if let Some((_, last_error)) =
-            lock(&self.0).as_ref().filter(|(since, _)| since.elapsed() < RETRY_DELAY)
+        if let Some((since, last_error)) = &*lock(&self.0)
+            && since.elapsed() < RETRY_DELAY
         {
             bail!("{last_error}");
         }
@@ -129,22 +125,19 @@ pub async fn upload_forever(catalog: Arc<Catalog>) {
     }
 }
 
+/// Makes a request that changes what object storage holds. Deleting a missing object succeeds.
+async fn modify(request: Request, sent: &[BorrowedFd<'_>], limit: Duration) -> Result<()> {
+    await_reply(send_request(request, sent).await?, limit).await.map(drop)
+}
+
 async fn upload_batch(catalog: &Catalog, after: Timestamp) -> Result<Timestamp> {
-    let objects_to_delete = index::objects_to_delete(&catalog.index.read()?)?;
+    let writes = &catalog.overflow.writes;
+    let unwanted = index::objects_to_delete(&catalog.index.read()?)?;
     let delete = async |blob| {
-        catalog
-            .overflow
-            .writes
-            .attempt(async {
-                await_reply(send_request(Request::Delete { blob }, &[]).await?, STALL_TIMEOUT).await
-            })
-            .await?;
+        writes.attempt(modify(Request::Delete { blob }, &[], STALL_TIMEOUT)).await?;
         catalog.index.write(move |change| change.set_object_to_delete(blob, false)).await
     };
-    stream::iter(objects_to_delete)
-        .map(Ok)
-        .try_for_each_concurrent(MAX_CONCURRENT_UPLOADS, delete)
-        .await?;
+    stream::iter(unwanted).map(Ok).try_for_each_concurrent(MAX_CONCURRENT_UPLOADS, delete).await?;
 
     let (blobs, reached) = index::to_send(&catalog.index.read()?, &catalog.limits, after)?;
     let put = async |blob| {
@@ -154,16 +147,13 @@ async fn upload_batch(catalog: &Catalog, after: Timestamp) -> Result<Timestamp> 
             STALL_TIMEOUT + Duration::from_secs(file.metadata()?.len() / MIN_BYTES_PER_SECOND);
         let sent = async {
             catalog.index.write(move |change| change.set_object_to_delete(blob, true)).await?;
-            await_reply(send_request(Request::Put { blob }, &[file.as_fd()]).await?, limit).await
+            modify(Request::Put { blob }, &[file.as_fd()], limit).await
         };
-        catalog.overflow.writes.attempt(sent).await?;
+        writes.attempt(sent).await?;
         catalog.index.write(move |change| change.mark_sent(blob)).await
     };
-    stream::iter(blobs)
-        .map(Ok)
-        .try_for_each_concurrent(MAX_CONCURRENT_UPLOADS, put)
-        .await
-        .map(|()| reached)
+    stream::iter(blobs).map(Ok).try_for_each_concurrent(MAX_CONCURRENT_UPLOADS, put).await?;
+    Ok(reached)
 }
 
 /// Starts fetching those of `blobs` that are not on the disk, if any. The task says whether all are there
@@ -201,10 +191,9 @@ pub fn restore(
 async fn fetch(catalog: &Catalog, blob: BlobId) -> Result<bool> {
     let _permits =
         (catalog.overflow.per_blob.take(blob, 1).await, catalog.overflow.fetching.acquire().await);
-    let (location, size) = catalog
-        .index
-        .read()
-        .and_then(|it| Ok((index::location(&it, blob)?, rights::size(&it, blob)?)))?;
+    let view = catalog.index.read()?;
+    let (location, size) = (index::location(&view, blob)?, rights::size(&view, blob)?);
+    drop(view);
     let (Location::Remote, Some(size)) = (location, size) else {
         return Ok(location != Location::Lost);
     };
@@ -224,13 +213,12 @@ async fn receive(blob: BlobId, size: u64) -> Result<Option<ReceivedBlob>> {
     let (reading, writing) = std::io::pipe()?;
     let channel = send_request(Request::Get { blob }, &[writing.as_fd()]).await?;
     drop(writing);
-    let (mut pipe, mut copy) =
-        (pipe::Receiver::from_owned_fd(reading.into())?, IncomingBlob::new()?);
+    let mut pipe = pipe::Receiver::from_owned_fd(reading.into())?;
+    let mut copy = IncomingBlob::new()?;
     while copy.size() <= size {
         let mut chunk = Vec::with_capacity(CHUNK_BYTES);
-        let read =
-            timeout(STALL_TIMEOUT, (&mut pipe).take(CHUNK_BYTES as u64).read_to_end(&mut chunk))
-                .await;
+        let mut next = (&mut pipe).take(CHUNK_BYTES as u64);
+        let read = timeout(STALL_TIMEOUT, next.read_to_end(&mut chunk)).await;
         if read.context("it has stalled")?? == 0 {
             let exists = await_reply(channel, STALL_TIMEOUT).await?;
             return Ok(blocking(move || copy.finish(blob)).await?.filter(|_| exists));

@@ -1,7 +1,6 @@
 //! Taking a blob from the frontend's pipe.
 
 use std::collections::HashMap;
-use std::hash::Hash;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Mutex;
@@ -19,48 +18,26 @@ use crate::blobs::{CHUNK_BYTES, IncomingBlob, ReceivedBlob};
 use crate::error::RequestError;
 use crate::sync::{blocking, lock};
 
-/// The bytes of unfinished uploads.
+/// The bytes of unfinished uploads, by the share that pays for them and by their sender. The two are
+/// independent: guests have one share, and a worker's outputs use that of whoever asked for the run.
 #[derive(Default)]
-pub struct Uploads {
-    /// Uploads count against a share before the index knows of them.
-    by_share: ByteCounts<ShareId>,
-    /// A sender's progress. Its share would not show that, since guests have one together, and a
-    /// worker's outputs use the share of whoever asked for the run.
-    by_sender: ByteCounts<PrincipalId>,
-}
+pub struct Uploads(Mutex<HashMap<(ShareId, PrincipalId), u64>>);
 
 impl Uploads {
     pub fn bytes_from(&self, sender: PrincipalId) -> u64 {
-        self.by_sender.of(sender)
-    }
-}
-
-/// A count for each key. One that reaches zero is removed.
-struct ByteCounts<K>(Mutex<HashMap<K, u64>>);
-
-impl<K> Default for ByteCounts<K> {
-    fn default() -> Self {
-        Self(Mutex::default())
-    }
-}
-
-impl<K: Copy + Eq + Hash> ByteCounts<K> {
-    fn of(&self, key: K) -> u64 {
-        lock(&self.0).get(&key).copied().unwrap_or(0)
+        lock(&self.0).iter().filter(|((_, it), _)| *it == sender).map(|(_, bytes)| bytes).sum()
     }
 
-    fn change(&self, key: K, change: impl FnOnce(u64) -> u64) {
-        let mut sums = lock(&self.0);
-        let sum = change(sums.remove(&key).unwrap_or(0));
-        sums.extend((sum > 0).then_some((key, sum)));
+    /// Uploads count against a share before the index knows of them.
+    fn bytes_paid_by(&self, share: ShareId) -> u64 {
+        lock(&self.0).iter().filter(|((it, _), _)| *it == share).map(|(_, bytes)| bytes).sum()
     }
 }
 
 /// One upload's part of [`Uploads`], until it is dropped.
 pub struct Reservation<'a> {
     uploads: &'a Uploads,
-    share: ShareId,
-    sender: PrincipalId,
+    key: (ShareId, PrincipalId),
     bytes: u64,
 }
 
@@ -74,8 +51,7 @@ impl Reservation<'_> {
             && let bytes @ 1.. = pipe.read_buf(&mut chunk).await? as u64
         {
             self.bytes += bytes;
-            self.uploads.by_share.change(self.share, |sum| sum + bytes);
-            self.uploads.by_sender.change(self.sender, |sum| sum + bytes);
+            *lock(&self.uploads.0).entry(self.key).or_default() += bytes;
         }
         Ok(chunk)
     }
@@ -83,8 +59,9 @@ impl Reservation<'_> {
 
 impl Drop for Reservation<'_> {
     fn drop(&mut self) {
-        self.uploads.by_share.change(self.share, |sum| sum - self.bytes);
-        self.uploads.by_sender.change(self.sender, |sum| sum - self.bytes);
+        let mut sums = lock(&self.uploads.0);
+        let left = sums.remove(&self.key).unwrap_or(0) - self.bytes;
+        sums.extend((left > 0).then_some((self.key, left)));
     }
 }
 
@@ -101,8 +78,8 @@ pub async fn receive<'a>(
     let pipe = pipe.and_then(|pipe| pipe::Receiver::from_owned_fd(pipe).ok());
     let mut pipe = pipe.ok_or_else(|| Cause::Malformed.because("an upload comes with a pipe"))?;
     let (limits, limit) = (&catalog.limits, catalog.limits.blob_bytes.as_u64());
-    let mut reservation =
-        Reservation { uploads: &catalog.uploads, share: payer.share, sender, bytes: 0 };
+    let uploads = &catalog.uploads;
+    let mut reservation = Reservation { uploads, key: (payer.share, sender), bytes: 0 };
     let mut so_far: Option<IncomingBlob> = None;
     loop {
         let chunk = reservation.read_chunk(&mut pipe).await.context("cannot read an upload")?;
@@ -110,11 +87,8 @@ pub async fn receive<'a>(
         if reservation.bytes > limit {
             return Err(Cause::TooLarge.because(format!("the blob is over {limit} bytes")).into());
         }
-        let wanted = if payer.trusted {
-            reservation.bytes
-        } else {
-            catalog.uploads.by_share.of(payer.share)
-        };
+        let wanted =
+            if payer.trusted { reservation.bytes } else { uploads.bytes_paid_by(payer.share) };
         if let Some(refusal) = shares::refusal(&catalog.index.read()?, limits, payer, wanted)? {
             return Err(refusal.into());
         }
@@ -125,10 +99,8 @@ pub async fn receive<'a>(
         if is_last {
             let received = blocking(move || append()?.finish(digest)).await;
             let wrong = || Cause::Malformed.because("the body does not have this BLAKE3 digest");
-            return Ok((
-                received.context("cannot write an upload")?.ok_or_else(wrong)?,
-                reservation,
-            ));
+            let received = received.context("cannot write an upload")?.ok_or_else(wrong)?;
+            return Ok((received, reservation));
         }
         so_far = Some(blocking(append).await.context("cannot write an upload")?);
     }

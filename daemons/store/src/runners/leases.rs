@@ -9,12 +9,10 @@ use shippy_ipc::store::{Cause, Refusal};
 use shippy_unit::{BlobId, ImageId, LeaseId, UnitResult};
 use tokio::sync::oneshot;
 
-use super::{RUN_TIMEOUT_MARGIN, RunSpec, Runners};
+use super::{Outputs, RUN_TIMEOUT_MARGIN, RunSpec, Runners};
 use crate::audit::{Attempt, RunnerId};
 use crate::blobs::ReceivedBlob;
 use crate::sync::lock;
-
-type Outputs = HashMap<BlobId, ReceivedBlob>;
 
 pub(super) struct Lease {
     inputs: HashSet<BlobId>,
@@ -44,11 +42,11 @@ impl Runners {
             answer: Some(sender),
         };
         let seconds = self.config.exec.lease_seconds.get();
-        let order =
+        let run =
             LeasedRun { lease: id, seconds, recipe: (*recipe).clone(), inputs: inputs.clone() };
         {
             let mut state = lock(&self.state);
-            if state.polling.remove(&id).is_none_or(|worker| worker.send(order).is_err()) {
+            if state.polling.remove(&id).is_none_or(|worker| worker.send(run).is_err()) {
                 return Attempt::Undelivered;
             }
             state.table.begin(id, Instant::now());
@@ -88,13 +86,8 @@ impl Runners {
     }
 
     pub fn check_input(&self, worker: &Caller, id: LeaseId, blob: BlobId) -> Result<(), Refusal> {
-        self.with_lease(worker, id, |lease| {
-            lease
-                .inputs
-                .contains(&blob)
-                .then_some(())
-                .ok_or_else(|| Cause::Missing.because("the run has no such input"))
-        })
+        let is_input = self.with_lease(worker, id, |lease| Ok(lease.inputs.contains(&blob)))?;
+        is_input.then_some(()).ok_or_else(|| Cause::Missing.because("the run has no such input"))
     }
 
     pub fn payer(&self, worker: &Caller, id: LeaseId) -> Result<Caller, Refusal> {
@@ -109,13 +102,10 @@ impl Runners {
         output: ReceivedBlob,
     ) -> Result<(), Refusal> {
         self.with_lease(worker, id, |lease| {
-            let room = lease
-                .room
-                .checked_sub(output.size())
-                .filter(|_| lease.outputs.len() < UnitResult::MAX_FILES);
-            lease.room = room.ok_or_else(|| {
-                Cause::TooLarge.because("its outputs are more than a run may write")
-            })?;
+            if output.size() > lease.room || lease.outputs.len() >= UnitResult::MAX_FILES {
+                return Err(Cause::TooLarge.because("its outputs are more than a run may write"));
+            }
+            lease.room -= output.size();
             lease.outputs.insert(blob, output);
             Ok(())
         })

@@ -19,10 +19,11 @@ use shippy_daemon::Config;
 use shippy_ipc::principal::PrincipalId;
 use shippy_ipc::status::RunCounts;
 use shippy_toolchain::Inventory;
-use shippy_unit::LeaseId;
+use shippy_unit::{BlobId, LeaseId};
 use tokio::sync::{Notify, oneshot};
 
 use crate::audit::{Runner, RunnerId};
+use crate::blobs::ReceivedBlob;
 use crate::catalog::Catalog;
 use crate::catalog::index::workers::{self, WorkerRecord};
 use crate::schedule::SharedQueue;
@@ -39,6 +40,9 @@ const RUN_TIMEOUT_MARGIN: Duration = Duration::from_secs(300);
 /// Each of the sandbox's slots takes a little memory here, whatever the configuration says.
 const MAX_LOCAL_SLOTS: usize = 4096;
 
+/// The files that a run made.
+type Outputs = HashMap<BlobId, ReceivedBlob>;
+
 pub struct Runners {
     config: Arc<Config>,
     catalog: Arc<Catalog>,
@@ -51,7 +55,7 @@ pub struct Runners {
 
 struct State {
     table: SlotTable,
-    /// The workers that wait for an order, by the slots that they offered.
+    /// The workers that wait for a run, by the slots that they offered.
     polling: HashMap<LeaseId, oneshot::Sender<LeasedRun>>,
     leases: HashMap<LeaseId, Lease>,
     /// Jobs that have started, and need another slot. They go before new ones.

@@ -36,17 +36,17 @@ impl Drop for OfferedSlot<'_> {
 
 impl Runners {
     /// The worker as a runner. Its pool comes from its token, and the rest is its own word.
-    fn describe(&self, worker: &Caller, ask: &LeaseRequest) -> Runner {
+    fn describe(&self, worker: &Caller, request: &LeaseRequest) -> Runner {
         let own = self.inventory.scan(layout::TOOLCHAINS.as_ref());
-        let matching = ask.toolchains.iter().filter(|(id, parts)| own.get(id) == Some(parts));
+        let matching = request.toolchains.iter().filter(|(id, parts)| own.get(id) == Some(parts));
         let toolchains = BTreeSet::from_iter(matching.map(|(id, _)| *id));
         let (name, image) =
             (worker.pool.as_deref().unwrap_or_default(), self.catalog.image.current());
         let pool = self.config.pool(name);
         let blocked = match () {
             () if pool.is_none() => Some(format!("the box's configuration has no pool {name:?}")),
-            () if ask.image != image => {
-                Some(format!("its system image is {}, and the box's is {image}", ask.image))
+            () if request.image != image => {
+                Some(format!("its system image is {}, and the box's is {image}", request.image))
             }
             () if toolchains.is_empty() => {
                 Some("none of its toolchains is the box's, with the same components".into())
@@ -58,7 +58,7 @@ impl Runners {
             name: worker.name.clone(),
             pool: pool.unwrap_or_default(),
             toolchains: Some(toolchains),
-            slots: ask.slots.min(MAX_SLOTS),
+            slots: request.slots.min(MAX_SLOTS),
             blocked: self.record(worker.id).blocked().or(blocked),
         }
     }
@@ -67,23 +67,23 @@ impl Runners {
     pub async fn poll(
         &self,
         worker: &Caller,
-        ask: LeaseRequest,
+        request: LeaseRequest,
         hangup: impl Future,
     ) -> Result<LeaseResponse, Refusal> {
-        let (runner, slot) = (self.describe(worker, &ask), new_lease_id());
-        let (id, (sender, order)) = (runner.id, oneshot::channel());
+        let (runner, slot) = (self.describe(worker, &request), new_lease_id());
+        let (id, (sender, run)) = (runner.id, oneshot::channel());
         let idle = || {
             let why = lock(&self.state).table.runner(id).and_then(|it| it.blocked.clone());
             LeaseResponse::Idle { why }
         };
         lock(&self.state).table.register(runner, Instant::now());
-        if !ask.wait {
+        if !request.wait {
             return Ok(idle());
         }
         {
             let mut state = lock(&self.state);
             // A worker that has just restarted may still have as many leases as it has slots.
-            if !state.table.offer(slot, id, 2 * ask.slots.min(MAX_SLOTS)) {
+            if !state.table.offer(slot, id, 2 * request.slots.min(MAX_SLOTS)) {
                 let why = "you have asked for more runs than you have slots";
                 return Err(Cause::TooMany.because(why));
             }
@@ -91,17 +91,17 @@ impl Runners {
         }
         let offered = OfferedSlot(self, slot, id);
         self.changed.notify_one();
-        // Withdrawing the slot closes `order`. If a job has the slot, its order is still to come.
+        // Withdrawing the slot closes `run`. If a job has the slot, its run is still to come.
         let timeout = async {
             tokio::time::sleep(Duration::from_secs(MAX_WAIT_SECONDS)).await;
             offered.withdraw();
             std::future::pending().await
         };
-        let order = tokio::select! {
-            order = order => order.ok(),
+        let run = tokio::select! {
+            run = run => run.ok(),
             never = timeout => never,
             _ = hangup => None,
         };
-        Ok(order.map_or_else(idle, |order| LeaseResponse::Run(order.into())))
+        Ok(run.map_or_else(idle, |run| LeaseResponse::Run(run.into())))
     }
 }

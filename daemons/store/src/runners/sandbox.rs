@@ -1,6 +1,5 @@
 //! The box's own sandbox as a runner.
 
-use std::collections::HashMap;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
@@ -8,37 +7,34 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, ensure};
 use shippy_daemon::config::Pool;
-use shippy_ipc::sandbox::Job;
 use shippy_stage::helper::{self, Capacity};
 use shippy_stage::{RunError, Stage};
-use shippy_unit::{BlobId, ImageId, Record};
+use shippy_unit::{ImageId, Record};
 
-use super::{RUN_TIMEOUT_MARGIN, RunSpec, Runners};
+use super::{Outputs, RUN_TIMEOUT_MARGIN, RunSpec, Runners};
 use crate::audit::{Attempt, Runner, RunnerId};
 use crate::blobs::{self, CHUNK_BYTES, IncomingBlob, ReceivedBlob};
 use crate::sync::{blocking, lock};
 
 pub const SANDBOX_PROBE_INTERVAL: Duration = Duration::from_secs(2);
 
-type Outputs = HashMap<BlobId, ReceivedBlob>;
-
 impl Runners {
     /// Asks the sandbox helper what it can do, and schedules by that from now on.
     pub async fn probe_sandbox(&self) -> Capacity {
-        let ability = match self.config.exec.local {
-            true => helper::ability().await,
+        let capacity = match self.config.exec.local {
+            true => helper::capacity().await,
             false => Capacity::none("exec.local is false, so this machine runs no recipes."),
         };
         let (id, name, pool) = (RunnerId::Box, "the box".into(), Pool::default());
-        let blocked = (ability.slots == 0).then(String::new);
-        let runner = Runner { id, name, pool, toolchains: None, slots: ability.slots, blocked };
+        let blocked = (capacity.slots == 0).then(String::new);
+        let runner = Runner { id, name, pool, toolchains: None, slots: capacity.slots, blocked };
         lock(&self.state).table.register(runner, Instant::now());
         self.changed.notify_one();
-        ability
+        capacity
     }
 
-    /// Probes while there are jobs, since the helper may start after the store, or restart with other
-    /// abilities.
+    /// Probes while there are jobs, since the helper may start after the store, or restart with another
+    /// capacity.
     pub async fn watch_sandbox(self: Arc<Self>) {
         let mut changes = self.queue.subscribe();
         while changes.wait_for(|queue| !queue.is_empty()).await.is_ok() {
@@ -68,13 +64,8 @@ impl Runners {
     ) -> Result<(Record, Outputs), RunError> {
         let (tree, limits) = (spec.inputs.tree.clone(), &self.config.limits);
         let stage = blocking(move || Stage::new(&tree, blobs::with_mode)).await?;
-        let job = Job {
-            recipe: spec.recipe.clone(),
-            variables: spec.inputs.variables.clone(),
-            stage: stage.name().clone(),
-        };
         let running = async {
-            let mut run = helper::run(&job).await?;
+            let mut run = helper::run(spec.recipe, &spec.inputs, &stage).await?;
             if self.catalog.image.refresh().await != image {
                 return Err(anyhow!("the system's files changed during the run").into());
             }

@@ -300,12 +300,8 @@ mod tests {
                 match (random.u8(..40), random.choice(&model.running).copied()) {
                     (..14, _) => {
                         let (needs, makes) = (artifacts(&mut random), artifacts(&mut random));
-                        let spec = JobSpec::of(
-                            ShareId(principal.0.min(2)),
-                            class(random.u8(..3)),
-                            needs,
-                            makes,
-                        );
+                        let share = ShareId(principal.0.min(2));
+                        let spec = JobSpec::of(share, class(random.u8(..3)), needs, makes);
                         model.unfinished.insert(claim_job(principal, sequence), spec.clone());
                         queue.add(claim_job(principal, sequence), spec);
                     }
@@ -325,18 +321,14 @@ mod tests {
                     }
                     _ => {
                         let unavailable = class(random.u8(..6));
-                        model.check_start(
-                            queue.start(|it| *it != unavailable).map(|(claim, _)| claim),
-                            &unavailable,
-                        );
+                        let started = queue.start(|it| *it != unavailable).map(|(claim, _)| claim);
+                        model.check_start(started, &unavailable);
                     }
                 }
                 assert_eq!(queue.running(), model.running.len());
                 assert_eq!(queue.waiting(), model.unfinished.len() - model.running.len());
-                assert_eq!(
-                    queue.ready().map(|(_, count)| count).sum::<usize>(),
-                    model.ready().len()
-                );
+                let ready: usize = queue.ready().map(|(_, count)| count).sum();
+                assert_eq!(ready, model.ready().len());
             }
             model.running.into_iter().for_each(|claim| queue.finish(claim));
             while let Some((claim, _)) = queue.start(|_| true) {

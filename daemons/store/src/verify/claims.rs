@@ -87,9 +87,8 @@ impl Verifier {
         let why = verdict.why().map(|why| format!(": {why}")).unwrap_or_default();
         let outcome = format!("{} {}{why}", unit_name(&offer.recipe), verdict.name());
         let (key, claimed, index) = (offer.key(), Artifact::made_by(&offer), &self.catalog.index);
-        let settled = index.write(move |change| {
-            change.settle((claim, key), verdict, claimed, substitute.as_ref())
-        });
+        let settled = index
+            .write(move |change| change.settle(claim, key, verdict, claimed, substitute.as_ref()));
         if settled.await? {
             log::info!("claim {} of {} for {outcome}", claim.sequence, sender.name);
         }
@@ -108,13 +107,12 @@ impl Verifier {
         let ClaimRun { recipe, inputs, expected, is_public } =
             blocking(move || prepare(&catalog, principal, &offer)).await?;
         let key = if is_public {
-            index
-                .write(move |change| change.relist(principal, &expected).map(|()| expected.key()))
-                .await?
+            let key = expected.key();
+            index.write(move |change| change.relist(principal, &expected)).await?;
+            key
         } else {
-            self.run_and_publish(job, RunSpec { asked_by: sender, recipe: &recipe, inputs })
-                .await?
-                .0
+            let spec = RunSpec { asked_by: sender, recipe: &recipe, inputs };
+            self.run_and_publish(job, spec).await?.0
         };
         // The public result need not be this run's, since the first result under a key stays.
         let public = results::public(&index.read()?, key, self.catalog.image.current())?;

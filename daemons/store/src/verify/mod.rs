@@ -98,13 +98,10 @@ impl Verifier {
                     let request = SlotRequest { class: class.clone(), role, avoid };
                     let attempt = async {
                         let slot = match first_slot.take() {
-                            Some(slot) => slot,
-                            None => self
-                                .runners
-                                .request_slot(request)
-                                .await
-                                .ok_or(RunError::NoRunner)?,
+                            None => self.runners.request_slot(request).await,
+                            first => first,
                         };
+                        let slot = slot.ok_or(RunError::NoRunner)?;
                         Ok((slot.runner.clone(), self.runners.run(slot, spec).await?))
                     };
                     match attempt.await {

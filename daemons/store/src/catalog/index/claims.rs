@@ -15,7 +15,7 @@ use super::listings::Listing;
 use super::results::now;
 use super::shares::{Cost, payer};
 use super::substitutes::{Artifact, Substitute};
-use super::{CLAIM_RECORDS, CLAIMS, Change, FORGOTTEN, MAX_HASH, MIN_HASH, PENDING};
+use super::{CLAIM_RECORDS, CLAIMS, Change, FORGOTTEN, MAX_HASH, PENDING};
 use super::{View, cursor, overflow, page, resume};
 
 /// Names a pending claim. Ordered by age.
@@ -54,9 +54,7 @@ struct PendingState {
 }
 
 pub fn pending(view: &impl View, claim: ClaimId) -> Result<Option<PendingClaim>> {
-    let table = view.table(PENDING)?;
-    let stored = table.get((claim.principal.0, claim.sequence))?;
-    Ok(stored.map(|json| serde_json::from_slice(json.value())).transpose()?)
+    view.json(PENDING, (claim.principal.0, claim.sequence))
 }
 
 /// Every pending claim, oldest first.
@@ -145,8 +143,8 @@ impl Change {
         self.set_evictable(item, false)?;
         self.list(Listing::Claims(principal), entry)?;
         let sequence = self.next_sequence()?;
-        self.transaction.open_table(CLAIMS)?.insert((principal.0, &key.0.0), entry.stored(None))?;
-        self.transaction.open_table(PENDING)?.insert((principal.0, sequence), pending)?;
+        self.put(CLAIMS, (principal.0, &key.0.0), entry.stored(None))?;
+        self.put(PENDING, (principal.0, sequence), pending)?;
         let summary = ClaimSummary {
             principal: sender.name.clone(),
             unit: entry.unit.clone(),
@@ -161,23 +159,19 @@ impl Change {
     }
 
     fn record(&self, principal: PrincipalId, key: Key) -> Result<Option<ClaimRecord>> {
-        let table = self.table(CLAIM_RECORDS)?;
-        let stored = table.get((principal.0, &key.0.0))?;
-        Ok(stored.map(|json| serde_json::from_slice(json.value())).transpose()?)
+        self.json(CLAIM_RECORDS, (principal.0, &key.0.0))
     }
 
     fn put_record(&self, principal: PrincipalId, key: Key, record: &ClaimRecord) -> Result<()> {
-        let (json, mut table) =
-            (serde_json::to_vec(record)?, self.transaction.open_table(CLAIM_RECORDS)?);
-        table.insert((principal.0, &key.0.0), json.as_slice())?;
-        Ok(())
+        self.put(CLAIM_RECORDS, (principal.0, &key.0.0), &serde_json::to_vec(record)?)
     }
 
     /// Records a claim's verdict, and the substitute for its files if there is one. False if the claim
     /// has been replaced or dropped meanwhile, or is dropped now because the box lost an input.
     pub fn settle(
         &mut self,
-        (claim, key): (ClaimId, Key),
+        claim: ClaimId,
+        key: Key,
         verdict: Verdict,
         claimed: Vec<Artifact>,
         substitute: Option<&Substitute>,
@@ -201,15 +195,15 @@ impl Change {
     }
 
     fn end_pending(&self, principal: PrincipalId, pending: &PendingState) -> Result<()> {
-        self.transaction.open_table(PENDING)?.remove((principal.0, pending.sequence))?;
+        self.delete(PENDING, (principal.0, pending.sequence))?;
         self.unpin_rights(principal, &pending.inputs)?;
         self.refund(pending.cost)
     }
 
     pub(super) fn drop_claim(&self, principal: PrincipalId, key: Key) -> Result<()> {
         let Some(record) = self.record(principal, key)? else { return Ok(()) };
-        self.transaction.open_table(CLAIM_RECORDS)?.remove((principal.0, &key.0.0))?;
-        self.transaction.open_table(CLAIMS)?.remove((principal.0, &key.0.0))?;
+        self.delete(CLAIM_RECORDS, (principal.0, &key.0.0))?;
+        self.delete(CLAIMS, (principal.0, &key.0.0))?;
         record.until_settled.iter().try_for_each(|it| self.end_pending(principal, it))?;
         self.set_substitute(principal, &record.replaced, None)?;
         self.unpin_rights(principal, &record.outputs)?;
@@ -219,14 +213,12 @@ impl Change {
 
     /// Drops all that is a principal's own. Public results stay, and so does their cost to its share.
     pub fn forget(&mut self, principal: PrincipalId) -> Result<()> {
-        let all = (principal.0, MIN_HASH)..=(principal.0, MAX_HASH);
-        let keys: Result<Vec<_>> =
-            self.table(CLAIMS)?.range(all)?.map(|row| Ok(Key(Digest(*row?.0.value().1)))).collect();
-        keys?.into_iter().try_for_each(|key| self.remove(Item::Claim(principal, key)))?;
+        for key in self.hashes_of(CLAIMS, principal)? {
+            self.remove(Item::Claim(principal, Key(Digest(key))))?;
+        }
         self.drop_rights(principal)?;
         self.drop_plans(principal)?;
-        self.transaction.open_table(super::WORKERS)?.remove(principal.0)?;
-        self.transaction.open_table(FORGOTTEN)?.insert(principal.0, ())?;
-        Ok(())
+        self.delete(super::WORKERS, principal.0)?;
+        self.put(FORGOTTEN, principal.0, ())
     }
 }

@@ -14,7 +14,7 @@ use shippy_daemon::config::Limits;
 use shippy_ipc::principal::PrincipalId;
 use shippy_unit::{BlobId, Digest, Key, PlanId};
 
-use super::{BY_AGE, COLD, Change, LAST_USED, Timestamp, View, id, overflow, shares};
+use super::{BY_AGE, COLD, Change, LAST_USED, Timestamp, View, overflow, shares};
 use crate::sync::lock;
 
 pub const EVICTIONS: &str = "evictions";
@@ -47,11 +47,11 @@ impl Item {
 
     pub(super) fn named((kind, principal, hash): (u8, u64, &[u8; 32])) -> Self {
         match kind {
-            0 => Self::Right(PrincipalId(principal), id::<BlobId>(hash)),
+            0 => Self::Right(PrincipalId(principal), BlobId(*hash)),
             1 => Self::Claim(PrincipalId(principal), Key(Digest(*hash))),
             2 => Self::Public(Key(Digest(*hash))),
-            3 => Self::Plan(PrincipalId(principal), id::<PlanId>(hash)),
-            _ => Self::LocalCopy(id::<BlobId>(hash)),
+            3 => Self::Plan(PrincipalId(principal), PlanId(*hash)),
+            _ => Self::LocalCopy(BlobId(*hash)),
         }
     }
 }
@@ -107,34 +107,24 @@ pub(super) enum EvictionReason {
 pub(super) fn next(view: &impl View, limits: &Limits) -> Result<Option<(Item, EvictionReason)>> {
     let room = limits.store_bytes.as_u64();
     let is_full = shares::total_bytes(view)? > room;
-    let is_old = |stamp: Timestamp| {
-        Duration::from_micros(now().saturating_sub(stamp)).as_secs()
-            >= limits.unused_seconds.get().into()
-    };
+    let max_age = Duration::from(limits.unused_seconds);
+    let is_old = |stamp: Timestamp| Duration::from_micros(now().saturating_sub(stamp)) >= max_age;
     if let Some((coldest, _)) = view.table(COLD)?.first()? {
         let (stamp, key) = coldest.value();
         let is_overflow_full = view.number(overflow::SENT_BYTES)? > limits.overflow_bytes.as_u64()
             || is_full && view.number(shares::ROWS)? > room / 2;
-        if is_overflow_full || is_old(stamp) {
-            return Ok(Some((
-                Item::Public(Key(Digest(*key))),
-                if is_overflow_full {
-                    EvictionReason::OverflowIsFull
-                } else {
-                    EvictionReason::Unused
-                },
-            )));
+        let item = Item::Public(Key(Digest(*key)));
+        if is_overflow_full {
+            return Ok(Some((item, EvictionReason::OverflowIsFull)));
+        } else if is_old(stamp) {
+            return Ok(Some((item, EvictionReason::Unused)));
         }
     }
     let order = view.table(BY_AGE)?;
     let Some((oldest, _)) = order.first()? else { return Ok(None) };
     let (stamp, name) = oldest.value();
-    Ok((is_full || is_old(stamp)).then(|| {
-        (
-            Item::named(name),
-            if is_full { EvictionReason::DiskIsFull } else { EvictionReason::Unused },
-        )
-    }))
+    let why = if is_full { EvictionReason::DiskIsFull } else { EvictionReason::Unused };
+    Ok((is_full || is_old(stamp)).then(|| (Item::named(name), why)))
 }
 
 impl Change {
@@ -165,11 +155,10 @@ impl Change {
 
     pub(super) fn set_evictable(&self, item: Item, evictable: bool) -> Result<()> {
         if let Some(stamp) = self.table(LAST_USED)?.get(item.name())? {
-            let mut order = self.transaction.open_table(BY_AGE)?;
             match evictable {
-                true => order.insert((stamp.value(), item.name()), ())?,
-                false => order.remove((stamp.value(), item.name()))?,
-            };
+                true => self.put(BY_AGE, (stamp.value(), item.name()), ())?,
+                false => self.delete(BY_AGE, (stamp.value(), item.name()))?,
+            }
         }
         Ok(())
     }

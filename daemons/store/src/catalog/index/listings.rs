@@ -9,14 +9,13 @@ use std::ops::RangeInclusive;
 
 use anyhow::{Context, Result};
 use redb::ReadableTable;
-use serde::Serialize;
 use serde_json::value::RawValue;
-use shippy_api::http::UnitKey;
+use shippy_api::http::{Candidate, UnitKey};
 use shippy_ipc::principal::PrincipalId;
 use shippy_unit::{Hint, Key, Manifest, RecipeId};
 
 use super::entry::Entry;
-use super::{Change, LISTINGS, MANIFEST_USES, MANIFESTS, Principal, View, id};
+use super::{Change, LISTINGS, MANIFEST_USES, MANIFESTS, Principal, View};
 
 const MAX_MANIFESTS_PER_LISTING: usize = 16;
 const MAX_HINTS_PER_MANIFEST: usize = 64;
@@ -110,7 +109,7 @@ impl Change {
         let count = uses.get(name)?.map_or(0, |count| count.value());
         uses.insert(name, count + 1)?;
         if count == 0 {
-            self.transaction.open_table(MANIFESTS)?.insert(name, entry.manifest_json.as_slice())?;
+            self.put(MANIFESTS, name, entry.manifest_json.as_slice())?;
         }
         Ok(())
     }
@@ -160,21 +159,14 @@ pub fn manifest_of(
     Ok(None)
 }
 
-/// The API's `Candidate`, with its manifest left as stored: decoding that would be most of a look-up's
-/// work.
-#[derive(Serialize)]
-pub struct RawCandidate {
-    manifest: Box<RawValue>,
-    hints: Vec<Hint>,
-}
-
 /// The answer to a look-up: the caller's claims, then what trusted principals published, then the
-/// box's own results, each newest first.
+/// box's own results, each newest first. Manifests are left as stored, since decoding them would be
+/// most of a look-up's work.
 pub fn candidates(
     view: &impl View,
     caller: PrincipalId,
     recipe: RecipeId,
-) -> Result<Vec<RawCandidate>> {
+) -> Result<Vec<Candidate<Box<RawValue>>>> {
     let (listings, manifests) = (view.table(LISTINGS)?, view.table(MANIFESTS)?);
     let mut rows = Vec::new();
     for audience in [caller.0, EVERYONE] {
@@ -202,12 +194,12 @@ pub fn candidates(
                 (room, bytes) = (room - 1, bytes - json.value().len());
                 positions.insert(manifest, found.len());
                 let manifest = serde_json::from_slice(json.value())?;
-                found.push(RawCandidate { manifest, hints: Vec::new() });
+                found.push(Candidate { manifest, hints: Vec::new() });
             }
-            found[positions[manifest]].hints.extend(hints.into_iter().map(id::<Hint>));
+            found[positions[manifest]].hints.extend(hints.into_iter().map(|hint| Hint(*hint)));
         }
     }
-    for RawCandidate { hints, .. } in &mut found {
+    for Candidate { hints, .. } in &mut found {
         let mut seen = HashSet::new();
         hints.retain(|hint| seen.insert(*hint));
     }

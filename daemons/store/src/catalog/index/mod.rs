@@ -24,9 +24,10 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail};
 use redb::{Database, ReadTransaction, ReadableDatabase, ReadableTable, TableDefinition};
 use serde::Serialize;
-use shippy_api::http::Session;
+use serde::de::DeserializeOwned;
 use shippy_daemon::config::Limits;
 use shippy_daemon::layout;
+use shippy_ipc::principal::PrincipalId;
 use shippy_ipc::records::{IndexHealth, Page};
 use shippy_unit::Digest;
 
@@ -129,10 +130,10 @@ impl Index {
     }
 
     /// Reads the whole index from the disk, and mends what its mirror can. Mended damage is reported
-    /// by every scrub, up to and including one with `clears` set.
-    pub fn scrub(&self, clears: bool) -> IndexHealth {
+    /// by every scrub, up to and including one with `repair` set.
+    pub fn scrub(&self, repair: bool) -> IndexHealth {
         let health = self.pages.scrub();
-        if clears {
+        if repair {
             self.pages.clear_mended();
         }
         health
@@ -151,23 +152,6 @@ impl Index {
     /// The index as of the last commit. It waits for no writer.
     pub fn read(&self) -> Result<Snapshot> {
         Ok(Snapshot(self.database.begin_read()?))
-    }
-
-    /// Makes a change, and returns once it is on disk. Changes that wait together share a commit,
-    /// and an error undoes them all: return a refusal as a value, before changing anything.
-    pub async fn write<T: Send + 'static>(
-        &self,
-        change: impl FnOnce(&mut Change) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        self.writer.submit(change).await
-    }
-
-    /// Finishes the changes under way, and then records that `session` ended cleanly.
-    pub fn close(&self, session: Option<Session>) {
-        if let Some(session) = session {
-            self.writer.submit_unawaited(move |change| change.end_session(session));
-        }
-        self.writer.stop();
     }
 }
 
@@ -194,11 +178,6 @@ fn prepare(database: &Database) -> Result<()> {
     create!(PLANS PLAN_TEXTS COLD LOCATIONS OBJECTS_TO_DELETE WORKERS TOMBSTONES SESSIONS);
     let is_unchanged = transaction.list_tables()?.count() == tables;
     if is_unchanged { Ok(transaction.abort()?) } else { Ok(transaction.commit()?) }
-}
-
-/// A typed digest from its bytes in a table.
-fn id<T: From<blake3::Hash>>(bytes: &[u8; 32]) -> T {
-    blake3::Hash::from(*bytes).into()
 }
 
 /// Where the next page of a list begins. It holds only half a key, since a whole key is the right to
@@ -241,6 +220,29 @@ pub trait View {
 
     fn number(&self, name: &str) -> Result<u64> {
         Ok(self.table(NUMBERS)?.get(name)?.map_or(0, |number| number.value()))
+    }
+
+    /// Decodes a row of a table that holds JSON.
+    fn json<K: redb::Key + 'static, T: DeserializeOwned>(
+        &self,
+        table: Table<K, Json>,
+        key: K::SelfType<'_>,
+    ) -> Result<Option<T>> {
+        Ok(self
+            .table(table)?
+            .get(key)?
+            .map(|row| serde_json::from_slice(row.value()))
+            .transpose()?)
+    }
+
+    /// The hashes under which a principal has rows in a table.
+    fn hashes_of<V: redb::Value + 'static>(
+        &self,
+        table: Table<(Principal, Hash), V>,
+        principal: PrincipalId,
+    ) -> Result<Vec<[u8; 32]>> {
+        let all = (principal.0, MIN_HASH)..=(principal.0, MAX_HASH);
+        self.table(table)?.range(all)?.map(|row| Ok(*row?.0.value().1)).collect()
     }
 }
 

@@ -27,17 +27,15 @@ pub fn open(path: &Path) -> Result<(Database, Pages)> {
         Err(TryLockError::WouldBlock) => bail!("another store has it open"),
         locked => locked?,
     }
+    let recovery = IndexHealth::RECOVERY;
     let (database, pages) = match verify(&main, &mirror) {
         Err(damage) if is_damage(&damage) => {
             if !holds_a_page(&mirror)? {
-                bail!("it is damaged ({damage}), and has no mirror: {}", IndexHealth::RECOVERY);
+                bail!("it is damaged ({damage}), and has no mirror: {recovery}");
             }
             match verify(&mirror, &main) {
                 Err(error) if is_damage(&error) => {
-                    bail!(
-                        "it is damaged ({damage}), and so is its mirror: {}",
-                        IndexHealth::RECOVERY
-                    )
+                    bail!("it is damaged ({damage}), and so is its mirror: {recovery}")
                 }
                 // With the two files' roles exchanged, a scrub writes the mirror over the index.
                 verified => _ = verified?.1.scrub(),

@@ -11,10 +11,8 @@ use shippy_daemon::config::Limits;
 use shippy_unit::{BlobId, Key};
 
 use super::eviction::Item;
-use super::{
-    BY_AGE, COLD, Change, LAST_USED, LOCATIONS, MAX_HASH, OBJECTS_TO_DELETE, Timestamp, View, id,
-    results, rights, shares,
-};
+use super::{BY_AGE, COLD, Change, LAST_USED, LOCATIONS, MAX_HASH, OBJECTS_TO_DELETE};
+use super::{Timestamp, View, results, rights, shares};
 use crate::blobs::{self, ReceivedBlob};
 
 /// The counters of the bytes that object storage holds, and of those that are remote or lost.
@@ -82,23 +80,17 @@ pub fn to_send(
 }
 
 pub fn objects_to_delete(view: &impl View) -> Result<Vec<BlobId>> {
-    view.table(OBJECTS_TO_DELETE)?
-        .iter()?
-        .take(MAX_BATCH_SIZE)
-        .map(|row| Ok(id::<BlobId>(row?.0.value())))
-        .collect()
+    let table = view.table(OBJECTS_TO_DELETE)?;
+    table.iter()?.take(MAX_BATCH_SIZE).map(|row| Ok(BlobId(*row?.0.value()))).collect()
 }
 
 impl Change {
     /// An object is marked for deletion while it is sent, so that a crash leaves no orphan.
     pub fn set_object_to_delete(&self, blob: BlobId, to_delete: bool) -> Result<()> {
-        let mut table = self.transaction.open_table(OBJECTS_TO_DELETE)?;
-        if to_delete {
-            table.insert(&blob.0, ())?
-        } else {
-            table.remove(&blob.0)?
-        };
-        Ok(())
+        match to_delete {
+            true => self.put(OBJECTS_TO_DELETE, &blob.0, ()),
+            false => self.delete(OBJECTS_TO_DELETE, &blob.0),
+        }
     }
 
     pub(super) fn relocate(&self, blob: BlobId, size: u64, to: Location) -> Result<()> {
@@ -111,12 +103,10 @@ impl Change {
         };
         self.add(SENT_BYTES, change([Both, Remote]))?;
         self.add(OFF_DISK_BYTES, change([Remote, Lost]))?;
-        let mut table = self.transaction.open_table(LOCATIONS)?;
-        if to == Disk {
-            table.remove(&blob.0)?
-        } else {
-            table.insert(&blob.0, to as u8)?
-        };
+        match to {
+            Disk => self.delete(LOCATIONS, &blob.0)?,
+            _ => self.put(LOCATIONS, &blob.0, to as u8)?,
+        }
         match (from, to) {
             (Disk | Lost, Disk | Lost) => Ok(()),
             _ => self.set_object_to_delete(blob, matches!(to, Disk | Lost)),
@@ -193,7 +183,7 @@ impl Change {
         let stamp = self.table(LAST_USED)?.get(item.name())?.map(|stamp| stamp.value());
         let Some(stamp) = stamp.filter(|_| is_sent) else { return Ok(false) };
         self.set_evictable(item, false)?;
-        self.transaction.open_table(COLD)?.insert((stamp, &key.0.0), ())?;
+        self.put(COLD, (stamp, &key.0.0), ())?;
         files.into_iter().try_for_each(|blob| self.drop_local_copy(blob)).map(|()| true)
     }
 

@@ -8,7 +8,7 @@ use shippy_unit::PlanId;
 
 use super::eviction::Item;
 use super::shares::{Cost, payer};
-use super::{Change, MAX_HASH, MIN_HASH, PLAN_TEXTS, PLANS, Principal, ROW_BYTES, View, id};
+use super::{Change, PLAN_TEXTS, PLANS, Principal, ROW_BYTES, View};
 
 /// The newest of the caller's own and trusted principals' plans, or else the newest of anyone's.
 pub fn find(
@@ -41,13 +41,13 @@ impl Change {
         self.charge(cost)?;
         self.drop_plan(author.id, name)?;
         let row = (author.trusted, self.next_sequence()?, cost.payer.map(|it| it.0), cost.rows);
-        self.transaction.open_table(PLANS)?.insert((&name.0, author.id.0), row)?;
-        self.transaction.open_table(PLAN_TEXTS)?.insert((author.id.0, &name.0), json)?;
+        self.put(PLANS, (&name.0, author.id.0), row)?;
+        self.put(PLAN_TEXTS, (author.id.0, &name.0), json)?;
         self.track(Item::Plan(author.id, name)).map(Ok)
     }
 
     pub(super) fn drop_plan(&self, author: PrincipalId, name: PlanId) -> Result<()> {
-        self.transaction.open_table(PLAN_TEXTS)?.remove((author.0, &name.0))?;
+        self.delete(PLAN_TEXTS, (author.0, &name.0))?;
         let row =
             self.transaction.open_table(PLANS)?.remove((&name.0, author.0))?.map(|it| it.value());
         let Some((.., share, rows)) = row else { return Ok(()) };
@@ -55,12 +55,7 @@ impl Change {
     }
 
     pub(super) fn drop_plans(&mut self, author: PrincipalId) -> Result<()> {
-        let all = (author.0, MIN_HASH)..=(author.0, MAX_HASH);
-        let names: Result<Vec<_>> = self
-            .table(PLAN_TEXTS)?
-            .range(all)?
-            .map(|row| Ok(id::<PlanId>(row?.0.value().1)))
-            .collect();
-        names?.into_iter().try_for_each(|name| self.remove(Item::Plan(author, name)))
+        let names = self.hashes_of(PLAN_TEXTS, author)?;
+        names.into_iter().try_for_each(|name| self.remove(Item::Plan(author, PlanId(name))))
     }
 }

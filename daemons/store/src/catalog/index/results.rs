@@ -16,7 +16,7 @@ use super::eviction::Item;
 use super::listings::Listing;
 use super::shares::{Cost, payer};
 use super::tombstones::Lineage;
-use super::{CLAIMS, Change, PROVENANCE, PUBLIC, ROW_BYTES, View, id, overflow, rights, workers};
+use super::{CLAIMS, Change, PROVENANCE, PUBLIC, ROW_BYTES, View, overflow, rights, workers};
 use crate::audit::VerifiedRun;
 use crate::blobs::ReceivedBlob;
 
@@ -83,7 +83,7 @@ impl Change {
             None => ((Producer::Principal { name: caller.name.clone() }, None), None, Vec::new()),
         };
         let key = entry.key;
-        if !is_served(self, key, image)? {
+        if fetch_public(self, key, image)?.is_none() {
             let blobs = received_blobs.iter().map(|received| ROW_BYTES + received.size()).sum();
             let cost = Cost { payer: payer(&caller), rows: entry.row_bytes(), blobs };
             if let Some(refusal) = self.admit(&caller, cost.total())? {
@@ -94,20 +94,13 @@ impl Change {
             entry.files.iter().try_for_each(|&digest| self.hold(digest).map(drop))?;
             // An older result under this key goes only now: it may be the last holder of those blobs.
             self.retire(key)?;
-            self.transaction
-                .open_table(PUBLIC)?
-                .insert(&key.0.0, entry.stored(made_with.as_ref()))?;
+            self.put(PUBLIC, &key.0.0, entry.stored(made_with.as_ref()))?;
             let asked_by = made_with.map(|_| caller.name);
-            let summary = ResultSummary {
-                unit: entry.unit.clone(),
-                maker,
-                seconded_by,
-                asked_by,
-                time: now(),
-            };
+            let unit = entry.unit.clone();
+            let summary = ResultSummary { unit, maker, seconded_by, asked_by, time: now() };
             let (built_on, recipe) = (entry.built_on.clone(), entry.recipe);
             let provenance = serde_json::to_vec(&Provenance { summary, built_on, recipe, cost })?;
-            self.transaction.open_table(PROVENANCE)?.insert(&key.0.0, provenance.as_slice())?;
+            self.put(PROVENANCE, &key.0.0, &provenance)?;
         }
         self.track(Item::Public(key))?;
         let listing = if made_with.is_some() { Listing::Verified } else { Listing::Uploaded };
@@ -130,24 +123,21 @@ impl Change {
     }
 
     pub(super) fn unpublish(&mut self, key: Key) -> Result<()> {
-        let Some(Provenance { recipe, cost, .. }) = provenance(self, key)? else { return Ok(()) };
+        let Some(Provenance { recipe, cost, .. }) = self.json(PROVENANCE, &key.0.0)? else {
+            return Ok(());
+        };
         for digest in files_of(self, key)? {
             self.release(digest)?;
         }
-        self.transaction.open_table(PUBLIC)?.remove(&key.0.0)?;
-        self.transaction.open_table(PROVENANCE)?.remove(&key.0.0)?;
+        self.delete(PUBLIC, &key.0.0)?;
+        self.delete(PROVENANCE, &key.0.0)?;
         self.refund(cost)?;
         self.unlist(None, recipe, key)
     }
 }
 
-fn provenance(view: &impl View, key: Key) -> Result<Option<Provenance>> {
-    let table = view.table(PROVENANCE)?;
-    Ok(table.get(&key.0.0)?.map(|json| serde_json::from_slice(json.value())).transpose()?)
-}
-
 pub(super) fn lineage(view: &impl View, key: Key) -> Result<Option<Lineage>> {
-    let Some(Provenance { summary, built_on, .. }) = provenance(view, key)? else {
+    let Some(Provenance { summary, built_on, .. }) = view.json(PROVENANCE, &key.0.0)? else {
         return Ok(None);
     };
     Ok(Some(Lineage::new(key, summary, &built_on, &files_of(view, key)?)))
@@ -158,7 +148,7 @@ pub(super) fn files_of(view: &impl View, key: Key) -> Result<Vec<BlobId>> {
 }
 
 fn digests(hashes: Vec<&[u8; 32]>) -> Vec<BlobId> {
-    hashes.into_iter().map(id).collect()
+    hashes.into_iter().map(|hash| BlobId(*hash)).collect()
 }
 
 /// A result as JSON, and the digests of its files.
@@ -199,10 +189,6 @@ pub fn fetch_public(view: &impl View, key: Key, image: ImageId) -> Result<Option
         })
     });
     if_whole(view, found)
-}
-
-fn is_served(view: &impl View, key: Key, image: ImageId) -> Result<bool> {
-    Ok(fetch_public(view, key, image)?.is_some())
 }
 
 pub fn public(view: &impl View, key: Key, image: ImageId) -> Result<Option<UnitResult>> {

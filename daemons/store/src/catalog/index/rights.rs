@@ -12,7 +12,7 @@ use shippy_unit::BlobId;
 use super::eviction::Item;
 use super::overflow::{self, Location};
 use super::shares::{Cost, payer};
-use super::{BLOBS, Change, FORGOTTEN, MAX_HASH, MIN_HASH, RIGHTS, ROW_BYTES, View, id};
+use super::{BLOBS, Change, FORGOTTEN, RIGHTS, ROW_BYTES, View};
 use crate::blobs::ReceivedBlob;
 
 const BYTES: &str = "blob bytes";
@@ -52,7 +52,7 @@ pub fn blobs_after(view: &impl View, after: Option<BlobId>) -> Result<Vec<BlobId
     let start = after.as_ref().map_or(Bound::Unbounded, |after| Bound::Excluded(&after.0));
     let blobs = view.table(BLOBS)?;
     let rows = blobs.range((start, Bound::Unbounded))?.take(1000);
-    rows.map(|row| Ok(id::<BlobId>(row?.0.value()))).collect()
+    rows.map(|row| Ok(BlobId(*row?.0.value()))).collect()
 }
 
 /// Every right to a blob that is `wanted`.
@@ -60,7 +60,7 @@ pub fn rights_to(view: &impl View, wanted: impl Fn(BlobId) -> bool) -> Result<Ve
     let mut found = Vec::new();
     for row in view.table(RIGHTS)?.iter()? {
         let (name, _) = row?;
-        let (principal, digest) = (PrincipalId(name.value().0), id::<BlobId>(name.value().1));
+        let (principal, digest) = (PrincipalId(name.value().0), BlobId(*name.value().1));
         found.extend(wanted(digest).then_some(Item::Right(principal, digest)));
     }
     Ok(found)
@@ -139,22 +139,20 @@ impl Change {
     }
 
     fn set_right(&self, of: PrincipalId, to: BlobId, share: Option<u64>, pins: u64) -> Result<()> {
-        self.transaction.open_table(RIGHTS)?.insert((of.0, &to.0), (share, pins))?;
+        self.put(RIGHTS, (of.0, &to.0), (share, pins))?;
         self.set_evictable(Item::Right(of, to), pins == 0)
     }
 
     pub(super) fn drop_right(&mut self, principal: PrincipalId, digest: BlobId) -> Result<()> {
         let Some((share, _)) = self.right(principal, digest)? else { return Ok(()) };
-        self.transaction.open_table(RIGHTS)?.remove((principal.0, &digest.0))?;
+        self.delete(RIGHTS, (principal.0, &digest.0))?;
         let size = self.release(digest)?;
         self.refund(cost_of_right(share.map(ShareId), size))
     }
 
     pub(super) fn drop_rights(&mut self, principal: PrincipalId) -> Result<()> {
-        let all = (principal.0, MIN_HASH)..=(principal.0, MAX_HASH);
-        let digests: Result<Vec<_>> =
-            self.table(RIGHTS)?.range(all)?.map(|row| Ok(id::<BlobId>(row?.0.value().1))).collect();
-        digests?.into_iter().try_for_each(|digest| self.remove(Item::Right(principal, digest)))
+        let blobs = self.hashes_of(RIGHTS, principal)?;
+        blobs.into_iter().try_for_each(|blob| self.remove(Item::Right(principal, BlobId(blob))))
     }
 
     /// Adds a holder to a blob, and returns the blob's size.

@@ -116,8 +116,7 @@ impl Change {
 
     fn open_share(&self, share: ShareId, holder: &str, limit: Option<u64>) -> Result<()> {
         let (used, _) = usage(self, share)?;
-        self.transaction.open_table(SHARES)?.insert(share.0, (holder, used, limit))?;
-        Ok(())
+        self.put(SHARES, share.0, (holder, used, limit))
     }
 
     pub(super) fn charge(&self, cost: Cost) -> Result<()> {

@@ -1,7 +1,6 @@
 //! Which public result takes the place of a claim's files when the box runs the claim's dependents.
 
 use anyhow::Result;
-use redb::ReadableTable;
 use serde::{Deserialize, Serialize};
 use shippy_ipc::principal::PrincipalId;
 use shippy_unit::{BlobId, Digest, Inputs, Key, Offer, Place, Root, UnitResult};
@@ -47,9 +46,7 @@ impl Substitute {
 }
 
 pub fn find(view: &impl View, of: PrincipalId, claimed: Artifact) -> Result<Option<Substitute>> {
-    let table = view.table(SUBSTITUTES)?;
-    let stored = table.get((of.0, &claimed.0.0))?;
-    Ok(stored.map(|json| serde_json::from_slice(json.value())).transpose()?)
+    view.json(SUBSTITUTES, (of.0, &claimed.0.0))
 }
 
 impl Change {

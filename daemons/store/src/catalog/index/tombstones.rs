@@ -49,12 +49,8 @@ impl Lineage {
     }
 
     fn from_row((key, summary, built_on, files): Row<'_>) -> Result<Self> {
-        Ok(Self {
-            key: Key(Digest(*key)),
-            summary: serde_json::from_slice(summary)?,
-            built_on,
-            files,
-        })
+        let summary = serde_json::from_slice(summary)?;
+        Ok(Self { key: Key(Digest(*key)), summary, built_on, files })
     }
 }
 
@@ -75,17 +71,15 @@ impl Change {
         let summary = serde_json::to_vec(&result.summary)?;
         let row = (&result.key.0.0, summary.as_slice(), result.built_on, result.files);
         self.add(BYTES, size(&row))?;
-        self.transaction.open_table(TOMBSTONES)?.insert(self.next_sequence()?, row)?;
+        self.put(TOMBSTONES, self.next_sequence()?, row)?;
 
         let budget = MIN_BUDGET_BYTES.max(self.limits.store_bytes.as_u64() / BUDGET_DIVISOR);
         while self.number(BYTES)? > budget {
             let oldest = self.table(TOMBSTONES)?.first()?.map(|(sequence, _)| sequence.value());
-            let Some(oldest) = oldest.map(|it| self.take_tombstone(it)).transpose()?.flatten()
-            else {
-                break;
-            };
+            let Some(sequence) = oldest else { break };
+            let Some(oldest) = self.take_tombstone(sequence)? else { break };
             let until = self.number(FORGOTTEN_UNTIL)?.max(oldest.summary.time);
-            self.transaction.open_table(NUMBERS)?.insert(FORGOTTEN_UNTIL, until)?;
+            self.put(NUMBERS, FORGOTTEN_UNTIL, until)?;
         }
         Ok(())
     }

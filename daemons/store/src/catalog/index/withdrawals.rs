@@ -12,10 +12,8 @@ use shippy_unit::{BlobId, Digest, Hint, Key};
 use super::eviction::{Item, now};
 use super::results::{self, Provenance};
 use super::tombstones::{self, Fingerprint, Lineage, fingerprint};
-use super::{
-    Change, Hash, MAX_HASH, MIN_HASH, PROVENANCE, View, WITHDRAWN, cursor, id, page, resume,
-    sessions,
-};
+use super::{Change, Hash, MAX_HASH, MIN_HASH, PROVENANCE, View, WITHDRAWN};
+use super::{cursor, page, resume, sessions};
 
 /// A random number, by which a client notices that another store has taken this one's place.
 pub(super) const STORE_ID: &str = "store id";
@@ -47,7 +45,7 @@ pub fn since(view: &impl View, after: u64, current: Session) -> Result<Withdrawa
         match hint.value() {
             KNOWN => reach = reach.max(Some(WithdrawalScope::Known)),
             EVERYTHING => reach = Some(WithdrawalScope::Everything),
-            hint => withdrawn.push(id::<Hint>(hint)),
+            hint => withdrawn.push(Hint(*hint)),
         }
         next = sequence.value();
     }
@@ -60,7 +58,7 @@ pub fn since(view: &impl View, after: u64, current: Session) -> Result<Withdrawa
 #[derive(Default)]
 struct Pass {
     stored: u64,
-    departed: u64,
+    evicted: u64,
     files: HashSet<Fingerprint>,
 }
 
@@ -69,10 +67,10 @@ impl Change {
     /// the store count like the others.
     pub fn withdraw(&mut self, selection: &Selection) -> Result<WithdrawalCounts> {
         let mut pass = self.withdraw_all(|result| selection.picks(&result.summary))?;
-        let (results, mut dependents, mut evicted) = (pass.stored, 0, pass.departed);
+        let (results, mut dependents, mut evicted) = (pass.stored, 0, pass.evicted);
         while !pass.files.is_empty() {
             pass = self.withdraw_all(|it| it.built_on.iter().any(|it| pass.files.contains(it)))?;
-            (dependents, evicted) = (dependents + pass.stored, evicted + pass.departed);
+            (dependents, evicted) = (dependents + pass.stored, evicted + pass.evicted);
         }
         let everything = tombstones::may_pick_forgotten(self, selection)?;
         self.announce(if everything { EVERYTHING } else { KNOWN })?;
@@ -101,7 +99,7 @@ impl Change {
             if is_back {
                 stored.push(result.key);
             } else if is_new {
-                pass.departed += 1;
+                pass.evicted += 1;
                 self.announce(&result.key.hint().0)?;
             }
             pass.files.extend(result.files);

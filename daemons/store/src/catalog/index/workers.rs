@@ -41,17 +41,12 @@ pub fn all(view: &impl View) -> Result<HashMap<PrincipalId, WorkerRecord>> {
 /// False once a worker is suspended or revoked. Its run can end just before that, and reach the index
 /// just after.
 pub(super) fn is_in_good_standing(view: &impl View, worker: PrincipalId) -> Result<bool> {
-    let record =
-        view.table(WORKERS)?.get(worker.0)?.map(|json| serde_json::from_slice(json.value()));
-    let record: WorkerRecord = record.transpose()?.unwrap_or_default();
+    let record: WorkerRecord = view.json(WORKERS, worker.0)?.unwrap_or_default();
     Ok(record.suspended.is_none() && !rights::is_forgotten(view, worker)?)
 }
 
 impl Change {
     pub fn set_worker(&self, worker: PrincipalId, record: &WorkerRecord) -> Result<()> {
-        self.transaction
-            .open_table(WORKERS)?
-            .insert(worker.0, serde_json::to_vec(record)?.as_slice())?;
-        Ok(())
+        self.put(WORKERS, worker.0, &serde_json::to_vec(record)?)
     }
 }

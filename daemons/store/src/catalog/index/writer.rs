@@ -7,12 +7,13 @@ use std::thread::JoinHandle;
 
 use anyhow::{Context, Result};
 use redb::{Database, ReadableDatabase, ReadableTable, WriteTransaction};
+use shippy_api::http::Session;
 use shippy_daemon::config::Limits;
 use shippy_unit::BlobId;
 use tokio::sync::oneshot;
 
 use super::eviction::{Item, Uses};
-use super::{NUMBERS, Sequence, Snapshot, Table, View, overflow};
+use super::{Index, NUMBERS, Sequence, Snapshot, Table, View, overflow};
 use crate::blobs;
 use crate::sync::lock;
 
@@ -36,9 +37,28 @@ pub struct Change {
 }
 
 impl Change {
+    pub(super) fn put<K: redb::Key + 'static, V: redb::Value + 'static>(
+        &self,
+        table: Table<K, V>,
+        key: K::SelfType<'_>,
+        value: V::SelfType<'_>,
+    ) -> Result<()> {
+        self.transaction.open_table(table)?.insert(key, value)?;
+        Ok(())
+    }
+
+    pub(super) fn delete<K: redb::Key + 'static, V: redb::Value + 'static>(
+        &self,
+        table: Table<K, V>,
+        key: K::SelfType<'_>,
+    ) -> Result<()> {
+        self.transaction.open_table(table)?.remove(key)?;
+        Ok(())
+    }
+
     pub(super) fn add(&self, number: &str, amount: i64) -> Result<u64> {
         let sum = self.number(number)?.saturating_add_signed(amount);
-        self.transaction.open_table(NUMBERS)?.insert(number, sum)?;
+        self.put(NUMBERS, number, sum)?;
         Ok(sum)
     }
 
@@ -69,31 +89,35 @@ impl Writer {
         let thread = thread.spawn(move || work(&database, &limits, &uses, &waiting))?;
         Ok(Self { jobs, thread: Mutex::new(Some(thread)) })
     }
+}
 
-    pub async fn submit<T: Send + 'static>(
+impl Index {
+    /// Makes a change, and returns once it is on disk. Changes that wait together share a commit,
+    /// and an error undoes them all: return a refusal as a value, before changing anything.
+    pub async fn write<T: Send + 'static>(
         &self,
         change: impl FnOnce(&mut Change) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let (sender, receiver) = oneshot::channel();
         // A job that is dropped, here or with a failed batch, closes `sender`.
-        let _ = self.jobs.send(Some(Box::new(|transaction| {
+        let _ = self.writer.jobs.send(Some(Box::new(|transaction| {
             let value = change(transaction)?;
             Ok(Box::new(|| drop(sender.send(value))))
         })));
         receiver.await.ok().context("the change was not committed")
     }
 
-    pub fn submit_unawaited(
-        &self,
-        change: impl FnOnce(&mut Change) -> Result<()> + Send + 'static,
-    ) {
-        let job: Job = Box::new(|transaction| change(transaction).map(|()| Box::new(|| ()) as _));
-        let _ = self.jobs.send(Some(job));
-    }
-
-    pub fn stop(&self) {
-        let _ = self.jobs.send(None);
-        if let Some(thread) = lock(&self.thread).take() {
+    /// Finishes the changes under way, and then records that `session` ended cleanly.
+    pub fn close(&self, session: Option<Session>) {
+        let Writer { jobs, thread } = &self.writer;
+        if let Some(session) = session {
+            let _ = jobs.send(Some(Box::new(move |change| {
+                change.end_session(session)?;
+                Ok(Box::new(|| ()))
+            })));
+        }
+        let _ = jobs.send(None);
+        if let Some(thread) = lock(thread).take() {
             let _ = thread.join();
         }
     }
