@@ -56,10 +56,8 @@ impl Stage {
             let age = Duration::from_secs(if place.root == Root::Target { 0 } else { rank });
             let time = (!place.is_compiled()).then(|| modified() + age);
             let is_folder = |up: Place| up.path.is_empty() || tree.get(&up) == Some(&Input::Folder);
-            let (has_parent, place) = (
-                place.root.is_supplied() && place.parent().is_some_and(is_folder),
-                place.to_string(),
-            );
+            let has_parent = place.root.is_supplied() && place.parent().is_some_and(is_folder);
+            let place = place.to_string();
             if !has_parent {
                 return Err(RunError::Failed(format!("{place:?} is in no folder of the run's")));
             }

@@ -68,10 +68,9 @@ fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let Some(dir) = arguments.dir.as_ref().filter(|_| !arguments.check) else { return Ok(()) };
     let mut table: toml::Table = text.parse()?;
     secrets.iter().for_each(|secret| secret.point_config_at_copy(&mut table));
-    arguments
-        .worker_of
-        .iter()
-        .for_each(|url| secrets::set(&mut table, ["worker", "url"], url.clone()));
+    if let Some(url) = &arguments.worker_of {
+        secrets::set(&mut table, ["worker", "url"], url.clone());
+    }
     rustix::process::umask(Mode::from_raw_mode(0o022));
     let directory = StateDirectory::enter(dir, &table.to_string())?;
     let uids = directory.uids();

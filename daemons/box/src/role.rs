@@ -30,12 +30,8 @@ impl Role {
             secrets.push(Secret::from_file(["tls", "certificate"], Frontend, tls.certificate)?);
             secrets.push(Secret::from_file(["tls", "key"], Frontend, tls.key)?);
         }
-        if let Some(overflow) = overflow {
-            secrets.push(Secret::from_file(
-                ["overflow", "credentials_file"],
-                Overflow,
-                overflow.credentials_file,
-            )?);
+        if let Some(path) = overflow.map(|it| it.credentials_file) {
+            secrets.push(Secret::from_file(["overflow", "credentials_file"], Overflow, path)?);
         }
         Ok(Self { daemons: wanted.into_iter().flatten().collect(), secrets })
     }
@@ -59,9 +55,7 @@ impl Role {
         };
         let roots = file("SHIPPY_CA_FILE", worker.ca_file)
             .map(|it| Secret::from_file(["worker", "ca_file"], Worker, it));
-        Ok(Self {
-            daemons: vec![Sandbox, Worker],
-            secrets: [token].into_iter().chain(roots.transpose()?).collect(),
-        })
+        let secrets = [token].into_iter().chain(roots.transpose()?).collect();
+        Ok(Self { daemons: vec![Sandbox, Worker], secrets })
     }
 }

@@ -44,20 +44,14 @@ impl Secret {
     }
 
     pub fn copy(&self, uids: Uids) -> anyhow::Result<()> {
-        let content = self
-            .content
-            .as_ref()
-            .with_context(|| format!("cannot read {}", self.setting.join(".")))?;
+        let unreadable = || format!("cannot read {}", self.setting.join("."));
+        let content = self.content.as_ref().with_context(unreadable)?;
         let folder = Path::new(layout::RUN).join(self.folder());
         fs::create_dir_all(&folder)?;
         let new = folder.join("new");
-        File::options()
-            .write(true)
-            .create(true)
-            .truncate(true)
-            .mode(0o600)
-            .open(&new)?
-            .write_all(content)?;
+        let mut file =
+            File::options().write(true).create(true).truncate(true).mode(0o600).open(&new)?;
+        file.write_all(content)?;
         uids.chown(&new, self.reader, self.reader)?;
         Ok(fs::rename(new, folder.join(self.setting[1]))?)
     }

@@ -1,7 +1,7 @@
 //! The listening sockets. The box keeps them open, so callers queue while a daemon restarts.
 
 use std::fs::{self, Permissions};
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixDatagram;
@@ -45,18 +45,15 @@ impl Sockets {
         // The standard library's backlog is short for a fleet of CI jobs.
         rustix::net::listen(&tcp, i32::MAX)?;
         let mut address = tcp.local_addr()?;
-        if address.ip().is_unspecified() {
-            let v4 = address.is_ipv4();
-            address.set_ip(if v4 {
-                Ipv4Addr::LOCALHOST.into()
-            } else {
-                Ipv6Addr::LOCALHOST.into()
-            });
+        match address.ip() {
+            IpAddr::V4(Ipv4Addr::UNSPECIFIED) => address.set_ip(Ipv4Addr::LOCALHOST.into()),
+            IpAddr::V6(Ipv6Addr::UNSPECIFIED) => address.set_ip(Ipv6Addr::LOCALHOST.into()),
+            _ => {}
         }
         self.urls.push(format!("{scheme}://{address}"));
-        self.urls.extend(
-            address.ip().is_loopback().then(|| format!("{scheme}://localhost:{}", address.port())),
-        );
+        if address.ip().is_loopback() {
+            self.urls.push(format!("{scheme}://localhost:{}", address.port()));
+        }
         Ok(tcp.into())
     }
 

@@ -27,7 +27,7 @@ impl Session<'_> {
         pubkeys: Option<Vec<String>>,
     ) -> Result<Answer, Refusal> {
         let changes = Changes::checked(trusted, name, pubkeys)?;
-        let done = format!("changed {}: {changes}", self.describe(other.as_deref()));
+        let done = format!("changed {}: {changes}", describe(other.as_deref()));
         self.update(&done, move |registry, account| {
             match subject(registry, account, other.as_deref())? {
                 Principal { pool: Some(_), .. } => {
@@ -52,7 +52,7 @@ impl Session<'_> {
     }
 
     pub async fn remove(&self, other: Option<String>) -> Result<Answer, Refusal> {
-        let done = format!("removed {}", self.describe(other.as_deref()));
+        let done = format!("removed {}", describe(other.as_deref()));
         let removed = self.update(&done, move |registry, account| match other {
             Some(other) => registry.remove(&other).map(Some),
             None if registry.own(account).is_some() => registry.remove(&account.name).map(Some),
@@ -73,7 +73,7 @@ impl Session<'_> {
     ) -> Result<Answer, Refusal> {
         let (token, record) = TokenRecord::mint(label, seconds, read_only, now())?;
         let (id, expires) = (record.id().to_owned(), record.expires);
-        let done = format!("made the token {id} for {}", self.describe(other.as_deref()));
+        let done = format!("made the token {id} for {}", describe(other.as_deref()));
         self.update(&done, move |registry, account| {
             subject(registry, account, other.as_deref())?.add_token(record)
         })
@@ -103,10 +103,11 @@ impl Session<'_> {
         let principals = following.by_ref().take(PRINCIPALS_PER_PAGE).collect();
         Answer::Principals { principals, more: following.next().is_some() }
     }
+}
 
-    fn describe(&self, other: Option<&str>) -> String {
-        other.map_or_else(|| "its own principal".to_owned(), |name| format!("the principal {name}"))
-    }
+/// The subject of a request, for the log.
+fn describe(other: Option<&str>) -> String {
+    other.map_or_else(|| "its own principal".to_owned(), |name| format!("the principal {name}"))
 }
 
 /// The principal that a request is to change: the one that it names, or else the caller's own.

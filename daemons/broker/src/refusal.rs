@@ -3,6 +3,7 @@
 use std::fmt::Display;
 
 use shippy_ipc::control::{Answer, ErrorCode};
+use shippy_wire::tokens::redact;
 
 /// A message may quote a request, and must still fit a datagram.
 const MAX_MESSAGE_CHARS: usize = 1000;
@@ -15,11 +16,8 @@ pub struct Refusal {
 
 impl Refusal {
     pub fn invalid(why: impl Display) -> Self {
-        let why = why.to_string();
-        Self {
-            code: None,
-            msg: shippy_wire::tokens::redact(&why).chars().take(MAX_MESSAGE_CHARS).collect(),
-        }
+        let msg = redact(&why.to_string()).chars().take(MAX_MESSAGE_CHARS).collect();
+        Self { code: None, msg }
     }
 
     pub fn denied(why: impl Display) -> Self {

@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 
 use shippy_ipc::control::{Answer, Request, User};
 use shippy_ipc::principal::PrincipalId;
-use shippy_ipc::store_admin;
+use shippy_ipc::store_admin::Request as StoreRequest;
 use shippy_wire::Channel;
 
 use crate::account::Account;
@@ -112,15 +112,15 @@ impl Session<'_> {
                 self.worker(&worker)?;
                 self.remove(Some(worker)).await?
             }
-            Request::Status {} => store::ask(store_admin::Request::Status {}, &[]).await?,
-            Request::Metrics {} => store::ask(store_admin::Request::Metrics {}, &[]).await?,
+            Request::Status {} => store::ask(StoreRequest::Status {}).await?,
+            Request::Metrics {} => store::ask(StoreRequest::Metrics {}).await?,
             Request::Wait {} => tokio::select! {
-                answer = store::ask(store_admin::Request::Wait { has_workers: self.has_workers() }, &[]) => answer?,
+                answer = store::ask(StoreRequest::Wait { has_workers: self.has_workers() }) => answer?,
                 Ok(()) = self.channel.closed() => return Err(Refusal::unavailable("you have gone")),
             },
             Request::ListToolchains {} => {
                 let _guard = self.uid_lock.lock().await;
-                store::ask(store_admin::Request::ListToolchains {}, &[]).await?
+                store::ask(StoreRequest::ListToolchains {}).await?
             }
             Request::AddToolchain {} => {
                 let socket = store::open_toolchain_transfer().await?;
@@ -129,41 +129,34 @@ impl Session<'_> {
             }
             Request::RemoveToolchain { id } => {
                 let done = format!("removed the toolchain {id}");
-                self.change_store(&done, store_admin::Request::RemoveToolchain { id }).await?
+                self.change_store(&done, StoreRequest::RemoveToolchain { id }).await?
             }
             Request::ListClaims { principal, after } => self.list_claims(principal, after).await?,
             Request::ListResults { selection, after } => {
-                store::ask(store_admin::Request::ListResults { selection, after }, &[]).await?
+                store::ask(StoreRequest::ListResults { selection, after }).await?
             }
             Request::Withdraw { selection } => {
                 let done = format!("withdrew the results {}", serde_json::json!(selection));
-                self.change_store(&done, store_admin::Request::Withdraw { selection }).await?
+                self.change_store(&done, StoreRequest::Withdraw { selection }).await?
             }
-            Request::ListShares { after } => {
-                store::ask(store_admin::Request::ListShares { after }, &[]).await?
-            }
+            Request::ListShares { after } => store::ask(StoreRequest::ListShares { after }).await?,
             Request::SetShare { holder, bytes } => {
                 let share = self.broker.tokens.registry().share_of(&holder)?;
                 let size = bytes.map_or("the default".into(), |bytes| format!("{bytes} bytes"));
                 let done = format!("set the share of {holder} to {size}");
-                self.change_store(&done, store_admin::Request::SetShare { share, holder, bytes })
-                    .await?
+                self.change_store(&done, StoreRequest::SetShare { share, holder, bytes }).await?
             }
             Request::Check { repair } => {
                 let done = if repair { "repaired the store" } else { "checked the store" };
-                self.change_store(done, store_admin::Request::Check { repair }).await?
+                self.change_store(done, StoreRequest::Check { repair }).await?
             }
         };
         Ok((answer, None))
     }
 
     /// Has the store make a change, and logs that it was `done`.
-    pub async fn change_store(
-        &self,
-        done: &str,
-        request: store_admin::Request,
-    ) -> Result<Answer, Refusal> {
-        store::ask(request, &[]).await.inspect(|_| self.log(done))
+    pub async fn change_store(&self, done: &str, request: StoreRequest) -> Result<Answer, Refusal> {
+        store::ask(request).await.inspect(|_| self.log(done))
     }
 
     async fn list_claims(&self, named: Option<String>, after: String) -> Result<Answer, Refusal> {
@@ -176,7 +169,7 @@ impl Session<'_> {
             None => None,
         };
         let _guard = self.uid_lock.lock().await;
-        store::ask(store_admin::Request::ListClaims { principal, after }, &[]).await
+        store::ask(StoreRequest::ListClaims { principal, after }).await
     }
 
     /// Changes the registry durably, and logs that it was `done`.

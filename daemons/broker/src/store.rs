@@ -25,18 +25,21 @@ const DELETION_TIMEOUT: Duration = Duration::from_secs(2);
 const RETRY_DELAY: Duration = Duration::from_secs(1);
 
 /// Sends the store a request, and translates its answer for the control socket.
-pub async fn ask(request: Request, sent: &[BorrowedFd<'_>]) -> Result<control::Answer, Refusal> {
+pub async fn ask(request: Request) -> Result<control::Answer, Refusal> {
+    ask_with(request, &[]).await
+}
+
+async fn ask_with(request: Request, sent: &[BorrowedFd<'_>]) -> Result<control::Answer, Refusal> {
     let call =
         async { Channel::connect(Socket::StoreAdmin.path()).await?.call(&request, sent).await };
     let is_long =
         matches!(request, Request::Wait { .. } | Request::Check { .. } | Request::Withdraw { .. });
     let limit = if is_long { Duration::MAX } else { STORE_TIMEOUT };
-    let (answer, _) = timeout(limit, call)
-        .await
-        .map_err(|_| {
-            Refusal::unavailable(format!("the store did not answer in {STORE_TIMEOUT:?}"))
-        })?
-        .map_err(|error| Refusal::unavailable(format!("cannot ask the store: {error}")))?;
+    let Ok(called) = timeout(limit, call).await else {
+        return Err(Refusal::unavailable(format!("the store did not answer in {STORE_TIMEOUT:?}")));
+    };
+    let (answer, _) =
+        called.map_err(|error| Refusal::unavailable(format!("cannot ask the store: {error}")))?;
     match answer {
         Answer::Success {} => Ok(control::Answer::Success {}),
         Answer::Status(status) => Ok(control::Answer::Status(status)),
@@ -46,7 +49,7 @@ pub async fn ask(request: Request, sent: &[BorrowedFd<'_>]) -> Result<control::A
         Answer::Results(page) => Ok(control::Answer::Results(page)),
         Answer::Withdrawn(counts) => Ok(control::Answer::Withdrawn(counts)),
         Answer::Shares(page) => Ok(control::Answer::Shares(page)),
-        Answer::Checked(findings) => Ok(control::Answer::Checked(findings)),
+        Answer::Checked(report) => Ok(control::Answer::Checked(report)),
         Answer::Workers { workers } => {
             Ok(control::Answer::Workers(Page { rows: workers, next: None }))
         }
@@ -57,7 +60,7 @@ pub async fn ask(request: Request, sent: &[BorrowedFd<'_>]) -> Result<control::A
 /// A socket on which the store takes one toolchain. The files never pass through the broker.
 pub async fn open_toolchain_transfer() -> Result<OwnedFd, Refusal> {
     let (ours, theirs) = blocking::Channel::pair().map_err(Refusal::unavailable)?;
-    ask(Request::AddToolchain {}, &[theirs.as_fd()]).await?;
+    ask_with(Request::AddToolchain {}, &[theirs.as_fd()]).await?;
     Ok(ours.into())
 }
 
@@ -75,7 +78,7 @@ pub async fn finish_deletions(tokens: Arc<TokensFile>) {
         }
         let mut forgotten = Vec::new();
         for &principal in &registry.to_forget {
-            match ask(Request::Forget { principal }, &[]).await {
+            match ask(Request::Forget { principal }).await {
                 Ok(_) => forgotten.push(principal),
                 Err(why) => log::warn!("principal {principal} is not yet forgotten: {}", why.msg),
             }

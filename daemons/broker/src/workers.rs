@@ -17,9 +17,8 @@ impl Session<'_> {
     pub async fn add_worker(&self, name: String, pool: Option<String>) -> Result<Answer, Refusal> {
         let pool = pool.unwrap_or_else(|| Pool::DEFAULT.into());
         if self.broker.config.pool(&pool).is_none() {
-            return Err(Refusal::not_found(format!(
-                "the box's configuration has no pool {pool:?}"
-            )));
+            let why = format!("the box's configuration has no pool {pool:?}");
+            return Err(Refusal::not_found(why));
         }
         let (token, record) = TokenRecord::mint("worker".into(), None, false, now())?;
         let id = record.id().to_owned();
@@ -37,7 +36,7 @@ impl Session<'_> {
         let registry = self.broker.tokens.registry();
         let workers = Vec::from_iter(registry.workers_after(after).take(WORKERS_PER_PAGE));
         let next = workers.get(WORKERS_PER_PAGE - 1).map(|(_, name, _)| name.clone());
-        let mut answer = store::ask(Request::DescribeWorkers { workers }, &[]).await?;
+        let mut answer = store::ask(Request::DescribeWorkers { workers }).await?;
         if let Answer::Workers(page) = &mut answer {
             page.next = next;
         }
@@ -51,10 +50,10 @@ impl Session<'_> {
 
     pub fn worker(&self, name: &str) -> Result<PrincipalId, Refusal> {
         let registry = self.broker.tokens.registry();
-        let found = registry.get(name).ok().filter(|it| it.pool.is_some());
-        found
-            .map(|it| it.id)
-            .ok_or_else(|| Refusal::not_found(format!("there is no worker {name:?}")))
+        match registry.get(name) {
+            Ok(found) if found.pool.is_some() => Ok(found.id),
+            _ => Err(Refusal::not_found(format!("there is no worker {name:?}"))),
+        }
     }
 
     pub fn has_workers(&self) -> bool {

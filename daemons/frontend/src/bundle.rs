@@ -20,9 +20,8 @@ pub fn stream(
     let Bundle { blobs } = ijson::from_slice(body)
         .map_err(|error| Cause::Malformed.because(format!("the body is refused: {error}")))?;
     if blobs.len() > Bundle::MAX_BLOBS {
-        return Err(
-            Cause::TooLarge.because(format!("a bundle has at most {} blobs", Bundle::MAX_BLOBS))
-        );
+        let why = format!("a bundle has at most {} blobs", Bundle::MAX_BLOBS);
+        return Err(Cause::TooLarge.because(why));
     }
     let client = Arc::new(client);
     Ok(stream::iter(blobs).then(move |digest| entry(client.clone(), digest)).try_flatten())

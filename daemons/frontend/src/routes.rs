@@ -8,21 +8,18 @@ use axum::http::header::AUTHORIZATION;
 use axum::response::Response;
 use axum::routing::{MethodRouter, get, post};
 use shippy_api::Token;
-use shippy_api::http::{BLOBS, BUNDLE, EXEC, FETCH, FETCH_MANY, FIND_PLAN, HEALTH, KEEP_PLAN};
-use shippy_api::http::{
-    FIND_LOST, LOOKUP, MAX_JSON_BYTES, MAX_PLAN_BYTES, OFFER, RECHECK, WITHDRAWALS,
-};
+use shippy_api::http::{self, MAX_JSON_BYTES, MAX_PLAN_BYTES};
 use shippy_api::{about, sign_in, work};
-use shippy_daemon::{QuotaPermit, Quotas};
+use shippy_daemon::{QuotaPermit, Quotas, Socket};
 use shippy_ipc::principal::ShareId;
 use shippy_ipc::store::{Access, Action, Answer, Cause, Json, Refusal};
 use shippy_unit::{BlobId, LeaseId};
+use shippy_wire::Pool;
 
 use crate::body::LimitedBody;
 use crate::bundle;
-use crate::connection_table::ConnectionHandle;
 use crate::response::{self, Refused};
-use crate::store::{Store, StoreClient};
+use crate::store::StoreClient;
 
 /// The largest body of a request that holds one digest or number.
 const MAX_QUERY_BYTES: usize = 4 << 10;
@@ -35,7 +32,7 @@ const BODY_QUOTA_BYTES: u32 = 128 << 20;
 const MIN_BODY_CHARGE_BYTES: u32 = 256 << 10;
 
 struct Frontend {
-    store: Store,
+    store: Arc<Pool>,
     max_blob_bytes: u64,
     bodies: Quotas<Option<ShareId>>,
 }
@@ -45,24 +42,25 @@ type HttpResult = Result<Response, Refused>;
 
 pub fn all(max_blob_bytes: u64) -> Router {
     let refuse = |cause: Cause, msg: &'static str| async move || Refused::from(cause.because(msg));
-    let (store, bodies) = (Store::new(), Quotas::new(BODY_QUOTA_BYTES));
+    let (store, bodies) =
+        (Arc::new(Pool::new(Socket::Store.path())), Quotas::new(BODY_QUOTA_BYTES));
     Router::new()
-        .route(HEALTH, get(health))
+        .route(http::HEALTH, get(health))
         .route(about::ABOUT, get_answer(|| Action::About))
         .route(about::ARRIVING, get_answer(|| Action::Arriving))
         .route(about::METRICS, get_answer(|| Action::Metrics))
-        .route(&format!("{BLOBS}/{{digest}}"), get(download).put(upload))
-        .route(LOOKUP, post_json(Action::Lookup, Access::Read, MAX_QUERY_BYTES))
-        .route(FETCH, post_json(Action::Fetch, Access::Read, MAX_QUERY_BYTES))
-        .route(FETCH_MANY, post_json(Action::FetchMany, Access::Read, MAX_LIST_BYTES))
-        .route(BUNDLE, post(download_many))
-        .route(FIND_PLAN, post_json(Action::FindPlan, Access::Read, MAX_QUERY_BYTES))
-        .route(KEEP_PLAN, post_json(Action::KeepPlan, Access::Write, MAX_PLAN_BYTES))
-        .route(WITHDRAWALS, post_json(Action::Withdrawals, Access::Read, MAX_QUERY_BYTES))
-        .route(RECHECK, post_json(Action::Recheck, Access::Read, MAX_QUERY_BYTES))
-        .route(FIND_LOST, post_json(Action::FindLost, Access::Write, MAX_LIST_BYTES))
-        .route(OFFER, post_json(Action::Offer, Access::Write, MAX_JSON_BYTES))
-        .route(EXEC, post(exec))
+        .route(&format!("{}/{{digest}}", http::BLOBS), get(download).put(upload))
+        .route(http::LOOKUP, post_json(Action::Lookup, Access::Read, MAX_QUERY_BYTES))
+        .route(http::FETCH, post_json(Action::Fetch, Access::Read, MAX_QUERY_BYTES))
+        .route(http::FETCH_MANY, post_json(Action::FetchMany, Access::Read, MAX_LIST_BYTES))
+        .route(http::BUNDLE, post(download_many))
+        .route(http::FIND_PLAN, post_json(Action::FindPlan, Access::Read, MAX_QUERY_BYTES))
+        .route(http::KEEP_PLAN, post_json(Action::KeepPlan, Access::Write, MAX_PLAN_BYTES))
+        .route(http::WITHDRAWALS, post_json(Action::Withdrawals, Access::Read, MAX_QUERY_BYTES))
+        .route(http::RECHECK, post_json(Action::Recheck, Access::Read, MAX_QUERY_BYTES))
+        .route(http::FIND_LOST, post_json(Action::FindLost, Access::Write, MAX_LIST_BYTES))
+        .route(http::OFFER, post_json(Action::Offer, Access::Write, MAX_JSON_BYTES))
+        .route(http::EXEC, post(exec))
         .route(work::LEASE, post_json(Action::Lease, Access::Work, MAX_LIST_BYTES))
         .route(work::HEARTBEAT, post_json(Action::Heartbeat, Access::Work, MAX_QUERY_BYTES))
         .route(work::FINISH, post_json(Action::Finish, Access::Work, MAX_JSON_BYTES))
@@ -76,7 +74,7 @@ pub fn all(max_blob_bytes: u64) -> Router {
 }
 
 async fn health(State(frontend): Shared, request: Request) -> HttpResult {
-    frontend.store.client(None, connection_of(&request)).ask(Action::Health).await?;
+    frontend.anonymous_client(&request).ask(Action::Health).await?;
     Ok(response::json(r#"{"status":"ok"}"#))
 }
 
@@ -134,7 +132,7 @@ fn post_json(
 
 fn post_without_token(action: fn(Json) -> Action) -> MethodRouter<Arc<Frontend>> {
     post(async move |State(frontend): Shared, request: Request| -> HttpResult {
-        let client = frontend.store.client(None, connection_of(&request));
+        let client = frontend.anonymous_client(&request);
         let body = LimitedBody::new(request, sign_in::MAX_BODY_BYTES)?;
         body.check_size()?;
         response::relay(client.post(action, body.read_to_end().await?).await?)
@@ -142,8 +140,13 @@ fn post_without_token(action: fn(Json) -> Action) -> MethodRouter<Arc<Frontend>>
 }
 
 impl Frontend {
+    fn anonymous_client(&self, request: &Request) -> StoreClient {
+        let connection = request.extensions().get().cloned();
+        StoreClient { store: self.store.clone(), token: None, connection }
+    }
+
     fn client(&self, request: &Request) -> Result<StoreClient, Refusal> {
-        Ok(self.store.client(token_of(request)?, connection_of(request)))
+        Ok(StoreClient { token: token_of(request)?, ..self.anonymous_client(request) })
     }
 
     async fn receive(
@@ -178,10 +181,6 @@ impl Frontend {
             self.bodies.try_take(share, bytes).map(Some).ok_or_else(full)
         }
     }
-}
-
-fn connection_of(request: &Request) -> Option<ConnectionHandle> {
-    request.extensions().get().cloned()
 }
 
 fn token_of(request: &Request) -> Result<Option<Token>, Refusal> {

@@ -22,27 +22,11 @@ pub const STORE_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub type Outcome = Result<Received<Answer>, Refusal>;
 
-pub struct Store(Arc<Pool>);
-
 /// Calls the store on behalf of one HTTP request, with that request's token.
 pub struct StoreClient {
-    store: Arc<Pool>,
-    token: Option<Token>,
-    connection: Option<ConnectionHandle>,
-}
-
-impl Store {
-    pub fn new() -> Self {
-        Self(Arc::new(Pool::new(Socket::Store.path())))
-    }
-
-    pub fn client(
-        &self,
-        token: Option<Token>,
-        connection: Option<ConnectionHandle>,
-    ) -> StoreClient {
-        StoreClient { store: self.0.clone(), token, connection }
-    }
+    pub store: Arc<Pool>,
+    pub token: Option<Token>,
+    pub connection: Option<ConnectionHandle>,
 }
 
 /// Puts a body in the message if it fits, or else in a document to attach.

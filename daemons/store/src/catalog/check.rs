@@ -9,7 +9,7 @@ use shippy_unit::BlobId;
 
 use super::Catalog;
 use super::index::eviction::Item;
-use super::index::{results, rights};
+use super::index::{View, results, rights};
 use crate::blobs;
 use crate::sync::blocking;
 
@@ -22,12 +22,10 @@ pub async fn all(catalog: &Arc<Catalog>, repair: bool) -> Result<CheckReport> {
         return Ok(CheckReport { index, ..CheckReport::default() });
     }
     let shared = catalog.clone();
-    let (blobs, mut damaged, strays) = blocking(move || scan(&shared)).await?;
-    let settle = catalog.index.write(move |change| {
+    let (blobs, mut damaged, mut strays) = blocking(move || scan(&shared)).await?;
+    let report = catalog.index.write(move |change| {
         damaged.retain(|&digest| change.is_damaged(digest));
-        let is_stray = |digest: &BlobId| matches!(rights::size(change, *digest), Ok(None));
-        let strays = strays.into_iter().filter(is_stray).filter(|it| blobs::open(*it).is_ok());
-        let strays = Vec::from_iter(strays);
+        strays.retain(|&digest| is_unknown(change, digest) && blobs::open(digest).is_ok());
         let holders = match damaged.is_empty() {
             true => Vec::new(),
             false => results::holders_of(change, |digest| damaged.contains(&digest))?,
@@ -47,7 +45,7 @@ pub async fn all(catalog: &Arc<Catalog>, repair: bool) -> Result<CheckReport> {
         }
         Ok(checked)
     });
-    settle.await
+    report.await
 }
 
 /// How many blobs there are, those that seem damaged, and the files that seem to be no blob's.
@@ -62,7 +60,10 @@ fn scan(catalog: &Catalog) -> Result<(u64, BTreeSet<BlobId>, Vec<BlobId>)> {
         last = Some(end);
     }
     let snapshot = catalog.index.read()?;
-    let strays =
-        blobs::all()?.filter(|digest| matches!(rights::size(&snapshot, *digest), Ok(None)));
+    let strays = blobs::all()?.filter(|&digest| is_unknown(&snapshot, digest));
     Ok((count, damaged, strays.collect()))
+}
+
+fn is_unknown(view: &impl View, digest: BlobId) -> bool {
+    matches!(rights::size(view, digest), Ok(None))
 }

@@ -1,4 +1,4 @@
-//! Each worker's standing: what audits found, and what an administrator decided.
+//! Each worker's record: what audits found, and what an administrator decided.
 
 use std::time::Instant;
 

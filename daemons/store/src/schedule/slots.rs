@@ -75,8 +75,8 @@ impl SlotTable {
     /// Adds a runner, or replaces what is known of it.
     pub fn register(&mut self, runner: Runner, now: Instant) {
         let slots = self.runners.remove(&runner.id).map(|it| it.slots).unwrap_or_default();
-        self.runners
-            .insert(runner.id, RunnerState { runner: runner.into(), slots, last_seen: Some(now) });
+        let state = RunnerState { runner: runner.into(), slots, last_seen: Some(now) };
+        self.runners.insert(state.runner.id, state);
     }
 
     pub fn runner(&self, id: RunnerId) -> Option<&Arc<Runner>> {
@@ -164,11 +164,9 @@ impl SlotTable {
             .any(|runner| self.is_eligible(runner, &request.class, request.role, now))
     }
 
-    fn position(
-        &self,
-        SlotRequest { class, role, avoid }: &SlotRequest,
-        now: Instant,
-    ) -> Option<usize> {
+    /// The place in `free` of the first slot that suits a request.
+    fn position(&self, request: &SlotRequest, now: Instant) -> Option<usize> {
+        let SlotRequest { class, role, avoid } = request;
         let is_eligible = |runner: &Runner| self.is_eligible(runner, class, *role, now);
         let is_preferred = |runner: &Runner| is_eligible(runner) && !avoid.contains(&runner.id);
         let has_alternative = avoid.is_empty() || self.connected(now).any(|it| is_preferred(it));

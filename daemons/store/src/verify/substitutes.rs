@@ -103,18 +103,14 @@ impl Replacements {
         let is_inside = |place: &Place| place.ancestors().any(|up| self.folders.contains(&up));
         match read {
             _ if self.values.is_empty() && self.folders.is_empty() => None,
-            Read::Path(place) => self
-                .values
-                .get(place)
-                .cloned()
-                .or_else(|| is_inside(place).then_some(Value::Absent)),
+            Read::Path(place) if self.values.contains_key(place) => self.values.get(place).cloned(),
             Read::Listing(place)
                 if self.folders.contains(place)
                     || self.values.get(place) == Some(&Value::Folder) =>
             {
                 Some(self.listing(place))
             }
-            Read::Listing(place) => is_inside(place).then_some(Value::Absent),
+            Read::Path(place) | Read::Listing(place) => is_inside(place).then_some(Value::Absent),
             _ => None,
         }
     }
