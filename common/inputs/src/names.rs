@@ -36,6 +36,8 @@ pub const COMMON: &[(&str, &str)] = &[
 ];
 
 const WORD_BYTES: usize = 8;
+/// A word of a name with no more letters than this is often a part of other text.
+pub const MAX_SHORT_WORD: usize = 4;
 /// How far a search looks for the end of a name or a path.
 const MAX_NAME_BYTES: usize = 256;
 /// Nearly every Rust program holds these words, and many users have variables that begin with them.
@@ -134,12 +136,29 @@ impl Program {
     fn can_assemble(&self, name: &str, package: Option<&str>) -> bool {
         let (first, rest) = name.split_at(name.find('_').unwrap_or_default());
         let first = first.to_lowercase();
-        let prefix = format!("{first}_");
+        // A short word, such as `ssl`, is in most programs as the end of a longer one. Decoys cover those.
+        let has = |text: &str| {
+            self.segments_for(text).any(|Segment { bytes, .. }| {
+                memmem::find_iter(bytes, text.as_bytes()).any(|at| {
+                    let is_an_ending = bytes[..at].last().is_some_and(u8::is_ascii_lowercase);
+                    !(is_in_a_source_path(&bytes[at..])
+                        || is_an_ending && text.len() <= 1 + MAX_SHORT_WORD && text.ends_with('_'))
+                })
+            })
+        };
+        // A short ending, such as `_DIR`, is in most programs as the end of some other name.
+        let has_rest = || {
+            self.segments_for(rest).any(|Segment { bytes, .. }| {
+                memmem::find_iter(bytes, rest.as_bytes())
+                    .any(|at| rest.len() > 1 + MAX_SHORT_WORD || !follows_capital(bytes, at))
+            })
+        };
         first.len() >= MIN_MATCH
+            && !name.starts_with(char::is_lowercase)
             && !COMMON_PREFIXES.contains(&&*first)
             && (package == Some(&first) && self.contains("CARGO_PKG_NAME")
-                || self.segments_for(&prefix).any(|it| occurs_outside_paths(&it.bytes, &prefix))
-                || self.contains(rest) && self.contains(&first))
+                || has(&format!("{first}_"))
+                || has_rest() && has(&first))
     }
 
     /// Code can select by a prefix such as `APP_` and then test the value, which a decoy would have to guess.
@@ -167,13 +186,16 @@ impl Program {
     }
 }
 
-/// Whether `text` is in `bytes` other than in the path of a Rust source, as panic locations have.
-fn occurs_outside_paths(bytes: &[u8], text: &str) -> bool {
-    memmem::find_iter(bytes, text.as_bytes()).any(|at| {
-        let mut rest = bytes[at..].iter().take(MAX_NAME_BYTES);
-        let end = rest.position(|it| !is_word_byte(*it) && *it != b'/');
-        !end.is_some_and(|end| bytes[at + end..].starts_with(b".rs"))
-    })
+/// Whether the text at `at` may be the end of an upper-case word. Nearly every script holds the name of one of
+/// cargo's directories, and what follows that is another string.
+fn follows_capital(bytes: &[u8], at: usize) -> bool {
+    bytes[..at].last().is_some_and(u8::is_ascii_uppercase) && !bytes[..at].ends_with(b"_DIR")
+}
+
+/// Whether `rest` begins inside the path of a Rust source, as panic locations have.
+fn is_in_a_source_path(rest: &[u8]) -> bool {
+    let end = rest.iter().take(MAX_NAME_BYTES).position(|it| !is_word_byte(*it) && *it != b'/');
+    end.is_some_and(|end| rest[end..].starts_with(b".rs"))
 }
 
 /// Whether `prefix`, such as `QT_`, is in `bytes` where it could be a whole string.
@@ -185,8 +207,15 @@ fn occurs_as_prefix(bytes: &[u8], prefix: &str) -> bool {
         match bytes[..at].last() {
             // It is a middle word of a name, or one in a list of prefixes.
             Some(b'_') => last == Some(&b'_'),
-            // Two letters are too often the end of another word.
-            Some(before) if prefix.len() <= MIN_MATCH => !is_in_name(before) && last == Some(&b'_'),
+            // A short word is too often the end of another, as in `OPENSSL_`.
+            _ if prefix.len() <= 1 + MAX_SHORT_WORD && follows_capital(bytes, at) => false,
+            // Three bytes also turn up in binary tables, so these must have text on one side.
+            _ if prefix.len() <= MIN_MATCH => {
+                let is_text = |byte: &u8| matches!(byte, b' '..=b'~');
+                let (before, after) = (bytes[..at].iter().rev(), bytes[at..].iter());
+                last == Some(&b'_')
+                    && (before.take(WORD_BYTES).all(is_text) || after.take(WORD_BYTES).all(is_text))
+            }
             _ => true,
         }
     })

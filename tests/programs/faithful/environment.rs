@@ -150,11 +150,13 @@ fn a_variable_that_a_script_picks_by_its_value_or_in_small_letters_counts() {
         ),
         (r#"it.0.starts_with("QT_") && it.1 == "strict""#, "QT_LEVEL", "strict"),
         (r#"it.0.ends_with("_SWITCH") && it.1 == "true""#, "FAST_SWITCH", "true"),
+        (r#"it.0.to_lowercase().starts_with(&"someweb_"[4..])"#, "WEB_PORT", "80"),
         (r#"it.0.ends_with("_mirror")"#, "zlib_mirror", "near"),
         (r#"it.0.to_lowercase().ends_with("_level")"#, "NOISE_LEVEL", "3"),
         (r#"it.1 == "enabled""#, "WHATEVER", "enabled"),
     ] {
         let w = Checkout::new();
+        println!("{test}");
         w.script_gives(&format!("env::vars().filter(|it| {test}).count()"));
         w.same();
         w.with(name, value).same();

@@ -6,7 +6,7 @@ use std::ffi::OsString;
 use std::path::Path;
 
 use shippy_inputs::FileView;
-use shippy_inputs::names::{MIN_CODE_MATCH, MIN_MATCH};
+use shippy_inputs::names::{MAX_SHORT_WORD, MIN_CODE_MATCH, MIN_MATCH};
 use shippy_system::elf::{self, Segment};
 use shippy_unit::variables;
 
@@ -36,18 +36,24 @@ fn fragments_in(view: &dyn FileView, file: &Path) -> Vec<String> {
     found.map(|it| String::from_utf8_lossy(it).into()).collect()
 }
 
-/// Each `_suffix` in the file that code could match against names, as it is and in upper case.
-fn lowercase_suffixes_in(file: &Path) -> BTreeSet<String> {
-    let segments = elf::segments(file).unwrap_or_default();
-    let data = segments.iter().filter(|it| !it.is_code);
-    let words = data.flat_map(|it| it.bytes.split(|byte| *byte == b'_').skip(1));
-    // A Rust string has no terminator, so any prefix of the letters may be the whole string.
-    let starts = words.flat_map(|word| {
-        let letters = word.iter().take(MAX_SUFFIX).take_while(|it| it.is_ascii_lowercase()).count();
-        (2..=letters).map(|length| &word[..length])
-    });
-    let suffixes = starts.map(|it| format!("_{}", String::from_utf8_lossy(it)));
-    suffixes.flat_map(|it| [it.to_uppercase(), it]).collect()
+/// The short prefixes and the suffixes in a program's lower-case text, against which code could match
+/// names. Each is given as it is and in upper case. A Rust string has no terminator, so any cut may be its end.
+fn lowercase_affixes_in(file: &Path) -> [BTreeSet<String>; 2] {
+    let (mut prefixes, mut suffixes) = (BTreeSet::new(), BTreeSet::new());
+    let both_cases = |text: String| [text.to_uppercase(), text];
+    for Segment { bytes, .. } in elf::segments(file).into_iter().flatten().filter(|it| !it.is_code)
+    {
+        for at in memchr::memchr_iter(b'_', &bytes) {
+            let is_letter = |byte: &&u8| byte.is_ascii_lowercase();
+            let before =
+                bytes[..at].iter().rev().take(MAX_SHORT_WORD).take_while(is_letter).count();
+            let after = bytes[at + 1..].iter().take(MAX_SUFFIX).take_while(is_letter).count();
+            let text = |from, to| String::from_utf8_lossy(&bytes[from..=to]).into();
+            prefixes.extend((2..=before).flat_map(|length| both_cases(text(at - length, at))));
+            suffixes.extend((2..=after).flat_map(|length| both_cases(text(at, at + length))));
+        }
+    }
+    [prefixes, suffixes]
 }
 
 /// The decoys for these files. If there are too many, fragments with an underscore have priority.
@@ -72,12 +78,14 @@ pub fn decoys(
             }
         }
     }
+    let affixes = Vec::from_iter(files.iter().map(|it| lowercase_affixes_in(it.as_ref())));
+    let lowercase = |side: usize| {
+        affixes.iter().flat_map(move |it| &it[side]).map(String::as_str).take(MAX_DECOYS)
+    };
     // Variables with cargo's prefixes are all in the recipe, so no other user can have an extra one.
-    let mut starts =
-        starts.into_iter().filter(|it| !variables::is_set_by_cargo_for_scripts(&format!("{it}0")));
-    let suffixes =
-        BTreeSet::from_iter(files.iter().flat_map(|it| lowercase_suffixes_in(it.as_ref())));
-    let mut ends = ends.into_iter().chain(suffixes.iter().map(String::as_str)).take(MAX_DECOYS);
+    let starts = starts.into_iter().chain(lowercase(0));
+    let mut starts = starts.filter(|it| !variables::is_set_by_cargo_for_scripts(&format!("{it}0")));
+    let mut ends = ends.into_iter().chain(lowercase(1));
     let names = std::iter::from_fn(|| match (starts.next(), ends.next()) {
         (None, None) => None,
         (start, end) => Some(format!("{}0DECOY0{}", start.unwrap_or("X"), end.unwrap_or_default())),
