@@ -4,9 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    Action, Blob, BlobId, EntryKind, Invalid, Key, Place, Read, Readings, Recipe, Root, Rooted,
-};
+use crate::{Blob, BlobId, EntryKind, Invalid, Key, Place, Read, Readings, Recipe, Root, Rooted};
 use crate::{UnitResult, Unopened, Value, invalid, variables};
 
 /// What a client sends the box after a run. The box computes the key from it.
@@ -66,10 +64,6 @@ impl Offer {
             .files
             .iter()
             .map(|(path, blob)| (self.recipe.outputs().folder.join(path), *blob))
-    }
-
-    pub fn is_script(&self) -> bool {
-        matches!(self.recipe.action, Action::Script { .. })
     }
 }
 
