@@ -225,11 +225,12 @@ impl<'a> BuildContext<'a> {
             self.layout.path(place).filter(|it| self.files.lstat(it).is_ok_and(|it| it.is_file()));
         let Some(file) = file else { return Value::Absent };
         let Matches { named, guessed } = self.variables_named_in(&file);
-        // A secret's value stays out even of a digest, against which guesses could be tried.
-        let value = |name| self.variable(name).filter(|_| !variables::looks_secret(name));
-        let guessed = guessed
-            .into_iter()
-            .map(|name| (name, value(name).map(|it| self.text(it, Value::Text))));
+        // The box gets this digest and could try passwords against it. So it holds only whether a secret is empty.
+        let value = |name| match self.variable(name).unwrap_or_default() {
+            value if variables::looks_secret(name) && !value.is_empty() => Value::Provided,
+            value => self.text(value, Value::Text),
+        };
+        let guessed = guessed.into_iter().map(|name| (name, value(name)));
         Value::Opaque(Digest::of_value("names", &(named, Vec::from_iter(guessed))))
     }
 

@@ -111,11 +111,12 @@ fn a_variable_that_matches_a_scripts_text_by_chance_is_not_sent() {
 }
 
 #[test]
-fn a_variable_that_is_only_guessed_is_keyed_and_never_sent() {
+fn a_costly_scripts_claim_holds_no_secret_and_no_guessed_variable() {
     // The pause makes the second run costly, so that a claim would go without one.
     let pause = "std::thread::sleep(std::time::Duration::from_millis(3100))";
     for (expression, name) in [
         (r#"env::vars().find(|it| it.0.to_lowercase() == "maps_api_key")"#, "MAPS_API_KEY"),
+        (r#"run(&["sh", "-c", "env | grep ^DEPLOY_ || true"])"#, "DEPLOY_PASSWORD"),
         (r#"(env::var("CARGO_PKG_NAME"), env::vars().any(|it| it.0.is_empty()))"#, "APP_DB_URL"),
     ] {
         let (test_box, w) = (TestBox::start(), Checkout::new());
@@ -127,6 +128,16 @@ fn a_variable_that_is_only_guessed_is_keyed_and_never_sent() {
         test_box.wait();
         assert!(!test_box.holds(SECRET), "{name}");
     }
+}
+
+#[test]
+fn a_guessed_secret_that_was_empty_counts_once_it_is_not() {
+    let w = Checkout::new();
+    w.script_gives(
+        r#"env::vars().any(|it| it.0.to_lowercase() == "maps_api_key" && !it.1.is_empty())"#,
+    );
+    w.with("MAPS_API_KEY", "").same();
+    w.with("MAPS_API_KEY", SECRET).same();
 }
 
 #[test]

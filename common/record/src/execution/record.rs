@@ -22,6 +22,8 @@ use crate::{REMAP_OPTION, Remap, SecondRun, shortages};
 /// A second run is cheap if the first stayed within both of these limits.
 const MAX_CHEAP_CPU: Duration = Duration::from_secs(1);
 const MAX_CHEAP_ELAPSED: Duration = Duration::from_secs(3);
+/// A shorter value turns up in outputs by chance.
+const MIN_SECRET_BYTES: usize = 6;
 
 #[derive(Clone, Copy)]
 pub struct Cost {
@@ -99,6 +101,19 @@ impl Execution<'_> {
             scanner.add_pattern(text.as_bytes(), Read::Location(root));
         }
         self.search_inputs(recorder, &mut scanner)?;
+        // A costly script's outputs and log go to the box before any second run. If they hold a secret from
+        // a copy of the environment, keying that variable keeps the unit on this machine.
+        for (name, value) in self.here.environment.iter().filter(|_| recorder.exposure.may_scan_env)
+        {
+            let name = name
+                .to_str()
+                .filter(|it| variables::looks_secret(it) && variables::can_be_keyed(it));
+            if let Some(name) = name
+                .filter(|it| value.len() >= MIN_SECRET_BYTES && !self.recipe.covers_variable(it))
+            {
+                scanner.add_pattern(value.as_bytes(), Read::Variable(name.into()));
+            }
+        }
         for name in &recorder.machine_variables {
             let value = self.here.variable(name).unwrap_or_default().as_bytes();
             if value.contains(&b'/') && value.len() > 1 {
