@@ -103,6 +103,7 @@ impl<'a> BuildContext<'a> {
             Read::Runtime(_) | Read::Refused(_) => Ok(Value::Absent),
             Read::Preloads => Ok(self.preloads()),
             Read::Names(place) => Ok(self.names(place)),
+            Read::Suspect(_) => Ok(Value::Provided),
             Read::Environment => Ok(self.whole_environment()),
             Read::Circumstances => Ok(self.circumstances()),
             Read::Modified(place) => {
@@ -232,17 +233,6 @@ impl<'a> BuildContext<'a> {
         };
         let guessed = guessed.into_iter().map(|name| (name, value(name)));
         Value::Opaque(Digest::of_value("names", &(named, Vec::from_iter(guessed))))
-    }
-
-    /// A set variable that the run may have taken from a copy of the environment, and that is not among its
-    /// readings. Until a second run has done without it, the outputs may hold its value.
-    pub fn guessed_variable(&self, readings: &Readings) -> Option<&'a str> {
-        let files = readings.0.keys().filter_map(|read| match read {
-            Read::Names(place) => self.layout.path(place),
-            _ => None,
-        });
-        let mut guessed = files.flat_map(|file| self.variables_named_in(&file).guessed);
-        guessed.find(|name| !readings.0.contains_key(&Read::Variable((*name).into())))
     }
 
     /// Omits the variables that differ between any two builds. A second run varies those instead.

@@ -153,7 +153,7 @@ impl Inputs {
             ) => Ok(()),
             (Read::Program(_) | Read::Library(_) | Read::Location(_) | Read::Processor, _)
             | (Read::Above(_) | Read::AboveTarget(_) | Read::Preloads | Read::Names(_), _)
-            | (Read::Environment, _)
+            | (Read::Environment | Read::Suspect(_), _)
             | (Read::Refused(_) | Read::Circumstances | Read::Modified(_) | Read::Clock, _) => {
                 Ok(())
             }

@@ -51,6 +51,9 @@ pub enum Read {
     Modified(Place),
     /// The time of day, which is never the same twice.
     Clock,
+    /// A variable that is not keyed, and whose value the outputs may hold. It keeps the result on the
+    /// machine until a second run has done without it.
+    Suspect(String),
 }
 
 impl Read {
@@ -81,7 +84,7 @@ impl Read {
     }
 
     pub fn needs_second_run(&self) -> bool {
-        matches!(self, Self::Circumstances | Self::Modified(_) | Self::Clock)
+        matches!(self, Self::Circumstances | Self::Modified(_) | Self::Clock | Self::Suspect(_))
     }
 }
 
@@ -108,6 +111,7 @@ impl fmt::Display for Read {
             Self::Circumstances => write!(to, "circumstances:"),
             Self::Modified(place) => write!(to, "modified:{place}"),
             Self::Clock => write!(to, "clock:"),
+            Self::Suspect(name) => write!(to, "suspect:{name}"),
         }
     }
 }
@@ -140,6 +144,7 @@ impl FromStr for Read {
             }
             Some(("circumstances", "")) => Ok(Self::Circumstances),
             Some(("modified", place)) => place.parse().map(Self::Modified),
+            Some(("suspect", name)) => Ok(Self::Suspect(name.into())),
             Some(("clock", "")) => Ok(Self::Clock),
             _ => invalid!("{text:?} cannot be in a manifest"),
         }
@@ -289,6 +294,9 @@ fn private_reason(read: &Read, value: &Value) -> Option<String> {
             Some(format!("it keeps the value of {}", name.escape_debug()))
         }
         (Read::Preloads, _) => Some("LD_PRELOAD or LD_AUDIT is set".into()),
+        (Read::Suspect(name), _) => {
+            Some(format!("no second run has shown that it did not use {}", name.escape_debug()))
+        }
         (Read::Environment, _) => Some("a macro went through the whole environment".into()),
         (Read::Refused(call), _) => Some(format!("it was refused system call {call}")),
         (Read::Processor, _) => Some("it is built for this processor".into()),

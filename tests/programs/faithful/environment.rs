@@ -131,6 +131,23 @@ fn a_costly_scripts_claim_holds_no_secret_and_no_guessed_variable() {
 }
 
 #[test]
+fn a_secret_in_the_outputs_does_not_hide_that_others_would_be_there_too() {
+    let w = Checkout::new().with("MYAPP_PASSWORD", SECRET);
+    w.script_gives(r#"run(&["sh", "-c", "env | grep -i ^myapp | sort"])"#);
+    w.same();
+    w.with("MYAPP_HOST", "near").same();
+}
+
+#[test]
+fn a_secret_that_is_in_the_outputs_by_chance_costs_no_hit() {
+    let (test_box, w) = (TestBox::start(), Checkout::new().with("DB_PASSWORD", "postgres"));
+    w.script_gives(r#"run(&["sh", "-c", "echo backend=postgres"])"#);
+    w.using(&test_box, &test_box.untrusted("fork")).build();
+    test_box.wait();
+    w.copy().using(&test_box, &test_box.untrusted("laptop")).same().assert_all("box");
+}
+
+#[test]
 fn a_guessed_secret_that_was_empty_counts_once_it_is_not() {
     let w = Checkout::new();
     w.script_gives(

@@ -221,7 +221,11 @@ pub fn change(unit: &Unit, read: &Read, old: &Value, new: &Value) -> Option<Stri
         Read::Names(place) => {
             format!("a variable was set that {} names", shown_path(unit, place))
         }
-        Read::Refused(_) | Read::Circumstances | Read::Modified(_) | Read::Clock => {
+        Read::Refused(_)
+        | Read::Circumstances
+        | Read::Modified(_)
+        | Read::Clock
+        | Read::Suspect(_) => {
             "no second run had shown that its result holds at another place or time".into()
         }
     })

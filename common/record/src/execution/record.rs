@@ -22,7 +22,7 @@ use crate::{REMAP_OPTION, Remap, SecondRun, shortages};
 /// A second run is cheap if the first stayed within both of these limits.
 const MAX_CHEAP_CPU: Duration = Duration::from_secs(1);
 const MAX_CHEAP_ELAPSED: Duration = Duration::from_secs(3);
-/// A shorter value turns up in outputs by chance.
+/// A shorter value turns up in outputs by chance, so it is searched for only with its name.
 const MIN_SECRET_BYTES: usize = 6;
 
 #[derive(Clone, Copy)]
@@ -101,17 +101,16 @@ impl Execution<'_> {
             scanner.add_pattern(text.as_bytes(), Read::Location(root));
         }
         self.search_inputs(recorder, &mut scanner)?;
-        // A costly script's outputs and log go to the box before any second run. If they hold a secret from
-        // a copy of the environment, keying that variable keeps the unit on this machine.
-        for (name, value) in self.here.environment.iter().filter(|_| recorder.exposure.may_scan_env)
-        {
-            let name = name
-                .to_str()
-                .filter(|it| variables::looks_secret(it) && variables::can_be_keyed(it));
-            if let Some(name) = name
-                .filter(|it| value.len() >= MIN_SECRET_BYTES && !self.recipe.covers_variable(it))
-            {
-                scanner.add_pattern(value.as_bytes(), Read::Variable(name.into()));
+        // A costly script's outputs and log would go to the box before any second run.
+        for (name, value) in self.secrets().filter(|_| recorder.exposure.may_scan_env) {
+            let text = if value.len() < MIN_SECRET_BYTES {
+                format!("{name}={value}")
+            } else {
+                value.into()
+            };
+            // Messages are searched after the roots' paths in them have become marks.
+            for pattern in layout.rooted(&text).map(|it| it.0).into_iter().chain([text]) {
+                scanner.add_pattern(pattern.as_bytes(), Read::Suspect(name.into()));
             }
         }
         for name in &recorder.machine_variables {
@@ -145,6 +144,15 @@ impl Execution<'_> {
             }
             None => Ok(scanner.found),
         }
+    }
+
+    /// The variables that are named like secrets and are not empty, apart from the recipe's.
+    fn secrets(&self) -> impl Iterator<Item = (&str, &str)> {
+        let all =
+            self.here.environment.iter().filter_map(|(name, it)| name.to_str().zip(it.to_str()));
+        all.filter(|(name, value)| {
+            variables::looks_secret(name) && !value.is_empty() && !self.recipe.covers_variable(name)
+        })
     }
 
     /// `None` if the run could learn nothing that its key leaves out.

@@ -131,14 +131,15 @@ impl Recorder<'_> {
             self.note(Read::Variable("PATH".into()));
         }
         let may_scan_env = self.exposure.may_scan_env;
+        let mut guessed = Vec::new();
         for place in std::mem::take(&mut self.name_sources).into_iter().filter(|_| may_scan_env) {
             let file = self.context.layout.path(&place).unwrap_or_default();
-            self.context
-                .variables_named_in(&file)
-                .named
-                .into_iter()
-                .for_each(|it| self.variable(it));
+            let matches = self.context.variables_named_in(&file);
+            matches.named.into_iter().for_each(|it| self.variable(it));
+            guessed.extend(matches.guessed);
             self.note(Read::Names(place));
         }
+        guessed.retain(|name| !self.reads.contains_key(&Read::Variable((*name).into())));
+        guessed.into_iter().for_each(|name| self.note(Read::Suspect(name.into())));
     }
 }

@@ -139,11 +139,12 @@ impl SecondRun {
         }
     }
 
-    /// Whether only an output's mode keeps the record private, and a second run may trace that to the umask.
+    /// Whether the record is private only for what a second run can clear up: a suspect variable, or an
+    /// output's mode that may be the umask's doing.
     pub fn may_become_shareable(&self, record: &Record) -> bool {
-        self.modes.is_umask_private()
-            && record.result.private_reason().is_some()
-            && record.readings.private_reason().is_none()
+        record.private_reason().is_some()
+            && record.readings.confirmed().private_reason().is_none()
+            && (record.result.private_reason().is_none() || self.modes.is_umask_private())
     }
 
     fn compare(

@@ -16,7 +16,7 @@ fn confirmed_key(unit: &Unit, record: &Record) -> Key {
 ///
 /// A cheap one is always made. A costly one is made if the unit has now run twice for want of it,
 /// another build waits for it, it is being verified, or only a second run can show that it may go to
-/// the box: that the umask made an output private, or that no output holds a guessed variable.
+/// the box: that the umask made an output private, or that it did not use a suspect variable.
 pub fn make_if_worthwhile(
     cx: &Context,
     unit: &Unit,
@@ -25,13 +25,8 @@ pub fn make_if_worthwhile(
 ) -> Option<String> {
     let (record, second_run) = (finished.record.as_ref().ok()?, finished.second_run.as_ref()?);
     let (store, key) = (&cx.store, confirmed_key(unit, record));
-    let has_guess = || {
-        record.readings.private_reason().is_none()
-            && first.here.guessed_variable(&record.readings).is_some()
-    };
-    let enables_sharing =
-        || unit.box_id.is_some() && (second_run.may_become_shareable(record) || has_guess());
-    let is_needed = || enables_sharing() || store.is_postponed(key) || store.is_awaited(unit.id);
+    let enables_sharing = unit.box_id.is_some() && second_run.may_become_shareable(record);
+    let is_needed = || enables_sharing || store.is_postponed(key) || store.is_awaited(unit.id);
     let timing = match cx.session.verify || !store.has_failed_second_run(key) && is_needed() {
         true => Timing::InBuild,
         false if second_run.is_cheap => Timing::InBuildIfCheap,

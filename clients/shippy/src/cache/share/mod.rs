@@ -60,11 +60,6 @@ pub fn decide(
     if readings.needs_second_run() {
         // Only a second run shows that CMake's files hold nothing of this machine, such as its `PATH`.
         result.rooted_files.clear();
-        if let Some(name) = cx.build_context(unit).guessed_variable(&readings) {
-            let why =
-                format!("no second run has shown that it did not use {}", name.escape_debug());
-            return Err(Reason::NotShareable(why));
-        }
     }
     let offer = Offer { recipe: unit.recipe.clone(), readings, result };
     let inputs = offer.inputs().map_err(|invalid| Reason::NotShareable(invalid.0))?;
