@@ -17,6 +17,8 @@ install_shippy() {
         cargo install --quiet --locked --path "$top" --root "$work" 2>&1 | { grep -v 'to your PATH' || true; }
     fi
     export PATH=${PROGRAMS:-$work/bin}:$PATH
+    # The builds under test must not inherit it.
+    export -n PROGRAMS
 }
 
 # unpack NAME@VERSION|FOLDER CHECKOUT...
