@@ -89,7 +89,8 @@ impl Execution<'_> {
     }
 
     /// Fills in the result's files. Returns the roots and machine variables whose values appear in an output,
-    /// a message or an input, and which the result must therefore be keyed on.
+    /// a message or an input, and which the result must therefore be keyed on; and each
+    /// secret that appears, as a suspect.
     fn collect_outputs(
         &self,
         recorder: &Recorder,
@@ -109,7 +110,8 @@ impl Execution<'_> {
                 value.into()
             };
             // Messages are searched after the roots' paths in them have become marks.
-            for pattern in layout.rooted(&text).map(|it| it.0).into_iter().chain([text]) {
+            let rooted = layout.rooted(&text).map(|it| it.0).filter(|it| *it != text);
+            for pattern in rooted.into_iter().chain([text]) {
                 scanner.add_pattern(pattern.as_bytes(), Read::Suspect(name.into()));
             }
         }

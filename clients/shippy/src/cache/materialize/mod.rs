@@ -40,10 +40,10 @@ fn try_restore(store: &Store, unit: &Unit, result: &UnitResult) -> Result<bool> 
     if owns_folder {
         folder.empty().context("cannot empty a script's output folder")?;
     }
-    let restored = store.restore(&folder, result, &modes);
-    let restored = restored.and_then(|is_whole| {
-        Ok(is_whole && write_cmake_files(&folder, unit, result).map(|()| true)?)
-    });
+    let restored = match store.restore(&folder, result, &modes) {
+        Ok(true) => write_cmake_files(&folder, unit, result).map(|()| true),
+        incomplete => incomplete,
+    };
     if !matches!(restored, Ok(true)) {
         // A script must not take a part of a result for its own earlier work.
         owns_folder.then(|| folder.empty().or_log("cannot remove a partial result"));
