@@ -1,5 +1,7 @@
 //! The bodies of the box's HTTP routes. `PROTOCOL.md` describes each route.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use shippy_unit::{
     BlobId, Digest, Hint, Key, Manifest, PlanId, Read, Readings, Recipe, RecipeId, UnitResult,
@@ -83,6 +85,9 @@ pub struct UnitKey {
 pub struct FetchedResult<M = Manifest, R = UnitResult> {
     pub manifest: M,
     pub result: R,
+    /// About how many bytes it takes to download each of the result's blobs, if all are downloaded.
+    #[serde(default)]
+    pub transfer_bytes: BTreeMap<BlobId, u64>,
 }
 
 /// Results in the order asked for. `None` for one that is missing, or for which the answer had no room.

@@ -11,7 +11,7 @@ use shippy_ipc::store::Cause;
 use shippy_unit::{BlobId, Key, RecipeId};
 
 use super::Api;
-use crate::catalog::index::listings;
+use crate::catalog::index::{listings, rights};
 use crate::catalog::{Catalog, damage};
 use crate::error::RequestError;
 use crate::sync::lock;
@@ -62,7 +62,7 @@ pub fn lookup(api: &Api, caller: PrincipalId, recipe: RecipeId) -> Result<Vec<u8
 pub fn fetch(api: &Api, caller: PrincipalId, key: Key) -> Result<Vec<u8>, RequestError> {
     let found = api.catalog.fetch(&api.catalog.index.read()?, caller, key)?;
     lock(&api.activity).hits += u64::from(found.is_some());
-    Ok(found.ok_or_else(|| Cause::Missing.because("no result has this key"))?)
+    Ok(found.ok_or_else(|| Cause::Missing.because("no result has this key"))?.json)
 }
 
 /// The JSON of `FetchManyResponse`.
@@ -95,6 +95,9 @@ fn fetch_one(
     let Some(manifest) = listings::manifest_of(&view, caller, unit)? else { return Ok(None) };
     let Some(result) = api.catalog.fetch(&view, caller, unit.key)? else { return Ok(None) };
     lock(&api.activity).hits_ahead += 1;
-    let (manifest, result) = (serde_json::from_slice(&manifest)?, serde_json::from_slice(&result)?);
-    Ok(Some(FetchedResult { manifest, result }))
+    let sized = |&blob| Ok((blob, rights::size(&view, blob)?.unwrap_or(0)));
+    let transfer_bytes = result.files.iter().map(sized).collect::<Result<_>>()?;
+    let (manifest, result) =
+        (serde_json::from_slice(&manifest)?, serde_json::from_slice(&result.json)?);
+    Ok(Some(FetchedResult { manifest, result, transfer_bytes }))
 }

@@ -81,13 +81,13 @@ impl Catalog {
         rights::missing(view, principal, wanted, |blob| lock(&self.grants).has(principal, blob))
     }
 
-    /// The JSON of the result under `key`. The caller gains the right to its files.
+    /// The result under `key`. The caller gains the right to its files.
     pub fn fetch(
         self: &Arc<Self>,
         view: &impl View,
         caller: PrincipalId,
         key: Key,
-    ) -> Result<Option<Vec<u8>>> {
+    ) -> Result<Option<results::Fetched>> {
         let Some(found) = results::fetch(view, caller, key, self.image.current())? else {
             return Ok(None);
         };
@@ -95,7 +95,7 @@ impl Catalog {
         lock(&self.grants).add(caller, &found.files);
         let public = (found.item == Item::Public(key)).then_some(key);
         overflow::restore(self, view, &found.files, public)?;
-        Ok(Some(found.json))
+        Ok(Some(found))
     }
 
     /// Marks a principal's right to a blob as used, and the blob's copy on the disk too.
