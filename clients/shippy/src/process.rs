@@ -142,6 +142,10 @@ pub fn stat_field(process: impl Display, number: usize) -> Option<String> {
     Some(status.rsplit(')').next()?.split_whitespace().nth(number)?.into())
 }
 
+pub fn parent_of(process: u32) -> Option<u32> {
+    stat_field(process, 1)?.parse().ok()
+}
+
 /// When a process started. With its id, this names it for good, also across `exec`.
 pub fn start_time(process: impl Display) -> Option<String> {
     stat_field(process, 19)
@@ -157,18 +161,27 @@ pub fn time_of_descendants() -> Duration {
     const TICK: Duration = Duration::from_millis(10);
     // In `stat`: a process's user and system time, and then those of the children that it waited for.
     let (own, waited_for) = (11..13, 13..15);
-    let (mut ticks, mut pending) = (0u32, vec![("self".to_owned(), waited_for.clone())]);
+    let (mut ticks, mut pending) = (0u32, vec![(std::process::id(), waited_for.clone())]);
     while let Some((process, fields)) = pending.pop() {
-        let times = fields.filter_map(|number| stat_field(&process, number)?.parse::<u32>().ok());
+        let times = fields.filter_map(|number| stat_field(process, number)?.parse::<u32>().ok());
         ticks = times.fold(ticks, u32::saturating_add);
-        for thread in fs::read_dir(format!("/proc/{process}/task")).into_iter().flatten().flatten()
-        {
-            let children = fs::read_to_string(thread.path().join("children")).unwrap_or_default();
-            let children = children.split_whitespace();
-            pending.extend(children.map(|child| (child.to_owned(), own.start..waited_for.end)));
-        }
+        pending.extend(children_of(process).into_iter().map(|it| (it, own.start..waited_for.end)));
     }
     TICK * ticks
+}
+
+pub fn children_of(process: u32) -> Vec<u32> {
+    let threads = fs::read_dir(format!("/proc/{process}/task")).into_iter().flatten().flatten();
+    let lists = threads.filter_map(|it| fs::read_to_string(it.path().join("children")).ok());
+    String::from_iter(lists).split_whitespace().filter_map(|id| id.parse().ok()).collect()
+}
+
+/// How many units this machine can run at once.
+pub fn cores() -> u32 {
+    static CORES: std::sync::LazyLock<u32> = std::sync::LazyLock::new(|| {
+        std::thread::available_parallelism().map_or(1, |it| it.get() as u32)
+    });
+    *CORES
 }
 
 /// Every program of this name on `PATH`, in the order of search. An absolute path gives itself.

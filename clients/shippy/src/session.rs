@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use shippy_inputs::Environment;
 use shippy_unit::Digest;
 
-use crate::cargo::{CargoProcess, Invocation, VendorFolders, WrapperOverride};
+use crate::cargo::{Arguments, CargoProcess, Invocation, VendorFolders, WrapperOverride};
 use crate::{git::Git, history::Build, logging, process, relay};
 use crate::{repository::Repository, settings::Settings};
 
@@ -37,11 +37,51 @@ pub struct Session {
     pub exec: Option<PathBuf>,
     /// Whether each hit is run again.
     pub verify: bool,
+    /// Present if hits may leave their files out until they are read.
+    pub deferral: Option<Deferral>,
     /// The filter in `SHIPPY_LOG`.
     pub log: Option<String>,
     /// Under plain cargo, the build whose journal the wrappers write.
     #[serde(skip)]
     pub journal: Option<Build>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Deferral {
+    pub scope: DeferralScope,
+    /// The agent's process id.
+    agent: u32,
+    /// Whether the agent's child starts the cargo that builds, as cargo-clippy does.
+    pub is_indirect: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum DeferralScope {
+    Everything,
+    /// Cargo starts rustdoc without the wrapper, so all that it can read must be there.
+    BesidesRustdoc,
+}
+
+impl Deferral {
+    /// `None` unless shippy sees all that this command may read. A test or a program can start rustc
+    /// on any library, and a tool can open any file that cargo's messages name.
+    pub fn for_command(arguments: &Arguments) -> Option<Self> {
+        let scope = match arguments.verb().filter(|_| !arguments.is_for_a_tool())? {
+            "build" | "check" | "install" | "rustc" => DeferralScope::Everything,
+            "clippy" if !arguments.has(&["--fix"]) => DeferralScope::Everything,
+            "bench" | "test" if arguments.has(&["--no-run"]) => DeferralScope::Everything,
+            "doc" | "rustdoc" => DeferralScope::BesidesRustdoc,
+            _ => return None,
+        };
+        Some(Self { scope, agent: std::process::id(), is_indirect: arguments.is("clippy") })
+    }
+
+    /// Whether the agent could start this cargo again. It cannot restart one that a build script started.
+    pub fn applies_to(&self, cargo: &CargoProcess) -> bool {
+        let parent = process::parent_of(cargo.id());
+        let above = if self.is_indirect { parent.and_then(process::parent_of) } else { parent };
+        above == Some(self.agent)
+    }
 }
 
 impl Session {
@@ -60,6 +100,7 @@ impl Session {
             prime: false,
             exec: None,
             verify: false,
+            deferral: None,
             log: None,
             journal: None,
         }

@@ -27,6 +27,7 @@ struct UserFile {
     #[serde(default)]
     allow_plain_http: bool,
     exec: Option<Exec>,
+    fetch: Option<Fetch>,
     prime: Option<bool>,
     verify: Option<Verify>,
 }
@@ -49,6 +50,14 @@ pub enum Exec {
     Always,
 }
 
+/// Which of a hit's files are restored.
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Fetch {
+    All,
+    Needed,
+}
+
 pub struct Settings {
     pub store: PathBuf,
     pub max_size: ByteSize,
@@ -60,9 +69,10 @@ pub struct Settings {
     pub ca_file: Option<PathBuf>,
     pub token: Option<Source>,
     /// `server` in the user's file, even if a variable overrides it.
-    configured_server: Option<String>,
+    pub configured_server: Option<String>,
     pub git: Git,
     pub exec: Exec,
+    pub fetch: Fetch,
     pub prime: bool,
     pub verify: Verify,
     pub report: Option<PathBuf>,
@@ -132,6 +142,12 @@ impl Settings {
             Some("always") => Exec::Always,
             Some(other) => bail!("SHIPPY_EXEC is {other:?}, which is neither off nor always"),
         };
+        let fetch = match text("SHIPPY_FETCH").as_deref().map(str::trim) {
+            None => file.fetch.unwrap_or(Fetch::All),
+            Some("all") => Fetch::All,
+            Some("needed") => Fetch::Needed,
+            Some(other) => bail!("SHIPPY_FETCH is {other:?}, which is neither all nor needed"),
+        };
         let prime = match text("SHIPPY_PRIME").as_deref().map(str::trim) {
             None => file.prime.unwrap_or(true),
             Some("on") => true,
@@ -170,6 +186,7 @@ impl Settings {
             token,
             git: Git::of_user(environment),
             exec,
+            fetch,
             prime: prime && variable("CI").is_none(),
             verify,
             report,

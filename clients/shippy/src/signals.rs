@@ -97,21 +97,32 @@ pub fn take_default_action(number: c_int) {
     }
 }
 
-/// Blocks every signal, to be [`Received`] instead. Call it before any thread starts. `command` will
-/// start with the signals as this process had them.
-pub fn block_all(command: &mut Command) -> io::Result<()> {
+/// The signals as this process had them when it started.
+#[derive(Clone, Copy)]
+pub struct Inherited {
+    mask: SigSet,
+    on_child: SigHandler,
+}
+
+/// Blocks every signal, to be [`Received`] instead. Call it before any thread starts.
+pub fn block_all() -> io::Result<Inherited> {
     let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
-    // SAFETY: neither action is code of ours, since this program has no handler for this signal. The hook
-    // makes two system calls, and allocates nothing.
-    unsafe {
-        // While SIGCHLD is ignored, the kernel discards the status of a child that ends.
-        let on_child = signal(Signal::SIGCHLD, SigHandler::SigDfl)?;
-        command.pre_exec(move || {
-            signal(Signal::SIGCHLD, on_child)?;
-            Ok(mask.thread_set_mask()?)
-        });
+    // While SIGCHLD is ignored, the kernel discards the status of a child that ends.
+    // SAFETY: the default action runs no code of ours.
+    Ok(Inherited { mask, on_child: unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }? })
+}
+
+impl Inherited {
+    pub fn pass_to(self, command: &mut Command) {
+        // SAFETY: the action is no code of ours, since this program has no handler for this signal. The
+        // hook makes two system calls, and allocates nothing.
+        unsafe {
+            command.pre_exec(move || {
+                signal(Signal::SIGCHLD, self.on_child)?;
+                Ok(self.mask.thread_set_mask()?)
+            });
+        }
     }
-    Ok(())
 }
 
 static WAS_CAUGHT: AtomicBool = AtomicBool::new(false);

@@ -75,6 +75,8 @@ pub trait FileView: Sync {
     fn read_start(&self, path: &Path, limit: u64) -> Vec<u8>;
     /// Caches a digest that the caller has just computed, to avoid hashing the file again.
     fn set_digest(&self, _status: &FileStatus, _digest: BlobId) {}
+    /// Called while a run waits to use a path, so that a file which is only promised can be made.
+    fn before_access(&self, _path: &Path, _is_listing: bool) {}
 
     /// The part of a file that is searched for the names of variables.
     fn searched_text(&self, path: &Path) -> Vec<u8> {

@@ -74,6 +74,9 @@ pub struct Matches<'a> {
     /// The file has parts of the name. Many such matches are chance, so these values are never sent: they
     /// enter a digest, and a second run is made without them.
     pub guessed: BTreeSet<&'a str>,
+    /// Those of `guessed` that are named like secrets, and whose values could be ones. A value that is
+    /// very short or is in the file is a setting, such as `1` or `basic`, which the code may test for.
+    pub secrets: BTreeSet<&'a str>,
 }
 
 pub(crate) fn search<'a>(
@@ -100,7 +103,15 @@ pub(crate) fn search<'a>(
                 || program.has_words_of(name)
                 || name.len() > 5 && !is_common(name) && program.contains(&name.to_lowercase()))
     });
-    Matches { named, guessed }
+    let is_secret = |name: &&str| {
+        let value = environment[OsStr::new(name)].to_string_lossy();
+        variables::looks_secret(name)
+            && value.len() > MIN_MATCH
+            && !program.contains(&value)
+            && !program.contains(&value.to_lowercase())
+    };
+    let secrets = guessed.iter().copied().filter(is_secret).collect();
+    Matches { named, guessed, secrets }
 }
 
 fn has_word(text: &[u8], word: &str) -> bool {
@@ -141,7 +152,7 @@ impl Program {
             self.segments_for(text).any(|Segment { bytes, .. }| {
                 memmem::find_iter(bytes, text.as_bytes()).any(|at| {
                     let is_an_ending = bytes[..at].last().is_some_and(u8::is_ascii_lowercase);
-                    !(is_in_a_source_path(&bytes[at..])
+                    !(is_in_a_source_path(bytes, at)
                         || is_an_ending && text.len() <= 1 + MAX_SHORT_WORD && text.ends_with('_'))
                 })
             })
@@ -192,10 +203,13 @@ fn follows_capital(bytes: &[u8], at: usize) -> bool {
     bytes[..at].last().is_some_and(u8::is_ascii_uppercase) && !bytes[..at].ends_with(b"_DIR")
 }
 
-/// Whether `rest` begins inside the path of a Rust source, as panic locations have.
-fn is_in_a_source_path(rest: &[u8]) -> bool {
+/// Whether `at` is inside the path of a Rust source, as panic locations have. A string that only comes
+/// just before such a path has no folder in front of it.
+fn is_in_a_source_path(bytes: &[u8], at: usize) -> bool {
+    let (before, rest) = bytes.split_at(at);
+    let start = before.iter().rev().take(MAX_NAME_BYTES).find(|it| !is_word_byte(**it));
     let end = rest.iter().take(MAX_NAME_BYTES).position(|it| !is_word_byte(*it) && *it != b'/');
-    end.is_some_and(|end| rest[end..].starts_with(b".rs"))
+    start == Some(&b'/') && end.is_some_and(|end| rest[end..].starts_with(b".rs"))
 }
 
 /// Whether `prefix`, such as `QT_`, is in `bytes` where it could be a whole string.

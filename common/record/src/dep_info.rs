@@ -26,6 +26,11 @@ pub fn real_dep_info(layout: &Layout, text: &Rooted) -> String {
     text.0.split_inclusive('\n').map(real).collect()
 }
 
+/// Adds a file to the first rule, which is the only one that cargo reads.
+pub fn with_prerequisite(dep_info: &str, file: &std::path::Path) -> String {
+    dep_info.replacen('\n', &format!(" {}\n", escaped(&file.to_string_lossy())), 1)
+}
+
 /// The files that a compilation named. Each has an empty rule of its own.
 pub fn named_files(dep_info: &str) -> impl Iterator<Item = String> {
     let rules = dep_info.lines().filter(|line| !line.starts_with('#'));

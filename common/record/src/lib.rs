@@ -16,7 +16,9 @@ mod second_run;
 mod shortages;
 
 pub use cmake::{has_restored_build_tree, makefiles_fit};
-pub use dep_info::{named_files, named_variables, real_dep_info, rooted_dep_info};
+pub use dep_info::{
+    named_files, named_variables, real_dep_info, rooted_dep_info, with_prerequisite,
+};
 pub use execution::{
     ArgumentFile, Execution, Finished, Sandboxed, compiler, rename_compiled_script,
 };

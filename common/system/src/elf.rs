@@ -68,11 +68,9 @@ pub fn is_in_capture_env(path: &Path, address: u32) -> bool {
             .iter()
             .find(|it| u64::from(address).wrapping_sub(it.st_value(endian)) < it.st_size(endian))?;
         let name = symbols.symbol_name(endian, function).ok()?;
-        Some(
-            ["3std3sys", "7Command11capture_env"]
-                .iter()
-                .all(|it| memmem::find(name, it.as_bytes()).is_some()),
-        )
+        let has = |part: &str| memmem::find(name, part.as_bytes()).is_some();
+        // The first calls the second, which some releases of the standard library inline.
+        Some(has("3std3sys") && (has("7Command11capture_env") || has("10CommandEnv7capture")))
     };
     lookup().unwrap_or(false)
 }

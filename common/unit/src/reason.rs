@@ -18,6 +18,8 @@ pub enum Reason {
     NotRunOnBox(String),
     /// The box has results of the recipe, and none under a key that this machine can have.
     OtherKeyOnBox,
+    /// The box has the result, and the link is slow.
+    QuickerToRun,
     EditedCrate,
     EditedScript,
     /// The unit failed, so there is nothing to store.
@@ -53,7 +55,7 @@ impl Reason {
         match self {
             Self::Bypassed(why) => Some(format!("it was bypassed: {why}")),
             Self::NotStorable(why) => Some(format!("it cannot be stored: {why}")),
-            Self::HitDiffers(_) => Some(self.to_string()),
+            Self::HitDiffers(_) | Self::QuickerToRun => Some(self.to_string()),
             _ => None,
         }
     }
@@ -73,6 +75,7 @@ impl Reason {
             | Self::UploadDropped(text) => Some(text),
             Self::Missed
             | Self::OtherKeyOnBox
+            | Self::QuickerToRun
             | Self::EditedCrate
             | Self::EditedScript
             | Self::BoundToPath(_)
@@ -91,6 +94,7 @@ impl fmt::Display for Reason {
             Self::OtherKeyOnBox => {
                 to.write_str("the box has it, but a file or a variable that it reads differs here")
             }
+            Self::QuickerToRun => to.write_str("it was quicker to run than to download"),
             Self::EditedCrate => {
                 to.write_str("it was edited, so it is compiled incrementally and not stored")
             }

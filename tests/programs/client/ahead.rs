@@ -83,3 +83,33 @@ fn a_plan_gives_a_key_only_to_whoever_has_all_that_went_into_its_unit() {
         assert_eq!(fetched_ahead(&heard).len(), opened, "guess {number}");
     }
 }
+
+#[test]
+fn a_build_with_one_dependency_bumped_follows_the_plan_of_the_earlier_versions() {
+    let (w, test_box) = (Checkout::new().with_registry(), TestBox::without_toolchain(""));
+    let publish = |name: &str, version: &str, dependency| {
+        w.write(format!("packages/{name}-{version}/src/lib.rs"), "");
+        w.publish(name, version, dependency, "");
+    };
+    publish("lower", "1.0.0", None);
+    publish("upper", "1.0.0", Some("lower"));
+    publish("other", "1.0.0", None);
+    let depend = |more| w.package("app", &[], &format!("[dependencies]\nupper = '1'\n{more}"));
+    depend("other = '1.0'");
+    w.prints("1");
+    w.using(&test_box, &test_box.trusted("main")).build();
+
+    publish("other", "1.1.0", None);
+    for (number, requirement) in ["other = '1.0'", "other = '1.1'"].into_iter().enumerate() {
+        depend(requirement);
+        assert!(w.cargo("update other").status.success());
+        let (_, heard) = overhear(&w, &test_box, &test_box.untrusted(&format!("job{number}")));
+        // The old version is still in the cargo home, and neither it nor the old program is fetched.
+        assert_eq!(fetched_ahead(&heard).len(), 2);
+        assert_eq!(heard.iter().filter(|it| it.path == LOOKUP).count(), 2);
+    }
+
+    // Only whoever knows the project can name its plans.
+    depend("other = '1.1'\nlower = '1'");
+    assert!(fetched_ahead(&overhear(&w, &test_box, &test_box.untrusted("stranger")).1).is_empty());
+}

@@ -1,33 +1,15 @@
 //! `SHIPPY_EXEC=always`: a miss runs on the box whenever it can.
 
-use serde_json::{Value, json};
+use serde_json::Value;
 use shippy_api::http::EXEC;
 
 use crate::harness::build::Build;
 use crate::harness::http::Client;
+use crate::harness::registry::REPLACES_THE_PUBLIC;
 use crate::harness::stand_in::StandIn;
 use crate::harness::{Checkout, TestBox};
 
 const SECRET: &str = "a-value-that-must-not-leave";
-const REPLACES_THE_PUBLIC: &str = "source.crates-io.replace-with = 'local'";
-
-/// Packs a package from the checkout's `packages` folder into the registry in its `registry` folder.
-fn publish(w: &Checkout, name: &str, dependency: Option<&str>, more: &str) {
-    let head = format!("[package]\nname = '{name}'\nversion = '1.0.0'\nedition = '2021'\n");
-    let uses = dependency.map(|it| format!("[dependencies]\n{it} = '1'\n")).unwrap_or_default();
-    w.write(format!("packages/{name}-1.0.0/Cargo.toml"), format!("{head}{uses}{more}"));
-    let archive = format!("registry/{name}-1.0.0.crate");
-    let pack = format!(
-        "mkdir -p registry && tar -czf {archive} -C packages {name}-1.0.0 && sha256sum {archive}"
-    );
-    let sum =
-        String::from_utf8(w.command("sh").args(["-c", &pack]).output().unwrap().stdout).unwrap();
-    let dependencies = Vec::from_iter(dependency.map(|it| {
-        json!({ "name": it, "req": "1", "features": [], "optional": false, "default_features": true })
-    }));
-    let entry = json!({ "name": name, "vers": "1.0.0", "deps": dependencies, "cksum": sum[..64], "features": {} });
-    w.write(format!("registry/index/{}/{}/{name}", &name[..2], &name[2..4]), entry.to_string());
-}
 
 /// `app` uses a macro, which uses `upper`, which uses `lower`, which has a script.
 fn with_registry_packages() -> Checkout {
@@ -51,17 +33,13 @@ fn with_registry_packages() -> Checkout {
         r#"#[proc_macro] pub fn text(_: proc_macro::TokenStream) -> proc_macro::TokenStream {
             format!("{:?}", upper::get()).parse().unwrap() }"#,
     );
-    publish(&w, "lower", None, "");
-    publish(&w, "upper", Some("lower"), "");
-    publish(&w, "macros", Some("upper"), "[lib]\nproc-macro = true");
-    w.write(
-        ".cargo/config.toml",
-        format!("{REPLACES_THE_PUBLIC}\nsource.local.local-registry = 'registry'"),
-    );
+    w.publish("lower", "1.0.0", None, "");
+    w.publish("upper", "1.0.0", Some("lower"), "");
+    w.publish("macros", "1.0.0", Some("upper"), "[lib]\nproc-macro = true");
     w.package("app", &[], "[dependencies]\nmacros = '1'");
     w.prints("macros::text!()");
     w.write("notes", SECRET);
-    w.with("CARGO_HOME", w.scratch("cargo")).with("SHIPPY_EXEC", "always")
+    w.with_registry().with("SHIPPY_EXEC", "always")
 }
 
 fn vendor(w: &Checkout) {
@@ -110,7 +88,7 @@ fn vendored_public_packages_run_on_the_box_without_what_was_put_beside_them() {
 fn a_vendored_file_that_git_ignores_does_not_go_with_its_package() {
     let (w, test_box) = (with_registry_packages(), TestBox::start());
     w.write("packages/lower-1.0.0/my.secret", SECRET);
-    publish(&w, "lower", None, "");
+    w.publish("lower", "1.0.0", None, "");
     vendor(&w);
     w.write(".gitignore", "*.secret\n/vendor/macros");
     assert!(w.command("git").args(["init", "-q"]).status().unwrap().success());
@@ -143,7 +121,7 @@ fn a_private_registrys_package_does_not_go_whole() {
     let (w, test_box) = (with_registry_packages(), TestBox::start());
     w.write("packages/private-1.0.0/src/lib.rs", "");
     w.write("packages/private-1.0.0/notes", SECRET);
-    publish(&w, "private", None, "");
+    w.publish("private", "1.0.0", None, "");
     let config = "registries.own.index = 'file:///own'\nsource.local.local-registry = 'registry'\n\
                   source.own = { registry = 'file:///own', replace-with = 'local' }";
     w.write(".cargo/config.toml", config);

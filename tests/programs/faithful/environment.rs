@@ -321,3 +321,72 @@ fn copying_the_environment_for_a_compiler_makes_no_variable_count() {
     w.same();
     w.with("FLAVOUR_OF_IT", "sour").same();
 }
+
+/// Fails if the value is on the box, or reaches another principal's store or target directory.
+fn assert_stays_home(w: &Checkout, name: &str, value: &str, may_reach_box: bool) {
+    let test_box = TestBox::start();
+    w.with(name, value).using(&test_box, &test_box.trusted("main")).build();
+    test_box.wait();
+    assert!(may_reach_box || !test_box.holds(SECRET));
+    let other = w.copy().using(&test_box, &test_box.untrusted("laptop"));
+    other.with("SHIPPY_DIR", other.root.join("store")).build();
+    assert_eq!(other.command("grep").args(["-rq", SECRET, "."]).status().unwrap().code(), Some(1));
+}
+
+fn shell_script_in(w: &Checkout, folder: &str, text: &str) {
+    w.write(format!("{folder}/generate.sh"), text);
+    w.script_in(folder, r#"run(&["sh", "generate.sh"]);"#);
+}
+
+#[test]
+fn a_plan_leads_nobody_to_what_is_built_on_a_run_without_its_second() {
+    let w = Checkout::new();
+    w.library(r#"pub static TEXT: &str = include_str!(concat!(env!("OUT_DIR"), "/out"));"#);
+    w.prints("dep::TEXT");
+    shell_script_in(&w, "dep", r#"sleep 3.2; env | grep ^MYAPP_ > "$OUT_DIR/out"; true"#);
+    assert_stays_home(&w, "MYAPP_URL", SECRET, true);
+}
+
+#[test]
+fn a_secret_stays_home_when_it_is_quoted_or_used_as_a_path_or_in_a_probe() {
+    let probe = r#""$RUSTC" --crate-name p --crate-type lib --emit=llvm-ir --out-dir "$OUT_DIR" -"#;
+    let quoted = format!("-----BEGIN-----\n{SECRET}\n-----END-----");
+    for (script, value) in [
+        (r#"sleep 3.2; env -0 | grep -z ^MYAPP_ | tr '\n' / >&2"#.into(), &*quoted),
+        (
+            r#"for it in $(env | grep ^MYAPP_ | cut -d= -f2); do test -f "$it"; done; true"#.into(),
+            SECRET,
+        ),
+        (
+            format!(
+                r#"echo "pub static S: &str = \"$(env | grep ^MYAPP_DB | grep -v DECOY)\";" | {probe}"#
+            ),
+            SECRET,
+        ),
+    ] {
+        let w = Checkout::new();
+        w.prints("1");
+        shell_script_in(&w, ".", &script);
+        assert_stays_home(&w, "MYAPP_DB_PASSWORD", value, false);
+    }
+}
+
+#[test]
+fn a_setting_that_is_named_like_a_secret_counts_by_its_value() {
+    let selects = |value: &str| {
+        format!(
+            r#"env::vars().any(|it| it.0.strip_prefix("MYAPP_") == Some("AUTH") && it.1 == "{value}")"#
+        )
+    };
+    let reads = r#"env::vars().filter(|it| it.0.starts_with("MYAPP_")).filter_map(|it| fs::read(it.1).ok()).count()"#;
+    for (expression, values) in [
+        (selects("1"), ["0", "1"]),
+        (selects("basic"), ["none", "basic"]),
+        (reads.into(), ["missing.pem", "present.pem"]),
+    ] {
+        let w = Checkout::new();
+        w.write("present.pem", "");
+        w.script_gives(&expression);
+        values.iter().for_each(|value| _ = w.with("MYAPP_AUTH", value).same());
+    }
+}

@@ -1,14 +1,15 @@
 //! Finding a unit's result, in the local store or on the box.
 
-use std::ffi::OsStr;
+use std::{ffi::OsStr, time::Duration};
 
 use anyhow::{Context as _, Result, ensure};
 use serde::{Deserialize, Serialize};
-use shippy_api::http::Candidate;
+use shippy_api::http::{Candidate, UnitKey};
 use shippy_record::named_variables;
 use shippy_unit::{Key, Read, Readings, Record, Root, UnitResult, Value};
 
-use super::{Context, Stored, Unit, materialize};
+use super::{Context, Deferred, Stored, Unit, deferred, materialize};
+use crate::remote::protocol::{Download, Downloaded, in_download_order};
 use crate::{history::Outcome, local::Origin, logging::OrLog, report::Fault};
 
 pub enum Lookup {
@@ -30,22 +31,33 @@ pub struct Miss {
     pub candidates: Vec<Candidate>,
     /// Whether there are candidates, and none leads to a key that the box has.
     pub(super) has_other_key: bool,
+    /// The box's own record of the unit, if that is quicker to run than to download.
+    pub(super) on_box: Option<Box<Record>>,
+}
+
+/// How the blobs of a result from the box get to the local store.
+#[derive(Clone, Copy, PartialEq)]
+enum Blobs {
+    Prefetched,
+    ToDownload,
+    QuickerToRun,
 }
 
 pub fn look_up(cx: &Context, unit: &Unit) -> Lookup {
-    if let Some(hit) = in_local_store(cx, unit).or_else(|| in_plan(cx, unit)) {
-        return Lookup::Hit(hit.into());
+    let local = in_local_store(cx, unit).map(|hit| Lookup::Hit(hit.into()));
+    if let Some(found) = local.or_else(|| in_plan(cx, unit)) {
+        return found;
     }
     let candidates = unit.box_id.and_then(|_| cx.link.lookup(unit.id)).unwrap_or_default();
     let mut has_other_key = !candidates.is_empty();
     for found in candidates.iter().filter_map(|candidate| match_key(cx, unit, candidate)) {
         has_other_key = false;
-        if let Some(stored) = download(cx, unit, found, None) {
-            return Lookup::Hit(Hit { outcome: Outcome::Box, stored, is_prefetched: false }.into());
+        if let Some(found) = fetch(cx, unit, found) {
+            return found;
         }
     }
     log::debug!("recipe {} missed, with {} candidates on the box", unit.id, candidates.len());
-    Lookup::Miss(Miss { candidates, has_other_key })
+    Lookup::Miss(Miss { candidates, has_other_key, on_box: None })
 }
 
 pub fn in_local_store(cx: &Context, unit: &Unit) -> Option<Hit> {
@@ -57,24 +69,44 @@ pub fn in_local_store(cx: &Context, unit: &Unit) -> Option<Hit> {
         let key = Key::new(unit.id, &readings);
         let (result, origin) = cx.or_warn(Fault::LocalStore, cx.store.result(key))??;
         cx.or_warn(Fault::LocalStore, check(cx, unit, &result))?;
-        materialize::restore(cx, unit, &result).then_some(())?;
+        let can_be_had = || {
+            origin == Origin::Box && unit.box_id.is_some()
+                || result.files.values().all(|blob| cx.store.blob_path(*blob).exists())
+        };
+        match deferred::may_defer(cx, unit, &result) && can_be_had() {
+            true => deferred::defer(cx, unit, key, &result),
+            false => materialize::restore(cx, unit, &result),
+        }
+        .then_some(())?;
         let stored = Stored { key, record: Record { readings, result }, origin };
         Some(Hit { outcome: Outcome::Local, stored, is_prefetched: false })
     })
 }
 
-fn in_plan(cx: &Context, unit: &Unit) -> Option<Hit> {
+fn in_plan(cx: &Context, unit: &Unit) -> Option<Lookup> {
     // No plan has what is being edited.
     unit.box_id.filter(|_| !unit.is_edit())?;
-    let (candidate, result) = cx.link.prefetched(unit.id)?;
-    let stored = download(cx, unit, match_key(cx, unit, &candidate)?, Some(result))?;
-    Some(Hit { outcome: Outcome::Box, stored, is_prefetched: true })
+    let (candidate, result, is_quicker_to_run) = cx.link.prefetched(unit.id)?;
+    let (key, readings) = match_key(cx, unit, &candidate)?;
+    let blobs = match cx.session.deferral {
+        _ if is_quicker_to_run => Blobs::QuickerToRun,
+        Some(_) => Blobs::ToDownload,
+        None => Blobs::Prefetched,
+    };
+    let mut found = accept(cx, unit, key, Record { readings, result }, blobs)?;
+    if let Lookup::Hit(hit) = &mut found {
+        hit.is_prefetched = true;
+    }
+    Some(found)
 }
 
 /// The result of the run that the box has just made for this unit.
-pub fn after_exec(cx: &Context, unit: &Unit, candidate: &Candidate) -> Option<Hit> {
-    let stored = download(cx, unit, match_key(cx, unit, candidate)?, None)?;
-    Some(Hit { outcome: Outcome::Remote, stored, is_prefetched: false })
+pub fn after_exec(cx: &Context, unit: &Unit, candidate: &Candidate) -> Option<Lookup> {
+    let mut found = fetch(cx, unit, match_key(cx, unit, candidate)?)?;
+    if let Lookup::Hit(hit) = &mut found {
+        hit.outcome = Outcome::Remote;
+    }
+    Some(found)
 }
 
 /// The key that a manifest from the box leads to here, if the box has a result under it.
@@ -86,19 +118,41 @@ fn match_key(cx: &Context, unit: &Unit, candidate: &Candidate) -> Option<(Key, R
     candidate.hints.contains(&key.hint()).then_some((key, readings))
 }
 
-/// Fetches the box's result unless it was prefetched, and then materializes and stores it.
-fn download(
-    cx: &Context,
-    unit: &Unit,
-    (key, readings): (Key, Readings),
-    prefetched: Option<UnitResult>,
-) -> Option<Stored> {
-    let result = prefetched.or_else(|| cx.link.fetch(key, unit.recipe.outputs().clone()))?;
-    cx.or_warn(Fault::Box, check(cx, unit, &result).context("refused a result from the box"))?;
-    materialize::restore(cx, unit, &result).then_some(())?;
-    let record = Record { readings, result };
+fn fetch(cx: &Context, unit: &Unit, (key, readings): (Key, Readings)) -> Option<Lookup> {
+    let result = cx.link.fetch(key, unit.recipe.outputs().clone())?;
+    accept(cx, unit, key, Record { readings, result }, Blobs::ToDownload)
+}
+
+/// Materializes and stores a result from the box. `None` if it cannot be used.
+fn accept(cx: &Context, unit: &Unit, key: Key, record: Record, blobs: Blobs) -> Option<Lookup> {
+    let result = &record.result;
+    cx.or_warn(Fault::Box, check(cx, unit, result).context("refused a result from the box"))?;
+    if deferred::may_defer(cx, unit, result) {
+        deferred::defer(cx, unit, key, result).then_some(())?;
+    } else {
+        let downloaded = match blobs {
+            Blobs::Prefetched => Downloaded::Complete,
+            Blobs::ToDownload => download(cx, unit, key, result),
+            Blobs::QuickerToRun => Downloaded::TooSlow,
+        };
+        if downloaded == Downloaded::TooSlow {
+            return Some(Lookup::Miss(Miss { on_box: Some(record.into()), ..Miss::default() }));
+        }
+        materialize::restore(cx, unit, result).then_some(())?;
+    }
     cx.or_warn(Fault::LocalStore, cx.store.insert(unit.id, key, &record, Origin::Box));
-    Some(Stored { key, record, origin: Origin::Box })
+    let stored = Stored { key, record, origin: Origin::Box };
+    Some(Lookup::Hit(Hit { outcome: Outcome::Box, stored, is_prefetched: false }.into()))
+}
+
+fn download(cx: &Context, unit: &Unit, key: Key, result: &UnitResult) -> Downloaded {
+    // Running the unit takes its dependencies' files, and those may have been deferred.
+    let dependencies = cx.deferred.map(Deferred::time_to_run).unwrap_or_default();
+    cx.link.download(Download {
+        units: vec![UnitKey { recipe: unit.id, key }],
+        blobs: in_download_order(result.files.iter()),
+        time_limit: Duration::from_millis(result.milliseconds.into()) + dependencies,
+    })
 }
 
 /// The first release made no second runs, and its manifests lack [`Read::Preloads`]. Of its results

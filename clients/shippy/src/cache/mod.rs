@@ -9,6 +9,7 @@
 //! Whatever goes wrong with the cache, the command's own result is what cargo gets.
 
 pub mod compiler_queries;
+mod deferred;
 mod describe;
 mod execute;
 mod launcher;
@@ -28,8 +29,9 @@ use crate::history::{Outcome, Verified};
 use crate::local::{Origin, Store};
 use crate::remote::{Link, protocol::Sharing};
 use crate::{cargo::Call, report::Fault, session::Session};
+pub use deferred::{Deferred, Piece, is_intermediate, provide_everything};
 pub use describe::{Toolchain, describe};
-pub use execute::{PendingRun, Resolution, leftovers, observer, resolve};
+pub use execute::{PendingRun, Resolution, abandoned, leftovers, observer, resolve};
 use lookup::Hit;
 pub use lookup::{Lookup, Miss, look_up};
 pub use unit::Unit;
@@ -40,6 +42,8 @@ pub struct Context<'a> {
     pub session: &'a Session,
     pub store: Store,
     pub link: &'a Link,
+    /// Only in the agent, and only for a unit whose files may be deferred.
+    pub deferred: Option<&'a Deferred>,
 }
 
 impl<'a> Context<'a> {
@@ -52,7 +56,7 @@ impl<'a> Context<'a> {
             link.warn(Fault::LocalStore, format_args!("{error:#}"));
             "the local store cannot be opened"
         })?;
-        Ok(Self { call, session, store, link })
+        Ok(Self { call, session, store, link, deferred: None })
     }
 
     /// Turns a fault into a warning and `None`.
@@ -63,7 +67,7 @@ impl<'a> Context<'a> {
     /// Gives the present value of anything that the unit could read.
     pub fn build_context(&'a self, unit: &'a Unit) -> BuildContext<'a> {
         let Unit { layout, environment, recipe, .. } = unit;
-        BuildContext { layout, environment, files: &self.store.memo, base: recipe.directory.root }
+        BuildContext { layout, environment, files: self, base: recipe.directory.root }
     }
 }
 
@@ -143,6 +147,7 @@ fn complete(
 ) -> Completed {
     let readings = &stored.record.readings;
     materialize::link_sources(unit, readings);
+    deferred::provide_for_bound_result(cx, readings);
     reasons.extend(readings.bound_to().map(Reason::BoundToPath));
     if readings.needs_second_run() {
         reasons

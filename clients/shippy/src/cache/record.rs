@@ -1,7 +1,7 @@
 //! Keeping what an observed run made in the local store.
 
 use shippy_record::Finished;
-use shippy_unit::{Key, Reason};
+use shippy_unit::{Key, Reason, Record, UnitResult};
 
 use super::execute::{Observed, leftovers, second_run};
 use super::{Completed, Context, Product, Stored, Unit, complete};
@@ -28,4 +28,27 @@ pub fn record(cx: &Context, unit: &Unit, observed: Observed, reasons: Vec<Reason
     second_run.into_iter().for_each(|it| second_run::postpone(cx, unit, it, &record));
     let stored = Stored { key, record, origin: Origin::Here };
     complete(cx, unit, Outcome::Ran, stored, reasons, observed.second_run_failure)
+}
+
+pub fn has_same_files(finished: &Finished, expected: &UnitResult) -> bool {
+    finished.record.as_ref().is_ok_and(|record| record.result.files == expected.files)
+}
+
+/// For a unit that ran although the box has a record of it. Nothing is uploaded, as the link is slow. If
+/// the run made the box's files, the box's record is kept, as if they had been downloaded.
+pub fn record_known(cx: &Context, unit: &Unit, observed: Observed, known: Record) -> Completed {
+    let (key, reasons) = (Key::new(unit.id, &known.readings), vec![Reason::QuickerToRun]);
+    let keep = || {
+        cx.store.ingest(&unit.path(&unit.recipe.outputs().folder), &known.result)?;
+        cx.store.insert(unit.id, key, &known, Origin::Box)
+    };
+    if has_same_files(&observed.finished, &known.result)
+        && cx.or_warn(Fault::LocalStore, keep()).is_some()
+    {
+        let stored = Stored { key, record: known, origin: Origin::Box };
+        let mut completed = complete(cx, unit, Outcome::Ran, stored, reasons, None);
+        completed.sharing.iter_mut().for_each(|it| it.plan_unit.is_new = false);
+        return completed;
+    }
+    Completed { sharing: None, ..record(cx, unit, observed, reasons) }
 }

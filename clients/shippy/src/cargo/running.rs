@@ -9,14 +9,11 @@ use shippy_inputs::Environment;
 use super::{Arguments, Invocation};
 use crate::process;
 
-/// The position of the parent's id, for [`process::stat_field`].
-const PARENT: usize = 1;
-
 /// A process can replace itself with another cargo, and its id can be used again. Two of these are
 /// equal only if neither has happened.
 #[derive(PartialEq)]
 pub struct CargoProcess {
-    folder: PathBuf,
+    id: u32,
     start_time: Option<String>,
     command: Vec<OsString>,
     directory: PathBuf,
@@ -30,7 +27,7 @@ impl CargoProcess {
             start_time: process::start_time(id),
             command: process::strings_in(&folder.join("cmdline"))?,
             directory: folder.join("cwd").read_link()?,
-            folder,
+            id,
         })
     }
 
@@ -38,7 +35,7 @@ impl CargoProcess {
     /// and that of a script's probe is further up.
     pub fn above(mut id: u32) -> Option<Self> {
         loop {
-            id = process::stat_field(id, PARENT)?.parse().ok()?;
+            id = process::parent_of(id)?;
             let ancestor = Self::with_id(id).ok()?;
             if Path::new(ancestor.command.first()?).ends_with("cargo") {
                 return Some(ancestor);
@@ -46,12 +43,16 @@ impl CargoProcess {
         }
     }
 
+    pub fn id(&self) -> u32 {
+        self.id
+    }
+
     pub fn directory(&self) -> &Path {
         &self.directory
     }
 
     pub fn environment(&self) -> io::Result<Environment> {
-        process::environment_of(&self.folder)
+        process::environment_of(format!("/proc/{}", self.id).as_ref())
     }
 
     /// What this cargo would do if it had these variables.

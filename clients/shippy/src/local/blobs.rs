@@ -14,7 +14,7 @@ use super::{BLOBS, Folder, Store, TEMPORARY, discard_damaged, in_folder};
 use crate::logging::OrLog;
 
 /// The mode of each output that has a rule for it.
-pub type OutputModes<'a> = HashMap<&'a RelativePath, OutputMode>;
+pub type OutputModes = HashMap<RelativePath, OutputMode>;
 
 /// Whether an output can be a hard link to the store's file.
 ///
@@ -119,12 +119,13 @@ impl Store {
         folder: &Folder,
         result: &UnitResult,
         modes: &OutputModes,
+        is_selected: impl Fn(&RelativePath) -> bool,
     ) -> Result<bool> {
         let mode_of = |path, executable| *modes.get(path).unwrap_or(&OutputMode::usual(executable));
         for path in &result.folders {
             folder.make_for(path, mode_of(path, true))?;
         }
-        for (path, &blob) in &result.files {
+        for (path, &blob) in result.files.iter().filter(|(path, _)| is_selected(path)) {
             let inner =
                 path.parent().filter(|up| !up.is_empty()).map(|up| folder.open(&up)).transpose()?;
             let (folder, stored) = (inner.as_ref().unwrap_or(folder), self.blob_path(blob));

@@ -161,6 +161,14 @@ impl Folder {
         self.write_as(name, mode, |copy| io::copy(&mut File::open(file)?, copy).map(drop))
     }
 
+    /// Removes a file, if there is one.
+    pub fn remove(&self, name: &str) -> io::Result<()> {
+        match unlinkat(&self.0, name, AtFlags::empty()) {
+            Err(Errno::NOENT) => Ok(()),
+            removed => Ok(removed?),
+        }
+    }
+
     /// Removes `name` only if it is a symbolic link.
     pub fn remove_link(&self, name: &str) {
         if readlinkat(&self.0, name, Vec::new()).is_ok() {

@@ -121,8 +121,12 @@ impl Store {
         Self::open(self.folder.parent().unwrap_or(&self.folder))
     }
 
-    pub fn has_result(&self, key: Key) -> bool {
-        self.path(RESULTS, key.hint()).exists()
+    /// A build that defers files stores results without their blobs.
+    pub fn has_result(&self, key: Key, with_blobs: bool) -> bool {
+        let entry = read_record::<Entry<UnitResult>>(&self.path(RESULTS, key.hint()));
+        entry.or_log("cannot read a result").flatten().is_some_and(|Entry { result, .. }| {
+            !with_blobs || result.files.values().all(|blob| self.blob_path(*blob).exists())
+        })
     }
 
     fn path(&self, kind: &str, name: impl Display) -> PathBuf {

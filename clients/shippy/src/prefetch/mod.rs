@@ -1,17 +1,19 @@
 //! Fetching ahead, so that a build from the box costs a few round trips and not three for each unit.
 //!
-//! A build leaves a plan on the box, and the next with the same lock file and flags downloads by it. A
-//! plan is never believed: each wrapper still computes its own key.
+//! A build leaves a plan on the box, and the next with the same flags and a similar lock file downloads
+//! by it. A plan is never believed: each wrapper still computes its own key.
 
 mod buffer;
+mod download;
 mod name;
 mod seals;
+mod split;
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::{BTreeMap, HashSet};
 use std::rc::Rc;
 
-use shippy_api::http::{KeepPlan, UnitKey};
+use shippy_api::http::KeepPlan;
 use shippy_unit::RecipeId;
 use tokio::task::{JoinHandle, spawn_blocking, spawn_local};
 
@@ -19,16 +21,20 @@ use crate::logging::OrLog;
 use crate::remote::Remote;
 use crate::remote::protocol::{PlanUnit, Prefetched, Toolchain};
 use buffer::PrefetchBuffer;
+use download::Downloader;
 pub use name::PlanInputs;
-use seals::Seals;
+use name::PlanNames;
+use seals::{OpenStep, Seals};
 
 pub struct Prefetcher {
     remote: Rc<Remote>,
     inputs: PlanInputs,
+    /// Whether the build defers files until they are read.
+    defers: bool,
     /// The toolchain of the build's first unit.
     toolchain: OnceCell<Toolchain>,
     /// The steps of the box's plan that hold here.
-    opened: tokio::sync::OnceCell<Vec<UnitKey>>,
+    opened: tokio::sync::OnceCell<Vec<OpenStep>>,
     /// Kept from opening the plan, so that writing the next one reuses the values that were read.
     seals: Cell<Option<Seals>>,
     buffer: PrefetchBuffer,
@@ -38,10 +44,11 @@ pub struct Prefetcher {
 }
 
 impl Prefetcher {
-    pub fn new(remote: Rc<Remote>, inputs: PlanInputs) -> Self {
+    pub fn new(remote: Rc<Remote>, inputs: PlanInputs, defers: bool) -> Self {
         Self {
             remote,
             inputs,
+            defers,
             toolchain: OnceCell::new(),
             opened: tokio::sync::OnceCell::new(),
             seals: Cell::new(None),
@@ -65,23 +72,28 @@ impl Prefetcher {
         self.fetching.get_or_init(|| {
             let this = self.clone();
             spawn_local(async move {
-                let mut wanted = this.opened().await.to_vec();
-                wanted.retain(|unit| !this.remote.store.has_result(unit.key));
-                this.buffer.fill(&wanted, &this.remote).await;
+                Downloader::new(&this.remote, &this.buffer, this.opened().await, this.defers)
+                    .run()
+                    .await;
             })
         });
         self.buffer.take(recipe).await
     }
 
-    async fn opened(&self) -> &[UnitKey] {
+    async fn opened(&self) -> &[OpenStep] {
         self.opened.get_or_init(async || self.open().await.unwrap_or_default()).await
     }
 
-    async fn open(&self) -> Option<Vec<UnitKey>> {
+    async fn open(&self) -> Option<Vec<OpenStep>> {
         let store = self.remote.store.reopen().or_log("cannot prefetch")?;
         let mut seals =
             Seals::new(&self.inputs, self.toolchain.get()?, store).or_log("cannot prefetch")??;
-        let plan = self.remote.find_plan(seals.name).await.unwrap_or_default();
+        let PlanNames { exact, family } = seals.workspace.names;
+        let mut plan = self.remote.find_plan(exact).await;
+        if plan.is_none() {
+            plan = self.remote.find_plan(family).await;
+        }
+        let plan = plan.unwrap_or_default();
         let opening = spawn_blocking(move || (seals.open(&plan), seals));
         let (opened, seals) = opening.await.or_log("cannot open the plan")?;
         log::debug!("{} steps of the box's plan hold here", opened.len());
@@ -102,16 +114,16 @@ impl Prefetcher {
         if units.len() < 2 || !units.iter().any(|it| it.is_new) || self.remote.is_unwritable() {
             return None;
         }
-        let known: HashSet<_> = self.opened().await.iter().map(|unit| unit.key.hint()).collect();
+        let known: HashSet<_> = self.opened().await.iter().map(|it| it.unit.key.hint()).collect();
         let mut seals = self.seals.take()?;
-        let written =
-            spawn_blocking(move || KeepPlan { plan: seals.write(&units), name: seals.name });
-        let written = written.await.or_log("cannot write the plan")?;
+        let PlanNames { exact, family } = seals.workspace.names;
+        let plan =
+            spawn_blocking(move || seals.write(&units)).await.or_log("cannot write the plan")?;
         // A build that found most units fresh has seen only a part of the graph.
-        let steps = &written.plan.steps;
-        if 2 * steps.len() > known.len().max(2) && steps.iter().any(|it| !known.contains(&it.hint))
-        {
-            self.remote.keep_plan(&written).await;
+        let is_most = 2 * plan.steps.len() > known.len().max(2);
+        if is_most && plan.steps.iter().any(|it| !known.contains(&it.hint)) {
+            let [exact, family] = [exact, family].map(|name| KeepPlan { name, plan: plan.clone() });
+            tokio::join!(self.remote.keep_plan(&exact), self.remote.keep_plan(&family));
         }
         Some(())
     }

@@ -1,15 +1,16 @@
 //! What a build's plan is called: a digest of its lock file, and of all that sets its flags.
 //!
-//! The name is also part of each seal, where it covers what a recipe holds besides files.
+//! A plan names the files that its units read, so knowing its name must take knowing the project. The
+//! family's name is also part of each seal, where it covers what a recipe holds besides files.
 
 use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use shippy_inputs::Environment;
-use shippy_unit::{Digest, PlanId, ToolchainId};
+use shippy_unit::{Digest, PlanId, Read, Root, ToolchainId};
 
-use crate::cargo::Configuration;
+use crate::cargo::{Configuration, LockFile};
 
 /// Cargo's switches and options that change no unit.
 const SWITCHES: &[&str] = &[
@@ -38,16 +39,50 @@ pub struct PlanInputs {
     pub configuration: Configuration,
 }
 
+#[derive(Clone, Copy)]
+pub struct PlanNames {
+    pub exact: PlanId,
+    /// Stays the same when versions change, in the lock file or in the root manifest.
+    pub family: PlanId,
+}
+
+pub struct Workspace {
+    pub root: PathBuf,
+    pub names: PlanNames,
+    pub lock: LockFile,
+}
+
+impl Workspace {
+    /// False for a read in a package that this build does not use, which may be in the cargo home all
+    /// the same.
+    pub fn may_make(&self, read: &Read) -> bool {
+        let Some(place) = read.place() else { return true };
+        let mut names = place.path.as_str().split('/');
+        match (place.root, names.nth(1), names.next()) {
+            (Root::Registry, Some(package), Some("Cargo.toml")) => self.lock.has_folder(package),
+            (Root::Git, Some(revision), _) if place.path.name() == "Cargo.toml" => {
+                self.lock.has_revision(revision)
+            }
+            _ => true,
+        }
+    }
+}
+
 impl PlanInputs {
-    /// The plan's name, and the workspace's root. `None` without a lock file.
-    pub fn name(&self, toolchain: ToolchainId) -> Option<(PlanId, PathBuf)> {
+    /// `None` without a lock file.
+    pub fn workspace(&self, toolchain: ToolchainId) -> Option<Workspace> {
         let root = self.project.ancestors().find(|folder| folder.join("Cargo.lock").exists())?;
-        let digest = |name| fs::read(root.join(name)).ok().map(|bytes| Digest::of_bytes(&bytes));
-        let files = (digest("Cargo.lock")?, digest("Cargo.toml")?);
+        let read = |name| fs::read_to_string(root.join(name)).ok();
+        let (lock_text, manifest) = (read("Cargo.lock")?, read("Cargo.toml")?);
+        let lock = LockFile::parse(&lock_text);
         let member = self.project.strip_prefix(root).ok().and_then(Path::to_str);
-        let arguments = selection(&self.arguments);
-        let all = (toolchain, files, member, arguments, self.variables(), self.settings());
-        Some((PlanId::of_value("plan 1", &all), root.canonicalize().ok()?))
+        let flags =
+            (toolchain, member, selection(&self.arguments), self.variables(), self.settings());
+        let unversioned = manifest.replace(|it: char| it.is_ascii_digit() || it == '.', "");
+        let family = PlanId::of_value("plan family", &(flags, unversioned, lock.local_packages()));
+        let files = [lock_text, manifest].map(|text| Digest::of_bytes(text.as_bytes()));
+        let names = PlanNames { exact: PlanId::of_value("plan", &(family, files)), family };
+        Some(Workspace { root: root.canonicalize().ok()?, names, lock })
     }
 
     fn variables(&self) -> Vec<(&OsString, &OsString)> {

@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use shippy_api::http::{Plan, PlanStep, UnitKey};
 use shippy_inputs::{BuildContext, Environment, Layout};
-use shippy_unit::{Digest, Hint, Key, Manifest, Place, PlanId, Read, RelativePath, Root};
+use shippy_unit::{Digest, Hint, Key, Manifest, Place, Read, RelativePath, Root};
 
-use super::PlanInputs;
+use super::name::{PlanInputs, Workspace};
 use crate::remote::protocol::{PlanUnit, Toolchain};
 use crate::{cargo, local::Store, logging::OrLog};
 
@@ -23,7 +23,7 @@ const OPEN_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The values that plans are sealed with here.
 pub struct Seals {
-    pub name: PlanId,
+    pub workspace: Workspace,
     store: Store,
     /// The layout's source root is the workspace's.
     layout: Layout,
@@ -32,22 +32,29 @@ pub struct Seals {
     values: HashMap<Read, Digest>,
 }
 
+/// A step that would come out the same here.
+pub struct OpenStep {
+    pub unit: UnitKey,
+    /// The earlier open steps that it is built from.
+    pub after: Vec<usize>,
+}
+
 fn xor(one: Digest, other: Digest) -> Digest {
     Digest(std::array::from_fn(|at| one.0[at] ^ other.0[at]))
 }
 
 impl Seals {
     pub fn new(inputs: &PlanInputs, toolchain: &Toolchain, store: Store) -> Result<Option<Self>> {
-        let Some((name, workspace)) = inputs.name(toolchain.digest) else { return Ok(None) };
+        let Some(workspace) = inputs.workspace(toolchain.digest) else { return Ok(None) };
         let environment = inputs.environment.clone();
         let others = [
-            (Root::Source, Some(workspace)),
+            (Root::Source, Some(workspace.root.clone())),
             (Root::Toolchain, toolchain.root.clone()),
             (Root::Home, environment.get(std::ffi::OsStr::new("HOME")).map(PathBuf::from)),
         ];
         let others = others.into_iter().filter_map(|(root, path)| Some((root, path?)));
         let layout = Layout::new(others.chain(cargo::package_roots(&inputs.cargo_home)))?;
-        Ok(Some(Self { name, store, layout, environment, values: HashMap::new() }))
+        Ok(Some(Self { workspace, store, layout, environment, values: HashMap::new() }))
     }
 
     /// What a key is XORed with. `None` if one of the reads is of something private, so that no plan
@@ -60,8 +67,10 @@ impl Seals {
         self.values.extend(found.map(|(read, value)| (read, Digest::of_value("value", &value))));
         let mut hasher = blake3::Hasher::new_derive_key("shippy seal 1");
         let values = reads.iter().map(|read| self.values[read].0);
-        for digest in
-            [self.name.0, hint.0].into_iter().chain(values).chain(after.iter().map(|it| it.0.0))
+        for digest in [self.workspace.names.family.0, hint.0]
+            .into_iter()
+            .chain(values)
+            .chain(after.iter().map(|it| it.0.0))
         {
             hasher.update(&digest);
         }
@@ -69,19 +78,28 @@ impl Seals {
     }
 
     /// The steps that would come out the same here, in order.
-    pub fn open(&mut self, plan: &Plan) -> Vec<UnitKey> {
-        let (start, mut opened) = (Instant::now(), Vec::<Option<UnitKey>>::new());
+    pub fn open(&mut self, plan: &Plan) -> Vec<OpenStep> {
+        let (start, mut opened) = (Instant::now(), Vec::<OpenStep>::new());
+        // Where each step of the plan is in `opened`.
+        let mut positions = Vec::<Option<usize>>::new();
+        let mut is_used = HashMap::new();
         for step in plan.steps.iter().take_while(|_| start.elapsed() < OPEN_TIMEOUT) {
-            let after = step.after.iter().map(|&at| Some((*opened.get(at)?)?.key));
-            let after: Option<Vec<_>> = after.collect();
-            let reads: Option<Vec<_>> = step.reads.iter().map(|&at| plan.reads.get(at)).collect();
-            let pad =
-                reads.zip(after).and_then(|(reads, after)| self.pad(step.hint, &reads, &after));
-            let key =
-                pad.map(|pad| Key(xor(pad, step.sealed))).filter(|key| key.hint() == step.hint);
-            opened.push(key.map(|key| UnitKey { recipe: step.recipe, key }));
+            let after: Option<Vec<_>> = step.after.iter().map(|&at| *positions.get(at)?).collect();
+            let reads = step.reads.iter().map(|&at| {
+                plan.reads.get(at).filter(|read| {
+                    *is_used.entry(at).or_insert_with(|| self.workspace.may_make(read))
+                })
+            });
+            let open = reads.collect::<Option<Vec<_>>>().zip(after).and_then(|(reads, after)| {
+                let keys = Vec::from_iter(after.iter().map(|&at| opened[at].unit.key));
+                let key = Key(xor(self.pad(step.hint, &reads, &keys)?, step.sealed));
+                let unit = UnitKey { recipe: step.recipe, key };
+                (key.hint() == step.hint).then_some(OpenStep { unit, after })
+            });
+            positions.push(open.is_some().then_some(opened.len()));
+            opened.extend(open);
         }
-        opened.into_iter().flatten().collect()
+        opened
     }
 
     /// `units` are shared, and in the order that they started. One that is built on a unit
@@ -133,15 +151,19 @@ impl Seals {
         };
         // Cargo takes a unit's features and variables from the package's Cargo.toml.
         let description = unit.package.join(&"Cargo.toml".parse::<RelativePath>().ok()?);
+        // A member can inherit them from the root manifest, whose numbers the plan's name leaves out.
+        let root = "source/Cargo.toml".parse().ok().filter(|_| unit.is_member).map(Read::Path);
         let reads = manifest.0.into_iter().chain([Read::Path(description)]);
         let lasting = reads.filter(|read| !read.needs_second_run());
-        Some(lasting.filter_map(|read| read.map_place(moved)).collect())
+        Some(lasting.filter_map(|read| read.map_place(moved)).chain(root).collect())
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use shippy_unit::PlanId;
+
+    use super::{super::PlanNames, *};
 
     #[test]
     fn a_plan_confirms_no_guess_at_something_private() {
@@ -150,7 +172,11 @@ mod tests {
             std::fs::write(folder.path().join(name), "guessed").unwrap();
         }
         let mut seals = Seals {
-            name: PlanId::of_bytes(b""),
+            workspace: Workspace {
+                root: folder.path().into(),
+                names: PlanNames { exact: PlanId::of_bytes(b""), family: PlanId::of_bytes(b"") },
+                lock: Default::default(),
+            },
             store: Store::open(folder.path()).unwrap(),
             layout: Layout::new([(Root::Source, folder.path().into())]).unwrap(),
             environment: [("DEPLOY_TOKEN".into(), "guessed".into())].into(),

@@ -19,6 +19,7 @@ pub fn cancel(cx: &Context, unit: &Unit) {
 pub fn schedule(cx: &Context, unit: &Unit, completed: &Completed) {
     if let Product::Stored(stored) = &completed.product
         && cx.session.prime
+        && cx.session.deferral.is_none()
         && unit.incremental.is_some()
         && let Some(file) = job_file(cx, unit).filter(|file| !unit.was_built || file.exists())
         && let Some(job) = job(cx.call, unit, stored)

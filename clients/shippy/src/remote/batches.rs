@@ -46,7 +46,13 @@ impl Remote {
         &self,
         units: Vec<UnitKey>,
     ) -> Option<FetchManyResponse<Box<RawValue>>> {
-        self.read(self.ask(http::FETCH_MANY, &FetchMany { units })).await
+        let request = FetchMany { units };
+        let answer: FetchManyResponse<_> = self.read(self.ask(http::FETCH_MANY, &request)).await?;
+        for (unit, found) in request.units.iter().zip(&answer.found) {
+            self.fetched.borrow_mut().extend(found.as_ref().map(|_| unit.key));
+            self.transfer_bytes.borrow_mut().extend(found.iter().flat_map(|it| &it.transfer_bytes));
+        }
+        Some(answer)
     }
 
     /// Downloads blobs in order, passing over those that are missing or bad. `None` if it did not get

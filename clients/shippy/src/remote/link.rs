@@ -12,7 +12,7 @@ use shippy_wire::{Address, blocking::Channel, ijson};
 use tokio::sync::{mpsc, oneshot};
 
 use super::protocol::{self, ExecRequest, Message, Prefetched, Reply, Request, Response};
-use super::protocol::{Sharing, Toolchain};
+use super::protocol::{Demand, Download, Downloaded, Sharing, Toolchain};
 use crate::{history::JournalEntry, logging::OrLog, output::sanitized, report::Fault};
 
 /// A request from a thread of the agent, with the way to answer it.
@@ -55,12 +55,15 @@ impl Link {
         Some(id)
     }
 
-    /// The result that the build's plan has for a recipe, once its blobs are in the local store.
-    pub fn prefetched(&self, recipe: RecipeId) -> Option<(Candidate, UnitResult)> {
+    /// The result that the build's plan has for a recipe, once the agent has downloaded what it will,
+    /// and whether the unit is quicker to run.
+    pub fn prefetched(&self, recipe: RecipeId) -> Option<(Candidate, UnitResult, bool)> {
         let response = self.call(Request::Prefetched(recipe))?;
-        let Response::Prefetched(Prefetched { hint, found }) = response else { return None };
+        let Response::Prefetched(Prefetched { hint, found, is_quicker_to_run }) = response else {
+            return None;
+        };
         let manifest = self.parse(&found.manifest)?;
-        Some((Candidate { manifest, hints: vec![hint] }, found.result))
+        Some((Candidate { manifest, hints: vec![hint] }, found.result, is_quicker_to_run))
     }
 
     pub fn lookup(&self, recipe: RecipeId) -> Option<Vec<Candidate>> {
@@ -68,10 +71,22 @@ impl Link {
         self.parse(&json).map(|Candidates { candidates }| candidates)
     }
 
-    /// The box's result, once its blobs are in the local store.
+    /// The box's result, without its blobs.
     pub fn fetch(&self, key: Key, area: OutputArea) -> Option<UnitResult> {
         let Response::Result(result) = self.call(Request::Fetch(key, area))? else { return None };
         Some(result)
+    }
+
+    pub fn download(&self, download: Download) -> Downloaded {
+        match self.call(Request::Download(download)) {
+            Some(Response::Downloaded(outcome)) => outcome,
+            _ => Downloaded::Incomplete,
+        }
+    }
+
+    /// Waits until these deferred files are in place. False if they cannot be had, and cargo has ended.
+    pub fn demand(&self, demand: Demand) -> bool {
+        !matches!(self.call(Request::Demand(demand)), Some(Response::Provided(false)))
     }
 
     /// Waits until no upload is under way.

@@ -6,6 +6,7 @@ mod batches;
 mod link;
 pub mod progress;
 pub mod protocol;
+mod rate;
 mod reading;
 mod refill;
 mod traffic;
@@ -13,17 +14,20 @@ pub mod uploads;
 mod withdrawals;
 mod writing;
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use serde::{Serialize, de::DeserializeOwned};
 use shippy_http::{Connection, StatusCode, is_version_mismatch, status_of};
+use shippy_unit::{BlobId, Key};
 use tokio::sync::{OnceCell, Semaphore, watch};
 
 pub use batches::Backpressure;
 pub use link::Link;
+pub use rate::RateMeter;
 use traffic::Traffic;
 
 use crate::local::{Store, WithdrawalCursor};
@@ -49,6 +53,10 @@ pub struct Remote {
     /// How far this build has followed the box's withdrawals.
     cursor: OnceCell<WithdrawalCursor>,
     uploading: Semaphore,
+    /// The results that this build has fetched, and whose blobs it may therefore download.
+    fetched: RefCell<HashSet<Key>>,
+    /// What the box has said that each blob takes to download.
+    transfer_bytes: RefCell<HashMap<BlobId, u64>>,
     pub traffic: Traffic,
 }
 
@@ -78,12 +86,18 @@ impl Remote {
             busy_until: Cell::new(Instant::now()),
             cursor: OnceCell::new(),
             uploading: Semaphore::new(MAX_PARALLEL_BLOBS),
+            fetched: RefCell::default(),
+            transfer_bytes: RefCell::default(),
             traffic: Traffic::default(),
         }
     }
 
+    pub fn is_down(&self) -> bool {
+        *self.down.borrow()
+    }
+
     pub fn is_unwritable(&self) -> bool {
-        *self.down.borrow() || self.refuses_writes.get()
+        self.is_down() || self.refuses_writes.get()
     }
 
     /// Posts a request that the build waits for, and parses the answer.

@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::value::RawValue;
 use shippy_api::http::{Exec, ExecResponse, FetchedResult, UnitKey};
-use shippy_unit::{BlobId, Digest, Hint, Key, ManifestId, Offer, OutputArea, Place};
-use shippy_unit::{RecipeId, ToolchainId, UnitResult};
+use shippy_unit::{Blob, BlobId, Digest, Hint, Key, ManifestId, Offer, OutputArea, Place};
+use shippy_unit::{RecipeId, RelativePath, ToolchainId, UnitResult};
 use shippy_wire::document;
 
 use crate::{history::JournalEntry, local::Marks, report::Fault};
@@ -21,6 +22,8 @@ pub enum Request {
     Prefetched(RecipeId),
     Lookup(RecipeId),
     Fetch(Key, OutputArea),
+    Download(Download),
+    Demand(Demand),
     Flush,
     Exec(Box<ExecRequest>),
     Warn(Fault, String),
@@ -35,6 +38,9 @@ pub enum Response {
     Prefetched(Prefetched),
     Candidates(Box<RawValue>),
     Result(UnitResult),
+    Downloaded(Downloaded),
+    /// Whether a demand was met.
+    Provided(bool),
     Exec(ExecResponse),
 }
 
@@ -92,6 +98,46 @@ pub struct Toolchain {
 pub struct Prefetched {
     pub hint: Hint,
     pub found: FetchedResult<Box<RawValue>>,
+    /// If so, its blobs have not been downloaded.
+    pub is_quicker_to_run: bool,
+}
+
+/// Blobs to bring into the local store.
+#[derive(Serialize, Deserialize)]
+pub struct Download {
+    /// The results that hold them.
+    pub units: Vec<UnitKey>,
+    pub blobs: Vec<Blob>,
+    /// How long it would take to make them here.
+    pub time_limit: Duration,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Downloaded {
+    Complete,
+    Incomplete,
+    TooSlow,
+}
+
+/// Metadata comes first, because a library holds a copy of it that then need not be sent.
+pub fn in_download_order<'a>(
+    files: impl Iterator<Item = (&'a RelativePath, &'a Blob)>,
+) -> Vec<Blob> {
+    let (metadata, others): (Vec<_>, Vec<_>) =
+        files.partition(|(path, _)| path.name().ends_with(".rmeta"));
+    metadata.into_iter().chain(others).map(|(_, blob)| *blob).collect()
+}
+
+/// Deferred files that must now be in the target directory. Paths are real ones.
+#[derive(Serialize, Deserialize)]
+pub enum Demand {
+    Path(PathBuf),
+    /// Every entry of a folder.
+    Listing(PathBuf),
+    /// These files, and all that rustc loads along with them.
+    WithDependencies(Vec<PathBuf>),
+    ScriptOutputs,
+    Everything,
 }
 
 /// A unit that is on the box, or may go there.
@@ -111,6 +157,8 @@ pub struct PlanUnit {
     /// The unit's source root, if it has one.
     pub source: Option<PathBuf>,
     pub package: Place,
+    /// Whether the package is in the checkout, and not vendored.
+    pub is_member: bool,
     /// The mark that is set once the box has the result.
     pub shared: Digest,
     /// What the unit is directly built from.

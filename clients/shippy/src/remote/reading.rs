@@ -1,16 +1,13 @@
 //! Finding results on the box, and downloading their files.
 
-use std::collections::BTreeSet;
-
-use anyhow::{Context, Result};
-use futures_util::stream::{self, StreamExt, TryStreamExt};
+use anyhow::Result;
 use serde_json::value::RawValue;
 use shippy_api::http::{self, Fetch, Lookup, Recheck};
 use shippy_blobs::BlobWriter;
 use shippy_http::{Answer, StatusCode, status_of};
 use shippy_unit::{Blob, Key, OutputArea, RecipeId, UnitResult};
 
-use super::{LocalError, MAX_PARALLEL_BLOBS, Remote, STALL_TIMEOUT, local};
+use super::{LocalError, Remote, STALL_TIMEOUT, local};
 use crate::{logging::OrLog, report::Fault};
 
 impl Remote {
@@ -20,24 +17,15 @@ impl Remote {
         found.inspect_err(|error| self.disable(error)).ok()
     }
 
-    /// The result, once all its blobs are in the local store.
+    /// A result, without its blobs.
     pub async fn fetch(&self, key: Key, area: &OutputArea) -> Option<UnitResult> {
         let fetched = self.read(async {
             let result: UnitResult = self.ask(http::FETCH, &Fetch { key }).await?;
             result.fits(area)?;
-            let mut wanted = BTreeSet::from_iter(result.files.values().copied());
-            wanted.retain(|blob| !self.store.holds_intact(*blob));
-            let wanted = Vec::from_iter(
-                wanted.into_iter().map(|blob| (blob, self.traffic.files_pending.add(1))),
-            );
-            let downloads =
-                stream::iter(wanted).map(async |(blob, _counted)| self.download(blob).await);
-            // A bad blob stops no other download, so that the box finds all of this result's at once.
-            let stored: Vec<_> =
-                downloads.buffer_unordered(MAX_PARALLEL_BLOBS).try_collect().await?;
-            Ok((!stored.contains(&false)).then_some(result))
+            self.fetched.borrow_mut().insert(key);
+            Ok(result)
         });
-        fetched.await?
+        fetched.await
     }
 
     /// Runs requests that read from the box. An error becomes a warning, and a 404 is only a miss.
@@ -51,22 +39,6 @@ impl Remote {
             Err(error) => self.disable(&error),
         }
         None
-    }
-
-    /// False if the box lacks the blob, or sent other content.
-    async fn download(&self, blob: Blob) -> Result<bool> {
-        let route = format!("{}/{}", http::BLOBS, blob.digest);
-        let mut answer = match self.connection.get(&route, STALL_TIMEOUT).await {
-            Err(error) if status_of(&error) == Some(StatusCode::NOT_FOUND) => return Ok(false),
-            answer => answer?,
-        };
-        let length = answer.length().context("it sent a blob without its length")?;
-        let is_stored = self.receive(&mut answer, blob, length).await?;
-        answer.bytes(0).await?;
-        if !is_stored {
-            self.report_mismatch(blob).await;
-        }
-        Ok(is_stored)
     }
 
     /// A bad blob costs the units that hold it. The box drops its copy, and takes the next upload.

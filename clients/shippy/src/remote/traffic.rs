@@ -17,6 +17,10 @@ const PROGRESS_POLL_INTERVAL: Duration = Duration::from_millis(400);
 #[derive(Default)]
 pub struct Traffic {
     pub received: Cell<u64>,
+    /// Bytes a second, as last measured.
+    pub rate: Cell<Option<f64>>,
+    /// The downloads that units wait for, besides the plan's.
+    pub(super) downloads: Count,
     pub files_pending: Count,
     /// The wrappers that wait for the box.
     pub waiters: Count,

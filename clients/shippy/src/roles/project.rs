@@ -31,6 +31,7 @@ impl Project {
     pub fn of(cargo: Option<&CargoProcess>, inherited: &Session) -> Self {
         let mut project =
             Self { session: inherited.clone(), runner: Runner::Shippy, warning: None };
+        project.session.deferral.take_if(|it| !cargo.is_some_and(|cargo| it.applies_to(cargo)));
         let found = cargo.and_then(|cargo| {
             Some((cargo, cargo.environment().or_log("cannot read cargo's variables")?))
         });

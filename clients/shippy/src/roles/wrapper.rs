@@ -55,7 +55,9 @@ fn exec(call: &Call, mut command: Command) -> ExitCode {
 fn serve(call: &Call, session: &Session, start: Instant) -> ExitCode {
     let link = Link::connect(session.agent.as_deref());
     let status = through_cache(call, session, &link, start).unwrap_or_else(|why| {
-        let (status, reasons) = (call.plain().status(), vec![Reason::Bypassed(why.0)]);
+        let can_run = cache::provide_everything(session, &link);
+        let status = if can_run { call.plain().status() } else { cache::abandoned() };
+        let reasons = vec![Reason::Bypassed(why.0)];
         let completed = Completed::new(Outcome::Bypassed, status, Product::Unstored, reasons);
         let entry = unit::journal_entry(call, &completed, None, Vec::new(), start);
         unit::report(session, &link, entry, completed)

@@ -63,6 +63,9 @@ struct RunSink<'a, 'e> {
 impl EventSink for RunSink<'_, '_> {
     fn event(&mut self, event: Event) {
         if let Event::Path { path, access, .. } = &event {
+            if !self.recorder.is_library_search(path, *access) {
+                self.recorder.context.files.before_access(path, *access == Access::List);
+            }
             self.path_use.on_access(path, *access);
         }
         self.recorder.event(event);

@@ -111,7 +111,12 @@ impl Execution<'_> {
             };
             // Messages are searched after the roots' paths in them have become marks.
             let rooted = layout.rooted(&text).map(|it| it.0).filter(|it| *it != text);
-            for pattern in rooted.into_iter().chain([text]) {
+            // Quoting changes a value's punctuation and line ends, and leaves its words.
+            let word =
+                value.split(|it: char| !it.is_ascii_alphanumeric()).max_by_key(|it| it.len());
+            let word =
+                word.filter(|it| it.len() >= MIN_SECRET_BYTES && *it != text).map(String::from);
+            for pattern in rooted.into_iter().chain(word).chain([text]) {
                 scanner.add_pattern(pattern.as_bytes(), Read::Suspect(name.into()));
             }
         }

@@ -36,11 +36,19 @@ impl CrateSearch {
         })
     }
 
+    fn is_searched(&self, real: &Path, place: &Place) -> bool {
+        self.library_folders.contains(place) || self.native_folders.contains(real)
+    }
+
+    /// Whether listing this folder now is a step of the search.
+    pub fn lists(&self, real: &Path, place: &Place) -> bool {
+        self.starting && self.is_searched(real, place)
+    }
+
     /// Whether this access must be keyed, rather than being only a step of the search.
     pub fn is_keyed(&mut self, given: &Path, real: &Path, place: &Place, access: Access) -> bool {
         self.starting &= !(access == Access::Read && given == self.source);
-        let is_searched =
-            || self.library_folders.contains(place) || self.native_folders.contains(real);
+        let is_searched = || self.is_searched(real, place);
         match access {
             Access::List if self.starting => !is_searched() && place.root != Root::Toolchain,
             Access::Stat if self.starting => !is_searched(),

@@ -22,7 +22,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use shippy_inputs::{BuildContext, FileStatus, Layout, Uncacheable};
-use shippy_observe::{Event, SystemQuery};
+use shippy_observe::{Access, Event, SystemQuery};
 use shippy_system::elf;
 use shippy_unit::{Place, Read, Recipe, Value};
 
@@ -179,6 +179,17 @@ impl<'a> Recorder<'a> {
         if sizes.iter().sum::<usize>() > MAX_PATHS {
             self.fail(Uncacheable(format!("it used more than {MAX_PATHS} paths")));
         }
+    }
+
+    /// Whether this is rustc listing a folder of libraries, of which it will open only its dependencies.
+    pub fn is_library_search(&self, path: &Path, access: Access) -> bool {
+        let lists = |search: &CrateSearch| {
+            let real = self.context.files.real_path(path.into());
+            self.place(&real).is_some_and(|place| search.lists(&real, &place))
+        };
+        access == Access::List
+            && self.failure.is_none()
+            && self.compiler.as_ref().is_some_and(lists)
     }
 
     pub fn fail(&mut self, reason: Uncacheable) {

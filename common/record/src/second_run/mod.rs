@@ -205,6 +205,14 @@ impl SecondRun {
         // Only a run with the source and target roots apart shows which one an upward search started from.
         let read = repeats.iter().flat_map(|it| it.readings.0.keys());
         extra_reads.extend(read.filter(|it| matches!(it, Read::AboveTarget(_))).cloned());
+        // A path that only a run with a variable looks for came from that variable.
+        for (name, read) in first.here.variables_used_as_paths(record.readings.0.iter()) {
+            if record.readings.0.contains_key(&Read::Suspect(name.into()))
+                && !repeats.iter().all(|it| it.readings.0.contains_key(read))
+            {
+                extra_reads.insert(Read::Variable(name.into()));
+            }
+        }
         // If the checkout was not moved, no run saw its mtimes in another order, so they stay keyed.
         if is_bound(Root::Source) || extra_reads.contains(&Read::Location(Root::Source)) {
             let times = record

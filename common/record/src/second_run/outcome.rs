@@ -60,11 +60,11 @@ fn is_instruction(line: &str) -> bool {
     line.trim_start().starts_with("cargo:")
 }
 
-/// Removes from a script's result what the other run did not also produce: probe files with random names, and
+/// Removes from a script's result what the other run did not also produce: probe files and
 /// log lines, which may contain a time or a variable that the key does not cover.
 pub fn keep_shared(result: &mut UnitResult, other: &UnitResult) {
     crate::cmake::keep_shared_rules(result, other);
-    let gone = result.files.extract_if(.., |path, _| !other.files.contains_key(path));
+    let gone = result.files.extract_if(.., |path, blob| other.files.get(path) != Some(blob));
     for (path, _) in gone {
         result.modes.iter_mut().for_each(|rule| _ = rule.outputs.remove(&path));
     }

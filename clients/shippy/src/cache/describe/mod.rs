@@ -8,27 +8,28 @@ use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::path::Path;
 
-use shippy_inputs::{Layout, Uncacheable};
+use shippy_inputs::{FileView, Layout, Uncacheable};
 use shippy_record::{FLAGS_VARIABLE, REMAP_OPTION};
 use shippy_unit::rustc::Arguments;
 use shippy_unit::{Action, Driver, FileName, Place, Recipe, RecipeFields, Root, Rooted, UnitKind};
 
-use super::{Context, Unit, launcher, share};
-use crate::{cargo::Call, local::Store, remote::protocol, session::Session};
+use super::{Context, Unit, deferred, launcher, share};
+use crate::{cargo::Call, remote::protocol};
 use roots::RootHints;
 pub use roots::VENDOR;
 pub use toolchain::Toolchain;
 
 /// An error is the reason to bypass the unit.
 pub fn describe(cx: &Context) -> Result<Unit, Uncacheable> {
-    let Context { call, session, store, link } = cx;
+    let Context { call, session, store, link, .. } = cx;
     let mut unit = match call.kind {
-        UnitKind::Compile => compilation(call, session, store),
-        UnitKind::Script => script_run(call, session, store),
+        UnitKind::Compile => compilation(cx),
+        UnitKind::Script => script_run(cx),
     }?;
     log::debug!("described {} ({}) as recipe {}", call.package(), call.report_kind(), unit.id);
     unit.set_environment(call);
     unit.was_built = unit.dep_info().is_some_and(|it| it.exists());
+    deferred::note_dependencies(cx, &unit);
     if session.has_box {
         let root = unit.layout.given(Root::Toolchain).map(Into::into);
         unit.box_id = link.catch_up(protocol::Toolchain { root, digest: unit.recipe.toolchain });
@@ -44,7 +45,8 @@ fn rooted(layout: &Layout, text: &OsStr, what: &str) -> Result<Rooted, Uncacheab
         .ok_or_else(|| Uncacheable(format!("{what} is not UTF-8, or has one of shippy's marks")))
 }
 
-fn compilation(call: &Call, session: &Session, store: &Store) -> Result<Unit, Uncacheable> {
+fn compilation(cx: &Context) -> Result<Unit, Uncacheable> {
+    let Context { call, session, store, .. } = cx;
     let driver = if call.is_clippy() { Driver::Clippy } else { Driver::Rustc };
     let (rustc, given) = call.command[usize::from(driver == Driver::Clippy)..]
         .split_first()
@@ -75,7 +77,7 @@ fn compilation(call: &Call, session: &Session, store: &Store) -> Result<Unit, Un
     let kept = user_remap::portable(&Vec::from_iter(kept.copied()), &layout)?;
     let arguments = kept.iter().map(|it| rooted(&layout, it.as_ref(), "an argument"));
     let arguments = arguments.collect::<Result<_, _>>()?;
-    let builder = RecipeBuilder { call, store, toolchain, layout, source_name };
+    let builder = RecipeBuilder { call, files: cx, toolchain, layout, source_name };
     let inputs = given.externs().map(Path::new).chain([source]);
     Ok(Unit {
         unkeyed_arguments: given
@@ -87,7 +89,8 @@ fn compilation(call: &Call, session: &Session, store: &Store) -> Result<Unit, Un
     })
 }
 
-fn script_run(call: &Call, session: &Session, store: &Store) -> Result<Unit, Uncacheable> {
+fn script_run(cx: &Context) -> Result<Unit, Uncacheable> {
+    let Context { call, session, store, .. } = cx;
     let needed = |name| {
         call.variable(name).ok_or_else(|| Uncacheable(format!("{name} is not set, or not UTF-8")))
     };
@@ -97,7 +100,7 @@ fn script_run(call: &Call, session: &Session, store: &Store) -> Result<Unit, Unc
     let outputs = needed("OUT_DIR")?.as_ref();
     let hints = RootHints { checkout, outputs, platform: call.variable("TARGET") };
     let (layout, source_name) = hints.layout(call, session, &toolchain)?;
-    let builder = RecipeBuilder { call, store, toolchain, layout, source_name };
+    let builder = RecipeBuilder { call, files: cx, toolchain, layout, source_name };
     let program = builder.place(script).ok_or("the script is not in the target directory")?;
     builder.finish(Action::Script { program }, [script].into_iter())
 }
@@ -105,7 +108,7 @@ fn script_run(call: &Call, session: &Session, store: &Store) -> Result<Unit, Unc
 /// The part of describing that all kinds of unit have in common.
 struct RecipeBuilder<'a> {
     call: &'a Call,
-    store: &'a Store,
+    files: &'a dyn FileView,
     toolchain: Toolchain,
     layout: Layout,
     source_name: Option<FileName>,
@@ -134,8 +137,10 @@ impl RecipeBuilder<'_> {
         let mut inputs = BTreeMap::new();
         // A file that has no place is still keyed, when the run reads it.
         for (place, path) in files.filter_map(|path| Some((self.place(path)?, path))) {
-            let path = &self.call.directory.join(path);
-            let blob = path.metadata().and_then(|metadata| self.store.memo.blob(path, &metadata));
+            // A deferred file is known by its real path.
+            let real = self.layout.path(&place).filter(|_| place.root == Root::Target);
+            let path = &real.unwrap_or_else(|| self.call.directory.join(path));
+            let blob = self.files.stat(path).and_then(|status| self.files.content(path, &status));
             let blob =
                 blob.map_err(|error| Uncacheable(format!("cannot read {path:?}: {error}")))?;
             inputs.insert(place, blob);

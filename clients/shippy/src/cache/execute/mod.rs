@@ -8,15 +8,17 @@ mod verify;
 mod writers;
 
 use std::io::{self, BufRead, BufReader, Write};
+use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{ExitStatus, Stdio};
 
 use shippy_observe::{Observer, PRELOAD, RunMode, Stream};
 use shippy_record::{Execution, Finished, Remap, rename_compiled_script};
-use shippy_unit::{Reason, UnitKind};
+use shippy_unit::{Reason, UnitKind, UnitResult};
 
+use super::record::{has_same_files, record, record_known};
 use super::{Completed, Context, Hit, Lookup, Miss, Product, Unit};
-use super::{lookup, record::record, serve};
+use super::{deferred, lookup, serve};
 use crate::{history::Outcome, local::RunLock, logging::OrLog, process, report::Fault};
 use writers::OutputsGuard;
 
@@ -89,15 +91,24 @@ impl PendingRun<'_> {
             let status = run_unobserved(cx, unit);
             return Completed::new(Outcome::Ran, status, Product::Edited, vec![reason]);
         }
-        let mut reasons = vec![Reason::Missed];
-        match on_box::run(cx, unit).map(|run| run.map(|hit| accept(cx, unit, outputs, hit))) {
+        let known = self.miss.on_box.map(|record| *record);
+        let mut reasons = vec![if known.is_some() { Reason::QuickerToRun } else { Reason::Missed }];
+        let remote = known.is_none().then(|| on_box::run(cx, unit)).flatten();
+        match remote.map(|run| run.map(|hit| accept(cx, unit, outputs, hit))) {
             Some(Ok(Some(completed))) => return completed,
             Some(Err(why)) => reasons.push(Reason::NotRunOnBox(why.0)),
             Some(Ok(None)) | None => {}
         }
         reasons.extend(self.miss.has_other_key.then_some(Reason::OtherKeyOnBox));
-        match run_observed(cx, unit, outputs) {
-            Ok(observed) => record(cx, unit, observed, reasons),
+        if !deferred::provide_for_run(cx, unit) {
+            return Completed::new(Outcome::Ran, abandoned(), Product::Unstored, reasons);
+        }
+        let expected = known.as_ref().map(|record| &record.result);
+        match run_observed(cx, unit, outputs, expected) {
+            Ok(observed) => match known {
+                Some(known) => record_known(cx, unit, observed, known),
+                None => record(cx, unit, observed, reasons),
+            },
             Err(why) => {
                 let text = format_args!("{why}; units that miss run without being stored");
                 cx.link.warn(Fault::Observing, text);
@@ -113,8 +124,18 @@ pub fn observer(preload: &Path, hash_seed: i64) -> Observer<'_> {
     Observer { preload, is_sandboxed: false, mode: RunMode::Build, hash_seed, confine: &|| Ok(()) }
 }
 
-/// An error means that nothing was started.
-fn run_observed(cx: &Context, unit: &Unit, outputs: &OutputsGuard) -> Result<Observed, String> {
+/// The status of a unit that did not run, because its build is starting again.
+pub fn abandoned() -> io::Result<ExitStatus> {
+    Ok(ExitStatus::from_raw(1 << 8))
+}
+
+/// A run that makes the `expected` files needs no second run. An error means that nothing was started.
+fn run_observed(
+    cx: &Context,
+    unit: &Unit,
+    outputs: &OutputsGuard,
+    expected: Option<&UnitResult>,
+) -> Result<Observed, String> {
     if unit.recipe.policy().owns_output_folder {
         let emptied = unit.outputs_folder().and_then(|folder| folder.empty());
         emptied.map_err(|error| format!("cannot empty a script's output folder: {error}"))?;
@@ -146,12 +167,17 @@ fn run_observed(cx: &Context, unit: &Unit, outputs: &OutputsGuard) -> Result<Obs
     if has_another_writer && finished.record.is_ok() {
         finished.record = Err("a process of an earlier build was still writing its outputs".into());
     }
-    let second_run_failure = second_run::make_if_worthwhile(cx, unit, &execution, &mut finished);
+    let is_expected = expected.is_some_and(|it| has_same_files(&finished, it));
+    let make_second = || second_run::make_if_worthwhile(cx, unit, &execution, &mut finished);
+    let second_run_failure = (!is_expected).then(make_second).flatten();
     Ok(Observed { finished, second_run_failure })
 }
 
 /// Runs cargo's own command. Its messages can still name remapped sources of its dependencies.
 fn run_unobserved(cx: &Context, unit: &Unit) -> io::Result<ExitStatus> {
+    if !deferred::provide_everything(cx.session, cx.link) {
+        return abandoned();
+    }
     let remap = Remap::new(&unit.recipe, &unit.layout);
     let mut command = cx.call.plain();
     let mut child =

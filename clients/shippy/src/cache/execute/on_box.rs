@@ -15,22 +15,23 @@ use shippy_unit::{
 
 use super::public::PublicPackages;
 use crate::cache::share::{marks, withheld};
-use crate::cache::{Context, Hit, Unit, lookup};
+use crate::cache::{Context, Hit, Lookup, Unit, lookup};
 use crate::local::{Marks, Origin};
 use crate::{cargo::library_stem, logging::OrLog, remote::protocol::ExecRequest};
 
 /// `None` unless misses are to run on the box.
 pub fn run(cx: &Context, unit: &Unit) -> Option<Result<Hit, Uncacheable>> {
     let project = cx.session.exec.as_ref().filter(|_| unit.box_id.is_some())?;
-    Some(request(cx, unit, project).and_then(|request| {
-        match cx.link.exec(request) {
-            Some(ExecResponse::Finished { manifest, hint }) => {
-                lookup::after_exec(cx, unit, &Candidate { manifest, hints: vec![hint] })
-                    .ok_or("its run there read something that differs here".into())
+    Some(request(cx, unit, project).and_then(|request| match cx.link.exec(request) {
+        Some(ExecResponse::Finished { manifest, hint }) => {
+            match lookup::after_exec(cx, unit, &Candidate { manifest, hints: vec![hint] }) {
+                Some(Lookup::Hit(hit)) => Ok(*hit),
+                Some(Lookup::Miss(_)) => Err("its result would take too long to download".into()),
+                None => Err("its run there read something that differs here".into()),
             }
-            Some(ExecResponse::Failed { reason }) => Err(Uncacheable(format!("{reason:.300}"))),
-            _ => Err("the box cannot be used".into()),
         }
+        Some(ExecResponse::Failed { reason }) => Err(Uncacheable(format!("{reason:.300}"))),
+        _ => Err("the box cannot be used".into()),
     }))
 }
 

@@ -7,24 +7,13 @@ use std::path::Path;
 use serde::{Deserialize, de::IgnoredAny};
 use shippy_unit::{Place, RelativePath, Root};
 
+use crate::cargo::{LockFile, Locked};
 use crate::{cache::Unit, logging::OrLog};
 
 /// How a lock file names the public registry, whatever mirror stands in for it.
 const SOURCE: &str = "registry+https://github.com/rust-lang/crates.io-index";
 /// The prefix of the folder in which cargo unpacks that registry's packages, if there is no mirror.
 const FOLDER: &str = "index.crates.io-";
-
-#[derive(Default, Deserialize)]
-struct LockFile {
-    package: Vec<Locked>,
-}
-
-#[derive(Deserialize)]
-struct Locked {
-    name: String,
-    version: String,
-    source: Option<String>,
-}
 
 /// What `cargo vendor` leaves in each package.
 #[derive(Default, Deserialize)]
@@ -43,11 +32,9 @@ impl<'a> PublicPackages<'a> {
     pub fn new(unit: &'a Unit, project: &Path) -> Self {
         let text =
             project.ancestors().find_map(|it| fs::read_to_string(it.join("Cargo.lock")).ok());
-        let parsed = text.map(|text| toml::from_str(&text).map_err(|it| it.message().to_owned()));
-        let lock: LockFile =
-            parsed.and_then(|it| it.or_log("cannot parse Cargo.lock")).unwrap_or_default();
+        let lock = text.as_deref().map(LockFile::parse).unwrap_or_default();
         let mut folders = HashMap::new();
-        for Locked { name, version, source } in lock.package {
+        for Locked { name, version, source, .. } in lock.package {
             for folder in [format!("{name}-{version}"), name] {
                 *folders.entry(folder).or_insert(true) &= source.as_deref() == Some(SOURCE);
             }

@@ -24,7 +24,7 @@ pub fn verify(cx: &Context, unit: &Unit, outputs: &OutputsGuard, hit: Hit) -> Op
         completed.reasons.push(Reason::NotVerified(why));
         Some(Completed { verified: Some(Verified::Unproven), needs_replay, ..completed })
     };
-    let observed = match run_observed(cx, unit, outputs) {
+    let observed = match run_observed(cx, unit, outputs, None) {
         Ok(observed) => observed,
         Err(why) => {
             cx.link.warn(Fault::Observing, format_args!("{why}; hits cannot be verified"));

@@ -41,6 +41,11 @@ pub fn decide(
     let Some(set) = open_marks(&cx.store, unit) else { return Ok(None) };
     let mut plan_unit = plan_unit(unit, *key, record);
     let mut provides = [&plan_unit.provides[..], &[plan_unit.shared]].concat();
+    // A plan seals dependents with this unit's key. Until a second run, anyone with the source can compute
+    // that key, while the outputs may hold something that it does not cover.
+    if record.readings.needs_second_run() {
+        plan_unit.provides.clear();
+    }
     if unit.recipe.policy().prints_instructions {
         provides.extend(record.result.files.values().map(|blob| marks::file(unit, blob.digest)));
         provides.extend(marks::of_metadata(unit, &record.result));
@@ -94,6 +99,7 @@ fn plan_unit(unit: &Unit, key: Key, Record { readings, result }: &Record) -> Pla
         manifest: readings.manifest().digest(),
         source: unit.layout.real(Root::Source).map(Into::into),
         package: unit.place_in("CARGO_MANIFEST_DIR").unwrap_or_else(|| recipe.directory.clone()),
+        is_member: recipe.directory.root == Root::Source && recipe.source_name.is_none(),
         shared: marks::result(unit, key),
         needs: marks::prerequisites(unit, recipe.inputs.iter().map(|(place, blob)| (place, *blob))),
         // A plan knows a script by its run's marks alone, since two scripts can make equal files.

@@ -4,11 +4,12 @@
 //! it has got, stops when cargo stops, and ends as cargo ends.
 
 use std::collections::HashSet;
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
 use std::{io, thread, time::Duration};
 
 use nix::libc::{self, c_int};
+use nix::sys::signal::{SIGKILL, kill};
 use nix::unistd::{Pid, getpgid, getpgrp, getpid};
 use rustix::process::{Resource, Rlimit, WaitOptions, getrlimit, setrlimit, waitpid};
 use tokio::sync::{oneshot, watch};
@@ -21,6 +22,9 @@ use crate::{logging::OrLog, process};
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct Cargo {
+    id: Pid,
+    signals: signals::Inherited,
+    descriptors: Rlimit,
     ended: oneshot::Receiver<io::Result<ExitStatus>>,
     interrupted: watch::Receiver<bool>,
 }
@@ -29,13 +33,14 @@ impl Cargo {
     /// Call it before any thread starts.
     pub fn start(mut command: Command) -> io::Result<Self> {
         process::kill_with_this_thread(&mut command);
-        signals::block_all(&mut command)?;
+        let signals = signals::block_all()?;
+        signals.pass_to(&mut command);
         let cargo = Pid::from_raw(command.spawn()?.id().cast_signed());
         // The sentinel starts after cargo, so any group signal that it gets has reached cargo too.
         let sentinel = Sentinel::start(cargo).or_log("cannot start the sentinel");
         // Each unit under way takes a dozen descriptors here. Cargo has started with the user's own
         // limit.
-        let max = getrlimit(Resource::Nofile).maximum;
+        let descriptors @ Rlimit { maximum: max, .. } = getrlimit(Resource::Nofile);
         setrlimit(Resource::Nofile, Rlimit { current: max, maximum: max })
             .or_log("cannot raise the limit on descriptors");
 
@@ -48,11 +53,28 @@ impl Cargo {
             let _ = report_end.send(status);
             ended.inspect(|status| after_cargo(*status, &interrupt));
         })?;
-        Ok(Self { ended, interrupted })
+        Ok(Self { id: cargo, signals, descriptors, ended, interrupted })
     }
 
     pub async fn wait(&mut self) -> io::Result<ExitStatus> {
         (&mut self.ended).await.map_err(io::Error::other)?
+    }
+
+    /// Kills the cargo that builds, which has yet to be waited for. Its units run on.
+    pub fn kill(&self, is_indirect: bool) {
+        let id = self.id.as_raw().cast_unsigned();
+        let below = if is_indirect { process::children_of(id) } else { Vec::new() };
+        for id in [id].into_iter().chain(below) {
+            kill(Pid::from_raw(id.cast_signed()), SIGKILL).or_log("cannot end cargo");
+        }
+    }
+
+    /// Replaces the agent with a program that starts as the agent did. Returns only if that fails.
+    pub fn replace_agent(&self, mut command: Command) -> io::Error {
+        setrlimit(Resource::Nofile, self.descriptors)
+            .or_log("cannot lower the limit on descriptors");
+        self.signals.pass_to(&mut command);
+        command.exec()
     }
 
     /// Whether the user has asked for the build to end, as with Ctrl-C.

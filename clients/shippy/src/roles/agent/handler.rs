@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 
+use super::demands::Demands;
 use crate::history::{JournalEntry, Outcome};
 use crate::remote::protocol::{Request, Response, Sharing};
 use crate::remote::uploads::{self, Reupload};
@@ -9,6 +10,7 @@ use crate::{output::print_raw, prefetch::Prefetcher, remote::Remote, report::Rep
 
 pub struct Handler {
     pub report: Rc<Report>,
+    pub demands: Rc<Demands>,
     pub with_box: Option<WithBox>,
 }
 
@@ -37,6 +39,14 @@ impl Handler {
             }
             Request::Fetch(key, area) => {
                 return with_box?.remote.fetch(key, &area).await.map(Response::Result);
+            }
+            Request::Download(download) => {
+                return Some(Response::Downloaded(
+                    with_box?.remote.download_in_time(download).await,
+                ));
+            }
+            Request::Demand(demand) => {
+                return Some(Response::Provided(self.demands.serve(&demand).await));
             }
             Request::Exec(request) => {
                 let remote = &with_box?.remote;

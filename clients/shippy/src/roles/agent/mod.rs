@@ -1,6 +1,7 @@
 //! The build's agent: runs cargo with shippy as its wrapper, and serves the wrappers until cargo ends.
 
 mod child;
+mod demands;
 mod handler;
 mod relayed;
 pub mod sentinel;
@@ -9,7 +10,7 @@ mod server;
 use std::ffi::OsString;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitCode, ExitStatus};
-use std::{env, path::PathBuf, rc::Rc};
+use std::{env, path::PathBuf, rc::Rc, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use shippy_inputs::Environment;
@@ -21,15 +22,21 @@ use crate::logging::{self, OrLog};
 use crate::prefetch::{PlanInputs, Prefetcher};
 use crate::remote::{Remote, progress, uploads::Uploads};
 use crate::report::{Fault, Report, Verbosity};
-use crate::session::{self, Session};
-use crate::settings::{Exec, Settings, Verify};
+use crate::session::{self, Deferral, Session};
+use crate::settings::{Exec, Fetch, Settings, Verify};
 use crate::{local::Store, output::say, prime, process, relay, repository::Repository, verbs};
 use child::Cargo;
+use demands::Demands;
 use handler::{Handler, WithBox};
 use server::Server;
 
 /// The exit code of a build that could not start, which is cargo's too.
 const FAILURE: u8 = 101;
+/// How long a wrapper that outlives cargo is waited for.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
+/// Set by an agent that starts again without deferring files, to say whether the box can still be used.
+const RESTARTED: &str = "SHIPPY_RESTARTED";
+const WITHOUT_BOX: &str = "without-box";
 
 pub fn run(arguments: &[OsString]) -> ExitCode {
     let mut environment: Environment = env::vars_os().collect();
@@ -38,7 +45,21 @@ pub fn run(arguments: &[OsString]) -> ExitCode {
     process::hide_token();
     Session::remove_from(&mut environment);
     let directory = env::current_dir().unwrap_or_default();
-    let settings = Settings::read(&environment, &directory);
+    let restarted = environment.remove(std::ffi::OsStr::new(RESTARTED));
+    let settings = Settings::read(&environment, &directory).map(|settings| match &restarted {
+        Some(how) => Settings {
+            fetch: Fetch::All,
+            server: settings.server.clone().filter(|_| how != WITHOUT_BOX),
+            ..settings
+        },
+        None => settings,
+    });
+    let mut again = Command::new("/proc/self/exe");
+    again
+        .arg0(env::args_os().next().unwrap_or_default())
+        .args(arguments)
+        .env_clear()
+        .envs(&environment);
     environment.retain(|name, _| name != "SHIPPY_TOKEN" && name != "SHIPPY_TOKEN_FILE");
 
     let mut invocation = Invocation::new(arguments, &environment, &directory);
@@ -69,7 +90,7 @@ pub fn run(arguments: &[OsString]) -> ExitCode {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let (repository, invocation, environment) = (&repository, &invocation, &environment);
         let agent = Agent { settings, shippy, arguments, environment, repository, invocation };
-        let ended = LocalSet::new().block_on(&runtime, agent.run_cargo(cargo()));
+        let ended = LocalSet::new().block_on(&runtime, agent.run_cargo(cargo(), again));
         // A name look-up that hangs must not hold the exit.
         runtime.shutdown_background();
         ended
@@ -115,8 +136,19 @@ impl Agent<'_> {
         files.any(|file| file.starts_with("/dev") || file.starts_with("/proc"))
     }
 
-    /// The outer error means that cargo has not been tried yet.
-    async fn run_cargo(self, mut cargo: Command) -> Result<std::io::Result<ExitStatus>> {
+    /// Verifying and running on the box read every input before a unit runs.
+    fn deferral(&self) -> Option<Deferral> {
+        let Settings { fetch, exec, verify, .. } = self.settings;
+        (fetch == Fetch::Needed && exec == Exec::Off && verify == Verify::Off).then_some(())?;
+        Deferral::for_command(&self.invocation.arguments)
+    }
+
+    /// `again` is this program as it was started. The outer error means that cargo has not been tried yet.
+    async fn run_cargo(
+        self,
+        mut cargo: Command,
+        mut again: Command,
+    ) -> Result<std::io::Result<ExitStatus>> {
         let Invocation { arguments, project, configuration, .. } = self.invocation;
         let report = Rc::new(Report::new(Verbosity::of(self.invocation)));
         let store = Rc::new(Store::open(&self.settings.store)?);
@@ -128,10 +160,13 @@ impl Agent<'_> {
         let max_bytes = self.settings.max_size.as_u64();
         let remote =
             connection.map(|it| Rc::new(Remote::new(it, store.clone(), max_bytes, report.clone())));
+        let deferral = self.deferral();
+        let demands = Rc::new(Demands::new(store.clone(), remote.clone()));
         let (mut with_box, mut afterwards) = (None, None);
         if let Some(remote) = &remote {
             let (uploads, sender) = Uploads::start(remote.clone())?;
-            let prefetcher = Rc::new(Prefetcher::new(remote.clone(), self.plan_inputs()));
+            let prefetcher =
+                Rc::new(Prefetcher::new(remote.clone(), self.plan_inputs(), deferral.is_some()));
             afterwards = Some((uploads, prefetcher.clone()));
             with_box = Some(WithBox { remote: remote.clone(), prefetcher, uploads: sender });
         }
@@ -148,30 +183,55 @@ impl Agent<'_> {
             prime: self.settings.prime,
             exec: (self.settings.exec == Exec::Always).then(|| project.clone()),
             verify: self.settings.verify != Verify::Off,
+            deferral,
             log: logging::own_filter(),
             ..Session::new(&self.settings, self.repository, self.invocation)
         };
         cargo.env(session::VARIABLE, serde_json::to_string(&session)?);
         cargo.env(relay::agreed::VARIABLE, &name);
-        let server = Server::start(name, session, Handler { report: report.clone(), with_box })?;
+        let handler = Handler { report: report.clone(), demands: demands.clone(), with_box };
+        let server = Server::start(name, session, handler)?;
         let mut cargo = match Cargo::start(cargo) {
             Ok(cargo) => cargo,
             Err(error) => return Ok(Err(error)),
         };
-        if !self.may_report_on_output() {
+        if !self.may_report_on_output() && deferral.is_none() {
             process::release_stdin_and_stdout().or_log("cannot release standard input and output");
         }
 
         let watched = remote.as_ref().filter(|_| report.verbosity == Verbosity::Progress);
-        let ended = tokio::select! {
-            ended = cargo.wait() => ended,
+        let (ended, unmet) = tokio::select! {
+            biased;
+            ended = cargo.wait() => (ended, None),
+            why = demands.failure() => {
+                cargo.kill(deferral.is_some_and(|it| it.is_indirect));
+                (cargo.wait().await, Some(why))
+            }
             never = progress::during_cargo(watched.map(|it| &it.traffic)) => match never {},
         };
         let status = match ended {
             Ok(status) => status,
             Err(error) => return Ok(Err(error)),
         };
-        server.finish().await;
+        demands.abandon();
+        if let Some(why) = unmet {
+            report.warn(
+                Fault::Box,
+                format_args!("{why:#}; the build starts again and restores every file"),
+            );
+            // The units that are running store their results for the next attempt.
+            tokio::select! {
+                () = server.finish(Duration::MAX) => {}
+                () = cargo.interrupted() => {}
+            }
+            if cargo.is_interrupted() {
+                return Ok(Ok(ExitStatus::from_raw(nix::libc::SIGINT)));
+            }
+            let is_down = remote.is_some_and(|it| it.is_down());
+            again.env(RESTARTED, if is_down { WITHOUT_BOX } else { "with-box" });
+            return Ok(Err(cargo.replace_agent(again)));
+        }
+        server.finish(DRAIN_TIMEOUT).await;
         if let Some((uploads, prefetcher)) = afterwards {
             prefetcher.stop_fetching();
             if uploads.finish(cargo.interrupted()).await && !cargo.is_interrupted() {

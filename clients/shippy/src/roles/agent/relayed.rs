@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::time::Instant;
 
-use crate::cache::{self, Context, Lookup, compiler_queries};
+use crate::cache::{self, Context, Deferred, Lookup, compiler_queries};
 use crate::remote::protocol::{self, Reply};
 use crate::roles::unit::{self, Handoff};
 use crate::{cargo::Call, explain::Diagnosis, logging::OrLog, remote::Link, session::Session};
@@ -16,12 +16,19 @@ pub enum Relayed {
 }
 
 /// `None` leaves everything to a wrapper.
-pub fn serve(session: &Session, link: &Link, relay: i32, streams: Vec<OwnedFd>) -> Option<Relayed> {
+pub fn serve(
+    session: &Session,
+    link: &Link,
+    deferred: &Deferred,
+    relay: i32,
+    streams: Vec<OwnedFd>,
+) -> Option<Relayed> {
     let (start, call) = (Instant::now(), Call::of_relay(relay, streams)?);
     let served = if call.is_a_unit() {
         (!session.verify).then_some(())?;
         // The wrapper meets the same error, and reports it as the reason for bypassing.
-        let cx = &Context::open(&call, session, link).ok()?;
+        let deferred = session.deferral.map(|_| deferred);
+        let cx = &Context { deferred, ..Context::open(&call, session, link).ok()? };
         let unit = cache::describe(cx).ok()?;
         let completed = match cache::look_up(cx, &unit) {
             Lookup::Hit(hit) => cache::serve(cx, &unit, *hit),

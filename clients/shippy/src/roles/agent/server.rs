@@ -16,9 +16,6 @@ use crate::remote::protocol::{self, Message, Reply, Request};
 use crate::roles::project::{Projects, Runner};
 use crate::{logging::OrLog, process, remote::Link, session::Session};
 
-/// How long a wrapper that outlives cargo is waited for.
-const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
-
 pub struct Server {
     name: String,
     task: JoinHandle<()>,
@@ -62,13 +59,13 @@ impl Server {
         Ok(Self { name, task })
     }
 
-    /// Returns once everything that the wrappers sent has been handled.
-    pub async fn finish(mut self) {
+    /// Returns once everything that the wrappers sent has been handled, or after `limit`.
+    pub async fn finish(mut self, limit: Duration) {
         let drained = async {
             Channel::connect(Address::named(self.name)).await?.send(&Message::Last {}, &[]).await?;
             anyhow::Ok((&mut self.task).await?)
         };
-        let drained = timeout(DRAIN_TIMEOUT, drained).await.unwrap_or_else(|it| Err(it.into()));
+        let drained = timeout(limit, drained).await.unwrap_or_else(|it| Err(it.into()));
         drained.or_log("not every wrapper has ended");
         self.task.abort();
     }
@@ -122,11 +119,12 @@ impl Shared {
     /// call to a wrapper.
     async fn relay(&self, id: i32, streams: Vec<OwnedFd>, started: usize) -> Option<Reply> {
         let (projects, (sender, mut requests)) = (self.projects.clone(), mpsc::unbounded_channel());
+        let deferred = self.handler.demands.deferred.clone();
         let thread = spawn_blocking(move || {
             let (project, link) = (projects.of_relay(id.cast_unsigned()), Link::InProcess(sender));
             project.warning.iter().for_each(|(fault, text)| link.warn(*fault, text));
             match project.runner {
-                Runner::Shippy => relayed::serve(&project.session, &link, id, streams),
+                Runner::Shippy => relayed::serve(&project.session, &link, &deferred, id, streams),
                 Runner::Another(_) | Runner::Nobody => None,
             }
         });
