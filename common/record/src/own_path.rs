@@ -131,8 +131,10 @@ impl<'a> PathUse<'a> {
             Access::Read if has_extension("rs") || !is_compiled(path) && is_in_build() => {
                 self.compiles_path_use_in(path)
             }
+            // The loader also tries the target directory for each of rustc's own libraries.
             Access::Load if has_extension("so") && is_in_build() => {
-                self.has_remapped_source()
+                self.execution.here.files.is_file(path)
+                    && self.has_remapped_source()
                     && elf::calls_span_file(path)
                         .unwrap_or_else(|| self.remapping_changes_expansion())
             }

@@ -31,7 +31,9 @@ impl Checkout {
 
     /// Has cargo use that registry, with a home of its own.
     pub fn with_registry(&self) -> Self {
-        let config = format!("{REPLACES_THE_PUBLIC}\nsource.local.local-registry = 'registry'");
+        // Cargo names the folder of a registry's sources after its path, so copies use the same one.
+        let path = self.root.join("registry");
+        let config = format!("{REPLACES_THE_PUBLIC}\nsource.local.local-registry = {path:?}");
         self.write(".cargo/config.toml", config);
         self.with("CARGO_HOME", self.scratch("cargo"))
     }

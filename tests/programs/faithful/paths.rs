@@ -160,3 +160,13 @@ fn the_target_directory_is_a_link() {
     assert_eq!(second.app_prints(), w.app_prints());
     second.settles();
 }
+
+#[test]
+fn a_crate_with_a_script_and_a_large_included_file_hits_at_another_path() {
+    let w = Checkout::new();
+    w.script("");
+    w.write("src/large", vec![0xff; 8 << 20]);
+    w.prints(r#"include_bytes!("large").len()"#);
+    w.build();
+    w.copy().build().assert_all("local");
+}
