@@ -1,34 +1,49 @@
-"""What the timed commands share: installed programs, checkouts, a box, and memory readings."""
+"""What the timed commands share: shippy's programs, checkouts, and timed builds."""
 
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 TOP = Path(__file__).resolve().parents[2]
-PROGRAMS = TOP / "target/release"
+# The variable PROGRAMS names a folder of programs that are already built. The builds under test must not inherit it.
+PREBUILT = os.environ.pop("PROGRAMS", "")
+PROGRAMS = Path(PREBUILT).resolve() if PREBUILT else TOP / "target/release"
+SHIPPY = PROGRAMS / "shippy"
 MIB = 1 << 20
 
-
-def finished(*command, **options) -> subprocess.CompletedProcess:
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, **options)
-    if done.returncode != 0:
-        sys.exit(f"{command} failed:\n{done.stderr[-3000:]}")
-    return done
+Variables = dict[str, str | Path]
+NEEDED: Variables = {"SHIPPY_FETCH": "needed"}
 
 
-def run(*command, **options) -> str:
+def finished(*command: str | Path, limit: float | None = None, **options: Any) -> subprocess.CompletedProcess[str]:
+    """After `limit` seconds, kills the command and its children, and raises `TimeoutExpired`."""
+    streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, text=True, process_group=0, **streams, **options) as process:
+        try:
+            output, errors = process.communicate(timeout=limit)
+        except BaseException:
+            os.killpg(process.pid, signal.SIGKILL)
+            raise
+    if process.returncode != 0:
+        sys.exit(f"{command} failed:\n{errors[-3000:]}")
+    return subprocess.CompletedProcess(command, 0, output, errors)
+
+
+def run(*command: str | Path, **options: Any) -> str:
     return finished(*command, **options).stdout.strip()
 
 
 @contextmanager
-def scratch():
+def scratch() -> Iterator[Path]:
     """A temporary folder that the box's accounts can enter."""
     with tempfile.TemporaryDirectory() as folder:
         os.chmod(folder, 0o755)
@@ -36,28 +51,37 @@ def scratch():
 
 
 def build_shippy() -> None:
-    run("cargo", "build", "--release", "--locked", "--target-dir", TOP / "target", cwd=TOP)
+    if not PREBUILT:
+        run("cargo", "build", "--release", "--locked", "--target-dir", TOP / "target", cwd=TOP)
+
+
+def crate_archive(crate: str) -> Path:
+    """Of a NAME@VERSION that cargo has downloaded."""
+    cache = Path(os.environ.get("CARGO_HOME", Path.home() / ".cargo")) / "registry/cache"
+    return next(cache.glob(f"*/{crate.replace('@', '-')}.crate"))
+
+
+def fetch(checkout: Path) -> None:
+    run("cargo", "fetch", "--locked", "--target", run("rustc", "--print", "host-tuple"), cwd=checkout)
 
 
 def unpack(crate: str, folder: Path) -> Path:
     """A published crate as a checkout, with its dependencies downloaded."""
     run("cargo", "info", crate, cwd="/")
-    cache = Path(os.environ.get("CARGO_HOME", Path.home() / ".cargo")) / "registry/cache"
     folder.mkdir(parents=True)
-    archive = next(cache.glob(f"*/{crate.replace('@', '-')}.crate"))
-    run("tar", "-xf", archive, "--strip-components=1", "--touch", cwd=folder)
-    run("cargo", "fetch", "--locked", "--target", run("rustc", "--print", "host-tuple"), cwd=folder)
+    run("tar", "-xf", crate_archive(crate), "--strip-components=1", "--touch", cwd=folder)
+    fetch(folder)
     return folder
 
 
 class Builder:
     """One tool with its own store, and the checkout that it is working in."""
 
-    def __init__(self, home: Path, source: Path, program, **variables) -> None:
+    def __init__(self, home: Path, source: Path, program: str | Path, **variables: str | Path) -> None:
         self.home, self.source, self.program = home, source, program
         self.store, self.checkout, self.count = home / "store", home / "none", 0
         stores = ("SHIPPY_DIR", "MBX_CACHE_DIR", "KACHE_CACHE_DIR", "SCCACHE_DIR")
-        self.variables = {
+        self.variables: Variables = {
             **{name: value for name, value in os.environ.items() if name != "CI" and "SHIPPY" not in name},
             **dict.fromkeys(stores, self.store),
             **{f"XDG_{kind}_HOME": home / kind for kind in ("CACHE", "CONFIG", "DATA", "STATE")},
@@ -89,75 +113,25 @@ class Builder:
             print(f"#[allow(dead_code)] fn added_{self.count}() {{}}", file=file)
         return self
 
-    def build(self, warnings: int | None = None, **variables) -> float:
-        """In seconds. `warnings` is how many shippy must give."""
+    def build(self, variables: Variables = {}, warnings: int | None = None, limit: float | None = None) -> float:
+        """In seconds. `warnings` is how many shippy must give, and `limit` is as for `finished`."""
         os.sync()
         start = time.perf_counter()
-        done = finished(self.program, "build", "--locked", "--offline", cwd=self.checkout, env=self.variables | variables)
+        command = self.program, "build", "--locked", "--offline"
+        done = finished(*command, limit=limit, cwd=self.checkout, env=self.variables | variables)
         seconds = time.perf_counter() - start
-        assert warnings in (None, done.stderr.count("shippy: warning:")), done.stderr
+        given = [line for line in done.stderr.splitlines() if "shippy: warning:" in line]
+        assert warnings in (None, len(given)), done.stderr
+        if given and warnings is None:
+            print(*given, sep="\n", file=sys.stderr)
         return seconds
 
-    def outcomes(self, **variables) -> list[str]:
-        self.build(SHIPPY_REPORT=self.home / "report.json", **variables)
-        return [unit["outcome"] for unit in json.loads((self.home / "report.json").read_text())["units"]]
+    def reported_build(self, variables: Variables, limit: float | None = None) -> tuple[float, list[str]]:
+        """The seconds, and the outcome of each unit."""
+        report = self.home / "report.json"
+        report.unlink(missing_ok=True)
+        seconds = self.build(variables | {"SHIPPY_REPORT": report}, limit=limit)
+        return seconds, [unit["outcome"] for unit in json.loads(report.read_text())["units"]]
 
-
-def memory(process, field: str) -> float:
-    """In MiB. Nothing for a process that has ended."""
-    try:
-        lines = Path(f"/proc/{process}/status").read_text().splitlines()
-    except OSError:
-        return 0
-    return sum(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
-
-
-def descendants(process: int) -> list[tuple[int, str]]:
-    """Each with its name."""
-    try:
-        listed = [file.read_text() for file in Path(f"/proc/{process}/task").glob("*/children")]
-        children = [(int(it), Path(f"/proc/{it}/comm").read_text().strip()) for it in " ".join(listed).split()]
-    except OSError:
-        return []
-    return children + [further for child, _ in children for further in descendants(child)]
-
-
-def peak_of_client(work) -> float:
-    """The most MiB that any one shippy process had while `work` ran. Looking takes time."""
-    peak, running = 0.0, ThreadPoolExecutor().submit(work)
-    while not running.done():
-        ours = (process for process, name in descendants(os.getpid()) if name == "shippy")
-        peak = max([peak, *(memory(process, "VmHWM") for process in ours)])
-        time.sleep(0.005)
-    running.result()
-    return peak
-
-
-class Box:
-    def __init__(self, folder: Path, process: subprocess.Popen) -> None:
-        self.folder, self.process = folder, process
-        self.url = process.stdout.readline().removeprefix("ready ").strip() or sys.exit("the box did not start")
-
-    def ctl(self, *arguments) -> str:
-        return run(PROGRAMS / "shippyctl", "--socket", self.folder / "control.sock", *arguments)
-
-    def principal(self, name: str, *options) -> dict[str, str]:
-        self.ctl("principal", "add", name, *options)
-        return {"SHIPPY_SERVER": self.url, "SHIPPY_TOKEN": self.ctl("token", "new", name)}
-
-    def memory(self, field: str) -> float:
-        """Of the supervisor and all daemons, while nothing runs."""
-        return sum(memory(it, field) for it, _ in [(self.process.pid, ""), *descendants(self.process.pid)])
-
-
-@contextmanager
-def box(folder: Path, configuration: str = ""):
-    file = folder.with_suffix(".toml")
-    file.write_text(configuration)
-    command = [PROGRAMS / "shippy-box", folder, "--listen", "127.0.0.1:0", "--config", file]
-    with open(folder.with_suffix(".log"), "a") as log:
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process:
-            try:
-                yield Box(folder, process)
-            finally:
-                process.terminate()
+    def outcomes(self, variables: Variables) -> list[str]:
+        return self.reported_build(variables)[1]
