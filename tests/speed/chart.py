@@ -18,15 +18,17 @@ PANELS = {
         "tarball 100 Mbit/s": "tarball of target/",
     },
 }
-PANEL, LABEL, BAR, ROW = 440, 165, 160, 20
+# In pixels: where each panel's bars start, and the length of its longest.
+LEFTS, LENGTHS = (155, 615), (230, 160)
+WIDTH, ROW = 900, 20
 
 
-def bars(figures: Figures, labels: dict[str, str], left: int, y: int) -> list[str]:
+def bars(figures: Figures, labels: dict[str, str], left: int, longest: int, y: int) -> list[str]:
     """A row for each figure that is known, scaled to the longest."""
     rows, known = [], {name: figures[name] for name in labels if name in figures}
     for name, seconds in known.items():
         y += ROW
-        length = BAR * seconds / max(known.values())
+        length = longest * seconds / max(known.values())
         colour = "#1a7f37" if labels[name].startswith("shippy") else "#8c959f"
         size = f", {mib:,.0f} MiB" if (mib := figures.get(f"{name}, MiB down")) else ""
         rows.append(
@@ -39,14 +41,14 @@ def bars(figures: Figures, labels: dict[str, str], left: int, y: int) -> list[st
 
 def svg(projects: dict[str, Figures]) -> str:
     """Each panel of each project has its own scale."""
-    lefts, y = [LABEL + PANEL * number for number in range(len(PANELS))], ROW
-    parts = [f'<text x="{left}" y="{y}" font-weight="bold">{heading}</text>' for left, heading in zip(lefts, PANELS)]
+    y = ROW
+    parts = [f'<text x="{left}" y="{y}" font-weight="bold">{heading}</text>' for left, heading in zip(LEFTS, PANELS)]
     for project, figures in projects.items():
         y += ROW + 8
         parts.append(f'<text x="8" y="{y}" font-weight="bold">{project.replace("@", " ")}</text>')
-        panels = [bars(figures, labels, left, y) for left, labels in zip(lefts, PANELS.values())]
+        panels = [bars(figures, *panel, y) for panel in zip(PANELS.values(), LEFTS, LENGTHS)]
         parts += [row for panel in panels for row in panel]
         y += ROW * max(map(len, panels))
-    size = f'width="{PANEL * len(PANELS)}" height="{y + 16}"'
+    size = f'width="{WIDTH}" height="{y + 16}"'
     head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
     return "\n".join([head, f'<rect {size} fill="white"/>', *parts, "</svg>\n"])

@@ -46,7 +46,7 @@ def warm(project: Project) -> None:
         return lambda: builder.fresh(empty_store=builder is stranger).build(variables)
 
     with ExitStack() as stack:
-        box = stack.enter_context(boxes.started(project.warm_box()))
+        box = stack.enter_context(boxes.started(project.settled_box))
         near, link = box.principal("laptop"), stack.enter_context(Link(box.url, round_trip=0.030))
         builds = {
             "shippy warm": new_checkout(shippy),
@@ -74,7 +74,7 @@ def edit(project: Project) -> None:
     project.cargo_cold()
     cargo, shippy, add = project.cargo, project.warm_shippy, project.samples.add
     shippy.fresh().build()
-    with boxes.started(project.warm_box()) as box:
+    with boxes.started(project.settled_box) as box:
         near = box.principal("editor")
 
         def take_turns(name: str, rounds: int, prepare: Callable[[Builder], Builder]) -> None:

@@ -25,11 +25,13 @@ def measure(
     with link, client_memory(SELDOM) as peak:
         try:
             seconds, outcomes = builder.reported_build(variables | {"SHIPPY_SERVER": link.url}, limit)
-            add(name, seconds)
-            add(f"{name}, units compiled", len(outcomes) - outcomes.count("box") - outcomes.count("local"))
         except TimeoutExpired as stopped:
-            print(f"  {name} was stopped at its time limit")
-            add(name, stopped.timeout)
+            seconds, outcomes = stopped.timeout, None
+    add(name, seconds)
+    if limit:
+        add(f"{name}, stopped", outcomes is None)
+    if outcomes is not None:
+        add(f"{name}, units compiled", len(outcomes) - outcomes.count("box") - outcomes.count("local"))
     add(f"{name}, MiB down", link.down.bytes / MIB)
     add(f"{name}, MiB up", link.up.bytes / MIB)
     add(f"{name}, client MiB", peak.mib)
@@ -40,7 +42,8 @@ def upload(project: Project) -> None:
     project.measure_tarball()
     project.uploaded_to = project.new_box()
     with boxes.started(project.uploaded_to, boxes.NO_RUNS) as box:
-        measure(project, "trusted cold", project.shippy, Link(box.url, ORDINARY_RATE), box.principal("main", "--trusted"))
+        main = box.principal("main", "--trusted")
+        measure(project, "trusted cold", project.shippy, Link(box.url, ORDINARY_RATE), main)
     with boxes.started(project.new_box(), boxes.NO_RUNS) as box:
         measure(project, "untrusted cold", project.stranger, Link(box.url, ORDINARY_RATE), box.principal("fork"))
     shutil.rmtree(box.folder)
@@ -74,5 +77,5 @@ def bump(project: Project) -> None:
     builder = Builder(project.folder / "bumped", source, SHIPPY)
     for _ in range(ROUNDS):
         for name, round_trip in {"bumped nearby": 0, "bumped 30 ms away": 0.030}.items():
-            with boxes.copy_of(project.warm_box()) as box:
+            with boxes.copy_of(project.settled_box) as box:
                 measure(project, name, builder, Link(box.url, round_trip=round_trip), box.principal("job"))

@@ -65,7 +65,7 @@ class Project:
 
     @cached_property
     def settled_box(self) -> Path:
-        """The warm box, after the work that it does when idle."""
+        """The warm box, after the work that it does when idle, which would otherwise compete with timed builds."""
         with boxes.started(folder := self.warm_box()) as box:
             box.ctl("wait")
             box.settle()
