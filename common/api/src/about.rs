@@ -51,4 +51,7 @@ pub struct ToolchainInfo {
 pub struct UploadProgress {
     /// How much the store has taken so far of this principal's uploads that are under way.
     pub bytes: u64,
+    /// How many bytes of them it has decompressed, plus how many it has compressed for keeping.
+    #[serde(default)]
+    pub processed: u64,
 }

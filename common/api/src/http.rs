@@ -1,6 +1,6 @@
 //! The bodies of the box's HTTP routes. `PROTOCOL.md` describes each route.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use shippy_unit::{
@@ -8,7 +8,7 @@ use shippy_unit::{
 };
 
 pub const HEALTH: &str = "/v1/health";
-/// `GET` and `PUT`, with `/` and a digest appended.
+/// `GET` and `PUT`, with `/` and a digest appended. A `PUT` may have an [`Insert`] as its query.
 pub const BLOBS: &str = "/v1/blobs";
 /// `POST` a [`Lookup`], for [`Candidates`].
 pub const LOOKUP: &str = "/v1/lookup";
@@ -36,6 +36,28 @@ pub const WITHDRAWALS: &str = "/v1/withdrawals";
 /// The largest JSON body, in either direction.
 pub const MAX_JSON_BYTES: usize = 32 << 20;
 pub const MAX_PLAN_BYTES: usize = 8 << 20;
+
+/// The one content coding.
+pub const ZSTD: &str = "zstd";
+
+/// A blob that the sender has a right to, and that an upload leaves out at this offset of its content.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Insert {
+    pub blob: BlobId,
+    pub at: u64,
+}
+
+impl Insert {
+    pub fn to_query(self) -> String {
+        format!("insert={}&at={}", self.blob, self.at)
+    }
+
+    pub fn from_query(query: &str) -> Option<Self> {
+        let (blob, at) = query.strip_prefix("insert=")?.split_once("&at=")?;
+        Some(Self { blob: blob.parse().ok()?, at: at.parse().ok()? })
+    }
+}
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -100,6 +122,12 @@ pub struct FetchManyResponse<M = Manifest, R = UnitResult> {
 #[serde(deny_unknown_fields)]
 pub struct Bundle {
     pub blobs: Vec<BlobId>,
+    /// Whether each blob may come compressed, as the box keeps it.
+    #[serde(default)]
+    pub packed: bool,
+    /// Blobs that the caller has, or has by then. A packed blob comes without a part that is one of them.
+    #[serde(default)]
+    pub held: BTreeSet<BlobId>,
 }
 
 impl Bundle {

@@ -1,10 +1,15 @@
-//! Hashing content and placing it in files, for the store, the worker and the client.
+//! Hashing content, compressing it and placing it in files, for the box, the worker and the client.
 //!
 //! Content is written under a temporary name and then renamed, so a file that has a blob's name is
 //! whole. Where blobs live, when they are synced and who may read them is left to the caller.
 
 #![forbid(unsafe_code)]
 
+mod compress;
+mod decompress;
+mod form;
+mod metadata;
+mod readers;
 mod temp;
 mod writer;
 
@@ -16,11 +21,24 @@ use std::time::SystemTime;
 
 use shippy_unit::{Blob, BlobId};
 
+pub use compress::{compress, compress_file, pack};
+pub use decompress::{Decompressor, declared_size, decompress, is_bad_content};
+pub use form::{Form, Part};
+pub use metadata::{ARCHIVE_MAGIC, Metadata};
+use readers::Section;
+pub use readers::Spliced;
 pub use temp::{TempFile, TempPath};
 pub use writer::BlobWriter;
 
+/// How much of a blob is in memory at a time.
+pub const CHUNK_BYTES: usize = 256 << 10;
+
+pub fn hash(content: impl io::Read) -> io::Result<BlobId> {
+    Ok(blake3::Hasher::new().update_reader(content)?.finalize().into())
+}
+
 pub fn hash_file(path: &Path) -> io::Result<BlobId> {
-    Ok(blake3::Hasher::new().update_reader(File::open(path)?)?.finalize().into())
+    hash(File::open(path)?)
 }
 
 /// A blob's name in a cache's folder. Hard links share their mode, so each mode has its own file.

@@ -1,10 +1,11 @@
 //! Receiving a blob from a sender who may send other bytes.
 
-use std::io::{self, Write};
+use std::fs::File;
+use std::io::{self, Read, Seek, Write};
 
 use shippy_unit::BlobId;
 
-use crate::TempFile;
+use crate::{CHUNK_BYTES, TempFile, is_bad_content};
 
 /// Hashes content while it writes it. It gives up the file only if the digest is the expected one.
 pub struct BlobWriter {
@@ -30,6 +31,27 @@ impl BlobWriter {
     /// `None` if the content has another digest. The file is then removed.
     pub fn finish(self, expected: BlobId) -> Option<TempFile> {
         (BlobId::from(self.hasher.finalize()) == expected).then_some(self.temp)
+    }
+
+    /// Appends all of `content`, and finishes. `None` also if that cannot be decompressed.
+    pub fn receive(
+        mut self,
+        mut content: impl Read,
+        expected: BlobId,
+    ) -> io::Result<Option<TempFile>> {
+        let mut chunk = vec![0; CHUNK_BYTES];
+        loop {
+            match content.read(&mut chunk) {
+                Ok(0) => return Ok(self.finish(expected)),
+                Err(error) if is_bad_content(&error) => return Ok(None),
+                length => self.append(&chunk[..length?])?,
+            }
+        }
+    }
+
+    /// What was written, to be read from its start. The file has no name any more.
+    pub fn into_unchecked(mut self) -> io::Result<File> {
+        self.temp.file.rewind().map(|()| self.temp.file)
     }
 }
 

@@ -19,6 +19,7 @@
 //! ```
 
 mod accounts;
+mod allocator;
 pub mod config;
 mod inherited;
 pub mod layout;
@@ -93,6 +94,7 @@ pub fn run_with<More: Args>(
     let (arguments, more) = parsed.unwrap_or_else(|error| error.exit());
     // First, while nothing that this process opened can be mistaken for an inherited socket.
     let sockets = Sockets::inherit();
+    allocator::release_large_buffers();
     let log_to_stderr = arguments.foreground || arguments.check || std::io::stderr().is_terminal();
     logging::start(daemon.program(), log_to_stderr);
     let outcome = sockets.and_then(|sockets| {

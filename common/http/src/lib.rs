@@ -4,6 +4,7 @@
 //! It follows no redirect and takes no proxy from the environment, so the token goes to one address alone.
 
 mod address;
+mod coding;
 mod progress;
 mod socket;
 
@@ -24,6 +25,7 @@ use tokio_util::io::ReaderStream;
 use tower::util::MapResponseLayer;
 
 pub use address::Address;
+pub use coding::BodyReader;
 pub use progress::{Progress, Stalled};
 pub use reqwest::StatusCode;
 use socket::AckCounter;
@@ -138,7 +140,7 @@ impl Connection {
     }
 
     pub async fn get(&self, route: &str, timeout: Duration) -> Result<Answer<'_>> {
-        self.send(self.request(Method::GET, route)?, timeout).await
+        self.send(coding::accepting(self.request(Method::GET, route)?), timeout).await
     }
 
     pub async fn post(
@@ -148,14 +150,21 @@ impl Connection {
         timeout: Duration,
     ) -> Result<Answer<'_>> {
         let request = self.request(Method::POST, route)?.header(CONTENT_TYPE, "application/json");
-        self.send(request.body(ijson::to_vec(body)?), timeout).await
+        self.send(coding::with_json(request, ijson::to_vec(body)?), timeout).await
     }
 
-    pub async fn put(&self, route: &str, file: std::fs::File, timeout: Duration) -> Result<()> {
+    pub async fn put(
+        &self,
+        route: &str,
+        file: std::fs::File,
+        is_compressed: bool,
+        timeout: Duration,
+    ) -> Result<()> {
         let length = file.metadata()?.len();
         let capacity = UPLOAD_CHUNK_BYTES.min(length as usize + 1);
         let chunks = ReaderStream::with_capacity(tokio::fs::File::from_std(file), capacity);
         let request = self.request(Method::PUT, route)?.header(CONTENT_LENGTH, length);
+        let request = coding::marked(request, is_compressed);
         let answer = self.send(request.body(Body::wrap_stream(chunks)), timeout).await?;
         answer.bytes(MAX_ERROR_BYTES).await.map(drop)
     }
@@ -297,7 +306,7 @@ impl Answer<'_> {
             ensure!(length <= limit, "its answer is longer than {limit} bytes");
             body.extend(bytes);
         }
-        Ok(body)
+        self.decoded(body, limit)
     }
 
     pub async fn json<T: DeserializeOwned>(self) -> Result<T> {
@@ -315,6 +324,6 @@ impl Answer<'_> {
                 "its answer is longer than {MAX_JSON_BYTES} bytes"
             );
         }
-        Ok(ijson::from_slice(&body)?)
+        Ok(ijson::from_slice(&self.decoded(body, MAX_JSON_BYTES as u64)?)?)
     }
 }

@@ -8,6 +8,7 @@ use shippy_unit::{BlobId, LeaseId};
 
 use crate::principal::ShareId;
 use shippy_api::Token;
+use shippy_api::http::Insert;
 
 /// The longest body that travels inside a message. Escaping at most doubles it.
 const MAX_INLINE_BYTES: usize = 24 << 10;
@@ -36,6 +37,12 @@ pub enum Action {
     Download(BlobId),
     /// Comes with the reading end of a pipe. Answered [`Answer::Done`] once the blob is on disk.
     Upload(BlobId),
+    /// The same, where the pipe carries zstd frames or leaves a part out.
+    UploadEncoded {
+        blob: BlobId,
+        compressed: bool,
+        insert: Option<Insert>,
+    },
     /// This and the next are answered [`Answer::Done`].
     KeepPlan(Json),
     Recheck(Json),
@@ -63,6 +70,8 @@ pub enum Action {
     UploadOutput {
         lease: LeaseId,
         blob: BlobId,
+        #[serde(default)]
+        compressed: bool,
     },
     /// These three need no token, and are passed to the broker. Answered [`Answer::Json`].
     Challenge,
@@ -116,7 +125,7 @@ pub enum Answer {
     /// A keepalive: the request is accepted, and another reply follows.
     Waiting,
     Json(Json),
-    /// Comes with the file, open for reading only.
+    /// Comes with the file, raw or packed, open for reading only.
     Blob,
     /// Comes with a document, in Prometheus's text format.
     Metrics,

@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::fs::File;
 use std::io::{self, IoSliceMut};
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
@@ -16,18 +17,21 @@ const MAX_POOLED_BUFFERS: usize = 16;
 
 pub struct FileChunks {
     file: Arc<File>,
-    sent: u64,
-    length: u64,
+    unsent: Range<u64>,
 }
 
 impl FileChunks {
     pub fn of(file: OwnedFd) -> io::Result<Self> {
         let file = File::from(file);
-        Ok(Self { length: file.metadata()?.len(), file: Arc::new(file), sent: 0 })
+        Ok(Self { unsent: 0..file.metadata()?.len(), file: Arc::new(file) })
+    }
+
+    pub fn within(file: Arc<File>, range: Range<u64>) -> Self {
+        Self { file, unsent: range }
     }
 
     pub fn length(&self) -> u64 {
-        self.length
+        self.unsent.end - self.unsent.start
     }
 
     pub fn stream(self) -> impl Stream<Item = io::Result<Bytes>> {
@@ -36,7 +40,7 @@ impl FileChunks {
 
     /// Reads from the page cache on this thread, and on another only if that would wait for the disk.
     async fn next(&mut self) -> io::Result<Option<Bytes>> {
-        let (mut length, at) = (CHUNK_BYTES.min(self.length - self.sent) as usize, self.sent);
+        let (mut length, at) = (CHUNK_BYTES.min(self.length()) as usize, self.unsent.start);
         if length == 0 {
             return Ok(None);
         }
@@ -50,7 +54,7 @@ impl FileChunks {
                 chunk = tokio::task::spawn_blocking(read).await??;
             }
         }
-        self.sent += length as u64;
+        self.unsent.start += length as u64;
         Ok(Some(Bytes::from_owner(chunk).slice(..length)))
     }
 }

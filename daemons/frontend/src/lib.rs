@@ -2,14 +2,17 @@
 //!
 //! It believes nothing that a caller sends and decides nothing about callers: each request's token
 //! and body go to the store unparsed, a list of blobs aside, and the store's answer comes back. It opens
-//! no file but its certificate and key. Blobs pass through it in chunks.
+//! no file but its certificate and key. Blobs pass through it in chunks. It decompresses JSON
+//! for the store, and blobs for a caller that does not ask for them compressed.
 
 #![forbid(unsafe_code)]
 
 mod body;
 mod bundle;
+mod coding;
 mod connection_table;
 mod connections;
+mod download;
 mod files;
 pub mod profile;
 mod response;

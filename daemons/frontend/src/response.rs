@@ -5,21 +5,30 @@ use std::io;
 use std::os::fd::OwnedFd;
 
 use axum::body::Body;
-use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
-use axum::http::{HeaderValue, StatusCode};
+use axum::http::header::{
+    CACHE_CONTROL, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER, VARY,
+    WWW_AUTHENTICATE,
+};
+use axum::http::{HeaderName, HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use futures_util::stream::{self, Stream, StreamExt};
-use shippy_api::http::{ErrorBody, ExecResponse, MAX_JSON_BYTES};
+use shippy_api::http::{ErrorBody, ExecResponse, MAX_JSON_BYTES, ZSTD};
 use shippy_ipc::store::{Answer, Cause, Json, Refusal, Reply};
 use shippy_wire::{Channel, Received, document, ijson};
 
+use crate::download::Download;
 use crate::files::FileChunks;
 use crate::store::{STORE_TIMEOUT, unavailable};
 
 const JSON: HeaderValue = HeaderValue::from_static("application/json");
 const BYTES: HeaderValue = HeaderValue::from_static("application/octet-stream");
 const METRICS: HeaderValue = HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8");
+
+/// Asks a proxy not to compress a response, which would make it hold back what must arrive at once.
+const NO_TRANSFORM: (HeaderName, &str) = (CACHE_CONTROL, "no-transform");
+
+pub type HttpResult = Result<Response, Refused>;
 
 /// A [`Refusal`] that axum can turn into a response.
 pub struct Refused(Refusal);
@@ -61,7 +70,16 @@ pub fn json(text: impl Into<Body>) -> Response {
 }
 
 pub fn bytes(chunks: impl Stream<Item = io::Result<Bytes>> + Send + 'static) -> Response {
-    ([(CONTENT_TYPE, BYTES)], Body::from_stream(chunks)).into_response()
+    ([(CONTENT_TYPE, BYTES)], [NO_TRANSFORM], Body::from_stream(chunks)).into_response()
+}
+
+pub fn blob(Download { length, chunks }: Download) -> Response {
+    ([(CONTENT_LENGTH, length)], bytes(chunks)).into_response()
+}
+
+/// Says that the body is compressed.
+pub fn compressed(response: Response) -> Response {
+    ([(CONTENT_ENCODING, ZSTD), (VARY, "accept-encoding")], response).into_response()
 }
 
 pub fn relay((answer, mut descriptors): Received<Answer>) -> Result<Response, Refused> {
@@ -69,10 +87,11 @@ pub fn relay((answer, mut descriptors): Received<Answer>) -> Result<Response, Re
         (Answer::Done, _) => Ok(StatusCode::NO_CONTENT.into_response()),
         (Answer::Json(Json::Inline(text)), _) => Ok(json(text)),
         (Answer::Json(Json::Attached), Some(file)) => stream(file, JSON),
-        (Answer::Blob, Some(file)) => stream(file, BYTES),
         (Answer::Metrics, Some(file)) => stream(file, METRICS),
         (Answer::Refused(refusal), _) => Err(refusal.into()),
-        (Answer::Waiting, _) | (_, None) => Err(unavailable("its answer does not fit").into()),
+        (Answer::Waiting | Answer::Blob, _) | (_, None) => {
+            Err(unavailable("its answer does not fit").into())
+        }
     }
 }
 
@@ -96,7 +115,7 @@ pub fn with_keepalives(store: Channel) -> Response {
     });
     let body = json(Body::from_stream(stream::iter([SPACE]).chain(rest).map(Ok::<_, Infallible>)));
     // Without this header, nginx would buffer the keepalives.
-    ([("x-accel-buffering", "no")], body).into_response()
+    ([("x-accel-buffering", "no")], [NO_TRANSFORM], body).into_response()
 }
 
 fn final_answer(reply: Option<Received<Reply>>) -> Bytes {

@@ -5,10 +5,9 @@ use std::sync::Arc;
 use axum::Router;
 use axum::extract::{Request, State};
 use axum::http::header::AUTHORIZATION;
-use axum::response::Response;
 use axum::routing::{MethodRouter, get, post};
 use shippy_api::Token;
-use shippy_api::http::{self, MAX_JSON_BYTES, MAX_PLAN_BYTES};
+use shippy_api::http::{self, Insert, MAX_JSON_BYTES, MAX_PLAN_BYTES};
 use shippy_api::{about, sign_in, work};
 use shippy_daemon::{QuotaPermit, Quotas, Socket};
 use shippy_ipc::principal::ShareId;
@@ -17,14 +16,16 @@ use shippy_unit::{BlobId, LeaseId};
 use shippy_wire::Pool;
 
 use crate::body::LimitedBody;
-use crate::bundle;
-use crate::response::{self, Refused};
+use crate::response::{self, HttpResult, Refused};
 use crate::store::StoreClient;
+use crate::{bundle, coding};
 
 /// The largest body of a request that holds one digest or number.
 const MAX_QUERY_BYTES: usize = 4 << 10;
 /// The largest body of a request that holds a list of digests.
 const MAX_LIST_BYTES: usize = 96 << 10;
+/// A bundle has more than one such list.
+const MAX_BUNDLE_BYTES: usize = 256 << 10;
 const MAX_AUTHORIZATION_BYTES: usize = 1024;
 /// The memory that one share's unfinished request bodies may take together.
 const BODY_QUOTA_BYTES: u32 = 128 << 20;
@@ -38,7 +39,6 @@ struct Frontend {
 }
 
 type Shared = State<Arc<Frontend>>;
-type HttpResult = Result<Response, Refused>;
 
 pub fn all(max_blob_bytes: u64) -> Router {
     let refuse = |cause: Cause, msg: &'static str| async move || Refused::from(cause.because(msg));
@@ -80,23 +80,30 @@ async fn health(State(frontend): Shared, request: Request) -> HttpResult {
 
 async fn download(State(frontend): Shared, request: Request) -> HttpResult {
     let (client, (lease, blob)) = (frontend.client(&request)?, blob_of(&request)?);
+    let is_accepted = coding::is_accepted(request.headers());
     let action =
         lease.map_or(Action::Download(blob), |lease| Action::DownloadInput { lease, blob });
-    response::relay(client.ask(action).await?)
+    let (blob, share) = client.open(action, blob).await?;
+    Ok(match blob.form.is_packed() && is_accepted {
+        true => response::compressed(response::blob(blob.as_stored(|_| false))),
+        false => response::blob(blob.raw(share)),
+    })
 }
 
 async fn download_many(State(frontend): Shared, request: Request) -> HttpResult {
     let (client, body, _reservation) =
-        frontend.receive(request, Access::Read, MAX_LIST_BYTES).await?;
+        frontend.receive(request, Access::Read, MAX_BUNDLE_BYTES).await?;
     client.authorize(Access::Read).await?;
     Ok(response::bytes(bundle::stream(client, &body)?))
 }
 
 async fn upload(State(frontend): Shared, request: Request) -> HttpResult {
     let client = frontend.client(&request)?;
+    let (compressed, insert) = (coding::is_compressed(request.headers())?, insert_of(&request)?);
     let (access, action) = match blob_of(&request)? {
-        (None, blob) => (Access::Write, Action::Upload(blob)),
-        (Some(lease), blob) => (Access::Work, Action::UploadOutput { lease, blob }),
+        (None, blob) if !compressed && insert.is_none() => (Access::Write, Action::Upload(blob)),
+        (None, blob) => (Access::Write, Action::UploadEncoded { blob, compressed, insert }),
+        (Some(lease), blob) => (Access::Work, Action::UploadOutput { lease, blob, compressed }),
     };
     let body = LimitedBody::new(request, frontend.max_blob_bytes)?;
     let _reservation = frontend.admit(&client, access, &body, 0).await?;
@@ -125,8 +132,10 @@ fn post_json(
     limit: usize,
 ) -> MethodRouter<Arc<Frontend>> {
     post(async move |State(frontend): Shared, request: Request| -> HttpResult {
+        let is_accepted = coding::is_accepted(request.headers());
         let (client, body, _reservation) = frontend.receive(request, access, limit).await?;
-        response::relay(client.post(action, body).await?)
+        let answered = client.post(action, body).await?;
+        if is_accepted { coding::relay(answered).await } else { response::relay(answered) }
     })
 }
 
@@ -155,9 +164,26 @@ impl Frontend {
         access: Access,
         limit: usize,
     ) -> Result<(StoreClient, Vec<u8>, Option<QuotaPermit>), Refusal> {
-        let (client, body) = (self.client(&request)?, LimitedBody::new(request, limit as u64)?);
-        let reservation = self.admit(&client, access, &body, body.max_bytes()).await?;
-        Ok((client, body.read_to_end().await?, reservation))
+        let (is_compressed, limit) = (coding::is_compressed(request.headers())?, limit as u64);
+        let (client, body) = (self.client(&request)?, LimitedBody::new(request, limit)?);
+        let mut reservation = self.admit(&client, access, &body, body.max_bytes()).await?;
+        let mut body = body.read_to_end().await?;
+        if is_compressed {
+            let size = shippy_blobs::declared_size(&body).map_or(limit, |size| size.min(limit));
+            if size > coding::MAX_INLINE_BYTES {
+                let share = client.authorize(access).await?;
+                drop(reservation);
+                reservation = Some(self.reserve(share, body.len() as u64 + size)?);
+            }
+            body = coding::decompress(body, size).await?;
+        }
+        Ok((client, body, reservation))
+    }
+
+    fn reserve(&self, share: Option<ShareId>, bytes: u64) -> Result<QuotaPermit, Refusal> {
+        let bytes = u32::try_from(bytes).unwrap_or(u32::MAX).max(MIN_BODY_CHARGE_BYTES);
+        let full = || Cause::TooMany.because("you are sending too many bodies at once");
+        self.bodies.try_take(share, bytes).ok_or_else(full)
     }
 
     /// Has the store check the token, and reserves memory, before a body is waited for. A body that
@@ -176,9 +202,7 @@ impl Frontend {
             }
             let share = client.authorize(access).await?;
             size?;
-            let bytes = u32::try_from(held_bytes).unwrap_or(u32::MAX).max(MIN_BODY_CHARGE_BYTES);
-            let full = || Cause::TooMany.because("you are sending too many bodies at once");
-            self.bodies.try_take(share, bytes).map(Some).ok_or_else(full)
+            self.reserve(share, held_bytes).map(Some)
         }
     }
 }
@@ -192,6 +216,12 @@ fn token_of(request: &Request) -> Result<Option<Token>, Refusal> {
         }
         _ => Err(Cause::BadToken.because("the Authorization header is not \"Bearer\" and a token")),
     }
+}
+
+fn insert_of(request: &Request) -> Result<Option<Insert>, Refusal> {
+    let query = request.uri().query().filter(|query| query.starts_with("insert="));
+    let malformed = || Cause::Malformed.because("the query is not insert=DIGEST&at=OFFSET");
+    query.map(|query| Insert::from_query(query).ok_or_else(malformed)).transpose()
 }
 
 /// The blob that a path names, after its lease if the route is a worker's.

@@ -9,6 +9,7 @@ use shippy_api::Token;
 use shippy_daemon::Socket;
 use shippy_ipc::principal::ShareId;
 use shippy_ipc::store::{Access, Action, Answer, Cause, Json, Refusal, Reply, Request};
+use shippy_unit::BlobId;
 use shippy_wire::{Channel, Pool, Received, document};
 use tokio::io::AsyncWriteExt;
 use tokio::net::unix::pipe;
@@ -16,6 +17,7 @@ use tokio::time::timeout;
 
 use crate::body::LimitedBody;
 use crate::connection_table::ConnectionHandle;
+use crate::download::StoredBlob;
 
 /// How long the store may take to answer, once it has the whole request.
 pub const STORE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -46,6 +48,19 @@ impl StoreClient {
         let received = self.call(Action::Admit(access), None).await?;
         let share = received.0.share;
         self.accept_reply(received).map(|_| share)
+    }
+
+    /// A blob's file, and the caller's share.
+    pub async fn open(
+        &self,
+        action: Action,
+        digest: BlobId,
+    ) -> Result<(StoredBlob, Option<ShareId>), Refusal> {
+        let received = self.call(action, None).await?;
+        let share = received.0.share;
+        let file =
+            self.accept_reply(received)?.1.pop().ok_or_else(|| unavailable("it sent no file"))?;
+        Ok((StoredBlob::new(digest, file).map_err(unavailable)?, share))
     }
 
     pub async fn post(&self, action: fn(Json) -> Action, body: Vec<u8>) -> Outcome {

@@ -72,6 +72,7 @@ fn serve(startup: Startup) -> anyhow::Result<()> {
         tokio::spawn(keepalive::tick_forever(api.clone()));
         tokio::spawn(catalog::overflow::upload_forever(catalog.clone()));
         tokio::spawn(catalog::housekeeping::run(catalog.clone()));
+        tokio::spawn(catalog::packing::run(catalog.clone()));
         readiness.announce();
         loop {
             tokio::select! {

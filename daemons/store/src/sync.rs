@@ -11,15 +11,20 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Runs blocking work off the main thread: a few pieces at once, and only one for any share.
+/// Runs blocking work off the main thread: a few pieces at once, and fewer for any share.
 pub struct FairLimiter {
     per_share: Quotas<ShareId>,
     all: Semaphore,
 }
 
 impl FairLimiter {
+    /// Each share has one piece at a time.
     pub fn new(max_concurrent: usize) -> Self {
-        Self { per_share: Quotas::new(1), all: Semaphore::new(max_concurrent) }
+        Self::with_each(1, max_concurrent)
+    }
+
+    pub fn with_each(per_share: u32, max_concurrent: usize) -> Self {
+        Self { per_share: Quotas::new(per_share), all: Semaphore::new(max_concurrent) }
     }
 
     pub async fn run<T: Send + 'static>(

@@ -5,8 +5,8 @@ use std::collections::{BTreeSet, HashMap};
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
-use shippy_blobs::{BlobWriter, TempFile};
+use anyhow::{Context, Result, ensure};
+use shippy_blobs::{BlobWriter, Form, TempFile};
 use shippy_daemon::layout;
 use shippy_http::Answer;
 use shippy_stage::blocking;
@@ -17,6 +17,7 @@ const FILE_OVERHEAD_BYTES: u64 = 4 << 10;
 
 pub struct Cache {
     max_bytes: u64,
+    max_blob_bytes: u64,
     entries: RefCell<HashMap<Blob, Entry>>,
     /// A logical clock, which orders the entries by their last use.
     clock: Cell<u64>,
@@ -41,11 +42,13 @@ pub fn path(blob: Blob) -> PathBuf {
 }
 
 impl Cache {
-    pub fn new(max_bytes: u64) -> Result<Self> {
+    /// It takes no blob that is larger than both `max_bytes` and `blob_bytes`.
+    pub fn new(max_bytes: u64, blob_bytes: u64) -> Result<Self> {
         let clear =
             || fs::read_dir(layout::WORKER)?.try_for_each(|old| fs::remove_file(old?.path()));
         clear().with_context(|| format!("cannot empty the folder {}", layout::WORKER))?;
-        Ok(Self { max_bytes, entries: RefCell::default(), clock: Cell::new(0) })
+        let max_blob_bytes = max_bytes.max(blob_bytes);
+        Ok(Self { max_bytes, max_blob_bytes, entries: RefCell::default(), clock: Cell::new(0) })
     }
 
     fn tick(&self) -> u64 {
@@ -64,10 +67,15 @@ impl Cache {
     /// Stores a download. The caller must [hold](Self::hold) the blob.
     pub async fn receive(&self, blob: Blob, mut answer: Answer<'_>) -> Result<()> {
         let length = answer.length().context("the box sent a blob without its length")?;
-        let mut writer = BlobWriter::new(TempFile::create_in(layout::WORKER.as_ref(), 0o644)?);
-        answer.exactly(length, |bytes| Ok(writer.append(bytes)?)).await?;
+        let head = answer.take(length.min(Form::HEAD_BYTES)).await?;
+        let (rest, form) = (length - head.len() as u64, Form::new(blob.digest, head, length));
+        let (size, limit) = (form.size(), self.max_blob_bytes);
+        ensure!(size <= limit, "the box sent a blob of {size} bytes, which is over {limit}");
+        let writer = BlobWriter::new(TempFile::create_in(layout::WORKER.as_ref(), 0o644)?);
+        let receive = move |rest| writer.receive(form.content(rest, None)?, blob.digest);
+        let received = answer.read_on_thread(rest, drop, receive).await??;
         let wrong = || format!("the box sent other bytes than {}", blob.digest);
-        let TempFile { file, path: mut temp } = writer.finish(blob.digest).with_context(wrong)?;
+        let TempFile { file, path: mut temp } = received.with_context(wrong)?;
         shippy_blobs::seal(&file, blob.executable, shippy_stage::modified())?;
         drop(file);
         // Another slot may have fetched it meanwhile, and be linking to that file.
@@ -75,7 +83,7 @@ impl Cache {
             self.entries.borrow_mut().get_mut(&blob).filter(|it| it.bytes.is_none())
         {
             temp.persist(&path(blob))?;
-            entry.bytes = Some(length + FILE_OVERHEAD_BYTES);
+            entry.bytes = Some(size + FILE_OVERHEAD_BYTES);
         }
         Ok(())
     }

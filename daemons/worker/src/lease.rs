@@ -1,11 +1,15 @@
 //! One run, from its inputs to its outcome, for as long as the box lets this worker have it.
 
 use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::{self, Seek};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use futures_util::stream::{self, StreamExt, TryStreamExt};
 use shippy_api::work::{self, FinishRequest, Heartbeat, LeasedRun, Outcome};
+use shippy_blobs::TempFile;
+use shippy_daemon::layout;
 use shippy_http::{Connection, StatusCode, status_of};
 use shippy_stage::{RunError, Stage, blocking, helper};
 use shippy_unit::{Blob, BlobId};
@@ -79,7 +83,10 @@ impl Lease<'_> {
         while let Some(mut files) = finished.next_files().await? {
             files.retain(|(_, blob, _)| sent.insert(blob.digest));
             let upload = async |(_, blob, file): (_, Blob, _)| {
-                self.connection.put(&self.route(blob.digest), file, STALL_TIMEOUT).await
+                let (body, is_compressed) = blocking(|| compress(file)).await?;
+                self.connection
+                    .put(&self.route(blob.digest), body, is_compressed, STALL_TIMEOUT)
+                    .await
             };
             let uploaded =
                 stream::iter(files).map(Ok).try_for_each_concurrent(MAX_TRANSFERS, upload);
@@ -105,4 +112,12 @@ impl Lease<'_> {
     fn route(&self, blob: BlobId) -> String {
         format!("{}/{}/{blob}", work::FILES, self.leased.lease)
     }
+}
+
+/// An output's frames and true, or else the output itself if that is no longer.
+fn compress(output: File) -> io::Result<(File, bool)> {
+    let mut frames = TempFile::create_in(layout::WORKER.as_ref(), 0o600)?.file;
+    shippy_blobs::compress_file(&output, None, &frames, |_| Ok(()))?;
+    let is_shorter = frames.metadata()?.len() < output.metadata()?.len();
+    frames.rewind().map(|()| (if is_shorter { frames } else { output }, is_shorter))
 }

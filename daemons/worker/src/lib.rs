@@ -75,7 +75,8 @@ fn serve(Startup { config, readiness, .. }: Startup) -> Result<()> {
     profile::confinement(connections[0].address().port).apply()?;
 
     shippy_stage::clear()?;
-    let (cache, image) = (Cache::new(settings.cache_bytes.as_u64())?, Image::new()?);
+    let cache = Cache::new(settings.cache_bytes.as_u64(), config.limits.blob_bytes.as_u64())?;
+    let image = Image::new()?;
     let (inventory, idle_reason) = Default::default();
     let worker = Worker { slots, cache, image, inventory, idle_reason };
     let slots = connections.into_iter().map(|connection| Slot { worker: &worker, connection });

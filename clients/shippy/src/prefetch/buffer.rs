@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use serde_json::value::RawValue;
 use shippy_api::http::{FetchMany, FetchedResult, UnitKey};
-use shippy_unit::{Blob, RecipeId};
+use shippy_unit::RecipeId;
 use tokio::sync::watch;
 
-use crate::remote::{Backpressure, Remote, protocol::Prefetched};
+use crate::remote::{Backpressure, Download, Remote, protocol::Prefetched};
 
 /// How far downloads may get ahead of the build. It is all that a wrong plan can waste.
 const MAX_BUFFERED_BYTES: u64 = 512 << 20;
@@ -69,11 +69,13 @@ impl PrefetchBuffer {
             Batch { buffer: self, queue: VecDeque::new(), blobs_done: 0, downloaded: 0 };
         batch.wait_for_room(0).await.then_some(())?;
         let mut found = remote.fetch_many(units.into()).await?.found.into_iter();
-        let (mut blobs, mut listed) = (Vec::<Blob>::new(), HashSet::new());
+        let (mut blobs, mut listed) = (Vec::new(), HashSet::new());
         for &unit in units {
             let found = found.next().flatten();
-            let files = found.iter().flat_map(|found| found.result.files.values().copied());
-            blobs.extend(files.filter(|it| listed.insert(*it) && !remote.store.holds_intact(*it)));
+            let files = found.iter().flat_map(|found| Download::all_of(&found.result));
+            blobs.extend(
+                files.filter(|it| listed.insert(it.blob) && !remote.store.holds_intact(it.blob)),
+            );
             batch.queue.push_back((blobs.len(), unit, found));
         }
         batch.publish_complete();

@@ -1,24 +1,12 @@
-//! The requests by which a build fetches ahead: for a plan, for many results, and for many blobs.
+//! The requests by which a build fetches ahead: for a plan, and for many results.
 
-use anyhow::Result;
 use serde_json::value::RawValue;
-use shippy_api::http::{
-    self, Bundle, FetchMany, FetchManyResponse, FindPlan, KeepPlan, Plan, UnitKey,
-};
+use shippy_api::http::{self, FetchMany, FetchManyResponse, FindPlan, KeepPlan, Plan, UnitKey};
 use shippy_http::Stalled;
-use shippy_unit::{Blob, PlanId};
+use shippy_unit::PlanId;
 use shippy_wire::ijson;
 
-use super::{Remote, STALL_TIMEOUT, traffic::CountGuard};
-
-/// Decides how fast a bundle is read.
-pub trait Backpressure {
-    fn has_room(&self, length: u64) -> bool;
-    /// Waits until `length` more bytes fit. False means to stop downloading.
-    async fn wait_for_room(&self, length: u64) -> bool;
-    /// Called after each blob in turn, with its size, or 0 if it was missing.
-    fn blob_done(&mut self, length: u64);
-}
+use super::{Remote, STALL_TIMEOUT};
 
 impl Remote {
     pub async fn find_plan(&self, name: PlanId) -> Option<Plan> {
@@ -47,59 +35,5 @@ impl Remote {
         units: Vec<UnitKey>,
     ) -> Option<FetchManyResponse<Box<RawValue>>> {
         self.read(self.ask(http::FETCH_MANY, &FetchMany { units })).await
-    }
-
-    /// Downloads blobs in order, passing over those that are missing or bad. `None` if it did not get
-    /// to the end.
-    pub async fn download_many(
-        &self,
-        blobs: &[Blob],
-        backpressure: &mut impl Backpressure,
-    ) -> Option<()> {
-        let downloaded = self.read(async {
-            let mut pending = self.traffic.files_pending.add(blobs.len());
-            for blobs in blobs.chunks(Bundle::MAX_BLOBS) {
-                if !self.bundle(blobs, backpressure, &mut pending).await? {
-                    return Ok(None);
-                }
-            }
-            Ok(Some(()))
-        });
-        downloaded.await?
-    }
-
-    async fn bundle(
-        &self,
-        blobs: &[Blob],
-        backpressure: &mut impl Backpressure,
-        pending: &mut CountGuard<'_>,
-    ) -> Result<bool> {
-        let asked = Bundle { blobs: blobs.iter().map(|blob| blob.digest).collect() };
-        let mut answer = self.connection.post(http::BUNDLE, &asked, STALL_TIMEOUT).await?;
-        for &blob in blobs {
-            let mut length = 0;
-            let push = |bytes: &[u8]| {
-                length = bytes.iter().fold(length, |sum, &byte| sum << 8 | u64::from(byte));
-                Ok(())
-            };
-            answer.exactly(8, push).await?;
-            if length != Bundle::MISSING {
-                if !backpressure.has_room(length) {
-                    if !backpressure.wait_for_room(length).await {
-                        return Ok(false);
-                    }
-                    answer.resume();
-                }
-                if !self.receive(&mut answer, blob, length).await? {
-                    self.report_mismatch(blob).await;
-                    answer.resume();
-                }
-            }
-            pending.decrement();
-            backpressure.blob_done(if length == Bundle::MISSING { 0 } else { length });
-            // The wrappers that wait for this blob are served on this thread.
-            tokio::task::yield_now().await;
-        }
-        answer.bytes(0).await.map(|_| true)
     }
 }

@@ -3,11 +3,13 @@
 //! [`Remote`] is the agent's HTTP client, and a unit reaches it through a [`Link`].
 
 mod batches;
+mod downloads;
 mod link;
 pub mod progress;
 pub mod protocol;
 mod reading;
 mod refill;
+mod sending;
 mod traffic;
 pub mod uploads;
 mod withdrawals;
@@ -22,7 +24,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use shippy_http::{Connection, StatusCode, is_version_mismatch, status_of};
 use tokio::sync::{OnceCell, Semaphore, watch};
 
-pub use batches::Backpressure;
+pub use downloads::{Backpressure, Download};
 pub use link::Link;
 use traffic::Traffic;
 
@@ -34,6 +36,8 @@ pub const STALL_TIMEOUT: Duration = Duration::from_millis(2500);
 /// How long an upload may make no progress while nothing waits for it.
 const WRITE_STALL_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_PARALLEL_BLOBS: usize = 8;
+/// Each takes a processor, and 4 MiB.
+const MAX_COMPRESSORS: usize = 2;
 
 pub struct Remote {
     connection: Connection,
@@ -41,6 +45,8 @@ pub struct Remote {
     report: Rc<Report>,
     /// The local store's bound, past which a blob could not be kept.
     max_blob_bytes: u64,
+    /// How much more decompressing may write than has come over the wire. It starts at that bound.
+    expansion_left: Cell<u64>,
     down: watch::Sender<bool>,
     /// Set when the box serves this caller and takes nothing from it.
     refuses_writes: Cell<bool>,
@@ -49,6 +55,7 @@ pub struct Remote {
     /// How far this build has followed the box's withdrawals.
     cursor: OnceCell<WithdrawalCursor>,
     uploading: Semaphore,
+    compressing: Semaphore,
     pub traffic: Traffic,
 }
 
@@ -73,11 +80,13 @@ impl Remote {
             store,
             report,
             max_blob_bytes: max_bytes,
+            expansion_left: Cell::new(max_bytes),
             down: watch::Sender::new(false),
             refuses_writes: Cell::new(false),
             busy_until: Cell::new(Instant::now()),
             cursor: OnceCell::new(),
             uploading: Semaphore::new(MAX_PARALLEL_BLOBS),
+            compressing: Semaphore::new(MAX_COMPRESSORS),
             traffic: Traffic::default(),
         }
     }

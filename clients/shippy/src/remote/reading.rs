@@ -1,16 +1,14 @@
 //! Finding results on the box, and downloading their files.
 
-use std::collections::BTreeSet;
+use std::collections::HashSet;
 
-use anyhow::{Context, Result};
-use futures_util::stream::{self, StreamExt, TryStreamExt};
+use anyhow::Result;
 use serde_json::value::RawValue;
 use shippy_api::http::{self, Fetch, Lookup, Recheck};
-use shippy_blobs::BlobWriter;
-use shippy_http::{Answer, StatusCode, status_of};
+use shippy_http::{StatusCode, status_of};
 use shippy_unit::{Blob, Key, OutputArea, RecipeId, UnitResult};
 
-use super::{LocalError, MAX_PARALLEL_BLOBS, Remote, STALL_TIMEOUT, local};
+use super::{Backpressure, Download, LocalError, Remote, STALL_TIMEOUT};
 use crate::{logging::OrLog, report::Fault};
 
 impl Remote {
@@ -25,17 +23,12 @@ impl Remote {
         let fetched = self.read(async {
             let result: UnitResult = self.ask(http::FETCH, &Fetch { key }).await?;
             result.fits(area)?;
-            let mut wanted = BTreeSet::from_iter(result.files.values().copied());
-            wanted.retain(|blob| !self.store.holds_intact(*blob));
-            let wanted = Vec::from_iter(
-                wanted.into_iter().map(|blob| (blob, self.traffic.files_pending.add(1))),
-            );
-            let downloads =
-                stream::iter(wanted).map(async |(blob, _counted)| self.download(blob).await);
-            // A bad blob stops no other download, so that the box finds all of this result's at once.
-            let stored: Vec<_> =
-                downloads.buffer_unordered(MAX_PARALLEL_BLOBS).try_collect().await?;
-            Ok((!stored.contains(&false)).then_some(result))
+            let mut wanted = Download::all_of(&result);
+            let mut listed = HashSet::new();
+            wanted.retain(|it| listed.insert(it.blob) && !self.store.holds_intact(it.blob));
+            let is_done = self.download_many(&wanted, &mut Unhindered).await.is_some();
+            let is_whole = is_done && wanted.iter().all(|it| self.store.holds_intact(it.blob));
+            Ok(is_whole.then_some(result))
         });
         fetched.await?
     }
@@ -53,22 +46,6 @@ impl Remote {
         None
     }
 
-    /// False if the box lacks the blob, or sent other content.
-    async fn download(&self, blob: Blob) -> Result<bool> {
-        let route = format!("{}/{}", http::BLOBS, blob.digest);
-        let mut answer = match self.connection.get(&route, STALL_TIMEOUT).await {
-            Err(error) if status_of(&error) == Some(StatusCode::NOT_FOUND) => return Ok(false),
-            answer => answer?,
-        };
-        let length = answer.length().context("it sent a blob without its length")?;
-        let is_stored = self.receive(&mut answer, blob, length).await?;
-        answer.bytes(0).await?;
-        if !is_stored {
-            self.report_mismatch(blob).await;
-        }
-        Ok(is_stored)
-    }
-
     /// A bad blob costs the units that hold it. The box drops its copy, and takes the next upload.
     pub(super) async fn report_mismatch(&self, Blob { digest, .. }: Blob) {
         let text = format!(
@@ -82,24 +59,18 @@ impl Remote {
         let sent = self.connection.post(http::RECHECK, &request, STALL_TIMEOUT).await;
         sent.or_log("cannot report a bad blob");
     }
+}
 
-    /// Stores the next `length` bytes of an answer. False if they are not this blob.
-    pub(super) async fn receive(
-        &self,
-        answer: &mut Answer<'_>,
-        blob: Blob,
-        length: u64,
-    ) -> Result<bool> {
-        if length > self.max_blob_bytes {
-            return Err(local(anyhow::anyhow!("a file of {length} bytes exceeds the local store")));
-        }
-        let mut writer = BlobWriter::new(self.store.temporary(blob.executable).map_err(local)?);
-        let keep = |bytes: &[u8]| {
-            self.traffic.received.update(|received| received + bytes.len() as u64);
-            writer.append(bytes).map_err(local)
-        };
-        answer.exactly(length, keep).await?;
-        let Some(file) = writer.finish(blob.digest) else { return Ok(false) };
-        self.store.put_blob(file, blob).map(|()| true).map_err(local)
+struct Unhindered;
+
+impl Backpressure for Unhindered {
+    fn has_room(&self, _: u64) -> bool {
+        true
     }
+
+    async fn wait_for_room(&self, _: u64) -> bool {
+        true
+    }
+
+    fn blob_done(&mut self, _: u64) {}
 }

@@ -16,16 +16,19 @@ const PROGRESS_POLL_INTERVAL: Duration = Duration::from_millis(400);
 
 #[derive(Default)]
 pub struct Traffic {
+    /// The bytes of bundles, as they came over the wire.
     pub received: Cell<u64>,
     pub files_pending: Count,
     /// The wrappers that wait for the box.
     pub waiters: Count,
     /// The wrappers that wait for uploads or runs, and the agent itself once cargo has ended.
     pub(super) upload_waiters: Count,
-    /// The size of each blob that may still have to be sent.
+    /// The size of each blob that may still have to be sent, and once it is compressed, its length.
     pub(super) pending_uploads: RefCell<HashMap<BlobId, u64>>,
     /// How many bytes of the pending uploads the box has confirmed.
     arrived: Cell<u64>,
+    /// How much more work on uploads the box can report as progress. It unpacks and packs each byte once.
+    processing_left: Cell<u64>,
 }
 
 #[derive(Default)]
@@ -71,6 +74,12 @@ impl Traffic {
         !self.upload_waiters.is_empty() && self.bytes_to_send() > 0
     }
 
+    /// A blob of `size` bytes is about to be sent as `length` bytes.
+    pub(super) fn begin_upload(&self, blob: BlobId, length: u64, size: u64) {
+        self.pending_uploads.borrow_mut().insert(blob, length);
+        self.processing_left.update(|left| left + 2 * size);
+    }
+
     pub(super) fn sent(&self, blob: &BlobId) {
         let size = self.pending_uploads.borrow_mut().remove(blob).unwrap_or_default();
         self.arrived.update(|arrived| arrived.saturating_sub(size));
@@ -98,10 +107,11 @@ impl Remote {
 
     /// A tunnel or a proxy takes megabytes at once, and passes them on slowly. Only the box sees that.
     async fn follow_uploads(&self) -> std::convert::Infallible {
+        let mut last_processed = 0;
         loop {
             sleep(PROGRESS_POLL_INTERVAL).await;
             if self.uploading.available_permits() < MAX_PARALLEL_BLOBS
-                && let Some(UploadProgress { bytes }) = self
+                && let Some(UploadProgress { bytes, processed }) = self
                     .connection
                     .poll_json(ARRIVING, STALL_TIMEOUT)
                     .await
@@ -111,6 +121,11 @@ impl Remote {
                 let bytes = bytes.min(self.traffic.pending_uploads.borrow().values().sum());
                 let before = self.traffic.arrived.replace(bytes.max(self.traffic.arrived.get()));
                 self.connection.progress().add(bytes.saturating_sub(before));
+                let more =
+                    processed.saturating_sub(std::mem::replace(&mut last_processed, processed));
+                let more = more.min(self.traffic.processing_left.get());
+                self.traffic.processing_left.update(|left| left - more);
+                self.connection.progress().add(more);
             }
         }
     }

@@ -1,19 +1,16 @@
 //! Sending the box results and runs, with the files that it asks for.
 
-use std::collections::{BTreeSet, HashSet};
-use std::fs::File;
-use std::path::Path;
+use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, ensure};
-use futures_util::stream::{self, StreamExt, TryStreamExt};
+use anyhow::{Result, ensure};
 use shippy_api::http::{self, ExecResponse, FindLost, FindLostResponse, OfferResponse};
 use shippy_http::{Refusal, StatusCode, status_of};
-use shippy_unit::{Blob, BlobId, Key};
+use shippy_unit::{BlobId, Key};
 use tokio::time::{sleep, timeout};
 
 use super::protocol::{ExecRequest, Paths, Upload};
-use super::{LocalError, MAX_PARALLEL_BLOBS, Remote, STALL_TIMEOUT, WRITE_STALL_TIMEOUT, local};
+use super::{LocalError, Remote, STALL_TIMEOUT, WRITE_STALL_TIMEOUT};
 use crate::{logging::OrLog, report::Fault};
 
 /// After this long, in the queue and running, the unit runs here.
@@ -31,7 +28,7 @@ fn retry_delay(error: &anyhow::Error) -> Option<Duration> {
 
 impl Remote {
     /// Repeats a request for as long as the box says to wait, within the stall timeout.
-    async fn with_retries<T>(&self, request: impl AsyncFn() -> Result<T>) -> Result<T> {
+    pub(super) async fn with_retries<T>(&self, request: impl AsyncFn() -> Result<T>) -> Result<T> {
         let mut refused = None;
         loop {
             let outcome = request().await;
@@ -142,37 +139,5 @@ impl Remote {
             }
             _ => self.disable(error),
         })
-    }
-
-    /// The box can ask only for what was declared to it.
-    async fn upload_all(&self, blobs: Vec<BlobId>, paths: &Paths) -> Result<()> {
-        let upload = async |digest| {
-            let path = paths.get(&digest).context("it asked for a file that was not offered")?;
-            let (_permit, route) =
-                (self.uploading.acquire().await?, format!("{}/{digest}", http::BLOBS));
-            let put = async || {
-                self.connection.put(&route, self.open(digest, path)?, WRITE_STALL_TIMEOUT).await
-            };
-            let outcome = self.with_retries(put).await;
-            self.traffic.sent(&digest);
-            outcome
-        };
-        self.count_pending(blobs.iter().copied(), paths);
-        let blobs = stream::iter(BTreeSet::from_iter(blobs)).map(Ok);
-        blobs.try_for_each_concurrent(MAX_PARALLEL_BLOBS, upload).await
-    }
-
-    /// Opens a blob to upload it. Prefers the stored copy, since the file in the build may have been
-    /// replaced by now.
-    fn open(&self, digest: BlobId, path: &Path) -> Result<File> {
-        let stored =
-            [false, true].map(|executable| self.store.blob_path(Blob { digest, executable }));
-        let is_intact = |path: &&Path| {
-            let blob = path.metadata().and_then(|it| self.store.memo.blob(path, &it));
-            blob.is_ok_and(|blob| blob.digest == digest)
-        };
-        let source = stored.iter().map(AsRef::as_ref).chain([path]).find(is_intact);
-        File::open(source.ok_or_else(|| local(anyhow!("{path:?} has changed since")))?)
-            .map_err(local)
     }
 }

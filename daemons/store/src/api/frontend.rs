@@ -5,8 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, OnceLock};
 
 use anyhow::Context;
-use shippy_api::about::UploadProgress;
-use shippy_api::http::{Fetch, FindPlan, Lookup, Recheck, WithdrawalsRequest};
+use shippy_api::http::{Fetch, FindPlan, Insert, Lookup, Recheck, WithdrawalsRequest};
 use shippy_api::work::Heartbeat;
 use shippy_ipc::broker::SignInRequest;
 use shippy_ipc::principal::ShareId;
@@ -16,7 +15,7 @@ use shippy_wire::{Channel, document};
 use super::body::{Body, Response, json, json_of};
 use super::{Api, about, exec, hits, metrics, offers, plans, refill, status, workers};
 use crate::catalog::index::withdrawals;
-use crate::catalog::uploads;
+use crate::catalog::uploads::{self, Encoding};
 use crate::error::RequestError;
 use crate::sync::lock;
 
@@ -79,9 +78,7 @@ async fn answer(
         Action::Health => Ok((Answer::Done, None)),
         Action::Admit(access) => caller(access).await.map(|_| (Answer::Done, None)),
         Action::About => json_of(&about::describe(api, caller(Access::Read).await?).await?),
-        Action::Arriving => json_of(&UploadProgress {
-            bytes: catalog.uploads.bytes_from(caller(Access::Write).await?.id),
-        }),
+        Action::Arriving => json_of(&catalog.uploads.progress_of(caller(Access::Write).await?.id)),
         Action::Metrics => {
             metrics::admit(&api.config.access, &caller(Access::Read).await?)?;
             let text = document::seal_bytes(metrics::text(status::now(api).await?)?.as_bytes());
@@ -145,8 +142,9 @@ async fn answer(
             let file = workers::input(api, &caller(Access::Work).await?, lease, blob).await?;
             Ok((Answer::Blob, Some(file.into())))
         }
-        Action::UploadOutput { lease, blob } => {
-            workers::output(api, &caller(Access::Work).await?, lease, blob, attached).await?;
+        Action::UploadOutput { lease, blob, compressed } => {
+            let worker = caller(Access::Work).await?;
+            workers::output(api, &worker, lease, blob, compressed, attached).await?;
             Ok((Answer::Done, None))
         }
         Action::Finish(body) => {
@@ -158,10 +156,15 @@ async fn answer(
         Action::SignIn(body) => {
             json(&api.auth.sign_in(SignInRequest::Ssh(Body(body, attached).parse()?)).await?)
         }
-        Action::Upload(digest) => {
+        Action::Upload(blob) | Action::UploadEncoded { blob, .. } => {
             let sender = caller(Access::Write).await?;
+            let is_compressed = matches!(action, Action::UploadEncoded { compressed: true, .. });
+            let mut encoding = Encoding { is_compressed, insert: None };
+            if let Action::UploadEncoded { insert: Some(Insert { blob, at }), .. } = action {
+                encoding.insert = Some((at, blob, hits::download(catalog, &sender, blob).await?));
+            }
             let (received, _reservation) =
-                uploads::receive(catalog, sender.id, &sender, attached, digest).await?;
+                uploads::receive(catalog, sender.id, &sender, attached, blob, encoding).await?;
             // An upload can take long, and the token may have been revoked meanwhile.
             let sender = caller(Access::Write).await?;
             catalog.index.write(move |change| change.upload(&sender, received)).await??;

@@ -1,5 +1,6 @@
 //! Giving out manifests, results and blobs.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::sync::Arc;
 
@@ -11,10 +12,11 @@ use shippy_ipc::store::Cause;
 use shippy_unit::{BlobId, Key, RecipeId};
 
 use super::Api;
+use crate::blobs;
 use crate::catalog::index::{listings, rights};
 use crate::catalog::{Catalog, damage};
 use crate::error::RequestError;
-use crate::sync::lock;
+use crate::sync::{blocking, lock};
 
 /// Once an answer to `FetchMany` is this long, the results that are left count as missing.
 const MAX_ANSWER_BYTES: usize = 8 << 20;
@@ -83,7 +85,24 @@ pub async fn fetch_many(
         bytes += one.as_ref().map_or(0, |it| it.manifest.get().len() + it.result.get().len());
         found.push(one);
     }
+    let found = blocking(move || {
+        found.iter_mut().flatten().for_each(|it| measure(&mut it.transfer_bytes));
+        found
+    });
+    let found = found.await;
     Ok(serde_json::to_vec(&FetchManyResponse { found }).map_err(anyhow::Error::from)?)
+}
+
+/// Replaces the sizes of one result's blobs with what a packed download of them all takes. A blob that is
+/// only in object storage keeps its size.
+fn measure(sizes: &mut BTreeMap<BlobId, u64>) {
+    for blob in Vec::from_iter(sizes.keys().copied()) {
+        if let Ok((_, form)) = blobs::open_with_form(blob) {
+            let part = form.part().filter(|part| sizes.contains_key(&part.digest));
+            let saved = part.map_or(0, |part| part.frame.end - part.frame.start);
+            sizes.insert(blob, form.length().saturating_sub(saved));
+        }
+    }
 }
 
 fn fetch_one(

@@ -12,7 +12,7 @@ use shippy_wire::Channel;
 
 use super::body::Body;
 use super::{Api, hits};
-use crate::catalog::uploads;
+use crate::catalog::uploads::{self, Encoding};
 use crate::error::RequestError;
 
 pub async fn lease(
@@ -45,12 +45,14 @@ pub async fn output(
     worker: &Caller,
     lease: LeaseId,
     blob: BlobId,
+    is_compressed: bool,
     pipe: Option<OwnedFd>,
 ) -> Result<(), RequestError> {
     // The payer's name is hidden, because a refusal for lack of room would show it to the worker.
     let payer = Caller { name: "whoever asked".into(), ..api.runners.payer(worker, lease)? };
+    let encoding = Encoding { is_compressed, insert: None };
     let (output, _reservation) =
-        uploads::receive(&api.catalog, worker.id, &payer, pipe, blob).await?;
+        uploads::receive(&api.catalog, worker.id, &payer, pipe, blob, encoding).await?;
     Ok(api.runners.keep_output(worker, lease, blob, output)?)
 }
 

@@ -1,11 +1,12 @@
 //! Writing a new blob, from its first byte to its place in the folder.
 
-use std::io;
+use std::fs::File;
+use std::io::{self, Read};
 
 use shippy_blobs::{BlobWriter, TempFile, TempPath};
 use shippy_unit::BlobId;
 
-use super::{ensure_room, path, remove_copy, seal, temp_file};
+use super::{CHUNK_BYTES, copies, ensure_room, path, temp_file};
 
 /// A new file that no other process has had open, hashed as it is written.
 pub struct IncomingBlob(BlobWriter);
@@ -13,6 +14,19 @@ pub struct IncomingBlob(BlobWriter);
 impl IncomingBlob {
     pub fn new() -> io::Result<Self> {
         temp_file().map(BlobWriter::new).map(Self)
+    }
+
+    /// All of `content`. `progress` is told the size of each chunk before it is written, and can refuse it.
+    pub fn read<E: From<io::Error>>(
+        mut content: impl Read,
+        mut progress: impl FnMut(u64) -> Result<(), E>,
+    ) -> Result<Self, E> {
+        let (mut blob, mut chunk) = (Self::new()?, vec![0; CHUNK_BYTES]);
+        while let length @ 1.. = content.read(&mut chunk)? {
+            progress(length as u64)?;
+            blob.append(&chunk[..length])?;
+        }
+        Ok(blob)
     }
 
     pub fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
@@ -23,11 +37,47 @@ impl IncomingBlob {
         self.0.size()
     }
 
-    /// Syncs the content to the disk, or gives `None` if it has another digest.
-    pub fn finish(self, digest: BlobId) -> io::Result<Option<ReceivedBlob>> {
+    /// The file, or `None` if its content has another digest.
+    pub(super) fn checked(self, digest: BlobId) -> Option<TempFile> {
+        self.0.finish(digest)
+    }
+
+    /// The bytes as they came, which are no blob's content.
+    pub fn into_file(self) -> io::Result<File> {
+        self.0.into_unchecked()
+    }
+
+    /// Compresses the content, or gives `None` if it has another digest. `progress` is told of each chunk.
+    ///
+    /// The store does all its compressing itself, in one way. So a blob's file depends on nothing but its
+    /// content: a sender can neither spoil it for others nor tell from it that another has sent the blob.
+    pub fn pack(self, digest: BlobId, progress: impl Fn(u64)) -> io::Result<Option<PackedBlob>> {
         let size = self.size();
-        let Some(TempFile { file, path }) = self.0.finish(digest) else { return Ok(None) };
-        seal(&file, false).map(|()| Some(ReceivedBlob { digest, size, path }))
+        let Some(raw) = self.checked(digest) else { return Ok(None) };
+        let (packed, progress) =
+            (temp_file()?, |bytes| ensure_room(bytes).map(|()| progress(bytes)));
+        let is_shorter = shippy_blobs::pack(&raw.file, digest, &packed.file, progress)?;
+        Ok(Some(PackedBlob { digest, size, temp: if is_shorter { packed } else { raw } }))
+    }
+
+    /// Packs and syncs the content, or gives `None` if it has another digest.
+    pub fn finish(self, digest: BlobId) -> io::Result<Option<ReceivedBlob>> {
+        self.pack(digest, drop)?.map(PackedBlob::sync).transpose()
+    }
+}
+
+/// A blob in the form in which it is kept, and not yet safe from a crash.
+pub struct PackedBlob {
+    digest: BlobId,
+    size: u64,
+    temp: TempFile,
+}
+
+impl PackedBlob {
+    pub fn sync(self) -> io::Result<ReceivedBlob> {
+        let Self { digest, size, temp: TempFile { file, path } } = self;
+        shippy_blobs::seal(&file, false, shippy_stage::modified())?;
+        file.sync_all().map(|()| ReceivedBlob { digest, size, path })
     }
 }
 
@@ -44,6 +94,7 @@ impl ReceivedBlob {
         if digest == BlobId::of_bytes(&[]) { IncomingBlob::new()?.finish(digest) } else { Ok(None) }
     }
 
+    /// Of the content, however short its file is.
     pub fn size(&self) -> u64 {
         self.size
     }
@@ -51,8 +102,8 @@ impl ReceivedBlob {
     /// Gives the file its name, and returns its digest and size. Earlier copies go, so neither
     /// the work nor the age of a run's input shows whether someone else held the blob.
     pub fn install(mut self) -> io::Result<(BlobId, u64)> {
-        self.path.persist(&path(self.digest, false))?;
-        remove_copy(self.digest, true)?;
+        self.path.persist(&path(self.digest))?;
+        copies::remove(self.digest)?;
         Ok((self.digest, self.size))
     }
 }

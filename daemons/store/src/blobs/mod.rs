@@ -1,25 +1,22 @@
-//! The files that hold blobs. Which exist, and who may read them, is for the index to say.
+//! The files that hold blobs, each packed if that makes it shorter. Which exist, and who may read them, is
+//! for the index to say.
 
+pub mod copies;
 mod incoming;
 
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
-use shippy_blobs::TempFile;
+use shippy_blobs::{Form, TempFile};
 use shippy_daemon::layout;
 use shippy_stage::modified;
-use shippy_unit::{Blob, BlobId};
+use shippy_unit::BlobId;
 
 pub use incoming::{IncomingBlob, ReceivedBlob};
+pub use shippy_blobs::CHUNK_BYTES;
 
-/// How much of a blob is in memory at a time.
-pub const CHUNK_BYTES: usize = 256 << 10;
-
-const EXECUTABLE_IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_RESERVED_BYTES: u64 = 256 << 20;
 
 fn folder() -> PathBuf {
@@ -30,18 +27,13 @@ fn incoming_folder() -> PathBuf {
     Path::new(layout::STORE).join("incoming")
 }
 
-/// Hard links share their mode, so a blob that a run must execute has a second copy here.
-fn executables_folder() -> PathBuf {
-    Path::new(layout::STORE).join("executables")
-}
-
-fn path(digest: BlobId, executable: bool) -> PathBuf {
-    if executable { executables_folder() } else { folder() }.join(digest.to_string())
+fn path(digest: BlobId) -> PathBuf {
+    folder().join(digest.to_string())
 }
 
 /// Makes the folders, and drops what a crash left half written.
 pub fn prepare() -> anyhow::Result<()> {
-    for folder in [folder(), incoming_folder(), executables_folder()] {
+    for folder in [folder(), incoming_folder(), copies::folder(false), copies::folder(true)] {
         fs::create_dir_all(&folder).with_context(|| format!("cannot make {}", folder.display()))?;
     }
     for entry in fs::read_dir(incoming_folder())? {
@@ -50,41 +42,35 @@ pub fn prepare() -> anyhow::Result<()> {
     Ok(File::open(layout::STORE)?.sync_all()?)
 }
 
-/// Removes the executable copies that no stage has used lately. Linking one renews its ctime.
-pub fn drop_idle_executables() -> io::Result<()> {
-    for entry in fs::read_dir(executables_folder())? {
-        let (file, path) = entry.and_then(|entry| Ok((entry.metadata()?, entry.path())))?;
-        let used = SystemTime::UNIX_EPOCH + Duration::from_secs(file.ctime().unsigned_abs());
-        if file.nlink() == 1 && used.elapsed().is_ok_and(|idle| idle > EXECUTABLE_IDLE_TIMEOUT) {
-            fs::remove_file(path)?;
-        }
-    }
-    Ok(())
-}
-
 /// The digest of every file that has a blob's name.
 pub fn all() -> io::Result<impl Iterator<Item = BlobId>> {
     Ok(fs::read_dir(folder())?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()))
 }
 
-/// Whether a blob's file is there with its content. An executable copy with other content is removed,
-/// and the next run that needs one makes it again. An error says nothing about the file.
+/// Whether a blob's file is there with its content. Copies with other content are removed. An error says
+/// nothing about the file.
 pub fn is_intact(digest: BlobId) -> io::Result<bool> {
-    let matches = |executable| match shippy_blobs::hash_file(&path(digest, executable)) {
-        Err(error) if is_shortage(&error) => Err(error),
-        hash => Ok(hash.is_ok_and(|hash| hash == digest)),
-    };
-    if path(digest, true).try_exists()? && !matches(true)? {
-        remove_copy(digest, true)?;
-    }
-    matches(false)
+    let content = || open_with_form(digest).and_then(|(file, form)| form.content_of(file));
+    Ok(is_unchanged(digest)?
+        && if_readable(content().and_then(shippy_blobs::hash))? == Some(digest))
 }
 
-/// The blobs that are not [intact](is_intact).
-pub fn damaged(blobs: impl IntoIterator<Item = BlobId>) -> anyhow::Result<Vec<BlobId>> {
+/// Like [`is_intact`], but it decompresses nothing. Whoever does that checks the digest.
+pub fn is_unchanged(digest: BlobId) -> io::Result<bool> {
+    copies::drop_damaged(digest)?;
+    let unchanged =
+        open_with_form(digest).and_then(|(file, form)| form.is_unchanged(digest, &file));
+    Ok(if_readable(unchanged)? == Some(true))
+}
+
+/// The blobs that fail a check, which is [`is_intact`] or [`is_unchanged`].
+pub fn damaged(
+    blobs: impl IntoIterator<Item = BlobId>,
+    is_sound: fn(BlobId) -> io::Result<bool>,
+) -> anyhow::Result<Vec<BlobId>> {
     let mut damaged = Vec::new();
     for blob in blobs {
-        match is_intact(blob).with_context(|| format!("cannot check the blob {blob}"))? {
+        match is_sound(blob).with_context(|| format!("cannot check the blob {blob}"))? {
             true => restore_time(blob),
             false => damaged.push(blob),
         }
@@ -92,14 +78,20 @@ pub fn damaged(blobs: impl IntoIterator<Item = BlobId>) -> anyhow::Result<Vec<Bl
     Ok(damaged)
 }
 
-fn is_shortage(error: &io::Error) -> bool {
-    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM))
+/// `None` if a file is at fault, and an error only if this process is short of something.
+fn if_readable<T>(read: io::Result<T>) -> io::Result<Option<T>> {
+    match read.as_ref().err().and_then(io::Error::raw_os_error) {
+        Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM) => read.map(Some),
+        _ => Ok(read.ok()),
+    }
 }
 
 /// Whether a blob's file is there with the size and time that it was given. Any write changes the time.
 pub fn looks_untouched(digest: BlobId, size: u64) -> bool {
-    let file = path(digest, false).metadata();
-    file.is_ok_and(|it| it.len() == size && it.modified().is_ok_and(|time| time == modified()))
+    open_with_form(digest).is_ok_and(|(file, form)| {
+        let time = file.metadata().and_then(|it| it.modified());
+        form.is_whole() && form.size() == size && time.is_ok_and(|time| time == modified())
+    })
 }
 
 /// Gives an intact blob's file its fixed time again, which restoring a backup can change.
@@ -128,27 +120,22 @@ pub fn has_room_to_evict() -> bool {
     free_and_reserved().is_ok_and(|(free, reserve)| free >= reserve / 8)
 }
 
+/// A blob's file, which may be packed.
 pub fn open(digest: BlobId) -> io::Result<File> {
-    File::open(path(digest, false))
+    File::open(path(digest))
 }
 
-/// The path of a file with the blob's content and mode. An executable copy is made if there is none.
-pub fn with_mode(blob: Blob) -> io::Result<PathBuf> {
-    let wanted = path(blob.digest, blob.executable);
-    if blob.executable && !wanted.exists() {
-        let mut copy = temp_file()?;
-        io::copy(&mut open(blob.digest)?, &mut copy.file)?;
-        seal(&copy.file, true).and_then(|()| copy.path.persist(&wanted))?;
-    }
-    Ok(wanted)
+pub fn open_with_form(digest: BlobId) -> io::Result<(File, Form)> {
+    let file = open(digest)?;
+    Form::of_file(digest, &file).map(|form| (file, form))
 }
 
 pub fn remove(digest: BlobId) -> io::Result<()> {
-    remove_copy(digest, true).and_then(|()| remove_copy(digest, false))
+    copies::remove(digest).and_then(|()| remove_if_present(&path(digest)))
 }
 
-fn remove_copy(digest: BlobId, executable: bool) -> io::Result<()> {
-    match fs::remove_file(path(digest, executable)) {
+fn remove_if_present(path: &Path) -> io::Result<()> {
+    match fs::remove_file(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         outcome => outcome,
     }
@@ -161,8 +148,4 @@ pub fn sync_names() -> io::Result<()> {
 
 fn temp_file() -> io::Result<TempFile> {
     TempFile::create_in(&incoming_folder(), 0o644)
-}
-
-fn seal(file: &File, executable: bool) -> io::Result<()> {
-    shippy_blobs::seal(file, executable, modified()).and_then(|()| file.sync_all())
 }

@@ -56,7 +56,7 @@ fn scan(catalog: &Catalog) -> Result<(u64, BTreeSet<BlobId>, Vec<BlobId>)> {
         let some = rights::blobs_after(&catalog.index.read()?, last)?;
         let Some(&end) = some.last() else { break };
         count += some.len() as u64;
-        damaged.extend(blobs::damaged(some)?);
+        damaged.extend(blobs::damaged(some, blobs::is_intact)?);
         last = Some(end);
     }
     let snapshot = catalog.index.read()?;

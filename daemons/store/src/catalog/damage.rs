@@ -26,13 +26,14 @@ pub async fn examine(catalog: &Catalog, caller: &Caller, suspects: Vec<BlobId>) 
     if suspects.is_empty() {
         return Ok(());
     }
-    let failed = catalog.file_checks.run(caller.share, || blobs::damaged(suspects));
+    let failed =
+        catalog.file_checks.run(caller.share, || blobs::damaged(suspects, blobs::is_intact));
     discard(catalog, failed.await?).await
 }
 
 /// Fails if a run's input is damaged, which it then drops.
 pub async fn check_inputs(catalog: &Catalog, inputs: Vec<BlobId>) -> Result<()> {
-    let failed = blocking(|| blobs::damaged(inputs)).await?;
+    let failed = blocking(|| blobs::damaged(inputs, blobs::is_unchanged)).await?;
     let Some(&first) = failed.first() else { return Ok(()) };
     discard(catalog, failed).await?;
     bail!("the box's copy of its input {first} is damaged or gone")

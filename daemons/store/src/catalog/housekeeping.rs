@@ -24,5 +24,5 @@ async fn tidy(catalog: &Catalog) -> anyhow::Result<()> {
         // Every commit records uses and evicts.
         catalog.index.write(|_| Ok(())).await?;
     }
-    Ok(blocking(blobs::drop_idle_executables).await?)
+    Ok(blocking(blobs::copies::drop_idle).await?)
 }

@@ -10,6 +10,7 @@ pub mod housekeeping;
 mod image;
 pub mod index;
 pub mod overflow;
+pub mod packing;
 pub mod uploads;
 
 use std::fs::File;
@@ -35,6 +36,9 @@ use overflow::Overflow;
 use uploads::Uploads;
 
 const MAX_CONCURRENT_FILE_CHECKS: usize = 4;
+/// Each takes up to 9 MiB.
+const MAX_COMPRESSORS: usize = 16;
+const MAX_COMPRESSORS_PER_SHARE: u32 = 4;
 /// A client gives the box up after 2.5 seconds. A blob that takes longer to come back from object
 /// storage is a miss, and is on the disk for the next request.
 const RESTORE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -47,6 +51,8 @@ pub struct Catalog {
     pub uploads: Uploads,
     /// Limits the reading of blobs' files on callers' behalf.
     pub file_checks: FairLimiter,
+    /// Limits the decompressing and packing of uploads.
+    compressors: FairLimiter,
     /// How many blobs were found damaged in use since the store started.
     pub damaged_blobs: AtomicU64,
     grants: Mutex<Grants>,
@@ -64,6 +70,7 @@ impl Catalog {
             session: sessions::new(),
             uploads: Uploads::default(),
             file_checks: FairLimiter::new(MAX_CONCURRENT_FILE_CHECKS),
+            compressors: FairLimiter::with_each(MAX_COMPRESSORS_PER_SHARE, MAX_COMPRESSORS),
             damaged_blobs: 0.into(),
             grants: Mutex::default(),
             has_overflow: config.overflow.is_some(),

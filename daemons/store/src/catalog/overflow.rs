@@ -1,12 +1,14 @@
 //! Sending public blobs to object storage, and bringing them back. Neither the storage nor the daemon
 //! that reaches it is believed, and their trouble costs only misses.
 
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use futures_util::stream::{self, StreamExt, TryStreamExt};
+use shippy_blobs::{Form, is_bad_content};
 use shippy_daemon::{Quotas, Socket};
 use shippy_ipc::overflow::{Reply, Request};
 use shippy_ipc::status::OverflowStatus;
@@ -221,9 +223,22 @@ async fn receive(blob: BlobId, size: u64) -> Result<Option<ReceivedBlob>> {
         let read = timeout(STALL_TIMEOUT, next.read_to_end(&mut chunk)).await;
         if read.context("it has stalled")?? == 0 {
             let exists = await_reply(channel, STALL_TIMEOUT).await?;
-            return Ok(blocking(move || copy.finish(blob)).await?.filter(|_| exists));
+            return Ok(blocking(move || unpack(copy, blob, size)).await?.filter(|_| exists));
         }
         copy = blocking(move || copy.append(&chunk).map(|()| copy)).await?;
     }
     Ok(None)
+}
+
+/// An object is raw or packed. It is packed anew, so that the storage does not choose what clients are sent.
+fn unpack(object: IncomingBlob, blob: BlobId, size: u64) -> io::Result<Option<ReceivedBlob>> {
+    let object = object.into_file()?;
+    let form = Form::of_file(blob, &object)?;
+    if form.size() != size {
+        return Ok(None);
+    }
+    match IncomingBlob::read(form.content_of(object)?, |_| Ok(())) {
+        Err(error) if is_bad_content(&error) => Ok(None),
+        content => content?.finish(blob),
+    }
 }

@@ -63,7 +63,7 @@ impl Runners {
         image: ImageId,
     ) -> Result<(Record, Outputs), RunError> {
         let (tree, limits) = (spec.inputs.tree.clone(), &self.config.limits);
-        let stage = blocking(move || Stage::new(&tree, blobs::with_mode)).await?;
+        let stage = blocking(move || Stage::new(&tree, blobs::copies::with_mode)).await?;
         let running = async {
             let mut run = helper::run(spec.recipe, &spec.inputs, &stage).await?;
             if self.catalog.image.refresh().await != image {

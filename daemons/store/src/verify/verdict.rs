@@ -1,8 +1,12 @@
 //! How a claim compares with the box's result. It is for the record: a difference is no proof of a
 //! lie, and nothing is published or withheld because of one.
 
+use std::fs::File;
+use std::io::Read;
+
+use shippy_blobs::ARCHIVE_MAGIC;
 use shippy_ipc::records::Verdict;
-use shippy_unit::{Blob, RelativePath, UnitResult};
+use shippy_unit::{Blob, BlobId, RelativePath, UnitResult};
 
 use super::archives;
 use crate::blobs;
@@ -36,9 +40,16 @@ pub(super) fn compare(claimed: &UnitResult, public: &UnitResult) -> Verdict {
 /// A file that differs and, if both versions are archives, where.
 fn name(path: &RelativePath, versions: Option<(&Blob, &Blob)>) -> String {
     let members = versions.and_then(|(claimed, public)| {
-        let [claimed, public] = [claimed, public].map(|blob| blobs::open(blob.digest).ok());
+        let [claimed, public] = [claimed, public].map(|blob| open_archive(blob.digest));
         archives::differences(&claimed?, &public?).ok()
     });
     let path = truncate(path.as_str(), MAX_NAME_BYTES);
     members.map_or_else(|| path.clone(), |members| format!("{path} ({members})"))
+}
+
+/// A decompressed copy of a blob, which is made only if the blob is an archive.
+fn open_archive(digest: BlobId) -> Option<File> {
+    let ((file, form), mut magic) = (blobs::open_with_form(digest).ok()?, [0; ARCHIVE_MAGIC.len()]);
+    form.content_of(file).ok()?.read_exact(&mut magic).ok().filter(|()| magic == *ARCHIVE_MAGIC)?;
+    blobs::copies::with_mode(Blob { digest, executable: false }).and_then(File::open).ok()
 }

@@ -164,6 +164,11 @@ impl Change {
         }
     }
 
+    /// Gives a blob that is still on the disk another file.
+    pub fn replace_file(&mut self, blob: BlobId, received: ReceivedBlob) -> Result<()> {
+        if is_on_disk(self, blob)? { self.install(received).map(drop) } else { Ok(()) }
+    }
+
     pub(super) fn drop_local_copy(&mut self, blob: BlobId) -> Result<()> {
         // The empty blob stays, so that `OFF_DISK_BYTES` is zero only if no blob is remote.
         if rights::size(self, blob)? > Some(0) && self.relocate_if_at(blob, Both, Remote)? {
