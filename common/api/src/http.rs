@@ -118,7 +118,7 @@ pub struct FetchManyResponse<M = Manifest, R = UnitResult> {
     pub found: Vec<Option<FetchedResult<M, R>>>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Bundle {
     pub blobs: Vec<BlobId>,
@@ -128,6 +128,10 @@ pub struct Bundle {
     /// Blobs that the caller has, or has by then. A packed blob comes without a part that is one of them.
     #[serde(default)]
     pub held: BTreeSet<BlobId>,
+    /// For some of the blobs, a similar one that the caller has by then, and that the box may compress it
+    /// against.
+    #[serde(default)]
+    pub bases: BTreeMap<BlobId, BlobId>,
 }
 
 impl Bundle {

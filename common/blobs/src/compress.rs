@@ -81,6 +81,6 @@ pub fn pack(
     };
     let length = to.stream_position()?;
     let checksum = hash(Section::new(to, Header::BYTES as u64..length))?;
-    to.write_all_at(&Header { size, length, checksum, part }.to_bytes(digest), 0)?;
+    to.write_all_at(&Header { size, length, checksum, part, base: None }.to_bytes(digest), 0)?;
     Ok(length < size)
 }

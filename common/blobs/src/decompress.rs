@@ -2,6 +2,9 @@
 
 use std::io::{self, BufReader, ErrorKind, Read, Take};
 
+use crate::CHUNK_BYTES;
+use crate::delta::DELTA_WINDOW_LOG;
+
 /// The largest window that a frame may ask for is 8 MiB, as for HTTP's `zstd` coding (RFC 9659).
 const MAX_WINDOW_LOG: u32 = 23;
 /// How far the input may be ahead of the output. It covers zstd's largest block and the read buffer.
@@ -13,20 +16,28 @@ const GROWTH_DIVISOR: u64 = 16;
 ///
 /// It fails with `FileTooLarge` once the content is over its limit, and with `InvalidData` if the frames
 /// are malformed, need a large window, or go on and on without content.
-pub struct Decompressor<R> {
-    decoder: zstd::Decoder<'static, BufReader<Take<R>>>,
+pub struct Decompressor<'a, R> {
+    decoder: zstd::Decoder<'a, BufReader<Take<R>>>,
     room: u64,
 }
 
-impl<R: Read> Decompressor<R> {
+impl<'a, R: Read> Decompressor<'a, R> {
     pub fn new(frames: R, limit: u64) -> io::Result<Self> {
         let mut decoder = zstd::Decoder::new(frames.take(MAX_LEAD_BYTES))?;
         decoder.window_log_max(MAX_WINDOW_LOG)?;
         Ok(Self { decoder, room: limit })
     }
+
+    /// For a delta's frame, whose window must span the whole blob.
+    pub(crate) fn with_base(frame: R, limit: u64, base: &'a [u8]) -> io::Result<Self> {
+        let frame = BufReader::with_capacity(CHUNK_BYTES, frame.take(MAX_LEAD_BYTES));
+        let mut decoder = zstd::Decoder::with_ref_prefix(frame, base)?;
+        decoder.window_log_max(DELTA_WINDOW_LOG)?;
+        Ok(Self { decoder, room: limit })
+    }
 }
 
-impl<R: Read> Read for Decompressor<R> {
+impl<R: Read> Read for Decompressor<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let read = self.decoder.read(buffer);
         let frames = self.decoder.get_mut().get_mut();

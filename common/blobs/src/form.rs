@@ -6,10 +6,11 @@ use std::ops::Range;
 
 use shippy_unit::BlobId;
 
-use crate::{Decompressor, Section, Spliced, hash};
+use crate::{Decompressor, Loaded, Section, Spliced, hash};
 
-/// The magic number of a zstd frame that decoders skip.
-const SKIPPABLE: u32 = 0x184d_2a53;
+/// Two of the magic numbers of zstd frames that decoders skip.
+const PACKED: u32 = 0x184d_2a53;
+const DELTA: u32 = 0x184d_2a54;
 
 /// The skippable frame with which a packed blob starts. PROTOCOL.md gives its layout.
 pub(crate) struct Header {
@@ -19,6 +20,8 @@ pub(crate) struct Header {
     /// The digest of the frames.
     pub checksum: BlobId,
     pub part: Option<Part>,
+    /// The blob that a delta was compressed against. A delta has no part.
+    pub base: Option<BlobId>,
 }
 
 /// Content that has a frame to itself, so that it can be left out for a reader who has it as a blob.
@@ -36,9 +39,10 @@ impl Header {
     /// It ends with a hash of itself and the blob's digest. No content can hold a hash of its own digest,
     /// so no raw blob is ever taken for a packed one.
     pub fn to_bytes(&self, digest: BlobId) -> Vec<u8> {
-        let Part { digest: part, at, frame } =
-            self.part.as_ref().unwrap_or(&Part { digest: BlobId([0; 32]), at: 0, frame: 0..0 });
-        let start = [SKIPPABLE, Self::BYTES as u32 - 8].map(u32::to_le_bytes);
+        let no_part = Part { digest: self.base.unwrap_or(BlobId([0; 32])), at: 0, frame: 0..0 };
+        let magic = if self.base.is_some() { DELTA } else { PACKED };
+        let Part { digest: part, at, frame } = self.part.as_ref().unwrap_or(&no_part);
+        let start = [magic, Self::BYTES as u32 - 8].map(u32::to_le_bytes);
         let numbers = [self.size, self.length, *at, frame.start, frame.end].map(u64::to_le_bytes);
         let fields =
             [start.as_flattened(), numbers.as_flattened(), &part.0, &self.checksum.0].concat();
@@ -50,8 +54,9 @@ impl Header {
             |index: usize| Some(u64::from_le_bytes(*bytes.get(8 * index..)?.first_chunk()?));
         let hash = |at: usize| Some(BlobId(*bytes.get(at..)?.first_chunk()?));
         let part = Part { digest: hash(48)?, at: number(3)?, frame: number(4)?..number(5)? };
-        let part = (!part.frame.is_empty()).then_some(part);
-        let header = Self { size: number(1)?, length: number(2)?, checksum: hash(80)?, part };
+        let base = bytes.starts_with(&DELTA.to_le_bytes()).then_some(part.digest);
+        let part = (base.is_none() && !part.frame.is_empty()).then_some(part);
+        let header = Self { size: number(1)?, length: number(2)?, checksum: hash(80)?, part, base };
         let frames = Self::BYTES as u64..header.length;
         let is_inside = |it: &Part| frames.start <= it.frame.start && it.frame.end <= frames.end;
         let is_sound = !frames.is_empty()
@@ -109,8 +114,18 @@ impl Form {
     }
 
     /// The part whose frame the sender has left out.
-    pub fn omitted(&self) -> Option<&Part> {
+    fn omitted(&self) -> Option<&Part> {
         self.part().filter(|_| !self.is_whole())
+    }
+
+    /// The blob that it was compressed against, if it is a delta.
+    pub fn base(&self) -> Option<BlobId> {
+        self.header.as_ref()?.base
+    }
+
+    /// The other blob without which its content cannot be read.
+    pub fn needs(&self) -> Option<BlobId> {
+        self.base().or(self.omitted().map(|part| part.digest))
     }
 
     /// Whether `file`, which has this form, is as it was written. That is quicker than decompressing it.
@@ -121,7 +136,7 @@ impl Form {
     }
 
     /// The content, which is never longer than [`Self::size`]. `rest` is what follows the head, and `part`
-    /// holds what was [omitted](Self::omitted).
+    /// holds the part that was left out, if one was.
     pub fn content<'a>(
         self,
         rest: impl Read + Send + 'a,
@@ -136,6 +151,11 @@ impl Form {
             Some((Part { at, .. }, part)) => Box::new(Spliced::new(content, *at, part).take(size)),
             None => Box::new(content),
         })
+    }
+
+    /// Like [`Self::content`], for a delta.
+    pub fn delta_content<R: Read>(self, rest: R, base: &Loaded) -> io::Result<Decompressor<'_, R>> {
+        Decompressor::with_base(rest, self.size(), &base.content)
     }
 
     /// The content of `file`, which has this form.

@@ -3,10 +3,10 @@
 //! Content is written under a temporary name and then renamed, so a file that has a blob's name is
 //! whole. Where blobs live, when they are synced and who may read them is left to the caller.
 
-#![forbid(unsafe_code)]
-
+mod allocator;
 mod compress;
 mod decompress;
+mod delta;
 mod form;
 mod metadata;
 mod readers;
@@ -21,8 +21,10 @@ use std::time::SystemTime;
 
 use shippy_unit::{Blob, BlobId};
 
+pub use allocator::release_large_buffers;
 pub use compress::{compress, compress_file, pack};
 pub use decompress::{Decompressor, declared_size, decompress, is_bad_content};
+pub use delta::{Loaded, MAX_DELTA_BYTES};
 pub use form::{Form, Part};
 pub use metadata::{ARCHIVE_MAGIC, Metadata};
 use readers::Section;

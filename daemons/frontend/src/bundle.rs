@@ -31,9 +31,16 @@ async fn entry(
     shared: Arc<(StoreClient, Bundle)>,
     digest: BlobId,
 ) -> io::Result<impl Stream<Item = io::Result<Bytes>>> {
-    let (client, Bundle { packed, held, .. }) = &*shared;
+    let (client, Bundle { packed, held, bases, .. }) = &*shared;
     let download = match client.open(Action::Download(digest), digest).await {
-        Ok((blob, _)) if *packed => Some(blob.as_stored(|part| held.contains(part))),
+        Ok((blob, share)) if *packed => {
+            // The store is asked for the base too, so the caller must have a right to it.
+            let delta = async {
+                let base = *bases.get(&digest)?;
+                blob.delta(client.open(Action::Download(base), base).await.ok()?.0, share).await
+            };
+            delta.await.or_else(|| Some(blob.into_stored(|part| held.contains(part))))
+        }
         Ok((blob, share)) => Some(blob.raw(share)),
         Err(refusal) if refusal.cause == Cause::Missing => None,
         Err(refusal) => return Err(io::Error::other(refusal.msg)),

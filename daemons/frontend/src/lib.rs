@@ -37,6 +37,7 @@ pub fn main() -> ExitCode {
 fn serve(mut startup: Startup) -> anyhow::Result<()> {
     let listener = std::net::TcpListener::from(startup.sockets.take(Socket::Http)?);
     listener.set_nonblocking(true)?;
+    shippy_blobs::release_large_buffers();
     shippy_daemon::raise_descriptor_limit()?;
     let routes = routes::all(startup.config.limits.blob_bytes.as_u64());
     let tls = startup.config.tls.clone();

@@ -85,7 +85,7 @@ async fn download(State(frontend): Shared, request: Request) -> HttpResult {
         lease.map_or(Action::Download(blob), |lease| Action::DownloadInput { lease, blob });
     let (blob, share) = client.open(action, blob).await?;
     Ok(match blob.form.is_packed() && is_accepted {
-        true => response::compressed(response::blob(blob.as_stored(|_| false))),
+        true => response::compressed(response::blob(blob.into_stored(|_| false))),
         false => response::blob(blob.raw(share)),
     })
 }

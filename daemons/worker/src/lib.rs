@@ -71,6 +71,7 @@ fn serve(Startup { config, readiness, .. }: Startup) -> Result<()> {
         Connection::new(url, token, settings.ca_file.clone(), settings.allow_plain_http)?.prepared()
     };
     let connections = (0..slots).map(connect).collect::<Result<Vec<_>>>()?;
+    shippy_blobs::release_large_buffers();
     shippy_daemon::raise_descriptor_limit()?;
     profile::confinement(connections[0].address().port).apply()?;
 

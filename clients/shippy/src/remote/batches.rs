@@ -1,7 +1,9 @@
 //! The requests by which a build fetches ahead: for a plan, and for many results.
 
 use serde_json::value::RawValue;
-use shippy_api::http::{self, FetchMany, FetchManyResponse, FindPlan, KeepPlan, Plan, UnitKey};
+use shippy_api::http::{
+    self, FetchMany, FetchManyResponse, FetchedResult, FindPlan, KeepPlan, Plan, UnitKey,
+};
 use shippy_http::Stalled;
 use shippy_unit::PlanId;
 use shippy_wire::ijson;
@@ -34,6 +36,15 @@ impl Remote {
         &self,
         units: Vec<UnitKey>,
     ) -> Option<FetchManyResponse<Box<RawValue>>> {
-        self.read(self.ask(http::FETCH_MANY, &FetchMany { units })).await
+        let request = FetchMany { units };
+        let answer: FetchManyResponse<_> = self.read(self.ask(http::FETCH_MANY, &request)).await?;
+        for (unit, found) in request.units.iter().zip(&answer.found) {
+            self.fetched.borrow_mut().extend(found.as_ref().map(|_| unit.key));
+            self.transfer_bytes.borrow_mut().extend(found.iter().flat_map(|it| &it.transfer_bytes));
+            if let Some(FetchedResult { result, .. }) = found {
+                self.related.borrow_mut().note(result, |blob| self.transfer_bytes(&[blob]));
+            }
+        }
+        Some(answer)
     }
 }

@@ -1,15 +1,21 @@
 //! Downloading blobs in bundles, compressed and without what the local store holds already.
 
-use std::collections::{BTreeSet, HashSet};
 use std::fs::File;
+use std::time::Instant;
 
 use anyhow::{Result, anyhow, ensure};
 use shippy_api::http::{self, Bundle};
-use shippy_blobs::{BlobWriter, Form};
+use shippy_blobs::{BlobWriter, Form, Loaded};
 use shippy_http::Answer;
-use shippy_unit::{Blob, UnitResult};
+use shippy_unit::Blob;
+use tokio::sync::SemaphorePermit;
 
 use super::{Remote, STALL_TIMEOUT, local};
+
+/// Above this many bytes a second, the box takes longer to make a delta than to send the whole blob.
+const MAX_RATE_FOR_DELTAS: f64 = 25e6;
+/// A shorter download says too little about the link.
+const MIN_MEASURED_BYTES: u64 = 512 << 10;
 
 /// Decides how fast a bundle is read. Its lengths are those of the content.
 pub trait Backpressure {
@@ -18,28 +24,6 @@ pub trait Backpressure {
     async fn wait_for_room(&self, length: u64) -> bool;
     /// Called after each blob in turn, with its size, or 0 if it was missing.
     fn blob_done(&mut self, length: u64);
-}
-
-/// A blob to download.
-#[derive(Debug, Clone, Copy)]
-pub struct Download {
-    pub blob: Blob,
-    /// The `.rmeta` that it contains, if it is an `.rlib`.
-    metadata: Option<Blob>,
-}
-
-impl Download {
-    /// A result's files, each `.rlib` after its `.rmeta`.
-    pub fn all_of(result: &UnitResult) -> Vec<Self> {
-        let mut all = Vec::from_iter(result.files.iter().map(|(name, &blob)| {
-            let stem = name.as_str().strip_suffix(".rlib");
-            let metadata =
-                stem.and_then(|stem| result.files.get(&format!("{stem}.rmeta").parse().ok()?));
-            Self { blob, metadata: metadata.copied() }
-        }));
-        all.sort_by_key(|download| download.metadata.is_some());
-        all
-    }
 }
 
 /// What became of one blob of a bundle.
@@ -57,19 +41,17 @@ impl Remote {
     /// to the end.
     pub async fn download_many(
         &self,
-        mut left: &[Download],
+        mut left: &[Blob],
         backpressure: &mut impl Backpressure,
     ) -> Option<()> {
         let downloaded = self.read(async {
             let (mut pending, mut is_retry) = (self.traffic.files_pending.add(left.len()), false);
             while !left.is_empty() {
-                // A blob that was unusable is asked for alone, and raw.
-                let some = &left[..left.len().min(if is_retry { 1 } else { Bundle::MAX_BLOBS })];
-                let asked = self.bundle_of(some, !is_retry && self.expansion_left.get() > 0);
+                let (asked, _permit) = self.next_bundle(left, std::mem::take(&mut is_retry));
                 let mut answer = self.connection.post(http::BUNDLE, &asked, STALL_TIMEOUT).await?;
-                is_retry = false;
-                for &download in some {
-                    match self.entry(&mut answer, download, asked.packed, backpressure).await? {
+                let (began, received) = (Instant::now(), self.traffic.received.get());
+                for &blob in &left[..asked.blobs.len()] {
+                    match self.entry(&mut answer, blob, asked.packed, backpressure).await? {
                         Entry::Done(size) => backpressure.blob_done(size),
                         Entry::Stop => return Ok(None),
                         Entry::Unusable => {
@@ -85,27 +67,43 @@ impl Remote {
                 if !is_retry {
                     answer.bytes(0).await?;
                 }
+                let received = self.traffic.received.get() - received;
+                if received >= MIN_MEASURED_BYTES && asked.bases.is_empty() {
+                    let rate = received as f64 / began.elapsed().as_secs_f64();
+                    self.wants_deltas.set(Some(rate < MAX_RATE_FOR_DELTAS));
+                }
             }
             Ok(Some(()))
         });
         downloaded.await?
     }
 
-    fn bundle_of(&self, downloads: &[Download], packed: bool) -> Bundle {
-        let (mut earlier, mut held) = (HashSet::new(), BTreeSet::new());
-        for &Download { blob, metadata } in downloads {
-            let is_held =
-                |it: &Blob| packed && (earlier.contains(it) || self.store.holds_intact(*it));
-            held.extend(metadata.filter(is_held).map(|it| it.digest));
-            earlier.insert(blob);
+    /// A request for the first of these blobs, and its permit if it asks for deltas.
+    fn next_bundle(&self, blobs: &[Blob], is_retry: bool) -> (Bundle, Option<SemaphorePermit<'_>>) {
+        // A blob that was unusable is asked for alone, and raw.
+        let mut blobs = &blobs[..blobs.len().min(if is_retry { 1 } else { Bundle::MAX_BLOBS })];
+        if is_retry || self.expansion_left.get() == 0 {
+            let blobs = blobs.iter().map(|blob| blob.digest).collect();
+            return (Bundle { blobs, ..Bundle::default() }, None);
         }
-        Bundle { blobs: downloads.iter().map(|it| it.blob.digest).collect(), packed, held }
+        let mut related = self.related.borrow_mut();
+        // What comes before the second program measures the link, if enough programs follow.
+        let programs =
+            Vec::from_iter((0..blobs.len()).filter(|&at| related.is_program(&blobs[at])));
+        if let (None, [_, second, _, ..]) = (self.wants_deltas.get(), &programs[..]) {
+            blobs = &blobs[..*second];
+        }
+        let permit = self.with_deltas.try_acquire().ok();
+        let deltas = permit.is_some() && self.wants_deltas.get() == Some(true);
+        let bundle = related.bundle(blobs, deltas, |blob| self.store.holds_intact(blob));
+        let permit = permit.filter(|_| !bundle.bases.is_empty());
+        (bundle, permit)
     }
 
     async fn entry(
         &self,
         answer: &mut Answer<'_>,
-        Download { blob, metadata }: Download,
+        blob: Blob,
         may_be_packed: bool,
         backpressure: &impl Backpressure,
     ) -> Result<Entry> {
@@ -124,13 +122,20 @@ impl Remote {
         if !self.make_room(answer, size, backpressure).await? {
             return Ok(Entry::Stop);
         }
-        let part = form.omitted().and(metadata).filter(|it| self.store.holds_intact(*it));
-        let part = part.and_then(|it| File::open(self.store.blob_path(it)).ok());
-        if form.omitted().is_some() && part.is_none() || !self.allow_expansion(size - length) {
+        let other = self.open_related(blob, &form);
+        if form.needs().is_some() && other.is_none() || !self.allow_expansion(size - length) {
             return Ok(Entry::Unusable);
         }
         let writer = BlobWriter::new(self.store.temporary(blob.executable).map_err(local)?);
-        let receive = move |rest| writer.receive(form.content(rest, part)?, blob.digest);
+        let receive = move |rest| match (form.base(), other) {
+            (Some(digest), Some(base)) => {
+                match Loaded::read(digest, base.metadata()?.len(), base) {
+                    Some(base) => writer.receive(form.delta_content(rest, &base)?, blob.digest),
+                    None => Ok(None),
+                }
+            }
+            (_, part) => writer.receive(form.content(rest, part)?, blob.digest),
+        };
         let count = |bytes| self.traffic.received.update(|received| received + bytes);
         match answer.read_on_thread(rest, count, receive).await?.map_err(local)? {
             Some(file) => self.store.put_blob(file, blob).map_err(local)?,
@@ -140,6 +145,15 @@ impl Remote {
             }
         }
         Ok(Entry::Done(size))
+    }
+
+    /// The stored blob that `form` needs, if it is one that a request can have named.
+    fn open_related(&self, blob: Blob, form: &Form) -> Option<File> {
+        let related = self.related.borrow();
+        let other = related.metadata_of(blob).or(related.base_of(blob));
+        let other =
+            other.filter(|it| form.needs() == Some(it.digest) && self.store.holds_intact(*it));
+        File::open(self.store.blob_path(other?)).ok()
     }
 
     async fn take(&self, answer: &mut Answer<'_>, length: u64) -> Result<Vec<u8>> {

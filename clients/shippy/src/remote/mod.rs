@@ -7,25 +7,31 @@ mod downloads;
 mod link;
 pub mod progress;
 pub mod protocol;
+mod rate;
 mod reading;
 mod refill;
+mod related;
 mod sending;
 mod traffic;
 pub mod uploads;
 mod withdrawals;
 mod writing;
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use serde::{Serialize, de::DeserializeOwned};
 use shippy_http::{Connection, StatusCode, is_version_mismatch, status_of};
+use shippy_unit::{BlobId, Key};
 use tokio::sync::{OnceCell, Semaphore, watch};
 
-pub use downloads::{Backpressure, Download};
+pub use downloads::Backpressure;
 pub use link::Link;
+pub use rate::RateMeter;
+use related::Related;
 use traffic::Traffic;
 
 use crate::local::{Store, WithdrawalCursor};
@@ -56,6 +62,15 @@ pub struct Remote {
     cursor: OnceCell<WithdrawalCursor>,
     uploading: Semaphore,
     compressing: Semaphore,
+    /// The results that this build has fetched, and whose blobs it may therefore download.
+    fetched: RefCell<HashSet<Key>>,
+    /// What the box has said that each blob takes to download.
+    transfer_bytes: RefCell<HashMap<BlobId, u64>>,
+    related: RefCell<Related>,
+    /// Whether the link is slow enough for deltas to save time, once that has been measured.
+    wants_deltas: Cell<Option<bool>>,
+    /// Held by the one bundle at a time that may have deltas, which take memory.
+    with_deltas: Semaphore,
     pub traffic: Traffic,
 }
 
@@ -87,12 +102,21 @@ impl Remote {
             cursor: OnceCell::new(),
             uploading: Semaphore::new(MAX_PARALLEL_BLOBS),
             compressing: Semaphore::new(MAX_COMPRESSORS),
+            fetched: RefCell::default(),
+            transfer_bytes: RefCell::default(),
+            related: RefCell::default(),
+            wants_deltas: Cell::new(None),
+            with_deltas: Semaphore::new(1),
             traffic: Traffic::default(),
         }
     }
 
+    pub fn is_down(&self) -> bool {
+        *self.down.borrow()
+    }
+
     pub fn is_unwritable(&self) -> bool {
-        *self.down.borrow() || self.refuses_writes.get()
+        self.is_down() || self.refuses_writes.get()
     }
 
     /// Posts a request that the build waits for, and parses the answer.

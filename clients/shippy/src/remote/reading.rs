@@ -1,14 +1,12 @@
 //! Finding results on the box, and downloading their files.
 
-use std::collections::HashSet;
-
 use anyhow::Result;
 use serde_json::value::RawValue;
 use shippy_api::http::{self, Fetch, Lookup, Recheck};
 use shippy_http::{StatusCode, status_of};
 use shippy_unit::{Blob, Key, OutputArea, RecipeId, UnitResult};
 
-use super::{Backpressure, Download, LocalError, Remote, STALL_TIMEOUT};
+use super::{LocalError, Remote, STALL_TIMEOUT};
 use crate::{logging::OrLog, report::Fault};
 
 impl Remote {
@@ -18,19 +16,16 @@ impl Remote {
         found.inspect_err(|error| self.disable(error)).ok()
     }
 
-    /// The result, once all its blobs are in the local store.
+    /// A result, without its blobs.
     pub async fn fetch(&self, key: Key, area: &OutputArea) -> Option<UnitResult> {
         let fetched = self.read(async {
             let result: UnitResult = self.ask(http::FETCH, &Fetch { key }).await?;
             result.fits(area)?;
-            let mut wanted = Download::all_of(&result);
-            let mut listed = HashSet::new();
-            wanted.retain(|it| listed.insert(it.blob) && !self.store.holds_intact(it.blob));
-            let is_done = self.download_many(&wanted, &mut Unhindered).await.is_some();
-            let is_whole = is_done && wanted.iter().all(|it| self.store.holds_intact(it.blob));
-            Ok(is_whole.then_some(result))
+            self.fetched.borrow_mut().insert(key);
+            self.related.borrow_mut().note(&result, |_| 0);
+            Ok(result)
         });
-        fetched.await?
+        fetched.await
     }
 
     /// Runs requests that read from the box. An error becomes a warning, and a 404 is only a miss.
@@ -59,18 +54,4 @@ impl Remote {
         let sent = self.connection.post(http::RECHECK, &request, STALL_TIMEOUT).await;
         sent.or_log("cannot report a bad blob");
     }
-}
-
-struct Unhindered;
-
-impl Backpressure for Unhindered {
-    fn has_room(&self, _: u64) -> bool {
-        true
-    }
-
-    async fn wait_for_room(&self, _: u64) -> bool {
-        true
-    }
-
-    fn blob_done(&mut self, _: u64) {}
 }

@@ -18,6 +18,10 @@ const PROGRESS_POLL_INTERVAL: Duration = Duration::from_millis(400);
 pub struct Traffic {
     /// The bytes of bundles, as they came over the wire.
     pub received: Cell<u64>,
+    /// Bytes a second, as last measured.
+    pub rate: Cell<Option<f64>>,
+    /// The downloads that units wait for, besides the plan's.
+    pub(super) downloads: Count,
     pub files_pending: Count,
     /// The wrappers that wait for the box.
     pub waiters: Count,
