@@ -61,6 +61,8 @@ pub struct Settings {
     pub token: Option<Source>,
     /// `server` in the user's file, even if a variable overrides it.
     configured_server: Option<String>,
+    /// The variables that shippy was started with, which name the proxy.
+    environment: Environment,
     pub git: Git,
     pub exec: Exec,
     pub prime: bool,
@@ -94,7 +96,12 @@ impl Settings {
 
     pub fn connection_with(&self, token: Option<&str>) -> Result<Option<Connection>> {
         let Some(url) = &self.server else { return Ok(None) };
-        Connection::new(url, token, self.ca_file.clone(), self.allow_plain_http).map(Some)
+        let configured = crate::cargo::users_proxy(&self.environment, &self.cargo_home)?;
+        let variable =
+            |name: &str| Some(self.environment.get(OsStr::new(name))?.to_string_lossy().into());
+        Connection::new(url, token, self.ca_file.clone(), self.allow_plain_http)?
+            .with_proxy(configured, variable)
+            .map(Some)
     }
 
     pub fn of_this_process() -> Result<Self> {
@@ -168,6 +175,7 @@ impl Settings {
             allow_plain_http: file.allow_plain_http,
             ca_file: path("SHIPPY_CA_FILE").or(from_file(file.ca_file)),
             token,
+            environment: environment.clone(),
             git: Git::of_user(environment),
             exec,
             prime: prime && variable("CI").is_none(),

@@ -14,13 +14,20 @@ pub struct Address {
     /// In lower case.
     host: String,
     /// Without a final slash.
-    path: String,
+    pub(crate) path: String,
 }
 
 impl Address {
     /// Whether nobody on the way can read what is sent and answered.
     pub fn is_private(&self) -> bool {
         self.is_encrypted || self.is_loopback
+    }
+
+    /// Whether a proxy would take the host for itself. Unlike loopback, such a name may be resolved by DNS.
+    pub(crate) fn names_this_machine(&self) -> bool {
+        let is_own = |it: IpAddr| it.to_canonical().is_loopback() || it.is_unspecified();
+        self.host.trim_end_matches('.').rsplit('.').next() == Some("localhost")
+            || self.host.parse().is_ok_and(is_own)
     }
 
     /// Whether `url` is this address, however it is spelt.

@@ -1,34 +1,48 @@
-//! The HTTP client for the box: reqwest, with a bearer token, limits on a response's size and a stall
-//! detector.
+//! The HTTP client for the box: reqwest, with a bearer token, limits on a response's size, repeats and a
+//! stall detector.
 //!
-//! It follows no redirect and takes no proxy from the environment, so the token goes to one address alone.
+//! It follows no redirect and uses only the proxy that its caller names, so the token goes to one address
+//! alone.
 
 mod address;
+mod obstacle;
 mod progress;
+mod proxy;
+mod retry;
 mod socket;
+mod tls;
 
 use std::cell::OnceCell;
-use std::path::{Path, PathBuf};
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
+use std::{fmt, io};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::Bytes;
-use reqwest::header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, HeaderValue, RETRY_AFTER};
+use futures_util::stream::{self, StreamExt};
+use reqwest::header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, HeaderValue};
 use reqwest::{Body, Client, Method, RequestBuilder, Response};
-use rustls::pki_types::{CertificateDer, pem::PemObject};
-use rustls::{ClientConfig, RootCertStore};
 use serde::{Serialize, de::DeserializeOwned};
 use shippy_api::http::{ErrorBody, MAX_JSON_BYTES};
 use shippy_wire::{ijson, tokens};
-use tokio_util::io::ReaderStream;
 use tower::util::MapResponseLayer;
 
 pub use address::Address;
+pub use obstacle::{Obstacle, obstacle_of};
 pub use progress::{Progress, Stalled};
+use proxy::Proxy;
+pub use proxy::ProxySetting;
 pub use reqwest::StatusCode;
+use retry::Retries;
 use socket::AckCounter;
+pub use tls::crypto_provider;
 
 const UPLOAD_CHUNK_BYTES: usize = 256 << 10;
+/// How much of its body a probe sends, for a proxy that counts bytes and not the declared length.
+const MAX_PROBE_BYTES: u64 = 2 << 20;
 const MAX_ERROR_BYTES: u64 = 16 << 10;
 const POOL_IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 const BEARER: &str = "Bearer ";
@@ -36,23 +50,28 @@ const BEARER: &str = "Bearer ";
 const MIN_REDACTED_BYTES: usize = 8;
 
 /// A client for one box. Each request's `timeout` is how long the box may make no progress, on that
-/// request or any other.
+/// request or any other, and how long the request waits if the box asks for that.
 pub struct Connection {
     address: Address,
     authorization: Option<HeaderValue>,
     ca_file: Option<PathBuf>,
+    proxy: Option<Proxy>,
     /// Made when it is first needed, because reading the system's roots takes milliseconds.
     client: OnceCell<Client>,
+    /// Has connections of its own. Over HTTP/2, a poll would queue behind the upload that it asks about.
+    polling_client: OnceCell<Client>,
     progress: Progress,
 }
 
 /// A response whose status is not 2xx.
 #[derive(Debug, thiserror::Error)]
-#[error("it answered {status}{detail}")]
+#[error("{message}")]
 pub struct Refusal {
     pub status: StatusCode,
+    /// Set if the server is only busy.
     pub retry_after: Option<Duration>,
-    detail: String,
+    message: String,
+    obstacle: Option<Obstacle>,
 }
 
 pub fn status_of(error: &anyhow::Error) -> Option<StatusCode> {
@@ -62,6 +81,7 @@ pub fn status_of(error: &anyhow::Error) -> Option<StatusCode> {
 /// Whether the box did not understand a request, or this program the response, as between releases.
 pub fn is_version_mismatch(error: &anyhow::Error) -> bool {
     match status_of(error) {
+        _ if obstacle_of(error).is_some() => false,
         Some(status) => matches!(status.as_u16(), 400 | 404 | 405 | 410 | 426 | 501),
         None => error.is::<ijson::Error>(),
     }
@@ -70,6 +90,12 @@ pub fn is_version_mismatch(error: &anyhow::Error) -> bool {
 /// A successful response, with its body still to be read.
 pub struct Answer<'a> {
     response: Response,
+    connection: &'a Connection,
+    /// For another try if the body breaks off. `None` if the request's own body was streamed.
+    request: Option<RequestBuilder>,
+    retries: Retries,
+    /// The part of the body that the caller has been given, which another try must start with.
+    delivered: Box<blake3::Hasher>,
     /// Bytes of the body that have arrived and not been read.
     unread: Bytes,
     /// When the caller began to wait for the body.
@@ -100,9 +126,26 @@ impl Connection {
             address,
             authorization,
             ca_file,
+            proxy: None,
             client: OnceCell::new(),
+            polling_client: OnceCell::new(),
             progress: Progress::default(),
         })
+    }
+
+    /// Uses the `configured` proxy, or else the one in the variables, unless the box is exempt. A token
+    /// is as private as without one: the proxy only relays TLS, and never serves loopback.
+    pub fn with_proxy(
+        self,
+        configured: Option<ProxySetting>,
+        variable: impl Fn(&str) -> Option<String>,
+    ) -> Result<Self> {
+        Ok(Self { proxy: Proxy::choose(&self.address, configured, variable)?, ..self })
+    }
+
+    /// The TCP port that it connects to, which is the proxy's if there is one.
+    pub fn port(&self) -> u16 {
+        self.proxy.as_ref().map_or(self.address.port, Proxy::port)
     }
 
     /// Reads the certificates now, and not at the first request.
@@ -133,12 +176,14 @@ impl Connection {
         route: &str,
         timeout: Duration,
     ) -> Result<T> {
-        let answer = self.get(route, timeout).await?;
+        let client = self.client_in(&self.polling_client)?;
+        let request = || Ok(self.request_by(client, Method::GET, route));
+        let answer = self.send(request, timeout).await?;
         Answer { progress: &Progress::default(), ..answer }.json().await
     }
 
     pub async fn get(&self, route: &str, timeout: Duration) -> Result<Answer<'_>> {
-        self.send(self.request(Method::GET, route)?, timeout).await
+        self.send(|| self.request(Method::GET, route), timeout).await
     }
 
     pub async fn post(
@@ -147,43 +192,134 @@ impl Connection {
         body: &impl Serialize,
         timeout: Duration,
     ) -> Result<Answer<'_>> {
-        let request = self.request(Method::POST, route)?.header(CONTENT_TYPE, "application/json");
-        self.send(request.body(ijson::to_vec(body)?), timeout).await
+        self.send(|| self.json_request(route, body), timeout).await
     }
 
-    pub async fn put(&self, route: &str, file: std::fs::File, timeout: Duration) -> Result<()> {
-        let length = file.metadata()?.len();
-        let capacity = UPLOAD_CHUNK_BYTES.min(length as usize + 1);
-        let chunks = ReaderStream::with_capacity(tokio::fs::File::from_std(file), capacity);
-        let request = self.request(Method::PUT, route)?.header(CONTENT_LENGTH, length);
-        let answer = self.send(request.body(Body::wrap_stream(chunks)), timeout).await?;
-        answer.bytes(MAX_ERROR_BYTES).await.map(drop)
+    /// Like `post`, but fails at once if the box asks it to wait.
+    pub async fn post_unless_busy(
+        &self,
+        route: &str,
+        body: &impl Serialize,
+        timeout: Duration,
+    ) -> Result<Answer<'_>> {
+        let request = || self.json_request(route, body);
+        self.send_with(request, Retries::without_waiting(), Instant::now(), timeout).await
+    }
+
+    pub async fn put(&self, route: &str, file: File, timeout: Duration) -> Result<()> {
+        let (length, file) = (file.metadata()?.len(), Arc::new(file));
+        let request = || {
+            let request = self.request(Method::PUT, route)?.header(CONTENT_LENGTH, length);
+            Ok(request.body(body_of(file.clone(), length)))
+        };
+        self.send(request, timeout).await?.bytes(MAX_ERROR_BYTES).await.map(drop)
+    }
+
+    /// Begins to upload `length` bytes, to learn whether a proxy refuses that many. It sends only the start.
+    pub async fn probe_put(&self, route: &str, length: u64, timeout: Duration) -> Result<()> {
+        let request = || {
+            let start = io::Result::Ok(vec![0; length.min(MAX_PROBE_BYTES) as usize]);
+            let body = Body::wrap_stream(stream::iter([start]).chain(stream::pending()));
+            Ok(self.request(Method::PUT, route)?.header(CONTENT_LENGTH, length).body(body))
+        };
+        self.send(request, timeout).await.map(drop)
+    }
+
+    fn json_request(&self, route: &str, body: &impl Serialize) -> Result<RequestBuilder> {
+        let request = self.request(Method::POST, route)?.header(CONTENT_TYPE, "application/json");
+        Ok(request.body(ijson::to_vec(body)?))
     }
 
     fn request(&self, method: Method, route: &str) -> Result<RequestBuilder> {
-        let request = self.client()?.request(method, format!("{}{route}", self.url()));
-        Ok(self.authorization.iter().fold(request, |it, token| it.header(AUTHORIZATION, token)))
+        Ok(self.request_by(self.client()?, method, route))
     }
 
-    async fn send(&self, request: RequestBuilder, timeout: Duration) -> Result<Answer<'_>> {
-        let progress = &self.progress;
-        let response = progress.watch(Instant::now(), timeout, request.send()).await?;
-        // A route can hold a lease's id, which is not for logs.
-        let response = response.map_err(reqwest::Error::without_url)?;
-        let (status, header) = (response.status(), response.headers().get(RETRY_AFTER));
-        let seconds = header.and_then(|it| it.to_str().ok()?.parse().ok());
-        let retry_after = seconds.map(|seconds: u32| Duration::from_secs(seconds.into()));
-        let answer =
-            Answer { response, unread: Bytes::new(), since: Instant::now(), progress, timeout };
-        if status.is_success() {
-            return Ok(answer);
+    fn request_by(&self, client: &Client, method: Method, route: &str) -> RequestBuilder {
+        let request = client.request(method, format!("{}{route}", self.url()));
+        self.authorization.iter().fold(request, |it, token| it.header(AUTHORIZATION, token))
+    }
+
+    /// `request` is called for each try, and must start its body afresh.
+    async fn send(
+        &self,
+        request: impl Fn() -> Result<RequestBuilder>,
+        timeout: Duration,
+    ) -> Result<Answer<'_>> {
+        self.send_with(request, Retries::default(), Instant::now(), timeout).await
+    }
+
+    /// The timeout runs from `since`, and starts again only after a pause that the server asked for.
+    async fn send_with(
+        &self,
+        request: impl Fn() -> Result<RequestBuilder>,
+        mut retries: Retries,
+        mut since: Instant,
+        timeout: Duration,
+    ) -> Result<Answer<'_>> {
+        loop {
+            let request = request()?;
+            let copy = request.try_clone();
+            let response = match self.progress.watch(since, timeout, request.send()).await? {
+                Ok(response) => response,
+                Err(error) => match Obstacle::in_error(&error, self.proxy.is_some()) {
+                    Some(obstacle) => bail!(obstacle),
+                    None => {
+                        retries.after_error(error).await?;
+                        continue;
+                    }
+                },
+            };
+            let obstacle = Obstacle::in_response(&response, &self.address)
+                .map(|it| Obstacle { cause: self.redacted(&it.cause), ..it });
+            if response.status().is_success() {
+                obstacle.map_or(Ok(()), Err)?;
+                return Ok(Answer { request: copy, retries, ..self.answer(response, timeout) });
+            }
+            let refusal = self.refusal(response, obstacle, timeout).await;
+            let limit = self.progress.pause_limit(timeout);
+            match refusal.retry_after {
+                Some(pause) if retries.after_refusal(pause, limit).await => since = Instant::now(),
+                _ => bail!(refusal),
+            }
         }
+    }
+
+    fn answer(&self, response: Response, timeout: Duration) -> Answer<'_> {
+        Answer {
+            response,
+            connection: self,
+            request: None,
+            retries: Retries::default(),
+            delivered: Box::default(),
+            unread: Bytes::new(),
+            since: Instant::now(),
+            progress: &self.progress,
+            timeout,
+        }
+    }
+
+    /// `obstacle` is the cause, unless the body shows that the box itself has refused.
+    async fn refusal(
+        &self,
+        response: Response,
+        obstacle: Option<Obstacle>,
+        timeout: Duration,
+    ) -> Refusal {
+        let status = response.status();
+        let retry_after = retry::requested_pause(status, response.headers());
         // An error's body does not count as progress, or a box could hold a build up by refusing.
-        let body = Answer { progress: &Progress::default(), ..answer }.bytes(MAX_ERROR_BYTES).await;
+        let mut answer =
+            Answer { progress: &Progress::default(), ..self.answer(response, timeout) };
+        let body = answer.rest(MAX_ERROR_BYTES).await;
         let failure = body.ok().and_then(|json| ijson::from_slice::<ErrorBody>(&json).ok());
-        let detail =
-            failure.map(|it| format!(": {:.300}", self.redacted(&it.msg))).unwrap_or_default();
-        bail!(Refusal { status, retry_after, detail })
+        let obstacle = obstacle.filter(|_| failure.is_none() && retry_after.is_none());
+        let detail = failure.map(|it| format!(": {:.300}", self.redacted(&it.msg)));
+        let pause = retry_after.map(|it| format!(" (retry after {it:.0?})"));
+        let (detail, pause) = (detail.unwrap_or_default(), pause.unwrap_or_default());
+        let message = obstacle
+            .as_ref()
+            .map_or_else(|| format!("it answered {status}{detail}{pause}"), Obstacle::to_string);
+        Refusal { status, retry_after, message, obstacle }
     }
 
     /// `text` without tokens. A server may quote the request, and a proxy's token need not have the
@@ -198,21 +334,24 @@ impl Connection {
     }
 
     fn client(&self) -> Result<&Client> {
-        if let Some(client) = self.client.get() {
+        self.client_in(&self.client)
+    }
+
+    fn client_in<'a>(&self, cell: &'a OnceCell<Client>) -> Result<&'a Client> {
+        if let Some(client) = cell.get() {
             return Ok(client);
         }
-        let roots =
-            self.address.is_encrypted.then(|| roots(self.ca_file.as_deref())).transpose()?;
-        let mut tls = ClientConfig::builder_with_provider(crypto_provider().into())
-            .with_safe_default_protocol_versions()?
-            .with_root_certificates(roots.unwrap_or_else(RootCertStore::empty))
-            .with_no_client_auth();
-        tls.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
+        let proxy = self.proxy.as_ref().map(|it| &it.url);
+        let uses_tls = self.address.is_encrypted || proxy.is_some_and(|it| it.scheme() == "https");
+        let tls = tls::configuration(uses_tls, self.ca_file.as_deref())?;
+        let builder = match proxy {
+            Some(url) => Client::builder().proxy(reqwest::Proxy::all(url.clone())?),
+            None => Client::builder().no_proxy(),
+        };
         let progress = self.progress.clone();
-        let client = Client::builder()
+        let client = builder
             .tls_backend_preconfigured(tls)
             .redirect(reqwest::redirect::Policy::none())
-            .no_proxy()
             // The stall detector alone decides when the box is given up.
             .tcp_keepalive(None)
             .tcp_user_timeout(None)
@@ -223,28 +362,30 @@ impl Connection {
                 connection
             }))
             .build()?;
-        Ok(self.client.get_or_init(|| client))
+        Ok(cell.get_or_init(|| client))
     }
 }
 
-#[allow(deprecated, reason = "it has no post-quantum key exchange, as SECURITY.md says")]
-pub fn crypto_provider() -> rustls::crypto::CryptoProvider {
-    rustls::crypto::ring::default_provider()
+/// The box's URL, with the proxy if there is one.
+impl fmt::Display for Connection {
+    fn fmt(&self, to: &mut fmt::Formatter) -> fmt::Result {
+        to.write_str(self.url())?;
+        self.proxy.iter().try_for_each(|proxy| write!(to, " (through {proxy})"))
+    }
 }
 
-/// The certificates to trust: those in `ca_file` alone, or else the system's.
-fn roots(ca_file: Option<&Path>) -> Result<RootCertStore> {
-    let certificates = match ca_file {
-        Some(path) => CertificateDer::pem_file_iter(path)
-            .and_then(Iterator::collect)
-            .map_err(|error| anyhow!("cannot read {}: {error}", path.display()))?,
-        None => rustls_native_certs::load_native_certs().certs,
-    };
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(certificates);
-    let source = ca_file.map_or("this system".into(), |path| path.display().to_string());
-    ensure!(!roots.is_empty(), "{source} has no CA certificate in PEM");
-    Ok(roots)
+/// The first `length` bytes of a file. It leaves the file's offset alone, since an earlier try may still
+/// be reading.
+fn body_of(file: Arc<File>, length: u64) -> Body {
+    let chunks = stream::iter((0..length).step_by(UPLOAD_CHUNK_BYTES)).then(move |offset| {
+        let (file, size) = (file.clone(), (length - offset).min(UPLOAD_CHUNK_BYTES as u64));
+        let read = tokio::task::spawn_blocking(move || {
+            let mut chunk = vec![0; size as usize];
+            file.read_exact_at(&mut chunk, offset).map(|()| chunk)
+        });
+        async { read.await? }
+    });
+    Body::wrap_stream(chunks)
 }
 
 impl Answer<'_> {
@@ -258,8 +399,48 @@ impl Answer<'_> {
         Ok(chunk.map_err(reqwest::Error::without_url)?)
     }
 
+    /// Makes the request again if `error` is a break in its response, and otherwise returns the error.
+    async fn restart(&mut self, error: anyhow::Error) -> Result<()> {
+        let Some(request) = self.request.take() else { return Err(error) };
+        let mut retries = std::mem::take(&mut self.retries);
+        retries.after_error(error.downcast()?).await?;
+        let request = || request.try_clone().context("its request cannot be repeated");
+        let again = self.connection.send_with(request, retries, self.since, self.timeout).await?;
+        (self.response, self.request, self.retries) =
+            (again.response, again.request, again.retries);
+        (self.unread, self.since) = (Bytes::new(), again.since);
+        Ok(())
+    }
+
+    /// Passes over the part of a restarted body that the caller already has.
+    async fn skip_delivered(&mut self) -> Result<()> {
+        let mut skipped = blake3::Hasher::new();
+        while let left @ 1.. = self.delivered.count() - skipped.count()
+            && let Some(bytes) = self.read_once(left).await?
+        {
+            skipped.update(&bytes);
+        }
+        let is_same = skipped.finalize() == self.delivered.finalize();
+        ensure!(is_same, "its answer broke off, and was another when asked for again");
+        Ok(())
+    }
+
     /// The next bytes, at least one and at most `limit`; or `None` at the end of the body.
     async fn read(&mut self, limit: u64) -> Result<Option<Bytes>> {
+        let mut next = self.read_once(limit).await;
+        while let Err(error) = next {
+            self.restart(error).await?;
+            next = async {
+                self.skip_delivered().await?;
+                self.read_once(limit).await
+            }
+            .await;
+        }
+        next.inspect(|bytes| _ = self.delivered.update(bytes.as_deref().unwrap_or_default()))
+    }
+
+    /// Like `read`, but a break in the body is an error.
+    async fn read_once(&mut self, limit: u64) -> Result<Option<Bytes>> {
         while self.unread.is_empty() {
             let Some(chunk) = self.chunk().await? else {
                 self.progress.advance();
@@ -290,9 +471,23 @@ impl Answer<'_> {
         self.since = Instant::now();
     }
 
+    /// What is left of the body. After a break, it all comes from the later try.
     pub async fn bytes(mut self, limit: u64) -> Result<Vec<u8>> {
+        let mut rest = self.rest(limit).await;
+        while let Err(error) = rest {
+            self.restart(error).await?;
+            rest = async {
+                self.skip_delivered().await?;
+                self.rest(limit).await
+            }
+            .await;
+        }
+        rest
+    }
+
+    async fn rest(&mut self, limit: u64) -> Result<Vec<u8>> {
         let mut body = Vec::new();
-        while let Some(bytes) = self.read(u64::MAX).await? {
+        while let Some(bytes) = self.read_once(u64::MAX).await? {
             let length = (body.len() + bytes.len()) as u64;
             ensure!(length <= limit, "its answer is longer than {limit} bytes");
             body.extend(bytes);
@@ -307,8 +502,11 @@ impl Answer<'_> {
     /// Reads JSON that the box precedes with spaces as a keepalive. Each space counts as progress.
     pub async fn json_after_keepalives<T: DeserializeOwned>(mut self) -> Result<T> {
         let mut body = Vec::new();
-        while let Some(chunk) = self.chunk().await? {
-            body.extend(chunk);
+        while let Some(chunk) = self.chunk().await.transpose() {
+            match chunk {
+                Ok(chunk) => body.extend(chunk),
+                Err(error) => self.restart(error).await.map(|()| body.clear())?,
+            }
             self.progress.advance();
             ensure!(
                 body.len() <= MAX_JSON_BYTES,

@@ -1,6 +1,6 @@
 //! The stall detector, which tells a slow box from one that has stopped.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use tokio::time::timeout_at;
@@ -27,6 +27,7 @@ struct State {
     /// Bytes transferred since `last_progress`.
     bytes: u64,
     sockets: Vec<AckCounter>,
+    pause_limit: Weak<Duration>,
 }
 
 impl Progress {
@@ -38,6 +39,19 @@ impl Progress {
         let sockets = &mut self.state().sockets;
         sockets.retain(AckCounter::is_open);
         sockets.extend(socket);
+    }
+
+    /// While the result is kept, no request waits longer than `limit` for a server that asks it to.
+    #[must_use]
+    pub fn limit_pauses(&self, limit: Duration) -> Arc<Duration> {
+        let mut state = self.state();
+        let limit = state.pause_limit.upgrade().unwrap_or_else(|| limit.into());
+        state.pause_limit = Arc::downgrade(&limit);
+        limit
+    }
+
+    pub(crate) fn pause_limit(&self, timeout: Duration) -> Duration {
+        self.state().pause_limit.upgrade().map_or(timeout, |limit| timeout.min(*limit))
     }
 
     /// Counts transferred bytes.

@@ -68,11 +68,13 @@ fn serve(Startup { config, readiness, .. }: Startup) -> Result<()> {
     let slots = config.exec.slots.get().min(MAX_SLOTS);
     // Each slot has its own connection, so that no waiting slot is in the way of another's heartbeat.
     let connect = |_| {
-        Connection::new(url, token, settings.ca_file.clone(), settings.allow_plain_http)?.prepared()
+        Connection::new(url, token, settings.ca_file.clone(), settings.allow_plain_http)?
+            .with_proxy(None, |name| std::env::var(name).ok())?
+            .prepared()
     };
     let connections = (0..slots).map(connect).collect::<Result<Vec<_>>>()?;
     shippy_daemon::raise_descriptor_limit()?;
-    profile::confinement(connections[0].address().port).apply()?;
+    profile::confinement(connections[0].port()).apply()?;
 
     shippy_stage::clear()?;
     let (cache, image) = (Cache::new(settings.cache_bytes.as_u64())?, Image::new()?);

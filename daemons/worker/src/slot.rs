@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use shippy_api::work::{self, LeaseRequest, LeaseResponse};
 use shippy_daemon::layout;
-use shippy_http::{Connection, StatusCode, status_of};
+use shippy_http::{Connection, StatusCode, obstacle_of, status_of};
 use shippy_stage::helper;
 use tokio::time::sleep;
 
@@ -30,6 +30,7 @@ impl Slot<'_> {
     pub async fn register(&self) -> Result<()> {
         let Err(error) = self.request_lease(false).await else { return Ok(()) };
         match status_of(&error) {
+            _ if obstacle_of(&error).is_some() => Ok(()),
             Some(StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) => {
                 Err(error).context("the box refuses the token; `shippyctl worker add` makes one")
             }
@@ -83,6 +84,6 @@ impl Slot<'_> {
         let timeout = if wait { POLL_TIMEOUT } else { REGISTER_TIMEOUT };
         let answer =
             async { self.connection.post(work::LEASE, &request, timeout).await?.json().await };
-        answer.await.with_context(|| format!("cannot ask the box at {}", self.connection.url()))
+        answer.await.with_context(|| format!("cannot ask the box at {}", self.connection))
     }
 }

@@ -6,6 +6,7 @@ pub mod damage;
 pub mod http;
 pub mod keep_alive;
 pub mod network;
+pub mod proxies;
 pub mod sandbox;
 pub mod stand_in;
 pub mod test_box;

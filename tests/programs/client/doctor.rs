@@ -9,7 +9,7 @@ use crate::harness::{Checkout, TestBox, refusing};
 
 /// It fails, and this check is at fault.
 #[track_caller]
-fn finds(w: &Checkout, name: &str, found: &str, fix: &str) {
+pub fn finds(w: &Checkout, name: &str, found: &str, fix: &str) {
     let answer = w.attempt("doctor --json");
     let told: serde_json::Value = serde_json::from_str(&answer.stdout()).unwrap();
     let is_it = |check: &serde_json::Value| {

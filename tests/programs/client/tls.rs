@@ -2,14 +2,15 @@
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
-use std::net::{TcpListener, TcpStream};
 use std::path::Path;
 use std::process::{Command, Stdio};
 
+use super::doctor::finds;
 use crate::harness::network::Running;
+use crate::harness::proxies::Proxy;
 use crate::harness::{Checkout, TestBox, eventually, has_tool};
 
-const TLS: &str = "tls = { certificate = 'box.pem', key = 'box.key' }";
+pub const TLS: &str = "tls = { certificate = 'box.pem', key = 'box.key' }";
 
 /// Makes the CA `NAME.pem`, and has it certify 127.0.0.1 in `box.pem` and `box.key`.
 fn certify(folder: &Path, name: &str) {
@@ -19,7 +20,17 @@ fn certify(folder: &Path, name: &str) {
          {new} -subj /CN=box -keyout box.key -out box.pem -CA {name}.pem -CAkey {name}.key \\
             -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
     );
-    let made = Command::new("sh").args(["-ec", &script]).current_dir(folder).output().unwrap();
+    run_in(folder, &script);
+}
+
+/// Makes `box.pem` and `box.key` as most people would, which marks the certificate as a CA's.
+pub fn self_sign(folder: &Path, names: &str) {
+    let new = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -subj /CN=box";
+    run_in(folder, &format!("{new} -keyout box.key -out box.pem -addext subjectAltName={names}"));
+}
+
+fn run_in(folder: &Path, script: &str) {
+    let made = Command::new("sh").args(["-ec", script]).current_dir(folder).output().unwrap();
     assert!(made.status.success(), "{made:?}");
 }
 
@@ -31,7 +42,7 @@ fn encrypted_box() -> TestBox {
     test_box
 }
 
-fn program() -> Checkout {
+pub fn program() -> Checkout {
     let w = Checkout::new();
     w.library("pub fn get() -> u8 { 1 }");
     w.prints("dep::get()");
@@ -59,6 +70,39 @@ fn the_client_trusts_a_named_ca_or_the_systems_roots_and_nothing_else() {
     let by_name = test_box.url().replace("127.0.0.1", "localhost");
     let misnamed = fresh().with("SHIPPY_CA_FILE", &ca).with("SHIPPY_SERVER", by_name);
     misnamed.build().assert_warns_once("not valid for name");
+}
+
+#[test]
+fn a_self_signed_certificate_serves_only_if_it_is_trusted_names_the_box_and_is_in_date() {
+    if !has_tool("openssl") {
+        return;
+    }
+    let (w, mut test_box) = (program().doing("check"), TestBox::stopped());
+    let (folder, certificate) = (test_box.scratch(""), test_box.scratch("box.pem"));
+    self_sign(&folder, "IP:127.0.0.1");
+    fs::rename(&certificate, folder.join("other.pem")).unwrap();
+    self_sign(&folder, "IP:127.0.0.1");
+    test_box.configure(TLS);
+    test_box.restart();
+    let w = w.using(&test_box, &test_box.trusted("main")).with("SHIPPY_CA_FILE", &certificate);
+    assert_eq!(w.build().warnings(), [""; 0]);
+    assert_eq!(test_box.status()["public_results"], 2);
+
+    let refuses = |w: Checkout, cause: &str, fix: &str| {
+        w.build().assert_warns_once(fix);
+        finds(&w, "box", cause, fix);
+    };
+    refuses(w.with("SHIPPY_CA_FILE", folder.join("other.pem")), "self-signed", "SHIPPY_CA_FILE");
+    let by_name = test_box.url().replace("127.0.0.1", "localhost");
+    refuses(w.with("SHIPPY_SERVER", by_name), "not valid for name", "subjectAltName");
+    test_box.stop();
+    run_in(&folder, "openssl x509 -in box.pem -signkey box.key -days 0 -out box.pem; sleep 2");
+    test_box.restart();
+    refuses(w.clone(), "expired", "renew");
+    test_box.stop();
+    test_box.configure("");
+    test_box.restart();
+    refuses(w, "does not speak TLS", "scheme");
 }
 
 #[test]
@@ -101,24 +145,8 @@ fn a_box_serves_behind_nginx_with_the_manuals_configuration() {
     let (w, test_box) = (program(), TestBox::start());
     let folder = test_box.scratch("");
     certify(&folder, "ca");
-    let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
-    let manual = include_str!("../../../man/shippy-frontend.8.md");
-    let location = manual.split("```nginx").nth(1).unwrap().split("```").next().unwrap();
-    let location = location.replace("127.0.0.1:7447", test_box.address());
-    let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
-        .map(|it| format!("{it}_temp_path temporary;"));
-    let config = format!(
-        "daemon off; master_process off; pid pid; events {{}}
-         http {{ access_log off; {}
-            server {{ listen {address} ssl http2; ssl_certificate box.pem; ssl_certificate_key box.key; {location} }} }}",
-        temporary.concat()
-    );
-    fs::write(folder.join("nginx.conf"), config).unwrap();
-    let mut nginx = Command::new("nginx");
-    let _nginx = Running(
-        nginx.args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(&folder).spawn().unwrap(),
-    );
-    eventually("nginx listens", || TcpStream::connect(address).is_ok());
+    let nginx = Proxy::nginx(&test_box, "ssl http2", |example| example);
+    let address = nginx.address;
 
     let behind = |name| {
         let w = w.using(&test_box, &test_box.untrusted(name)).with("SHIPPY_EXEC", "always");

@@ -126,7 +126,7 @@ fn a_redirect_is_not_followed() {
 }
 
 #[test]
-fn a_proxy_in_the_environment_is_not_used() {
+fn a_proxy_in_the_environment_is_not_used_for_loopback() {
     let (server, proxy) = (Elsewhere::start(), Elsewhere::start());
     let w = app().with("SHIPPY_SERVER", &server.url).with("SHIPPY_TOKEN", TOKEN);
     w.with("ALL_PROXY", &proxy.url)

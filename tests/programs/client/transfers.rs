@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{Read, Write};
-use std::net::{Shutdown, TcpListener, TcpStream};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::process::ExitStatus;
 use std::sync::mpsc;
 use std::{thread, time::Duration};
@@ -19,7 +19,7 @@ use crate::harness::{Checkout, TestBox};
 const BYTES_A_SECOND: usize = 800_000;
 
 /// Takes all that comes at once, as a tunnel does, and passes it on slowly.
-fn trickle(mut from: TcpStream, mut to: TcpStream) {
+fn trickle(mut from: TcpStream, mut to: TcpStream, rate: usize) {
     let (keep, kept) = mpsc::channel::<Vec<u8>>();
     thread::spawn(move || {
         let mut piece = [0; 16 << 10];
@@ -29,7 +29,7 @@ fn trickle(mut from: TcpStream, mut to: TcpStream) {
     });
     thread::spawn(move || {
         for piece in kept {
-            thread::sleep(Duration::from_secs_f64(piece.len() as f64 / BYTES_A_SECOND as f64));
+            thread::sleep(Duration::from_secs_f64(piece.len() as f64 / rate as f64));
             to.write_all(&piece)?;
         }
         to.shutdown(Shutdown::Both)
@@ -37,17 +37,22 @@ fn trickle(mut from: TcpStream, mut to: TcpStream) {
 }
 
 fn slow_link(test_box: &TestBox) -> String {
+    format!("http://{}", slow_link_from("127.0.0.1", test_box, BYTES_A_SECOND))
+}
+
+/// Listens on `host`, and passes on `rate` bytes a second for each connection.
+pub fn slow_link_from(host: &str, test_box: &TestBox, rate: usize) -> SocketAddr {
     let (listener, address) =
-        (TcpListener::bind("127.0.0.1:0").unwrap(), test_box.address().to_owned());
-    let url = format!("http://{}", listener.local_addr().unwrap());
+        (TcpListener::bind((host, 0)).unwrap(), test_box.address().to_owned());
+    let start = listener.local_addr().unwrap();
     thread::spawn(move || {
         for client in listener.incoming().flatten() {
             let Ok(server) = TcpStream::connect(&address) else { return };
-            trickle(client.try_clone().unwrap(), server.try_clone().unwrap());
-            trickle(server, client);
+            trickle(client.try_clone().unwrap(), server.try_clone().unwrap(), rate);
+            trickle(server, client, rate);
         }
     });
-    url
+    start
 }
 
 fn behind_a_slow_link() -> (Checkout, TestBox) {

@@ -96,15 +96,25 @@ impl Configuration {
         }
         let mut folders = Vec::from_iter(start.ancestors().map(|folder| folder.join(".cargo")));
         folders.extend(home(environment, directory).filter(|home| !folders.contains(home)));
-        for folder in folders {
-            // Where both exist, cargo reads only the one with the older name.
-            let mut files = ["config", "config.toml"].map(|name| folder.join(name)).into_iter();
-            if let Some(file) = files.find(|it| it.exists()) {
-                let table = read_table(&file);
-                found.add(Origin::File(file), table);
-            }
-        }
+        folders.iter().for_each(|folder| found.add_folder(folder));
         found
+    }
+
+    /// Only the variables, and the file in `folder` with what it includes.
+    pub(super) fn in_folder(folder: Option<&Path>, environment: &Environment) -> Self {
+        let (environment, directory) = (environment.clone(), PathBuf::new());
+        let mut found = Self { layers: Vec::new(), environment, directory };
+        folder.inspect(|folder| found.add_folder(folder));
+        found
+    }
+
+    fn add_folder(&mut self, folder: &Path) {
+        // Where both exist, cargo reads only the one with the older name.
+        let mut files = ["config", "config.toml"].map(|name| folder.join(name)).into_iter();
+        if let Some(file) = files.find(|it| it.exists()) {
+            let table = read_table(&file);
+            self.add(Origin::File(file), table);
+        }
     }
 
     /// Adds a table, and then what it includes: a table wins over those, and a later one over an earlier.

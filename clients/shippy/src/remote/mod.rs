@@ -19,7 +19,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use serde::{Serialize, de::DeserializeOwned};
-use shippy_http::{Connection, StatusCode, is_version_mismatch, status_of};
+use shippy_http::{Connection, StatusCode, is_version_mismatch, obstacle_of, status_of};
 use tokio::sync::{OnceCell, Semaphore, watch};
 
 pub use batches::Backpressure;
@@ -101,15 +101,23 @@ impl Remote {
         }
     }
 
+    /// A proxy has refused an upload, and may well let reads and other uploads through.
+    fn warn_of_refused_upload(&self, error: &anyhow::Error) {
+        let text =
+            format!("cannot upload to the box at {}: {}", self.connection, error.root_cause());
+        self.report.warn(Fault::Box, text);
+    }
+
     /// Warns, and stops using the box for the rest of the build.
     fn disable(&self, error: &anyhow::Error) {
         if !self.down.send_replace(true) {
             let hint = match status_of(error) {
+                _ if obstacle_of(error).is_some() => "",
                 Some(StatusCode::UNAUTHORIZED) => " (check SHIPPY_TOKEN)",
                 _ if is_version_mismatch(error) => " (it may be of another version)",
                 _ => "",
             };
-            let (url, cause) = (self.connection.url(), error.root_cause());
+            let (url, cause) = (&self.connection, error.root_cause());
             let text = format!(
                 "cannot use the box at {url}: {cause}{hint}; building without it (see shippy doctor)"
             );

@@ -82,6 +82,7 @@ impl Remote {
     /// after the box has been disabled.
     pub async fn while_build_waits<T>(&self, writes: impl Future<Output = T>) -> T {
         let _waiter = self.traffic.upload_waiters.add(1);
+        let _limit = self.connection.progress().limit_pauses(STALL_TIMEOUT);
         let watch = async {
             let progress = self.connection.progress();
             let Err(stalled) =

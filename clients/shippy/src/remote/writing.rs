@@ -8,49 +8,24 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::stream::{self, StreamExt, TryStreamExt};
 use shippy_api::http::{self, ExecResponse, FindLost, FindLostResponse, OfferResponse};
-use shippy_http::{Refusal, StatusCode, status_of};
+use shippy_http::{Refusal, StatusCode, obstacle_of, status_of};
 use shippy_unit::{Blob, BlobId, Key};
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use super::protocol::{ExecRequest, Paths, Upload};
-use super::{LocalError, MAX_PARALLEL_BLOBS, Remote, STALL_TIMEOUT, WRITE_STALL_TIMEOUT, local};
+use super::{LocalError, MAX_PARALLEL_BLOBS, Remote, WRITE_STALL_TIMEOUT, local};
 use crate::{logging::OrLog, report::Fault};
 
 /// After this long, in the queue and running, the unit runs here.
 const EXEC_TIMEOUT: Duration = Duration::from_secs(15 * 60);
-/// The shortest wait after a 429.
-const MIN_RETRY_DELAY: Duration = Duration::from_millis(100);
 const BLOBS_LOST: &str = "it lost blobs that it had just taken";
 
 /// How long the box has asked to be left alone, if that is what went wrong.
 fn retry_delay(error: &anyhow::Error) -> Option<Duration> {
-    let refusal = error.downcast_ref::<Refusal>()?;
-    (refusal.status == StatusCode::TOO_MANY_REQUESTS)
-        .then(|| refusal.retry_after.unwrap_or_default().max(MIN_RETRY_DELAY))
+    error.downcast_ref::<Refusal>()?.retry_after
 }
 
 impl Remote {
-    /// Repeats a request for as long as the box says to wait, within the stall timeout.
-    async fn with_retries<T>(&self, request: impl AsyncFn() -> Result<T>) -> Result<T> {
-        let mut refused = None;
-        loop {
-            let outcome = request().await;
-            let timeout = if self.traffic.upload_waiters.is_empty() {
-                WRITE_STALL_TIMEOUT
-            } else {
-                STALL_TIMEOUT
-            };
-            match outcome.as_ref().err().and_then(retry_delay) {
-                Some(pause)
-                    if refused.get_or_insert_with(Instant::now).elapsed() + pause < timeout =>
-                {
-                    sleep(pause).await
-                }
-                _ => return outcome,
-            }
-        }
-    }
-
     /// Adds these blobs to the bytes that are left to send.
     pub fn count_pending(&self, blobs: impl Iterator<Item = BlobId>, paths: &Paths) {
         let size = |blob| Some((blob, paths.get(&blob)?.metadata().ok()?.len()));
@@ -62,9 +37,9 @@ impl Remote {
             self.connection.post(http::OFFER, offer, WRITE_STALL_TIMEOUT).await?.json().await
         };
         let offered = self.write(async {
-            if let OfferResponse::Missing { blobs } = self.with_retries(ask).await? {
+            if let OfferResponse::Missing { blobs } = ask().await? {
                 self.upload_all(blobs, paths).await?;
-                let answer = self.with_retries(ask).await?;
+                let answer = ask().await?;
                 ensure!(!matches!(answer, OfferResponse::Missing { .. }), BLOBS_LOST);
             }
             Ok(())
@@ -90,7 +65,8 @@ impl Remote {
     /// Has the box run a recipe. It never answers `Missing`.
     pub async fn exec(&self, ExecRequest { exec, paths }: &ExecRequest) -> ExecResponse {
         let ask = async || {
-            let answer = self.connection.post(http::EXEC, exec, WRITE_STALL_TIMEOUT).await?;
+            let answer =
+                self.connection.post_unless_busy(http::EXEC, exec, WRITE_STALL_TIMEOUT).await?;
             answer.json_after_keepalives().await
         };
         let run = async {
@@ -121,8 +97,15 @@ impl Remote {
         ensure!(!self.refuses_writes.get(), "the box takes no uploads from this token");
         let url = self.connection.url();
         self.while_up(requests).await.inspect_err(|error| match status_of(error) {
+            Some(StatusCode::PAYLOAD_TOO_LARGE | StatusCode::FORBIDDEN)
+                if obstacle_of(error).is_some() =>
+            {
+                self.warn_of_refused_upload(error)
+            }
+            _ if obstacle_of(error).is_some() => self.disable(error),
             // These concern this one unit.
-            Some(StatusCode::PAYLOAD_TOO_LARGE | StatusCode::TOO_MANY_REQUESTS) => {}
+            Some(StatusCode::PAYLOAD_TOO_LARGE) => {}
+            _ if retry_delay(error).is_some() => {}
             None if error.is::<LocalError>() => {}
             // A read-only token, or none: that is how some jobs are meant to run.
             Some(StatusCode::FORBIDDEN) => self.refuses_writes.set(true),
@@ -153,7 +136,7 @@ impl Remote {
             let put = async || {
                 self.connection.put(&route, self.open(digest, path)?, WRITE_STALL_TIMEOUT).await
             };
-            let outcome = self.with_retries(put).await;
+            let outcome = put().await;
             self.traffic.sent(&digest);
             outcome
         };

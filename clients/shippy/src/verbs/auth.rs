@@ -18,6 +18,8 @@ use crate::output::say;
 use crate::settings::Settings;
 use crate::token::{self, Receipt, TokenFile};
 
+/// How long a sign-in waits for a box that is busy.
+const MAX_PAUSE: Duration = Duration::from_secs(5);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The key files in `~/.ssh` that are tried after the keys in ssh-agent.
@@ -170,8 +172,9 @@ impl SignInClient {
 
     fn post<T: DeserializeOwned>(&self, route: &str, body: &impl Serialize) -> Result<T> {
         let ask = async { self.connection.post(route, body, REQUEST_TIMEOUT).await?.json().await };
+        let _limit = self.connection.progress().limit_pauses(MAX_PAUSE);
         let parsed = self.runtime.block_on(ask);
-        parsed.with_context(|| format!("cannot sign in at {}", self.connection.url()))
+        parsed.with_context(|| format!("cannot sign in at {}", self.connection))
     }
 
     /// Tries each key until the box takes one.

@@ -1,22 +1,38 @@
 //! The checks of the box, and of how this machine fits it.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use bytesize::ByteSize;
 use shippy_api::about::{ABOUT, About, CallerInfo};
-use shippy_http::{Connection, StatusCode, is_version_mismatch, status_of};
+use shippy_api::http::BLOBS;
+use shippy_http::{Connection, Obstacle, StatusCode, is_version_mismatch, obstacle_of, status_of};
 use shippy_system::c_library;
 
-use super::{Checks, machine::Platform};
+use super::{Checks, State, machine::Platform};
 use crate::{remote::STALL_TIMEOUT, settings::Settings, token::Found};
 
 /// With less room than this on the box, most uploads are refused.
 const MIN_QUOTA: ByteSize = ByteSize::mib(1);
+/// The sizes of upload that a proxy is tried with. It is a fault if any but the first is refused.
+const PROBE_SIZES: [ByteSize; 4] =
+    [ByteSize::gib(1), ByteSize::mib(64), ByteSize::mib(8), ByteSize::mib(2)];
+/// A proxy that has not refused an upload by then is waiting for the rest of it.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 const NEW_TOKEN: &str =
     "run `shippy auth`, or set SHIPPY_TOKEN to what `shippyctl token new NAME` prints on the box";
 
 pub fn check(checks: &mut Checks, settings: &Settings, here: &Platform) -> Result<()> {
     let about = match connect(checks, settings) {
-        Some(connection) => ask(checks, &connection)?,
+        Some(connection) => {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            let about = runtime.block_on(ask(checks, &connection));
+            if about.as_ref().is_some_and(|it| it.caller.may_write) {
+                runtime.block_on(upload_limit(checks, &connection));
+            }
+            runtime.shutdown_background();
+            about
+        }
         None => None,
     };
     match about {
@@ -44,7 +60,11 @@ fn connect(checks: &mut Checks, settings: &Settings) -> Option<Connection> {
         }
     };
     let connection = settings.connection_with(token.as_deref()).map_err(|error| {
-        checks.fault("box", error, "correct SHIPPY_SERVER or the token; see shippy-config.toml(5)")
+        checks.fault(
+            "box",
+            error,
+            "correct SHIPPY_SERVER, the token or the proxy; see shippy-config.toml(5)",
+        )
     });
     if let Ok(None) = connection {
         checks.ok("box", "none: the local store serves alone; SHIPPY_SERVER names one");
@@ -52,11 +72,9 @@ fn connect(checks: &mut Checks, settings: &Settings) -> Option<Connection> {
     connection.ok()?
 }
 
-fn ask(checks: &mut Checks, connection: &Connection) -> Result<Option<About>> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let answer = runtime.block_on(connection.poll_json::<About>(ABOUT, STALL_TIMEOUT));
-    runtime.shutdown_background();
-    let (url, own) = (connection.url(), env!("CARGO_PKG_VERSION"));
+async fn ask(checks: &mut Checks, connection: &Connection) -> Option<About> {
+    let answer = connection.poll_json::<About>(ABOUT, STALL_TIMEOUT).await;
+    let (url, own) = (connection.to_string(), env!("CARGO_PKG_VERSION"));
     let error = match answer {
         Ok(about) => {
             let found = format!("{url} answers, and is at version {}", about.version);
@@ -69,30 +87,59 @@ fn ask(checks: &mut Checks, connection: &Connection) -> Result<Option<About>> {
                 () if about.version != own => checks.note("box", format_args!("{found}, and this is {own}"), "install the same release on both"),
                 () => checks.ok("box", found),
             }
-            return Ok(Some(about));
+            return Some(about);
         }
         Err(error) => error,
     };
+    if let Some(Obstacle { cause, fix }) = obstacle_of(&error) {
+        checks.fault("box", format_args!("cannot use {url}: {cause}"), fix);
+        return None;
+    }
     let found = format!("cannot use {url}: {}", error.root_cause());
     match status_of(&error) {
         Some(StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) => {
             checks.ok("box", format_args!("{url} answers"));
-            let found = if connection.has_token() { format!("the box refuses it: {error}") } else { "there is none, and the box wants one".into() };
+            let found = if connection.has_token() {
+                format!("the box refuses it: {error}")
+            } else {
+                "there is none, and the box wants one".into()
+            };
             checks.fault("token", found, NEW_TOKEN);
         }
         _ if is_version_mismatch(&error) => checks.fault(
             "box",
             format_args!("{found}; it is of another version, or is no box"),
-            format_args!("check SHIPPY_SERVER, and install the same release on both; this is {own}"),
+            format_args!(
+                "check SHIPPY_SERVER, and install the same release on both; this is {own}"
+            ),
         ),
         _ if found.contains("certificate") => checks.fault(
             "box",
             found,
-            "name the box as its certificate does, and set SHIPPY_CA_FILE if its CA is a private one",
+            "set SHIPPY_CA_FILE or ca_file to a PEM file with the certificate of the box's CA",
         ),
-        _ => checks.fault("box", found, "check SHIPPY_SERVER and the network, and on the box run `shippyctl status`"),
+        _ => checks.fault(
+            "box",
+            found,
+            "check SHIPPY_SERVER and the network, and on the box run `shippyctl status`",
+        ),
     }
-    Ok(None)
+    None
+}
+
+/// Finds a proxy's limit on bodies. The route names no digest, so the box itself stores nothing.
+async fn upload_limit(checks: &mut Checks, connection: &Connection) {
+    let (route, mut refused) = (format!("{BLOBS}/probe"), None);
+    for size in PROBE_SIZES {
+        let error = connection.probe_put(&route, size.0, PROBE_TIMEOUT).await.err();
+        let error = error.filter(|it| status_of(it) == Some(StatusCode::PAYLOAD_TOO_LARGE));
+        let Some(obstacle) = error.as_ref().and_then(obstacle_of) else { break };
+        refused = Some((size, obstacle.clone()));
+    }
+    if let Some((size, Obstacle { cause, fix })) = refused {
+        let state = if size == PROBE_SIZES[0] { State::Note } else { State::Fault };
+        checks.flag(state, "uploads", format_args!("a file of {size} is refused: {cause}"), fix);
+    }
 }
 
 fn token(
