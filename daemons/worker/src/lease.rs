@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
-use std::io::{self, Seek};
+use std::io;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -116,8 +116,8 @@ impl Lease<'_> {
 
 /// An output's frames and true, or else the output itself if that is no longer.
 fn compress(output: File) -> io::Result<(File, bool)> {
-    let mut frames = TempFile::create_in(layout::WORKER.as_ref(), 0o600)?.file;
+    let frames = TempFile::create_in(layout::WORKER.as_ref(), 0o600)?.file;
     shippy_blobs::compress_file(&output, None, &frames, |_| Ok(()))?;
     let is_shorter = frames.metadata()?.len() < output.metadata()?.len();
-    frames.rewind().map(|()| (if is_shorter { frames } else { output }, is_shorter))
+    Ok((if is_shorter { frames } else { output }, is_shorter))
 }

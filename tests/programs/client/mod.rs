@@ -1,6 +1,7 @@
 //! `shippy` as its users run it, alone and with a box.
 
 mod ahead;
+mod compression;
 mod damaged_box;
 mod dishonest_box;
 mod distributions;
@@ -9,6 +10,7 @@ mod editing;
 mod exec;
 mod explain;
 mod faults;
+mod gateways;
 mod ignored;
 mod kinds;
 mod local_store;
@@ -17,6 +19,7 @@ mod log;
 mod needed;
 mod priming;
 mod privacy;
+mod proxies;
 mod refill;
 mod relay;
 mod roots;

@@ -7,6 +7,7 @@ use shippy_unit::BlobId;
 
 use super::{RUNS_NOTHING, trusted, untrusted};
 use crate::harness::http::{Response, blob_path};
+use crate::harness::packed::noise;
 use crate::harness::unit::Unit;
 use crate::harness::{TestBox, eventually, is_root};
 
@@ -65,7 +66,7 @@ fn a_full_disk_gives_an_error_and_loses_nothing_stored() {
     test_box.start_by(test_box.command_after(&mount));
     let main = trusted(&test_box, "main");
     of_100_kb(0).send(&main);
-    let content = |fill| vec![fill; 3_000_000];
+    let content = |seed: u8| noise(seed.into(), 3_000_000);
     let put =
         |fill| main.request("PUT", &blob_path(BlobId::of_bytes(&content(fill))), &content(fill));
     let stored = (0..20).take_while(|fill| put(*fill).status == 204).count() as u8;

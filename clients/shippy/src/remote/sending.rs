@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
-use std::io::{ErrorKind, Seek};
+use std::io::ErrorKind;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -60,12 +60,7 @@ impl Remote {
         let (body, is_compressed) = if length < size { (frames, true) } else { (raw, false) };
         route.extend(insert.filter(|_| is_compressed).map(|it| format!("?{}", it.to_query())));
         self.traffic.begin_upload(digest, length.min(size), size);
-        let put = async || {
-            let mut body = body.try_clone().map_err(local)?;
-            body.rewind().map_err(local)?;
-            self.connection.put(&route, body, is_compressed, WRITE_STALL_TIMEOUT).await
-        };
-        self.with_retries(put).await
+        self.connection.put(&route, body, is_compressed, WRITE_STALL_TIMEOUT).await
     }
 
     /// A nameless file with the frames.
