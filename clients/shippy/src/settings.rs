@@ -71,7 +71,7 @@ pub struct Settings {
     /// `server` in the user's file, even if a variable overrides it.
     pub configured_server: Option<String>,
     /// The variables that shippy was started with, which name the proxy.
-    environment: Environment,
+    pub environment: Environment,
     pub git: Git,
     pub exec: Exec,
     pub fetch: Fetch,
