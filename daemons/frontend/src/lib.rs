@@ -2,14 +2,17 @@
 //!
 //! It believes nothing that a caller sends and decides nothing about callers: each request's token
 //! and body go to the store unparsed, a list of blobs aside, and the store's answer comes back. It opens
-//! no file but its certificate and key. Blobs pass through it in chunks.
+//! no file but its certificate and key. Blobs pass through it in chunks. It decompresses JSON
+//! for the store, and blobs for a caller that does not ask for them compressed.
 
 #![forbid(unsafe_code)]
 
 mod body;
 mod bundle;
+mod coding;
 mod connection_table;
 mod connections;
+mod download;
 mod files;
 pub mod profile;
 mod response;
@@ -34,6 +37,7 @@ pub fn main() -> ExitCode {
 fn serve(mut startup: Startup) -> anyhow::Result<()> {
     let listener = std::net::TcpListener::from(startup.sockets.take(Socket::Http)?);
     listener.set_nonblocking(true)?;
+    shippy_blobs::release_large_buffers();
     shippy_daemon::raise_descriptor_limit()?;
     let routes = routes::all(startup.config.limits.blob_bytes.as_u64());
     let tls = startup.config.tls.clone();

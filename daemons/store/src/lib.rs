@@ -45,6 +45,7 @@ pub fn main() -> ExitCode {
 fn serve(startup: Startup) -> anyhow::Result<()> {
     let Startup { config, accounts, mut sockets, readiness } = startup;
     let (requests, admin) = (sockets.take(Socket::Store)?, sockets.take(Socket::StoreAdmin)?);
+    shippy_blobs::release_large_buffers();
     shippy_daemon::raise_descriptor_limit()?;
     // Runs read stages and toolchains under another uid. The folders above them keep others out.
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
@@ -72,6 +73,7 @@ fn serve(startup: Startup) -> anyhow::Result<()> {
         tokio::spawn(keepalive::tick_forever(api.clone()));
         tokio::spawn(catalog::overflow::upload_forever(catalog.clone()));
         tokio::spawn(catalog::housekeeping::run(catalog.clone()));
+        tokio::spawn(catalog::packing::run(catalog.clone()));
         readiness.announce();
         loop {
             tokio::select! {

@@ -91,6 +91,11 @@ impl Client {
         Response::read(self.begin(method, path, &format!("Content-Length: {}", body.len()), body))
     }
 
+    pub fn request_with(&self, method: &str, path: &str, header: &str, body: &[u8]) -> Response {
+        let headers = format!("{header}\r\nContent-Length: {}", body.len());
+        Response::read(self.begin(method, path, &headers, body))
+    }
+
     pub fn post(&self, path: &str, body: &Value) -> Response {
         self.request("POST", path, body.to_string().as_bytes())
     }

@@ -7,6 +7,8 @@ pub mod http;
 pub mod keep_alive;
 pub mod link;
 pub mod network;
+pub mod packed;
+pub mod proxies;
 pub mod registry;
 pub mod sandbox;
 pub mod stand_in;

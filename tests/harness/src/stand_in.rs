@@ -11,6 +11,7 @@ use crate::http::{Client, Response};
 #[derive(Clone)]
 pub struct Request {
     pub path: String,
+    /// Decompressed, if it came compressed.
     pub body: Vec<u8>,
 }
 
@@ -103,5 +104,8 @@ fn read_request(client: &TcpStream) -> io::Result<(String, Request)> {
     let length = head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
     let mut body = vec![0; length.unwrap_or(0)];
     reader.read_exact(&mut body)?;
+    if head.iter().any(|line| line == "content-encoding: zstd") {
+        body = zstd::decode_all(&body[..])?;
+    }
     Ok((words.next().unwrap(), Request { path: words.next().unwrap(), body }))
 }

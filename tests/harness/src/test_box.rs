@@ -245,12 +245,17 @@ impl TestBox {
         self.ctl_json(arguments)["rows"].as_array().unwrap().clone()
     }
 
-    /// Whether any file of the store has this text in it.
+    /// Whether any file of the store has this text in it, compressed or not.
     pub fn holds(&self, text: &str) -> bool {
         let (mut grep, store) = (Command::new("grep"), self.dir().join("store"));
         // Otherwise grep's failure to search would pass for the text's absence.
         assert!(store.read_dir().unwrap().next().is_some());
-        grep.args(["-rqF", text]).arg(store).status().unwrap().success()
+        let is_inside = |blob: std::io::Result<fs::DirEntry>| {
+            let content = File::open(blob.unwrap().path()).and_then(zstd::decode_all);
+            content.is_ok_and(|content| String::from_utf8_lossy(&content).contains(text))
+        };
+        grep.args(["-rqF", text]).arg(&store).status().unwrap().success()
+            || store.join("blobs").read_dir().unwrap().any(is_inside)
     }
 
     /// What `shippyctl --json status` prints.

@@ -105,8 +105,15 @@ fn public_blobs_overflow_and_come_back_checked_and_an_outage_costs_only_misses()
     };
     eventually("it comes back", || comes(0));
 
+    // Objects are compressed, and one that an earlier release stored raw is read too.
+    let (object, raw) =
+        (|number| format!("{BUCKET}/blobs/{}", digest(number)), test_box.scratch("raw"));
+    assert!(s3(&[&object(5)]).unwrap().len() < 1000);
+    fs::write(&raw, content(5)).unwrap();
+    s3(&["-T", raw.to_str().unwrap(), &object(5)]).unwrap();
+    eventually("it comes back", || comes(5));
+
     // One is changed, one is longer and one is gone. Each is missed, and can be published again.
-    let object = |number| format!("{BUCKET}/blobs/{}", digest(number));
     let longer = test_box.scratch("longer");
     fs::write(&longer, content(2) + &content(2)).unwrap();
     s3(&["-XPUT", "-dforged", &object(1)]).unwrap();

@@ -4,6 +4,7 @@ mod about;
 mod batches;
 mod blobs;
 mod comparing;
+mod compression;
 mod crowding;
 mod damaged_blobs;
 mod damaged_index;

@@ -3,12 +3,15 @@
 //! [`Remote`] is the agent's HTTP client, and a unit reaches it through a [`Link`].
 
 mod batches;
+mod downloads;
 mod link;
 pub mod progress;
 pub mod protocol;
 mod rate;
 mod reading;
 mod refill;
+mod related;
+mod sending;
 mod traffic;
 pub mod uploads;
 mod withdrawals;
@@ -21,13 +24,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use serde::{Serialize, de::DeserializeOwned};
-use shippy_http::{Connection, StatusCode, is_version_mismatch, status_of};
+use shippy_http::{Connection, StatusCode, is_version_mismatch, obstacle_of, status_of};
 use shippy_unit::{BlobId, Key};
 use tokio::sync::{OnceCell, Semaphore, watch};
 
-pub use batches::Backpressure;
+pub use downloads::Backpressure;
 pub use link::Link;
 pub use rate::RateMeter;
+use related::Related;
 use traffic::Traffic;
 
 use crate::local::{Store, WithdrawalCursor};
@@ -38,6 +42,8 @@ pub const STALL_TIMEOUT: Duration = Duration::from_millis(2500);
 /// How long an upload may make no progress while nothing waits for it.
 const WRITE_STALL_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_PARALLEL_BLOBS: usize = 8;
+/// Each takes a processor, and 4 MiB.
+const MAX_COMPRESSORS: usize = 2;
 
 pub struct Remote {
     connection: Connection,
@@ -45,6 +51,8 @@ pub struct Remote {
     report: Rc<Report>,
     /// The local store's bound, past which a blob could not be kept.
     max_blob_bytes: u64,
+    /// How much more decompressing may write than has come over the wire. It starts at that bound.
+    expansion_left: Cell<u64>,
     down: watch::Sender<bool>,
     /// Set when the box serves this caller and takes nothing from it.
     refuses_writes: Cell<bool>,
@@ -53,10 +61,16 @@ pub struct Remote {
     /// How far this build has followed the box's withdrawals.
     cursor: OnceCell<WithdrawalCursor>,
     uploading: Semaphore,
+    compressing: Semaphore,
     /// The results that this build has fetched, and whose blobs it may therefore download.
     fetched: RefCell<HashSet<Key>>,
     /// What the box has said that each blob takes to download.
     transfer_bytes: RefCell<HashMap<BlobId, u64>>,
+    related: RefCell<Related>,
+    /// Whether the link is slow enough for deltas to save time, once that has been measured.
+    wants_deltas: Cell<Option<bool>>,
+    /// Held by the one bundle at a time that may have deltas, which take memory.
+    with_deltas: Semaphore,
     pub traffic: Traffic,
 }
 
@@ -81,13 +95,18 @@ impl Remote {
             store,
             report,
             max_blob_bytes: max_bytes,
+            expansion_left: Cell::new(max_bytes),
             down: watch::Sender::new(false),
             refuses_writes: Cell::new(false),
             busy_until: Cell::new(Instant::now()),
             cursor: OnceCell::new(),
             uploading: Semaphore::new(MAX_PARALLEL_BLOBS),
+            compressing: Semaphore::new(MAX_COMPRESSORS),
             fetched: RefCell::default(),
             transfer_bytes: RefCell::default(),
+            related: RefCell::default(),
+            wants_deltas: Cell::new(None),
+            with_deltas: Semaphore::new(1),
             traffic: Traffic::default(),
         }
     }
@@ -115,15 +134,23 @@ impl Remote {
         }
     }
 
+    /// A proxy has refused an upload, and may well let reads and other uploads through.
+    fn warn_of_refused_upload(&self, error: &anyhow::Error) {
+        let text =
+            format!("cannot upload to the box at {}: {}", self.connection, error.root_cause());
+        self.report.warn(Fault::Box, text);
+    }
+
     /// Warns, and stops using the box for the rest of the build.
     fn disable(&self, error: &anyhow::Error) {
         if !self.down.send_replace(true) {
             let hint = match status_of(error) {
+                _ if obstacle_of(error).is_some() => "",
                 Some(StatusCode::UNAUTHORIZED) => " (check SHIPPY_TOKEN)",
                 _ if is_version_mismatch(error) => " (it may be of another version)",
                 _ => "",
             };
-            let (url, cause) = (self.connection.url(), error.root_cause());
+            let (url, cause) = (&self.connection, error.root_cause());
             let text = format!(
                 "cannot use the box at {url}: {cause}{hint}; building without it (see shippy doctor)"
             );

@@ -3,11 +3,10 @@
 use anyhow::Result;
 use serde_json::value::RawValue;
 use shippy_api::http::{self, Fetch, Lookup, Recheck};
-use shippy_blobs::BlobWriter;
-use shippy_http::{Answer, StatusCode, status_of};
+use shippy_http::{StatusCode, status_of};
 use shippy_unit::{Blob, Key, OutputArea, RecipeId, UnitResult};
 
-use super::{LocalError, Remote, STALL_TIMEOUT, local};
+use super::{LocalError, Remote, STALL_TIMEOUT};
 use crate::{logging::OrLog, report::Fault};
 
 impl Remote {
@@ -23,6 +22,7 @@ impl Remote {
             let result: UnitResult = self.ask(http::FETCH, &Fetch { key }).await?;
             result.fits(area)?;
             self.fetched.borrow_mut().insert(key);
+            self.related.borrow_mut().note(&result, |_| 0);
             Ok(result)
         });
         fetched.await
@@ -53,25 +53,5 @@ impl Remote {
         let request = Recheck { blob: digest };
         let sent = self.connection.post(http::RECHECK, &request, STALL_TIMEOUT).await;
         sent.or_log("cannot report a bad blob");
-    }
-
-    /// Stores the next `length` bytes of an answer. False if they are not this blob.
-    pub(super) async fn receive(
-        &self,
-        answer: &mut Answer<'_>,
-        blob: Blob,
-        length: u64,
-    ) -> Result<bool> {
-        if length > self.max_blob_bytes {
-            return Err(local(anyhow::anyhow!("a file of {length} bytes exceeds the local store")));
-        }
-        let mut writer = BlobWriter::new(self.store.temporary(blob.executable).map_err(local)?);
-        let keep = |bytes: &[u8]| {
-            self.traffic.received.update(|received| received + bytes.len() as u64);
-            writer.append(bytes).map_err(local)
-        };
-        answer.exactly(length, keep).await?;
-        let Some(file) = writer.finish(blob.digest) else { return Ok(false) };
-        self.store.put_blob(file, blob).map(|()| true).map_err(local)
     }
 }

@@ -87,6 +87,7 @@ pub fn run(arguments: &[OsString]) -> ExitCode {
             bail!(wrapper.conflict());
         }
         let shippy = shippy.context("cannot find shippy's own path")?;
+        shippy_blobs::release_large_buffers();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let (repository, invocation, environment) = (&repository, &invocation, &environment);
         let agent = Agent { settings, shippy, arguments, environment, repository, invocation };
