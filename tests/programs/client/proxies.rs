@@ -117,6 +117,8 @@ fn cargos_own_setting_comes_before_the_variables_and_no_proxy_before_both() {
     assert!(!builds_through(&proxy, &w.with("CARGO_HTTP_PROXY", "").with("https_proxy", dead)));
     configure(format!("http.proxy = '{dead}'"));
     assert!(builds_through(&proxy, &w.with("CARGO_HTTP_PROXY", bare)));
+    configure(format!("http.proxy = {dead}"));
+    finds(&w, "box", "config.toml cannot be read as TOML", "proxy");
 }
 
 #[test]

@@ -41,6 +41,8 @@ struct Layer {
 pub struct Configuration {
     /// In order of precedence, the strongest first.
     layers: Vec<Layer>,
+    /// The files that exist and were passed over.
+    pub(super) unreadable: Vec<PathBuf>,
     environment: Environment,
     /// Cargo's working directory.
     directory: PathBuf,
@@ -83,6 +85,7 @@ impl Configuration {
     ) -> Self {
         let mut found = Self {
             layers: Vec::new(),
+            unreadable: Vec::new(),
             environment: environment.clone(),
             directory: directory.into(),
         };
@@ -103,7 +106,7 @@ impl Configuration {
     /// Only the variables, and the file in `folder` with what it includes.
     pub(super) fn in_folder(folder: Option<&Path>, environment: &Environment) -> Self {
         let (environment, directory) = (environment.clone(), PathBuf::new());
-        let mut found = Self { layers: Vec::new(), environment, directory };
+        let mut found = Self { layers: Vec::new(), unreadable: Vec::new(), environment, directory };
         folder.inspect(|folder| found.add_folder(folder));
         found
     }
@@ -121,6 +124,11 @@ impl Configuration {
     fn add(&mut self, origin: Origin, table: Option<Table>) {
         let (mut pending, mut seen) = (vec![(origin, table)], HashSet::new());
         while let Some((origin, table)) = pending.pop() {
+            if let (Origin::File(file), None) = (&origin, &table)
+                && file.is_file()
+            {
+                self.unreadable.push(file.clone());
+            }
             let Some(table) = table else { continue };
             let folder = match &origin {
                 Origin::Argument(Some(file)) | Origin::File(file) => file.parent(),

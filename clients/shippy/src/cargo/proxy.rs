@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use shippy_http::ProxySetting;
 use shippy_inputs::Environment;
 
@@ -12,8 +12,11 @@ use super::{Configuration, normalized};
 /// From `CARGO_HTTP_PROXY` or the cargo home. `--config` does not count, as a repository's alias can pass it.
 pub fn users_proxy(environment: &Environment, cargo_home: &Path) -> Result<Option<ProxySetting>> {
     let folder = Some(cargo_home).filter(|it| !is_in_a_repository(it, environment));
-    let found = Configuration::in_folder(folder, environment).get(&["http", "proxy"]);
-    let Some((value, origin)) = found else { return Ok(None) };
+    let configuration = Configuration::in_folder(folder, environment);
+    if let Some(file) = configuration.unreadable.first() {
+        bail!("cannot tell which proxy to use: {} cannot be read as TOML", file.display());
+    }
+    let Some((value, origin)) = configuration.get(&["http", "proxy"]) else { return Ok(None) };
     let value = value.as_str().with_context(|| format!("http.proxy in {origin} is not text"))?;
     Ok(Some(ProxySetting { value: value.into(), origin: origin.to_string() }))
 }
