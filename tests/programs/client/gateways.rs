@@ -6,6 +6,7 @@ use shippy_api::http::{BUNDLE, LOOKUP, OFFER};
 
 use super::doctor::finds;
 use super::tls::{program, self_sign};
+use super::transfers::slow_link_from;
 use crate::harness::http::Client;
 use crate::harness::proxies::Proxy;
 use crate::harness::stand_in::{Exchange, StandIn};
@@ -33,11 +34,20 @@ fn a_build_outlasts_the_thousand_requests_after_which_nginx_ends_a_connection() 
     // Without a plan, each file is a request of its own.
     let no_plans = "location = /cache/v1/find-plan { return 404; }";
     let nginx = Proxy::nginx(&test_box, "ssl http2", |example| example + no_plans);
-    let w = Checkout::new();
-    w.script(r#"for n in 0..1100 { fs::write(format!("{out}/{n}"), n.to_string()).unwrap() }"#);
+    // Requests queue on this link, so some are under way when nginx ends the connection.
+    let link = slow_link_from("127.0.0.1", &nginx.address.to_string(), 800_000);
+    let w = Checkout::new().doing("check");
+    w.script(
+        r#"let mut noise = 1u64;
+        for n in 0..1100 {
+            let mut byte = |_| { noise = noise.wrapping_mul(6364136223846793005); (noise >> 56) as u8 };
+            fs::write(format!("{out}/{n}"), Vec::from_iter((0..4000).map(byte))).unwrap()
+        }"#,
+    );
     w.prints("1");
     for outcome in ["ran", "box"] {
-        let build = behind(&nginx, &w, &test_box, &token).build();
+        let w = behind(&nginx, &w, &test_box, &token);
+        let build = w.with("SHIPPY_SERVER", format!("https://{link}/cache")).build();
         assert_eq!(build.warnings(), [""; 0]);
         build.assert_all(outcome);
         let requests = nginx.take_log().matches("HTTP/2.0\" 20").count();

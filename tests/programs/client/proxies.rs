@@ -168,7 +168,7 @@ fn through_a_proxy_a_slow_upload_finishes_and_a_silent_box_is_given_up() {
     let proxy = Proxy::tinyproxy("");
     let w = scene.user().with("HTTPS_PROXY", proxy.url());
     // HTTP/2 lets a megabyte be under way, which takes longer at this rate than a stall may last.
-    let slow = slow_link_from(HOST, &scene.test_box, 150_000);
+    let slow = slow_link_from(HOST, scene.test_box.address(), 150_000);
     let build = w.with("SHIPPY_SERVER", format!("https://{slow}")).build();
     assert_eq!(build.warnings(), [""; 0]);
     assert_eq!(scene.test_box.status()["public_results"], 2);

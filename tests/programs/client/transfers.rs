@@ -37,13 +37,12 @@ fn trickle(mut from: TcpStream, mut to: TcpStream, rate: usize) {
 }
 
 fn slow_link(test_box: &TestBox) -> String {
-    format!("http://{}", slow_link_from("127.0.0.1", test_box, BYTES_A_SECOND))
+    format!("http://{}", slow_link_from("127.0.0.1", test_box.address(), BYTES_A_SECOND))
 }
 
-/// Listens on `host`, and passes on `rate` bytes a second for each connection.
-pub fn slow_link_from(host: &str, test_box: &TestBox, rate: usize) -> SocketAddr {
-    let (listener, address) =
-        (TcpListener::bind((host, 0)).unwrap(), test_box.address().to_owned());
+/// Listens on `host`, and passes on `rate` bytes a second to and from `target`.
+pub fn slow_link_from(host: &str, target: &str, rate: usize) -> SocketAddr {
+    let (listener, address) = (TcpListener::bind((host, 0)).unwrap(), target.to_owned());
     let start = listener.local_addr().unwrap();
     thread::spawn(move || {
         for client in listener.incoming().flatten() {
