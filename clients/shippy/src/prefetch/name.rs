@@ -79,6 +79,8 @@ impl PlanInputs {
         let flags =
             (toolchain, member, selection(&self.arguments), self.variables(), self.settings());
         let unversioned = manifest.replace(|it: char| it.is_ascii_digit() || it == '.', "");
+        let profiles = manifest.parse::<toml::Table>().ok().and_then(|mut it| it.remove("profile"));
+        let flags = (flags, profiles);
         let family = PlanId::of_value("plan family", &(flags, unversioned, lock.local_packages()));
         let files = [lock_text, manifest].map(|text| Digest::of_bytes(text.as_bytes()));
         let names = PlanNames { exact: PlanId::of_value("plan", &(family, files)), family };

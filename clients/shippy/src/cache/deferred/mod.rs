@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use shippy_api::http::UnitKey;
+use shippy_record::with_prerequisite;
 use shippy_unit::{Key, OutputArea, Read, Readings, Root, UnitKind, UnitResult};
 
 use super::describe::VENDOR;
@@ -24,6 +25,14 @@ pub use registry::{Deferred, Piece};
 /// Named in a deferred script's dep-info, and never made. Cargo sees only the launcher, and would otherwise
 /// take the script and its run for fresh.
 const STALE_MARKER: &str = "shippy-deferred";
+/// Ends the dep-info of a deferred compilation, which has left nothing else to build on.
+const DEFERRED_COMMENT: &str = "\n# shippy deferred the outputs\n";
+
+/// Whether the target directory holds an earlier compilation of this unit.
+pub fn was_built(unit: &Unit) -> bool {
+    let text = unit.dep_info().and_then(|path| std::fs::read(path).ok());
+    text.is_some_and(|it| !it.ends_with(DEFERRED_COMMENT.as_bytes()))
+}
 
 /// Whether a compilation's output is of a kind that only compilers read.
 pub fn is_intermediate(name: &str) -> bool {
@@ -58,6 +67,9 @@ pub fn may_defer(cx: &Context, unit: &Unit, result: &UnitResult) -> bool {
         return false;
     }
     let mut names = result.files.keys().map(|path| path.name());
+    let is_here_again = || {
+        unit.dep_info().is_some_and(|it| it.exists()) && cx.store.holds_all(result).unwrap_or(false)
+    };
     match unit.recipe.kind() {
         // Only a deferred script's run is stale for the next cargo. The loader finds a script's shared
         // library when a program starts, and rustdoc reads generated source.
@@ -67,7 +79,7 @@ pub fn may_defer(cx: &Context, unit: &Unit, result: &UnitResult) -> bool {
                 && !names.any(|name| name.ends_with(".so") || name.contains(".so."))
         }
         // A target directory that is used again should settle, so that cargo finds its units fresh.
-        UnitKind::Compile if unit.was_built && cx.store.holds_all(result).unwrap_or(false) => false,
+        UnitKind::Compile if is_here_again() => false,
         // Cargo copies the dep-info of a package in the checkout to that of the user's programs.
         UnitKind::Compile if unit.recipe.compiled_script().is_some() => {
             unit.recipe.directory.root != Root::Source
@@ -90,10 +102,12 @@ pub fn defer(cx: &Context, unit: &Unit, key: Key, result: &UnitResult) -> bool {
         return false;
     };
     let folder = unit.path(&unit.recipe.outputs().folder);
-    let marker = unit.recipe.compiled_script().map(|_| folder.join(STALE_MARKER));
-    let prepared = placement
-        .write_dep_info(marker.as_deref())
-        .and_then(|()| placement.remove_earlier_outputs());
+    let marked = |text: &str| match unit.recipe.compiled_script() {
+        Some(_) => with_prerequisite(text, &folder.join(STALE_MARKER)) + DEFERRED_COMMENT,
+        None => text.to_owned() + DEFERRED_COMMENT,
+    };
+    let prepared =
+        placement.write_dep_info(marked).and_then(|()| placement.remove_earlier_outputs());
     let add = |()| deferred.add(&folder, UnitKey { recipe: unit.id, key }, Arc::new(placement));
     cx.or_warn(Fault::LocalStore, prepared).map(add).is_some()
 }

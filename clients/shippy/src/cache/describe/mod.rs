@@ -28,7 +28,7 @@ pub fn describe(cx: &Context) -> Result<Unit, Uncacheable> {
     }?;
     log::debug!("described {} ({}) as recipe {}", call.package(), call.report_kind(), unit.id);
     unit.set_environment(call);
-    unit.was_built = unit.dep_info().is_some_and(|it| it.exists());
+    unit.was_built = deferred::was_built(&unit);
     deferred::note_dependencies(cx, &unit);
     if session.has_box {
         let root = unit.layout.given(Root::Toolchain).map(Into::into);

@@ -5,7 +5,7 @@ mod source_links;
 use std::collections::{BTreeMap, HashSet};
 use std::fs::File;
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::SystemTime;
 
 use anyhow::{Context as _, Result};
@@ -113,7 +113,8 @@ impl Placement {
         if self.owns_folder {
             self.remove_earlier_outputs()?;
         }
-        Ok(self.place(store, &Selection::All)? && self.write_dep_info(None).map(|()| true)?)
+        Ok(self.place(store, &Selection::All)?
+            && self.write_dep_info(str::to_owned).map(|()| true)?)
     }
 
     pub fn remove_earlier_outputs(&self) -> Result<()> {
@@ -142,11 +143,9 @@ impl Placement {
         placed
     }
 
-    /// `also_reads` is added to the files that cargo checks.
-    pub fn write_dep_info(&self, also_reads: Option<&Path>) -> Result<()> {
+    pub fn write_dep_info(&self, edit: impl FnOnce(&str) -> String) -> Result<()> {
         let Some((name, text)) = &self.dep_info else { return Ok(()) };
-        let changed = also_reads.map(|path| shippy_record::with_prerequisite(text, path));
-        let text = changed.as_ref().unwrap_or(text);
+        let text = edit(text);
         let written = self.open()?.write(name, false, |file| file.write_all(text.as_bytes()));
         written.map(drop).with_context(|| format!("cannot write {name}"))
     }
