@@ -28,7 +28,7 @@ fn what_is_quicker_to_run_is_run_and_not_uploaded_with_a_plan_or_without() {
         let build = reader.with("SHIPPY_FETCH", fetch).doing(verb).build();
         assert_eq!(reader.app_prints(), "(Some(255), \"set\")\n");
         build.assert_reason("dep", "library", "quicker to run than to download");
-        assert_ne!(build.unit("dep", "build-script-run").outcome, "ran");
+        assert!(!build.units.iter().any(|it| it.kind == "build-script-run" && it.outcome == "ran"));
         assert_eq!(test_box.rows(&["claim", "list", &format!("laptop{number}")]).len(), 0);
         reader.doing(verb).build().assert_all("local");
     }
