@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant, SystemTime};
 
+use anyhow::{Result, bail};
 use reqwest::StatusCode;
 use reqwest::header::{DATE, HeaderMap, RETRY_AFTER};
 use tokio::time::sleep;
@@ -27,12 +28,16 @@ impl Retries {
     }
 
     /// Pauses if the request is to be repeated after this error, and otherwise returns the error.
-    pub async fn after_error(&mut self, error: reqwest::Error) -> reqwest::Result<()> {
+    pub async fn after_error(&mut self, error: reqwest::Error) -> Result<()> {
         // A connection that cannot be made is a box that is down, and no build waits for that.
         let is_break = !error.is_connect() && !error.is_builder();
-        let pause = BACKOFF_MILLISECONDS.get(self.breaks).filter(|_| is_break);
         // A route can hold a lease's id, which is not for logs.
-        let pause = Duration::from_millis(*pause.ok_or(error.without_url())?);
+        let error = anyhow::Error::from(error.without_url());
+        let pause = match BACKOFF_MILLISECONDS.get(self.breaks) {
+            _ if !is_break => return Err(error),
+            Some(&pause) => Duration::from_millis(pause),
+            None => bail!("the connection broke {} times: {}", self.breaks + 1, error.root_cause()),
+        };
         self.breaks += 1;
         if !pause.is_zero() {
             sleep(pause).await;

@@ -82,7 +82,7 @@ async fn a_request_that_always_breaks_is_tried_five_times() {
     for responses in [&[NOTHING][..], &[HALF], &[NOTHING, HALF, NOTHING, HALF]] {
         let (connection, bodies) = server(responses);
         let read = async { connection.get("/", TIMEOUT).await?.bytes(6).await };
-        assert!(read.await.is_err());
+        assert!(read.await.unwrap_err().to_string().contains("broke 5 times"));
         assert_eq!(bodies.try_iter().count(), 5);
     }
 }
