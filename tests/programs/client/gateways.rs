@@ -6,8 +6,8 @@ use shippy_api::http::{BUNDLE, LOOKUP, OFFER};
 
 use super::doctor::finds;
 use super::tls::{program, self_sign};
-use super::transfers::slow_link_from;
 use crate::harness::http::Client;
+use crate::harness::link::slow_link_from;
 use crate::harness::proxies::Proxy;
 use crate::harness::stand_in::{Exchange, StandIn};
 use crate::harness::{Checkout, TestBox, has_tool};

@@ -4,7 +4,7 @@ use std::net::TcpListener;
 
 use super::doctor::finds;
 use super::tls::{TLS, program, self_sign};
-use super::transfers::slow_link_from;
+use crate::harness::link::slow_link_from;
 use crate::harness::network::{Machine, leave_the_machines};
 use crate::harness::proxies::Proxy;
 use crate::harness::{Checkout, TestBox, eventually, has_tool, is_root};

@@ -2,63 +2,26 @@
 
 use std::fs::File;
 use std::io::{Read, Write};
-use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::process::ExitStatus;
-use std::sync::mpsc;
-use std::{thread, time::Duration};
 
 use nix::pty::{Winsize, openpty};
 use shippy_api::http::{BLOBS, LOOKUP, OFFER, WITHDRAWALS};
 
 use crate::harness::checkout::SHIPPY;
 use crate::harness::http::Client;
+use crate::harness::link::slow_link;
 use crate::harness::stand_in::{Exchange, StandIn};
 use crate::harness::{Checkout, TestBox};
 
 /// With the program's four megabytes, a transfer outlasts the timeout for one that has stalled.
 const BYTES_A_SECOND: usize = 800_000;
 
-/// Takes all that comes at once, as a tunnel does, and passes it on slowly.
-fn trickle(mut from: TcpStream, mut to: TcpStream, rate: usize) {
-    let (keep, kept) = mpsc::channel::<Vec<u8>>();
-    thread::spawn(move || {
-        let mut piece = [0; 16 << 10];
-        while let Ok(length @ 1..) = from.read(&mut piece) {
-            let _ = keep.send(piece[..length].into());
-        }
-    });
-    thread::spawn(move || {
-        for piece in kept {
-            thread::sleep(Duration::from_secs_f64(piece.len() as f64 / rate as f64));
-            to.write_all(&piece)?;
-        }
-        to.shutdown(Shutdown::Both)
-    });
-}
-
-fn slow_link(test_box: &TestBox) -> String {
-    format!("http://{}", slow_link_from("127.0.0.1", test_box.address(), BYTES_A_SECOND))
-}
-
-/// Listens on `host`, and passes on `rate` bytes a second to and from `target`.
-pub fn slow_link_from(host: &str, target: &str, rate: usize) -> SocketAddr {
-    let (listener, address) = (TcpListener::bind((host, 0)).unwrap(), target.to_owned());
-    let start = listener.local_addr().unwrap();
-    thread::spawn(move || {
-        for client in listener.incoming().flatten() {
-            let Ok(server) = TcpStream::connect(&address) else { return };
-            trickle(client.try_clone().unwrap(), server.try_clone().unwrap(), rate);
-            trickle(server, client, rate);
-        }
-    });
-    start
-}
-
 fn behind_a_slow_link() -> (Checkout, TestBox) {
     let (w, test_box) = (Checkout::new(), TestBox::without_toolchain(""));
     w.prints("1");
     (
-        w.using(&test_box, &test_box.trusted("main")).with("SHIPPY_SERVER", slow_link(&test_box)),
+        w.using(&test_box, &test_box.trusted("main"))
+            .with("SHIPPY_SERVER", slow_link(&test_box, BYTES_A_SECOND)),
         test_box,
     )
 }
