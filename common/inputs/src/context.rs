@@ -1,6 +1,6 @@
 //! Computes the current value of each entry in a manifest.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashSet};
 use std::ffi::OsStr;
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
@@ -257,33 +257,6 @@ impl<'a> BuildContext<'a> {
 
     fn is_symlink(&self, path: &Path) -> bool {
         self.files.lstat(path).is_ok_and(|it| it.kind == EntryKind::Link)
-    }
-
-    /// Each variable whose value is the path of something that these readings found missing, with that
-    /// read. A manifest names such a path, and so would show the value.
-    pub fn variables_used_as_paths<'r>(
-        &self,
-        readings: impl Iterator<Item = (&'r Read, &'r Value)>,
-    ) -> Vec<(&'a str, &'r Read)> {
-        let values = self.environment.iter().filter_map(|(name, value)| {
-            Some((name.to_str().filter(|it| names::is_keyed_by_value(it))?, Path::new(value)))
-        });
-        // A path is recorded only as far as its first missing part.
-        let starts = values.flat_map(|(name, value)| value.ancestors().map(move |it| (name, it)));
-        let mut by_last_part = HashMap::<_, Vec<_>>::new();
-        for (name, start) in starts {
-            by_last_part.entry(start.file_name()).or_default().push((name, start));
-        }
-        let missing =
-            readings.filter(|(_, value)| matches!(value, Value::Absent | Value::BehindAFile));
-        let found = missing.filter_map(|(read, _)| {
-            let path = self.layout.path(read.place()?)?;
-            let starts = by_last_part.get(&Some(path.file_name()?))?.iter();
-            let used = starts
-                .filter(|(_, start)| path.ends_with(start.strip_prefix(".").unwrap_or(start)));
-            Some(Vec::from_iter(used.map(|(name, _)| (*name, read))))
-        });
-        found.flatten().collect()
     }
 
     /// The set variables whose names appear in this file, whole or in parts.

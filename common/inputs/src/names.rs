@@ -75,7 +75,7 @@ pub struct Matches<'a> {
     /// enter a digest, and a second run is made without them.
     pub guessed: BTreeSet<&'a str>,
     /// Those of `guessed` that are named like secrets, and whose values could be ones. A value that is
-    /// very short or is in the file is a setting, such as `1` or `basic`, which the code may test for.
+    /// very short, an absolute path or in the file is a setting, such as `1` or `basic`.
     pub secrets: BTreeSet<&'a str>,
 }
 
@@ -87,10 +87,9 @@ pub(crate) fn search<'a>(
     let names = environment.keys().filter_map(|it| it.to_str()).filter(|it| is_keyed_by_value(it));
     let Some(program) = elf::segments(file).map(Program) else {
         let text = files.searched_text(file);
-        return Matches {
-            named: names.filter(|it| has_word(&text, it)).collect(),
-            ..Matches::default()
-        };
+        let (named, mut guessed): (_, BTreeSet<_>) = names.partition(|it| has_word(&text, it));
+        guessed.retain(|name| telling_prefix(name).is_some_and(|it| has_pattern(&text, it)));
+        return Matches::new(named, guessed, environment, |value| has_word(&text, value));
     };
     let package = environment.get(OsStr::new("CARGO_PKG_NAME")).and_then(|it| it.to_str());
     let package = package.and_then(|name| name.split(['-', '_']).next()).map(str::to_lowercase);
@@ -103,15 +102,46 @@ pub(crate) fn search<'a>(
                 || program.has_words_of(name)
                 || name.len() > 5 && !is_common(name) && program.contains(&name.to_lowercase()))
     });
-    let is_secret = |name: &&str| {
-        let value = environment[OsStr::new(name)].to_string_lossy();
-        variables::looks_secret(name)
-            && value.len() > MIN_MATCH
-            && !program.contains(&value)
-            && !program.contains(&value.to_lowercase())
-    };
-    let secrets = guessed.iter().copied().filter(is_secret).collect();
-    Matches { named, guessed, secrets }
+    Matches::new(named, guessed, environment, |value| program.contains(value))
+}
+
+impl<'a> Matches<'a> {
+    fn new(
+        named: BTreeSet<&'a str>,
+        guessed: BTreeSet<&'a str>,
+        environment: &Environment,
+        is_in_file: impl Fn(&str) -> bool,
+    ) -> Self {
+        let is_secret = |name: &&str| {
+            let value = environment[OsStr::new(name)].to_string_lossy();
+            variables::looks_secret(name)
+                && value.len() > MIN_MATCH
+                && !value.starts_with('/')
+                && !is_in_file(&value)
+                && !is_in_file(&value.to_lowercase())
+        };
+        Self { secrets: guessed.iter().copied().filter(is_secret).collect(), named, guessed }
+    }
+}
+
+/// A name's first word with its underscore, unless too many variables and programs have that.
+fn telling_prefix(name: &str) -> Option<&str> {
+    let (word, _) = name.split_once('_')?;
+    let is_telling = !word.contains(char::is_lowercase)
+        && !variables::LOCALE.contains(&name)
+        && !COMMON_PREFIXES.contains(&&*word.to_lowercase());
+    is_telling.then(|| &name[..=word.len()])
+}
+
+/// Whether a script's text has this prefix as a pattern for names, as in `^APP_`, `"APP_"` or `APP_*)`.
+fn has_pattern(text: &[u8], prefix: &str) -> bool {
+    memmem::find_iter(text, prefix.as_bytes()).any(|at| {
+        let (before, after) = (text[..at].last(), &text[at + prefix.len()..]);
+        let is_quoted = before.is_some_and(|it| b"^\"'!".contains(it));
+        prefix.len() >= MIN_MATCH
+            && !after.first().copied().is_some_and(is_word_byte)
+            && (is_quoted || after.starts_with(b"*)") && !before.copied().is_some_and(is_word_byte))
+    })
 }
 
 fn has_word(text: &[u8], word: &str) -> bool {
@@ -174,12 +204,9 @@ impl Program {
 
     /// Code can select by a prefix such as `APP_` and then test the value, which a decoy would have to guess.
     fn has_prefix_of(&self, name: &str) -> bool {
-        let Some((word, _)) = name.split_once('_') else { return false };
-        let prefix = &name[..=word.len()];
-        !word.contains(char::is_lowercase)
-            && !variables::LOCALE.contains(&name)
-            && !COMMON_PREFIXES.contains(&&*word.to_lowercase())
-            && self.segments_for(prefix).any(|it| occurs_as_prefix(&it.bytes, prefix))
+        telling_prefix(name).is_some_and(|prefix| {
+            self.segments_for(prefix).any(|it| occurs_as_prefix(&it.bytes, prefix))
+        })
     }
 
     /// Optimised code compares a name one machine word at a time, so the whole name may not appear.

@@ -390,3 +390,47 @@ fn a_setting_that_is_named_like_a_secret_counts_by_its_value() {
         values.iter().for_each(|value| _ = w.with("MYAPP_AUTH", value).same());
     }
 }
+
+#[test]
+fn a_variable_that_a_shell_selects_by_prefix_and_uses_as_a_path_counts() {
+    let w = Checkout::new();
+    w.write("present.toml", "text");
+    w.write("read.sh", r#"for it in $(env | grep ^MYAPP_ | cut -d= -f2); do cat "$it.toml" 2>/dev/null; done; true"#);
+    w.script_gives(r#"run(&["sh", "read.sh"])"#);
+    w.same();
+    for name in ["MYAPP_SETTINGS", "MYAPP_KEY_FILE"] {
+        ["src/../missing", "src/../present"].iter().for_each(|it| _ = w.with(name, it).same());
+    }
+}
+
+#[test]
+fn a_probes_file_that_varies_is_still_there_for_the_crate() {
+    let w = Checkout::new();
+    w.script(
+        r#"let source = format!("{out}/kernel.rs");
+        fs::write(&source, format!("pub static ID: u32 = {};", std::process::id())).unwrap();
+        run(&[&env::var("RUSTC").unwrap(), "--crate-type=lib", "--emit=llvm-ir", "--out-dir", &out, &source]);
+        fs::remove_file(source).unwrap();"#,
+    );
+    w.prints(r#"include_str!(concat!(env!("OUT_DIR"), "/kernel.ll")).is_empty()"#);
+    w.same();
+    w.same();
+}
+
+#[test]
+fn a_shared_script_does_not_vouch_for_one_whose_links_name_begins_alike() {
+    let w = Checkout::new();
+    w.package("app", &["short", "long"], "");
+    for (name, links) in [("short", "foo"), ("long", "foo_bar")] {
+        w.package(name, &[], &format!("links = '{links}'"));
+        w.write(format!("{name}/src/lib.rs"), "");
+    }
+    w.script_in("short", "");
+    w.script_in(
+        "long",
+        r#"println!("cargo:cfg={}", env::var("MYAPP_TOKEN").unwrap_or_default());"#,
+    );
+    w.script(r#"fs::write(out + "/out", env::var("DEP_FOO_BAR_CFG").unwrap()).unwrap();"#);
+    w.prints("1");
+    assert_stays_home(&w, "MYAPP_TOKEN", SECRET, false);
+}

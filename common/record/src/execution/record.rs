@@ -102,22 +102,15 @@ impl Execution<'_> {
             scanner.add_pattern(text.as_bytes(), Read::Location(root));
         }
         self.search_inputs(recorder, &mut scanner)?;
-        // A costly script's outputs and log would go to the box before any second run.
+        // A costly script's outputs, log and manifest would go to the box before any second run.
+        let missing = recorder.reads.iter().filter(|(_, (value, _))| *value == Value::Absent);
+        let missing = Vec::from_iter(missing.filter_map(|(read, _)| read.place()));
         for (name, value) in self.secrets().filter(|_| recorder.exposure.may_scan_env) {
-            let text = if value.len() < MIN_SECRET_BYTES {
-                format!("{name}={value}")
-            } else {
-                value.into()
-            };
-            // Messages are searched after the roots' paths in them have become marks.
-            let rooted = layout.rooted(&text).map(|it| it.0).filter(|it| *it != text);
-            // Quoting changes a value's punctuation and line ends, and leaves its words.
-            let word =
-                value.split(|it: char| !it.is_ascii_alphanumeric()).max_by_key(|it| it.len());
-            let word =
-                word.filter(|it| it.len() >= MIN_SECRET_BYTES && *it != text).map(String::from);
-            for pattern in rooted.into_iter().chain(word).chain([text]) {
-                scanner.add_pattern(pattern.as_bytes(), Read::Suspect(name.into()));
+            for text in self.signs_of_secret(name, value) {
+                scanner.add_pattern(text.as_bytes(), Read::Suspect(name.into()));
+                if missing.iter().any(|place| place.path.as_str().contains(&text)) {
+                    scanner.found.insert(Read::Suspect(name.into()));
+                }
             }
         }
         for name in &recorder.machine_variables {
@@ -151,6 +144,18 @@ impl Execution<'_> {
             }
             None => Ok(scanner.found),
         }
+    }
+
+    /// The texts that show that a secret has been written out.
+    fn signs_of_secret(&self, name: &str, value: &str) -> BTreeSet<String> {
+        let text =
+            if value.len() < MIN_SECRET_BYTES { format!("{name}={value}") } else { value.into() };
+        // Messages are searched after the roots' paths in them have become marks.
+        let rooted = self.here.layout.rooted(&text).map(|it| it.0);
+        // Quoting changes a value's punctuation and line ends, and leaves its words.
+        let word = value.split(|it: char| !it.is_ascii_alphanumeric()).max_by_key(|it| it.len());
+        let word = word.filter(|it| it.len() >= MIN_SECRET_BYTES).map(String::from);
+        rooted.into_iter().chain(word).chain([text]).collect()
     }
 
     /// The variables that are named like secrets and are not empty, apart from the recipe's.

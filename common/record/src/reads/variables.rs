@@ -139,12 +139,7 @@ impl Recorder<'_> {
             guessed.extend(matches.guessed);
             self.note(Read::Names(place));
         }
-        let readings = self.reads.iter().filter(|_| may_scan_env).map(|(read, (it, _))| (read, it));
-        guessed.extend(self.context.variables_used_as_paths(readings).iter().map(|(name, _)| name));
-        guessed.retain(|name| {
-            !self.reads.contains_key(&Read::Variable((*name).into()))
-                && !self.recipe.covers_variable(name)
-        });
+        guessed.retain(|name| !self.reads.contains_key(&Read::Variable((*name).into())));
         guessed.into_iter().for_each(|name| self.note(Read::Suspect(name.into())));
     }
 }

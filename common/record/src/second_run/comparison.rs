@@ -85,7 +85,11 @@ impl Comparison<'_> {
             return Err(Mismatch::TooCostly);
         }
         let first = self.second_run.outcome_of(self.record);
-        let difference = first.difference_from(&compile()?, self.first.recipe.kind());
+        let difference = first.difference_from(
+            &compile()?,
+            self.first.recipe.kind(),
+            self.second_run.may_scan_env,
+        );
         difference.map_or(Ok(()), |part| Err(Mismatch::Differed(part)))
     }
 
@@ -113,7 +117,7 @@ impl Comparison<'_> {
             }
             let baseline =
                 repeats.outcomes.first().filter(|_| has_new_baseline).unwrap_or(&self.original);
-            match baseline.difference_from(&repeat, kind) {
+            match baseline.difference_from(&repeat, kind, self.second_run.may_scan_env) {
                 None => {}
                 // Macros often emit unused items ordered by a hash of their paths, and only compiling shows
                 // whether that reaches the outputs. This is not tried if decoys may be the cause, since a

@@ -20,7 +20,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use shippy_inputs::{BuildContext, Environment, Layout, Uncacheable};
 use shippy_observe::{Observer, RunMode};
-use shippy_unit::{ModeRule, Read, Readings, Record, RelativePath, Root, UnitResult};
+use shippy_unit::{ModeRule, Read, Readings, Record, RelativePath, Root, UnitResult, Value};
 
 use crate::Execution;
 use crate::modes::Modes;
@@ -205,13 +205,8 @@ impl SecondRun {
         // Only a run with the source and target roots apart shows which one an upward search started from.
         let read = repeats.iter().flat_map(|it| it.readings.0.keys());
         extra_reads.extend(read.filter(|it| matches!(it, Read::AboveTarget(_))).cloned());
-        // A path that only a run with a variable looks for came from that variable.
-        for (name, read) in first.here.variables_used_as_paths(record.readings.0.iter()) {
-            if record.readings.0.contains_key(&Read::Suspect(name.into()))
-                && !repeats.iter().all(|it| it.readings.0.contains_key(read))
-            {
-                extra_reads.insert(Read::Variable(name.into()));
-            }
+        if self.may_scan_env && self.scope == Scope::Whole {
+            check_missing_paths(&record.readings, &repeats)?;
         }
         // If the checkout was not moved, no run saw its mtimes in another order, so they stay keyed.
         if is_bound(Root::Source) || extra_reads.contains(&Read::Location(Root::Source)) {
@@ -267,5 +262,22 @@ impl SecondRun {
             ..*first
         };
         execution.repeat(scope, self.has_stable_names)
+    }
+}
+
+/// Fails if only the first run looked for some missing file in the sources. Its name may have come from a
+/// variable that the key leaves out, and another value would name a file that exists.
+fn check_missing_paths(first: &Readings, repeats: &[Outcome]) -> Result<(), Mismatch> {
+    let is_unexplained = |(read, value): (&Read, &Value)| {
+        matches!(value, Value::Absent | Value::BehindAFile)
+            && matches!(read, Read::Path(it) | Read::Status(it) | Read::Listing(it)
+                if it.root.is_supplied() && it.root != Root::Target)
+            && !repeats.iter().any(|it| it.readings.0.contains_key(read))
+    };
+    match first.0.iter().any(is_unexplained) {
+        true => {
+            Err(Mismatch::Failed("it did not look for all the files that the first did".into()))
+        }
+        false => Ok(()),
     }
 }

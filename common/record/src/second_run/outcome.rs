@@ -17,12 +17,17 @@ pub struct Outcome {
 
 impl Outcome {
     /// Describes the first difference. Of a script's output, only the instructions to cargo are compared.
-    pub(super) fn difference_from(&self, other: &Self, kind: UnitKind) -> Option<String> {
+    /// A probe may differ, unless it would be kept and the run `may_scan_env`.
+    pub(super) fn difference_from(
+        &self,
+        other: &Self,
+        kind: UnitKind,
+        may_scan_env: bool,
+    ) -> Option<String> {
         let (one, two) = (&self.result, &other.result);
         let is_leftover = |path: &&RelativePath| {
-            [self, other]
-                .iter()
-                .all(|it| it.probes.contains(*path) || !it.result.files.contains_key(*path))
+            let runs = [self, other].into_iter().filter(|it| it.result.files.contains_key(*path));
+            runs.clone().all(|it| it.probes.contains(*path)) && !(may_scan_env && runs.count() == 2)
         };
         let file = one.differing_files(two).find(|path| !is_leftover(path));
         let differs = |part: bool, name: &str| part.then(|| name.to_owned());
@@ -60,11 +65,11 @@ fn is_instruction(line: &str) -> bool {
     line.trim_start().starts_with("cargo:")
 }
 
-/// Removes from a script's result what the other run did not also produce: probe files and
+/// Removes from a script's result what the other run did not also produce: probe files with random names, and
 /// log lines, which may contain a time or a variable that the key does not cover.
 pub fn keep_shared(result: &mut UnitResult, other: &UnitResult) {
     crate::cmake::keep_shared_rules(result, other);
-    let gone = result.files.extract_if(.., |path, blob| other.files.get(path) != Some(blob));
+    let gone = result.files.extract_if(.., |path, _| !other.files.contains_key(path));
     for (path, _) in gone {
         result.modes.iter_mut().for_each(|rule| _ = rule.outputs.remove(&path));
     }

@@ -49,7 +49,12 @@ pub fn of_metadata(unit: &Unit, result: &UnitResult) -> Vec<Digest> {
         _ if name.starts_with("rustc-") || name.starts_with("rerun-if-") => None,
         _ => Some((name, value)).filter(|_| name != "warning"),
     });
-    pairs.map(|(key, value)| metadata(unit, key, value)).collect()
+    let links = unit.recipe.variables.get("CARGO_MANIFEST_LINKS");
+    let marks = pairs.flat_map(|(key, value)| {
+        let linked = links.map(|links| metadata(unit, &format!("DEP_{}_{key}", links.0), value));
+        linked.into_iter().chain([metadata(unit, key, value)])
+    });
+    marks.collect()
 }
 
 /// The marks of a script's run as a whole.
@@ -75,11 +80,13 @@ fn script_runs(unit: &Unit) -> Vec<Prerequisite> {
         let name = "its build script's run".into();
         return Vec::from_iter(script(unit).map(|mark| Prerequisite { name, marks: vec![mark] }));
     }
-    // In `DEP_<links>_<key>`, any underscore may be the one between the two.
-    let from_links = unit.recipe.variables.keys().filter_map(|name| {
+    // In `DEP_<links>_<key>`, any underscore may be the one between the two. So another script's run could
+    // pass for this one's, and the value needs a mark of its own.
+    let from_links = unit.recipe.variables.iter().filter_map(|(name, value)| {
         let rest = name.strip_prefix("DEP_")?;
-        let marks = rest.match_indices('_').map(|(end, _)| links(unit, &rest[..end])).collect();
-        Some(Prerequisite { name: name.clone(), marks })
+        let runs = rest.match_indices('_').map(|(end, _)| links(unit, &rest[..end])).collect();
+        let both = [runs, vec![metadata(unit, name, &value.0)]];
+        Some(both.map(|marks| Prerequisite { name: name.clone(), marks }))
     });
     let from_packages = unit.recipe.variables.iter().filter_map(|(name, value)| {
         let rest = name.strip_prefix("CARGO_DEP_")?;
@@ -87,5 +94,5 @@ fn script_runs(unit: &Unit) -> Vec<Prerequisite> {
         let marks = keys.map(|key| metadata(unit, key, &value.0)).collect();
         Some(Prerequisite { name: name.clone(), marks })
     });
-    from_links.chain(from_packages).collect()
+    from_links.flatten().chain(from_packages).collect()
 }

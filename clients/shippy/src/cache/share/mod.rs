@@ -48,7 +48,6 @@ pub fn decide(
     }
     if unit.recipe.policy().prints_instructions {
         provides.extend(record.result.files.values().map(|blob| marks::file(unit, blob.digest)));
-        provides.extend(marks::of_metadata(unit, &record.result));
     }
     if *origin == Origin::Box || outcome == Outcome::Local && set.has(plan_unit.shared) {
         set.set(&provides, unit.id);
@@ -102,9 +101,9 @@ fn plan_unit(unit: &Unit, key: Key, Record { readings, result }: &Record) -> Pla
         is_member: recipe.directory.root == Root::Source && recipe.source_name.is_none(),
         shared: marks::result(unit, key),
         needs: marks::prerequisites(unit, recipe.inputs.iter().map(|(place, blob)| (place, *blob))),
-        // A plan knows a script by its run's marks alone, since two scripts can make equal files.
+        // A plan knows a script by its run and its metadata, since two scripts can make equal files.
         provides: match recipe.policy().prints_instructions {
-            true => marks::of_run(unit),
+            true => [marks::of_run(unit), marks::of_metadata(unit, result)].concat(),
             false => result.files.values().map(|blob| marks::file(unit, blob.digest)).collect(),
         },
         is_new: true,
