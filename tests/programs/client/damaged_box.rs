@@ -28,6 +28,9 @@ fn one_bad_blob_costs_one_unit(follows_plan: bool) {
         w.package(name, &[], "");
         w.write(format!("{name}/src/lib.rs"), "pub fn f() -> u8 { 1 }");
     }
+    // With this much code, the middle of the library is not its metadata, which would not be downloaded.
+    let code = "pub fn f() -> u8 { std::collections::HashSet::from([1]).len() as u8 }";
+    w.write("one/src/lib.rs", code);
     w.prints("one::f() + two::f() + three::f()");
     let (token, reader) = (test_box.trusted("main"), test_box.untrusted("reader"));
     w.using(&test_box, &token).build();
@@ -35,13 +38,15 @@ fn one_bad_blob_costs_one_unit(follows_plan: bool) {
         w.root.join("target/debug/deps").read_dir().unwrap().map(|it| it.unwrap().path());
     let library = files
         .find(|it| it.to_str().unwrap().contains("libone-") && it.extension().unwrap() == "rlib");
-    let blob = test_box.blob_file(fs::read(library.unwrap()).unwrap());
+    let blob_of = |ending| fs::read(library.as_ref().unwrap().with_extension(ending)).unwrap();
+    let [library, metadata] = ["rlib", "rmeta"].map(|ending| test_box.blob_file(blob_of(ending)));
     let stand_in = StandIn::start(Client::new(&test_box, &token), FIND_PLAN, move |it| {
         if follows_plan { it.pass_on() } else { it.answer(404, b"") }
     });
 
-    for damage in Damage::ALL {
-        damage.apply_to(&blob);
+    let cases = Damage::ALL.map(|damage| (damage, &library));
+    for (damage, blob) in cases.into_iter().chain([(Damage::Flipped, &metadata)]) {
+        damage.apply_to(blob);
         let second = w.copy().using(&test_box, "any").with("SHIPPY_SERVER", &stand_in.url);
         let build = second.build();
         let ran = build.units.iter().filter(|unit| unit.outcome != "box").map(|unit| &unit.package);
