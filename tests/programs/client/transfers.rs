@@ -12,10 +12,11 @@ use shippy_api::http::{BLOBS, LOOKUP, OFFER, WITHDRAWALS};
 
 use crate::harness::checkout::SHIPPY;
 use crate::harness::http::Client;
+use crate::harness::packed::noise;
 use crate::harness::stand_in::{Exchange, StandIn};
 use crate::harness::{Checkout, TestBox};
 
-/// With the program's four megabytes, a transfer outlasts the timeout for one that has stalled.
+/// With the program's four megabytes when compressed, a transfer outlasts the timeout for one that has stalled.
 const BYTES_A_SECOND: usize = 800_000;
 
 /// Takes all that comes at once, as a tunnel does, and passes it on slowly.
@@ -56,7 +57,8 @@ pub fn slow_link_from(host: &str, target: &str, rate: usize) -> SocketAddr {
 
 fn behind_a_slow_link() -> (Checkout, TestBox) {
     let (w, test_box) = (Checkout::new(), TestBox::without_toolchain(""));
-    w.prints("1");
+    w.write("noise", noise(0, 3 << 20));
+    w.prints(r#"std::hint::black_box(include_bytes!("../noise")).len()"#);
     (
         w.using(&test_box, &test_box.trusted("main")).with("SHIPPY_SERVER", slow_link(&test_box)),
         test_box,

@@ -92,6 +92,8 @@ impl Remote {
             Vec::from_iter((0..blobs.len()).filter(|&at| related.is_program(&blobs[at])));
         if let (None, [_, second, _, ..]) = (self.wants_deltas.get(), &programs[..]) {
             blobs = &blobs[..*second];
+            // If that turns out too short to tell, it is not tried again.
+            self.wants_deltas.set(Some(false));
         }
         let permit = self.with_deltas.try_acquire().ok();
         let deltas = permit.is_some() && self.wants_deltas.get() == Some(true);
