@@ -8,6 +8,15 @@ pub fn release_large_buffers() {
     #[cfg(target_env = "gnu")]
     for setting in [libc::M_MMAP_THRESHOLD, libc::M_TRIM_THRESHOLD] {
         // SAFETY: `mallopt` takes no pointer, and sets these under the allocator's own lock.
-        unsafe { libc::mallopt(setting, 1 << 20) };
+        unsafe { libc::mallopt(setting, 512 << 10) };
     }
+}
+
+/// Gives back the free pages that lie between small allocations.
+pub fn release_free_pages() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: `malloc_trim` takes no pointer, and locks each arena in turn.
+    unsafe {
+        libc::malloc_trim(0)
+    };
 }

@@ -9,7 +9,7 @@ use zstd::zstd_safe::{self, CCtx, CParameter};
 use crate::form::Header;
 
 /// The most that either blob may have. Both are in memory, at each end.
-pub const MAX_DELTA_BYTES: u64 = 12 << 20;
+pub const MAX_DELTA_BYTES: u64 = 10 << 20;
 pub(crate) const DELTA_WINDOW_LOG: u32 = 24;
 
 /// A blob that is small enough for a delta, in memory.

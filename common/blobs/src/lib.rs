@@ -21,7 +21,7 @@ use std::time::SystemTime;
 
 use shippy_unit::{Blob, BlobId};
 
-pub use allocator::release_large_buffers;
+pub use allocator::{release_free_pages, release_large_buffers};
 pub use compress::{compress, compress_file, pack};
 pub use decompress::{Decompressor, declared_size, decompress, is_bad_content};
 pub use delta::{Loaded, MAX_DELTA_BYTES};

@@ -1,6 +1,7 @@
 //! Downloading blobs in bundles, compressed and without what the local store holds already.
 
 use std::fs::File;
+use std::io::Read;
 use std::time::Instant;
 
 use anyhow::{Result, anyhow, ensure};
@@ -16,6 +17,9 @@ use super::{Remote, STALL_TIMEOUT, local};
 const MAX_RATE_FOR_DELTAS: f64 = 25e6;
 /// A shorter download says too little about the link.
 const MIN_MEASURED_BYTES: u64 = 512 << 10;
+
+/// A smaller blob is stored in less time than it takes to wake another thread.
+const MAX_INLINE_BYTES: u64 = 64 << 10;
 
 /// Decides how fast a bundle is read. Its lengths are those of the content.
 pub trait Backpressure {
@@ -128,8 +132,9 @@ impl Remote {
         if form.needs().is_some() && other.is_none() || !self.allow_expansion(size - length) {
             return Ok(Entry::Unusable);
         }
+        let is_small = size <= MAX_INLINE_BYTES && form.base().is_none();
         let writer = BlobWriter::new(self.store.temporary(blob.executable).map_err(local)?);
-        let receive = move |rest| match (form.base(), other) {
+        let receive = move |rest: &mut (dyn Read + Send)| match (form.base(), other) {
             (Some(digest), Some(base)) => {
                 match Loaded::read(digest, base.metadata()?.len(), base) {
                     Some(base) => writer.receive(form.delta_content(rest, &base)?, blob.digest),
@@ -138,8 +143,13 @@ impl Remote {
             }
             (_, part) => writer.receive(form.content(rest, part)?, blob.digest),
         };
-        let count = |bytes| self.traffic.received.update(|received| received + bytes);
-        match answer.read_on_thread(rest, count, receive).await?.map_err(local)? {
+        let received = if is_small {
+            receive(&mut &self.take(answer, rest).await?[..])
+        } else {
+            let count = |bytes| self.traffic.received.update(|received| received + bytes);
+            answer.read_on_thread(rest, count, |mut rest| receive(&mut rest)).await?
+        };
+        match received.map_err(local)? {
             Some(file) => self.store.put_blob(file, blob).map_err(local)?,
             None => {
                 self.report_mismatch(blob).await;

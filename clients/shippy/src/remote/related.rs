@@ -5,8 +5,8 @@ use std::collections::{HashMap, HashSet};
 use shippy_api::http::Bundle;
 use shippy_unit::{Blob, OutputArea, UnitResult};
 
-/// A program that takes more than this to download is too large for a delta.
-const MAX_BASE_TRANSFER_BYTES: u64 = 5 << 19;
+/// A program that takes more than this to download is probably too large for a delta.
+const MAX_BASE_TRANSFER_BYTES: u64 = 2200 << 10;
 
 /// Programs of one kind have most of their code in common.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

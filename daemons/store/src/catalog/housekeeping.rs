@@ -24,5 +24,6 @@ async fn tidy(catalog: &Catalog) -> anyhow::Result<()> {
         // Every commit records uses and evicts.
         catalog.index.write(|_| Ok(())).await?;
     }
+    blocking(shippy_blobs::release_free_pages).await;
     Ok(blocking(blobs::copies::drop_idle).await?)
 }

@@ -27,7 +27,10 @@ use crate::sync::{blocking, lock};
 /// The counts of unfinished uploads, by the share that pays for them and by their sender. The two are
 /// independent: guests have one share, and a worker's outputs use that of whoever asked for the run.
 #[derive(Default)]
-pub struct Uploads(Mutex<HashMap<(ShareId, PrincipalId), Vec<Arc<Mutex<Counts>>>>>);
+pub struct Uploads(Mutex<HashMap<(ShareId, PrincipalId), Vec<SharedCounts>>>);
+
+/// The thread that packs an upload updates its counts.
+type SharedCounts = Arc<Mutex<Counts>>;
 
 /// How many of an upload's bytes have passed each stage.
 #[derive(Default, Clone, Copy)]
@@ -70,12 +73,12 @@ pub struct Reservation {
     catalog: Arc<Catalog>,
     payer: Caller,
     sender: PrincipalId,
-    counts: Arc<Mutex<Counts>>,
+    counts: SharedCounts,
 }
 
 impl Reservation {
     fn new(catalog: Arc<Catalog>, sender: PrincipalId, payer: Caller) -> Self {
-        let counts = Arc::<Mutex<Counts>>::default();
+        let counts = SharedCounts::default();
         lock(&catalog.uploads.0).entry((payer.share, sender)).or_default().push(counts.clone());
         Self { catalog, payer, sender, counts }
     }
