@@ -50,7 +50,7 @@ async fn an_upload_on_a_pooled_connection_that_closes_is_sent_again_whole() {
     for _ in 0..2 {
         let mut file = tempfile::tempfile().unwrap();
         file.write_all(&content).unwrap();
-        connection.put("/", file, TIMEOUT).await.unwrap();
+        connection.put("/", file, false, TIMEOUT).await.unwrap();
     }
     assert!(Vec::from_iter(bodies.try_iter()) == [&content[..]; 3]);
 }
