@@ -14,6 +14,8 @@ use std::{env, fmt::Display, time::Duration};
 
 use nix::libc;
 use nix::sys::signal::SigSet;
+use nix::sys::signal::{SIGKILL, SIGSTOP, kill};
+use nix::unistd::Pid;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{Access, MemfdFlags};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior, set_parent_process_death_signal};
@@ -168,6 +170,18 @@ pub fn time_of_descendants() -> Duration {
         pending.extend(children_of(process).into_iter().map(|it| (it, own.start..waited_for.end)));
     }
     TICK * ticks
+}
+
+pub fn kill_descendants() {
+    let mut pending = children_of(std::process::id());
+    while let Some(id) = pending.pop() {
+        // A process that has stopped starts no other, and its children are still its own.
+        let send =
+            |signal| kill(Pid::from_raw(id.cast_signed()), signal).or_log("cannot end a run");
+        send(SIGSTOP);
+        pending.extend(children_of(id));
+        send(SIGKILL);
+    }
 }
 
 pub fn children_of(process: u32) -> Vec<u32> {

@@ -31,6 +31,9 @@ pub struct Session {
     pub agent: Option<String>,
     pub wrapper_override: Option<WrapperOverride>,
     pub has_box: bool,
+    /// The process id of the unit's cargo, and its [`Invocation::flags`]. `None` for a tool that has cargo built in.
+    #[serde(skip)]
+    pub cargo: Option<(u32, Digest)>,
     /// Whether a primer follows this build.
     pub prime: bool,
     /// The project's folder, if misses run on the box.
@@ -97,6 +100,7 @@ impl Session {
             agent: None,
             wrapper_override: None,
             has_box: false,
+            cargo: None,
             prime: false,
             exec: None,
             verify: false,

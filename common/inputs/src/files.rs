@@ -77,6 +77,8 @@ pub trait FileView: Sync {
     fn set_digest(&self, _status: &FileStatus, _digest: BlobId) {}
     /// Called while a run waits to use a path, so that a file which is only promised can be made.
     fn before_access(&self, _path: &Path, _is_listing: bool) {}
+    /// Called while a run waits to do something after which its reads may go unseen.
+    fn before_unseen_access(&self) {}
 
     /// The part of a file that is searched for the names of variables.
     fn searched_text(&self, path: &Path) -> Vec<u8> {

@@ -120,8 +120,9 @@ pub fn looks_secret(name: &str) -> bool {
     let name = name.to_ascii_uppercase();
     SUBSTRINGS.iter().any(|part| name.contains(part))
         || name.split(|c: char| !c.is_ascii_alphabetic()).any(|word| WORDS.contains(&word) || word.ends_with("TOKEN"))
-        // Such a URL usually carries a password.
+        // Such a URL often carries a password.
         || name.ends_with("DATABASE_URL")
+        || ["ALL_PROXY", "HTTP_PROXY", "HTTPS_PROXY"].iter().any(|it| name.ends_with(it))
 }
 
 /// The C toolchain's variables for a target. The `cc` crate builds their names at run time and looks them up

@@ -113,3 +113,30 @@ fn a_build_with_one_dependency_bumped_follows_the_plan_of_the_earlier_versions()
     depend("other = '1.1'\nlower = '1'");
     assert!(fetched_ahead(&overhear(&w, &test_box, &test_box.untrusted("stranger")).1).is_empty());
 }
+
+#[test]
+fn a_plan_is_sealed_with_what_its_units_read_and_not_with_what_is_there_afterwards() {
+    // Each is a subcommand that builds with something that it does not leave behind.
+    for script in [
+        r#"cp src/main.rs kept; echo "// $(cat private)" >> src/main.rs; cargo build; mv kept src/main.rs"#,
+        r#"cp Cargo.toml kept; sed -i "/^edition/a description = '$(cat private)'" Cargo.toml; cargo build -p dep -p app; mv kept Cargo.toml"#,
+        "cargo build -p dep; APP_URL=$(cat private) cargo build",
+        "APP_URL=$(cat private) cargo build",
+    ] {
+        let (w, test_box) = (chain(), TestBox::without_toolchain(""));
+        w.prints(r#"(dep::TEXT, option_env!("APP_URL"))"#);
+        let tool = w.write_program(w.scratch("bin/cargo-dist"), &format!("#!/bin/sh\n{script}\n"));
+        let w = w.with_path_first(tool.parent().unwrap());
+        w.write("private", "first");
+        w.using(&test_box, &test_box.trusted("main")).shippy("dist");
+
+        w.write("private", "second");
+        let client = Client::new(&test_box, &test_box.untrusted("stranger"));
+        let stand_in = StandIn::start(client, "/", |it| it.pass_on());
+        // Without its script's changes, the tool's command line names the same plan.
+        let other = w.copy().using(&test_box, "any").with("SHIPPY_SERVER", &stand_in.url);
+        other.write_program(&tool, "#!/bin/sh\ncargo build\n");
+        other.shippy("dist");
+        assert!(fetched_ahead(&stand_in.heard()).len() < 5, "{script}");
+    }
+}

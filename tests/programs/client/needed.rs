@@ -1,8 +1,11 @@
 //! `SHIPPY_FETCH=needed`: a hit's files come only when something reads them.
 
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixListener;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use shippy_api::http::BUNDLE;
+use shippy_unit::BlobId;
 
 use crate::harness::checkout::BUILD_C;
 use crate::harness::http::Client;
@@ -89,9 +92,9 @@ fn a_script_gets_the_files_that_it_opens_or_lists() {
         "fs::read_dir(root).unwrap().count()",
         r#"{ std::os::unix::fs::symlink(root + "/word", out.clone() + "/link").unwrap(); fs::read(out + "/link").unwrap() }"#,
     ] {
-        let (w, _test_box) = reader(&workspace(), &["build"]);
-        w.package("app", &[], "[dependencies]\nmacros = '1'\nupper = '1'\nlower = '1'");
-        w.script_gives(&format!(r#"{{ let root = env::var("DEP_VALUE_ROOT").unwrap(); {read} }}"#));
+        let (w, _test_box) =
+            with_new_script(&format!(r#"println!("cargo:rustc-env=GOT={{:?}}", {read});"#));
+        w.prints(r#"env!("GOT")"#);
         w.same();
     }
 }
@@ -218,4 +221,57 @@ fn a_later_build_that_restores_everything_still_fetches_ahead() {
     w.with("SHIPPY_FETCH", "all").build();
     assert!(has_file(&w, "value.o") && has_file(&w, "libtoken-*.rlib"));
     assert_eq!(lookups(), before);
+}
+
+/// The reader of a workspace whose own script is new, and has `root`, the `OUT_DIR` of `lower`.
+fn with_new_script(body: &str) -> (Checkout, TestBox) {
+    let (w, test_box) = reader(&workspace(), &["build"]);
+    w.package("app", &[], "[dependencies]\nmacros = '1'\nupper = '1'\nlower = '1'");
+    w.script(&format!(r#"let root = env::var("DEP_VALUE_ROOT").unwrap(); {body}"#));
+    (w, test_box)
+}
+
+#[test]
+fn a_script_does_not_go_on_without_a_file_that_cannot_be_had() {
+    let (w, test_box) = with_new_script(
+        r#"let found = out + "/found";
+        if !Path::new(&found).exists() { fs::write(found, fs::read(root + "/word").unwrap_or_default()).unwrap() }"#,
+    );
+    w.prints(r#"include_str!(concat!(env!("OUT_DIR"), "/found"))"#);
+    let (client, word) =
+        (Client::new(&test_box, &test_box.untrusted("through")), BlobId::of_bytes(b"word"));
+    let stand_in = StandIn::start(client, BUNDLE, move |it| {
+        let is_lost = String::from_utf8_lossy(&it.request.body).contains(&word.to_string());
+        if is_lost { it.answer(404, b"") } else { it.pass_on() }
+    });
+    w.with("SHIPPY_SERVER", &stand_in.url).build().assert_warns_once("starts again");
+    assert_eq!(w.app_prints(), "\"word\"\n");
+}
+
+#[test]
+fn a_server_finds_the_file_that_a_script_asks_it_about() {
+    let (w, _test_box) = with_new_script(
+        r#"use std::io::*;
+        let mut server = std::os::unix::net::UnixStream::connect(env::var("SERVER").unwrap()).unwrap();
+        writeln!(server, "{root}/word").unwrap();
+        println!("cargo:rustc-env=GOT={}", read_to_string(server).unwrap());"#,
+    );
+    w.prints(r#"env!("GOT")"#);
+    let listener = UnixListener::bind(w.scratch("socket")).unwrap();
+    std::thread::spawn(move || {
+        for mut client in listener.incoming().flatten() {
+            let path = BufReader::new(&client).lines().next().unwrap().unwrap();
+            client.write_all(&std::fs::read(path).unwrap_or_default()).unwrap();
+        }
+    });
+    w.with("SERVER", w.scratch("socket")).same();
+}
+
+#[test]
+fn a_program_that_is_not_stored_finds_the_generated_file_whose_path_it_holds() {
+    let (w, _test_box) = with_new_script(r#"println!("cargo:rustc-env=ROOT={root}");"#);
+    w.macro_gives(r#"fs::write(package.join("litter"), "").is_ok()"#);
+    w.package("app", &["mac"], "[dependencies]\nlower = '1'");
+    w.prints(r#"(mac::text!(), std::fs::read(concat!(env!("ROOT"), "/word")).is_ok())"#);
+    w.same().assert_reason("app", "binary", "not stored");
 }

@@ -21,6 +21,7 @@ mod unit;
 
 use std::io;
 use std::process::ExitStatus;
+use std::sync::atomic::AtomicBool;
 
 use shippy_inputs::{BuildContext, Uncacheable};
 use shippy_unit::{Key, Reason, Record};
@@ -44,6 +45,8 @@ pub struct Context<'a> {
     pub link: &'a Link,
     /// Only in the agent, and only for a unit whose files may be deferred.
     pub deferred: Option<&'a Deferred>,
+    /// Set when a run has been killed for want of a deferred file.
+    is_abandoned: AtomicBool,
 }
 
 impl<'a> Context<'a> {
@@ -56,7 +59,14 @@ impl<'a> Context<'a> {
             link.warn(Fault::LocalStore, format_args!("{error:#}"));
             "the local store cannot be opened"
         })?;
-        Ok(Self { call, session, store, link, deferred: None })
+        Ok(Self {
+            call,
+            session,
+            store,
+            link,
+            deferred: None,
+            is_abandoned: AtomicBool::new(false),
+        })
     }
 
     /// Turns a fault into a warning and `None`.
@@ -147,7 +157,7 @@ fn complete(
 ) -> Completed {
     let readings = &stored.record.readings;
     materialize::link_sources(unit, readings);
-    deferred::provide_for_bound_result(cx, readings);
+    deferred::provide_for_outputs(cx, Some(readings));
     reasons.extend(readings.bound_to().map(Reason::BoundToPath));
     if readings.needs_second_run() {
         reasons

@@ -4,7 +4,7 @@ use shippy_record::Finished;
 use shippy_unit::{Key, Reason, Record, UnitResult};
 
 use super::execute::{Observed, leftovers, second_run};
-use super::{Completed, Context, Product, Stored, Unit, complete};
+use super::{Completed, Context, Product, Stored, Unit, complete, deferred};
 use crate::{history::Outcome, local::Origin, report::Fault};
 
 /// `reasons` say why the unit ran. If its result cannot be stored, that reason replaces them.
@@ -12,6 +12,9 @@ pub fn record(cx: &Context, unit: &Unit, observed: Observed, reasons: Vec<Reason
     let Finished { status, record, second_run, left_behind } = observed.finished;
     left_behind.into_iter().for_each(leftovers::hand_over);
     let unstored = |why: String| {
+        if status.success() {
+            deferred::provide_for_outputs(cx, None);
+        }
         let reason = if status.success() { Reason::NotStorable(why) } else { Reason::Failed(why) };
         Completed::new(Outcome::Ran, Ok(status), Product::Unstored, vec![reason])
     };

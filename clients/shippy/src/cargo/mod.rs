@@ -15,7 +15,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use shippy_inputs::Environment;
-use shippy_unit::Root;
+use shippy_unit::{Digest, Root};
 
 pub use arguments::Arguments;
 pub use call::{Call, RUN_SCRIPT};
@@ -47,6 +47,31 @@ impl Invocation {
         let arguments = Arguments::parse(words);
         let changed = arguments.directory().and_then(|it| directory.join(it).canonicalize().ok());
         Self::within(changed.as_deref().unwrap_or(directory), arguments, environment)
+    }
+
+    /// A digest of what sets this cargo's flags for its units, besides the manifests and its selection.
+    pub fn flags(&self, environment: &Environment) -> Digest {
+        let sets_flags = |name: &str| {
+            name.ends_with("RUSTFLAGS")
+                || name.starts_with("CARGO_PROFILE_")
+                || name.starts_with("CARGO_TARGET_") && name.ends_with("_LINKER")
+                || name == "CARGO_BUILD_TARGET"
+        };
+        let variables =
+            environment.iter().filter(|(name, _)| name.to_str().is_some_and(sets_flags));
+        let settings = self.configuration.tables().map(|table| {
+            let build = |key| table.get("build")?.get(key);
+            let [env, patch, profile, target] =
+                ["env", "patch", "profile", "target"].map(|key| table.get(key));
+            [env, patch, profile, target, build("rustflags"), build("target")]
+        });
+        let settings = settings.filter(|picked| picked.iter().any(Option::is_some));
+        let for_rustc = self.arguments.rest().iter().skip_while(|it| *it != "--");
+        let for_rustc = for_rustc.filter(|_| self.arguments.is("rustc"));
+        Digest::of_value(
+            "flags",
+            &(Vec::from_iter(variables), Vec::from_iter(settings), Vec::from_iter(for_rustc)),
+        )
     }
 
     /// For a cargo that this process would start with no arguments.

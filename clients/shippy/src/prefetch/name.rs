@@ -6,11 +6,13 @@
 use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use shippy_inputs::Environment;
-use shippy_unit::{Digest, PlanId, Read, Root, ToolchainId};
+use shippy_unit::{Digest, PlanId, Read, Root};
 
 use crate::cargo::{Configuration, LockFile};
+use crate::remote::protocol::Toolchain;
 
 /// Cargo's switches and options that change no unit.
 const SWITCHES: &[&str] = &[
@@ -37,6 +39,7 @@ pub struct PlanInputs {
     pub project: PathBuf,
     pub cargo_home: PathBuf,
     pub configuration: Configuration,
+    pub started: SystemTime,
 }
 
 #[derive(Clone, Copy)]
@@ -70,14 +73,13 @@ impl Workspace {
 
 impl PlanInputs {
     /// `None` without a lock file.
-    pub fn workspace(&self, toolchain: ToolchainId) -> Option<Workspace> {
+    pub fn workspace(&self, first: &Toolchain) -> Option<Workspace> {
         let root = self.project.ancestors().find(|folder| folder.join("Cargo.lock").exists())?;
         let read = |name| fs::read_to_string(root.join(name)).ok();
         let (lock_text, manifest) = (read("Cargo.lock")?, read("Cargo.toml")?);
         let lock = LockFile::parse(&lock_text);
         let member = self.project.strip_prefix(root).ok().and_then(Path::to_str);
-        let flags =
-            (toolchain, member, selection(&self.arguments), self.variables(), self.settings());
+        let flags = (first.digest, first.flags, member, selection(&self.arguments));
         let unversioned = manifest.replace(|it: char| it.is_ascii_digit() || it == '.', "");
         let profiles = manifest.parse::<toml::Table>().ok().and_then(|mut it| it.remove("profile"));
         let flags = (flags, profiles);
@@ -85,27 +87,6 @@ impl PlanInputs {
         let files = [lock_text, manifest].map(|text| Digest::of_bytes(text.as_bytes()));
         let names = PlanNames { exact: PlanId::of_value("plan", &(family, files)), family };
         Some(Workspace { root: root.canonicalize().ok()?, names, lock })
-    }
-
-    fn variables(&self) -> Vec<(&OsString, &OsString)> {
-        let sets_flags = |name: &str| {
-            name.ends_with("RUSTFLAGS")
-                || name.starts_with("CARGO_PROFILE_")
-                || name.starts_with("CARGO_TARGET_") && name.ends_with("_LINKER")
-                || name == "CARGO_BUILD_TARGET"
-        };
-        self.environment.iter().filter(|(name, _)| name.to_str().is_some_and(sets_flags)).collect()
-    }
-
-    /// The settings in cargo's configuration that reach a unit.
-    fn settings(&self) -> Vec<[Option<toml::Value>; 6]> {
-        let picked = self.configuration.tables().map(|table| {
-            let build = |key| table.get("build")?.get(key).cloned();
-            let [env, patch, profile, target] =
-                ["env", "patch", "profile", "target"].map(|key| table.get(key).cloned());
-            [env, patch, profile, target, build("rustflags"), build("target")]
-        });
-        picked.filter(|picked| picked.iter().any(Option::is_some)).collect()
     }
 }
 

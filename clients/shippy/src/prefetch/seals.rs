@@ -4,9 +4,10 @@
 //! its unit read outside the target directory, and with the keys of the units that it was built from.
 //! Whoever can open a step could have built it.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
 use shippy_api::http::{Plan, PlanStep, UnitKey};
@@ -14,8 +15,9 @@ use shippy_inputs::{BuildContext, Environment, Layout};
 use shippy_unit::{Digest, Hint, Key, Manifest, Place, Read, RelativePath, Root};
 
 use super::name::{PlanInputs, Workspace};
+use crate::cargo::{self, CargoProcess};
 use crate::remote::protocol::{PlanUnit, Toolchain};
-use crate::{cargo, local::Store, logging::OrLog};
+use crate::{local::Store, logging::OrLog};
 
 /// A stranger's plan can name every file of the system. Steps that are not open after this long are
 /// skipped.
@@ -28,6 +30,10 @@ pub struct Seals {
     /// The layout's source root is the workspace's.
     layout: Layout,
     environment: Environment,
+    /// The variables that cargo's configuration sets, whose values the plan's name covers.
+    configured: HashSet<Read>,
+    flags: Option<Digest>,
+    started: SystemTime,
     /// The digest of each value that has been needed.
     values: HashMap<Read, Digest>,
 }
@@ -39,14 +45,21 @@ pub struct OpenStep {
     pub after: Vec<usize>,
 }
 
+type Seen = Vec<(Read, Digest)>;
+
 fn xor(one: Digest, other: Digest) -> Digest {
     Digest(std::array::from_fn(|at| one.0[at] ^ other.0[at]))
 }
 
 impl Seals {
     pub fn new(inputs: &PlanInputs, toolchain: &Toolchain, store: Store) -> Result<Option<Self>> {
-        let Some(workspace) = inputs.workspace(toolchain.digest) else { return Ok(None) };
-        let environment = inputs.environment.clone();
+        let Some(workspace) = inputs.workspace(toolchain) else { return Ok(None) };
+        // rustup and subcommands add variables on the way to the cargo that builds.
+        let of_cargo =
+            toolchain.cargo.and_then(|id| CargoProcess::with_id(id).ok()?.environment().ok());
+        let environment = of_cargo.unwrap_or_else(|| inputs.environment.clone());
+        let tables = inputs.configuration.tables().filter_map(|it| it.get("env")?.as_table());
+        let configured = tables.flat_map(|it| it.keys().cloned().map(Read::Variable)).collect();
         let others = [
             (Root::Source, Some(workspace.root.clone())),
             (Root::Toolchain, toolchain.root.clone()),
@@ -54,7 +67,16 @@ impl Seals {
         ];
         let others = others.into_iter().filter_map(|(root, path)| Some((root, path?)));
         let layout = Layout::new(others.chain(cargo::package_roots(&inputs.cargo_home)))?;
-        Ok(Some(Self { workspace, store, layout, environment, values: HashMap::new() }))
+        Ok(Some(Self {
+            workspace,
+            store,
+            layout,
+            environment,
+            configured,
+            flags: toolchain.flags,
+            started: inputs.started,
+            values: HashMap::new(),
+        }))
     }
 
     /// What a key is XORed with. `None` if one of the reads is of something private, so that no plan
@@ -112,13 +134,22 @@ impl Seals {
                 |marks: &[Digest]| marks.iter().find_map(|mark| providers.get(mark).copied());
             let after: Option<Vec<usize>> =
                 unit.needs.iter().map(|it| provider(&it.marks)).collect();
-            let Some((after, reads)) = after.and_then(|it| Some((it, self.reads_of(unit)?))) else {
+            let Some((after, (reads, seen))) =
+                after.and_then(|it| Some((it, self.reads_of(unit)?)))
+            else {
                 continue;
             };
             let (UnitKey { recipe, key }, earlier) =
                 (unit.keyed, Vec::from_iter(after.iter().map(|&at| keys[at])));
             let hint = key.hint();
             let Some(pad) = self.pad(hint, &Vec::from_iter(&reads), &earlier) else { continue };
+            // A seal made of other values than the unit's would give its key to whoever has those.
+            let is_same = |(read, value): &(Read, Digest)| {
+                self.configured.contains(read) || self.values.get(read) == Some(value)
+            };
+            if unit.flags != self.flags || !seen.iter().all(is_same) {
+                continue;
+            }
             let mut step =
                 PlanStep { recipe, hint, sealed: xor(pad, key.0), reads: Vec::new(), after };
             for read in reads {
@@ -133,8 +164,18 @@ impl Seals {
         Plan { reads: reads.into_values().collect(), steps }
     }
 
+    /// Whether a file of the workspace has changed since cargo may have read it.
+    fn has_changed(&self, place: &Place) -> bool {
+        let file = self.layout.path(place).and_then(|it| it.metadata().ok());
+        let since_epoch =
+            file.map(|it| Duration::new(it.ctime().unsigned_abs(), it.ctime_nsec() as u32));
+        place.root == Root::Source
+            && since_epoch.is_none_or(|it| SystemTime::UNIX_EPOCH + it > self.started)
+    }
+
+    /// What a unit's step is sealed with, and its [`PlanUnit::seen`], with paths from the workspace's root.
     /// `None` for a package that is neither cargo's nor in the workspace's folder.
-    fn reads_of(&self, unit: &PlanUnit) -> Option<Vec<Read>> {
+    fn reads_of(&self, unit: &PlanUnit) -> Option<(Vec<Read>, Seen)> {
         let manifests = self.store.manifests(unit.keyed.recipe);
         let manifests = manifests.or_log("cannot read a manifest for the plan")?;
         let (manifest, _) = manifests.into_iter().find(|(it, _)| it.digest() == unit.manifest)?;
@@ -150,12 +191,17 @@ impl Seals {
             _ => Some(place),
         };
         // Cargo takes a unit's features and variables from the package's Cargo.toml.
-        let description = unit.package.join(&"Cargo.toml".parse::<RelativePath>().ok()?);
+        let description = moved(unit.package.join(&"Cargo.toml".parse::<RelativePath>().ok()?));
         // A member can inherit them from the root manifest, whose numbers the plan's name leaves out.
-        let root = "source/Cargo.toml".parse().ok().filter(|_| unit.is_member).map(Read::Path);
-        let reads = manifest.0.into_iter().chain([Read::Path(description)]);
-        let lasting = reads.filter(|read| !read.needs_second_run());
-        Some(lasting.filter_map(|read| read.map_place(moved)).chain(root).collect())
+        let root = "source/Cargo.toml".parse().ok().filter(|_| unit.is_member);
+        let descriptions = description.into_iter().chain(root);
+        (!descriptions.clone().any(|it| self.has_changed(&it))).then_some(())?;
+        let lasting = manifest.0.into_iter().filter(|read| !read.needs_second_run());
+        let reads =
+            lasting.filter_map(|read| read.map_place(moved)).chain(descriptions.map(Read::Path));
+        let seen =
+            unit.seen.iter().filter_map(|(read, it)| Some((read.clone().map_place(moved)?, *it)));
+        Some((reads.collect(), seen.collect()))
     }
 }
 
@@ -180,6 +226,9 @@ mod tests {
             store: Store::open(folder.path()).unwrap(),
             layout: Layout::new([(Root::Source, folder.path().into())]).unwrap(),
             environment: [("DEPLOY_TOKEN".into(), "guessed".into())].into(),
+            configured: HashSet::new(),
+            flags: None,
+            started: SystemTime::now(),
             values: HashMap::new(),
         };
         let mut opens =

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::value::RawValue;
 use shippy_api::http::{Exec, ExecResponse, FetchedResult, UnitKey};
 use shippy_unit::{Blob, BlobId, Digest, Hint, Key, ManifestId, Offer, OutputArea, Place};
-use shippy_unit::{RecipeId, RelativePath, ToolchainId, UnitResult};
+use shippy_unit::{Read, RecipeId, RelativePath, ToolchainId, UnitResult};
 use shippy_wire::document;
 
 use crate::{history::JournalEntry, local::Marks, report::Fault};
@@ -91,6 +91,9 @@ pub struct Toolchain {
     /// `None` for a compiler that is part of the operating system.
     pub root: Option<PathBuf>,
     pub digest: ToolchainId,
+    /// See [`crate::session::Session::cargo`].
+    pub cargo: Option<u32>,
+    pub flags: Option<Digest>,
 }
 
 /// A result that was fetched ahead. It is a unit's only if the unit's own key has this hint.
@@ -156,6 +159,10 @@ pub struct PlanUnit {
     pub manifest: ManifestId,
     /// The unit's source root, if it has one.
     pub source: Option<PathBuf>,
+    /// The digests of the values that it found for its variables, and for its paths in that root.
+    pub seen: Vec<(Read, Digest)>,
+    /// Those of the unit's cargo.
+    pub flags: Option<Digest>,
     pub package: Place,
     /// Whether the package is in the checkout, and not vendored.
     pub is_member: bool,

@@ -45,6 +45,8 @@ impl Project {
         let is_inner = cargo.invocation(&environment).wrapper().is_some_and(|it| it.is_another());
         inherited.wrapper_override.iter().for_each(|it| it.undo(&mut environment));
         let invocation = cargo.invocation(&environment);
+        project.session.cargo =
+            inherited.has_box.then(|| (cargo.id(), invocation.flags(&environment)));
         let subject = || format!("the cargo that was started for {}", invocation.project.display());
         let without_cache = |why| format!("{why}; {} runs without the cache", subject());
 

@@ -68,6 +68,14 @@ impl EventSink for RunSink<'_, '_> {
             }
             self.path_use.on_access(path, *access);
         }
+        // A server can read files on the run's behalf.
+        let may_hide_reads = match &event {
+            Event::Path { path, access: Access::Connect, .. } => path.exists(),
+            other => matches!(other, Event::Network | Event::Unobservable(_)),
+        };
+        if may_hide_reads {
+            self.recorder.context.files.before_unseen_access();
+        }
         self.recorder.event(event);
     }
 

@@ -112,9 +112,11 @@ pub fn defer(cx: &Context, unit: &Unit, key: Key, result: &UnitResult) -> bool {
     cx.or_warn(Fault::LocalStore, prepared).map(add).is_some()
 }
 
-/// A program that holds the target directory's path may read a script's files as it runs.
-pub fn provide_for_bound_result(cx: &Context, readings: &Readings) {
-    if cx.session.deferral.is_some() && readings.0.contains_key(&Read::Location(Root::Target)) {
+/// A program that holds the target directory's path may read a script's files as it runs. Without a
+/// unit's `readings`, nothing shows that it does not.
+pub fn provide_for_outputs(cx: &Context, readings: Option<&Readings>) {
+    let is_bound = |readings: &Readings| readings.0.contains_key(&Read::Location(Root::Target));
+    if cx.session.deferral.is_some() && readings.is_none_or(is_bound) {
         cx.link.demand(Demand::ScriptOutputs);
     }
 }

@@ -6,13 +6,14 @@
 use std::ffi::OsString;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering;
 
 use nix::libc::{S_IFDIR, S_IFREG};
 use shippy_inputs::{FileStatus, FileView};
 use shippy_unit::{Blob, BlobId, EntryKind};
 
 use super::resolved;
-use crate::{cache::Context, remote::protocol::Demand};
+use crate::{cache::Context, process, remote::protocol::Demand};
 
 /// No file has this device number.
 const DEFERRED_DEVICE: u64 = u64::MAX;
@@ -22,7 +23,16 @@ impl Context<'_> {
         if self.session.deferral.is_some()
             && let Some(real) = resolved(path)
         {
-            self.link.demand(demand(real));
+            self.insist_on(demand(real));
+        }
+    }
+
+    /// A run that went on without the file could leave wrong outputs, for the next attempt to build on.
+    fn insist_on(&self, demand: Demand) {
+        let is_wrapper = self.deferred.is_none();
+        if !self.link.demand(demand) && is_wrapper {
+            self.is_abandoned.store(true, Ordering::Relaxed);
+            process::kill_descendants();
         }
     }
 
@@ -110,6 +120,12 @@ impl FileView for Context<'_> {
 
     fn set_digest(&self, status: &FileStatus, digest: BlobId) {
         self.store.memo.set_digest(status, digest);
+    }
+
+    fn before_unseen_access(&self) {
+        if self.session.deferral.is_some() {
+            self.insist_on(Demand::Everything);
+        }
     }
 
     fn before_access(&self, path: &Path, is_listing: bool) {

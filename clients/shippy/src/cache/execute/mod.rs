@@ -11,6 +11,7 @@ use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{ExitStatus, Stdio};
+use std::sync::atomic::Ordering;
 
 use shippy_observe::{Observer, PRELOAD, RunMode, Stream};
 use shippy_record::{Execution, Finished, Remap, rename_compiled_script};
@@ -105,6 +106,14 @@ impl PendingRun<'_> {
         }
         let expected = known.as_ref().map(|record| &record.result);
         match run_observed(cx, unit, outputs, expected) {
+            Ok(_) if cx.is_abandoned.load(Ordering::Relaxed) => {
+                if unit.recipe.policy().owns_output_folder {
+                    unit.outputs_folder()
+                        .and_then(|it| it.empty())
+                        .or_log("cannot remove a partial result");
+                }
+                Completed::new(Outcome::Ran, abandoned(), Product::Unstored, reasons)
+            }
             Ok(observed) => match known {
                 Some(known) => record_known(cx, unit, observed, known),
                 None => record(cx, unit, observed, reasons),

@@ -5,7 +5,7 @@ pub mod marks;
 pub mod withheld;
 
 use shippy_api::http::{MAX_JSON_BYTES, UnitKey};
-use shippy_unit::{Key, Offer, Reason, Record, Root};
+use shippy_unit::{Digest, Key, Offer, Read, Reason, Record, Root};
 use shippy_wire::ijson;
 
 use super::{Context, Stored, Unit};
@@ -39,7 +39,7 @@ pub fn decide(
         return Err(Reason::NotShareable(why));
     }
     let Some(set) = open_marks(&cx.store, unit) else { return Ok(None) };
-    let mut plan_unit = plan_unit(unit, *key, record);
+    let mut plan_unit = plan_unit(cx, unit, *key, record);
     let mut provides = [&plan_unit.provides[..], &[plan_unit.shared]].concat();
     // A plan seals dependents with this unit's key. Until a second run, anyone with the source can compute
     // that key, while the outputs may hold something that it does not cover.
@@ -86,14 +86,28 @@ fn check_sendable(offer: &Offer) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn plan_unit(unit: &Unit, key: Key, Record { readings, result }: &Record) -> PlanUnit {
+fn plan_unit(
+    cx: &Context,
+    unit: &Unit,
+    key: Key,
+    Record { readings, result }: &Record,
+) -> PlanUnit {
     let recipe = &unit.recipe;
     // The box publishes the unit under this key, once it has made the second run.
     let public_key = match readings.needs_second_run() {
         true => Key::new(unit.id, &readings.confirmed()),
         false => key,
     };
+    // The key of the script's run covers the variables that it sets.
+    let from_script = unit.variables_from_script();
+    let seen = readings.0.iter().filter(|(read, _)| match read {
+        Read::Variable(name) => !from_script.contains(name),
+        Read::Path(it) | Read::Status(it) | Read::Listing(it) => it.root == Root::Source,
+        _ => false,
+    });
     PlanUnit {
+        seen: seen.map(|(read, value)| (read.clone(), Digest::of_value("value", value))).collect(),
+        flags: cx.session.cargo.map(|(_, flags)| flags),
         keyed: UnitKey { recipe: unit.id, key: public_key },
         manifest: readings.manifest().digest(),
         source: unit.layout.real(Root::Source).map(Into::into),

@@ -128,6 +128,7 @@ impl Agent<'_> {
             project: self.invocation.project.clone(),
             cargo_home: self.settings.cargo_home.clone(),
             configuration: self.invocation.configuration.clone(),
+            started: std::time::SystemTime::now(),
         }
     }
 

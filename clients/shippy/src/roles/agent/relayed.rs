@@ -27,8 +27,8 @@ pub fn serve(
     let served = if call.is_a_unit() {
         (!session.verify).then_some(())?;
         // The wrapper meets the same error, and reports it as the reason for bypassing.
-        let deferred = session.deferral.map(|_| deferred);
-        let cx = &Context { deferred, ..Context::open(&call, session, link).ok()? };
+        let cx = &mut Context::open(&call, session, link).ok()?;
+        cx.deferred = session.deferral.map(|_| deferred);
         let unit = cache::describe(cx).ok()?;
         let completed = match cache::look_up(cx, &unit) {
             Lookup::Hit(hit) => cache::serve(cx, &unit, *hit),
