@@ -114,7 +114,7 @@ impl<'a> Matches<'a> {
     ) -> Self {
         let is_secret = |name: &&str| {
             let value = environment[OsStr::new(name)].to_string_lossy();
-            variables::looks_secret(name)
+            variables::is_secret(name, &value)
                 && value.len() > MIN_MATCH
                 && !value.starts_with('/')
                 && !is_in_file(&value)

@@ -112,6 +112,17 @@ pub fn can_be_keyed(name: &str) -> bool {
     !name.is_empty() && !name.contains(['=', '\0']) && !is_shippy_setting(name)
 }
 
+/// Whether a value is an address with a password, as in `http://user:password@proxy`.
+pub fn holds_password(value: &str) -> bool {
+    let address = value.split_once("://").map_or(value, |(_, rest)| rest);
+    let user = address.split_once('@').map(|(user, _)| user).unwrap_or_default();
+    user.contains(':') && !user.contains(|it: char| it == '/' || it.is_whitespace())
+}
+
+pub fn is_secret(name: &str, value: &str) -> bool {
+    looks_secret(name) || holds_password(value)
+}
+
 pub fn looks_secret(name: &str) -> bool {
     const SUBSTRINGS: &[&str] =
         &["APIKEY", "CREDENTIAL", "PASSPHRASE", "PASSWD", "PASSWORD", "SECRET"];
@@ -122,7 +133,6 @@ pub fn looks_secret(name: &str) -> bool {
         || name.split(|c: char| !c.is_ascii_alphabetic()).any(|word| WORDS.contains(&word) || word.ends_with("TOKEN"))
         // Such a URL often carries a password.
         || name.ends_with("DATABASE_URL")
-        || ["ALL_PROXY", "HTTP_PROXY", "HTTPS_PROXY"].iter().any(|it| name.ends_with(it))
 }
 
 /// The C toolchain's variables for a target. The `cc` crate builds their names at run time and looks them up

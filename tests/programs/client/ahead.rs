@@ -122,9 +122,11 @@ fn a_plan_is_sealed_with_what_its_units_read_and_not_with_what_is_there_afterwar
         r#"cp Cargo.toml kept; sed -i "/^edition/a description = '$(cat private)'" Cargo.toml; cargo build -p dep -p app; mv kept Cargo.toml"#,
         "cargo build -p dep; APP_URL=$(cat private) cargo build",
         "APP_URL=$(cat private) cargo build",
+        "cargo build -p dep; DEFAULTED=$(cat private) cargo build",
     ] {
         let (w, test_box) = (chain(), TestBox::without_toolchain(""));
-        w.prints(r#"(dep::TEXT, option_env!("APP_URL"))"#);
+        w.prints(r#"(dep::TEXT, option_env!("APP_URL"), env!("DEFAULTED"))"#);
+        w.write(".cargo/config.toml", "env.DEFAULTED = 'default'");
         let tool = w.write_program(w.scratch("bin/cargo-dist"), &format!("#!/bin/sh\n{script}\n"));
         let w = w.with_path_first(tool.parent().unwrap());
         w.write("private", "first");

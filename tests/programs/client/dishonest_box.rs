@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use shippy_api::http::{BLOBS, BUNDLE, FETCH, FETCH_MANY, FIND_PLAN, LOOKUP, OFFER, WITHDRAWALS};
+use shippy_api::http::{BUNDLE, FETCH, FETCH_MANY, FIND_PLAN, LOOKUP, OFFER, WITHDRAWALS};
 use shippy_unit::{BlobId, Digest, Key, Readings};
 
 use crate::harness::build::Build;
@@ -58,9 +58,9 @@ impl Scene {
 
 #[test]
 fn a_blob_with_another_digest_is_refused() {
-    let (build, _) = Scene::new().build(BLOBS, |it| {
-        it.honest.body.reverse();
-        it.pass_on()
+    let (build, _) = Scene::new().build(BUNDLE, |it| {
+        let wrong = [&5u64.to_be_bytes()[..], b"wrong"].concat();
+        it.answer(200, &wrong.repeat(it.request.json()["blobs"].as_array().unwrap().len()))
     });
     build.assert_warns_once("does not match its digest");
     build.assert_all("ran");
@@ -164,9 +164,9 @@ fn an_endless_stalled_or_trickling_answer_costs_one_warning() {
         scene.build(route, answer).0.assert_warns_once(about);
     };
     warns(LOOKUP, |it| pour(it, "", 1 << 20, 0), "longer than");
-    warns(BLOBS, |it| pour(it, "", 1 << 20, 0), "without its length");
-    warns(BLOBS, |it| pour(it, "Content-Length: 99999999999999\r\n", 1 << 20, 0), "exceeds");
-    warns(BLOBS, |it| pour(it, "Content-Length: 999999\r\n", 1, 100), "no progress");
+    // Eight spaces are a very great length.
+    warns(BUNDLE, |it| pour(it, "", 1 << 20, 0), "exceeds");
+    warns(BUNDLE, |it| pour(it, "", 1, 1000), "no progress");
     warns(FETCH, |it| it.head(200, "").and(it.client.read(&mut [0]).map(drop)), "no progress");
     warns(WITHDRAWALS, |it| it.pass_on_changed(|page| page["more"] = true.into()), "100 pages");
 }
@@ -229,6 +229,11 @@ fn a_wrong_plan_costs_round_trips_and_nothing_else() {
         assert_eq!(build.warnings(), [""; 0]);
     }
     // A blob that is too large to wait for its taker ends the fetching ahead.
-    let (build, _) = scene.build(BUNDLE, |it| it.answer(200, &(1u64 << 30).to_be_bytes()));
+    let has_answered = AtomicBool::new(false);
+    let (build, _) =
+        scene.build(BUNDLE, move |it| match has_answered.swap(true, Ordering::Relaxed) {
+            false => it.answer(200, &(1u64 << 30).to_be_bytes()),
+            true => it.pass_on(),
+        });
     build.assert_all("box");
 }

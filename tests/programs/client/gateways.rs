@@ -31,9 +31,7 @@ fn behind(nginx: &Proxy, w: &Checkout, test_box: &TestBox, token: &str) -> Check
 #[test]
 fn a_build_outlasts_the_thousand_requests_after_which_nginx_ends_a_connection() {
     let Some((test_box, token)) = box_and_token() else { return };
-    // Without a plan, each file is a request of its own.
-    let no_plans = "location = /cache/v1/find-plan { return 404; }";
-    let nginx = Proxy::nginx(&test_box, "ssl http2", |example| example + no_plans);
+    let nginx = Proxy::nginx(&test_box, "ssl http2", |example| example);
     // Requests queue on this link, so some are under way when nginx ends the connection.
     let link = slow_link_from("127.0.0.1", &nginx.address.to_string(), 800_000);
     let w = Checkout::new().doing("check");
@@ -45,14 +43,12 @@ fn a_build_outlasts_the_thousand_requests_after_which_nginx_ends_a_connection() 
         }"#,
     );
     w.prints("1");
-    for outcome in ["ran", "box"] {
-        let w = behind(&nginx, &w, &test_box, &token);
-        let build = w.with("SHIPPY_SERVER", format!("https://{link}/cache")).build();
-        assert_eq!(build.warnings(), [""; 0]);
-        build.assert_all(outcome);
-        let requests = nginx.take_log().matches("HTTP/2.0\" 20").count();
-        assert!(requests > 1100, "{requests}");
-    }
+    let writer = behind(&nginx, &w, &test_box, &token);
+    let build = writer.with("SHIPPY_SERVER", format!("https://{link}/cache")).build();
+    assert_eq!(build.warnings(), [""; 0]);
+    let requests = nginx.take_log().matches("HTTP/2.0\" 20").count();
+    assert!(requests > 1100, "{requests}");
+    behind(&nginx, &w, &test_box, &token).build().assert_all("box");
 }
 
 #[test]

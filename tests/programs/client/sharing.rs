@@ -190,3 +190,24 @@ fn the_box_keys_the_files_links_listings_and_variables_that_its_run_read() {
         assert_eq!(outcome_after(&writing(path)), "ran", "{path}");
     }
 }
+
+#[test]
+fn a_script_that_is_given_a_path_in_a_vendored_package_is_shared() {
+    let (w, test_box) = (Checkout::new().with_registry(), TestBox::start());
+    w.script_in(
+        "packages/lower-1.0.0",
+        r#"println!("cargo:include={}", package.join("src").display());"#,
+    );
+    w.write("packages/lower-1.0.0/src/lib.rs", "");
+    w.publish("lower", "1.0.0", None, "links = 'lower'");
+    w.package("app", &[], "[dependencies]\nlower = '1'");
+    w.script_gives(r#"env::var("DEP_LOWER_INCLUDE").is_ok()"#);
+    assert!(w.cargo("vendor --respect-source-config").status.success());
+    w.write(
+        ".cargo/config.toml",
+        "source.crates-io.replace-with = 'local'\nsource.local.directory = 'vendor'",
+    );
+    w.using(&test_box, &test_box.trusted("main")).build();
+    test_box.wait();
+    w.copy().using(&test_box, &test_box.untrusted("laptop")).same().assert_all("box");
+}

@@ -5,11 +5,11 @@ use std::io::{Read, Write};
 use std::process::ExitStatus;
 
 use nix::pty::{Winsize, openpty};
-use shippy_api::http::{BLOBS, LOOKUP, OFFER, WITHDRAWALS};
+use shippy_api::http::{BLOBS, FETCH, LOOKUP, OFFER, WITHDRAWALS};
 
 use crate::harness::checkout::SHIPPY;
 use crate::harness::http::Client;
-use crate::harness::link::slow_link;
+use crate::harness::link::{slow_link, slow_link_from};
 use crate::harness::packed::noise;
 use crate::harness::stand_in::{Exchange, StandIn};
 use crate::harness::{Checkout, TestBox};
@@ -26,6 +26,18 @@ fn behind_a_slow_link() -> (Checkout, TestBox) {
             .with("SHIPPY_SERVER", slow_link(&test_box, BYTES_A_SECOND)),
         test_box,
     )
+}
+
+/// Another checkout behind a slow link, to which every result looks too slow to run there.
+fn reader_of_slow_runs(w: &Checkout, test_box: &TestBox) -> Checkout {
+    let client = Client::new(test_box, &test_box.untrusted("reader"));
+    let stand_in = StandIn::start(client, FETCH, |it| match &*it.request.path {
+        FETCH => it.pass_on_changed(|result| result["milliseconds"] = 600_000.into()),
+        _ => it.pass_on(),
+    });
+    let link =
+        slow_link_from("127.0.0.1", stand_in.url.trim_start_matches("http://"), BYTES_A_SECOND);
+    w.copy().with("SHIPPY_DIR", w.scratch("other")).with("SHIPPY_SERVER", format!("http://{link}"))
 }
 
 /// All that a terminal is sent. Its user presses Ctrl-C on seeing `impatient_at`.
@@ -62,14 +74,13 @@ fn has_colour(shown: &str) -> bool {
 
 #[test]
 fn slow_transfers_finish_and_a_terminal_sees_what_is_left() {
-    let (w, _test_box) = behind_a_slow_link();
+    let (w, test_box) = behind_a_slow_link();
     let w = w.with("CI", "").with("NO_COLOR", "1");
     let (status, shown) = on_a_terminal(&w, "build", None);
     assert!(status.success() && shown.contains("MiB left; Ctrl-C drops them"), "{shown}");
     assert!(shown.ends_with("1 ran\r\n") && !has_colour(&shown), "{shown:?}");
 
-    let (status, shown) =
-        on_a_terminal(&w.copy().with("SHIPPY_DIR", w.scratch("other")), "build", None);
+    let (status, shown) = on_a_terminal(&reader_of_slow_runs(&w, &test_box), "build", None);
     assert!(status.success() && shown.contains("\x1b[Lshippy: downloading: "), "{shown}");
     assert!(shown.contains("1 from the box") && !has_colour(&shown), "{shown:?}");
 }
@@ -87,7 +98,7 @@ fn ci_and_quiet_builds_show_no_progress_and_their_uploads_finish() {
     let (_, shown) = on_a_terminal(&w.with("CI", "true").with("NO_COLOR", "1"), "build", None);
     assert!(shown.ends_with("1 ran\r\n") && !shown.contains('\x1b'), "{shown:?}");
     assert_eq!(test_box.status()["public_results"], 1);
-    let reader = w.copy().with("SHIPPY_DIR", w.scratch("other")).with("CI", "");
+    let reader = reader_of_slow_runs(&w, &test_box).with("CI", "");
     assert_eq!(on_a_terminal(&reader, "build -q", None), (ExitStatus::default(), String::new()));
 }
 

@@ -358,6 +358,11 @@ fn a_secret_stays_home_when_it_is_quoted_or_used_as_a_path_or_in_a_probe() {
             SECRET,
         ),
         (
+            r#"for it in $(env | grep ^MYAPP_ | cut -d= -f2); do test -f "/etc/$it"; done; true"#
+                .into(),
+            SECRET,
+        ),
+        (
             format!(
                 r#"echo "pub static S: &str = \"$(env | grep ^MYAPP_DB | grep -v DECOY)\";" | {probe}"#
             ),
@@ -433,4 +438,11 @@ fn a_shared_script_does_not_vouch_for_one_whose_links_name_begins_alike() {
     w.script(r#"fs::write(out + "/out", env::var("DEP_FOO_BAR_CFG").unwrap()).unwrap();"#);
     w.prints("1");
     assert_stays_home(&w, "MYAPP_TOKEN", SECRET, false);
+}
+
+#[test]
+fn a_unit_that_read_a_password_in_a_url_stays_home() {
+    let w = Checkout::new();
+    w.script_gives(r#"env::var("FTP_PROXY").is_ok()"#);
+    assert_stays_home(&w, "FTP_PROXY", &format!("http://user:{SECRET}@proxy.invalid"), false);
 }

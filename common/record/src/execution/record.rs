@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, io};
 
-use shippy_inputs::Uncacheable;
+use shippy_inputs::{Uncacheable, names::is_keyed_by_value};
 use shippy_observe::{Access, RunMode, Stream};
-use shippy_unit::{Read, Readings, Record, Root, Rooted, UnitResult, Value, variables};
+use shippy_unit::{Place, Read, Readings, Record, Root, Rooted, UnitResult, Value, variables};
 
 use super::Execution;
 use super::messages::Messages;
@@ -103,12 +103,10 @@ impl Execution<'_> {
         }
         self.search_inputs(recorder, &mut scanner)?;
         // A costly script's outputs, log and manifest would go to the box before any second run.
-        let missing = recorder.reads.iter().filter(|(_, (value, _))| *value == Value::Absent);
-        let missing = Vec::from_iter(missing.filter_map(|(read, _)| read.place()));
         for (name, value) in self.secrets().filter(|_| recorder.exposure.may_scan_env) {
             for text in self.signs_of_secret(name, value) {
                 scanner.add_pattern(text.as_bytes(), Read::Suspect(name.into()));
-                if missing.iter().any(|place| place.path.as_str().contains(&text)) {
+                if missing_paths(recorder).any(|(_, place)| place.path.as_str().contains(&text)) {
                     scanner.found.insert(Read::Suspect(name.into()));
                 }
             }
@@ -146,6 +144,28 @@ impl Execution<'_> {
         }
     }
 
+    /// The missing paths that a variable may have named, for a run that copied the environment. Any in the
+    /// sources may be one. Elsewhere tools search by `PATH`, so the path must show the variable's value.
+    fn doubtful_paths(&self, recorder: &Recorder) -> BTreeSet<Read> {
+        let signs = self.secrets().flat_map(|(name, value)| self.signs_of_secret(name, value));
+        let signs = Vec::from_iter(signs);
+        let is_a_value = |place: &Place| {
+            let path = self.path(place);
+            self.here.environment.iter().any(|(name, value)| {
+                name.to_str().is_some_and(is_keyed_by_value) && Path::new(value).starts_with(&path)
+            })
+        };
+        let is_doubtful = |place: &Place| {
+            place.root.is_supplied() && place.root != Root::Target
+                || signs.iter().any(|text| place.path.as_str().contains(text))
+                || place.root != Root::Target && is_a_value(place)
+        };
+        missing_paths(recorder)
+            .filter(|(_, place)| is_doubtful(place))
+            .map(|(read, _)| read.clone())
+            .collect()
+    }
+
     /// The texts that show that a secret has been written out.
     fn signs_of_secret(&self, name: &str, value: &str) -> BTreeSet<String> {
         let text =
@@ -163,7 +183,9 @@ impl Execution<'_> {
         let all =
             self.here.environment.iter().filter_map(|(name, it)| name.to_str().zip(it.to_str()));
         all.filter(|(name, value)| {
-            variables::looks_secret(name) && !value.is_empty() && !self.recipe.covers_variable(name)
+            variables::is_secret(name, value)
+                && !value.is_empty()
+                && !self.recipe.covers_variable(name)
         })
     }
 
@@ -198,6 +220,10 @@ impl Execution<'_> {
             is_cheap: whole_is_cheap || scope == Scope::Expansion && macros_are_cheap,
             whole_is_cheap,
             probes: probes.collect(),
+            doubtful_paths: match exposure.may_scan_env && scope == Scope::Whole {
+                true => self.doubtful_paths(recorder),
+                false => BTreeSet::new(),
+            },
             leftovers: names.collect(),
             modes: Modes::default(),
             checked_write_access: recorder.checked_write_access,
@@ -317,6 +343,16 @@ impl Execution<'_> {
         }
         Ok(())
     }
+}
+
+fn missing_paths<'r>(recorder: &'r Recorder) -> impl Iterator<Item = (&'r Read, &'r Place)> {
+    recorder.reads.iter().filter_map(|(read, (value, _))| match (read, value) {
+        (
+            Read::Path(place) | Read::Status(place) | Read::Listing(place),
+            Value::Absent | Value::BehindAFile,
+        ) => Some((read, place)),
+        _ => None,
+    })
 }
 
 fn read_text(path: &Path) -> Result<String, Uncacheable> {

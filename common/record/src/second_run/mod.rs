@@ -20,7 +20,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use shippy_inputs::{BuildContext, Environment, Layout, Uncacheable};
 use shippy_observe::{Observer, RunMode};
-use shippy_unit::{ModeRule, Read, Readings, Record, RelativePath, Root, UnitResult, Value};
+use shippy_unit::{ModeRule, Read, Readings, Record, RelativePath, Root, UnitResult};
 
 use crate::Execution;
 use crate::modes::Modes;
@@ -62,6 +62,8 @@ pub struct SecondRun {
     pub(crate) may_scan_env: bool,
     /// The files that a script's feature probes wrote, and that the script never opened.
     pub(crate) probes: BTreeSet<RelativePath>,
+    /// The missing paths that may have come from a variable which the key leaves out.
+    pub(crate) doubtful_paths: BTreeSet<Read>,
     /// The names of the files that the run left in the temporary directory.
     pub(crate) leftovers: BTreeSet<String>,
     pub(crate) modes: Modes,
@@ -205,8 +207,12 @@ impl SecondRun {
         // Only a run with the source and target roots apart shows which one an upward search started from.
         let read = repeats.iter().flat_map(|it| it.readings.0.keys());
         extra_reads.extend(read.filter(|it| matches!(it, Read::AboveTarget(_))).cloned());
-        if self.may_scan_env && self.scope == Scope::Whole {
-            check_missing_paths(&record.readings, &repeats)?;
+        // Another value of the variable that named such a path could name a file that exists.
+        let is_repeated = |read| repeats.iter().any(|it| it.readings.0.contains_key(read));
+        if !self.doubtful_paths.iter().filter(|it| readings.0.contains_key(it)).all(is_repeated) {
+            return Err(Mismatch::Failed(
+                "it did not look for all the files that the first did".into(),
+            ));
         }
         // If the checkout was not moved, no run saw its mtimes in another order, so they stay keyed.
         if is_bound(Root::Source) || extra_reads.contains(&Read::Location(Root::Source)) {
@@ -262,22 +268,5 @@ impl SecondRun {
             ..*first
         };
         execution.repeat(scope, self.has_stable_names)
-    }
-}
-
-/// Fails if only the first run looked for some missing file in the sources. Its name may have come from a
-/// variable that the key leaves out, and another value would name a file that exists.
-fn check_missing_paths(first: &Readings, repeats: &[Outcome]) -> Result<(), Mismatch> {
-    let is_unexplained = |(read, value): (&Read, &Value)| {
-        matches!(value, Value::Absent | Value::BehindAFile)
-            && matches!(read, Read::Path(it) | Read::Status(it) | Read::Listing(it)
-                if it.root.is_supplied() && it.root != Root::Target)
-            && !repeats.iter().any(|it| it.readings.0.contains_key(read))
-    };
-    match first.0.iter().any(is_unexplained) {
-        true => {
-            Err(Mismatch::Failed("it did not look for all the files that the first did".into()))
-        }
-        false => Ok(()),
     }
 }

@@ -4,7 +4,7 @@
 use std::os::unix::fs::MetadataExt;
 
 use serde::Serialize;
-use shippy_unit::{Blob, BlobId, Digest, Key, Place, Root, UnitResult};
+use shippy_unit::{Blob, BlobId, Digest, Key, Place, Root, Rooted, UnitResult};
 
 use crate::{cache::Unit, remote::protocol::Prerequisite};
 
@@ -38,7 +38,9 @@ fn links(unit: &Unit, links: &str) -> Digest {
 /// The mark of a key and a value that a script gave its dependents' scripts. In `CARGO_DEP_<name>_<key>`
 /// the name is the dependent's own for the package, and does not show which script that was.
 fn metadata(unit: &Unit, key: &str, value: &str) -> Digest {
-    mark(unit, "metadata", (key.to_uppercase().replace('-', "_"), value.trim_end()))
+    // The two scripts may have different source roots.
+    let value = unit.layout.expand(&Rooted(value.trim_end().into()));
+    mark(unit, "metadata", (key.to_uppercase().replace('-', "_"), value))
 }
 
 /// The marks of the metadata among a script's instructions.
