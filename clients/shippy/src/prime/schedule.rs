@@ -34,14 +34,15 @@ fn job(call: &Call, unit: &Unit, stored: &Stored) -> Option<PrimeJob> {
     let Action::Compile { driver, .. } = &recipe.action else { return None };
     let given = call.command.iter().skip(1 + usize::from(*driver == Driver::Clippy));
     // No secret is written down, and no jobserver outlives its build.
-    let is_needed = |name: &str| {
+    let is_needed = |name: &str, value: &str| {
         recipe.covers_variable(name)
             || variables::is_machine_specific(name) && !name.ends_with("FLAGS")
             || stored.record.readings.0.contains_key(&Read::Variable(name.into()))
-                && !variables::looks_secret(name)
+                && !variables::is_secret(name, value)
     };
     let variables = unit.environment.iter().filter_map(|(name, value)| {
-        Some((name.to_str().filter(|it| is_needed(it))?.into(), value.to_str()?.into()))
+        let (name, value) = name.to_str().zip(value.to_str())?;
+        is_needed(name, value).then(|| (name.into(), value.into()))
     });
     let remap = shippy_record::Remap::new(recipe, layout).incremental_remap_option();
     let given = given.map(|it| it.to_str().map(String::from)).chain(remap.map(Some));

@@ -63,6 +63,7 @@ pub struct SecondRun {
     /// The files that a script's feature probes wrote, and that the script never opened.
     pub(crate) probes: BTreeSet<RelativePath>,
     /// The missing paths that may have come from a variable which the key leaves out.
+    #[serde(default)]
     pub(crate) doubtful_paths: BTreeSet<Read>,
     /// The names of the files that the run left in the temporary directory.
     pub(crate) leftovers: BTreeSet<String>,

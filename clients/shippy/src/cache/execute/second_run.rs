@@ -60,7 +60,7 @@ fn postponed(unit: &Unit, second_run: SecondRun, record: &Record) -> Option<Post
     for (name, value) in &unit.environment {
         let Some(name) = name.to_str() else { continue };
         let is_keyed = record.readings.0.contains_key(&Read::Variable(name.into()));
-        (!is_keyed || !variables::looks_secret(name)).then_some(())?;
+        (!is_keyed || !variables::is_secret(name, &value.to_string_lossy())).then_some(())?;
         // No jobserver outlives its build.
         let is_machines = variables::is_machine_specific(name) && name != "CARGO_MAKEFLAGS";
         if is_keyed || recipe.covers_variable(name) || is_machines {
