@@ -61,12 +61,47 @@ impl<'a> Downloader<'a> {
             self.download().await?;
         }
         while self.steps(Status::QuickerToRun).next().is_some() {
-            tokio::time::sleep(REVIEW_INTERVAL).await;
-            if self.rebalance(self.remote.traffic.rate.get()?, 0) {
+            let rate = self.remote.traffic.rate.get()?;
+            if self.rebalance(rate, 0) {
                 self.download().await?;
+            } else if let Some(at) = self.best_for_idle_link(rate) {
+                self.download_unless_taken(at).await?;
+            } else {
+                tokio::time::sleep(REVIEW_INTERVAL).await;
             }
         }
         Some(())
+    }
+
+    /// Of the units that are left to run, the one that saves most time for its bytes, and that can be
+    /// here before cargo gets to it.
+    fn best_for_idle_link(&self, rate: f64) -> Option<usize> {
+        let mut until_its_turn = 0.0;
+        let in_time = self.steps(Status::QuickerToRun).filter_map(|at| {
+            let (blobs, time) = &self.fetched[at];
+            let seconds = self.remote.transfer_bytes(blobs) as f64 / rate;
+            let is_in_time = seconds < until_its_turn;
+            until_its_turn += time.as_secs_f64() / f64::from(process::cores());
+            is_in_time.then_some((at, time.as_secs_f64() / seconds))
+        });
+        in_time.max_by(|one, other| one.1.total_cmp(&other.1)).map(|(at, _)| at)
+    }
+
+    /// No unit waits for this download. It is given up if its unit starts first.
+    async fn download_unless_taken(&self, at: usize) -> Option<()> {
+        let (blobs, unused) = (&self.fetched[at].0, (Cell::default(), Cell::default()));
+        let queue = [(blobs.len(), self.plan[at].unit.recipe)].into();
+        let mut arrivals = Arrivals::new(self, queue, &unused.0, &unused.1);
+        let until_taken = async {
+            let mut meter = RateMeter::new(&self.remote.traffic);
+            while self.status(at).is_some() {
+                meter.sample().await;
+            }
+        };
+        tokio::select! {
+            done = self.remote.download_many(blobs, &mut arrivals) => done,
+            () = until_taken => Some(()),
+        }
     }
 
     async fn fetch(&mut self, batch: &[usize]) -> Option<()> {
@@ -151,14 +186,7 @@ impl<'a> Downloader<'a> {
                 queue.push_back((blobs.len(), self.plan[at].unit.recipe));
             }
             let (has_paused, step_start) = (&Cell::new(false), &Cell::new(traffic.received.get()));
-            let mut arrivals = Arrivals {
-                downloader: self,
-                queue,
-                blobs_done: 0,
-                downloaded: 0,
-                has_paused,
-                step_start,
-            };
+            let mut arrivals = Arrivals::new(self, queue, has_paused, step_start);
             arrivals.publish_complete();
             let until_rebalanced = async {
                 let mut meter = RateMeter::new(traffic);
@@ -196,7 +224,16 @@ struct Arrivals<'a> {
     step_start: &'a Cell<u64>,
 }
 
-impl Arrivals<'_> {
+impl<'a> Arrivals<'a> {
+    fn new(
+        downloader: &'a Downloader,
+        queue: VecDeque<(usize, RecipeId)>,
+        has_paused: &'a Cell<bool>,
+        step_start: &'a Cell<u64>,
+    ) -> Self {
+        Self { downloader, queue, blobs_done: 0, downloaded: 0, has_paused, step_start }
+    }
+
     fn publish_complete(&mut self) {
         let Downloader { buffer, remote, .. } = self.downloader;
         let whole = self.queue.iter().take_while(|(blobs, _)| *blobs <= self.blobs_done).count();
