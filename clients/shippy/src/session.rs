@@ -31,9 +31,9 @@ pub struct Session {
     pub agent: Option<String>,
     pub wrapper_override: Option<WrapperOverride>,
     pub has_box: bool,
-    /// The process id of the unit's cargo, and its [`Invocation::flags`]. `None` for a tool that has cargo built in.
+    /// `None` without a box, and for a tool that has cargo built in.
     #[serde(skip)]
-    pub cargo: Option<(u32, Digest)>,
+    pub cargo: Option<UnitsCargo>,
     /// Whether a primer follows this build.
     pub prime: bool,
     /// The project's folder, if misses run on the box.
@@ -47,6 +47,15 @@ pub struct Session {
     /// Under plain cargo, the build whose journal the wrappers write.
     #[serde(skip)]
     pub journal: Option<Build>,
+}
+
+/// The cargo that has started a unit, which need not be the one that the agent started.
+#[derive(Clone)]
+pub struct UnitsCargo {
+    pub id: u32,
+    /// See [`Invocation::flags`].
+    pub flags: Digest,
+    pub environment: Environment,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]

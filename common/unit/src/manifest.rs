@@ -287,7 +287,7 @@ fn private_reason(read: &Read, value: &Value) -> Option<String> {
         (Read::Variable(name), _) if variables::looks_secret(name) => {
             Some(format!("it read {}, which is named like a secret", name.escape_debug()))
         }
-        (Read::Variable(name), Value::Text(text)) if variables::holds_password(&text.0) => {
+        (Read::Variable(name), Value::Text(text)) if variables::holds_password(name, &text.0) => {
             Some(format!("it read {}, which holds a password", name.escape_debug()))
         }
         (Read::Variable(name), Value::Opaque(_)) => {

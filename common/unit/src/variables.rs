@@ -112,15 +112,18 @@ pub fn can_be_keyed(name: &str) -> bool {
     !name.is_empty() && !name.contains(['=', '\0']) && !is_shippy_setting(name)
 }
 
-/// Whether a value is an address with a password, as in `http://user:password@proxy`.
-pub fn holds_password(value: &str) -> bool {
-    let address = value.split_once("://").map_or(value, |(_, rest)| rest);
-    let user = address.split_once('@').map(|(user, _)| user).unwrap_or_default();
-    user.contains(':') && !user.contains(|it: char| it == '/' || it.is_whitespace())
+/// Whether a variable is an address with credentials, as in `https://token@host` or `user:password@proxy`.
+pub fn holds_password(name: &str, value: &str) -> bool {
+    let Some((start, _)) = value.rsplit_once('@') else { return false };
+    // A password may have a slash in it, and a path an at sign.
+    let is_a_login = |user: &str| {
+        user != "git" && user.split_once('/').is_none_or(|(first, _)| first.contains([':', '@']))
+    };
+    name.to_ascii_uppercase().ends_with("_PROXY") || start.split("://").skip(1).any(is_a_login)
 }
 
 pub fn is_secret(name: &str, value: &str) -> bool {
-    looks_secret(name) || holds_password(value)
+    looks_secret(name) || holds_password(name, value)
 }
 
 pub fn looks_secret(name: &str) -> bool {
@@ -174,4 +177,30 @@ pub fn c_toolchain_names(target: &str) -> Vec<String> {
         ]
     };
     PER_TARGET.iter().flat_map(forms).chain(PLAIN.iter().map(|name| name.to_string())).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_address_with_credentials_holds_a_password() {
+        for value in [
+            "http://me:pw@host",
+            "http://me@corp:pw@host",
+            "https://token@host/a",
+            "http://me:a/b@host",
+        ] {
+            assert!(holds_password("URL", value), "{value}");
+        }
+        for value in
+            ["rust:1.90@sha256:0", "me@corp", "ssh://git@host", "https://host/@me", "me:pw@proxy"]
+        {
+            assert!(!holds_password("URL", value), "{value}");
+        }
+        assert!(
+            holds_password("https_proxy", "me:pw@proxy")
+                && !holds_password("https_proxy", "proxy:80")
+        );
+    }
 }

@@ -446,3 +446,14 @@ fn a_unit_that_read_a_password_in_a_url_stays_home() {
     w.script_gives(r#"env::var("FTP_PROXY").is_ok()"#);
     assert_stays_home(&w, "FTP_PROXY", &format!("http://user:{SECRET}@proxy.invalid"), false);
 }
+
+#[test]
+fn a_variable_that_is_a_part_of_a_missing_path_outside_the_sources_counts() {
+    let w = Checkout::new();
+    w.write("read.sh", r#"for it in $(env | grep MYAPP_ | cut -d= -f2); do cat "$it/text" 2>/dev/null; done; true"#);
+    w.script_gives(r#"run(&["sh", "read.sh"])"#);
+    for file in ["empty/other", "filled/text"] {
+        let folder = w.write(w.scratch(file), "text").with_file_name("");
+        w.with("MYAPP_FOLDER", folder).same();
+    }
+}

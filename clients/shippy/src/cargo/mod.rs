@@ -57,14 +57,8 @@ impl Invocation {
                 || name.starts_with("CARGO_TARGET_") && name.ends_with("_LINKER")
                 || name == "CARGO_BUILD_TARGET"
         };
-        // A variable overrides the configuration's value for it.
-        let is_configured = |name: &str| {
-            self.configuration
-                .tables()
-                .any(|it| it.get("env").is_some_and(|it| it.get(name).is_some()))
-        };
-        let counts = |name: &str| sets_flags(name) || is_configured(name);
-        let variables = environment.iter().filter(|(name, _)| name.to_str().is_some_and(counts));
+        let variables =
+            environment.iter().filter(|(name, _)| name.to_str().is_some_and(sets_flags));
         let settings = self.configuration.tables().map(|table| {
             let build = |key| table.get("build")?.get(key);
             let [env, patch, profile, target] =

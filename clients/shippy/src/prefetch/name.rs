@@ -11,7 +11,7 @@ use std::time::SystemTime;
 use shippy_inputs::Environment;
 use shippy_unit::{Digest, PlanId, Read, Root};
 
-use crate::cargo::{Configuration, LockFile};
+use crate::cargo::LockFile;
 use crate::remote::protocol::Toolchain;
 
 /// Cargo's switches and options that change no unit.
@@ -38,7 +38,6 @@ pub struct PlanInputs {
     pub environment: Environment,
     pub project: PathBuf,
     pub cargo_home: PathBuf,
-    pub configuration: Configuration,
     pub started: SystemTime,
 }
 

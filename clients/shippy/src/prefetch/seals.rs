@@ -4,7 +4,7 @@
 //! its unit read outside the target directory, and with the keys of the units that it was built from.
 //! Whoever can open a step could have built it.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
@@ -30,8 +30,6 @@ pub struct Seals {
     /// The layout's source root is the workspace's.
     layout: Layout,
     environment: Environment,
-    /// The variables that cargo's configuration sets, whose values the plan's name covers.
-    configured: HashSet<Read>,
     flags: Option<Digest>,
     started: SystemTime,
     /// The digest of each value that has been needed.
@@ -58,8 +56,6 @@ impl Seals {
         let of_cargo =
             toolchain.cargo.and_then(|id| CargoProcess::with_id(id).ok()?.environment().ok());
         let environment = of_cargo.unwrap_or_else(|| inputs.environment.clone());
-        let tables = inputs.configuration.tables().filter_map(|it| it.get("env")?.as_table());
-        let configured = tables.flat_map(|it| it.keys().cloned().map(Read::Variable)).collect();
         let others = [
             (Root::Source, Some(workspace.root.clone())),
             (Root::Toolchain, toolchain.root.clone()),
@@ -72,7 +68,6 @@ impl Seals {
             store,
             layout,
             environment,
-            configured,
             flags: toolchain.flags,
             started: inputs.started,
             values: HashMap::new(),
@@ -144,8 +139,9 @@ impl Seals {
             let hint = key.hint();
             let Some(pad) = self.pad(hint, &Vec::from_iter(&reads), &earlier) else { continue };
             // A seal made of other values than the unit's would give its key to whoever has those.
-            let is_same = |(read, value): &(Read, Digest)| {
-                self.configured.contains(read) || self.values.get(read) == Some(value)
+            let is_same = |(read, value): &(Read, Digest)| match read {
+                Read::Variable(name) => PlanUnit::variable(&self.environment, name) == *value,
+                _ => self.values.get(read) == Some(value),
             };
             if unit.flags != self.flags || !seen.iter().all(is_same) {
                 continue;
@@ -226,7 +222,6 @@ mod tests {
             store: Store::open(folder.path()).unwrap(),
             layout: Layout::new([(Root::Source, folder.path().into())]).unwrap(),
             environment: [("DEPLOY_TOKEN".into(), "guessed".into())].into(),
-            configured: HashSet::new(),
             flags: None,
             started: SystemTime::now(),
             values: HashMap::new(),

@@ -1,6 +1,7 @@
 //! What a unit asks of its build's agent, and how that crosses the agent's socket.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -9,6 +10,7 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::value::RawValue;
 use shippy_api::http::{Exec, ExecResponse, FetchedResult, UnitKey};
+use shippy_inputs::Environment;
 use shippy_unit::{Blob, BlobId, Digest, Hint, Key, ManifestId, Offer, OutputArea, Place};
 use shippy_unit::{Read, RecipeId, RelativePath, ToolchainId, UnitResult};
 use shippy_wire::document;
@@ -174,6 +176,13 @@ pub struct PlanUnit {
     pub provides: Vec<Digest>,
     /// Whether the box's plan may lack this unit.
     pub is_new: bool,
+}
+
+impl PlanUnit {
+    /// What [`Self::seen`] holds for a variable of cargo's.
+    pub fn variable(environment: &Environment, name: &str) -> Digest {
+        Digest::of_value("variable", &environment.get(OsStr::new(name)))
+    }
 }
 
 /// Where each blob that is declared to the box is on this machine.

@@ -8,7 +8,11 @@ use std::sync::{Arc, Mutex};
 
 use crate::cargo::{CargoProcess, Wrapper};
 use crate::{logging::OrLog, report::Fault};
-use crate::{relay, repository::Repository, session::Session};
+use crate::{
+    relay,
+    repository::Repository,
+    session::{Session, UnitsCargo},
+};
 
 /// Who runs a cargo's units.
 pub enum Runner {
@@ -45,8 +49,11 @@ impl Project {
         let is_inner = cargo.invocation(&environment).wrapper().is_some_and(|it| it.is_another());
         inherited.wrapper_override.iter().for_each(|it| it.undo(&mut environment));
         let invocation = cargo.invocation(&environment);
-        project.session.cargo =
-            inherited.has_box.then(|| (cargo.id(), invocation.flags(&environment)));
+        project.session.cargo = inherited.has_box.then(|| UnitsCargo {
+            id: cargo.id(),
+            flags: invocation.flags(&environment),
+            environment: environment.clone(),
+        });
         let subject = || format!("the cargo that was started for {}", invocation.project.display());
         let without_cache = |why| format!("{why}; {} runs without the cache", subject());
 

@@ -149,16 +149,25 @@ impl Execution<'_> {
     fn doubtful_paths(&self, recorder: &Recorder) -> BTreeSet<Read> {
         let signs = self.secrets().flat_map(|(name, value)| self.signs_of_secret(name, value));
         let signs = Vec::from_iter(signs);
-        let is_a_value = |place: &Place| {
+        let searched = self.here.variable("PATH").unwrap_or_default().to_string_lossy();
+        let all =
+            self.here.environment.iter().filter_map(|(name, it)| name.to_str().zip(it.to_str()));
+        let values =
+            all.filter(|(name, _)| is_keyed_by_value(name) && !self.recipe.covers_variable(name));
+        let values = Vec::from_iter(values.map(|(_, value)| value));
+        let shows_a_value = |place: &Place| {
             let path = self.path(place);
-            self.here.environment.iter().any(|(name, value)| {
-                name.to_str().is_some_and(is_keyed_by_value) && Path::new(value).starts_with(&path)
+            values.iter().any(|value| {
+                Path::new(value).starts_with(&path)
+                    || value.len() >= MIN_SECRET_BYTES
+                        && path.to_string_lossy().contains(value)
+                        && !searched.contains(value)
             })
         };
         let is_doubtful = |place: &Place| {
             place.root.is_supplied() && place.root != Root::Target
                 || signs.iter().any(|text| place.path.as_str().contains(text))
-                || place.root != Root::Target && is_a_value(place)
+                || place.root != Root::Target && shows_a_value(place)
         };
         missing_paths(recorder)
             .filter(|(_, place)| is_doubtful(place))

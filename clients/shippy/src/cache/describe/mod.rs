@@ -32,7 +32,8 @@ pub fn describe(cx: &Context) -> Result<Unit, Uncacheable> {
     deferred::note_dependencies(cx, &unit);
     if session.has_box {
         let root = unit.layout.given(Root::Toolchain).map(Into::into);
-        let (digest, (cargo, flags)) = (unit.recipe.toolchain, session.cargo.unzip());
+        let (digest, (cargo, flags)) =
+            (unit.recipe.toolchain, session.cargo.as_ref().map(|it| (it.id, it.flags)).unzip());
         unit.box_id = link.catch_up(protocol::Toolchain { root, digest, cargo, flags });
         share::forget_earlier_run(store, &unit);
     }

@@ -98,16 +98,18 @@ fn plan_unit(
         true => Key::new(unit.id, &readings.confirmed()),
         false => key,
     };
-    // The key of the script's run covers the variables that it sets.
-    let from_script = unit.variables_from_script();
-    let seen = readings.0.iter().filter(|(read, _)| match read {
-        Read::Variable(name) => !from_script.contains(name),
-        Read::Path(it) | Read::Status(it) | Read::Listing(it) => it.root == Root::Source,
-        _ => false,
+    // Cargo adds variables from its configuration and from the script's run, and a plan covers both.
+    let environment = cx.session.cargo.as_ref().map_or(&unit.environment, |it| &it.environment);
+    let seen = readings.0.iter().filter_map(|(read, value)| match read {
+        Read::Variable(name) => Some((read.clone(), PlanUnit::variable(environment, name))),
+        Read::Path(it) | Read::Status(it) | Read::Listing(it) if it.root == Root::Source => {
+            Some((read.clone(), Digest::of_value("value", value)))
+        }
+        _ => None,
     });
     PlanUnit {
-        seen: seen.map(|(read, value)| (read.clone(), Digest::of_value("value", value))).collect(),
-        flags: cx.session.cargo.map(|(_, flags)| flags),
+        seen: seen.collect(),
+        flags: cx.session.cargo.as_ref().map(|it| it.flags),
         keyed: UnitKey { recipe: unit.id, key: public_key },
         manifest: readings.manifest().digest(),
         source: unit.layout.real(Root::Source).map(Into::into),

@@ -127,7 +127,6 @@ impl Agent<'_> {
             environment: self.environment.clone(),
             project: self.invocation.project.clone(),
             cargo_home: self.settings.cargo_home.clone(),
-            configuration: self.invocation.configuration.clone(),
             started: std::time::SystemTime::now(),
         }
     }
