@@ -64,9 +64,10 @@ pub fn is_bad_content(error: &io::Error) -> bool {
         && error.raw_os_error().is_none()
 }
 
-/// The size of the content, if the first frame states it.
+/// The size of the content, if there is just one frame and it states that.
 pub fn declared_size(frames: &[u8]) -> Option<u64> {
-    zstd::zstd_safe::get_frame_content_size(frames).ok().flatten()
+    let is_alone = zstd::zstd_safe::find_frame_compressed_size(frames) == Ok(frames.len());
+    zstd::zstd_safe::get_frame_content_size(frames).ok().flatten().filter(|_| is_alone)
 }
 
 /// The content of `frames`, which is at most `limit` bytes.

@@ -96,14 +96,18 @@ pub struct Answer<'a> {
     /// For another try if the body breaks off. `None` if the request's own body was streamed.
     request: Option<RequestBuilder>,
     retries: Retries,
-    /// The part of the body that the caller has been given, which another try must start with.
-    delivered: Box<blake3::Hasher>,
     /// Bytes of the body that have arrived and not been read.
     unread: Bytes,
     /// When the caller began to wait for the body.
     since: Instant,
     progress: &'a Progress,
     timeout: Duration,
+}
+
+/// What a request whose response broke off passes on to the one that asks for the rest.
+pub struct Break {
+    retries: Retries,
+    since: Instant,
 }
 
 impl Connection {
@@ -195,6 +199,22 @@ impl Connection {
         timeout: Duration,
     ) -> Result<Answer<'_>> {
         self.send(|| self.json_request(route, body), timeout).await
+    }
+
+    /// Like `post`, with only the repeats and the time that an `earlier` request has left.
+    pub async fn post_after(
+        &self,
+        earlier: Option<Break>,
+        route: &str,
+        body: &impl Serialize,
+        timeout: Duration,
+    ) -> Result<Answer<'_>> {
+        let Some(Break { retries, since }) = earlier else {
+            return self.post(route, body, timeout).await;
+        };
+        let answer =
+            self.send_with(|| self.json_request(route, body), retries, since, timeout).await?;
+        Ok(Answer { since, ..answer })
     }
 
     /// Like `post`, but fails at once if the box asks it to wait.
@@ -298,7 +318,6 @@ impl Connection {
             connection: self,
             request: None,
             retries: Retries::default(),
-            delivered: Box::default(),
             unread: Bytes::new(),
             since: Instant::now(),
             progress: &self.progress,
@@ -407,48 +426,33 @@ impl Answer<'_> {
         Ok(chunk.map_err(reqwest::Error::without_url)?)
     }
 
-    /// Makes the request again if `error` is a break in its response, and otherwise returns the error.
-    async fn restart(&mut self, error: anyhow::Error) -> Result<()> {
-        let Some(request) = self.request.take() else { return Err(error) };
+    /// Uses up a repeat if `error` is a break in the response, and otherwise returns the error.
+    pub async fn after_break(&mut self, error: anyhow::Error) -> Result<Break> {
         let mut retries = std::mem::take(&mut self.retries);
         retries.after_error(error.downcast()?).await?;
+        Ok(Break { retries, since: self.since })
+    }
+
+    /// Gives back the repeats that were used, because a part of the body need not be asked for again.
+    pub fn reset_repeats(&mut self) {
+        self.retries = Retries::default();
+    }
+
+    /// Makes the request again if `error` is a break in its response, and otherwise returns the error. The
+    /// body is then read from its start.
+    pub async fn restart(&mut self, error: anyhow::Error) -> Result<()> {
+        let Some(request) = self.request.take() else { return Err(error) };
+        let Break { retries, since } = self.after_break(error).await?;
         let request = || request.try_clone().context("its request cannot be repeated");
-        let again = self.connection.send_with(request, retries, self.since, self.timeout).await?;
+        let again = self.connection.send_with(request, retries, since, self.timeout).await?;
         (self.response, self.request, self.retries) =
             (again.response, again.request, again.retries);
         (self.unread, self.since) = (Bytes::new(), again.since);
         Ok(())
     }
 
-    /// Passes over the part of a restarted body that the caller already has.
-    async fn skip_delivered(&mut self) -> Result<()> {
-        let mut skipped = blake3::Hasher::new();
-        while let left @ 1.. = self.delivered.count() - skipped.count()
-            && let Some(bytes) = self.read_once(left).await?
-        {
-            skipped.update(&bytes);
-        }
-        let is_same = skipped.finalize() == self.delivered.finalize();
-        ensure!(is_same, "its answer broke off, and was another when asked for again");
-        Ok(())
-    }
-
     /// The next bytes, at least one and at most `limit`; or `None` at the end of the body.
     async fn read(&mut self, limit: u64) -> Result<Option<Bytes>> {
-        let mut next = self.read_once(limit).await;
-        while let Err(error) = next {
-            self.restart(error).await?;
-            next = async {
-                self.skip_delivered().await?;
-                self.read_once(limit).await
-            }
-            .await;
-        }
-        next.inspect(|bytes| _ = self.delivered.update(bytes.as_deref().unwrap_or_default()))
-    }
-
-    /// Like `read`, but a break in the body is an error.
-    async fn read_once(&mut self, limit: u64) -> Result<Option<Bytes>> {
         while self.unread.is_empty() {
             let Some(chunk) = self.chunk().await? else {
                 self.progress.advance();
@@ -479,23 +483,27 @@ impl Answer<'_> {
         self.since = Instant::now();
     }
 
-    /// What is left of the body. After a break, it all comes from the later try.
+    /// Checks that the body has no more. A break after its last byte loses nothing.
+    pub async fn end(mut self) -> Result<()> {
+        match self.rest(0).await {
+            Err(error) if !error.is::<reqwest::Error>() => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    /// The whole body. After a break, it all comes from the later try.
     pub async fn bytes(mut self, limit: u64) -> Result<Vec<u8>> {
         let mut rest = self.rest(limit).await;
         while let Err(error) = rest {
             self.restart(error).await?;
-            rest = async {
-                self.skip_delivered().await?;
-                self.rest(limit).await
-            }
-            .await;
+            rest = self.rest(limit).await;
         }
         rest
     }
 
     async fn rest(&mut self, limit: u64) -> Result<Vec<u8>> {
         let mut body = Vec::new();
-        while let Some(bytes) = self.read_once(u64::MAX).await? {
+        while let Some(bytes) = self.read(u64::MAX).await? {
             let length = (body.len() + bytes.len()) as u64;
             ensure!(length <= limit, "its answer is longer than {limit} bytes");
             body.extend(bytes);

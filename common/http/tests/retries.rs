@@ -50,21 +50,19 @@ async fn an_upload_on_a_pooled_connection_that_closes_is_sent_again_whole() {
     for _ in 0..2 {
         let mut file = tempfile::tempfile().unwrap();
         file.write_all(&content).unwrap();
-        connection.put("/", file, TIMEOUT).await.unwrap();
+        connection.put("/", file, false, TIMEOUT).await.unwrap();
     }
     assert!(Vec::from_iter(bodies.try_iter()) == [&content[..]; 3]);
 }
 
 #[tokio::test]
-async fn a_response_that_broke_off_goes_on_only_if_it_starts_the_same_again() {
-    let read = async |responses| {
-        let (connection, mut body) = (server(responses).0, Vec::new());
-        let mut answer = connection.get("/", TIMEOUT).await?;
-        answer.exactly(6, |bytes| Ok(body.write_all(bytes)?)).await.map(|()| body)
-    };
-    assert_eq!(read(&[HALF, NOTHING, HALF, WHOLE]).await.unwrap(), b"\"abcd\"");
+async fn a_response_that_broke_off_is_never_joined_to_the_next() {
     const OTHER: &[&str] = &["200 OK\r\nContent-Length: 6\r\n\r\n\"xy", WHOLE];
-    assert!(read(OTHER).await.unwrap_err().to_string().contains("was another"));
+    let connection = server(OTHER).0;
+    let mut answer = connection.get("/", TIMEOUT).await.unwrap();
+    let error = answer.take(6).await.unwrap_err();
+    answer.restart(error).await.unwrap();
+    assert_eq!(answer.take(6).await.unwrap(), b"\"abcd\"");
 
     for has_keepalives in [false, true] {
         let connection = server(OTHER).0;

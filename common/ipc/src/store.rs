@@ -122,7 +122,7 @@ pub struct Reply {
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Answer {
     Done,
-    /// A keepalive: the request is accepted, and another reply follows.
+    /// A keepalive for a run or an upload: the request is accepted, and another reply follows.
     Waiting,
     Json(Json),
     /// Comes with the file, raw or packed, open for reading only.

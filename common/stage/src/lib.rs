@@ -6,7 +6,7 @@ mod folder;
 pub mod helper;
 mod image;
 
-pub use folder::{Stage, clear, modified};
+pub use folder::{Stage, StoredFile, clear, modified};
 pub use image::Image;
 
 /// Why a run gave no result.

@@ -29,6 +29,16 @@ impl Pool {
         request: &(impl Serialize + ?Sized),
         descriptors: &[BorrowedFd<'_>],
     ) -> Result<Received<A>, Error> {
+        self.call_with_keepalives(request, descriptors, |_| false).await
+    }
+
+    /// Like `call`, but passes over the messages for which `is_keepalive` is true.
+    pub async fn call_with_keepalives<A: DeserializeOwned>(
+        &self,
+        request: &(impl Serialize + ?Sized),
+        descriptors: &[BorrowedFd<'_>],
+        is_keepalive: impl Fn(&A) -> bool,
+    ) -> Result<Received<A>, Error> {
         let channel = loop {
             let Some(channel) = self.idle().pop() else {
                 let channel = Channel::connect(self.address.clone()).await?;
@@ -41,7 +51,12 @@ impl Pool {
                 sent => break sent.map(|()| channel)?,
             }
         };
-        let answer = channel.recv().await?.ok_or(Error::NoAnswer)?;
+        let answer = loop {
+            let message = channel.recv().await?.ok_or(Error::NoAnswer)?;
+            if !is_keepalive(&message.0) {
+                break message;
+            }
+        };
         let mut idle = self.idle();
         if idle.len() < MAX_IDLE_CONNECTIONS {
             idle.push(channel);

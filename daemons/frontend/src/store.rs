@@ -13,13 +13,14 @@ use shippy_unit::BlobId;
 use shippy_wire::{Channel, Pool, Received, document};
 use tokio::io::AsyncWriteExt;
 use tokio::net::unix::pipe;
+use tokio::sync::Notify;
 use tokio::time::timeout;
 
 use crate::body::LimitedBody;
 use crate::connection_table::ConnectionHandle;
 use crate::download::StoredBlob;
 
-/// How long the store may take to answer, once it has the whole request.
+/// How long the store may stay silent, once it has the whole request.
 pub const STORE_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub type Outcome = Result<Received<Answer>, Refusal>;
@@ -82,19 +83,24 @@ impl StoreClient {
     pub async fn upload(&self, action: Action, mut body: LimitedBody) -> Outcome {
         let (reading, writing) = std::io::pipe().map_err(unavailable)?;
         let mut writing = pipe::Sender::from_owned_fd(writing.into()).map_err(unavailable)?;
+        let keepalives = &Notify::new();
+        let is_keepalive = |reply: &Reply| {
+            matches!(reply.answer, Answer::Waiting).then(|| keepalives.notify_one()).is_some()
+        };
         let feed = async move {
             while let Some(bytes) = body.next().await? {
                 let written = timeout(STORE_TIMEOUT, writing.write_all(&bytes)).await;
                 written.map_err(unavailable)?.map_err(unavailable)?;
             }
             drop(writing);
-            tokio::time::sleep(STORE_TIMEOUT).await;
+            while timeout(STORE_TIMEOUT, keepalives.notified()).await.is_ok() {}
             Err(unavailable("it did not answer an upload"))
         };
         let (request, attached) = (self.request(action), [reading.as_fd()]);
+        let call = self.store.call_with_keepalives(&request, &attached, is_keepalive);
         tokio::select! {
             biased;
-            received = self.store.call(&request, &attached) => self.accept_reply(received.map_err(unavailable)?),
+            received = call => self.accept_reply(received.map_err(unavailable)?),
             failure = feed => failure,
         }
     }

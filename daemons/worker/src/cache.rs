@@ -65,7 +65,7 @@ impl Cache {
     }
 
     /// Stores a download. The caller must [hold](Self::hold) the blob.
-    pub async fn receive(&self, blob: Blob, mut answer: Answer<'_>) -> Result<()> {
+    pub async fn receive(&self, blob: Blob, answer: &mut Answer<'_>) -> Result<()> {
         let length = answer.length().context("the box sent a blob without its length")?;
         let head = answer.take(length.min(Form::HEAD_BYTES)).await?;
         let (rest, form) = (length - head.len() as u64, Form::new(blob.digest, head, length));

@@ -11,7 +11,7 @@ use shippy_api::work::{self, FinishRequest, Heartbeat, LeasedRun, Outcome};
 use shippy_blobs::TempFile;
 use shippy_daemon::layout;
 use shippy_http::{Connection, StatusCode, status_of};
-use shippy_stage::{RunError, Stage, blocking, helper};
+use shippy_stage::{RunError, Stage, StoredFile, blocking, helper};
 use shippy_unit::{Blob, BlobId};
 
 use crate::{Worker, cache};
@@ -100,13 +100,16 @@ impl Lease<'_> {
         let held = cache.hold(self.leased.inputs.files().map(|(_, blob)| blob).collect());
         held.drop_damaged().await;
         let download = async |blob: Blob| {
-            let answer = self.connection.get(&self.route(blob.digest), STALL_TIMEOUT).await?;
-            cache.receive(blob, answer).await
+            let mut answer = self.connection.get(&self.route(blob.digest), STALL_TIMEOUT).await?;
+            while let Err(error) = cache.receive(blob, &mut answer).await {
+                answer.restart(error).await?;
+            }
+            anyhow::Ok(())
         };
         let downloaded =
             stream::iter(held.lacking()).map(Ok).try_for_each_concurrent(MAX_TRANSFERS, download);
         downloaded.await.context("cannot fetch an input")?;
-        blocking(move || Stage::new(&tree, |blob| Ok(cache::path(blob)))).await
+        blocking(move || Stage::new(&tree, |blob| StoredFile::open(cache::path(blob)))).await
     }
 
     fn route(&self, blob: BlobId) -> String {

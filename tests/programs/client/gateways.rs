@@ -1,6 +1,7 @@
 //! A box behind nginx: what nginx does by itself, and what an administrator or a network makes it do.
 
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 
 use shippy_api::http::{BUNDLE, LOOKUP, OFFER};
 
@@ -139,4 +140,37 @@ fn a_build_rides_out_a_503_with_retry_after_or_a_broken_answer_on_any_route() {
     w.library("pub fn get() -> u8 { 2 }");
     let closed = StandIn::start(real(), LOOKUP, |it| it.head(503, "Retry-After: 600\r\n"));
     through(closed).build().assert_warns_once("503 Service Unavailable (retry after 600s)");
+}
+
+#[test]
+fn a_bundle_that_breaks_off_goes_on_with_the_blobs_that_are_left_while_it_makes_progress() {
+    let (w, test_box) = (program(), TestBox::without_toolchain(""));
+    let token = test_box.trusted("main");
+    let real = || Client::new(&test_box, &token);
+    let build = |url: &str| w.using(&test_box, "any").with("SHIPPY_SERVER", url).build();
+    let break_after = |it: &mut Exchange, bytes: usize| {
+        it.head(200, &format!("Content-Length: {}\r\n", it.honest.body.len() + 1))?;
+        std::io::Write::write_all(&mut it.client, &it.honest.body[..bytes])
+    };
+    build(&StandIn::start(real(), BUNDLE, Exchange::pass_on).url).assert_all("ran");
+
+    // Only the first blob of a bundle ever comes, and only at the third try.
+    let firsts = Arc::new(Mutex::new(Vec::new()));
+    let tries = |firsts: &[_], blob: &_| firsts.iter().filter(|it| *it == blob).count();
+    let seen = firsts.clone();
+    let flaky = StandIn::start(real(), BUNDLE, move |it| {
+        let (mut seen, first) = (seen.lock().unwrap(), it.request.json()["blobs"][0].take());
+        seen.push(first.clone());
+        let length = u64::from_be_bytes(*it.honest.body.first_chunk().unwrap()) as usize;
+        break_after(it, 8 + if tries(&seen, &first) < 3 { length / 2 } else { length })
+    });
+    let resumed = build(&flaky.url);
+    assert_eq!(resumed.warnings(), [""; 0]);
+    resumed.assert_all("box");
+    let firsts = firsts.lock().unwrap();
+    assert!(firsts.len() >= 6 && firsts.iter().all(|blob| tries(&firsts, blob) == 3));
+    assert_eq!(w.app_prints(), "1\n");
+
+    let stuck = StandIn::start(real(), BUNDLE, move |it| break_after(it, 9));
+    build(&stuck.url).assert_warns_once("broke 5 times");
 }

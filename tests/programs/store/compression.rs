@@ -4,7 +4,9 @@ use std::fs;
 use std::process::Command;
 
 use serde_json::{Value, json};
-use shippy_api::http::{BUNDLE, FETCH_MANY, FIND_PLAN, Insert, KEEP_PLAN, OFFER, RECHECK};
+use shippy_api::http::{
+    BUNDLE, FETCH_MANY, FIND_PLAN, Insert, KEEP_PLAN, MAX_JSON_BYTES, OFFER, RECHECK,
+};
 use shippy_unit::{BlobId, PlanId};
 
 use super::{RUNS_NOTHING, trusted, untrusted};
@@ -99,6 +101,38 @@ fn a_librarys_metadata_travels_once_and_only_for_a_caller_with_a_right_to_it() {
 }
 
 #[test]
+fn a_damaged_part_is_dropped_and_its_sender_is_not_blamed() {
+    let test_box = TestBox::without_toolchain(RUNS_NOTHING);
+    let [alice] = untrusted(&test_box, ["alice"]);
+    for part in [text(), noise(0, 10_000)] {
+        let insert = Insert { blob: alice.upload(&part), at: 0 }.to_query();
+        let route =
+            format!("{}?{insert}", blob_path(BlobId::of_bytes(&[&part[..], b"rest"].concat())));
+        alice.request("PUT", &route, b"other").refusal(400);
+        alice.request("PUT", &route, b"rest").expect(204);
+
+        let path = test_box.blob_file(&part);
+        let (mut bytes, time) =
+            (fs::read(&path).unwrap(), path.metadata().unwrap().modified().unwrap());
+        bytes[1000] ^= 1;
+        fs::remove_file(&path).and_then(|()| fs::write(&path, bytes)).unwrap();
+        fs::File::open(&path).unwrap().set_modified(time).unwrap();
+        alice.request("PUT", &route, b"rest").refusal(404);
+        alice.download(BlobId::of_bytes(&part)).refusal(404);
+    }
+}
+
+#[test]
+fn json_may_come_in_several_frames() {
+    let test_box = TestBox::without_toolchain(RUNS_NOTHING);
+    let [alice] = untrusted(&test_box, ["alice"]);
+    let asked = json!({ "blobs": [alice.upload(b"blob")] }).to_string();
+    let frames = asked.as_bytes().chunks(20).flat_map(|it| zstd::bulk::compress(it, 1).unwrap());
+    let bundle = alice.request_with("POST", BUNDLE, COMPRESSED, &Vec::from_iter(frames));
+    assert!(bundle.expect(200).ends_with(b"blob"));
+}
+
+#[test]
 fn a_blob_is_compressed_only_against_one_that_its_caller_has_a_right_to() {
     let test_box = TestBox::without_toolchain(RUNS_NOTHING);
     let [alice, mallory] = untrusted(&test_box, ["alice", "mallory"]);
@@ -146,7 +180,7 @@ fn a_bomb_costs_the_box_no_memory_and_gains_its_sender_no_room() {
     Client::anonymous(&test_box).request_with("POST", OFFER, COMPRESSED, bomb).refusal(401);
     let understated = [&zstd::bulk::compress(b"{}", 1).unwrap(), bomb].concat();
     let refusal = main.request_with("POST", OFFER, COMPRESSED, &understated).refusal(413);
-    assert!(refusal.contains("over 2 bytes"));
+    assert!(refusal.contains(&format!("over {MAX_JSON_BYTES} bytes")));
     let padding = skippable(&vec![0; 1 << 20]);
     assert!(put_frames(&main, any, &padding).refusal(400).contains("padding"));
     let mut wide = zstd::Encoder::new(Vec::new(), 1).unwrap();

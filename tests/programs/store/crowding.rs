@@ -62,6 +62,24 @@ fn a_principal_can_have_only_so_many_bytes_of_bodies_under_way() {
 }
 
 #[test]
+fn a_share_can_have_only_so_many_uploads_under_way() {
+    let test_box = TestBox::without_toolchain("");
+    let [greedy, modest] = untrusted(&test_box, ["greedy", "modest"]);
+    let mut flood = Vec::from_iter((0..256).map(|_| half_sent(&greedy)));
+    eventually("the store has begun them all", || {
+        let arriving = greedy.request("GET", "/v1/arriving", b"").expect(200);
+        serde_json::from_slice::<serde_json::Value>(&arriving).unwrap()["bytes"] == 256
+    });
+    let one_more = || greedy.request("PUT", &blob_path(BlobId::of_bytes(b"z")), b"z");
+    let refused = one_more();
+    assert!(refused.headers.iter().any(|header| header == "retry-after: 1"));
+    assert!(refused.refusal(429).contains("too many uploads"));
+    modest.upload(b"another share's");
+    flood.pop();
+    eventually("one that hung up has left its place", || one_more().status == 204);
+}
+
+#[test]
 fn a_stop_waits_for_a_request_that_is_under_way() {
     let mut test_box = TestBox::without_toolchain("");
     let [alice] = untrusted(&test_box, ["alice"]);

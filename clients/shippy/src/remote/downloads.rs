@@ -37,8 +37,8 @@ enum Entry {
 }
 
 impl Remote {
-    /// Downloads blobs in order, passing over those that are missing or bad. `None` if it did not get
-    /// to the end.
+    /// Downloads blobs in order, passing over those that are missing or bad. After a break it asks for
+    /// those that are left. `None` if it did not get to the end.
     pub async fn download_many(
         &self,
         mut left: &[Blob],
@@ -46,26 +46,37 @@ impl Remote {
     ) -> Option<()> {
         let downloaded = self.read(async {
             let (mut pending, mut is_retry) = (self.traffic.files_pending.add(left.len()), false);
-            while !left.is_empty() {
-                let (asked, _permit) = self.next_bundle(left, std::mem::take(&mut is_retry));
-                let mut answer = self.connection.post(http::BUNDLE, &asked, STALL_TIMEOUT).await?;
+            let mut broken = None;
+            'bundles: while !left.is_empty() {
+                let was_retry = std::mem::take(&mut is_retry);
+                let (asked, _permit) = self.next_bundle(left, was_retry);
+                let mut answer = self
+                    .connection
+                    .post_after(broken.take(), http::BUNDLE, &asked, STALL_TIMEOUT)
+                    .await?;
                 let (began, received) = (Instant::now(), self.traffic.received.get());
                 for &blob in &left[..asked.blobs.len()] {
-                    match self.entry(&mut answer, blob, asked.packed, backpressure).await? {
-                        Entry::Done(size) => backpressure.blob_done(size),
-                        Entry::Stop => return Ok(None),
-                        Entry::Unusable => {
+                    match self.entry(&mut answer, blob, asked.packed, backpressure).await {
+                        Ok(Entry::Done(size)) => backpressure.blob_done(size),
+                        Ok(Entry::Stop) => return Ok(None),
+                        Ok(Entry::Unusable) => {
                             is_retry = true;
                             break;
                         }
+                        Err(error) => {
+                            (broken, is_retry) =
+                                (Some(answer.after_break(error).await?), was_retry);
+                            continue 'bundles;
+                        }
                     }
+                    answer.reset_repeats();
                     left = &left[1..];
                     pending.decrement();
                     // The wrappers that wait for this blob are served on this thread.
                     tokio::task::yield_now().await;
                 }
                 if !is_retry {
-                    answer.bytes(0).await?;
+                    answer.end().await?;
                 }
                 let received = self.traffic.received.get() - received;
                 if received >= MIN_MEASURED_BYTES && asked.bases.is_empty() {

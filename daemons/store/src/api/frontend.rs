@@ -8,14 +8,18 @@ use anyhow::Context;
 use shippy_api::http::{Fetch, FindPlan, Insert, Lookup, Recheck, WithdrawalsRequest};
 use shippy_api::work::Heartbeat;
 use shippy_ipc::broker::SignInRequest;
-use shippy_ipc::principal::ShareId;
+use shippy_ipc::principal::{Caller, ShareId};
 use shippy_ipc::store::{Access, Action, Answer, Cause, Refusal, Reply, Request};
+use shippy_unit::BlobId;
 use shippy_wire::{Channel, document};
 
 use super::body::{Body, Response, json, json_of};
+use super::keepalive::{during_upload, while_wanted};
 use super::{Api, about, exec, hits, metrics, offers, plans, refill, status, workers};
+use crate::blobs::ReceivedBlob;
 use crate::catalog::index::withdrawals;
-use crate::catalog::uploads::{self, Encoding};
+use crate::catalog::uploads::{self, Encoding, Reservation};
+use crate::catalog::{Catalog, damage};
 use crate::error::RequestError;
 use crate::sync::lock;
 
@@ -60,6 +64,29 @@ fn refusal(error: RequestError) -> Answer {
     })
 }
 
+/// Takes a client's blob. A part that is damaged counts as missing, so that the client sends it all.
+async fn receive(
+    catalog: &Arc<Catalog>,
+    sender: &Caller,
+    pipe: Option<OwnedFd>,
+    blob: BlobId,
+    is_compressed: bool,
+    insert: Option<Insert>,
+) -> Result<(ReceivedBlob, Reservation), RequestError> {
+    let mut encoding = Encoding { is_compressed, insert: None };
+    if let Some(Insert { blob, at }) = insert {
+        encoding.insert = Some((at, blob, hits::download(catalog, sender, blob).await?));
+    }
+    let received = uploads::receive(catalog, sender, sender, pipe, blob, encoding).await;
+    if let Err(RequestError::Refused(Refusal { cause: Cause::Malformed, .. })) = received
+        && let Some(part) = insert
+        && !damage::is_intact(catalog, sender, part.blob).await?
+    {
+        return Err(hits::no_such_blob());
+    }
+    received
+}
+
 /// Sets `share` once the token has been found good, so that the frontend can limit callers by it.
 async fn answer(
     api: &Api,
@@ -91,12 +118,13 @@ async fn answer(
         Action::Recheck(body) => {
             let caller = caller(Access::Read).await?;
             let Recheck { blob } = Body(body, attached).parse()?;
-            hits::recheck(catalog, &caller, blob).await?;
+            while_wanted(channel, hits::recheck(catalog, &caller, blob)).await?;
             Ok((Answer::Done, None))
         }
         Action::FindLost(body) => {
             let caller = caller(Access::Write).await?;
-            json_of(&refill::find_lost(catalog, caller, Body(body, attached).parse()?).await?)
+            let lost = refill::find_lost(catalog, caller, Body(body, attached).parse()?);
+            json_of(&while_wanted(channel, lost).await?)
         }
         Action::Lookup(body) => {
             let caller = caller(Access::Read).await?;
@@ -118,7 +146,8 @@ async fn answer(
             json(&plans::find(catalog, caller.id, name)?)
         }
         Action::KeepPlan(body) => {
-            plans::put(api, caller(Access::Write).await?, Body(body, attached)).await?;
+            let put = plans::put(api, caller(Access::Write).await?, Body(body, attached));
+            while_wanted(channel, put).await?;
             Ok((Answer::Done, None))
         }
         Action::Withdrawals(body) => {
@@ -144,11 +173,13 @@ async fn answer(
         }
         Action::UploadOutput { lease, blob, compressed } => {
             let worker = caller(Access::Work).await?;
-            workers::output(api, &worker, lease, blob, compressed, attached).await?;
+            let output = workers::output(api, &worker, lease, blob, compressed, attached);
+            during_upload(channel, worker.share, output).await?;
             Ok((Answer::Done, None))
         }
         Action::Finish(body) => {
-            workers::finish(api, &caller(Access::Work).await?, Body(body, attached)).await?;
+            let worker = caller(Access::Work).await?;
+            while_wanted(channel, workers::finish(api, &worker, Body(body, attached))).await?;
             Ok((Answer::Done, None))
         }
         Action::Challenge => json(&api.auth.sign_in(SignInRequest::Challenge).await?),
@@ -158,20 +189,20 @@ async fn answer(
         }
         Action::Upload(blob) | Action::UploadEncoded { blob, .. } => {
             let sender = caller(Access::Write).await?;
-            let is_compressed = matches!(action, Action::UploadEncoded { compressed: true, .. });
-            let mut encoding = Encoding { is_compressed, insert: None };
-            if let Action::UploadEncoded { insert: Some(Insert { blob, at }), .. } = action {
-                encoding.insert = Some((at, blob, hits::download(catalog, &sender, blob).await?));
-            }
-            let (received, _reservation) =
-                uploads::receive(catalog, sender.id, &sender, attached, blob, encoding).await?;
+            let (is_compressed, insert) = match action {
+                Action::UploadEncoded { compressed, insert, .. } => (compressed, insert),
+                _ => (false, None),
+            };
+            let upload = receive(catalog, &sender, attached, blob, is_compressed, insert);
+            let (received, _reservation) = during_upload(channel, sender.share, upload).await?;
             // An upload can take long, and the token may have been revoked meanwhile.
             let sender = caller(Access::Write).await?;
             catalog.index.write(move |change| change.upload(&sender, received)).await??;
             Ok((Answer::Done, None))
         }
         Action::Offer(body) => {
-            json_of(&offers::accept(api, caller(Access::Write).await?, Body(body, attached)).await?)
+            let sender = caller(Access::Write).await?;
+            json_of(&offers::accept(api, channel, sender, Body(body, attached)).await?)
         }
         Action::Exec(body) => {
             let caller = caller(Access::Write).await?;

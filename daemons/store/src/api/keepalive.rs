@@ -1,15 +1,17 @@
 //! Showing a client that waits for a run that the box is alive. The client gives up after 2.5 seconds
 //! of silence, so a box that cannot finish the run must fall silent, and one that is only busy must not.
+//! Uploads have keepalives too, which go only as far as the frontend.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use shippy_ipc::principal::ShareId;
-use shippy_ipc::store::{Answer, Reply};
+use shippy_ipc::store::{Answer, Cause, Reply};
 use shippy_wire::Channel;
 use tokio::time::sleep;
 
 use super::Api;
+use crate::error::RequestError;
 
 const INTERVAL: Duration = Duration::from_millis(500);
 
@@ -29,6 +31,37 @@ pub async fn tick_forever(api: Arc<Api>) {
         if !api.keepalive_ticks.is_closed() {
             tokio::join!(api.auth.wait_for_broker(), api.runners.probe_sandbox());
             api.keepalive_ticks.send_replace(());
+        }
+    }
+}
+
+/// Awaits `work`, or drops it once the frontend has gone. The frontend's limits end with a request, so
+/// work that stayed in a queue after that could pile up without bound.
+pub async fn while_wanted<T>(
+    frontend: &Channel,
+    work: impl Future<Output = Result<T, RequestError>>,
+) -> Result<T, RequestError> {
+    tokio::select! {
+        biased;
+        outcome = work => outcome,
+        closed = frontend.closed() => {
+            closed.map_err(|error| anyhow::Error::new(error).context("cannot watch a request"))?;
+            Err(Cause::Unavailable.because("the caller has gone").into())
+        }
+    }
+}
+
+/// Like [`while_wanted`], with keepalives, since queueing and packing can take any time.
+pub async fn during_upload<T>(
+    frontend: &Channel,
+    share: ShareId,
+    upload: impl Future<Output = Result<T, RequestError>>,
+) -> Result<T, RequestError> {
+    let mut upload = std::pin::pin!(while_wanted(frontend, upload));
+    loop {
+        match tokio::time::timeout(INTERVAL, &mut upload).await {
+            Ok(outcome) => return outcome,
+            Err(_) => _ = send(frontend, share).await,
         }
     }
 }

@@ -8,9 +8,11 @@ use shippy_api::http::OfferResponse;
 use shippy_ipc::principal::Caller;
 use shippy_ipc::store::Cause;
 use shippy_unit::{BlobId, Offer};
+use shippy_wire::Channel;
 
 use super::Api;
 use super::body::Body;
+use super::keepalive::while_wanted;
 use crate::catalog::index::claims::PendingClaim;
 use crate::catalog::index::entry::Entry;
 use crate::catalog::index::results::{TrustedPrincipal, Warrant};
@@ -30,7 +32,12 @@ enum Purpose {
     Claim { entry: Entry, inputs: Vec<BlobId>, spec: JobSpec, pending: Vec<u8> },
 }
 
-pub async fn accept(api: &Api, sender: Caller, body: Body) -> Result<OfferResponse, RequestError> {
+pub async fn accept(
+    api: &Api,
+    frontend: &Channel,
+    sender: Caller,
+    body: Body,
+) -> Result<OfferResponse, RequestError> {
     if !sender.trusted && api.queue.borrow().is_full_for(sender.share) {
         return Err(Cause::NoRoom.because("too many of your claims are waiting to be run").into());
     }
@@ -41,7 +48,7 @@ pub async fn accept(api: &Api, sender: Caller, body: Body) -> Result<OfferRespon
         blobs::ensure_room(0).context("cannot take an offer")?;
         Ok::<_, RequestError>((checked, missing))
     });
-    let (CheckedOffer { blobs, purpose }, missing) = checked.await?;
+    let (CheckedOffer { blobs, purpose }, missing) = while_wanted(frontend, checked).await?;
     if !missing.is_empty() {
         return Ok(OfferResponse::Missing { blobs: missing });
     }

@@ -52,7 +52,7 @@ pub async fn output(
     let payer = Caller { name: "whoever asked".into(), ..api.runners.payer(worker, lease)? };
     let encoding = Encoding { is_compressed, insert: None };
     let (output, _reservation) =
-        uploads::receive(&api.catalog, worker.id, &payer, pipe, blob, encoding).await?;
+        uploads::receive(&api.catalog, worker, &payer, pipe, blob, encoding).await?;
     Ok(api.runners.keep_output(worker, lease, blob, output)?)
 }
 

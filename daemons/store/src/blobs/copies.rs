@@ -1,13 +1,13 @@
 //! Short-lived copies of blobs, decompressed and with the mode that a run needs.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Seek};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use shippy_daemon::layout;
-use shippy_stage::modified;
+use shippy_stage::{StoredFile, modified};
 use shippy_unit::{Blob, BlobId};
 
 use super::{IncomingBlob, if_readable, open_with_form, remove_if_present};
@@ -23,22 +23,26 @@ fn paths(digest: BlobId) -> [PathBuf; 2] {
     [false, true].map(|executable| folder(executable).join(digest.to_string()))
 }
 
-/// The path of a file with the blob's content and mode. A copy is made if need be.
-pub fn with_mode(Blob { digest, executable }: Blob) -> io::Result<PathBuf> {
+/// A file with the blob's content and mode. A copy is made if need be.
+pub fn with_mode(Blob { digest, executable }: Blob) -> io::Result<StoredFile> {
     let wanted = folder(executable).join(digest.to_string());
     // Setting its time renews its ctime, so that it stays until the caller has used it.
-    if File::open(&wanted).and_then(|copy| copy.set_modified(modified())).is_ok() {
-        return Ok(wanted);
+    if let Ok(file) =
+        File::open(&wanted).and_then(|copy| copy.set_modified(modified()).map(|()| copy))
+    {
+        return Ok(StoredFile { file, path: wanted });
     }
     let (file, form) = open_with_form(digest)?;
     if !executable && !form.is_packed() {
-        return Ok(super::path(digest));
+        return Ok(StoredFile { file, path: super::path(digest) });
     }
     let copy = IncomingBlob::read(form.content_of(file)?, |_| io::Result::Ok(()))?.checked(digest);
     let mut copy = copy.ok_or_else(|| io::Error::new(ErrorKind::InvalidData, "it is damaged"))?;
     // It is not synced, since a copy is hashed before each later run.
     shippy_blobs::seal(&copy.file, executable, modified())?;
-    copy.path.persist(&wanted).map(|()| wanted)
+    copy.file.rewind()?;
+    copy.path.persist(&wanted)?;
+    Ok(StoredFile { file: copy.file, path: wanted })
 }
 
 /// Removes the copies that no stage has used lately. Linking one renews its ctime.

@@ -31,6 +31,16 @@ pub async fn examine(catalog: &Catalog, caller: &Caller, suspects: Vec<BlobId>) 
     discard(catalog, failed.await?).await
 }
 
+/// Hashes one blob on a caller's behalf, and drops it unless it is intact.
+pub async fn is_intact(catalog: &Catalog, caller: &Caller, blob: BlobId) -> Result<bool> {
+    let failed = catalog
+        .file_checks
+        .run(caller.share, move || blobs::damaged([blob], blobs::is_intact))
+        .await?;
+    let is_intact = failed.is_empty();
+    discard(catalog, failed).await.map(|()| is_intact)
+}
+
 /// Fails if a run's input is damaged, which it then drops.
 pub async fn check_inputs(catalog: &Catalog, inputs: Vec<BlobId>) -> Result<()> {
     let failed = blocking(|| blobs::damaged(inputs, blobs::is_unchanged)).await?;

@@ -21,9 +21,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use shippy_api::http::Session;
-use shippy_daemon::Config;
 use shippy_daemon::config::Limits;
-use shippy_ipc::principal::PrincipalId;
+use shippy_daemon::{Config, Quotas};
+use shippy_ipc::principal::{PrincipalId, ShareId};
 use shippy_unit::{BlobId, Key};
 
 use crate::blobs;
@@ -39,6 +39,8 @@ const MAX_CONCURRENT_FILE_CHECKS: usize = 4;
 /// Each takes up to 9 MiB.
 const MAX_COMPRESSORS: usize = 16;
 const MAX_COMPRESSORS_PER_SHARE: u32 = 4;
+/// Each holds up to five descriptors. A client sends 8 at once, and many clients can have one share.
+const MAX_UPLOADS_PER_SHARE: u32 = 256;
 /// A client gives the box up after 2.5 seconds. A blob that takes longer to come back from object
 /// storage is a miss, and is on the disk for the next request.
 const RESTORE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -49,6 +51,8 @@ pub struct Catalog {
     pub image: SystemImage,
     pub session: Session,
     pub uploads: Uploads,
+    /// Limits the number of unfinished uploads, by the share of their sender.
+    upload_places: Quotas<ShareId>,
     /// Limits the reading of blobs' files on callers' behalf.
     pub file_checks: FairLimiter,
     /// Limits the decompressing and packing of uploads.
@@ -69,6 +73,7 @@ impl Catalog {
             image: SystemImage::new(config.exec.image).await?,
             session: sessions::new(),
             uploads: Uploads::default(),
+            upload_places: Quotas::new(MAX_UPLOADS_PER_SHARE),
             file_checks: FairLimiter::new(MAX_CONCURRENT_FILE_CHECKS),
             compressors: FairLimiter::with_each(MAX_COMPRESSORS_PER_SHARE, MAX_COMPRESSORS),
             damaged_blobs: 0.into(),

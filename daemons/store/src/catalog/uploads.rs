@@ -12,8 +12,9 @@ use std::sync::{Arc, Mutex};
 use anyhow::Context;
 use shippy_api::about::UploadProgress;
 use shippy_blobs::{Decompressor, Form, Spliced, is_bad_content};
+use shippy_daemon::QuotaPermit;
 use shippy_ipc::principal::{Caller, PrincipalId, ShareId};
-use shippy_ipc::store::Cause;
+use shippy_ipc::store::{Cause, Refusal};
 use shippy_unit::BlobId;
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
@@ -71,13 +72,17 @@ pub struct Reservation {
     payer: Caller,
     sender: PrincipalId,
     counts: Arc<Mutex<Counts>>,
+    _place: QuotaPermit,
 }
 
 impl Reservation {
-    fn new(catalog: Arc<Catalog>, sender: PrincipalId, payer: Caller) -> Self {
+    fn new(catalog: Arc<Catalog>, sender: &Caller, payer: Caller) -> Result<Self, Refusal> {
+        let full = || Cause::TooMany.because("you have too many uploads under way");
+        let (_place, sender) =
+            (catalog.upload_places.try_take(sender.share, 1).ok_or_else(full)?, sender.id);
         let counts = Arc::<Mutex<Counts>>::default();
         lock(&catalog.uploads.0).entry((payer.share, sender)).or_default().push(counts.clone());
-        Self { catalog, payer, sender, counts }
+        Ok(Self { catalog, payer, sender, counts, _place })
     }
 
     /// Refuses an upload that has grown past a limit.
@@ -163,7 +168,7 @@ impl From<io::Error> for RequestError {
 /// Reads a blob from `pipe`, at the cost of `payer`'s share.
 pub async fn receive(
     catalog: &Arc<Catalog>,
-    sender: PrincipalId,
+    sender: &Caller,
     payer: &Caller,
     pipe: Option<OwnedFd>,
     digest: BlobId,
@@ -171,7 +176,7 @@ pub async fn receive(
 ) -> Result<(ReceivedBlob, Reservation), RequestError> {
     let pipe = pipe.and_then(|pipe| pipe::Receiver::from_owned_fd(pipe).ok());
     let pipe = pipe.ok_or_else(|| Cause::Malformed.because("an upload comes with a pipe"))?;
-    let reservation = Reservation::new(catalog.clone(), sender, payer.clone());
+    let reservation = Reservation::new(catalog.clone(), sender, payer.clone())?;
     let body = reservation.read_body(pipe).await?;
     let packing = catalog.compressors.run(payer.share, move || {
         let content = reservation.decode(body, encoding)?;
@@ -181,5 +186,5 @@ pub async fn receive(
     let (packed, reservation) = packing.await?;
     let packed = packed
         .ok_or_else(|| Cause::Malformed.because("the body does not have this BLAKE3 digest"))?;
-    Ok((blocking(|| packed.sync()).await?, reservation))
+    Ok(blocking(|| packed.sync().map(|received| (received, reservation))).await?)
 }

@@ -51,5 +51,5 @@ fn name(path: &RelativePath, versions: Option<(&Blob, &Blob)>) -> String {
 fn open_archive(digest: BlobId) -> Option<File> {
     let ((file, form), mut magic) = (blobs::open_with_form(digest).ok()?, [0; ARCHIVE_MAGIC.len()]);
     form.content_of(file).ok()?.read_exact(&mut magic).ok().filter(|()| magic == *ARCHIVE_MAGIC)?;
-    blobs::copies::with_mode(Blob { digest, executable: false }).and_then(File::open).ok()
+    blobs::copies::with_mode(Blob { digest, executable: false }).ok().map(|copy| copy.file)
 }
