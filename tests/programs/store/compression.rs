@@ -114,7 +114,7 @@ fn a_damaged_part_is_dropped_and_its_sender_is_not_blamed() {
         let path = test_box.blob_file(&part);
         let (mut bytes, time) =
             (fs::read(&path).unwrap(), path.metadata().unwrap().modified().unwrap());
-        bytes[1000] ^= 1;
+        bytes[500] ^= 1;
         fs::remove_file(&path).and_then(|()| fs::write(&path, bytes)).unwrap();
         fs::File::open(&path).unwrap().set_modified(time).unwrap();
         alice.request("PUT", &route, b"rest").refusal(404);
