@@ -28,7 +28,10 @@ use crate::sync::{blocking, lock};
 /// The counts of unfinished uploads, by the share that pays for them and by their sender. The two are
 /// independent: guests have one share, and a worker's outputs use that of whoever asked for the run.
 #[derive(Default)]
-pub struct Uploads(Mutex<HashMap<(ShareId, PrincipalId), Vec<Arc<Mutex<Counts>>>>>);
+pub struct Uploads(Mutex<HashMap<(ShareId, PrincipalId), Vec<SharedCounts>>>);
+
+/// The thread that packs an upload updates its counts.
+type SharedCounts = Arc<Mutex<Counts>>;
 
 /// How many of an upload's bytes have passed each stage.
 #[derive(Default, Clone, Copy)]
@@ -71,7 +74,7 @@ pub struct Reservation {
     catalog: Arc<Catalog>,
     payer: Caller,
     sender: PrincipalId,
-    counts: Arc<Mutex<Counts>>,
+    counts: SharedCounts,
     _place: QuotaPermit,
 }
 
@@ -80,7 +83,7 @@ impl Reservation {
         let full = || Cause::TooMany.because("you have too many uploads under way");
         let (_place, sender) =
             (catalog.upload_places.try_take(sender.share, 1).ok_or_else(full)?, sender.id);
-        let counts = Arc::<Mutex<Counts>>::default();
+        let counts = SharedCounts::default();
         lock(&catalog.uploads.0).entry((payer.share, sender)).or_default().push(counts.clone());
         Ok(Self { catalog, payer, sender, counts, _place })
     }
