@@ -210,7 +210,7 @@ impl SecondRun {
         extra_reads.extend(read.filter(|it| matches!(it, Read::AboveTarget(_))).cloned());
         // Another value of the variable that named such a path could name a file that exists.
         let is_repeated = |read| repeats.iter().any(|it| it.readings.0.contains_key(read));
-        if !self.doubtful_paths.iter().filter(|it| readings.0.contains_key(it)).all(is_repeated) {
+        if !readings.0.keys().filter(|read| self.is_doubtful(read)).all(is_repeated) {
             return Err(Mismatch::Failed(
                 "it did not look for all the files that the first did".into(),
             ));
@@ -236,6 +236,17 @@ impl SecondRun {
             .filter(|_| policy.prints_instructions)
             .for_each(|it| keep_shared(&mut result, &it.result));
         Ok(Record { readings, result })
+    }
+
+    /// A missing path near a root is recorded as a search above that root.
+    fn is_doubtful(&self, read: &Read) -> bool {
+        let mut places = self.doubtful_paths.iter().filter_map(Read::place);
+        match read {
+            Read::Above(end) | Read::AboveTarget(end) => places.any(|it| {
+                !it.root.is_supplied() && Path::new(it.path.as_str()).ends_with(end.as_str())
+            }),
+            _ => self.doubtful_paths.contains(read),
+        }
     }
 
     fn outcome_of(&self, record: &Record) -> Outcome {
