@@ -114,12 +114,27 @@ pub fn can_be_keyed(name: &str) -> bool {
 
 /// Whether a variable is an address with credentials, as in `https://token@host` or `user:password@proxy`.
 pub fn holds_password(name: &str, value: &str) -> bool {
-    let Some((start, _)) = value.rsplit_once('@') else { return false };
-    // A password may have a slash in it, and a path an at sign.
-    let is_a_login = |user: &str| {
-        user != "git" && user.split_once('/').is_none_or(|(first, _)| first.contains([':', '@']))
+    let has_login = |address: &str| {
+        let address = address.strip_prefix("git@").unwrap_or(address);
+        let authority = address.split('/').next().unwrap_or_default();
+        // A password may have a slash in it, and then looks like a port that is no number.
+        let is_cut = authority.rsplit_once(':').is_some_and(|(_, it)| it.parse::<u16>().is_err());
+        authority.contains('@') || is_cut && address.contains('@')
     };
-    name.to_ascii_uppercase().ends_with("_PROXY") || start.split("://").skip(1).any(is_a_login)
+    // Without a scheme, a name alone may be a mail address, and `image:tag@sha256:…` is no login.
+    let has_bare_login = || {
+        value.rsplit_once('@').is_some_and(|(user, host)| {
+            user.split('/').next().is_some_and(|it| it.contains(':'))
+                && !user.contains(char::is_whitespace)
+                && !host.starts_with("sha256:")
+                && !host.starts_with("sha512:")
+        })
+    };
+    match value.contains("://") {
+        _ if name.to_ascii_uppercase().ends_with("_PROXY") => value.contains('@'),
+        true => value.split("://").skip(1).any(has_login),
+        false => has_bare_login(),
+    }
 }
 
 pub fn is_secret(name: &str, value: &str) -> bool {
@@ -190,12 +205,17 @@ mod tests {
             "http://me@corp:pw@host",
             "https://token@host/a",
             "http://me:a/b@host",
+            "me:pw@tcp(db:3306)/app",
         ] {
             assert!(holds_password("URL", value), "{value}");
         }
-        for value in
-            ["rust:1.90@sha256:0", "me@corp", "ssh://git@host", "https://host/@me", "me:pw@proxy"]
-        {
+        for value in [
+            "rust:1.90@sha256:0",
+            "me@corp",
+            "ssh://git@host",
+            "https://host:4873/@me",
+            "ssh://git@host/repo@v1",
+        ] {
             assert!(!holds_password("URL", value), "{value}");
         }
         assert!(

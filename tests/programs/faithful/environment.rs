@@ -456,4 +456,6 @@ fn a_variable_that_is_a_part_of_a_missing_path_outside_the_sources_counts() {
         let folder = w.write(w.scratch(file), "text").with_file_name("");
         w.with("MYAPP_FOLDER", folder).same();
     }
+    w.write("read.sh", r#"for it in $(env | grep MYAPP_ | cut -d= -f2); do test -e "/etc/$it" && echo found; done; true"#);
+    ["zzq", "group"].iter().for_each(|name| _ = w.with("MYAPP_NAME", name).same());
 }

@@ -158,10 +158,11 @@ impl Execution<'_> {
         let shows_a_value = |place: &Place| {
             let path = self.path(place);
             values.iter().any(|value| {
-                Path::new(value).starts_with(&path)
-                    || value.len() >= MIN_SECRET_BYTES
-                        && path.to_string_lossy().contains(value)
-                        && !searched.contains(value)
+                let is_in_path = match value.len() < MIN_SECRET_BYTES {
+                    true => path.iter().any(|part| part == *value),
+                    false => path.to_string_lossy().contains(value),
+                };
+                Path::new(value).starts_with(&path) || is_in_path && !searched.contains(value)
             })
         };
         let is_doubtful = |place: &Place| {
