@@ -133,15 +133,19 @@ fn telling_prefix(name: &str) -> Option<&str> {
     is_telling.then(|| &name[..=word.len()])
 }
 
-/// Whether a script's text has this prefix as a pattern for names, as in `^APP_`, `"APP_"` or `APP_*)`.
+/// Whether a script's text has this prefix as a pattern for names: as in `^APP_`, `"APP_"` or `APP_*)`, or
+/// standing alone in a text that lists the environment.
 fn has_pattern(text: &[u8], prefix: &str) -> bool {
-    memmem::find_iter(text, prefix.as_bytes()).any(|at| {
+    let lists_variables = || ["env", "printenv"].iter().any(|it| has_word(text, it));
+    let is_marked = |at: usize| {
         let (before, after) = (text[..at].last(), &text[at + prefix.len()..]);
         let is_quoted = before.is_some_and(|it| b"^\"'!".contains(it));
-        prefix.len() >= MIN_MATCH
-            && !after.first().copied().is_some_and(is_word_byte)
+        !after.first().copied().is_some_and(is_word_byte)
             && (is_quoted || after.starts_with(b"*)") && !before.copied().is_some_and(is_word_byte))
-    })
+    };
+    prefix.len() >= MIN_MATCH
+        && (memmem::find_iter(text, prefix.as_bytes()).any(is_marked)
+            || has_word(text, prefix) && lists_variables())
 }
 
 fn has_word(text: &[u8], word: &str) -> bool {

@@ -116,25 +116,25 @@ pub fn can_be_keyed(name: &str) -> bool {
 pub fn holds_password(name: &str, value: &str) -> bool {
     let has_login = |address: &str| {
         let address = address.strip_prefix("git@").unwrap_or(address);
-        let authority = address.split('/').next().unwrap_or_default();
-        // A password may have a slash in it, and then looks like a port that is no number.
-        let is_cut = authority.rsplit_once(':').is_some_and(|(_, it)| it.parse::<u16>().is_err());
-        authority.contains('@') || is_cut && address.contains('@')
+        let (authority, path) = address.split_once('/').unwrap_or((address, ""));
+        // A password may have a slash in it. An at sign in a real path begins a name, as in `/@scope`.
+        let has_colon = authority.rsplit(']').next().is_some_and(|it| it.contains(':'));
+        let ends_a_password = |part: &str| part.find('@').is_some_and(|at| at > 0);
+        authority.contains('@') || has_colon && path.split('/').any(ends_a_password)
     };
     // Without a scheme, a name alone may be a mail address, and `image:tag@sha256:…` is no login.
-    let has_bare_login = || {
-        value.rsplit_once('@').is_some_and(|(user, host)| {
-            user.split('/').next().is_some_and(|it| it.contains(':'))
-                && !user.contains(char::is_whitespace)
+    let has_bare_login = |text: &str| {
+        text.rsplit_once('@').is_some_and(|(login, host)| {
+            login.split_once(':').is_some_and(|(user, _)| !user.is_empty() && !user.contains('/'))
+                && !login.contains(char::is_whitespace)
                 && !host.starts_with("sha256:")
                 && !host.starts_with("sha512:")
         })
     };
-    match value.contains("://") {
-        _ if name.to_ascii_uppercase().ends_with("_PROXY") => value.contains('@'),
-        true => value.split("://").skip(1).any(has_login),
-        false => has_bare_login(),
-    }
+    let (name, mut parts) = (name.to_ascii_uppercase(), value.split("://"));
+    name.ends_with("_PROXY") && value.contains('@')
+        || parts.next().is_some_and(has_bare_login) && !name.ends_with("PATH")
+        || parts.any(has_login)
 }
 
 pub fn is_secret(name: &str, value: &str) -> bool {
@@ -205,6 +205,8 @@ mod tests {
             "http://me@corp:pw@host",
             "https://token@host/a",
             "http://me:a/b@host",
+            "http://me:12/b@host",
+            "me:pw@db/app?next=https://host",
             "me:pw@tcp(db:3306)/app",
         ] {
             assert!(holds_password("URL", value), "{value}");
@@ -215,6 +217,8 @@ mod tests {
             "ssh://git@host",
             "https://host:4873/@me",
             "ssh://git@host/repo@v1",
+            ":/opt/openssl@3/lib",
+            "https://[::1]/@me",
         ] {
             assert!(!holds_password("URL", value), "{value}");
         }

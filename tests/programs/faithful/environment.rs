@@ -450,12 +450,17 @@ fn a_unit_that_read_a_password_in_a_url_stays_home() {
 #[test]
 fn a_variable_that_is_a_part_of_a_missing_path_outside_the_sources_counts() {
     let w = Checkout::new();
-    w.write("read.sh", r#"for it in $(env | grep MYAPP_ | cut -d= -f2); do cat "$it/text" 2>/dev/null; done; true"#);
+    // No search of the script's text finds this prefix.
+    w.write("read.sh", r#"for it in $(env | grep 'MYAP[P]_' | cut -d= -f2); do cat "$it/text" 2>/dev/null; done; true"#);
     w.script_gives(r#"run(&["sh", "read.sh"])"#);
     for file in ["empty/other", "filled/text"] {
         let folder = w.write(w.scratch(file), "text").with_file_name("");
         w.with("MYAPP_FOLDER", folder).same();
     }
+    w.write("read.sh", r#"for it in $(env | grep 'MYAP[P]_' | cut -d= -f2); do test -e "/etc/$it" && echo found; done; true"#);
+    ["zzq", "zq/a", "group"].iter().for_each(|name| _ = w.with("MYAPP_NAME", name).same());
+
     w.write("read.sh", r#"for it in $(env | grep MYAPP_ | cut -d= -f2); do test -e "/etc/$it" && echo found; done; true"#);
-    ["zzq", "group"].iter().for_each(|name| _ = w.with("MYAPP_NAME", name).same());
+    w.same();
+    w.with("MYAPP_NAME", "group").same();
 }

@@ -159,7 +159,10 @@ impl Execution<'_> {
             let path = self.path(place);
             values.iter().any(|value| {
                 let is_in_path = match value.len() < MIN_SECRET_BYTES {
-                    true => path.iter().any(|part| part == *value),
+                    true => {
+                        let parts = value.trim_matches('/');
+                        format!("{}/", path.display()).contains(&format!("/{parts}/"))
+                    }
                     false => path.to_string_lossy().contains(value),
                 };
                 Path::new(value).starts_with(&path) || is_in_path && !searched.contains(value)
