@@ -133,19 +133,16 @@ fn telling_prefix(name: &str) -> Option<&str> {
     is_telling.then(|| &name[..=word.len()])
 }
 
-/// Whether a script's text has this prefix as a pattern for names: as in `^APP_`, `"APP_"` or `APP_*)`, or
-/// standing alone in a text that lists the environment.
+/// Whether a script's text has this prefix on its own and outside a comment, as in `grep ^APP_`.
 fn has_pattern(text: &[u8], prefix: &str) -> bool {
-    let lists_variables = || ["env", "printenv"].iter().any(|it| has_word(text, it));
-    let is_marked = |at: usize| {
-        let (before, after) = (text[..at].last(), &text[at + prefix.len()..]);
-        let is_quoted = before.is_some_and(|it| b"^\"'!".contains(it));
-        !after.first().copied().is_some_and(is_word_byte)
-            && (is_quoted || after.starts_with(b"*)") && !before.copied().is_some_and(is_word_byte))
+    let is_in_code = |line: &[u8]| {
+        let line = line.trim_ascii_start();
+        !["#", "//", "/*", "* "].iter().any(|it| line.starts_with(it.as_bytes()))
+            && has_word(line, prefix)
     };
     prefix.len() >= MIN_MATCH
-        && (memmem::find_iter(text, prefix.as_bytes()).any(is_marked)
-            || has_word(text, prefix) && lists_variables())
+        && has_word(text, prefix)
+        && text.split(|it| *it == b'\n').any(is_in_code)
 }
 
 fn has_word(text: &[u8], word: &str) -> bool {

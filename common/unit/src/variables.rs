@@ -113,27 +113,33 @@ pub fn can_be_keyed(name: &str) -> bool {
 }
 
 /// Whether a variable is an address with credentials, as in `https://token@host` or `user:password@proxy`.
+/// It errs toward yes, since a password may have any character in it.
 pub fn holds_password(name: &str, value: &str) -> bool {
     let has_login = |address: &str| {
         let address = address.strip_prefix("git@").unwrap_or(address);
-        let (authority, path) = address.split_once('/').unwrap_or((address, ""));
-        // A password may have a slash in it. An at sign in a real path begins a name, as in `/@scope`.
-        let has_colon = authority.rsplit(']').next().is_some_and(|it| it.contains(':'));
-        let ends_a_password = |part: &str| part.find('@').is_some_and(|at| at > 0);
-        authority.contains('@') || has_colon && path.split('/').any(ends_a_password)
+        let Some((login, _)) = address.rsplit_once('@') else { return false };
+        let Some((start, _)) = login.split_once('/') else { return true };
+        let start = if start.starts_with('[') {
+            start.split_once(']').map_or(start, |it| it.1)
+        } else {
+            start
+        };
+        // `host:4873/@scope` is a port and a path.
+        let is_port = |it: &str| it.parse::<u16>().is_ok() && login.ends_with('/');
+        start.contains('@') || start.split_once(':').is_some_and(|(_, it)| !is_port(it))
     };
-    // Without a scheme, a name alone may be a mail address, and `image:tag@sha256:…` is no login.
+    // Without a scheme, it may be a mail address, a list of folders, or `image:tag@sha256:…`.
     let has_bare_login = |text: &str| {
         text.rsplit_once('@').is_some_and(|(login, host)| {
-            login.split_once(':').is_some_and(|(user, _)| !user.is_empty() && !user.contains('/'))
+            login.split_once(':').is_some_and(|(user, _)| !user.contains('/'))
+                && !login.starts_with(":/")
                 && !login.contains(char::is_whitespace)
-                && !host.starts_with("sha256:")
-                && !host.starts_with("sha512:")
+                && !["sha256:", "sha512:"].iter().any(|it| host.starts_with(it))
         })
     };
-    let (name, mut parts) = (name.to_ascii_uppercase(), value.split("://"));
-    name.ends_with("_PROXY") && value.contains('@')
-        || parts.next().is_some_and(has_bare_login) && !name.ends_with("PATH")
+    let mut parts = value.split("://");
+    name.to_ascii_uppercase().ends_with("_PROXY") && value.contains('@')
+        || parts.next().is_some_and(has_bare_login)
         || parts.any(has_login)
 }
 
@@ -206,6 +212,9 @@ mod tests {
             "https://token@host/a",
             "http://me:a/b@host",
             "http://me:12/b@host",
+            "http://me:pw/@host",
+            "http://me:a]b/c@host",
+            ":pw@host",
             "me:pw@db/app?next=https://host",
             "me:pw@tcp(db:3306)/app",
         ] {

@@ -460,7 +460,7 @@ fn a_variable_that_is_a_part_of_a_missing_path_outside_the_sources_counts() {
     w.write("read.sh", r#"for it in $(env | grep 'MYAP[P]_' | cut -d= -f2); do test -e "/etc/$it" && echo found; done; true"#);
     ["zzq", "zq/a", "group"].iter().for_each(|name| _ = w.with("MYAPP_NAME", name).same());
 
-    w.write("read.sh", r#"for it in $(env | grep MYAPP_ | cut -d= -f2); do test -e "/etc/$it" && echo found; done; true"#);
+    w.write("read.sh", r#"for it in $(set | grep MYAPP_ | cut -d"'" -f2); do test -e "/etc/$it" && echo found; done; true"#);
     w.same();
     w.with("MYAPP_NAME", "group").same();
 }
