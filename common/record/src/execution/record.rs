@@ -152,8 +152,12 @@ impl Execution<'_> {
         let searched = self.here.variable("PATH").unwrap_or_default().to_string_lossy();
         let all =
             self.here.environment.iter().filter_map(|(name, it)| name.to_str().zip(it.to_str()));
-        let values =
-            all.filter(|(name, _)| is_keyed_by_value(name) && !self.recipe.covers_variable(name));
+        // A compiler looks for its messages by the locale, which a second run changes on purpose.
+        let values = all.filter(|(name, _)| {
+            is_keyed_by_value(name)
+                && !self.recipe.covers_variable(name)
+                && !variables::LOCALE.contains(name)
+        });
         let values = Vec::from_iter(values.map(|(_, value)| value));
         let shows_a_value = |place: &Place| {
             let path = self.path(place);
