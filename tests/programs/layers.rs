@@ -14,7 +14,7 @@ const CLIENT: Layers = &[
     &["remote"],
     &["report", "session"],
     &["relay", "repository", "settings"],
-    &["cargo", "git", "local", "token"],
+    &["cargo", "git", "local", "shares", "token"],
     &["config_file", "history"],
     &["process"],
     &["logging", "signals"],

@@ -12,3 +12,4 @@ mod profiles;
 mod sandbox;
 mod store;
 mod supervision;
+mod team;

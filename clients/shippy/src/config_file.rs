@@ -1,11 +1,14 @@
-//! Reading the small files that hold settings or a token.
+//! Reading and writing the small files that hold settings or a token.
 
-use std::io::{ErrorKind, Read};
-use std::{fs::File, path::Path};
+use std::fs::{DirBuilder, File};
+use std::io::{ErrorKind, Read, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use bytesize::ByteSize;
 use serde::de::DeserializeOwned;
+use tempfile::NamedTempFile;
 
 const MAX_BYTES: u64 = 1 << 20;
 
@@ -34,4 +37,15 @@ pub fn read_toml<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
             .replace("expected parsable string", r#"expected a size such as "8 GiB""#);
         anyhow!("{}, line {line}: {why}", path.display())
     })
+}
+
+/// A new file takes the old one's place, so the text is never in one that others can read.
+pub fn write_private(path: &Path, text: &str) -> Result<()> {
+    let folder = path.parent().context("it is not a file")?;
+    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    let mut file = NamedTempFile::new_in(folder)?;
+    writeln!(file, "{text}")?;
+    file.as_file().sync_all()?;
+    file.persist(path)?;
+    Ok(())
 }

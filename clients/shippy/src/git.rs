@@ -1,4 +1,4 @@
-//! Asks git which files it ignores.
+//! Asks git which files it ignores, and which it tracks.
 //!
 //! The checkout may be a stranger's. So git gets the user's own variables and none that a repository
 //! has set, and starts no program that the repository's configuration names.
@@ -17,6 +17,8 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 use shippy_inputs::Environment;
 
+use crate::config_file::read_text;
+
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The user's git.
@@ -29,10 +31,13 @@ pub struct Git {
 }
 
 impl Git {
+    pub fn needs(variable: &str) -> bool {
+        matches!(variable, "PATH" | "HOME" | "XDG_CONFIG_HOME")
+            || variable.starts_with("GIT_CONFIG_")
+    }
+
     pub fn of_user(environment: &Environment) -> Self {
-        let is_needed = |name: &&str| {
-            matches!(*name, "PATH" | "HOME" | "XDG_CONFIG_HOME") || name.starts_with("GIT_CONFIG_")
-        };
+        let is_needed = |name: &&str| Self::needs(name);
         let mut git = Self::default();
         for (name, value) in environment {
             match (name.to_str().filter(is_needed), value.to_str()) {
@@ -72,6 +77,15 @@ impl Git {
             }
         }
         Ok(ignored)
+    }
+
+    /// The files that the work tree at `top` tracks, its submodules' too, from the top. With `only`, those
+    /// at or below that path.
+    pub fn tracked(&self, top: &Path, only: Option<&Path>) -> Result<BTreeSet<PathBuf>> {
+        let mut list = self.command(top)?;
+        list.args(["--literal-pathspecs", "ls-files", "-z", "--recurse-submodules", "--"])
+            .args(only);
+        Ok(BTreeSet::from_iter(paths_from(list, &[])?))
     }
 
     fn ignored_in<'a>(
@@ -121,6 +135,18 @@ impl Git {
         git.args(["-c", "core.fsmonitor=", "-c", "core.hooksPath=/dev/null"]);
         Ok(git)
     }
+}
+
+/// The top of the nearest work tree, at `folder` or above it.
+pub fn work_tree(folder: &Path) -> Option<&Path> {
+    folder.ancestors().find(|it| is_top(it).unwrap_or(true))
+}
+
+/// Where git keeps a work tree's index and `HEAD`.
+pub fn state_folder(top: &Path) -> PathBuf {
+    let entry = top.join(".git");
+    let text = entry.is_file().then(|| read_text(&entry).ok().flatten()).flatten();
+    text.and_then(|it| Some(top.join(it.strip_prefix("gitdir:")?.trim()))).unwrap_or(entry)
 }
 
 /// Remembers for each folder whether it is the top of a work tree.

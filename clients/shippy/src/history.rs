@@ -83,6 +83,9 @@ pub struct JournalEntry {
     pub version: String,
     /// The crate's name, if it differs from the package's and is not a build script's.
     pub target: Option<String>,
+    /// What tells this unit from others of its package that have the same title.
+    #[serde(default)]
+    pub variant: Option<String>,
     /// The id by which a dependent's [`Cause::Dependency`] refers to this unit.
     pub id: Option<Digest>,
     /// For a hit, how long the run took that made the result.

@@ -4,8 +4,8 @@
 //! cargo it is the *wrapper* of one compilation, and by a launcher that of one build script's run. A
 //! wrapper uses the local store itself, and asks the agent for the rest. In a build with an agent, cargo
 //! starts the small *relay* first, and the agent serves hits without a wrapper. A *sentinel* helps the
-//! agent to forward signals. After a build, a *primer* makes incremental state. Its own verbs, such as
-//! `explain`, start no build.
+//! agent to forward signals. After a build, a *primer* makes incremental state. For plain cargo in a
+//! shared folder, one *user's agent* serves every build. Its own verbs, such as `explain`, start no build.
 //!
 //! The modules are in layers, and import only from lower ones. shippy-internals(7) has the order.
 
@@ -28,6 +28,7 @@ mod repository;
 mod roles;
 mod session;
 mod settings;
+mod shares;
 mod signals;
 mod token;
 mod verbs;
@@ -44,6 +45,7 @@ pub fn main() -> ExitCode {
         [role, _] if role == cargo::RUN_SCRIPT => wrapper::run(&arguments),
         [role] if role == leftovers::ROLE => leftovers::serve(),
         [role, store] if role == prime::ROLE => prime::run(store.as_ref()),
+        [role, home] if role == agent::user::ROLE => agent::user::run(home.as_ref()),
         [role, cargo] if role == agent::sentinel::ROLE => agent::sentinel::run(cargo),
         [verb, ..] if verbs::is_own(verb) => verbs::run(&arguments),
         [help, verb] if help == "help" && verbs::is_own(verb) => {

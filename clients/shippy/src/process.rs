@@ -5,23 +5,29 @@
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, ExitStatus, Stdio};
-use std::{env, fmt::Display, time::Duration};
+use std::time::{Duration, SystemTime};
+use std::{env, fmt::Display};
 
 use nix::libc;
 use nix::sys::signal::SigSet;
 use nix::sys::signal::{SIGKILL, SIGSTOP, kill};
+use nix::sys::time::TimeSpec;
 use nix::unistd::Pid;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{Access, MemfdFlags};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior, set_parent_process_death_signal};
 use shippy_inputs::Environment;
+use tokio::io::{Interest, unix::AsyncFd};
 
 use crate::{logging::OrLog, signals};
+
+/// Linux counts in hundredths of a second on every architecture that shippy is written for.
+const TICK: Duration = Duration::from_millis(10);
 
 /// Keeps the token from whoever reads this process's `/proc` entry. Call it before any thread starts.
 pub fn hide_token() {
@@ -92,13 +98,19 @@ pub fn is_blocked(stream: impl AsFd) -> bool {
 }
 
 /// For a process that outlives its build. It lets go of the terminal and of all that it inherited, such
-/// as make's jobserver, and runs only when processor and disk have nothing else to do.
+/// as make's jobserver. Returns whether it has a session of its own now.
+pub fn detach() -> bool {
+    close_all_but_standard_streams();
+    // An agent that started it has blocked every signal.
+    let _ = SigSet::empty().thread_set_mask();
+    rustix::process::setsid().is_ok()
+}
+
+/// Like [`detach`], for a process that runs only when processor and disk have nothing else to do.
 pub fn detach_at_idle_priority() {
     const IOPRIO_WHO_PROCESS: libc::c_int = 1;
     const IOPRIO_IDLE: libc::c_int = 3 << 13;
-    close_all_but_standard_streams();
-    // The agent that started it has blocked every signal.
-    let _ = SigSet::empty().thread_set_mask();
+    let has_own_session = detach();
     // SAFETY: the one pointer is to a live value of the right type.
     unsafe {
         libc::sched_setscheduler(0, libc::SCHED_IDLE, &std::mem::zeroed());
@@ -106,7 +118,7 @@ pub fn detach_at_idle_priority() {
     }
     rustix::process::setpriority_process(None, 19).or_log("cannot lower the priority");
     // The kernel may weigh whole sessions against each other, whatever their processes' priorities.
-    if rustix::process::setsid().is_ok() {
+    if has_own_session {
         fs::write("/proc/self/autogroup", "19").or_log("cannot lower the session's priority");
     }
 }
@@ -153,14 +165,33 @@ pub fn start_time(process: impl Display) -> Option<String> {
     stat_field(process, 19)
 }
 
+/// When a process started by the wall clock, at most a tick early.
+pub fn started_at(process: u32) -> Option<SystemTime> {
+    let since_boot =
+        Duration::from_millis(TICK.as_millis() as u64 * start_time(process)?.parse::<u64>().ok()?);
+    // SAFETY: the one pointer is to a live value of the right type, for which zeroes are valid.
+    let now = unsafe {
+        let mut now = std::mem::zeroed();
+        (libc::clock_gettime(libc::CLOCK_BOOTTIME, &mut now) == 0).then_some(now)?
+    };
+    SystemTime::now().checked_sub(Duration::from(TimeSpec::from(now)).checked_sub(since_boot)?)
+}
+
+/// A descriptor that becomes readable when the process ends.
+pub fn exit_of(process: u32) -> io::Result<AsyncFd<OwnedFd>> {
+    let id =
+        rustix::process::Pid::from_raw(process.cast_signed()).ok_or(io::ErrorKind::NotFound)?;
+    let descriptor = rustix::process::pidfd_open(id, rustix::process::PidfdFlags::empty())?;
+    // SAFETY: an `OwnedFd` always names the same open descriptor.
+    Ok(unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }?)
+}
+
 pub fn is_stopped(process: impl Display) -> bool {
     stat_field(process, 0).is_some_and(|state| state == "T")
 }
 
 /// The processor time of all the processes below this one, living or waited for.
 pub fn time_of_descendants() -> Duration {
-    /// Linux counts in hundredths of a second on every architecture that shippy is written for.
-    const TICK: Duration = Duration::from_millis(10);
     // In `stat`: a process's user and system time, and then those of the children that it waited for.
     let (own, waited_for) = (11..13, 13..15);
     let (mut ticks, mut pending) = (0u32, vec![(std::process::id(), waited_for.clone())]);

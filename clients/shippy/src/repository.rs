@@ -1,13 +1,13 @@
 //! `shippy.toml`: a repository's settings for its own build, and for nothing else.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use serde::{Deserialize, de::IgnoredAny};
 use shippy_unit::{Digest, variables};
 
-use crate::config_file::read_toml;
+use crate::{cargo::LockFile, config_file::read_toml};
 
 #[derive(Deserialize)]
 struct Fields {
@@ -32,6 +32,8 @@ pub struct Repository {
     pub env: BTreeMap<String, String>,
     /// The packages that opt out.
     pub uncached: Vec<String>,
+    /// The file's path, and every package that it names.
+    named: Option<(PathBuf, Vec<String>)>,
     /// Names the keys in the file that are ignored, if any.
     pub warning: Option<String>,
 }
@@ -48,6 +50,18 @@ impl Repository {
         Digest::of_value("env", &self.env)
     }
 
+    /// Names the packages that the workspace's lock file lacks. A file above the workspace may be meant for
+    /// other workspaces too.
+    pub fn unmatched_warning(&self, workspace: &Path) -> Option<String> {
+        let (path, names) =
+            self.named.as_ref().filter(|it| it.0.starts_with(workspace) && !it.1.is_empty())?;
+        let locked = Some(LockFile::above(workspace).package).filter(|it| !it.is_empty())?;
+        let unmatched = names.iter().filter(|name| !locked.iter().any(|it| it.name == **name));
+        let unmatched = Vec::from_iter(unmatched.map(|name| format!("{name:?}"))).join(", ");
+        (!unmatched.is_empty())
+            .then(|| format!("{}: no package in Cargo.lock is named {unmatched}", path.display()))
+    }
+
     /// Reads the nearest file in `folder` or above it.
     pub fn find(folder: &Path) -> Result<Self> {
         for path in folder.ancestors().map(|folder| folder.join("shippy.toml")) {
@@ -60,9 +74,10 @@ impl Repository {
                 let (path, ignored) = (path.display(), ignored.join(", "));
                 format!("{path}: ignoring {ignored}: this file holds only [env] for the build, and [packages]")
             });
+            let named = Some((path, fields.packages.keys().cloned().collect()));
             let uncached = fields.packages.into_iter().filter(|(_, it)| !it.cache);
             let uncached = uncached.map(|(name, _)| name).collect();
-            return Ok(Self { exists: true, env, uncached, warning });
+            return Ok(Self { exists: true, env, uncached, named, warning });
         }
         Ok(Self::default())
     }

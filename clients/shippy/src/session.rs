@@ -9,9 +9,10 @@ use serde::{Deserialize, Serialize};
 use shippy_inputs::Environment;
 use shippy_unit::Digest;
 
-use crate::cargo::{Arguments, CargoProcess, Invocation, VendorFolders, WrapperOverride};
+use crate::cargo::{self, Arguments, CargoProcess, Invocation, VendorFolders, WrapperOverride};
+use crate::repository::Repository;
+use crate::settings::{Settings, Upload};
 use crate::{git::Git, history::Build, logging, process, relay};
-use crate::{repository::Repository, settings::Settings};
 
 /// The agent puts the session in this variable of cargo's.
 pub const VARIABLE: &str = "SHIPPY_SESSION";
@@ -21,6 +22,10 @@ pub struct Session {
     pub store: PathBuf,
     pub max_bytes: u64,
     pub cargo_home: PathBuf,
+    /// The folder in the cargo home that has the packages of the public registry's mirror.
+    pub mirror: Option<String>,
+    /// The root of the workspace that is built, if its path is UTF-8.
+    pub workspace: Option<PathBuf>,
     /// The packages that opt out.
     pub uncached: Vec<String>,
     /// The digest of the `[env]` table that the agent has given to cargo.
@@ -31,6 +36,14 @@ pub struct Session {
     pub agent: Option<String>,
     pub wrapper_override: Option<WrapperOverride>,
     pub has_box: bool,
+    pub upload: Upload,
+    /// Whether the agent has kept `CARGO_INCREMENTAL=0` from cargo. Cargo would name the workspace's units
+    /// otherwise than on a laptop, so that neither could use the other's.
+    pub hides_incremental_off: bool,
+    /// Whether a unit that the target directory has seen before is built afresh, so that it can be shared.
+    pub is_ci: bool,
+    /// Whether plain cargo runs this build, and the agent is the user's.
+    pub is_joined: bool,
     /// `None` without a box, and for a tool that has cargo built in.
     #[serde(skip)]
     pub cargo: Option<UnitsCargo>,
@@ -96,12 +109,24 @@ impl Deferral {
     }
 }
 
+fn workspace_of(invocation: &Invocation) -> Option<PathBuf> {
+    Build::folder_of(&invocation.project).to_str().map(PathBuf::from)
+}
+
+pub fn is_ci(environment: &Environment) -> bool {
+    environment
+        .get(OsStr::new("CI"))
+        .is_some_and(|it| !["", "0", "false"].iter().any(|no| it == no))
+}
+
 impl Session {
     pub fn new(settings: &Settings, repository: &Repository, invocation: &Invocation) -> Self {
         Self {
             store: settings.store.clone(),
             max_bytes: settings.max_size.0,
             cargo_home: settings.cargo_home.clone(),
+            mirror: cargo::mirror_folder(&invocation.configuration),
+            workspace: workspace_of(invocation),
             uncached: repository.uncached.clone(),
             env: repository.env_digest(),
             vendor_folders: VendorFolders::of(invocation),
@@ -109,6 +134,10 @@ impl Session {
             agent: None,
             wrapper_override: None,
             has_box: false,
+            upload: settings.upload,
+            hides_incremental_off: false,
+            is_ci: false,
+            is_joined: false,
             cargo: None,
             prime: false,
             exec: None,
@@ -126,6 +155,8 @@ impl Session {
             self.uncached = repository.uncached;
         }
         self.vendor_folders.move_to(invocation);
+        (self.mirror, self.workspace) =
+            (cargo::mirror_folder(&invocation.configuration), workspace_of(invocation));
         self.exec = self.exec.as_ref().map(|_| invocation.project.clone());
     }
 
@@ -134,6 +165,9 @@ impl Session {
         environment.remove(OsStr::new(relay::agreed::VARIABLE));
         let session = environment.remove(OsStr::new(VARIABLE));
         let session = session.and_then(|it| serde_json::from_slice::<Self>(it.as_bytes()).ok());
+        if session.as_ref().is_some_and(|it| it.hides_incremental_off) {
+            environment.entry(cargo::INCREMENTAL.into()).or_insert("0".into());
+        }
         session.and_then(|it| it.wrapper_override).inspect(|it| it.undo(environment));
     }
 
@@ -143,18 +177,29 @@ impl Session {
     }
 
     /// A wrapper's session. It comes from cargo's own environment, because a repository's cargo
-    /// configuration can put anything in the wrapper's.
-    pub fn of_cargo() -> Result<Self> {
+    /// configuration can put anything in the wrapper's. Under plain cargo, `join` is given the cargo home
+    /// and the project, and may get the session from the user's agent.
+    pub fn of_cargo(join: impl FnOnce(&Path, &Path) -> Option<Self>) -> Result<Self> {
         let environment = process::environment_of(Path::new(&format!("/proc/{}", parent_id())))?;
         if let Some(session) = environment.get(OsStr::new(VARIABLE)) {
             return Ok(serde_json::from_slice(session.as_bytes())?);
         }
         let cargo = CargoProcess::with_id(parent_id())?;
         let invocation @ Invocation { arguments, project, .. } = &cargo.invocation(&environment);
-        let settings = Settings::read(&environment, cargo.directory())?;
-        let session = Self::new(&settings, &Repository::find(project)?, invocation);
         // An editor's checks would hide the build that the user wants explained.
         let journal = (!arguments.is_for_a_tool()).then(|| Build::of(project, parent_id()));
+        if let Some(session) =
+            cargo::home(&environment, cargo.directory()).and_then(|home| join(&home, project))
+        {
+            let (id, flags) = (cargo.id(), invocation.flags(&environment));
+            return Ok(Self {
+                journal,
+                cargo: Some(UnitsCargo { id, flags, environment }),
+                ..session
+            });
+        }
+        let settings = Settings::read(&environment, cargo.directory())?;
+        let session = Self::new(&settings, &Repository::find(project)?, invocation);
         let log = environment.get(OsStr::new(logging::VARIABLE)).and_then(|it| it.to_str());
         Ok(Self { journal, log: log.filter(|it| !it.is_empty()).map(Into::into), ..session })
     }

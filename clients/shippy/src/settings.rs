@@ -5,14 +5,17 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytesize::ByteSize;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use shippy_http::{Address, Connection};
 use shippy_inputs::Environment;
+use shippy_unit::variables;
 use shippy_wire::tokens;
 
+use crate::shares::{Share, Shares};
 use crate::token::{Found, Source};
 use crate::{config_file::read_toml, git::Git};
 
+pub const REQUIRE_BOX: &str = "SHIPPY_REQUIRE_BOX";
 const DEFAULT_MAX_SIZE: ByteSize = ByteSize::gib(20);
 
 #[derive(Default, Deserialize)]
@@ -29,6 +32,8 @@ struct UserFile {
     exec: Option<Exec>,
     fetch: Option<Fetch>,
     prime: Option<bool>,
+    require_box: Option<bool>,
+    upload: Option<Upload>,
     verify: Option<Verify>,
 }
 
@@ -58,7 +63,21 @@ pub enum Fetch {
     Needed,
 }
 
+/// Which units go to the box.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Upload {
+    All,
+    /// Only those of the public registry's packages.
+    Dependencies,
+    None,
+}
+
 pub struct Settings {
+    /// Where the user's configuration is.
+    pub folder: Option<PathBuf>,
+    /// The shared folder that the box and the token were saved for, if they come from there.
+    pub share: Option<PathBuf>,
     pub store: PathBuf,
     pub max_size: ByteSize,
     pub cargo_home: PathBuf,
@@ -76,6 +95,9 @@ pub struct Settings {
     pub exec: Exec,
     pub fetch: Fetch,
     pub prime: bool,
+    /// Whether a build fails, once it is over, if it could not use the box.
+    pub require_box: bool,
+    pub upload: Upload,
     pub verify: Verify,
     pub report: Option<PathBuf>,
     /// Where GitHub Actions collects Markdown for the job's page.
@@ -118,6 +140,35 @@ impl Settings {
         Self::read(&std::env::vars_os().collect(), &std::env::current_dir()?)
     }
 
+    /// Like [`Self::of_this_process`], with what is saved for a shared folder around the working directory.
+    pub fn here() -> Result<Self> {
+        let directory = std::env::current_dir()?;
+        Self::read_for(&directory, &std::env::vars_os().collect(), &directory)
+    }
+
+    /// If nothing else names a box, a shared folder around `project` does, and fills in unset variables.
+    pub fn read_for(project: &Path, environment: &Environment, directory: &Path) -> Result<Self> {
+        let own = Self::read(environment, directory)?;
+        if own.server.is_some() {
+            return Ok(own);
+        }
+        let Some(share) = Shares::read(&own.cargo_home)?.find(project)? else { return Ok(own) };
+        let mut merged = share.environment();
+        merged.retain(|name, _| name.to_str().is_some_and(variables::is_shippy_setting));
+        // A token for some other box must not go to the share's.
+        let given = environment.iter().filter(|(name, value)| {
+            !value.is_empty() && !name.as_encoded_bytes().starts_with(b"SHIPPY_TOKEN")
+        });
+        merged.extend(given.map(|(name, value)| (name.clone(), value.clone())));
+        Self::of_share(&share, &merged, directory)
+    }
+
+    /// `environment` has the share's variables. No token but the share's own goes to its box.
+    pub fn of_share(share: &Share, environment: &Environment, directory: &Path) -> Result<Self> {
+        let token = share.variables.get("SHIPPY_TOKEN").cloned().map(Source::Variable);
+        Ok(Self { share: Some(share.folder.clone()), token, ..Self::read(environment, directory)? })
+    }
+
     /// Relative paths in variables start from `directory`, and those in the file from its own folder.
     pub fn read(environment: &Environment, directory: &Path) -> Result<Self> {
         let variable =
@@ -155,11 +206,22 @@ impl Settings {
             Some("needed") => Fetch::Needed,
             Some(other) => bail!("SHIPPY_FETCH is {other:?}, which is neither all nor needed"),
         };
-        let prime = match text("SHIPPY_PRIME").as_deref().map(str::trim) {
-            None => file.prime.unwrap_or(true),
-            Some("on") => true,
-            Some("off") => false,
-            Some(other) => bail!("SHIPPY_PRIME is {other:?}, which is neither on nor off"),
+        let switch = |name: &str| match text(name).as_deref().map(str::trim) {
+            None => Ok(None),
+            Some("on") => Ok(Some(true)),
+            Some("off") => Ok(Some(false)),
+            Some(other) => bail!("{name} is {other:?}, which is neither on nor off"),
+        };
+        let prime = switch("SHIPPY_PRIME")?.or(file.prime).unwrap_or(true);
+        let require_box = switch(REQUIRE_BOX)?.or(file.require_box).unwrap_or(false);
+        let upload = match text("SHIPPY_UPLOAD").as_deref().map(str::trim) {
+            None => file.upload.unwrap_or(Upload::All),
+            Some("all") => Upload::All,
+            Some("dependencies") => Upload::Dependencies,
+            Some("none") => Upload::None,
+            Some(other) => {
+                bail!("SHIPPY_UPLOAD is {other:?}, which is not all, dependencies or none")
+            }
         };
         let verify = match text("SHIPPY_VERIFY").as_deref().map(str::trim) {
             None => file.verify.unwrap_or(Verify::Off),
@@ -196,9 +258,13 @@ impl Settings {
             exec,
             fetch,
             prime: prime && variable("CI").is_none(),
+            require_box,
+            upload,
             verify,
             report,
             job_summary: path("GITHUB_STEP_SUMMARY"),
+            folder,
+            share: None,
         })
     }
 }

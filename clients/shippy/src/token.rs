@@ -3,18 +3,15 @@
 //! A token file holds the token alone. `shippy auth` records the box that issued it in a second file
 //! beside that one.
 
-use std::fs::DirBuilder;
-use std::io::{ErrorKind, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 use shippy_http::Address;
 use shippy_unit::Digest;
-use tempfile::NamedTempFile;
 
-use crate::config_file::read_text;
+use crate::config_file::{read_text, write_private};
 
 /// Added to a token file's name as an extension, it names the file with the [`Receipt`]s.
 const RECEIPTS: &str = "issuer";
@@ -144,18 +141,7 @@ impl TokenFile<'_> {
         ensure!(!is_special, "it is not a regular file");
         let old = self.read().ok().flatten().and_then(|old| self.receipt(&old).ok()?);
         let receipts = Vec::from_iter([receipt].into_iter().chain(old));
-        replace(&self.receipts_path(), &serde_json::to_string_pretty(&receipts)?)?;
-        replace(self.0, token)
+        write_private(&self.receipts_path(), &serde_json::to_string_pretty(&receipts)?)?;
+        write_private(self.0, token)
     }
-}
-
-/// A new file takes the old one's place, so the text is never in one that others can read.
-fn replace(path: &Path, text: &str) -> Result<()> {
-    let folder = path.parent().context("it is not a file")?;
-    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-    let mut file = NamedTempFile::new_in(folder)?;
-    writeln!(file, "{text}")?;
-    file.as_file().sync_all()?;
-    file.persist(path)?;
-    Ok(())
 }

@@ -209,6 +209,8 @@ pub enum OfferResponse {
     Published,
     /// The result is kept as the caller's claim.
     Claimed,
+    /// The same, and the box cannot run the claim until its toolchain is added.
+    AwaitsToolchain,
 }
 
 /// A run that the caller waits for.
@@ -252,6 +254,9 @@ pub struct Withdrawals {
     pub reach: Option<WithdrawalScope>,
     pub next: u64,
     pub more: bool,
+    /// Whether the box takes no uploads from this caller. Every build asks for withdrawals first.
+    #[serde(default)]
+    pub read_only: bool,
 }
 
 /// Names one run of the box's store, from its start to its stop.

@@ -10,8 +10,8 @@ use std::time::SystemTime;
 use rustix::process::{getegid, geteuid};
 use shippy_system::runtime;
 use shippy_unit::{
-    Digest, EntryKind, FileName, Manifest, Place, Read, Readings, RelativePath, Root, Unopened,
-    Value,
+    Digest, EntryKind, FileName, Locations, Manifest, Place, Read, Readings, RelativePath, Root,
+    Unopened, Value,
 };
 
 use crate::names::Matches;
@@ -103,7 +103,14 @@ impl<'a> BuildContext<'a> {
             Read::Runtime(_) | Read::Refused(_) => Ok(Value::Absent),
             Read::Preloads => Ok(self.preloads()),
             Read::Names(place) => Ok(self.names(place)),
-            Read::Suspect(_) => Ok(Value::Provided),
+            Read::Suspect(_) | Read::Volatile(_) | Read::Unneeded(_) | Read::Incremental => {
+                Ok(Value::Provided)
+            }
+            Read::WritablePackage(place) => {
+                let is_writable =
+                    self.layout.path(place).is_some_and(|it| self.files.is_writable(&it));
+                Ok(if is_writable { Value::Provided } else { Value::Absent })
+            }
             Read::Environment => Ok(self.whole_environment()),
             Read::Circumstances => Ok(self.circumstances()),
             Read::Modified(place) => {
@@ -291,8 +298,8 @@ impl<'a> BuildContext<'a> {
     }
 
     fn location(&self, root: Root) -> Value {
-        let paths = (self.layout.given(root), self.layout.real(root));
-        Value::Opaque(Digest::of_value("location", &paths))
+        let mirror = self.layout.mirror().filter(|_| root == Root::Registry);
+        Locations::value(self.layout.given(root), mirror.as_deref().or(self.layout.real(root)))
     }
 }
 

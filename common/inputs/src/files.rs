@@ -107,6 +107,10 @@ pub trait FileView: Sync {
         self.stat(path).is_ok_and(|it| it.kind == EntryKind::Folder)
     }
 
+    fn is_writable(&self, path: &Path) -> bool {
+        rustix::fs::access(path, rustix::fs::Access::WRITE_OK).is_ok()
+    }
+
     fn is_program(&self, path: &Path) -> bool {
         self.stat(path).is_ok_and(|it| it.is_file() && it.is_executable())
     }

@@ -1,11 +1,16 @@
 //! Where the roots are on this machine, and the translation of paths and text to and from them.
 
+use std::borrow::Cow;
 use std::cmp::Reverse;
 use std::path::{Path, PathBuf};
 
 use shippy_unit::{Place, Root, Rooted};
 
 use crate::Uncacheable;
+
+/// The folder of the registry root in which cargo unpacks the public registry's packages, unless a mirror
+/// stands in for it.
+pub const PUBLIC_INDEX: &str = "index.crates.io-1949cf8c6b5b557f";
 
 struct RootPaths {
     root: Root,
@@ -18,13 +23,20 @@ struct RootPaths {
 pub struct Layout {
     /// Innermost first.
     roots: Vec<RootPaths>,
+    /// The name of the mirror's folder. In places and rooted text, it and [`PUBLIC_INDEX`] trade names.
+    mirror: Option<String>,
 }
 
 impl Layout {
-    /// Omitted roots never match a path. A root's directory need not exist yet.
+    /// Omitted roots never match a path. A root's directory need not exist yet. A second entry for
+    /// the registry is the folder in it that holds the packages of the public registry's mirror.
     pub fn new(roots: impl IntoIterator<Item = (Root, PathBuf)>) -> Result<Self, Uncacheable> {
-        let mut known = Vec::new();
+        let (mut known, mut mirror) = (Vec::<RootPaths>::new(), None);
         for (root, path) in roots {
+            if root == Root::Registry && known.iter().any(|it| it.root == root) {
+                mirror = path.file_name().and_then(|name| name.to_str()).map(String::from);
+                continue;
+            }
             let real = path.canonicalize().unwrap_or_else(|_| path.clone());
             match (plain_text(&path), plain_text(&real)) {
                 (Some(given), Some(real)) => known.push(RootPaths { root, given, real }),
@@ -38,7 +50,39 @@ impl Layout {
             }
         }
         known.sort_by_key(|it| (it.root == Root::Home, Reverse(it.real.len())));
-        Ok(Self { roots: known })
+        Ok(Self { roots: known, mirror })
+    }
+
+    /// The real path of the mirror's folder.
+    pub fn mirror(&self) -> Option<PathBuf> {
+        Some(self.real(Root::Registry)?.join(self.mirror.as_ref()?))
+    }
+
+    /// Each folder of the registry root that has another name in places, with that name.
+    pub fn renamed_folders(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.mirror.iter().flat_map(|mirror| [(&**mirror, PUBLIC_INDEX), (PUBLIC_INDEX, &**mirror)])
+    }
+
+    /// Trades the names at the start of a path from the registry root. Doing it twice changes nothing.
+    fn renamed<'a>(&self, path: &'a str) -> Cow<'a, str> {
+        let renamed = self.renamed_folders().find_map(|(from, to)| {
+            let rest = path.strip_prefix(from).filter(|rest| !rest.starts_with(is_in_name))?;
+            Some(format!("{to}{rest}"))
+        });
+        renamed.map_or(path.into(), Cow::from)
+    }
+
+    /// Trades the mirror's name and the public registry's after each mark of the registry root.
+    pub fn with_traded_names(&self, text: &Rooted) -> Rooted {
+        if self.mirror.is_none() {
+            return text.clone();
+        }
+        let mark = Rooted::mark(Root::Registry) + "/";
+        let mut pieces = text.0.split(&mark);
+        let first = pieces.next().map(Cow::from);
+        Rooted(
+            Vec::from_iter(first.into_iter().chain(pieces.map(|it| self.renamed(it)))).join(&mark),
+        )
     }
 
     fn known(&self, root: Root) -> Option<&RootPaths> {
@@ -77,14 +121,20 @@ impl Layout {
     /// The real path of a place. `None` if this layout lacks its root.
     pub fn path(&self, place: &Place) -> Option<PathBuf> {
         let root = self.real(place.root)?;
-        Some(if place.path.is_empty() { root.into() } else { root.join(&place.path) })
+        Some(match place.root {
+            _ if place.path.is_empty() => root.into(),
+            Root::Registry => root.join(&*self.renamed(place.path.as_str())),
+            _ => root.join(&place.path),
+        })
     }
 
     /// The place of a canonical path. `None` if it is not UTF-8.
     pub fn place(&self, real: &Path) -> Option<Place> {
         let text = real.to_str()?;
         let within = |it: &RootPaths| {
-            Some(Place { root: it.root, path: strip_dir(text, &it.real)?.parse().ok()? })
+            let path = strip_dir(text, &it.real)?;
+            let path = if it.root == Root::Registry { self.renamed(path) } else { path.into() };
+            Some(Place { root: it.root, path: path.parse().ok()? })
         };
         let anywhere =
             || Some(Place { root: Root::Machine, path: strip_dir(text, "")?.parse().ok()? });
@@ -115,11 +165,11 @@ impl Layout {
         for (spelling, root) in self.spellings() {
             replace_path(&mut rooted.0, spelling, &Rooted::mark(root));
         }
-        Some(rooted)
+        Some(if self.mirror.is_some() { self.with_traded_names(&rooted) } else { rooted })
     }
 
     pub fn expand(&self, text: &Rooted) -> String {
-        text.expand(|root| self.given(root).unwrap_or_default())
+        self.with_traded_names(text).expand(|root| self.given(root).unwrap_or_default())
     }
 }
 

@@ -17,7 +17,7 @@ use std::{fmt, io};
 
 pub use context::BuildContext;
 pub use files::{FileStatus, FileView};
-pub use layout::{Layout, replace_path};
+pub use layout::{Layout, PUBLIC_INDEX, replace_path};
 pub use memo::{Memo, system_image};
 pub use names::is_common;
 pub use table::Table;

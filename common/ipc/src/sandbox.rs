@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use shippy_unit::{FileName, Recipe, Root, Rooted};
+use shippy_unit::{FileName, Locations, Recipe, Root, Rooted};
 
-/// Where a root lies in a run. No remapped path looks like these, so an output that holds one was
+/// Where a root lies in a run, unless its job says otherwise. No remapped path looks like these, so an output that holds one was
 /// made from the real path.
 pub fn path_in_run(root: Root) -> String {
     format!("/shippy-run/{root}")
@@ -32,6 +32,7 @@ pub struct Job {
     /// The run's folder in the staging area. It holds one folder for each supplied root, named as
     /// the root is, and the recipe's output folder exists in it.
     pub stage: FileName,
+    pub locations: Locations,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -23,7 +23,7 @@ pub fn real_dep_info(layout: &Layout, text: &Rooted) -> String {
         true => Rooted(line.into()).expand(given),
         false => Rooted(line.into()).expand(|root| escaped(given(root))),
     };
-    text.0.split_inclusive('\n').map(real).collect()
+    layout.with_traded_names(text).0.split_inclusive('\n').map(real).collect()
 }
 
 /// Adds a file to the first rule, which is the only one that cargo reads.

@@ -3,6 +3,7 @@
 //! The names are the same on every machine, so outputs are too. From the checkout each resolves to the real
 //! file, some through a symlink in the target directory, so a debugger started there needs no set-up.
 
+use std::cell::OnceCell;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
@@ -11,10 +12,10 @@ use shippy_unit::rustc::Arguments;
 use shippy_unit::{Action, Recipe, Root, Rooted};
 use walkdir::WalkDir;
 
+use crate::standard_library::{self, COMPONENT};
+
 /// The subdirectory of the target directory that has symlinks to the sources outside the checkout.
 pub const LINKS_FOLDER: &str = "shippy";
-/// Where a toolchain has the standard library's source.
-pub const STANDARD_LIBRARY: &str = "lib/rustlib/src";
 pub const REMAP_OPTION: &str = "--remap-path-prefix";
 /// The variable in which a script is told the user's flags for rustc.
 pub const FLAGS_VARIABLE: &str = "CARGO_ENCODED_RUSTFLAGS";
@@ -28,6 +29,7 @@ pub struct Remap<'a> {
     layout: &'a Layout,
     /// If false, the unit's outputs contain real paths, as under cargo.
     is_on: bool,
+    standard_library: OnceCell<Option<(String, String)>>,
 }
 
 /// Whether a tool will open the paths in the outputs: a coverage report the sources, a backtrace the split
@@ -43,7 +45,7 @@ fn tool_needs_real_paths(arguments: &Arguments<Rooted>) -> bool {
 
 impl<'a> Remap<'a> {
     pub fn new(recipe: &'a Recipe, layout: &'a Layout) -> Self {
-        Self { recipe, layout, is_on: Self::applies_to(recipe) }
+        Self { recipe, layout, is_on: Self::applies_to(recipe), standard_library: OnceCell::new() }
     }
 
     /// False if the user remaps paths, and so expects cargo's exact output, or if a tool needs real paths.
@@ -57,7 +59,7 @@ impl<'a> Remap<'a> {
     }
 
     pub(crate) fn turned_off(self) -> Self {
-        Self { is_on: false, ..self }
+        Self { is_on: false, standard_library: OnceCell::new(), ..self }
     }
 
     /// The roots whose real paths an unremapped compilation may embed in compressed data or bitcode, where
@@ -75,7 +77,7 @@ impl<'a> Remap<'a> {
             let named = named.chain(names_the_target.then_some(Root::Target));
             // With its source at hand, rustc names the standard library by the real path.
             let toolchain = self.layout.real(Root::Toolchain);
-            let has_source = toolchain.is_some_and(|it| it.join(STANDARD_LIBRARY).exists());
+            let has_source = toolchain.is_some_and(|it| it.join(COMPONENT).exists());
             let named = named.chain(has_source.then_some(Root::Toolchain));
             Vec::from_iter(named.filter(|root| !is_user_remapped(root)))
         });
@@ -94,7 +96,10 @@ impl<'a> Remap<'a> {
     fn stable_name(&self, root: Root) -> String {
         match (self.link_name(root), root) {
             (Some(link), _) => format!("{STABLE_TARGET}/{LINKS_FOLDER}/{link}"),
-            (None, Root::Source) => STABLE_CHECKOUT.into(),
+            (None, Root::Source) => {
+                let depth = Path::new(self.recipe.workspace.as_str()).iter().count();
+                STABLE_CHECKOUT.to_owned() + &"/..".repeat(depth)
+            }
             (None, _) => STABLE_TARGET.into(),
         }
     }
@@ -119,10 +124,28 @@ impl<'a> Remap<'a> {
                 .iter()
                 .map(|top| format!("{real}/{top}={stable_name}/{top}"))
                 .collect(),
+            (Root::Registry, stable_name) => {
+                let renamed = self.layout.renamed_folders();
+                let renamed = renamed.map(|(from, to)| format!("{real}/{from}={stable_name}/{to}"));
+                [format!("{real}={stable_name}")].into_iter().chain(renamed).collect()
+            }
             (_, stable_name) => vec![format!("{real}={stable_name}")],
         };
         let roots = self.layout.spellings().into_iter().filter(|_| self.is_on);
         roots.rev().flat_map(pairs_of).collect()
+    }
+
+    /// The folder for the standard library's source, and the name that rustc gives it if it is not
+    /// installed. With that mapping the outputs are the same whether it is or not.
+    pub(crate) fn standard_library(&self) -> Option<&(String, String)> {
+        let find = || {
+            let toolchain = self.layout.real(Root::Toolchain).filter(|_| self.is_on)?;
+            // With `-Zbuild-std` it is a package like any other.
+            let is_built =
+                self.layout.real(Root::Source).is_some_and(|it| it.starts_with(toolchain));
+            standard_library::mapping(toolchain).filter(|_| !is_built)
+        };
+        self.standard_library.get_or_init(find).as_ref()
     }
 
     /// The prefixes of the stable names that this unit's files get. Empty if remapping is off.
@@ -167,7 +190,9 @@ impl<'a> Remap<'a> {
     }
 
     pub(crate) fn for_rustc(&self) -> Vec<String> {
-        let own = self.pairs().into_iter().map(|pair| format!("{REMAP_OPTION}={pair}"));
+        let standard = self.standard_library().map(|(real, name)| format!("{real}={name}"));
+        let own =
+            self.pairs().into_iter().chain(standard).map(|pair| format!("{REMAP_OPTION}={pair}"));
         own.chain(self.for_quoting()).collect()
     }
 
@@ -181,8 +206,19 @@ impl<'a> Remap<'a> {
 
     /// Puts real paths back into a compiler's message.
     pub fn undo(&self, message: &mut String) {
+        if message.contains("/rustc/")
+            && let Some((real, name)) = self.standard_library()
+            && Path::new(real).exists()
+        {
+            replace_path(message, name, real);
+        }
         if !message.contains("/cwd") {
             return;
+        }
+        for (real, stable) in self.layout.renamed_folders() {
+            let registry = self.layout.given(Root::Registry).unwrap_or_default();
+            let stable = format!("{}/{stable}", self.stable_name(Root::Registry));
+            replace_path(message, &stable, &format!("{registry}/{real}"));
         }
         for root in [Root::Source, Root::Registry, Root::Git, Root::Toolchain] {
             if let Some(real) = self.layout.given(root) {

@@ -17,6 +17,8 @@ use crate::{COMPILER, SYSROOT_FOLDERS, Sysroot};
 
 const DESCRIPTION: &str = "toolchain.json";
 const FORMAT: u32 = 1;
+/// Where the `rust-src` component is.
+const SOURCES: &str = "lib/rustlib/src";
 
 /// Begins the name of a folder that is being filled or emptied.
 const TEMP_PREFIX: &str = ".unfinished-";
@@ -57,7 +59,7 @@ pub fn list(toolchains: &Path) -> anyhow::Result<Vec<Toolchain>> {
 
 /// Whether an installed toolchain has the `rust-src` component.
 pub fn has_sources(toolchains: &Path, toolchain: &Toolchain) -> bool {
-    toolchains.join(&toolchain.id).join("lib/rustlib/src").exists()
+    toolchains.join(&toolchain.id).join(SOURCES).exists()
 }
 
 pub fn remove(toolchains: &Path, id: &str) -> anyhow::Result<()> {
@@ -163,6 +165,10 @@ impl<'a> Installation<'a> {
         file.sync_all()?;
 
         let destination = self.toolchains.join(&id);
+        // The standard library's source changes no output, so a copy without it keeps the earlier one's.
+        if destination.join(SOURCES).is_dir() && !folder.join(SOURCES).exists() {
+            fs::rename(destination.join(SOURCES), folder.join(SOURCES))?;
+        }
         let rename = |flags| rustix::fs::renameat_with(CWD, folder, CWD, &destination, flags);
         // After an exchange `self.folder` holds the earlier copy, and takes it along when dropped.
         let flags = if destination.exists() { RenameFlags::EXCHANGE } else { RenameFlags::empty() };

@@ -49,10 +49,15 @@ pub fn send(socket: OwnedFd, sysroot: &Sysroot) -> anyhow::Result<Toolchain> {
     }
 }
 
-/// Installs what [`send`] sends, as the store. The sender is told the outcome too.
-pub fn receive(socket: OwnedFd, toolchains: &Path) -> anyhow::Result<Toolchain> {
+/// Installs what [`send`] sends, as the store. The sender is told the outcome too, after `on_installed`.
+pub fn receive(
+    socket: OwnedFd,
+    toolchains: &Path,
+    on_installed: impl FnOnce(&Toolchain) -> anyhow::Result<()>,
+) -> anyhow::Result<Toolchain> {
     let administrator = Channel::from_fd(socket)?;
-    let outcome = receive_files(&administrator, toolchains);
+    let outcome =
+        receive_files(&administrator, toolchains).and_then(|it| on_installed(&it).map(|()| it));
     let answer = match &outcome {
         Ok(toolchain) => Answer::Toolchain(toolchain.clone()),
         Err(error) => Answer::Error { msg: format!("{error:#}") },

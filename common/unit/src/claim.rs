@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use crate::{Blob, BlobId, EntryKind, Invalid, Key, Place, Read, Readings, Recipe, Root, Rooted};
-use crate::{UnitResult, Unopened, Value, invalid, variables};
+use crate::{Locations, UnitKind, UnitResult, Unopened, Value, invalid, variables};
 
 /// What a client sends the box after a run. The box computes the key from it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -14,6 +14,9 @@ pub struct Offer {
     pub recipe: Recipe,
     pub readings: Readings,
     pub result: UnitResult,
+    /// The paths that the result is bound to, if the box is to run it there.
+    #[serde(default, skip_serializing_if = "Locations::is_empty")]
+    pub locations: Locations,
 }
 
 /// One entry of the tree that a run is given.
@@ -39,6 +42,8 @@ pub struct Inputs {
     pub tree: BTreeMap<Place, Input>,
     /// Variables beyond cargo's.
     pub variables: BTreeMap<String, Rooted>,
+    #[serde(default, skip_serializing_if = "Locations::is_empty")]
+    pub locations: Locations,
 }
 
 impl Offer {
@@ -55,7 +60,15 @@ impl Offer {
         if let Some(reason) = self.result.private_reason() {
             return invalid!("the unit cannot be shared: {reason}");
         }
-        Inputs::new(&self.recipe, &self.readings)
+        let mut inputs = Inputs::new(&self.recipe, &self.readings)?;
+        if !self.locations.is_empty() {
+            if !inputs.can_move(&self.recipe) || !self.locations.match_with(&self.readings) {
+                return invalid!("the unit cannot be run at those paths");
+            }
+            self.locations.mount_points().try_for_each(|it| inputs.add(&it, Input::Folder))?;
+            inputs.locations = self.locations.clone();
+        }
+        Ok(inputs)
     }
 
     /// The places in the target directory where this unit's files go.
@@ -85,6 +98,14 @@ impl Inputs {
             inputs.variables.insert(name.clone(), text.clone());
         }
         Ok(inputs)
+    }
+
+    /// Whether the box can run this at its sender's paths. It makes no second run there, which a script
+    /// would need, and a staged link names the sandbox's usual paths.
+    pub fn can_move(&self, recipe: &Recipe) -> bool {
+        let names_a_root =
+            |input: &Input| matches!(input, Input::Link(text) if text.contains_root());
+        recipe.kind() == UnitKind::Compile && !self.tree.values().any(names_a_root)
     }
 
     /// Only the file tree, without the check for private inputs. The key determines the tree, so a run that
@@ -148,12 +169,13 @@ impl Inputs {
             (Read::Path(_) | Read::Status(_) | Read::Listing(_), Value::Absent)
             | (Read::Variable(_), Value::Absent | Value::Text(_) | Value::Opaque(_))
             | (
-                Read::Linker(_) | Read::Runtime(_) | Read::ReadOnly(_),
+                Read::Linker(_) | Read::Runtime(_) | Read::ReadOnly(_) | Read::WritablePackage(_),
                 Value::Absent | Value::Provided,
             ) => Ok(()),
             (Read::Program(_) | Read::Library(_) | Read::Location(_) | Read::Processor, _)
             | (Read::Above(_) | Read::AboveTarget(_) | Read::Preloads | Read::Names(_), _)
-            | (Read::Environment | Read::Suspect(_), _)
+            | (Read::Environment | Read::Suspect(_) | Read::Incremental, _)
+            | (Read::Volatile(_) | Read::Unneeded(_), _)
             | (Read::Refused(_) | Read::Circumstances | Read::Modified(_) | Read::Clock, _) => {
                 Ok(())
             }

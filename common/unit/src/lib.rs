@@ -6,6 +6,7 @@
 mod claim;
 mod digest;
 mod kind;
+mod locations;
 mod manifest;
 mod modes;
 mod place;
@@ -21,6 +22,7 @@ pub use digest::{
     Blob, BlobId, Digest, Hint, ImageId, Key, LeaseId, ManifestId, PlanId, RecipeId, ToolchainId,
 };
 pub use kind::{Policy, UnitKind};
+pub use locations::Locations;
 pub use manifest::{EntryKind, Manifest, Read, Readings, Unopened, Value};
 pub use modes::{Masked, Mode, ModeRule, OutputMode};
 pub use place::{FileName, Place, RelativePath, Root};

@@ -54,6 +54,14 @@ pub enum Read {
     /// A variable that is not keyed, and whose value the outputs may hold. It keeps the result on the
     /// machine until a second run has done without it.
     Suspect(String),
+    /// Whether a script can make files in this folder, which is its package's.
+    WritablePackage(Place),
+    /// A script read this description of the hardware, which no key can cover. Its result is not stored.
+    Volatile(Place),
+    /// This private file is git's configuration, and a second run without it gave the same.
+    Unneeded(Place),
+    /// The unit was compiled with incremental state, so its bytes are not those of a clean build.
+    Incremental,
 }
 
 impl Read {
@@ -65,6 +73,7 @@ impl Read {
             | Self::ReadOnly(place)
             | Self::Listing(place)
             | Self::Names(place)
+            | Self::WritablePackage(place)
             | Self::Modified(place) => Some(place),
             _ => None,
         }
@@ -79,6 +88,7 @@ impl Read {
             Self::Listing(place) => map(place).map(Self::Listing),
             Self::Names(place) => map(place).map(Self::Names),
             Self::Modified(place) => map(place).map(Self::Modified),
+            Self::WritablePackage(place) => map(place).map(Self::WritablePackage),
             other => Some(other),
         }
     }
@@ -112,6 +122,10 @@ impl fmt::Display for Read {
             Self::Modified(place) => write!(to, "modified:{place}"),
             Self::Clock => write!(to, "clock:"),
             Self::Suspect(name) => write!(to, "suspect:{name}"),
+            Self::WritablePackage(place) => write!(to, "writable:{place}"),
+            Self::Volatile(place) => write!(to, "volatile:{place}"),
+            Self::Unneeded(place) => write!(to, "unneeded:{place}"),
+            Self::Incremental => write!(to, "incremental:"),
         }
     }
 }
@@ -145,6 +159,10 @@ impl FromStr for Read {
             Some(("circumstances", "")) => Ok(Self::Circumstances),
             Some(("modified", place)) => place.parse().map(Self::Modified),
             Some(("suspect", name)) => Ok(Self::Suspect(name.into())),
+            Some(("writable", place)) => place.parse().map(Self::WritablePackage),
+            Some(("volatile", place)) => place.parse().map(Self::Volatile),
+            Some(("unneeded", place)) => place.parse().map(Self::Unneeded),
+            Some(("incremental", "")) => Ok(Self::Incremental),
             Some(("clock", "")) => Ok(Self::Clock),
             _ => invalid!("{text:?} cannot be in a manifest"),
         }
@@ -222,6 +240,22 @@ impl Readings {
     /// Why a unit with these readings must stay on its machine, if it must.
     pub fn private_reason(&self) -> Option<String> {
         self.0.iter().find_map(|(read, value)| private_reason(read, value))
+    }
+
+    /// These readings without those that keep a script itself on the machine, and not what is built on it.
+    pub fn for_dependents(&self) -> Self {
+        let is_unneeded = |place: &Place| self.0.contains_key(&Read::Unneeded(place.clone()));
+        let kept = self.0.iter().filter(|(read, _)| {
+            !matches!(read, Read::Volatile(_) | Read::Unneeded(_))
+                && !read.place().is_some_and(is_unneeded)
+        });
+        Self(kept.map(|(read, value)| (read.clone(), value.clone())).collect())
+    }
+
+    /// Why a result with these readings must not be stored, if it must not.
+    pub fn volatile_reason(&self) -> Option<String> {
+        let volatile = self.0.iter().find(|(read, _)| matches!(read, Read::Volatile(_)));
+        volatile.and_then(|(read, value)| private_reason(read, value))
     }
 
     /// Whether the run may have loaded a macro or a user's preload, or started a program from the build.
@@ -302,6 +336,11 @@ fn private_reason(read: &Read, value: &Value) -> Option<String> {
         }
         (Read::Environment, _) => Some("a macro went through the whole environment".into()),
         (Read::Refused(call), _) => Some(format!("it was refused system call {call}")),
+        (Read::Volatile(place), _) => {
+            Some(format!("it read {:?}, which differs from run to run", format!("/{}", place.path)))
+        }
+        (Read::Unneeded(_), _) => Some("it read git's configuration".into()),
+        (Read::Incremental, _) => Some("it was compiled incrementally".into()),
         (Read::Processor, _) => Some("it is built for this processor".into()),
         _ => None,
     }

@@ -11,7 +11,8 @@ const NAME_MAX: usize = 255;
 /// A directory whose location differs between machines.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Root {
-    /// The checkout; or, for a package outside any, that package or its vendor directory.
+    /// The checkout, which is the workspace or the git repository that tracks it; or, for a package outside
+    /// any, that package or its vendor directory.
     Source,
     /// Cargo's unpacked registry packages.
     Registry,

@@ -37,6 +37,7 @@ pub enum Reason {
     NotSendable(String),
     UploadDropped(String),
     LostByBox,
+    AwaitsToolchain,
 }
 
 impl Reason {
@@ -80,6 +81,7 @@ impl Reason {
             | Self::EditedScript
             | Self::BoundToPath(_)
             | Self::SecondRunPostponed
+            | Self::AwaitsToolchain
             | Self::LostByBox => None,
         }
     }
@@ -96,7 +98,7 @@ impl fmt::Display for Reason {
             }
             Self::QuickerToRun => to.write_str("it was quicker to run than to download"),
             Self::EditedCrate => {
-                to.write_str("it was edited, so it is compiled incrementally and not stored")
+                to.write_str("it was edited, so it is compiled incrementally and not shared")
             }
             Self::EditedScript => to.write_str(
                 "it was edited, so it runs with what it left in OUT_DIR and is not stored",
@@ -118,6 +120,9 @@ impl fmt::Display for Reason {
             Self::NotSendable(why) => write!(to, "it cannot be sent to the box: {why}"),
             Self::UploadDropped(why) => write!(to, "its upload was dropped: {why}"),
             Self::LostByBox => to.write_str("the box had lost it"),
+            Self::AwaitsToolchain => {
+                to.write_str("the box runs it for others once its toolchain is added there")
+            }
         }
     }
 }

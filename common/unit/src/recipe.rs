@@ -39,6 +39,10 @@ pub struct RecipeFields {
     pub directory: Place,
     /// The source root's name in debug info, if that root is not the checkout.
     pub source_name: Option<FileName>,
+    /// Where the workspace is in the source root, if that is the repository around it. For a package
+    /// outside the workspace, this is the package's own folder.
+    #[serde(default, skip_serializing_if = "RelativePath::is_empty")]
+    pub workspace: RelativePath,
     /// Cargo's variables.
     pub variables: BTreeMap<String, Rooted>,
     /// The root source and direct dependencies, or the script. Indirect dependencies are in the manifest.

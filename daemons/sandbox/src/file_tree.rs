@@ -6,8 +6,10 @@
 //! /dev                     five devices and four links
 //! /proc                    the run's processes, and nothing else
 //! /shippy-run/ROOT         the stage and the toolchain, read-only, and an empty home
-//! /tmp, the output folder  one tmpfs of limited size
+//! /tmp, the output folder  one tmpfs of limited size, which also takes a script's new files in its package
 //! ```
+//!
+//! A root whose path the result holds is then moved to that path.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -17,10 +19,10 @@ use std::path::Path;
 use anyhow::Context;
 use rustix::fs::{CWD, Dir, Mode, OFlags};
 use rustix::io::Errno;
-use rustix::mount::{MountAttrFlags, MountPropagationFlags, UnmountFlags};
+use rustix::mount::{MountAttrFlags, MountPropagationFlags, MoveMountFlags, UnmountFlags};
 use shippy_daemon::config::Limits;
 use shippy_ipc::sandbox::path_in_run;
-use shippy_unit::{OutputArea, Root};
+use shippy_unit::{FileName, OutputArea, Place, RelativePath, Root};
 
 use crate::mounts::{DEVICE, Mount, READ_ONLY, WRITABLE, make_folder, open_folder};
 use crate::protocol::{Failure, RunSpec};
@@ -57,11 +59,8 @@ pub const SYSTEM: [&str; 12] = [
 pub const MOUNT_POINTS: [&str; 2] = [NEW_ROOT, SCRATCH];
 const NEW_ROOT: &str = "sandbox/root";
 const SCRATCH: &str = "sandbox/scratch";
-
-/// The output folder's path inside the run.
-pub fn output_folder(area: &OutputArea) -> String {
-    format!("{}/{}", path_in_run(area.folder.root), area.folder.path)
-}
+/// Each entry of a script's package takes a mount, and some time.
+const MAX_PACKAGE_MOUNTS: usize = 1000;
 
 /// Makes the run's tree this process's root.
 pub fn build_and_enter(spec: &RunSpec, limits: &Limits) -> Result<(), Failure> {
@@ -74,10 +73,20 @@ pub fn build_and_enter(spec: &RunSpec, limits: &Limits) -> Result<(), Failure> {
     add_preload(&root).context("cannot write the preloaded library")?;
     add_toolchain(&root, &spec.toolchain)?;
     add_stage(&root, &spec.stage).context("cannot mount the stage")?;
+    let (in_temporary, others): (Vec<_>, Vec<_>) =
+        spec.locations.iter().partition(|(_, path)| path.is_within(inside(TEMPORARY)));
+    others.iter().try_for_each(|(_, path)| make_folders(&root, path))?;
     freeze(&root).context("cannot make the root read-only")?;
     let scratch = new_scratch(limits).context("cannot mount a place to write")?;
     add_temporary_folder(&root, &scratch).context("cannot mount /tmp")?;
     add_output_folder(&root, &scratch, spec.recipe.outputs())?;
+    if let Some(package) = spec.scratch_package() {
+        add_package_folder(&root, &scratch, package)?;
+    }
+    in_temporary.iter().try_for_each(|(_, path)| make_folders(&root, path))?;
+    for (moved, path) in spec.locations.iter() {
+        move_root(&root, moved, path).context("cannot move a root to its sender's path")?;
+    }
     Ok(enter(&root).context("cannot enter the new root")?)
 }
 
@@ -180,31 +189,76 @@ fn add_temporary_folder(root: &OwnedFd, scratch: &OwnedFd) -> io::Result<()> {
 /// Covers the staged output folder with a writable one, and mounts in that each input that it
 /// hides. A mount point cannot be removed, renamed or replaced.
 fn add_output_folder(root: &OwnedFd, scratch: &OwnedFd, area: &OutputArea) -> Result<(), Failure> {
-    let target = open_folder(root, inside(&path_in_run(area.folder.root)))?;
-    let staged = open_folder(target, area.folder.path.as_str()).map_err(|errno| match errno {
+    let staged = open_staged(root, &area.folder, "output folder")?;
+    let names = names_in(&staged)?;
+    if let Some(name) = names.iter().find(|name| area.allows(&(*name).clone().into())) {
+        let name = name.as_str();
+        return Err(Failure::of_recipe(format!("{name:?} is an input where an output goes")));
+    }
+    cover_with_writable(&staged, &names, scratch, "out")
+}
+
+/// Does the same for a script's package, which stays read-only if it has too many inputs for that. The
+/// key of a run that tries to write there says which it was.
+fn add_package_folder(root: &OwnedFd, scratch: &OwnedFd, package: &Place) -> Result<(), Failure> {
+    let staged = open_staged(root, package, "package's folder")?;
+    let names = names_in(&staged)?;
+    match names.len() <= MAX_PACKAGE_MOUNTS {
+        true => cover_with_writable(&staged, &names, scratch, "package"),
+        false => Ok(()),
+    }
+}
+
+fn open_staged(root: &OwnedFd, folder: &Place, what: &str) -> Result<OwnedFd, Failure> {
+    let top = open_folder(root, inside(&path_in_run(folder.root)))?;
+    open_folder(top, folder.path.as_str()).map_err(|errno| match errno {
         Errno::LOOP | Errno::NOTDIR | Errno::NAMETOOLONG => {
-            Failure::of_recipe("a link or a file is in the way of the output folder")
+            Failure::of_recipe(format!("a link or a file is in the way of the {what}"))
         }
-        _ => anyhow::Error::new(errno).context("cannot open the staged output folder").into(),
-    })?;
-    make_folder(scratch, "out")?;
-    let writable = Mount::of(scratch, "out", WRITABLE)?.cover(&staged, "")?;
-    for entry in Dir::new(staged.try_clone()?)? {
-        let name = entry?.file_name().to_str()?.to_owned();
-        match name.parse() {
-            Ok(path) if area.allows(&path) => {
-                return Err(Failure::of_recipe(format!(
-                    "{name:?} is an input where an output goes"
-                )));
-            }
-            Ok(_) => Mount::of(&staged, &name, READ_ONLY)
-                .and_then(|input| input.add(&writable, &name).map(drop))
-                .with_context(|| format!("cannot mount the input {name:?}"))?,
-            // `.` and `..`
-            Err(_) => {}
-        }
+        _ => anyhow::Error::new(errno).context(format!("cannot open the staged {what}")).into(),
+    })
+}
+
+fn names_in(folder: &OwnedFd) -> anyhow::Result<Vec<FileName>> {
+    let mut names = Vec::new();
+    for entry in Dir::read_from(folder)? {
+        // `.` and `..` do not parse.
+        names.extend(entry?.file_name().to_str()?.parse::<FileName>());
+    }
+    Ok(names)
+}
+
+fn cover_with_writable(
+    staged: &OwnedFd,
+    inputs: &[FileName],
+    scratch: &OwnedFd,
+    name_in_scratch: &str,
+) -> Result<(), Failure> {
+    make_folder(scratch, name_in_scratch)?;
+    let writable = Mount::of(scratch, name_in_scratch, WRITABLE)?.cover(staged, "")?;
+    for name in inputs.iter().map(FileName::as_str) {
+        Mount::of(staged, name, READ_ONLY)
+            .and_then(|input| input.add(&writable, name).map(drop))
+            .with_context(|| format!("cannot mount the input {name:?}"))?;
     }
     Ok(())
+}
+
+/// No root has been moved yet, and `path` is outside the system's folders, so it has no link.
+fn make_folders(root: &OwnedFd, path: &RelativePath) -> io::Result<()> {
+    let Some(parent) = path.parent() else { return Ok(()) };
+    make_folders(root, &parent)?;
+    match make_folder(root, path.as_str()) {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+        made => made,
+    }
+}
+
+/// What is mounted in the root moves with it. `path` may lead through the staged sources.
+fn move_root(root: &OwnedFd, moved: Root, path: &RelativePath) -> io::Result<()> {
+    let (from, to) = (path_in_run(moved), open_folder(root, path.as_str())?);
+    let how = MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+    Ok(rustix::mount::move_mount(root, inside(&from), to, "", how)?)
 }
 
 /// Stacks the old root on the new one and detaches it, which needs no folder to put it in.

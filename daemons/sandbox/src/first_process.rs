@@ -20,7 +20,7 @@ use rustix::fs::Mode;
 use rustix::process::{DumpableBehavior, PidfdFlags, Signal};
 use shippy_daemon::config::Limits;
 use shippy_inputs::{Layout, Memo};
-use shippy_ipc::sandbox::{FILES_PER_MESSAGE, path_in_run};
+use shippy_ipc::sandbox::FILES_PER_MESSAGE;
 use shippy_record::Sandboxed;
 use shippy_unit::{Record, Root};
 use shippy_wire::blocking::Channel;
@@ -67,7 +67,7 @@ fn set_up(helper: &Channel, inherited: &SpawnerState) -> Result<RunSpec, Failure
     file_tree::build_and_enter(&spec, limits)?;
     limits::impose(limits)?;
     shippy_confine::drop_capabilities().context("cannot drop capabilities")?;
-    run_profile::files(spec.recipe.outputs()).restrict()?;
+    run_profile::files(&spec).restrict()?;
     filters.first_process.apply().context("cannot install a seccomp filter")?;
     report(helper, Step::Confined, &[])?;
     Ok(spec)
@@ -144,21 +144,22 @@ fn supervise(helper: &Channel, spec: &RunSpec, inherited: &SpawnerState) -> ! {
 
 fn observe(spec: &RunSpec, inherited: &SpawnerState) -> Result<Record, Failure> {
     let roots = Root::BUILD.into_iter().chain([Root::Home]);
-    let layout = Layout::new(roots.map(|root| (root, path_in_run(root).into())))
+    let layout = Layout::new(roots.map(|root| (root, spec.path_of_root(root).into())))
         .map_err(|reason| anyhow!("{reason}"))?;
     let memo = Memo::over(inherited.memo.try_clone()?);
     // Called on the thread that starts the run, and binding on that thread alone.
     let confine = || {
         // Only now, because the C library installs a handler when it starts its first thread.
         kernel::reset_signals()?;
-        run_profile::files(spec.recipe.outputs()).restrict().map_err(io::Error::other)?;
+        run_profile::files(spec).restrict().map_err(io::Error::other)?;
         inherited.filters.run.iter().try_for_each(|filter| filter.apply())
     };
-    let RunSpec { recipe, variables, .. } = spec;
+    let RunSpec { recipe, variables, locations, .. } = spec;
     let (preload, scratch) = (file_tree::PRELOAD.as_ref(), file_tree::SECOND_RUN.as_ref());
     Sandboxed {
         recipe,
         variables,
+        locations,
         layout: &layout,
         preload,
         memo: &memo,
@@ -184,7 +185,7 @@ fn send_outputs(helper: &Channel, spec: &RunSpec, record: &Record) -> Result<(),
         Failure::of_recipe(format!("what the run did cannot be written down: {error}"))
     })?;
     report(helper, Step::Recorded, &[document.as_fd()])?;
-    let folder = File::open(file_tree::output_folder(spec.recipe.outputs()))?;
+    let folder = File::open(spec.path(&spec.recipe.outputs().folder))?;
     for paths in Vec::from_iter(record.result.files.keys()).chunks(FILES_PER_MESSAGE) {
         let files: Result<Vec<_>, _> =
             paths.iter().map(|path| outputs::open(&folder, path)).collect();

@@ -56,6 +56,8 @@ impl Mount {
         use rustix::fs::FileType;
         match FileType::from_raw_mode(rustix::fs::fstat(&self.0)?.st_mode) {
             FileType::Directory => make_folder(&folder, path)?,
+            // A listing shows the kind of what is under the mount.
+            FileType::Symlink => rustix::fs::symlinkat(".", &folder, path)?,
             _ => rustix::fs::mknodat(&folder, path, FileType::RegularFile, Mode::empty(), 0)?,
         }
         self.cover(folder, path)

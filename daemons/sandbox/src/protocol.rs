@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use shippy_daemon::layout;
-use shippy_ipc::sandbox::{Job, Reply};
-use shippy_unit::{Recipe, Rooted};
+use shippy_ipc::sandbox::{Job, Reply, path_in_run};
+use shippy_unit::{Locations, Place, Recipe, Root, Rooted, UnitKind};
 
 /// The largest `Job`, [`RunSpec`] or `Record`.
 pub const MAX_DOCUMENT_BYTES: usize = 64 << 20;
@@ -18,12 +18,36 @@ pub struct RunSpec {
     pub variables: BTreeMap<String, Rooted>,
     pub stage: PathBuf,
     pub toolchain: PathBuf,
+    pub locations: Locations,
+}
+
+impl RunSpec {
+    pub fn path_of_root(&self, root: Root) -> String {
+        self.locations.of(root).unwrap_or_else(|| path_in_run(root))
+    }
+
+    /// A place's path inside the run.
+    pub fn path(&self, place: &Place) -> String {
+        format!("{}/{}", self.path_of_root(place.root), place.path)
+    }
+
+    /// The package's folder, if the run may make scratch files in it.
+    pub fn scratch_package(&self) -> Option<&Place> {
+        Some(&self.recipe.directory)
+            .filter(|it| self.recipe.kind() == UnitKind::Script && it.root != Root::Target)
+    }
 }
 
 impl From<Job> for RunSpec {
-    fn from(Job { recipe, variables, stage }: Job) -> Self {
+    fn from(Job { recipe, variables, stage, locations }: Job) -> Self {
         let toolchain = Path::new(layout::TOOLCHAINS).join(recipe.toolchain.to_string());
-        Self { recipe, variables, stage: Path::new(layout::STAGE).join(stage), toolchain }
+        Self {
+            recipe,
+            variables,
+            stage: Path::new(layout::STAGE).join(stage),
+            toolchain,
+            locations,
+        }
     }
 }
 

@@ -3,9 +3,9 @@
 use libc::*;
 use shippy_confine::Allow::{self, Calls, OneOf};
 use shippy_confine::{Files, Filter, RENAMEAT, Use, basics};
-use shippy_unit::OutputArea;
 
-use crate::file_tree::{DEVICES, TEMPORARY, output_folder};
+use crate::file_tree::{DEVICES, TEMPORARY};
+use crate::protocol::RunSpec;
 
 /// Filters are inherited, so each allows all that the next one does.
 pub struct Filters {
@@ -30,9 +30,10 @@ impl Filters {
 }
 
 /// A second fence behind the read-only mounts.
-pub fn files(outputs: &OutputArea) -> Files {
+pub fn files(spec: &RunSpec) -> Files {
     let files = Files::default().allow(Use::Execute, ["/"]).allow(Use::Device, DEVICES);
-    files.allow(Use::Work, [TEMPORARY.into(), output_folder(outputs)])
+    let folders = spec.scratch_package().into_iter().chain([&spec.recipe.outputs().folder]);
+    files.allow(Use::Work, folders.map(|it| spec.path(it)).chain([TEMPORARY.into()]))
 }
 
 /// Compilers, linkers, build scripts and the tools that they start.

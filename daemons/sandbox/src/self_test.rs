@@ -1,6 +1,5 @@
 //! Finding out at start-up whether this machine can confine a run, by carrying one out.
 
-use std::collections::BTreeMap;
 use std::fs;
 use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
@@ -60,9 +59,11 @@ fn stage() -> anyhow::Result<RunSpec> {
         action: Action::Script { program: program.clone() },
         directory: Root::Source.into(),
         source_name: None,
+        workspace: Default::default(),
         variables: [("OUT_DIR".into(), Rooted(Rooted::mark(Root::Target) + "/out"))].into(),
         inputs: [(program, script)].into(),
     };
     let toolchain = stage.join(Root::Toolchain.name());
-    Ok(RunSpec { recipe: recipe.try_into()?, variables: BTreeMap::new(), stage, toolchain })
+    let (variables, locations) = Default::default();
+    Ok(RunSpec { recipe: recipe.try_into()?, variables, stage, toolchain, locations })
 }

@@ -201,12 +201,26 @@ impl Checkout {
                 ["CARGO", "RUSTC", "RUSTFLAGS", "SHIPPY", "NEXTEST", "OUT_DIR", "LD_", "GITHUB_"]
                     .iter()
                     .any(|it| text.starts_with(it));
-            if is_inherited && text != "CARGO_HOME" && text != NEW_LAYOUT {
+            if (is_inherited || text == "CI") && text != "CARGO_HOME" && text != NEW_LAYOUT {
                 command.env_remove(name);
             }
         }
         command.current_dir(&self.root).envs(self.variables.iter().cloned()).stdin(Stdio::null());
         command
+    }
+
+    /// Runs a shell script, in which `commit` commits all that the checkout has.
+    #[track_caller]
+    pub fn sh(&self, script: &str) {
+        let commit = "commit() { git add . && git -c user.name=test -c user.email=test@invalid commit -qm next; }";
+        let done =
+            self.command("sh").arg("-ec").arg(format!("{commit}\n{script}")).output().unwrap();
+        assert!(done.status.success(), "{done:?}");
+    }
+
+    /// The same checkout, with commands starting in one of its folders.
+    pub fn within(&self, folder: &str) -> Self {
+        Self { root: self.root.join(folder), ..self.clone() }
     }
 
     pub fn cargo(&self, arguments: &str) -> Output {

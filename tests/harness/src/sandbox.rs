@@ -171,6 +171,7 @@ impl Helper {
             action,
             directory: Root::Source.into(),
             source_name: None,
+            workspace: Default::default(),
             variables: BTreeMap::new(),
             inputs: BTreeMap::new(),
         };
@@ -238,6 +239,7 @@ impl Run<'_> {
         let job = Job {
             recipe: self.recipe.clone().try_into().unwrap(),
             variables: BTreeMap::new(),
+            locations: Default::default(),
             stage: self.stage.file_name().unwrap().to_str().unwrap().parse().unwrap(),
         };
         let channel = self.helper.connect();

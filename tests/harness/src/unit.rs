@@ -55,6 +55,7 @@ impl Unit {
             action,
             directory: Root::Source.into(),
             source_name: None,
+            workspace: Default::default(),
             variables: [("CARGO_PKG_NAME".into(), Rooted(name.into()))].into(),
             inputs: BTreeMap::new(),
         };
@@ -120,7 +121,12 @@ impl Unit {
 
     pub fn offer(&self) -> Offer {
         let recipe = self.recipe.clone().try_into().unwrap();
-        Offer { recipe, readings: self.readings.clone(), result: self.result.clone() }
+        Offer {
+            recipe,
+            readings: self.readings.clone(),
+            result: self.result.clone(),
+            locations: Default::default(),
+        }
     }
 
     pub fn key(&self) -> Key {

@@ -6,19 +6,13 @@ use crate::harness::{Checkout, TestBox, is_root};
 
 const SECRET: &str = "a-value-that-must-not-leave";
 
-fn sh(w: &Checkout, script: &str) {
-    let commit = "commit() { git add . && git -c user.name=test -c user.email=test@invalid commit -qm next; }";
-    let done = w.command("sh").arg("-ec").arg(format!("{commit}\n{script}")).output().unwrap();
-    assert!(done.status.success(), "{done:?}");
-}
-
 /// A repository whose library includes this file, which it does not track.
 fn including(path: &str, text: &str) -> Checkout {
     let w = Checkout::new();
     w.library(&format!("pub const TEXT: &str = include_str!({:?});", format!("../../{path}")));
     w.prints("dep::TEXT");
     w.write(".gitignore", "/target\r\n\r\n*.secret\r\n");
-    sh(&w, "git init -q; commit");
+    w.sh("git init -q; commit");
     w.write(path, text);
     w
 }
@@ -77,11 +71,11 @@ fn every_way_in_which_git_ignores_a_file_counts() {
         (":(top)a[1].secret", "touch ':(top)a1.secret'; git add -f './:(top)a1.secret'"),
     ] {
         let w = including(path, SECRET);
-        sh(&w, script);
+        w.sh(script);
         assert_stays(&w, &test_box, &token, &format!("it read {path}, which git ignores"));
     }
     let mut w = including("data", "");
-    sh(&w, "echo data >> .git/info/exclude; git worktree add -q ../second");
+    w.sh("echo data >> .git/info/exclude; git worktree add -q ../second");
     w.root = w.scratch("second");
     w.write("data", SECRET);
     assert_stays(&w, &test_box, &token, "which git ignores");
@@ -105,7 +99,7 @@ fn what_git_does_not_ignore_is_shared() {
     {
         let text = format!("public text {number}");
         let w = including(path, &text);
-        sh(&w, script);
+        w.sh(script);
         let build = w.using(&test_box, &token).build();
         assert!(test_box.holds(&text) && !build.stderr().contains("git"), "{:#?}", build.units);
         w.using(&test_box, &token).build().assert_all("box");
@@ -119,7 +113,7 @@ fn a_repository_can_neither_steer_git_nor_have_it_run_a_program() {
     w.write(w.scratch("config/git/ignore"), "data");
     let program = format!("#!/bin/sh\ntouch {:?}\nexit 1\n", w.scratch("ran"));
     let (monitor, path) = (w.write_program("bin/git", &program), std::env::var("PATH").unwrap());
-    sh(&w, &format!("git config core.fsmonitor {monitor:?}; git config core.worktree $PWD/dep"));
+    w.sh(&format!("git config core.fsmonitor {monitor:?}; git config core.worktree $PWD/dep"));
     let variables = format!(
         "[env]\nXDG_CONFIG_HOME = '/nowhere'\nGIT_DIR = '/nowhere'\nPATH = '{}/bin:{path}'",
         w.root.display()
@@ -135,7 +129,7 @@ fn git_is_asked_about_a_checkout_that_another_user_owns() {
         return;
     }
     let (w, test_box) = (including("my.secret", SECRET), TestBox::start());
-    sh(&w, "chown -R 54321 .");
+    w.sh("chown -R 54321 .");
     assert_stays(&w, &test_box, &test_box.untrusted("laptop"), "which git ignores");
 }
 
@@ -157,15 +151,14 @@ fn nothing_of_a_repository_is_sent_while_git_cannot_answer() {
         ),
     ] {
         let w = including("my.secret", SECRET);
-        sh(&w, script);
+        w.sh(script);
         let build =
             w.with_path_first(&w.scratch("bin")).using(&test_box, &token).shippy("build -p dep");
         build.assert_warns_once(why);
         build.assert_reason("dep", "library", "cannot tell which files git ignores");
     }
     let w = including("my.secret", SECRET);
-    sh(
-        &w,
+    w.sh(
         "mkdir ../bin; for tool in cargo rustc; do ln -s $(rustc --print sysroot)/bin/$tool ../bin; done",
     );
     let without_git = w.with("PATH", w.scratch("bin")).using(&test_box, &token);

@@ -120,3 +120,41 @@ fn a_principal_can_have_only_so_much_waiting_in_the_queue() {
     assert!(greedy.post(OFFER, &json!(small("one").offer())).refusal(507).contains("waiting"));
     small("one").send(&modest);
 }
+
+#[test]
+fn a_full_share_drops_its_own_oldest_finished_results_and_takes_the_new() {
+    let mut test_box = TestBox::start_with("limits.share_bytes = '200 kB'");
+    let [alice, bob, reader] = untrusted(&test_box, ["alice", "bob", "reader"]);
+    let others = makes_60_kb("others");
+    others.send(&bob);
+    let units = ["one", "two", "three", "four", "five"].map(makes_60_kb);
+    for unit in &units {
+        unit.send(&alice);
+        test_box.wait();
+        assert!(unit.find(&reader).is_some());
+    }
+    assert!(units[0].find(&reader).is_none() && others.find(&reader).is_some());
+    test_box.restart();
+    let shares = test_box.rows(&["share", "list"]);
+    assert!(shares.iter().all(|it| it["used_bytes"].as_u64() <= Some(200_000)), "{shares:?}");
+    test_box.ctl(&["check"]);
+}
+
+#[test]
+fn untrusted_work_never_pushes_out_what_a_trusted_principal_published() {
+    let test_box = TestBox::start_with("limits.store_bytes = '1 MB'");
+    let main = trusted(&test_box, "main");
+    let published =
+        [1, 2, 3].map(|it| Unit::script(&format!("kept{it}"), "").makes("file", [it; 200_000]));
+    published.iter().for_each(|it| _ = it.send(&main));
+    for (number, fork) in untrusted(&test_box, ["one", "two", "three"]).iter().enumerate() {
+        for fill in 0..4 {
+            put(fork, 10 * number as u8 + fill + 10, 150_000).expect(204);
+        }
+        let unit = makes_60_kb(&format!("fork{number}"));
+        unit.send(fork);
+        test_box.wait();
+        assert!(unit.find(&main).is_some());
+    }
+    assert!(published.iter().all(|it| main.fetch(it.key()).is_some()));
+}

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
 use std::{fs, path::Path};
 
-use shippy_unit::{Digest, Root};
+use shippy_unit::Digest;
 
 use super::Unit;
 use crate::{local::Folder, logging::OrLog};
@@ -27,9 +27,10 @@ pub fn install(unit: &Unit) -> io::Result<()> {
     let Some(name) = unit.recipe.compiled_script() else { return Ok(()) };
     // Not `outputs_folder`: the script needs its launcher even where a link kept it from being stored.
     let folder = Folder::at(&unit.path(&unit.recipe.outputs().folder))?;
-    let checkout = unit.layout.real(Root::Source).filter(|_| unit.recipe.source_name.is_none());
+    let checkout =
+        unit.layout.path(&unit.workspace()).filter(|_| unit.recipe.source_name.is_none());
     if let Some(checkout) =
-        checkout.and_then(|it| identity(it).or_log("cannot identify the checkout"))
+        checkout.and_then(|it| identity(&it).or_log("cannot identify the checkout"))
     {
         folder.write(CHECKOUT, false, |file| file.write_all(checkout.as_bytes()))?;
     }

@@ -8,6 +8,8 @@ use shippy_api::http::{Candidate, UnitKey};
 use shippy_record::named_variables;
 use shippy_unit::{Key, Read, Readings, Record, Root, UnitResult, Value};
 
+use super::edits::Edits;
+use super::share::withheld;
 use super::{Context, Deferred, Stored, Unit, deferred, materialize};
 use crate::remote::protocol::{Download, Downloaded, in_download_order};
 use crate::{history::Outcome, local::Origin, logging::OrLog, report::Fault};
@@ -44,6 +46,8 @@ enum Blobs {
 }
 
 pub fn look_up(cx: &Context, unit: &Unit) -> Lookup {
+    let edits = unit.is_edit().then(|| Edits::of(cx, unit)).flatten();
+    edits.iter().for_each(Edits::store_last);
     let local = in_local_store(cx, unit).map(|hit| Lookup::Hit(hit.into()));
     if let Some(found) = local.or_else(|| in_plan(cx, unit)) {
         return found;
@@ -56,31 +60,44 @@ pub fn look_up(cx: &Context, unit: &Unit) -> Lookup {
             return found;
         }
     }
+    // A clean result is better than an earlier edit, since what others have built on it hits too.
+    if let Some(edits) = edits.filter(|_| !cx.session.verify)
+        && let Some(hit) = stored_here(cx, unit, true)
+    {
+        edits.note_hit(&candidates);
+        return Lookup::Hit(hit.into());
+    }
     log::debug!("recipe {} missed, with {} candidates on the box", unit.id, candidates.len());
     Lookup::Miss(Miss { candidates, has_other_key, on_box: None })
 }
 
 pub fn in_local_store(cx: &Context, unit: &Unit) -> Option<Hit> {
+    stored_here(cx, unit, false)
+}
+
+fn stored_here(cx: &Context, unit: &Unit, is_incremental: bool) -> Option<Hit> {
     let manifests = cx.or_warn(Fault::LocalStore, cx.store.manifests(unit.id))?;
-    manifests.iter().find_map(|(manifest, _)| {
-        let readings = cx.build_context(unit).readings(manifest);
-        let readings = readings.or_log(format_args!("cannot key recipe {}", unit.id))?;
-        is_trustworthy(cx, unit, &readings).then_some(())?;
-        let key = Key::new(unit.id, &readings);
-        let (result, origin) = cx.or_warn(Fault::LocalStore, cx.store.result(key))??;
-        cx.or_warn(Fault::LocalStore, check(cx, unit, &result))?;
-        let can_be_had = || {
-            origin == Origin::Box && unit.box_id.is_some()
-                || result.files.values().all(|blob| cx.store.blob_path(*blob).exists())
-        };
-        match deferred::may_defer(cx, unit, &result) && can_be_had() {
-            true => deferred::defer(cx, unit, key, &result),
-            false => materialize::restore(cx, unit, &result),
-        }
-        .then_some(())?;
-        let stored = Stored { key, record: Record { readings, result }, origin };
-        Some(Hit { outcome: Outcome::Local, stored, is_prefetched: false })
-    })
+    manifests.iter().filter(|(it, _)| it.0.contains(&Read::Incremental) == is_incremental).find_map(
+        |(manifest, _)| {
+            let readings = cx.build_context(unit).readings(manifest);
+            let readings = readings.or_log(format_args!("cannot key recipe {}", unit.id))?;
+            is_trustworthy(cx, unit, &readings).then_some(())?;
+            let key = Key::new(unit.id, &readings);
+            let (result, origin) = cx.or_warn(Fault::LocalStore, cx.store.result(key))??;
+            cx.or_warn(Fault::LocalStore, check(cx, unit, &result))?;
+            let can_be_had = || {
+                origin == Origin::Box && unit.box_id.is_some()
+                    || result.files.values().all(|blob| cx.store.blob_path(*blob).exists())
+            };
+            match deferred::may_defer(cx, unit, &result) && can_be_had() {
+                true => deferred::defer(cx, unit, key, &result),
+                false => materialize::restore(cx, unit, &result),
+            }
+            .then_some(())?;
+            let stored = Stored { key, record: Record { readings, result }, origin };
+            Some(Hit { outcome: Outcome::Local, stored, is_prefetched: false })
+        },
+    )
 }
 
 fn in_plan(cx: &Context, unit: &Unit) -> Option<Lookup> {
@@ -115,7 +132,8 @@ fn match_key(cx: &Context, unit: &Unit, candidate: &Candidate) -> Option<(Key, R
     let readings = cx.build_context(unit).shareable_readings(&candidate.manifest)?;
     is_trustworthy(cx, unit, &readings).then_some(())?;
     let key = Key::new(unit.id, &readings);
-    candidate.hints.contains(&key.hint()).then_some((key, readings))
+    candidate.hints.contains(&key.hint()).then_some(())?;
+    withheld::check_beside_workspace(cx, unit, &readings).ok().map(|()| (key, readings))
 }
 
 fn fetch(cx: &Context, unit: &Unit, (key, readings): (Key, Readings)) -> Option<Lookup> {

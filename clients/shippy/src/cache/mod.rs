@@ -11,6 +11,7 @@
 pub mod compiler_queries;
 mod deferred;
 mod describe;
+mod edits;
 mod execute;
 mod launcher;
 mod lookup;
@@ -24,7 +25,7 @@ use std::process::ExitStatus;
 use std::sync::atomic::AtomicBool;
 
 use shippy_inputs::{BuildContext, Uncacheable};
-use shippy_unit::{Key, Reason, Record};
+use shippy_unit::{Key, Read, Reason, Record};
 
 use crate::history::{Outcome, Verified};
 use crate::local::{Origin, Store};
@@ -32,6 +33,7 @@ use crate::remote::{Link, protocol::Sharing};
 use crate::{cargo::Call, report::Fault, session::Session};
 pub use deferred::{Deferred, Piece, is_intermediate, provide_everything};
 pub use describe::{Toolchain, describe};
+pub use edits::trigger_if_built_elsewhere;
 pub use execute::{PendingRun, Resolution, abandoned, leftovers, observer, resolve};
 use lookup::Hit;
 pub use lookup::{Lookup, Miss, look_up};
@@ -92,7 +94,7 @@ pub struct Stored {
 #[expect(clippy::large_enum_variant, reason = "a unit has one, and it is mostly the large one")]
 pub enum Product {
     Stored(Stored),
-    /// The outputs of an edited unit, which ran with cargo's own command and was not observed.
+    /// The outputs of an edited unit, which ran with cargo's own command and are not stored yet.
     Edited,
     Unstored,
 }
@@ -156,6 +158,9 @@ fn complete(
     second_run_failure: Option<String>,
 ) -> Completed {
     let readings = &stored.record.readings;
+    if !readings.0.contains_key(&Read::Incremental) {
+        edits::Edits::of(cx, unit).inspect(|it| it.forget());
+    }
     materialize::link_sources(unit, readings);
     deferred::provide_for_outputs(cx, Some(readings));
     reasons.extend(readings.bound_to().map(Reason::BoundToPath));
@@ -165,7 +170,7 @@ fn complete(
     }
     let sharing = share::decide(cx, unit, outcome, &stored).unwrap_or_else(|reason| {
         reasons.push(reason);
-        None
+        share::for_dependents(cx, unit, &stored.record)
     });
     let status = Ok(ExitStatus::default());
     Completed { sharing, ..Completed::new(outcome, status, Product::Stored(stored), reasons) }

@@ -4,12 +4,12 @@ use shippy_record::Finished;
 use shippy_unit::{Key, Reason, Record, UnitResult};
 
 use super::execute::{Observed, leftovers, second_run};
-use super::{Completed, Context, Product, Stored, Unit, complete, deferred};
+use super::{Completed, Context, Product, Stored, Unit, complete, deferred, share};
 use crate::{history::Outcome, local::Origin, report::Fault};
 
 /// `reasons` say why the unit ran. If its result cannot be stored, that reason replaces them.
 pub fn record(cx: &Context, unit: &Unit, observed: Observed, reasons: Vec<Reason>) -> Completed {
-    let Finished { status, record, second_run, left_behind } = observed.finished;
+    let Finished { status, record, second_run, reproduced, left_behind } = observed.finished;
     left_behind.into_iter().for_each(leftovers::hand_over);
     let unstored = |why: String| {
         if status.success() {
@@ -20,8 +20,14 @@ pub fn record(cx: &Context, unit: &Unit, observed: Observed, reasons: Vec<Reason
     };
     let record = match record {
         Ok(record) => record,
-        Err(why) => return unstored(why.0),
+        Err(why) => {
+            let sharing = reproduced.and_then(|it| share::for_dependents(cx, unit, &it));
+            return Completed { sharing, ..unstored(why.0) };
+        }
     };
+    if let Some(why) = record.readings.volatile_reason() {
+        return Completed { sharing: share::for_dependents(cx, unit, &record), ..unstored(why) };
+    }
     let key = Key::new(unit.id, &record.readings);
     let ingested = cx.store.ingest(&unit.path(&unit.recipe.outputs().folder), &record.result);
     let inserted = ingested.and_then(|()| cx.store.insert(unit.id, key, &record, Origin::Here));

@@ -27,6 +27,8 @@ pub struct Unit {
     pub incremental: Option<String>,
     /// Whether the target directory held this compilation before this build.
     pub was_built: bool,
+    /// Whether it is built as in an empty target directory even so.
+    pub starts_afresh: bool,
     /// Identifies the build's box, if it has one. Uploads are remembered per box.
     pub box_id: Option<Digest>,
 }
@@ -35,7 +37,8 @@ pub struct Unit {
 fn roots_of(layout: &Layout) -> Vec<(Root, PathBuf)> {
     let roots =
         [Root::Target, Root::Source, Root::Toolchain, Root::Home, Root::Registry, Root::Git];
-    roots.into_iter().filter_map(|root| Some((root, layout.given(root)?.into()))).collect()
+    let roots = roots.into_iter().filter_map(|root| Some((root, layout.given(root)?.into())));
+    roots.chain(layout.mirror().map(|it| (Root::Registry, it))).collect()
 }
 
 fn serialize_layout<S: Serializer>(layout: &Layout, to: S) -> Result<S::Ok, S::Error> {
@@ -57,6 +60,16 @@ impl Unit {
 
     pub fn roots(&self) -> Vec<(Root, PathBuf)> {
         roots_of(&self.layout)
+    }
+
+    /// The workspace's root, or the folder of a package outside it.
+    pub fn workspace(&self) -> Place {
+        Place { root: Root::Source, path: self.recipe.workspace.clone() }
+    }
+
+    /// Whether a place is in the repository around the workspace, and not in the workspace.
+    pub fn is_beside_workspace(&self, place: &Place) -> bool {
+        place.root == Root::Source && !place.path.is_within(self.recipe.workspace.as_str())
     }
 
     pub fn path(&self, place: &Place) -> PathBuf {
@@ -99,6 +112,7 @@ impl Unit {
     /// Whether this is the user's own crate or script, and would build on its earlier outputs.
     pub fn is_edit(&self) -> bool {
         match self.recipe.kind() {
+            _ if self.starts_afresh => false,
             UnitKind::Compile => self.incremental.is_some() && self.was_built,
             UnitKind::Script => {
                 let recipe = &self.recipe;

@@ -16,6 +16,8 @@ use crate::{history::Kind, logging::OrLog, output::line, process};
 /// The argument by which a launcher starts its script's wrapper.
 pub const RUN_SCRIPT: &str = "--run-build-script";
 
+pub const INCREMENTAL: &str = "CARGO_INCREMENTAL";
+
 pub struct Call {
     /// The program and its arguments, also those that cargo has moved to a file.
     pub command: Vec<OsString>,
@@ -79,6 +81,25 @@ impl Call {
             None => (given, None),
         };
         Self { command, with_file, kind, environment, directory, streams: None }
+    }
+
+    /// Gives the unit the `CARGO_INCREMENTAL=0` that the agent has kept from cargo.
+    pub fn turn_incremental_off(&mut self) {
+        if self.environment.contains_key(OsStr::new(INCREMENTAL)) {
+            return;
+        }
+        self.environment.insert(INCREMENTAL.into(), "0".into());
+        let is_option = |pair: &[OsString]| {
+            pair[0] == "-C" && pair[1].as_encoded_bytes().starts_with(b"incremental=")
+        };
+        if let Some(at) = self.command.windows(2).position(is_option) {
+            self.command.drain(at..at + 2);
+        }
+    }
+
+    /// The compiler's arguments as cargo gave them.
+    pub fn compiler_arguments(&self) -> &[OsString] {
+        &self.as_given()[1 + usize::from(self.is_clippy())..]
     }
 
     /// Cargo's questions about the compiler, and build scripts' probes, are no units.

@@ -1,5 +1,7 @@
 //! `Cargo.lock`, as far as shippy reads it.
 
+use std::path::Path;
+
 use serde::Deserialize;
 
 use crate::logging::OrLog;
@@ -25,6 +27,13 @@ impl LockFile {
     pub fn parse(text: &str) -> Self {
         let parsed = toml::from_str(text).map_err(|it| it.message().to_owned());
         parsed.or_log("cannot parse Cargo.lock").unwrap_or_default()
+    }
+
+    /// The nearest one in `project` or above it. Empty if there is none.
+    pub fn above(project: &Path) -> Self {
+        let text =
+            project.ancestors().find_map(|it| std::fs::read_to_string(it.join("Cargo.lock")).ok());
+        text.as_deref().map(Self::parse).unwrap_or_default()
     }
 
     /// Whether cargo unpacks one of the packages in a folder of this name.

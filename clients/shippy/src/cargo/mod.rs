@@ -6,6 +6,7 @@ mod call;
 mod compiler_call;
 mod configuration;
 mod lock_file;
+mod mirror;
 mod proxy;
 mod running;
 mod vendor;
@@ -18,12 +19,13 @@ use shippy_inputs::Environment;
 use shippy_unit::{Digest, Root};
 
 pub use arguments::Arguments;
-pub use call::{Call, RUN_SCRIPT};
+pub use call::{Call, INCREMENTAL, RUN_SCRIPT};
 use compiler_call::argument_file;
 pub use compiler_call::is_compiler_call;
 use configuration::normalized;
 pub use configuration::{Configuration, home};
 pub use lock_file::{LockFile, Locked};
+pub use mirror::mirror_folder;
 pub use proxy::users_proxy;
 pub use running::CargoProcess;
 pub use vendor::VendorFolders;
@@ -51,12 +53,6 @@ impl Invocation {
 
     /// A digest of what sets this cargo's flags for its units, besides the manifests and its selection.
     pub fn flags(&self, environment: &Environment) -> Digest {
-        let sets_flags = |name: &str| {
-            name.ends_with("RUSTFLAGS")
-                || name.starts_with("CARGO_PROFILE_")
-                || name.starts_with("CARGO_TARGET_") && name.ends_with("_LINKER")
-                || name == "CARGO_BUILD_TARGET"
-        };
         let variables =
             environment.iter().filter(|(name, _)| name.to_str().is_some_and(sets_flags));
         let settings = self.configuration.tables().map(|table| {
@@ -106,10 +102,22 @@ impl Invocation {
     }
 }
 
-/// The folders in which cargo unpacks packages.
-pub fn package_roots(cargo_home: &Path) -> [(Root, PathBuf); 2] {
-    [(Root::Registry, "registry/src"), (Root::Git, "git/checkouts")]
-        .map(|(root, folder)| (root, cargo_home.join(folder)))
+/// The folders in which cargo unpacks packages, as a layout takes them.
+pub fn package_roots(cargo_home: &Path, mirror: Option<&str>) -> Vec<(Root, PathBuf)> {
+    let registry = cargo_home.join("registry/src");
+    let mirror = mirror.map(|name| (Root::Registry, registry.join(name)));
+    [(Root::Registry, registry), (Root::Git, cargo_home.join("git/checkouts"))]
+        .into_iter()
+        .chain(mirror)
+        .collect()
+}
+
+/// Whether a variable of this name sets flags for cargo's units.
+pub fn sets_flags(name: &str) -> bool {
+    name.ends_with("RUSTFLAGS")
+        || name.starts_with("CARGO_PROFILE_")
+        || name.starts_with("CARGO_TARGET_") && name.ends_with("_LINKER")
+        || name == "CARGO_BUILD_TARGET"
 }
 
 /// The path of a compiled library or macro, without its extension. `None` for any other file.

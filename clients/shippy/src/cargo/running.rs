@@ -47,6 +47,10 @@ impl CargoProcess {
         self.id
     }
 
+    pub fn arguments(&self) -> &[OsString] {
+        self.command.get(1..).unwrap_or_default()
+    }
+
     pub fn directory(&self) -> &Path {
         &self.directory
     }
@@ -57,7 +61,7 @@ impl CargoProcess {
 
     /// What this cargo would do if it had these variables.
     pub fn invocation(&self, environment: &Environment) -> Invocation {
-        let arguments = Arguments::parse(self.command.get(1..).unwrap_or_default());
+        let arguments = Arguments::parse(self.arguments());
         Invocation::within(&self.directory, arguments, environment)
     }
 }

@@ -1,8 +1,9 @@
 //! Why a unit missed: how it differs from its earlier runs.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 
-use shippy_unit::{Digest, OutputArea, Place, Read, Readings, Recipe, Root, Value};
+use shippy_unit::{Digest, OutputArea, Place, Read, Readings, Recipe, Root, Rooted, Value};
 
 use super::{guess, snapshot};
 use crate::cache::{Context, PendingRun, Unit};
@@ -16,6 +17,19 @@ pub fn id_of(recipe: &Recipe) -> Digest {
     let OutputArea { folder, stem } = recipe.outputs();
     let stem = stem.as_ref().filter(|_| recipe.compiled_script().is_none());
     Digest::of_value("maker", &(folder, stem))
+}
+
+/// A unit's root source and where its outputs go, which no other unit of the build has.
+pub fn variant_of(recipe: &Recipe) -> String {
+    let OutputArea { folder, stem } = recipe.outputs();
+    let arguments = recipe.arguments();
+    let source = arguments
+        .as_ref()
+        .and_then(|it| it.source().ok())
+        .filter(|it| Rooted::place_in(it).is_none());
+    let (source, stem) =
+        (source.map(|it| format!("{it} to ")), stem.as_ref().map(|it| format!("/{it}")));
+    format!("{}{}{}", source.unwrap_or_default(), folder.path, stem.unwrap_or_default())
 }
 
 /// The unit that made a file in the target directory.
@@ -172,10 +186,16 @@ fn compare(cx: &Context, unit: &Unit, then: &Snapshot, now: &Snapshot) -> Differ
 }
 
 /// A path as a user would write it.
-fn shown_path(unit: &Unit, Place { root, path }: &Place) -> String {
+pub fn shown_path(unit: &Unit, Place { root, path }: &Place) -> String {
     match (root, &unit.recipe.source_name) {
-        (Root::Source, None) if path.is_empty() => ".".into(),
-        (Root::Source, None) => path.to_string(),
+        (Root::Source, None) => {
+            let workspace = Path::new(unit.recipe.workspace.as_str());
+            let mut above = workspace.ancestors().enumerate();
+            let found = above
+                .find_map(|(up, it)| Some((up, Path::new(path.as_str()).strip_prefix(it).ok()?)));
+            let shown = found.map(|(up, rest)| format!("{}{}", "../".repeat(up), rest.display()));
+            shown.filter(|it| !it.is_empty()).unwrap_or(".".into())
+        }
         (Root::Home, _) => format!("~/{path}"),
         _ => unit.path(&Place { root: *root, path: path.clone() }).display().to_string(),
     }
@@ -221,7 +241,17 @@ pub fn change(unit: &Unit, read: &Read, old: &Value, new: &Value) -> Option<Stri
         Read::Names(place) => {
             format!("a variable was set that {} names", shown_path(unit, place))
         }
+        Read::WritablePackage(place) => {
+            format!(
+                "the folder {} became {}",
+                shown_path(unit, place),
+                verb(["writable", "read-only"])
+            )
+        }
         Read::Refused(_)
+        | Read::Volatile(_)
+        | Read::Unneeded(_)
+        | Read::Incremental
         | Read::Circumstances
         | Read::Modified(_)
         | Read::Clock

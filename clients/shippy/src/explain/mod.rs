@@ -6,7 +6,7 @@ mod guess;
 mod snapshot;
 
 use crate::cache::{Completed, Context, Product, Unit};
-pub use compare::{Diagnosis, diagnose, id_of};
+pub use compare::{Diagnosis, diagnose, id_of, variant_of};
 
 /// `diagnosis` is that of the unit's miss, if it had one.
 pub fn remember(cx: &Context, unit: &Unit, completed: &Completed, diagnosis: &mut Diagnosis) {

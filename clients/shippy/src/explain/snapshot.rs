@@ -38,8 +38,10 @@ fn shown(Item { option, value, .. }: &Item<Rooted>) -> String {
 /// hold in this target directory alone.
 fn names(cx: &Context, unit: &Unit) -> [Digest; 4] {
     let (recipe, target) = (&unit.recipe, unit.layout.real(Root::Target));
-    let identity = (recipe.package(), cx.call.crate_name(), cx.call.report_kind());
     let arguments = recipe.arguments();
+    // A package's library and its program can have one name, and then so do their tests.
+    let program = cx.call.variable("CARGO_BIN_NAME");
+    let identity = (recipe.package(), cx.call.crate_name(), cx.call.report_kind(), program);
     // A crate is often built twice, for scripts and for the program.
     let level =
         arguments.as_ref().map(|it| ["opt-level", "debuginfo"].map(|name| it.codegen(name)));
@@ -122,7 +124,7 @@ pub fn save_result(cx: &Context, unit: &Unit, Stored { key, record, .. }: &Store
     save(cx, name, snapshot, &names(cx, unit));
 }
 
-/// An edited crate is not observed. It read what it did before, and what its dep-info names.
+/// An edited crate is taken to have read what it did before, and what its dep-info names.
 pub fn save_edit(cx: &Context, unit: &Unit, earlier: Option<Snapshot>) {
     let reads =
         earlier.into_iter().flat_map(|it| it.read.0.into_keys()).chain(named_in_dep_info(cx, unit));

@@ -100,6 +100,18 @@ impl Store {
         file.write_all(text.as_bytes())
     }
 
+    /// Replaces the units in a build's journal, unless a later build has taken its place.
+    pub fn rewrite_journal(&self, build: &Build, units: &[JournalEntry]) -> io::Result<()> {
+        let (mut file, heading) = (locked(&self.journal_path(&build.folder))?, line(build)?);
+        if first_line(&file).as_deref() == Some(heading.trim_end()) {
+            let text: String = units.iter().map(line).collect::<Result<_, _>>()?;
+            file.seek(io::SeekFrom::Start(heading.len() as u64))?;
+            file.write_all(text.as_bytes())?;
+            file.set_len((heading.len() + text.len()) as u64)?;
+        }
+        Ok(())
+    }
+
     pub fn journal(&self, workspace: &Path) -> Option<Journal> {
         read_journal(&self.journal_path(workspace))
     }

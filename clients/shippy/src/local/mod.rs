@@ -4,6 +4,7 @@
 //! sync, and whatever a crash or a full disk leaves is at worst a miss.
 
 mod blobs;
+mod edits;
 mod folder;
 mod journal;
 mod lock;
@@ -29,6 +30,7 @@ use shippy_unit::{Digest, Hint, Key, Manifest, RecipeId, Record, UnitResult};
 
 use crate::logging::OrLog;
 pub use blobs::OutputModes;
+pub use edits::{EditRecord, Stamp};
 pub use folder::Folder;
 pub use journal::Totals;
 pub use lock::{Lock, RunLock};
@@ -44,6 +46,7 @@ const ANSWERS: &str = "answers";
 const SNAPSHOTS: &str = "bases";
 const BLOBS: &str = "blobs";
 const BUILDS: &str = "builds";
+const EDITS: &str = "edits";
 const RECIPES: &str = "recipes";
 const RESULTS: &str = "results";
 const CURSORS: &str = "bookmarks";
@@ -83,6 +86,11 @@ pub struct WithdrawalCursor {
     /// Whether the box has lost track of results that may be here, so that no withdrawal can name them.
     #[serde(default)]
     pub has_gap: bool,
+}
+
+/// The kernel stamps the file, since cargo compares it with times from the kernel's coarse clock.
+pub fn touch(file: &File) -> io::Result<()> {
+    Ok(rustix::fs::futimens(file, &TOUCH)?)
 }
 
 fn open_shared(path: &Path) -> io::Result<File> {
@@ -154,10 +162,21 @@ impl Store {
         record: &Record,
         origin: Origin,
     ) -> Result<()> {
-        let entry = Entry { recipe, origin, result: &record.result };
+        self.insert_parts(recipe, key, record.readings.manifest(), &record.result, origin)
+    }
+
+    pub fn insert_parts(
+        &self,
+        recipe: RecipeId,
+        key: Key,
+        manifest: Manifest,
+        result: &UnitResult,
+        origin: Origin,
+    ) -> Result<()> {
+        let entry = Entry { recipe, origin, result };
         self.write_record(&self.path(RESULTS, key.hint()), &entry)?;
         let mut manifests = self.manifests(recipe).unwrap_or_default();
-        let new = (record.readings.manifest(), origin);
+        let new = (manifest, origin);
         if manifests.first() != Some(&new) {
             manifests.retain(|(known, _)| *known != new.0);
             manifests.insert(0, new);
@@ -176,7 +195,7 @@ impl Store {
         self.files(RESULTS).try_for_each(|(path, _)| remove_if_present(&path))
     }
 
-    /// What a compiler printed for one of cargo's queries, such as `-vV`.
+    /// A remembered answer, such as what a compiler printed for cargo's `-vV`.
     pub fn answer(&self, query: Digest) -> Option<String> {
         read_record(&self.path(ANSWERS, query)).or_log("cannot read a compiler's answer")?
     }

@@ -12,8 +12,8 @@ use serde::Serialize;
 use shippy_unit::{Digest, UnitResult};
 
 use super::{
-    ANSWERS, BLOBS, BUILDS, Entry, RECIPES, RESULTS, SNAPSHOTS, Store, TEMPORARY, age, open_shared,
-    read_record,
+    ANSWERS, BLOBS, BUILDS, EDITS, Entry, RECIPES, RESULTS, SNAPSHOTS, Store, TEMPORARY, age,
+    open_shared, read_record,
 };
 use crate::logging::OrLog;
 
@@ -77,10 +77,15 @@ impl Store {
         kinds.into_iter().flat_map(|kind| self.files(kind)).collect()
     }
 
+    /// The files that are evicted by age like results, and need no others.
+    fn histories(&self) -> impl Iterator<Item = (PathBuf, Metadata)> {
+        self.files(BUILDS).chain(self.files(EDITS))
+    }
+
     pub fn size(&self) -> Usage {
         let results = Vec::from_iter(self.files(RESULTS).map(|(_, file)| disk_usage(&file)));
         let others =
-            self.parts().into_iter().chain(self.files(BUILDS)).map(|(_, file)| disk_usage(&file));
+            self.parts().into_iter().chain(self.histories()).map(|(_, file)| disk_usage(&file));
         Usage { results: results.len() as u64, bytes: others.chain(results).sum() }
     }
 
@@ -129,7 +134,7 @@ impl Store {
     fn plan_sweep(&self, max_bytes: u64, max_age: Option<Duration>) -> Sweep {
         let parts = self.parts();
         let results = self.files(RESULTS).map(|it| (it, true));
-        let mut holders = Vec::from_iter(results.chain(self.files(BUILDS).map(|it| (it, false))));
+        let mut holders = Vec::from_iter(results.chain(self.histories().map(|it| (it, false))));
         holders.sort_by_key(|((_, file), _)| Reverse(file.modified().ok()));
         let (mut kept, mut evicted) = (HashSet::new(), HashSet::new());
         let (mut sweep, mut is_full) = (Sweep::default(), false);

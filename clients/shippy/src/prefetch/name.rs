@@ -38,6 +38,7 @@ pub struct PlanInputs {
     pub environment: Environment,
     pub project: PathBuf,
     pub cargo_home: PathBuf,
+    pub mirror: Option<String>,
     pub started: SystemTime,
 }
 

@@ -6,7 +6,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
@@ -62,7 +62,9 @@ impl Seals {
             (Root::Home, environment.get(std::ffi::OsStr::new("HOME")).map(PathBuf::from)),
         ];
         let others = others.into_iter().filter_map(|(root, path)| Some((root, path?)));
-        let layout = Layout::new(others.chain(cargo::package_roots(&inputs.cargo_home)))?;
+        let layout = Layout::new(
+            others.chain(cargo::package_roots(&inputs.cargo_home, inputs.mirror.as_deref())),
+        )?;
         Ok(Some(Self {
             workspace,
             store,
@@ -172,6 +174,7 @@ impl Seals {
     /// What a unit's step is sealed with, and its [`PlanUnit::seen`], with paths from the workspace's root.
     /// `None` for a package that is neither cargo's nor in the workspace's folder.
     fn reads_of(&self, unit: &PlanUnit) -> Option<(Vec<Read>, Seen)> {
+        (!unit.reads_beside).then_some(())?;
         let manifests = self.store.manifests(unit.keyed.recipe);
         let manifests = manifests.or_log("cannot read a manifest for the plan")?;
         let (manifest, _) = manifests.into_iter().find(|(it, _)| it.digest() == unit.manifest)?;
@@ -183,7 +186,10 @@ impl Seals {
             // The plan's name covers the toolchain, so that downloads need not wait until they are
             // hashed.
             (Root::Toolchain, _) if !place.path.is_within("lib/rustlib/src") => None,
-            (Root::Source, Some(source)) => Some(source.join(&place.path)),
+            (Root::Source, Some(source)) => {
+                let below = Path::new(place.path.as_str()).strip_prefix(&unit.workspace).ok()?;
+                Some(source.join(&below.to_str()?.parse().ok()?))
+            }
             _ => Some(place),
         };
         // Cargo takes a unit's features and variables from the package's Cargo.toml.

@@ -58,6 +58,8 @@ pub enum Message {
     Call {},
     /// Comes with a [`Request`] as a document, and gets no reply.
     Notify {},
+    /// From a wrapper under plain cargo, to the user's agent. The reply's document is its build's session.
+    Join {},
     /// From the agent to itself: every wrapper that connected before this has been accepted.
     Last {},
 }
@@ -159,8 +161,11 @@ pub struct PlanUnit {
     pub keyed: UnitKey,
     /// The manifest itself is in the local store.
     pub manifest: ManifestId,
-    /// The unit's source root, if it has one.
+    /// The folder of the unit's workspace or lone package, if it has a source root; and its path in that.
     pub source: Option<PathBuf>,
+    pub workspace: RelativePath,
+    /// Whether it found something in the repository around that folder, which no plan covers.
+    pub reads_beside: bool,
     /// The digests of the values that it found for its variables, and for its paths in that root.
     pub seen: Vec<(Read, Digest)>,
     /// Those of the unit's cargo.
@@ -198,7 +203,9 @@ pub struct ExecRequest {
 /// A unit that may go to the box once all that it was built from has.
 #[derive(Serialize, Deserialize)]
 pub struct Upload {
-    pub offer: Offer,
+    pub recipe: RecipeId,
+    /// `None` for a script that stays here while its dependents go.
+    pub offer: Option<Offer>,
     pub paths: Paths,
     pub needs: Vec<Prerequisite>,
     /// The marks to set, to the recipe's digest, when the box has answered.

@@ -4,8 +4,10 @@ use std::collections::HashMap;
 use std::{cell::RefCell, rc::Rc};
 
 use anyhow::Result;
+use futures_util::future::OptionFuture;
 use futures_util::stream::{FuturesUnordered, StreamExt};
-use shippy_unit::{Digest, Key, Reason};
+use shippy_api::http::OfferResponse;
+use shippy_unit::{Digest, Key, Offer, Reason};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::{JoinHandle, spawn_local};
 
@@ -13,7 +15,7 @@ use super::protocol::{Prerequisite, Upload};
 use super::{Remote, progress, refill};
 use crate::local::Marks;
 use crate::logging::OrLog;
-use crate::report::{UnitId, Verbosity};
+use crate::report::{Fault, UnitId, Verbosity};
 
 const MAX_PARALLEL_UPLOADS: usize = 4;
 
@@ -88,7 +90,8 @@ impl Queue {
     }
 
     fn add(&mut self, number: usize, unit: UnitId, upload: Box<Upload>, remote: &Remote) {
-        remote.count_pending(upload.offer.outputs().map(|(_, blob)| blob.digest), &upload.paths);
+        let outputs = upload.offer.iter().flat_map(Offer::outputs);
+        remote.count_pending(outputs.map(|(_, blob)| blob.digest), &upload.paths);
         self.open.insert(number, (unit, upload.into()));
         self.consider(number);
     }
@@ -133,7 +136,7 @@ impl Uploads {
         };
         self.task.abort();
         let queue = self.queue.borrow();
-        for (unit, upload) in queue.open.values() {
+        for (unit, upload) in queue.open.values().filter(|(_, upload)| upload.offer.is_some()) {
             match (failure, queue.unmet(upload)) {
                 (None, Some(Prerequisite { name, .. })) => {
                     let why = format!("it is built from {name}, which is not shared");
@@ -161,7 +164,10 @@ async fn send_all(
             let Some(number) = queue.ready.pop() else { break };
             if let Some((_, upload)) = queue.open.get(&number).cloned() {
                 let remote = &remote;
-                sending.push(async move { (number, remote.offer(&upload).await) });
+                sending.push(async move {
+                    let offered = upload.offer.as_ref().map(|it| remote.offer(it, &upload.paths));
+                    (number, OptionFuture::from(offered).await.transpose())
+                });
             }
         }
         if sending.is_empty() {
@@ -184,12 +190,27 @@ async fn send_all(
                 let mut queue = queue.borrow_mut();
                 let Some((unit, upload)) = queue.open.remove(&number) else { continue };
                 match sent {
-                    Ok(()) => queue.marks.set(&upload.provides, upload.offer.recipe.digest()),
+                    Ok(answer) => {
+                        queue.marks.set(&upload.provides, upload.recipe);
+                        if answer == Some(OfferResponse::AwaitsToolchain) {
+                            remote.report.add_reason(unit, Reason::AwaitsToolchain);
+                            let fix = "`shippyctl toolchain add SYSROOT` on the box adds it";
+                            remote.report.warn(Fault::Toolchain, format_args!("the box lacks this toolchain, so your uploads reach nobody else yet; {fix}"));
+                        }
+                    }
                     Err(error) => remote.report.drop_upload(unit, format_args!("{error:#}")),
                 }
                 queue.wake(number, &upload);
             }
-            else => return,
+            // An earlier build of the same agent may have sent what these were waiting for.
+            else => {
+                let mut queue = queue.borrow_mut();
+                queue.waiting.clear();
+                Vec::from_iter(queue.open.keys().copied()).into_iter().for_each(|it| queue.consider(it));
+                if queue.ready.is_empty() {
+                    return;
+                }
+            }
         }
     }
 }

@@ -32,8 +32,9 @@ impl Remote {
     async fn follow(&self, cursor: &mut WithdrawalCursor) -> Result<()> {
         for _ in 0..MAX_PAGES {
             let since = WithdrawalsRequest { after: cursor.after };
-            let Withdrawals { store, sessions, withdrawn, reach, next, more } =
+            let Withdrawals { store, sessions, withdrawn, reach, next, more, read_only } =
                 self.ask(WITHDRAWALS, &since).await?;
+            self.refuses_writes.set(self.refuses_writes.get() || read_only);
             let is_another = cursor.store != Some(store) && cursor.after > 0;
             let is_remembered = cursor.session.is_some_and(|last| sessions.contains(&last));
             let has_gap = cursor.has_gap || cursor.store.is_some() && !is_remembered;

@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use shippy_api::http::{self, ExecResponse, FindLost, FindLostResponse, OfferResponse};
 use shippy_http::{Refusal, StatusCode, obstacle_of, status_of};
-use shippy_unit::{BlobId, Key};
+use shippy_unit::{BlobId, Key, Offer};
 use tokio::time::timeout;
 
-use super::protocol::{ExecRequest, Paths, Upload};
+use super::protocol::{ExecRequest, Paths};
 use super::{LocalError, Remote, WRITE_STALL_TIMEOUT};
 use crate::{logging::OrLog, report::Fault};
 
@@ -29,17 +29,19 @@ impl Remote {
         self.traffic.pending_uploads.borrow_mut().extend(blobs.filter_map(size));
     }
 
-    pub async fn offer(&self, Upload { offer, paths, .. }: &Upload) -> Result<()> {
+    /// It never answers `Missing`.
+    pub async fn offer(&self, offer: &Offer, paths: &Paths) -> Result<OfferResponse> {
         let ask = async || {
             self.connection.post(http::OFFER, offer, WRITE_STALL_TIMEOUT).await?.json().await
         };
         let offered = self.write(async {
-            if let OfferResponse::Missing { blobs } = ask().await? {
+            let mut answer = ask().await?;
+            if let OfferResponse::Missing { blobs } = answer {
                 self.upload_all(blobs, paths).await?;
-                let answer = ask().await?;
-                ensure!(!matches!(answer, OfferResponse::Missing { .. }), BLOBS_LOST);
+                answer = ask().await?;
             }
-            Ok(())
+            ensure!(!matches!(answer, OfferResponse::Missing { .. }), BLOBS_LOST);
+            Ok(answer)
         });
         let offered = offered.await;
         offer.outputs().for_each(|(_, blob)| self.traffic.sent(&blob.digest));

@@ -6,14 +6,15 @@ use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
 use std::fmt::Display;
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{self, Write};
 
+use rustix::fs::{Mode, OFlags};
 use serde::{Deserialize, Serialize};
 use shippy_unit::Reason;
 
 use crate::history::{Build, Counts, JournalEntry, Verified};
 use crate::output::{counted, line, print_raw, say};
-use crate::{local::Store, settings::Settings};
+use crate::{local::Store, logging::OrLog, settings::Settings};
 pub use verbosity::Verbosity;
 
 /// Each kind of fault is reported once in a build.
@@ -25,6 +26,8 @@ pub enum Fault {
     Observing,
     Priming,
     Git,
+    /// The box cannot run this build's claims yet.
+    Toolchain,
     /// A nested cargo has another wrapper.
     Wrapper,
     /// A nested cargo's `shippy.toml` cannot be obeyed.
@@ -36,6 +39,8 @@ pub struct Report {
     units: RefCell<Vec<JournalEntry>>,
     warned: RefCell<HashSet<Fault>>,
     dropped: Cell<usize>,
+    /// The folder in `/proc` of a plain cargo, on whose standard error warnings go.
+    cargo: Option<File>,
 }
 
 /// A unit's place in the report.
@@ -45,7 +50,23 @@ pub struct UnitId(usize);
 impl Report {
     pub fn new(verbosity: Verbosity) -> Self {
         let (units, warned, dropped) = Default::default();
-        Self { verbosity, units, warned, dropped }
+        Self { verbosity, units, warned, dropped, cargo: None }
+    }
+
+    /// For the user's agent, which has no standard error of its own.
+    pub fn for_cargo(id: u32) -> io::Result<Self> {
+        Ok(Self { cargo: Some(File::open(format!("/proc/{id}"))?), ..Self::new(Verbosity::Quiet) })
+    }
+
+    /// A cargo's stream is opened only for the moment, so that nothing waits for the agent to close it.
+    fn print(&self, text: &str) {
+        let Some(cargo) = &self.cargo else { return print_raw(text) };
+        let flags =
+            OFlags::WRONLY | OFlags::APPEND | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+        let stream = rustix::fs::openat(cargo, "fd/2", flags, Mode::empty());
+        stream
+            .and_then(|it| rustix::io::write(it, text.as_bytes()))
+            .or_log("cannot warn cargo's user");
     }
 
     pub fn warn(&self, fault: Fault, text: impl Display) {
@@ -53,7 +74,7 @@ impl Report {
         if self.warned.borrow_mut().insert(fault) {
             // A progress bar may be on this line. Its owner draws it again.
             let clear = if self.verbosity == Verbosity::Progress { "\r\x1b[K" } else { "" };
-            print_raw(&(clear.to_owned() + &line(format_args!("warning: {text}"))));
+            self.print(&(clear.to_owned() + &line(format_args!("warning: {text}"))));
         }
     }
 
@@ -88,6 +109,15 @@ impl Report {
             let text = format_args!("cannot record this build in the local store: {error}");
             self.warn(Fault::LocalStore, text);
         }
+    }
+
+    /// Adds what came of the uploads to a journal that the wrappers have written.
+    pub fn complete_journal(&self, store: &Store, build: &Build) {
+        store.rewrite_journal(build, &self.units.borrow()).or_log("cannot complete the journal");
+    }
+
+    pub fn has_units(&self) -> bool {
+        !self.units.borrow().is_empty()
     }
 
     pub fn close(&self, settings: &Settings) {

@@ -31,6 +31,7 @@ pub fn conclude(
     cache::finish(cx, unit, &mut completed);
     let id = Some(explain::id_of(&unit.recipe));
     let entry = journal_entry(cx.call, &completed, id, diagnosis.causes, start);
+    let entry = JournalEntry { variant: Some(explain::variant_of(&unit.recipe)), ..entry };
     report(cx.session, cx.link, entry, completed)
 }
 
@@ -51,6 +52,7 @@ pub fn journal_entry(
         report: UnitReport { package, kind, outcome, reason: String::new(), seconds, verified },
         version: call.version().into(),
         target,
+        variant: None,
         id,
         original_seconds: completed.original_seconds(),
         causes: completed.root_cause.clone().map_or(causes, |it| vec![Cause::Own(it)]),
@@ -60,7 +62,7 @@ pub fn journal_entry(
     entry
 }
 
-/// Without an agent, a wrapper writes the journal itself.
+/// Under plain cargo, a wrapper writes the journal itself, so that it is complete when cargo ends.
 pub fn report(
     session: &Session,
     link: &Link,
@@ -69,14 +71,16 @@ pub fn report(
 ) -> io::Result<ExitStatus> {
     let UnitReport { outcome, reason, .. } = &entry.report;
     log::info!("{}: {outcome}{}{reason}", entry.title(), if reason.is_empty() { "" } else { ": " });
-    if link.has_agent() {
-        link.done(entry, completed.sharing);
-    } else if let Some(store) = Store::open(&session.store).or_log("cannot record a unit") {
-        let entry = [entry];
+    let entry = [entry];
+    if (session.is_joined || !link.has_agent())
+        && let Some(store) = Store::open(&session.store).or_log("cannot record a unit")
+    {
         store.add_to_totals(&entry).or_log("cannot count a unit");
         if let Some(build) = &session.journal {
             store.write_journal(build, &entry).or_log("cannot write the journal");
         }
     }
+    let [entry] = entry;
+    link.done(entry, completed.sharing);
     completed.status
 }

@@ -7,6 +7,7 @@ use std::{io, time::Instant};
 
 use shippy_unit::Reason;
 
+use super::agent::user;
 use super::project::{Project, Runner};
 use super::unit::{self, Handoff};
 use crate::cache::{self, Completed, Context, Lookup, Product, Resolution};
@@ -16,16 +17,19 @@ use crate::session::{self, Session};
 use crate::{history::Outcome, logging, prime, process, relay, remote::Link};
 
 pub fn run(arguments: &[OsString]) -> ExitCode {
-    let (start, call) = (Instant::now(), Call::own(arguments));
+    let (start, mut call) = (Instant::now(), Call::own(arguments));
     // Shippy removes its variables from what it starts. So if another wrapper starts shippy in turn,
     // this is false, and the call is not handed back to that wrapper.
     let may_hand_on = std::env::var_os(session::VARIABLE).is_some();
-    let session = (call.is_a_unit() || may_hand_on).then(Session::of_cargo);
+    let session = (call.is_a_unit() || may_hand_on).then(|| Session::of_cargo(user::join));
     let Some(Ok(session)) = session else { return exec(&call, call.plain()) };
     start_log(&session);
-    let Project { session, runner, warning } = match session.agent {
-        Some(_) => Project::of(CargoProcess::above(std::process::id()).as_ref(), &session),
-        None => Project { session, runner: Runner::Shippy, warning: None },
+    if session.hides_incremental_off {
+        call.turn_incremental_off();
+    }
+    let Project { session, runner, warning } = match session.agent.is_some() && !session.is_joined {
+        true => Project::of(CargoProcess::above(std::process::id()).as_ref(), &session),
+        false => Project { session, runner: Runner::Shippy, warning: None },
     };
     if let Some((fault, text)) = warning {
         Link::connect(session.agent.as_deref()).warn(fault, text);
@@ -42,6 +46,7 @@ fn start_log(session: &Session) {
     let Some(filter) = &session.log else { return };
     match Link::connect(session.agent.as_deref()) {
         Link::NoAgent => logging::init_in_store(filter, &session.store),
+        _ if session.is_joined => logging::init_in_store(filter, &session.store),
         link => _ = logging::init(filter, move |line| link.log(line)),
     }
 }

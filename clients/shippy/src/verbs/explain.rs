@@ -40,6 +40,7 @@ struct Listed<'a> {
     #[serde(flatten)]
     report: &'a UnitReport,
     version: &'a str,
+    variant: Option<&'a str>,
     #[serde(skip)]
     title: String,
     #[serde(skip)]
@@ -48,14 +49,35 @@ struct Listed<'a> {
     after: Option<String>,
 }
 
+/// How many of the build's units have each title.
+struct Titles(HashMap<String, usize>);
+
+impl Titles {
+    fn new(units: &[JournalEntry]) -> Self {
+        let mut counts = HashMap::new();
+        units.iter().for_each(|it| *counts.entry(it.title()).or_default() += 1);
+        Self(counts)
+    }
+
+    /// A title that no other unit has.
+    fn of(&self, entry: &JournalEntry) -> String {
+        let title = entry.title();
+        match entry.variant.as_ref().filter(|_| self.0.get(&title) > Some(&1)) {
+            Some(variant) => format!("{title} [{variant}]"),
+            None => title,
+        }
+    }
+}
+
 impl<'a> Listed<'a> {
-    fn new(entry: &'a JournalEntry, after: Option<&JournalEntry>) -> Self {
+    fn new(entry: &'a JournalEntry, after: Option<&JournalEntry>, titles: &Titles) -> Self {
         Self {
             report: &entry.report,
             version: &entry.version,
-            title: entry.title(),
+            variant: entry.variant.as_deref(),
+            title: titles.of(entry),
             note: note(entry),
-            after: after.map(JournalEntry::title),
+            after: after.map(|it| titles.of(it)),
         }
     }
 
@@ -125,7 +147,11 @@ fn trace(units: &[JournalEntry]) -> Vec<(&JournalEntry, String, Option<usize>)> 
     traced.collect()
 }
 
-fn roots<'a>(units: &'a [JournalEntry], is_asked: impl Fn(&JournalEntry) -> bool) -> Vec<Root<'a>> {
+fn roots<'a>(
+    units: &'a [JournalEntry],
+    titles: &Titles,
+    is_asked: impl Fn(&JournalEntry) -> bool,
+) -> Vec<Root<'a>> {
     let traced = trace(units);
     let mut is_shown = vec![false; traced.len()];
     for asked in (0..traced.len()).filter(|&at| is_asked(traced[at].0)) {
@@ -137,7 +163,11 @@ fn roots<'a>(units: &'a [JournalEntry], is_asked: impl Fn(&JournalEntry) -> bool
     let mut roots = HashMap::<&str, Vec<Listed>>::new();
     for ((entry, cause, after), _) in traced.iter().zip(is_shown).filter(|(_, is_shown)| *is_shown)
     {
-        roots.entry(cause).or_default().push(Listed::new(entry, after.map(|at| traced[at].0)));
+        roots.entry(cause).or_default().push(Listed::new(
+            entry,
+            after.map(|at| traced[at].0),
+            titles,
+        ));
     }
     let mut roots = Vec::from_iter(roots.into_iter().map(|(cause, mut units)| {
         units.sort_by(|a, b| {
@@ -151,7 +181,7 @@ fn roots<'a>(units: &'a [JournalEntry], is_asked: impl Fn(&JournalEntry) -> bool
 }
 
 pub fn run(Arguments { package, all, format }: Arguments) -> Result<()> {
-    let store = Store::open(&Settings::of_this_process()?.store)?;
+    let store = Store::open(&Settings::here()?.store)?;
     let Journal { build, ended, units } =
         last_build(&store)?.context("there is no build to explain: run shippy build first")?;
     let (folder, counts) = (build.folder.display(), Counts::default().with(&units));
@@ -165,10 +195,11 @@ pub fn run(Arguments { package, all, format }: Arguments) -> Result<()> {
             "the last build, in {folder}, had no unit of {package:?}: cargo found it fresh, or it is not part of that build"
         );
     }
-    let roots = roots(&units, is_asked);
+    let titles = Titles::new(&units);
+    let roots = roots(&units, &titles, is_asked);
     let hits = units.iter().filter(|it| it.report.outcome.is_a_hit() && is_asked(it));
     let hits = hits.filter(|it| package.is_some() || !it.report.reason.is_empty());
-    let hits = Vec::from_iter(hits.map(|entry| Listed::new(entry, None)));
+    let hits = Vec::from_iter(hits.map(|entry| Listed::new(entry, None, &titles)));
     let answer = json!({
         "folder": folder.to_string(), "ended": timestamp(ended), "counts": counts, "causes": roots, "hits": hits,
     });

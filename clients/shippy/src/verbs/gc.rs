@@ -31,7 +31,7 @@ fn size(text: &str) -> Result<ByteSize, &'static str> {
 }
 
 pub fn run(Arguments { max_size, max_age, dry_run, format }: Arguments) -> Result<()> {
-    let settings = Settings::of_this_process()?;
+    let settings = Settings::here()?;
     let max_bytes = max_size.unwrap_or(settings.max_size).as_u64();
     let swept = Store::open(&settings.store)?.sweep(max_bytes, max_age, dry_run);
     let swept =

@@ -5,6 +5,7 @@ mod doctor;
 mod explain;
 mod gc;
 mod setup;
+mod share;
 mod status;
 
 use std::ffi::{OsStr, OsString};

@@ -9,17 +9,20 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use toml_edit::{DocumentMut, Item, Table, TableLike};
 
-use super::Format;
+use super::{Format, share};
 use crate::config_file::{read_text, read_toml};
 use crate::{cargo, output::say, process};
-use crate::{logging::OrLog, settings::Settings};
+use crate::{logging::OrLog, settings::Settings, shares::Shares};
 
 const KEY: &str = "rustc-wrapper";
 
-/// Make plain cargo and rust-analyzer use the local store
+/// Make plain cargo and rust-analyzer use the local store, and in shared folders the box
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Put cargo's configuration back as it was
+    /// Also use the box that is configured now, with its token, in this folder and below
+    #[arg(long, value_name = "DIR")]
+    share: Option<PathBuf>,
+    /// Put cargo's configuration back as it was; with --share, only stop sharing that folder
     #[arg(long)]
     undo: bool,
     /// Take the place of another wrapper, such as sccache
@@ -164,11 +167,25 @@ fn own_path() -> Result<String> {
     Ok(text.with_context(|| format!("{path:?} must be UTF-8, and be named shippy"))?.into())
 }
 
-pub fn run(Arguments { undo, replace, format }: Arguments) -> Result<()> {
-    let cargo_home = Settings::of_this_process()?.cargo_home;
-    let mut configuration = Configuration::read(&cargo_home)?;
-    let changed =
-        if undo { configuration.undo()? } else { configuration.set_up(&own_path()?, replace)? };
+pub fn run(Arguments { share, undo, replace, format }: Arguments) -> Result<()> {
+    let settings = Settings::of_this_process()?;
+    let mut shares = Shares::read(&settings.cargo_home)?;
+    let folder = share.map(|it| share::folder(&it, undo)).transpose()?;
+    if let (Some(folder), true) = (&folder, undo) {
+        let (changed, folder) = (shares.remove(Some(folder))?, folder.display());
+        return format.print(&json!({ "share": folder.to_string(), "changed": changed }), || {
+            vec![format!("{folder} is {} shared.", if changed { "no longer" } else { "not" })]
+        });
+    }
+    let new = folder.map(|folder| share::as_configured(&settings, folder)).transpose()?;
+    let mut configuration = Configuration::read(&settings.cargo_home)?;
+    let changed = match undo {
+        true => shares.remove(None)? | configuration.undo()?,
+        false => configuration.set_up(&own_path()?, replace)?,
+    };
+    if let Some(new) = &new {
+        shares.add(new, settings.folder.as_ref().context("the token has no place: set HOME")?)?;
+    }
     if !undo
         && let Some(wrapper) = cargo::Invocation::here()?.wrapper()
         && !cargo::is_shippy(&wrapper.program)
@@ -179,8 +196,11 @@ pub fn run(Arguments { undo, replace, format }: Arguments) -> Result<()> {
         ));
     }
     let file = configuration.path.display();
-    format.print(&json!({ "file": file.to_string(), "changed": changed }), || {
-        match (undo, changed) {
+    let shared = new.map(|it| it.folder.display().to_string());
+    let mut answer = json!({ "file": file.to_string(), "changed": changed || shared.is_some() });
+    shared.iter().for_each(|folder| answer["share"] = json!(folder));
+    format.print(&answer, || {
+        let mut lines = match (undo, changed) {
             (false, true) => vec![
                 format!(
                     "Set build.{KEY} in {file}: cargo and rust-analyzer now use the local store."
@@ -190,6 +210,10 @@ pub fn run(Arguments { undo, replace, format }: Arguments) -> Result<()> {
             (false, false) => vec![format!("{file} names shippy already.")],
             (true, true) => vec![format!("Took shippy out of {file}.")],
             (true, false) => vec![format!("{file} does not name shippy.")],
-        }
+        };
+        lines.extend(shared.map(|it| {
+            format!("In {it} and below they use the box too, and upload what they build.")
+        }));
+        lines
     })
 }

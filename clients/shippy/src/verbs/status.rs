@@ -41,7 +41,7 @@ fn as_lines(heading: String, counts: Counts) -> [String; 3] {
 }
 
 pub fn run(Arguments { reset, format }: Arguments) -> Result<()> {
-    let settings = Settings::of_this_process()?;
+    let settings = Settings::here()?;
     let store = Store::open(&settings.store)?;
     let Totals { since, counts } = match reset {
         true => {

@@ -61,7 +61,8 @@ impl Execution<'_> {
         let (mut compiler, marker) = (self.expanding_command(Vec::new()), marker());
         let with_marker =
             |root| format!("{marker}{}", self.here.layout.given(root).unwrap_or_default());
-        compiler.envs(paths.iter().map(|(name, value)| (name, value.expand(with_marker))));
+        let marked = |value| self.here.layout.with_traded_names(value).expand(with_marker);
+        compiler.envs(paths.iter().map(|(name, value)| (name, marked(value))));
         let mut is_kept = false;
         let mut search =
             |source: &[u8], _: &[u8]| is_kept |= memmem::find(source, marker.as_bytes()).is_some();

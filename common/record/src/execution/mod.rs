@@ -1,6 +1,7 @@
 //! One run of a recipe, from its command to its record.
 
 mod argument_file;
+mod edit;
 mod expansion;
 mod messages;
 mod outputs;
@@ -23,6 +24,7 @@ use crate::reads::Recorder;
 use crate::second_run::{Outcome, Scope};
 use crate::{Remap, SecondRun};
 pub use argument_file::ArgumentFile;
+pub use edit::{Edit, FinishedEdit};
 use messages::{Echo, Messages};
 use record::Cost;
 pub use sandboxed::Sandboxed;
@@ -48,6 +50,8 @@ pub struct Finished {
     pub record: Result<Record, Uncacheable>,
     /// Present if the record needs a second run. Until then its key covers all that the run could learn.
     pub second_run: Option<SecondRun>,
+    /// See [`crate::Verdict::Varies`].
+    pub reproduced: Option<Record>,
     /// See [`shippy_observe::RunExit`].
     pub left_behind: Option<Listener>,
 }
@@ -100,13 +104,21 @@ impl EventSink for RunSink<'_, '_> {
 impl Execution<'_> {
     /// A script's output directory must be empty.
     pub fn run(&self, echo: Echo) -> Result<Finished, ObserveError> {
-        self.run_with(Remap::new(self.recipe, self.here.layout), echo)
+        self.run_with(Remap::new(self.recipe, self.here.layout), true, echo)
     }
 
-    fn run_with(&self, remap: Remap, echo: Echo) -> Result<Finished, ObserveError> {
+    fn run_with(
+        &self,
+        remap: Remap,
+        may_write_sources: bool,
+        echo: Echo,
+    ) -> Result<Finished, ObserveError> {
         let layout = self.here.layout;
         let mut command = self.command();
         let mut recorder = self.recorder();
+        recorder.may_write_sources = may_write_sources;
+        recorder.remaps_standard_library =
+            self.recipe.policy().runs_compiler && remap.standard_library().is_some();
         recorder.path(command.get_program().as_ref(), Access::Execute, true, std::process::id());
         let messages =
             Messages::new(self.recipe.policy().runs_compiler.then_some(&remap), &mut *echo);
@@ -129,7 +141,7 @@ impl Execution<'_> {
         let ended = self.observe(command, &for_c, &mut sink)?;
         if sink.path_use.is_found {
             drop(sink);
-            return self.run_with(remap.turned_off(), echo);
+            return self.run_with(remap.turned_off(), may_write_sources, echo);
         }
         let cost = Cost { elapsed: start.elapsed(), cpu: children_cpu_time() - cpu_before };
         if ended.status.success() {
@@ -149,7 +161,8 @@ impl Execution<'_> {
             Ok((record, second_run)) => (Ok(record), second_run),
             Err(reason) => (Err(reason), None),
         };
-        Ok(Finished { status: ended.status, record, second_run, left_behind: ended.left_behind })
+        let (status, left_behind) = (ended.status, ended.left_behind);
+        Ok(Finished { status, record, second_run, reproduced: None, left_behind })
     }
 
     /// Reruns the given scope of the unit, for comparison.
@@ -157,11 +170,17 @@ impl Execution<'_> {
         &self,
         scope: Scope,
         has_stable_names: bool,
+        has_own_sources: bool,
     ) -> Result<Outcome, Uncacheable> {
         if scope == Scope::Expansion {
             return self.expansion(has_stable_names);
         }
-        let finished = self.run(&mut |_, _| ()).map_err(|error| Uncacheable(error.to_string()))?;
+        let finished = self.run_with(
+            Remap::new(self.recipe, self.here.layout),
+            has_own_sources,
+            &mut |_, _| (),
+        );
+        let finished = finished.map_err(|error| Uncacheable(error.to_string()))?;
         let Record { readings, result } = finished.record?;
         let (probes, leftovers) =
             finished.second_run.map(|it| (it.probes, it.leftovers)).unwrap_or_default();

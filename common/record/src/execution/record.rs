@@ -59,6 +59,9 @@ impl Execution<'_> {
             None => self.note_instructions(&mut recorder, &layout.expand(&result.stdout)),
         }
 
+        if !self.observer.is_sandboxed {
+            recorder.drop_rejected_libraries();
+        }
         let leftovers = recorder.take_leftovers();
         let mut embedded = self.collect_outputs(&recorder, &leftovers, &mut result)?;
         let is_in_env = |root: &Root| env_paths.iter().any(|(_, value)| value.names(*root));
@@ -242,6 +245,7 @@ impl Execution<'_> {
                 false => BTreeSet::new(),
             },
             leftovers: names.collect(),
+            git_configuration: recorder.git_configuration.clone(),
             modes: Modes::default(),
             checked_write_access: recorder.checked_write_access,
         })
@@ -264,7 +268,7 @@ impl Execution<'_> {
     }
 
     /// Fails if the run may have made an unobserved read, or have run short of a resource.
-    fn check_fully_observed(&self, recorder: &mut Recorder) -> Result<(), Uncacheable> {
+    pub(super) fn check_fully_observed(&self, recorder: &mut Recorder) -> Result<(), Uncacheable> {
         if let Some(failure) = recorder.failure.take() {
             return Err(failure);
         }
@@ -289,7 +293,7 @@ impl Execution<'_> {
     }
 
     /// Restricts reuse until a second run. Other units' outputs get new mtimes in every build, so skip those.
-    fn add_provisional_reads(
+    pub(super) fn add_provisional_reads(
         &self,
         readings: &mut Readings,
         read_clock: bool,
@@ -309,7 +313,11 @@ impl Execution<'_> {
     }
 
     /// Keys the variables in the dep-info. Returns those whose values contain a root's path.
-    fn note_dep_info(&self, recorder: &mut Recorder, dep_info: &str) -> Vec<(String, Rooted)> {
+    pub(super) fn note_dep_info(
+        &self,
+        recorder: &mut Recorder,
+        dep_info: &str,
+    ) -> Vec<(String, Rooted)> {
         if self.recipe.arguments().is_some_and(|it| it.codegen("target-cpu") == Some("native")) {
             recorder.note(Read::Processor);
         }
@@ -372,7 +380,7 @@ fn missing_paths<'r>(recorder: &'r Recorder) -> impl Iterator<Item = (&'r Read, 
     })
 }
 
-fn read_text(path: &Path) -> Result<String, Uncacheable> {
+pub(super) fn read_text(path: &Path) -> Result<String, Uncacheable> {
     match path.symlink_metadata() {
         Ok(file) if file.is_file() && file.len() <= UnitResult::MAX_TEXT_BYTES as u64 => {
             Ok(fs::read_to_string(path)?)

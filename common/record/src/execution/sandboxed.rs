@@ -6,7 +6,9 @@ use std::{fs, io};
 
 use shippy_inputs::{BuildContext, Environment, Layout, Memo, Uncacheable};
 use shippy_observe::{Observer, RunMode, Stream};
-use shippy_unit::{FileName, Place, Readings, Recipe, Record, Root, Rooted, Value, variables};
+use shippy_unit::{
+    FileName, Locations, Place, Readings, Recipe, Record, Root, Rooted, Value, variables,
+};
 
 use crate::{Execution, Timing, Verdict};
 
@@ -17,6 +19,8 @@ pub struct Sandboxed<'a> {
     pub recipe: &'a Recipe,
     /// Variables beyond cargo's.
     pub variables: &'a BTreeMap<String, Rooted>,
+    /// The roots that are at their sender's paths.
+    pub locations: &'a Locations,
     pub layout: &'a Layout,
     pub preload: &'a Path,
     pub memo: &'a Memo,
@@ -51,10 +55,11 @@ impl Sandboxed<'_> {
             }
         });
         let finished = finished.map_err(|error| Uncacheable(error.to_string()))?;
-        let record = finished.record.map_err(|reason| match finished.status.success() {
+        let mut record = finished.record.map_err(|reason| match finished.status.success() {
             true => reason,
             false => Uncacheable(format!("{reason}: {:?}", String::from_utf8_lossy(&stderr))),
         })?;
+        record.readings.0.extend(self.locations.readings());
         // What cannot be published anyway is not worth a second run.
         let is_unpublishable =
             record.readings.private_reason().is_some() || record.readings.bound_to().is_some();
@@ -68,7 +73,7 @@ impl Sandboxed<'_> {
         let first = Execution { here: BuildContext { environment, ..execution.here }, ..execution };
         match second_run.make(&first, &record, scratch, Timing::Deferred) {
             Verdict::Confirmed(record) => Ok(record),
-            Verdict::Varies(why) => Err(why),
+            Verdict::Varies { why, .. } => Err(why),
             Verdict::TooCostly => Err("its second run was too costly".into()),
             Verdict::NotRun(why) => {
                 Err(Uncacheable(format!("it could not be run a second time: {why}")))

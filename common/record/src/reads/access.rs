@@ -13,7 +13,8 @@ use super::programs::{self, Origin};
 
 impl Recorder<'_> {
     pub(super) fn access(&mut self, path: &Path, access: Access, thread: u32) {
-        let exists = || self.context.files.has_entry(path);
+        let files = self.context.files;
+        let exists = || files.has_entry(path);
         match access {
             Access::List => self.read(path, Read::Listing),
             Access::Connect if exists() => {
@@ -23,8 +24,12 @@ impl Recorder<'_> {
             Access::Remove if !exists() && !self.is_in_output_dir(path) => {
                 self.read(path, Read::Path)
             }
-            Access::Write | Access::MakeDir | Access::Remove => self.write(path),
-            Access::Stat if self.is_stat_enough(path) => self.read(path, Read::Status),
+            Access::Write | Access::Remove if self.note_index_refresh(path, access, thread) => {}
+            Access::Write | Access::MakeDir | Access::Remove => self.write(path, thread),
+            // git goes by a file's times, and opens it in a second run, where those differ.
+            Access::Stat if self.is_stat_enough(path) && !self.is_git(thread) => {
+                self.read(path, Read::Status)
+            }
             _ => self.read(path, Read::Path),
         }
         if matches!(access, Access::Read | Access::Load | Access::Execute) {
@@ -74,7 +79,9 @@ impl Recorder<'_> {
         {
             return;
         }
-        if access != Access::Read || Origin::of_thread(thread, self.context) != Origin::Compiler {
+        let is_code =
+            || Origin::of_thread(thread, self.context) != Origin::Compiler && !self.is_git(thread);
+        if access != Access::Read || is_code() {
             self.name_sources.insert(place);
         }
     }

@@ -21,6 +21,7 @@ impl Recorder<'_> {
         self.note_glibc_version();
         self.flush_cpu_reads(None);
         self.note(Read::Preloads);
+        self.reread_refreshed();
         self.note_routes_to_inputs();
         self.drop_implied_folders();
         self.generalize_outside_reads();
@@ -52,8 +53,18 @@ impl Recorder<'_> {
         checked.chain(refused).collect::<Result<_, _>>().map(Readings)
     }
 
-    fn places(&self) -> impl Iterator<Item = (&Place, &Value)> {
+    fn places(&self) -> impl Iterator<Item = (&Place, &Value)> + Clone {
         self.reads.iter().filter_map(|(read, (value, _))| Some((read.place()?, value)))
+    }
+
+    /// Not for the sandbox, where a claim's sender could pass a forgery off as a library that is not used.
+    pub fn drop_rejected_libraries(&mut self) {
+        let rejected = self
+            .compiler
+            .iter()
+            .flat_map(|it| it.rejected(self.recipe, self.context, self.places()));
+        let rejected = BTreeSet::from_iter(rejected);
+        self.reads.retain(|read, _| !read.place().is_some_and(|it| rejected.contains(it)));
     }
 
     /// Drops directories whose existence other entries imply. `realpath` and `mkdir -p` stat every ancestor.
@@ -80,7 +91,9 @@ impl Recorder<'_> {
     fn generalize_outside_reads(&mut self) {
         let layout = self.context.layout;
         let Some(base) = layout.real(self.context.base) else { return };
-        let outside = self.places().filter(|(place, _)| place.is_outside());
+        // git finds its configuration through `HOME` or by an absolute path, and never by going up.
+        let outside =
+            self.places().filter(|(it, _)| it.is_outside() && !self.git_configuration.contains(it));
         let outside: Vec<_> = outside
             .filter_map(|(place, value)| Some((layout.path(place)?, *value == Value::Absent)))
             .collect();

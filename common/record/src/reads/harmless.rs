@@ -85,6 +85,21 @@ pub fn harmless_up_to(path: &Path, thread: u32, files: &dyn FileView) -> Option<
     }
 }
 
+/// Whether this tells of processors and memory, and of nothing private.
+pub fn describes_hardware(path: &Path) -> bool {
+    const PATHS: &[&str] = &[
+        "/proc/cpuinfo",
+        "/proc/loadavg",
+        "/proc/meminfo",
+        "/proc/stat",
+        "/proc/sys/vm",
+        "/sys/devices/system/cpu",
+        "/sys/devices/system/node",
+        "/sys/kernel/mm",
+    ];
+    PATHS.iter().any(|it| path.starts_with(it))
+}
+
 /// Whether libc or Rust's standard library reads this to count CPUs. A second run changes that count.
 pub fn is_cpu_count_file(path: &Path) -> bool {
     let (text, name) =

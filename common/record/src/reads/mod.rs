@@ -4,6 +4,7 @@ mod access;
 mod crate_search;
 mod exposure;
 mod finish;
+mod git;
 mod harmless;
 mod interpreters;
 mod link;
@@ -79,6 +80,14 @@ pub struct Recorder<'a> {
     cpu_reads: HashMap<u32, BTreeSet<PathBuf>>,
     /// The paths in the checkout that code other than a compiler passed to stat.
     pub stat_paths: BTreeSet<Place>,
+    /// The private files that git read as its configuration, and the links to them.
+    pub git_configuration: BTreeSet<Place>,
+    /// The indexes that git has refreshed.
+    refreshed: Vec<Place>,
+    /// False for a second run in the real sources, where it must have no effect at all.
+    pub may_write_sources: bool,
+    /// Whether the standard library has the same name in the outputs with its source and without.
+    pub remaps_standard_library: bool,
     /// The system calls that the sandbox refused.
     pub refused: BTreeSet<u32>,
     /// The first reason not to store the unit.
@@ -113,6 +122,10 @@ impl<'a> Recorder<'a> {
             probes: BTreeSet::new(),
             cpu_reads: HashMap::new(),
             stat_paths: BTreeSet::new(),
+            git_configuration: BTreeSet::new(),
+            refreshed: Vec::new(),
+            may_write_sources: true,
+            remaps_standard_library: false,
             refused: BTreeSet::new(),
             failure: None,
         }
@@ -172,7 +185,7 @@ impl<'a> Recorder<'a> {
             self.probes.len(),
             self.cmake.interpreting.len(),
             self.temporary.count(),
-            self.refused.len(),
+            self.refused.len() + self.refreshed.len(),
             self.cpu_reads.values().map(BTreeSet::len).sum(),
             self.interpreters.len() + self.awaiting_preload.len(),
         ];
@@ -231,7 +244,7 @@ impl<'a> Recorder<'a> {
         let outputs = self.recipe.outputs();
         let is_own = outputs.holds(&place)
             || self.recipe.policy().owns_output_folder && place == outputs.folder;
-        let read = kind(place);
+        let read = kind(place.clone());
         if is_own || self.reads.contains_key(&read) || self.is_created(path) {
             return;
         }
@@ -239,6 +252,10 @@ impl<'a> Recorder<'a> {
             && !path.starts_with("/dev/shm")
             && self.context.files.exists(path)
         {
+            // The rest is still recorded, to learn whether what is built on the script may be shared.
+            if self.recipe.policy().prints_instructions && harmless::describes_hardware(path) {
+                return self.note(Read::Volatile(place));
+            }
             return self
                 .fail(Uncacheable(format!("it read {path:?}, which differs from run to run")));
         }

@@ -4,11 +4,12 @@ use std::path::{Path, PathBuf};
 
 use shippy_inputs::BuildContext;
 use shippy_observe::Access;
-use shippy_unit::{Read, Root};
+use shippy_unit::{Place, Read, Root};
 
 use super::harmless::{harmless_up_to, is_cpu_count_file, may_be_probed};
 use super::programs::{self, Origin};
 use super::{Recorder, is_supplied};
+use crate::standard_library;
 
 impl Recorder<'_> {
     /// The origin of the code that a thread may be running. rustc's threads also run macros.
@@ -24,7 +25,17 @@ impl Recorder<'_> {
         // A tool that was given the file as an argument reads it on the script's behalf.
         let is_argument =
             || programs::arguments_of(thread, files).iter().any(|it| Path::new(it) == given);
-        if self.cmake.is_startup_read(real, thread, files) {
+        // cargo reads its own and git's configuration as it starts, and finds a workspace by manifests alone.
+        let is_locating = || {
+            matches!(access, Access::Read | Access::Stat)
+                && self.is_outside(real)
+                && !real.ends_with("Cargo.toml")
+                && programs::is_locating_project(thread, self.context)
+        };
+        if self.cmake.is_startup_read(real, thread, files)
+            || access == Access::Stat && self.is_seeking_standard_library(real, thread)
+            || is_locating()
+        {
             return true;
         }
         let Some(max_origin) = harmless_up_to(real, thread, files) else {
@@ -47,6 +58,18 @@ impl Recorder<'_> {
         }
     }
 
+    /// Whether this is rustc learning if `rust-src` is installed, where that changes nothing but messages.
+    fn is_seeking_standard_library(&self, real: &Path, thread: u32) -> bool {
+        self.place(real).is_some_and(|place| standard_library::is_sought_at_start(&place))
+            && match &self.compiler {
+                Some(search) => search.is_starting() && self.remaps_standard_library,
+                None => {
+                    programs::is_probe(thread, self.context)
+                        || programs::is_query(thread, self.context)
+                }
+            }
+    }
+
     pub fn path(&mut self, given: &Path, access: Access, follow: bool, thread: u32) {
         // gcc and shells check whether `PWD` is still the working directory, and bash that `OLDPWD` exists.
         let is_named_by = |name| self.context.variable(name) == Some(given.as_os_str());
@@ -64,6 +87,12 @@ impl Recorder<'_> {
             || access == Access::Stat && (is_named_by("PWD") || is_shell_oldpwd() || is_cmake_pwd())
         {
             return;
+        }
+        // rustc tries this name to quote the standard library, and would have succeeded with its source.
+        if given.starts_with(standard_library::BUILT_AT)
+            && let Ok(path) = standard_library::MARKER.parse()
+        {
+            self.note(Read::Path(Place { root: Root::Toolchain, path }));
         }
         self.queried_glibc &= access != Access::Execute;
         let on_path =
@@ -131,6 +160,7 @@ impl Recorder<'_> {
         if is_ignored {
             return;
         }
+        self.note_git_configuration(&found, thread);
         self.access(&found.path, access, thread);
         if access == Access::Execute {
             self.on_exec(given, &found.path, thread);

@@ -70,3 +70,20 @@ pub fn is_probe(thread: u32, context: BuildContext) -> bool {
     kinds.peek().is_some()
         && kinds.all(|it| matches!(it.split('=').next(), Some("dep-info" | "llvm-ir" | "metadata")))
 }
+
+/// Whether the thread is a rustc that only prints facts about itself.
+pub fn is_query(thread: u32, context: BuildContext) -> bool {
+    let arguments = arguments_of(thread, context.files);
+    let has = |start: &str| arguments.iter().any(|it| it.starts_with(start));
+    Origin::of_thread(thread, context) == Origin::Compiler
+        && has("--print")
+        && !has("--emit")
+        && !arguments.iter().any(|it| it.contains("link-args") || it.contains("native-static-libs"))
+}
+
+/// Whether the thread is the toolchain's `cargo locate-project`, as the proc-macro-crate crate starts it.
+pub fn is_locating_project(thread: u32, context: BuildContext) -> bool {
+    let program = program_of(thread, context.files).and_then(|it| context.layout.place(&it));
+    program.is_some_and(|it| it.root == Root::Toolchain && it.path.as_str() == "bin/cargo")
+        && arguments_of(thread, context.files).get(1).is_some_and(|it| it == "locate-project")
+}

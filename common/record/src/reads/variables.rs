@@ -120,7 +120,9 @@ impl Recorder<'_> {
         self.drop_implied_folders();
         // The second run must find the same files in the home, so it cannot be given another `HOME`.
         if self.reads.iter().any(|(read, (value, _))| {
-            read.place().is_some_and(|it| it.root == Root::Home) && *value != Value::Absent
+            read.place()
+                .is_some_and(|it| it.root == Root::Home && !self.git_configuration.contains(it))
+                && *value != Value::Absent
         }) {
             self.note(Read::Variable("HOME".into()));
         }

@@ -1,16 +1,18 @@
-//! What a run may write: its outputs, and new files in a temporary directory.
+//! What a run may write: its outputs, new files in a temporary directory, and for a script new files in
+//! its package's folder, which must be gone when it ends.
 
 use std::path::{Path, PathBuf};
 
 use shippy_inputs::Uncacheable;
-use shippy_unit::{Read, Value};
+use shippy_unit::{Read, Root, Value};
 
 use super::Recorder;
+use super::programs::Origin;
 use crate::shortages;
 
 impl Recorder<'_> {
     /// A write that fails is checked too, since one that the sandbox refuses may succeed on a client.
-    pub(crate) fn write(&mut self, path: &Path) {
+    pub(crate) fn write(&mut self, path: &Path, thread: u32) {
         self.resolver.forget(path);
         // Check now, because a tool that has filled the disk deletes its partial file next.
         if let Some(Err(full)) = self.exposure.scope.map(|_| shortages::check_disk(path)) {
@@ -27,6 +29,15 @@ impl Recorder<'_> {
         }
         let is_temporary =
             self.is_in_output_dir(path) || self.temporary.contains(path, self.context.layout);
+        if !is_temporary && self.is_scratch_file(path) {
+            self.note(Read::WritablePackage(self.recipe.directory.clone()));
+            // A compiler picks a random name, or overwrites. Any other code may mind a file that is there.
+            if Origin::of_thread(thread, self.context) != Origin::Compiler {
+                self.read(path, Read::Path);
+            }
+            self.created.insert(path.into());
+            return;
+        }
         if !(is_output || is_temporary && !self.context.files.has_entry(path)) {
             return self.fail(Uncacheable(format!("it wrote to {path:?}, outside its outputs")));
         }
@@ -41,6 +52,16 @@ impl Recorder<'_> {
                 self.reads.remove(&read);
             }
         }
+    }
+
+    /// The sandbox lets a script make files at the top of its package, and nowhere below.
+    fn is_scratch_file(&self, path: &Path) -> bool {
+        let package = &self.recipe.directory;
+        self.may_write_sources
+            && self.recipe.policy().runs_probes
+            && package.root != Root::Target
+            && self.place(path).and_then(|it| it.parent()).as_ref() == Some(package)
+            && !self.context.files.has_entry(path)
     }
 
     pub(crate) fn is_created(&self, path: &Path) -> bool {

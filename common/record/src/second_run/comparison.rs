@@ -1,5 +1,6 @@
 //! The repeated runs on one stage, each compared with the first run.
 
+use std::cell::OnceCell;
 use std::path::Path;
 
 use shippy_inputs::{Layout, Uncacheable};
@@ -43,6 +44,8 @@ pub struct Comparison<'a> {
     pub record: &'a Record,
     pub original: Outcome,
     pub timing: Timing,
+    /// The first repeat that differed.
+    pub differing: &'a OnceCell<Outcome>,
 }
 
 impl Comparison<'_> {
@@ -131,7 +134,10 @@ impl Comparison<'_> {
                     self.compare_compiled(|| run(Scope::Whole))?;
                     has_new_baseline = true;
                 }
-                Some(part) => return Err(Mismatch::Differed(part)),
+                Some(part) => {
+                    self.differing.get_or_init(|| repeat);
+                    return Err(Mismatch::Differed(part));
+                }
             }
             if is_first {
                 (repeats.modes, repeats.read_only) = self.modes(&layout, &repeat, read_only)?;

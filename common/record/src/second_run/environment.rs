@@ -15,6 +15,16 @@ use crate::{FLAGS_VARIABLE, REMAP_OPTION};
 /// A time zone that no real user has, and that needs no zoneinfo file.
 const TIME_ZONE: &str = "OTHER-13:17";
 
+/// Keeps git from the system's and the user's configuration. It would also refuse a repository that is not
+/// the spoofed user's.
+const PLAIN_GIT: [(&str, &str); 5] = [
+    ("GIT_CONFIG_NOSYSTEM", "1"),
+    ("GIT_CONFIG_GLOBAL", "/dev/null"),
+    ("GIT_CONFIG_COUNT", "1"),
+    ("GIT_CONFIG_KEY_0", "safe.directory"),
+    ("GIT_CONFIG_VALUE_0", "*"),
+];
+
 /// What a repeated run does with those of [`names::COMMON`] that the first run had. It sets the others.
 #[derive(Clone, Copy)]
 pub enum CommonVariables {
@@ -42,6 +52,10 @@ pub fn for_stage(
         let other = format!("{}\x1f{REMAP_OPTION}=/another=/another", staged.expand(flags));
         (FLAGS_VARIABLE.into(), other.into())
     }));
+    if stage.has_plain_git {
+        environment.remove(OsStr::new("XDG_CONFIG_HOME"));
+        environment.extend(PLAIN_GIT.map(|(name, value)| (name.into(), value.into())));
+    }
     let home = environment.get(OsStr::new("HOME")).map(|home| (Root::Home, PathBuf::from(home)));
     Ok((Layout::new(stage.roots.iter().cloned().chain(home))?, environment))
 }

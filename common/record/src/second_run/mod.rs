@@ -13,6 +13,7 @@ mod environment;
 mod outcome;
 mod stage;
 
+use std::cell::OnceCell;
 use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::Duration;
@@ -20,7 +21,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use shippy_inputs::{BuildContext, Environment, Layout, Uncacheable};
 use shippy_observe::{Observer, RunMode};
-use shippy_unit::{ModeRule, Read, Readings, Record, RelativePath, Root, UnitResult};
+use shippy_unit::{ModeRule, Place, Read, Readings, Record, RelativePath, Root, UnitResult, Value};
 
 use crate::Execution;
 use crate::modes::Modes;
@@ -67,6 +68,9 @@ pub struct SecondRun {
     pub(crate) doubtful_paths: BTreeSet<Read>,
     /// The names of the files that the run left in the temporary directory.
     pub(crate) leftovers: BTreeSet<String>,
+    /// The private files that git read. A run at other paths goes without them.
+    #[serde(default)]
+    pub(crate) git_configuration: BTreeSet<Place>,
     pub(crate) modes: Modes,
     /// Whether the run checked for write access to one of its inputs.
     pub(crate) checked_write_access: bool,
@@ -89,7 +93,12 @@ pub enum Verdict {
     /// The result is reproducible. The updated record may be bound to its paths.
     Confirmed(Record),
     /// The output differed, so the result must not be reused.
-    Varies(Uncacheable),
+    Varies {
+        why: Uncacheable,
+        /// If a script gave the same instructions, its record with only the files that were the same. Those
+        /// hold nothing that the key leaves out, so what is built from them may be shared.
+        reproduced: Option<Record>,
+    },
     /// The second run failed, which proves nothing either way.
     NotRun(Uncacheable),
     /// Deciding needs a full recompilation, which [`Timing::InBuildIfCheap`] forbids.
@@ -127,19 +136,40 @@ impl SecondRun {
         timing: Timing,
     ) -> Verdict {
         let may_bind = timing != Timing::Deferred;
-        match self.compare(first, record, scratch, timing) {
+        let differing = OnceCell::new();
+        match self.compare(first, record, scratch, timing, &differing) {
             Err(Mismatch::TooCostly) => Verdict::TooCostly,
             Err(Mismatch::Leftover(name)) => {
-                Verdict::Varies(Uncacheable(format!("it leaves {name:?} in the temporary folder")))
+                let why = Uncacheable(format!("it leaves {name:?} in the temporary folder"));
+                Verdict::Varies { why, reproduced: None }
             }
             Ok(record) => Verdict::Confirmed(record),
             Err(Mismatch::Failed(why)) => Verdict::NotRun(why),
-            Err(Mismatch::Differed(part)) => Verdict::Varies(Uncacheable(format!(
-                "a second run differed in {part}, so it depends on {}the time, the host, the user, a \
+            Err(Mismatch::Differed(part)) => Verdict::Varies {
+                why: Uncacheable(format!(
+                    "a second run differed in {part}, so it depends on {}the time, the host, the user, a \
                  variable that it did not ask for by name, or chance",
-                if may_bind { "" } else { "its paths, " }
-            ))),
+                    if may_bind { "" } else { "its paths, " }
+                )),
+                reproduced: differing.get().and_then(|it| self.reproduced(first, record, it)),
+            },
         }
+    }
+
+    fn reproduced(&self, first: &Execution, record: &Record, repeat: &Outcome) -> Option<Record> {
+        first.recipe.policy().prints_instructions.then_some(())?;
+        let result = repeat.common_part_of(&record.result)?;
+        let mut readings = record.readings.confirmed();
+        readings.0.extend(self.unneeded(std::slice::from_ref(repeat)));
+        Some(Record { readings, result })
+    }
+
+    /// Git's configuration, if these runs did without it and without anything else that is private.
+    fn unneeded(&self, repeats: &[Outcome]) -> impl Iterator<Item = (Read, Value)> {
+        let is_public =
+            repeats.iter().all(|it| it.readings.for_dependents().private_reason().is_none());
+        let files = self.git_configuration.iter().filter(move |_| is_public);
+        files.map(|it| (Read::Unneeded(it.clone()), Value::Provided))
     }
 
     /// Whether the record is private only for what a second run can clear up: a suspect variable, or an
@@ -150,12 +180,14 @@ impl SecondRun {
             && (record.result.private_reason().is_none() || self.modes.is_umask_private())
     }
 
+    /// `differing` gets the first repeat that gave something else.
     fn compare(
         &self,
         first: &Execution,
         record: &Record,
         scratch: &Path,
         timing: Timing,
+        differing: &OnceCell<Outcome>,
     ) -> Result<Record, Mismatch> {
         let may_bind = timing != Timing::Deferred;
         let policy = first.recipe.policy();
@@ -163,7 +195,7 @@ impl SecondRun {
         let macros = Self { scope: Scope::Expansion, leftovers: BTreeSet::new(), ..self.clone() };
         let macro_record =
             (policy.runs_compiler && self.may_scan_env && self.scope == Scope::Whole)
-                .then(|| macros.compare(first, record, scratch, timing))
+                .then(|| macros.compare(first, record, scratch, timing, &OnceCell::new()))
                 .transpose()?;
         let original = match self.scope {
             Scope::Expansion => {
@@ -173,17 +205,22 @@ impl SecondRun {
             Scope::Compiler | Scope::Whole => self.outcome_of(record),
         };
         let _umask = self.modes.invert_umask();
-        let comparison = Comparison { second_run: self, first, record, original, timing };
+        let comparison =
+            Comparison { second_run: self, first, record, original, timing, differing };
         let is_bound = |root| record.readings.0.contains_key(&Read::Location(root));
         // A root that the result is already bound to is not moved, so its surroundings stay the same too.
-        let relocated = Stage::plan(first, &record.readings, scratch, |root| {
+        let mut relocated = Stage::plan(first, &record.readings, scratch, |root| {
             root != Root::Target && is_bound(root)
         })?;
+        relocated.hide_git_configuration(&self.git_configuration);
         let (mut readings, mut extra_reads) = (record.readings.confirmed(), BTreeSet::new());
         let tried =
             (!may_bind || !is_bound(Root::Target)).then(|| comparison.relocated(&relocated));
         let Repeats { outcomes: repeats, modes, read_only } = match tried {
-            Some(Ok(repeats)) => repeats,
+            Some(Ok(repeats)) => {
+                readings.0.extend(self.unneeded(&repeats.outcomes));
+                repeats
+            }
             Some(Err(mismatch @ (Mismatch::TooCostly | Mismatch::Leftover(_)))) => {
                 return Err(mismatch);
             }
@@ -279,6 +316,11 @@ impl SecondRun {
             rustc: toolchain.as_deref().unwrap_or(first.rustc),
             ..*first
         };
-        execution.repeat(scope, self.has_stable_names)
+        let base = first.recipe.directory.root;
+        execution.repeat(
+            scope,
+            self.has_stable_names,
+            layout.real(base) != first.here.layout.real(base),
+        )
     }
 }

@@ -31,13 +31,6 @@ impl Outcome {
         };
         let file = one.differing_files(two).find(|path| !is_leftover(path));
         let differs = |part: bool, name: &str| part.then(|| name.to_owned());
-        let instructions = |result: &UnitResult| -> Vec<String> {
-            let instructions = result.stdout.0.lines().filter(|it| is_instruction(it));
-            // The order of `rerun-if-*` lines does not matter to cargo, and often follows readdir.
-            let (watched, others): (Vec<_>, _) =
-                instructions.partition(|it| it.contains(":rerun-if-"));
-            others.into_iter().chain(BTreeSet::from_iter(watched)).map(String::from).collect()
-        };
         differs(self.expansion != other.expansion, "what its macros gave")
             .or(file.map(|path| format!("{:?}", path.as_str())))
             .or(match kind {
@@ -49,6 +42,25 @@ impl Outcome {
                 }
             })
     }
+
+    /// A script's `first` result without the files that differ in this run. `None` if it gave other
+    /// instructions, or other names apart from its probes'.
+    pub(super) fn common_part_of(&self, first: &UnitResult) -> Option<UnitResult> {
+        let own = &self.result;
+        let has_same_names = own.folders == first.folders
+            && own.files.len() == first.files.len()
+            && own.files.keys().all(|it| first.files.contains_key(it) || self.probes.contains(it));
+        let mut common = first.clone();
+        common.files.retain(|path, blob| own.files.get(path) == Some(blob));
+        (has_same_names && instructions(own) == instructions(first)).then_some(common)
+    }
+}
+
+fn instructions(result: &UnitResult) -> Vec<&str> {
+    let instructions = result.stdout.0.lines().filter(|it| is_instruction(it));
+    // The order of `rerun-if-*` lines does not matter to cargo, and often follows readdir.
+    let (watched, others): (Vec<_>, _) = instructions.partition(|it| it.contains(":rerun-if-"));
+    others.into_iter().chain(BTreeSet::from_iter(watched)).collect()
 }
 
 /// The order in which dep-info names files means nothing to cargo.

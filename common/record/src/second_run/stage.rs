@@ -1,6 +1,6 @@
 //! Stages the files of a second run: exactly those that the key covers, under other roots.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -20,6 +20,8 @@ pub struct Stage<'a> {
     /// Where each root of the build is.
     pub roots: Vec<(Root, PathBuf)>,
     inputs: Inputs,
+    /// Whether git is to run without any configuration.
+    pub has_plain_git: bool,
 }
 
 /// How the staged files' mtimes are ordered.
@@ -74,7 +76,14 @@ impl<'a> Stage<'a> {
             Some((root, if stays(root) { real.into() } else { path_for(root, real, scratch) }))
         });
         let inputs = Inputs::files_of(first.recipe, readings)?;
-        Ok(Self { first, readings, scratch, roots: roots.collect(), inputs })
+        let mirror = first.here.layout.mirror().filter(|_| stays(Root::Registry));
+        let roots = roots.chain(mirror.map(|it| (Root::Registry, it))).collect();
+        Ok(Self { first, readings, scratch, roots, inputs, has_plain_git: false })
+    }
+
+    pub fn hide_git_configuration(&mut self, files: &BTreeSet<Place>) {
+        self.inputs.tree.retain(|place, _| !files.contains(place));
+        self.has_plain_git = !files.is_empty();
     }
 
     fn moved_roots(&self) -> impl Iterator<Item = Root> {

@@ -15,6 +15,7 @@ use crate::catalog::index::{claims, shares, withdrawals};
 use crate::runners::SANDBOX_PROBE_INTERVAL;
 use crate::schedule::queue::Queue;
 use crate::sync::blocking;
+use crate::verify::resume_claims;
 
 pub async fn serve(api: Arc<Api>, channel: Channel) {
     loop {
@@ -79,7 +80,7 @@ async fn answer(
             _ = channel.closed() => bail!("the broker has hung up"),
         },
         Request::Forget { principal } => forget(api, principal).await?,
-        Request::AddToolchain {} => add_toolchain(attached.context("no socket came with it")?),
+        Request::AddToolchain {} => add_toolchain(api, attached.context("no socket came with it")?),
         Request::RemoveToolchain { id } => {
             blocking(move || shippy_toolchain::remove(layout::TOOLCHAINS.as_ref(), &id)).await?;
         }
@@ -114,9 +115,12 @@ async fn forget(api: &Api, principal: PrincipalId) -> Result<()> {
     Ok(())
 }
 
-fn add_toolchain(socket: OwnedFd) {
+/// Claims are queued before the administrator is answered, so that a `wait` after that sees them.
+fn add_toolchain(api: &Api, socket: OwnedFd) {
+    let (catalog, queue) = (api.catalog.clone(), api.queue.clone());
+    let resume = move |added: &Toolchain| resume_claims(&catalog.index, &queue, added.id.parse()?);
     let folder = layout::TOOLCHAINS.as_ref();
-    tokio::task::spawn_blocking(|| match shippy_toolchain::receive(socket, folder) {
+    tokio::task::spawn_blocking(|| match shippy_toolchain::receive(socket, folder, resume) {
         Ok(Toolchain { id, version }) => log::info!("installed the toolchain {id}: {version}"),
         Err(error) => log::warn!("cannot install a toolchain: {error:#}"),
     });

@@ -151,9 +151,9 @@ async fn answer(
             Ok((Answer::Done, None))
         }
         Action::Withdrawals(body) => {
-            caller(Access::Read).await?;
+            let caller = caller(Access::Read).await?;
             let WithdrawalsRequest { after } = Body(body, attached).parse()?;
-            json_of(&withdrawals::since(&catalog.index.read()?, after, catalog.session)?)
+            json_of(&withdrawals::since(&catalog.index.read()?, &caller, after, catalog.session)?)
         }
         Action::Lease(body) => {
             let worker = caller(Access::Work).await?;

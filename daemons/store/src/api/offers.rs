@@ -29,7 +29,7 @@ struct CheckedOffer {
 
 enum Purpose {
     Publish(Warrant),
-    Claim { entry: Entry, inputs: Vec<BlobId>, spec: JobSpec, pending: Vec<u8> },
+    Claim { entry: Entry, inputs: Vec<BlobId>, spec: JobSpec, pending: Vec<u8>, can_run: bool },
 }
 
 pub async fn accept(
@@ -45,6 +45,10 @@ pub async fn accept(
     let checked = api.parsers.run(sender.share, move || {
         let checked = check(&caller, body.parse()?)?;
         let missing = catalog.missing(&catalog.index.read()?, caller.id, &checked.blobs)?;
+        // The uploads that follow make room in the share, and should not drop what the offer has there.
+        if !missing.is_empty() {
+            checked.blobs.iter().for_each(|blob| catalog.touch_blob(caller.id, *blob));
+        }
         blobs::ensure_room(0).context("cannot take an offer")?;
         Ok::<_, RequestError>((checked, missing))
     });
@@ -62,9 +66,11 @@ pub async fn accept(
             Purpose::Publish(warrant) => change
                 .publish(warrant, catalog.image.current())?
                 .map(|()| (OfferResponse::Published, None)),
-            Purpose::Claim { entry, inputs, spec, pending } => {
+            Purpose::Claim { entry, inputs, spec, pending, can_run } => {
                 let claim = change.claim(&sender, &entry, inputs, &pending)?;
-                claim.map(|claim| (OfferResponse::Claimed, claim.map(|claim| (claim, spec))))
+                let answer =
+                    if can_run { OfferResponse::Claimed } else { OfferResponse::AwaitsToolchain };
+                claim.map(|claim| (answer, claim.map(|claim| (claim, spec))))
             }
         })
     });
@@ -87,12 +93,13 @@ fn check(caller: &Caller, offer: Offer) -> Result<CheckedOffer, RequestError> {
         Some(trusted) => Purpose::Publish(Warrant::for_upload(trusted, entry)),
         None => {
             let class = verify::job_class(caller, &offer.recipe);
+            let can_run = class.toolchain.is_some();
             let spec = JobSpec::new(caller.share, class, &offer, &inputs);
             let inputs = inputs.blobs();
             blobs.extend(&inputs);
             let pending = PendingClaim { sender: caller.clone(), offer };
             let pending = serde_json::to_vec(&pending).context("cannot write a claim")?;
-            Purpose::Claim { entry, inputs, spec, pending }
+            Purpose::Claim { entry, inputs, spec, pending, can_run }
         }
     };
     Ok(CheckedOffer { blobs: Vec::from_iter(blobs), purpose })

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use shippy_unit::{
-    FileName, Input, Inputs, Invalid, Place, Read, Readings, Recipe, Record, Root, Rooted, Value,
+    FileName, Input, Inputs, Invalid, Locations, Place, Read, Readings, Recipe, Record, Root,
+    Rooted, Value,
 };
 
 /// Refuses a recipe that brings a linker of its own.
@@ -42,6 +43,7 @@ pub(super) fn unread(given: &BTreeMap<String, Rooted>, readings: &Readings) -> B
 pub(super) fn may_publish<'a>(
     recipe: &Recipe,
     mut links: impl Iterator<Item = &'a Place>,
+    locations: &Locations,
     record: &Record,
 ) -> Result<(), Invalid> {
     let is_keyed = |link: &&Place| {
@@ -56,7 +58,8 @@ pub(super) fn may_publish<'a>(
     if let Some(reason) = record.private_reason() {
         return Err(Invalid(format!("the box's run cannot be shared: {reason}")));
     }
-    if let Some(root) = record.readings.bound_to() {
+    if !locations.match_with(&record.readings) {
+        let root = record.readings.bound_to().unwrap_or(Root::Source);
         return Err(Invalid(format!("its output depends on where the {root} folder is")));
     }
     if record.readings.needs_second_run() || !record.readings.0.contains_key(&Read::Preloads) {
@@ -97,6 +100,7 @@ pub(super) fn cannot_vary(recipe: &Recipe, inputs: &Inputs, record: &Record) -> 
         && arguments.items.iter().all(is_usual)
         && !inputs.variables.keys().any(|name| name.starts_with("RUST"))
         && inputs.tree.iter().all(is_data)
+        && inputs.locations.is_empty()
         && !names.flat_map(|line| line.split(' ')).any(leaves_the_build)
         && !record.readings.0.iter().any(|(read, value)| {
             matches!(
@@ -123,6 +127,7 @@ pub(super) mod tests {
             action,
             directory,
             source_name,
+            workspace: Default::default(),
             variables,
             inputs,
         };
@@ -131,7 +136,11 @@ pub(super) mod tests {
 
     fn is_deterministic(more: &str, input: (&str, Input), variable: &str, named: &str) -> bool {
         let tree = [(input.0.parse().unwrap(), input.1)].into();
-        let inputs = Inputs { tree, variables: [(variable.into(), Rooted::default())].into() };
+        let inputs = Inputs {
+            tree,
+            variables: [(variable.into(), Rooted::default())].into(),
+            ..Inputs::default()
+        };
         let dep_info = Some(Rooted(format!("<~target~>/deps/a.d: a.rs {named}")));
         let result = shippy_unit::UnitResult { dep_info, ..Default::default() };
         cannot_vary(&compilation(more), &inputs, &Record { readings: Readings::default(), result })

@@ -48,7 +48,9 @@ impl<F> Attempt<F> {
             return Self::UnreadVariables(unread);
         }
         let links = inputs.tree.iter().filter(|(_, input)| matches!(input, Input::Link(_)));
-        if let Err(invalid) = rules::may_publish(recipe, links.map(|(place, _)| place), &record) {
+        if let Err(invalid) =
+            rules::may_publish(recipe, links.map(|(place, _)| place), &inputs.locations, &record)
+        {
             return Self::Failed(invalid.0);
         }
         // Naming a blob is not enough: a worker could make another's private one public.

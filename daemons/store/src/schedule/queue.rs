@@ -119,6 +119,10 @@ impl Queue {
         self.jobs.is_empty()
     }
 
+    pub fn has(&self, job: JobId) -> bool {
+        self.jobs.contains_key(&job)
+    }
+
     pub fn running(&self) -> usize {
         self.shares.values().map(|share| share.running.len()).sum()
     }

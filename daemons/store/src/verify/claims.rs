@@ -5,18 +5,19 @@ use std::time::Duration;
 
 use anyhow::Context;
 use shippy_ipc::principal::{Caller, PrincipalId};
-use shippy_unit::{Key, Offer, UnitResult};
+use shippy_unit::{Key, Offer, Recipe, ToolchainId, UnitResult};
 
 use super::substitutes::{self, ClaimRun};
-use super::{Verifier, job_class, verdict};
+use super::{Verifier, has_toolchain, job_class, verdict};
 use crate::catalog::Catalog;
 use crate::catalog::index::claims::{self, ClaimId, PendingClaim};
 use crate::catalog::index::entry::unit_name;
 use crate::catalog::index::substitutes::{Artifact, Substitute};
-use crate::catalog::index::{Index, results};
+use crate::catalog::index::{Index, Snapshot, results};
 use crate::error::RunError;
 use crate::runners::{RunSpec, StartedJob};
-use crate::schedule::queue::{JobClass, JobSpec, Queue};
+use crate::schedule::SharedQueue;
+use crate::schedule::queue::{JobClass, JobId, JobSpec, Queue};
 use crate::sync::blocking;
 
 /// How long to wait after each time that the box itself could not carry out a claim's run.
@@ -32,16 +33,40 @@ enum Progress {
 
 /// The queue as the last process left it. What was running then is waiting now.
 pub fn restore_queue(index: &Index) -> anyhow::Result<Queue> {
-    let (snapshot, mut queue) = (index.read()?, Queue::default());
-    for claim in claims::all_pending(&snapshot)? {
-        let PendingClaim { sender, offer } =
-            claims::pending(&snapshot, claim)?.context("a pending claim is gone")?;
-        // A claim whose inputs the rules now refuse is queued too, and fails when it starts.
-        let (class, inputs) =
-            (job_class(&sender, &offer.recipe), offer.inputs().unwrap_or_default());
-        queue.add(claim.into(), JobSpec::new(sender.share, class, &offer, &inputs));
-    }
+    let mut queue = Queue::default();
+    pending_jobs(&index.read()?, |_| true)?.into_iter().for_each(|(id, spec)| queue.add(id, spec));
     Ok(queue)
+}
+
+/// Queues the claims that were waiting for a toolchain, which has just been installed. It blocks.
+pub fn resume_claims(index: &Index, queue: &SharedQueue, added: ToolchainId) -> anyhow::Result<()> {
+    let jobs = pending_jobs(&index.read()?, |recipe| recipe.toolchain == added)?;
+    queue.send_modify(|queue| {
+        for (id, spec) in jobs {
+            if !queue.has(id) {
+                queue.add(id, spec);
+            }
+        }
+    });
+    Ok(())
+}
+
+fn pending_jobs(
+    snapshot: &Snapshot,
+    is_wanted: impl Fn(&Recipe) -> bool,
+) -> anyhow::Result<Vec<(JobId, JobSpec)>> {
+    let mut jobs = Vec::new();
+    for claim in claims::all_pending(snapshot)? {
+        let PendingClaim { sender, offer } =
+            claims::pending(snapshot, claim)?.context("a pending claim is gone")?;
+        if is_wanted(&offer.recipe) {
+            // A claim whose inputs the rules now refuse is queued too, and fails when it starts.
+            let (class, inputs) =
+                (job_class(&sender, &offer.recipe), offer.inputs().unwrap_or_default());
+            jobs.push((claim.into(), JobSpec::new(sender.share, class, &offer, &inputs)));
+        }
+    }
+    Ok(jobs)
 }
 
 impl Verifier {
@@ -67,6 +92,17 @@ impl Verifier {
         let snapshot = self.catalog.index.read()?;
         let pending = blocking(move || claims::pending(&snapshot, claim)).await?;
         let Some(PendingClaim { sender, offer }) = pending else { return Ok(Progress::Done) };
+        let toolchain = offer.recipe.toolchain;
+        if !has_toolchain(toolchain) {
+            let why =
+                format!("its toolchain {toolchain} is not installed; it runs once that is added");
+            let (key, verdict) = (offer.key(), verdict::failed(&why));
+            self.catalog.index.write(move |change| change.park(claim, key, verdict)).await?;
+            // One that has been added meanwhile found this claim still in the queue.
+            if !has_toolchain(toolchain) {
+                return Ok(Progress::Done);
+            }
+        }
         let offer = Arc::new(offer);
         let (verdict, substitute) = match self.reproduce(job, &sender, offer.clone()).await {
             Ok((key, public)) => {

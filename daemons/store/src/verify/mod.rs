@@ -25,7 +25,7 @@ use crate::schedule::SharedQueue;
 use crate::schedule::queue::{JobClass, JobId};
 use crate::schedule::slots::SlotRequest;
 use crate::sync::{FairLimiter, lock};
-pub use claims::restore_queue;
+pub use claims::{restore_queue, resume_claims};
 
 const MAX_CONCURRENT_COMPARISONS: usize = 4;
 
@@ -37,7 +37,7 @@ pub struct Verifier {
     audit_counts: Mutex<AuditCounts>,
 }
 
-fn has_toolchain(toolchain: ToolchainId) -> bool {
+pub fn has_toolchain(toolchain: ToolchainId) -> bool {
     Path::new(layout::TOOLCHAINS).join(toolchain.to_string()).is_dir()
 }
 

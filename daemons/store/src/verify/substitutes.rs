@@ -95,7 +95,8 @@ impl Replacements {
             (read.clone(), self.value_of(read).unwrap_or_else(|| claimed.clone()))
         });
         let readings = Readings(readings.collect());
-        Ok(Offer { recipe: fields.try_into()?, readings, result: claim.result.clone() })
+        let (result, locations) = (claim.result.clone(), claim.locations.clone());
+        Ok(Offer { recipe: fields.try_into()?, readings, result, locations })
     }
 
     /// What this read finds, if it looks at something replaced.

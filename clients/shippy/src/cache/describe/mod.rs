@@ -1,5 +1,6 @@
 //! Turns cargo's command into a recipe.
 
+mod repository;
 mod roots;
 mod toolchain;
 mod user_remap;
@@ -11,12 +12,12 @@ use std::path::Path;
 use shippy_inputs::{FileView, Layout, Uncacheable};
 use shippy_record::{FLAGS_VARIABLE, REMAP_OPTION};
 use shippy_unit::rustc::Arguments;
-use shippy_unit::{Action, Driver, FileName, Place, Recipe, RecipeFields, Root, Rooted, UnitKind};
+use shippy_unit::{Action, Driver, Place, Recipe, RecipeFields, Root, Rooted, UnitKind};
 
 use super::{Context, Unit, deferred, launcher, share};
 use crate::{cargo::Call, remote::protocol};
-use roots::RootHints;
 pub use roots::VENDOR;
+use roots::{RootHints, Roots};
 pub use toolchain::Toolchain;
 
 /// An error is the reason to bypass the unit.
@@ -29,6 +30,7 @@ pub fn describe(cx: &Context) -> Result<Unit, Uncacheable> {
     log::debug!("described {} ({}) as recipe {}", call.package(), call.report_kind(), unit.id);
     unit.set_environment(call);
     unit.was_built = deferred::was_built(&unit);
+    unit.starts_afresh = session.is_ci;
     deferred::note_dependencies(cx, &unit);
     if session.has_box {
         let root = unit.layout.given(Root::Toolchain).map(Into::into);
@@ -48,7 +50,7 @@ fn rooted(layout: &Layout, text: &OsStr, what: &str) -> Result<Rooted, Uncacheab
 }
 
 fn compilation(cx: &Context) -> Result<Unit, Uncacheable> {
-    let Context { call, session, store, .. } = cx;
+    let Context { call, store, .. } = cx;
     let driver = if call.is_clippy() { Driver::Clippy } else { Driver::Rustc };
     let (rustc, given) = call.command[usize::from(driver == Driver::Clippy)..]
         .split_first()
@@ -70,16 +72,19 @@ fn compilation(cx: &Context) -> Result<Unit, Uncacheable> {
     // Cargo names a source by a relative path exactly when it runs rustc from the workspace's root.
     let checkout = source.is_relative().then(|| roots::as_cargo_spells_it(call, &call.directory));
     let outputs = Path::new(given.only("--out-dir")?);
-    let hints = RootHints { checkout, outputs, platform: given.values("--target").last() };
-    let (layout, source_name) = hints.layout(call, session, &toolchain)?;
+    let (platform, has_user_remapping) =
+        (given.values("--target").last(), given.values(REMAP_OPTION).next().is_some());
+    let roots =
+        RootHints { checkout, outputs, platform, has_user_remapping }.roots(cx, &toolchain)?;
+    let layout = &roots.layout;
 
     let kept = given.without(|item| {
         item.option == "--diagnostic-width" || item.setting("-C", "incremental").is_some()
     });
-    let kept = user_remap::portable(&Vec::from_iter(kept.copied()), &layout)?;
-    let arguments = kept.iter().map(|it| rooted(&layout, it.as_ref(), "an argument"));
+    let kept = user_remap::portable(&Vec::from_iter(kept.copied()), layout)?;
+    let arguments = kept.iter().map(|it| rooted(layout, it.as_ref(), "an argument"));
     let arguments = arguments.collect::<Result<_, _>>()?;
-    let builder = RecipeBuilder { call, files: cx, toolchain, layout, source_name };
+    let builder = RecipeBuilder { call, files: cx, toolchain, roots };
     let inputs = given.externs().map(Path::new).chain([source]);
     Ok(Unit {
         unkeyed_arguments: given
@@ -92,7 +97,7 @@ fn compilation(cx: &Context) -> Result<Unit, Uncacheable> {
 }
 
 fn script_run(cx: &Context) -> Result<Unit, Uncacheable> {
-    let Context { call, session, store, .. } = cx;
+    let Context { call, store, .. } = cx;
     let needed = |name| {
         call.variable(name).ok_or_else(|| Uncacheable(format!("{name} is not set, or not UTF-8")))
     };
@@ -100,9 +105,12 @@ fn script_run(cx: &Context) -> Result<Unit, Uncacheable> {
     let toolchain = Toolchain::of(needed("RUSTC")?.as_ref(), call, &store.memo)?;
     let checkout = launcher::checkout_of(script, roots::package_folder(call)?);
     let outputs = needed("OUT_DIR")?.as_ref();
-    let hints = RootHints { checkout, outputs, platform: call.variable("TARGET") };
-    let (layout, source_name) = hints.layout(call, session, &toolchain)?;
-    let builder = RecipeBuilder { call, files: cx, toolchain, layout, source_name };
+    let has_user_remapping =
+        call.variable(FLAGS_VARIABLE).is_some_and(|it| it.contains(REMAP_OPTION));
+    let hints =
+        RootHints { checkout, outputs, platform: call.variable("TARGET"), has_user_remapping };
+    let roots = hints.roots(cx, &toolchain)?;
+    let builder = RecipeBuilder { call, files: cx, toolchain, roots };
     let program = builder.place(script).ok_or("the script is not in the target directory")?;
     builder.finish(Action::Script { program }, [script].into_iter())
 }
@@ -112,23 +120,22 @@ struct RecipeBuilder<'a> {
     call: &'a Call,
     files: &'a dyn FileView,
     toolchain: Toolchain,
-    layout: Layout,
-    source_name: Option<FileName>,
+    roots: Roots,
 }
 
 impl RecipeBuilder<'_> {
     fn place(&self, path: &Path) -> Option<Place> {
-        let rooted = self.layout.rooted(self.call.directory.join(path).to_str()?)?;
+        let rooted = self.roots.layout.rooted(self.call.directory.join(path).to_str()?)?;
         rooted.place().filter(|place| place.root.is_supplied())
     }
 
     /// A variable's value as the recipe has it.
     fn keyed(&self, name: &str, value: &OsStr) -> Result<Rooted, Uncacheable> {
         let Some(flags) = value.to_str().filter(|_| name == FLAGS_VARIABLE) else {
-            return rooted(&self.layout, value, name);
+            return rooted(&self.roots.layout, value, name);
         };
-        let flags = user_remap::portable(&Vec::from_iter(flags.split('\x1f')), &self.layout)?;
-        rooted(&self.layout, flags.join("\x1f").as_ref(), name)
+        let flags = user_remap::portable(&Vec::from_iter(flags.split('\x1f')), &self.roots.layout)?;
+        rooted(&self.roots.layout, flags.join("\x1f").as_ref(), name)
     }
 
     fn finish<'p>(
@@ -140,7 +147,7 @@ impl RecipeBuilder<'_> {
         // A file that has no place is still keyed, when the run reads it.
         for (place, path) in files.filter_map(|path| Some((self.place(path)?, path))) {
             // A deferred file is known by its real path.
-            let real = self.layout.path(&place).filter(|_| place.root == Root::Target);
+            let real = self.roots.layout.path(&place).filter(|_| place.root == Root::Target);
             let path = &real.unwrap_or_else(|| self.call.directory.join(path));
             let blob = self.files.stat(path).and_then(|status| self.files.content(path, &status));
             let blob =
@@ -151,17 +158,18 @@ impl RecipeBuilder<'_> {
             self.call.environment.iter().filter_map(|(name, value)| Some((name.to_str()?, value)));
         let variables = names.filter(|(name, _)| action.covers_variable(name));
         let variables = variables.map(|(name, value)| Ok((name.into(), self.keyed(name, value)?)));
-        let directory = self.layout.place(&self.call.directory);
+        let directory = self.roots.layout.place(&self.call.directory);
         let fields = RecipeFields {
             toolchain: self.toolchain.digest,
             variables: variables.collect::<Result<_, Uncacheable>>()?,
             action,
             directory: directory.ok_or("the working directory is not UTF-8")?,
-            source_name: self.source_name,
+            source_name: self.roots.source_name,
+            workspace: self.roots.workspace,
             inputs,
         };
         let recipe = Recipe::try_from(fields)?;
-        let (id, layout, rustc) = (recipe.digest(), self.layout, self.toolchain.rustc);
+        let (id, layout, rustc) = (recipe.digest(), self.roots.layout, self.toolchain.rustc);
         let (environment, unkeyed_arguments, incremental, was_built, box_id) = Default::default();
         Ok(Unit {
             recipe,
@@ -172,6 +180,7 @@ impl RecipeBuilder<'_> {
             unkeyed_arguments,
             incremental,
             was_built,
+            starts_afresh: false,
             box_id,
         })
     }

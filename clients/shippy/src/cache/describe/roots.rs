@@ -1,17 +1,17 @@
 //! Finds a unit's roots from what cargo passes it, without asking cargo.
 //!
 //! What lies under the source root may be uploaded, and a repository can set a unit's variables and plant
-//! files. So that root is always a folder with a manifest in which cargo has started a unit, or a
-//! folder of vendored packages.
+//! files. So that root is always a folder with a manifest in which cargo has started a unit, the git
+//! repository that tracks that manifest, or a folder of vendored packages.
 
 use std::path::{Path, PathBuf};
 
 use shippy_inputs::{Layout, Uncacheable};
-use shippy_unit::{FileName, Root};
+use shippy_unit::{FileName, RelativePath, Root};
 
-use super::Toolchain;
+use super::{Toolchain, repository};
+use crate::cache::Context;
 use crate::cargo::{Call, package_roots};
-use crate::session::Session;
 
 /// The source root's name where that is a folder of vendored packages.
 pub const VENDOR: &str = "vendor";
@@ -46,17 +46,23 @@ pub struct RootHints<'a> {
     pub outputs: &'a Path,
     /// The platform that is compiled for, which may be a folder between the root and the profile's.
     pub platform: Option<&'a str>,
+    /// Whether the user remaps paths, so that outputs have the name of a mirror's folder as under cargo.
+    pub has_user_remapping: bool,
+}
+
+pub struct Roots {
+    pub layout: Layout,
+    /// The source root's name, where that is not the checkout.
+    pub source_name: Option<FileName>,
+    /// See [`shippy_unit::RecipeFields::workspace`].
+    pub workspace: RelativePath,
 }
 
 impl<'a> RootHints<'a> {
-    /// The layout, and the source root's name where that is not the checkout.
-    pub fn layout(
-        &self,
-        call: &'a Call,
-        session: &Session,
-        toolchain: &Toolchain,
-    ) -> Result<(Layout, Option<FileName>), Uncacheable> {
-        let packages = package_roots(&session.cargo_home);
+    pub fn roots(&self, cx: &'a Context, toolchain: &Toolchain) -> Result<Roots, Uncacheable> {
+        let (call, session) = (cx.call, cx.session);
+        let mirror = session.mirror.as_deref().filter(|_| !self.has_user_remapping);
+        let packages = package_roots(&session.cargo_home, mirror);
         let named = named_package(call)?;
         let with_manifest = |folder: &'a Path| match folder.join("Cargo.toml").is_file() {
             true => Ok(folder),
@@ -78,16 +84,20 @@ impl<'a> RootHints<'a> {
                 }
             }
         };
+        let widened = source.filter(|_| name.as_deref() != Some(VENDOR));
+        let (top, workspace) =
+            widened.and_then(|it| repository::around(cx, it, name.is_none())).unzip();
         let others = [
             (Root::Target, Some(self.target()?)),
-            (Root::Source, source.map(PathBuf::from)),
+            (Root::Source, top.or(source.map(PathBuf::from))),
             (Root::Toolchain, toolchain.root.clone()),
             (Root::Home, call.variable("HOME").map(PathBuf::from)),
         ];
         let layout = Layout::new(
             others.into_iter().filter_map(|(root, path)| Some((root, path?))).chain(packages),
         )?;
-        Ok((layout, name.as_deref().map(str::parse).transpose()?))
+        let source_name = name.as_deref().map(str::parse).transpose()?;
+        Ok(Roots { layout, source_name, workspace: workspace.unwrap_or_default() })
     }
 
     fn target(&self) -> Result<PathBuf, Uncacheable> {

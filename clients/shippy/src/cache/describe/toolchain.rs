@@ -35,16 +35,26 @@ impl Toolchain {
             _ => Some(call.directory.join(program)),
         };
         let found = found.ok_or_else(unknown)?;
-        let rustc = if is_rustups_proxy(&found) { behind_proxy(&found, call)? } else { found }
-            .canonicalize()?;
+        let found = if is_rustups_proxy(&found) { behind_proxy(&found, call)? } else { found };
+        let rustc = found.canonicalize()?;
         let is_sysroot =
             |it: &&Path| rustc.ends_with("bin/rustc") && it.join("lib/rustlib").is_dir();
         let sysroot = rustc.ancestors().nth(2).filter(is_sysroot).ok_or_else(unknown)?;
         let root = (!["/", "/usr", "/usr/local"].map(Path::new).contains(&sysroot))
-            .then(|| sysroot.into());
+            .then(|| as_spelled(&found, sysroot).into());
         let content = memo.blob(&rustc, &rustc.metadata()?)?.digest;
         Ok(Self { digest: ToolchainId(content.0), root, rustc })
     }
+}
+
+/// The sysroot as the compiler's path has it, with any links. rustup uses that for the loader's path too.
+fn as_spelled<'a>(rustc: &'a Path, sysroot: &'a Path) -> &'a Path {
+    let is_another_spelling = |it: &&Path| {
+        *it != sysroot
+            && it.iter().all(|name| name != "..")
+            && it.canonicalize().is_ok_and(|real| real == sysroot)
+    };
+    rustc.ancestors().nth(2).filter(is_another_spelling).unwrap_or(sysroot)
 }
 
 fn is_rustups_proxy(path: &Path) -> bool {

@@ -7,6 +7,7 @@ use std::path::Path;
 
 use shippy_inputs::{Layout, Uncacheable};
 use shippy_record::REMAP_OPTION;
+use shippy_unit::Root;
 
 /// Stands for a folder that is in no root.
 const OUTSIDE: &str = "/outside-the-build";
@@ -37,9 +38,14 @@ fn by_root(pair: &str, layout: &Layout) -> Result<Vec<String>, Uncacheable> {
     };
     let from = Path::new(from);
     let roots = layout.spellings().into_iter().rev().map(|(path, root)| (Path::new(path), root));
+    // rustc names its own files by their real paths.
+    let roots =
+        roots.filter(|(path, root)| *root != Root::Toolchain || layout.real(*root) == Some(path));
     let mut related = roots.clone().filter(|(it, _)| it.starts_with(from) || from.starts_with(it));
     // rustc compares text, so the option would apply to one spelling and not to the other.
-    if related.any(|(_, root)| layout.given(root).map(Path::new) != layout.real(root)) {
+    if related.any(|(_, root)| {
+        root != Root::Toolchain && layout.given(root).map(Path::new) != layout.real(root)
+    }) {
         return Err("it remaps a folder that is reached through a link".into());
     }
     let mut places = roots.clone().map(|(root, _)| root).chain(ALWAYS_NAMED.map(Path::new));

@@ -2,7 +2,6 @@
 
 pub mod leftovers;
 mod on_box;
-mod public;
 pub mod second_run;
 mod verify;
 mod writers;
@@ -13,10 +12,12 @@ use std::path::Path;
 use std::process::{ExitStatus, Stdio};
 use std::sync::atomic::Ordering;
 
+use shippy_inputs::FileView;
 use shippy_observe::{Observer, PRELOAD, RunMode, Stream};
-use shippy_record::{Execution, Finished, Remap, rename_compiled_script};
+use shippy_record::{Execution, Finished, FinishedEdit, Remap, rename_compiled_script};
 use shippy_unit::{Reason, UnitKind, UnitResult};
 
+use super::edits::Edits;
 use super::record::{has_same_files, record, record_known};
 use super::{Completed, Context, Hit, Lookup, Miss, Product, Unit};
 use super::{deferred, lookup, serve};
@@ -89,7 +90,7 @@ impl PendingRun<'_> {
                 UnitKind::Compile => Reason::EditedCrate,
                 UnitKind::Script => Reason::EditedScript,
             };
-            let status = run_unobserved(cx, unit);
+            let status = run_edit(cx, unit, &self.miss);
             return Completed::new(Outcome::Ran, status, Product::Edited, vec![reason]);
         }
         let known = self.miss.on_box.map(|record| *record);
@@ -151,25 +152,8 @@ fn run_observed(
     }
     let (library, preload) = process::memory_file(PRELOAD)
         .map_err(|error| format!("reads cannot be observed here: {error}"))?;
-    let execution = Execution {
-        recipe: &unit.recipe,
-        here: cx.build_context(unit),
-        observer: observer(&preload, fastrand::i64(..)),
-        rustc: &unit.rustc,
-        unkeyed_arguments: &unit.unkeyed_arguments,
-    };
-    let mut echo = |stream, bytes: &[u8]| {
-        let written = match stream {
-            Stream::Stdout => io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()),
-            // A dependent can run on the box only once this unit is there, so it must not start early.
-            Stream::Stderr if cx.session.exec.is_some() => bytes
-                .split_inclusive(|&byte| byte == b'\n')
-                .filter(|line| !line.starts_with(ARTIFACT_NOTICE))
-                .try_for_each(|line| io::stderr().write_all(line)),
-            Stream::Stderr => io::stderr().write_all(bytes),
-        };
-        written.or_log("cannot pass a unit's output to cargo");
-    };
+    let execution = execution(cx, unit, &preload);
+    let mut echo = |stream, bytes: &[u8]| echo(cx, stream, bytes);
     let has_another_writer = outputs.has_another_writer(cx.call, unit);
     let finished = leftovers::outliving_signals(&library, || execution.run(&mut echo));
     let mut finished = finished.map_err(|error| error.to_string())?;
@@ -180,6 +164,64 @@ fn run_observed(
     let make_second = || second_run::make_if_worthwhile(cx, unit, &execution, &mut finished);
     let second_run_failure = (!is_expected).then(make_second).flatten();
     Ok(Observed { finished, second_run_failure })
+}
+
+fn execution<'a>(cx: &'a Context, unit: &'a Unit, preload: &'a Path) -> Execution<'a> {
+    Execution {
+        recipe: &unit.recipe,
+        here: cx.build_context(unit),
+        observer: observer(preload, fastrand::i64(..)),
+        rustc: &unit.rustc,
+        unkeyed_arguments: &unit.unkeyed_arguments,
+    }
+}
+
+fn echo(cx: &Context, stream: Stream, bytes: &[u8]) {
+    let written = match stream {
+        Stream::Stdout => io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()),
+        // A dependent can run on the box only once this unit is there, so it must not start early.
+        Stream::Stderr if cx.session.exec.is_some() => bytes
+            .split_inclusive(|&byte| byte == b'\n')
+            .filter(|line| !line.starts_with(ARTIFACT_NOTICE))
+            .try_for_each(|line| io::stderr().write_all(line)),
+        Stream::Stderr => io::stderr().write_all(bytes),
+    };
+    written.or_log("cannot pass a unit's output to cargo");
+}
+
+/// Runs an edited unit with cargo's own arguments. A crate is observed where that can be done.
+fn run_edit(cx: &Context, unit: &Unit, miss: &Miss) -> io::Result<ExitStatus> {
+    let Some((edits, state)) = Edits::of(cx, unit).zip(unit.incremental.as_ref()) else {
+        return run_unobserved(cx, unit);
+    };
+    if !deferred::provide_everything(cx.session, cx.link) {
+        return abandoned();
+    }
+    let state = cx.store.memo.real_path(cx.call.directory.join(state));
+    let observed = process::memory_file(PRELOAD).or_log("cannot observe an edit").and_then(
+        |(library, preload)| {
+            let mut echo = |stream, bytes: &[u8]| echo(cx, stream, bytes);
+            let run = || {
+                execution(cx, unit, &preload).run_edit(
+                    cx.call.compiler_arguments(),
+                    &state,
+                    &mut echo,
+                )
+            };
+            leftovers::outliving_signals(&library, run).or_log("cannot observe an edit")
+        },
+    );
+    let (status, edit) = match observed {
+        Some(FinishedEdit { status, edit, left_behind }) => {
+            left_behind.into_iter().for_each(leftovers::hand_over);
+            (status, edit.or_log("an edit cannot be stored"))
+        }
+        None => (run_unobserved(cx, unit)?, None),
+    };
+    if status.success() {
+        edits.note_run(edit, &miss.candidates).or_log("cannot record an edit");
+    }
+    Ok(status)
 }
 
 /// Runs cargo's own command. Its messages can still name remapped sources of its dependencies.

@@ -13,8 +13,7 @@ use shippy_unit::{
     Blob, Inputs, Manifest, Place, Read, Readings, RelativePath, Root, UnitKind, Value, variables,
 };
 
-use super::public::PublicPackages;
-use crate::cache::share::{marks, withheld};
+use crate::cache::share::{marks, public::PublicPackages, withheld};
 use crate::cache::{Context, Hit, Lookup, Unit, lookup};
 use crate::local::{Marks, Origin};
 use crate::{cargo::library_stem, logging::OrLog, remote::protocol::ExecRequest};
@@ -49,6 +48,7 @@ fn request(cx: &Context, unit: &Unit, project: &Path) -> Result<ExecRequest, Unc
             withheld::without_ignored(cx, unit, guess)?
         }
     };
+    withheld::check_policy(cx, unit, &readings)?;
     if let Some(root) = readings.bound_to() {
         return Err(Uncacheable(format!("it depends on the path of the {root} folder")));
     }

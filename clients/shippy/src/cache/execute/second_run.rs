@@ -36,7 +36,9 @@ pub fn make_if_worthwhile(
     let mut failure = None;
     match second_run.make(first, record, scratch.path(), timing) {
         Verdict::Confirmed(record) => finished.record = Ok(record),
-        Verdict::Varies(why) => finished.record = Err(why),
+        Verdict::Varies { why, reproduced } => {
+            (finished.record, finished.reproduced) = (Err(why), reproduced)
+        }
         Verdict::TooCostly => return None,
         Verdict::NotRun(why) => failure = Some(why.0),
     }

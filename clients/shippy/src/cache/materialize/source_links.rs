@@ -5,7 +5,7 @@
 
 use std::io;
 
-use shippy_record::{LINKS_FOLDER, Remap, STANDARD_LIBRARY};
+use shippy_record::{LINKS_FOLDER, Remap};
 use shippy_unit::{Place, Read, Readings, RelativePath, Root, Value};
 
 use crate::{cache::Unit, local::Folder, logging::OrLog};
@@ -16,15 +16,15 @@ const SOURCE_EXTENSIONS: &[&str] =
 
 pub fn link_sources(unit: &Unit, readings: &Readings) {
     let package = unit.place_in("CARGO_MANIFEST_DIR");
-    let standard = STANDARD_LIBRARY.parse().map(|path| Place { root: Root::Toolchain, path });
-    let standard = standard.ok().filter(|it| unit.path(it).exists());
     // Any folder but a published package's holds much else, such as a repository's history.
-    let (files, package) = match package.filter(|it| !it.path.is_empty() && it.root != Root::Git) {
+    let (files, package) = match package.filter(|it| {
+        !it.path.is_empty() && it.root != Root::Git && unit.recipe.workspace.is_empty()
+    }) {
         Some(package) => (None, Some(package)),
         None => (Some(readings.0.iter().filter_map(source_file)), None),
     };
     let remap = Remap::new(&unit.recipe, &unit.layout);
-    for place in package.iter().chain(&standard).chain(files.into_iter().flatten()) {
+    for place in package.iter().chain(files.into_iter().flatten()) {
         if let Some(root) = remap.link_name(place.root) {
             link(unit, root, place).or_log(format_args!("cannot link to the source {place}"));
         }

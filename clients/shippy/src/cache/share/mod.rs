@@ -2,10 +2,15 @@
 //! has gone, which [`marks`] keep track of. The agent does the sending.
 
 pub mod marks;
+pub mod public;
 pub mod withheld;
 
+use std::collections::BTreeMap;
+
 use shippy_api::http::{MAX_JSON_BYTES, UnitKey};
-use shippy_unit::{Digest, Key, Offer, Read, Reason, Record, Root};
+use shippy_unit::{
+    Digest, Inputs, Key, Locations, Offer, Read, Readings, Reason, Record, Root, Value,
+};
 use shippy_wire::ijson;
 
 use super::{Context, Stored, Unit};
@@ -56,6 +61,8 @@ pub fn decide(
     if *origin == Origin::Box {
         return Ok(Some(Sharing { plan_unit, upload: None }));
     }
+    withheld::check_policy(cx, unit, &record.readings)
+        .map_err(|why| Reason::NotShareable(why.0))?;
     // If this box has had these very files before, a warm build need not ask git about them.
     if plan_unit.is_new {
         withheld::check(cx, unit, &record.readings).map_err(|why| Reason::NotShareable(why.0))?;
@@ -65,8 +72,14 @@ pub fn decide(
         // Only a second run shows that CMake's files hold nothing of this machine, such as its `PATH`.
         result.rooted_files.clear();
     }
-    let offer = Offer { recipe: unit.recipe.clone(), readings, result };
-    let inputs = offer.inputs().map_err(|invalid| Reason::NotShareable(invalid.0))?;
+    let locations = locations(unit, &readings).unwrap_or_default();
+    let mut offer = Offer { recipe: unit.recipe.clone(), readings, result, locations };
+    // A result that the box cannot make at these paths still serves its sender, and its dependents can go.
+    let inputs = offer.inputs().or_else(|_| {
+        offer.locations = Locations::default();
+        offer.inputs()
+    });
+    let inputs = inputs.map_err(|invalid| Reason::NotShareable(invalid.0))?;
     if plan_unit.is_new {
         check_sendable(&offer).map_err(|error| Reason::NotSendable(error.to_string()))?;
     }
@@ -74,8 +87,42 @@ pub fn decide(
     let paths =
         files.chain(offer.outputs()).map(|(at, blob)| (blob.digest, unit.path(&at))).collect();
     let needs = marks::prerequisites(unit, inputs.files());
-    let upload = Some(Box::new(Upload { offer, paths, needs, provides }));
+    let upload =
+        Some(Box::new(Upload { recipe: unit.id, offer: Some(offer), paths, needs, provides }));
     Ok(Some(Sharing { plan_unit, upload }))
+}
+
+/// The real paths that a result is bound to, if the box can have its roots there.
+fn locations(unit: &Unit, readings: &Readings) -> Option<Locations> {
+    (!readings.needs_second_run()).then_some(())?;
+    let bound =
+        Root::BUILD.into_iter().filter(|root| readings.0.contains_key(&Read::Location(*root)));
+    let paths =
+        bound.map(|root| Some((root, unit.layout.given(root)?.strip_prefix('/')?.parse().ok()?)));
+    paths.collect::<Option<BTreeMap<_, _>>>()?.try_into().ok()
+}
+
+/// For a script's run that does not go to the box itself. What is built on the files in `record` still may,
+/// if the script read nothing private that they could hold.
+pub fn for_dependents(cx: &Context, unit: &Unit, record: &Record) -> Option<Sharing> {
+    (unit.recipe.policy().prints_instructions && unit.box_id.is_some()).then_some(())?;
+    let mut readings = record.readings.for_dependents();
+    (readings.private_reason().is_none() && record.result.private_reason().is_none())
+        .then_some(())?;
+    // The repository's history is not sent, and counts as the checkout's.
+    readings.0.retain(|read, _| {
+        !read.place().is_some_and(|it| it.root == Root::Source && it.path.is_within(".git"))
+    });
+    withheld::check_policy(cx, unit, &readings)
+        .and_then(|()| withheld::check(cx, unit, &readings))
+        .ok()?;
+    let inputs = Inputs::files_of(&unit.recipe, &readings).ok()?;
+    let plan_unit = plan_unit(cx, unit, Key::new(unit.id, &record.readings), record);
+    let files = record.result.files.values().map(|blob| marks::file(unit, blob.digest));
+    let provides = plan_unit.provides.iter().copied().chain(files).collect();
+    let needs = marks::prerequisites(unit, inputs.files());
+    let upload = Upload { recipe: unit.id, offer: None, paths: BTreeMap::new(), needs, provides };
+    Some(Sharing { plan_unit, upload: Some(upload.into()) })
 }
 
 /// An offer that the protocol cannot carry would fail later, and be taken for a fault of the box.
@@ -112,7 +159,11 @@ fn plan_unit(
         flags: cx.session.cargo.as_ref().map(|it| it.flags),
         keyed: UnitKey { recipe: unit.id, key: public_key },
         manifest: readings.manifest().digest(),
-        source: unit.layout.real(Root::Source).map(Into::into),
+        source: unit.layout.path(&unit.workspace()),
+        workspace: recipe.workspace.clone(),
+        reads_beside: readings.0.iter().any(|(read, value)| {
+            *value != Value::Absent && read.place().is_some_and(|it| unit.is_beside_workspace(it))
+        }),
         package: unit.place_in("CARGO_MANIFEST_DIR").unwrap_or_else(|| recipe.directory.clone()),
         is_member: recipe.directory.root == Root::Source && recipe.source_name.is_none(),
         shared: marks::result(unit, key),

@@ -1,15 +1,17 @@
-//! What lies inside a unit's roots and still does not go to the box: the files that git ignores, and
-//! whatever shares the target directory with cargo's own folders.
+//! What lies inside a unit's roots and still does not go to the box: the files that git ignores, the
+//! untracked ones beside the workspace, whatever shares the target directory with cargo's own folders, and
+//! what the user's policy keeps back.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use shippy_inputs::Uncacheable;
 use shippy_record::LINKS_FOLDER;
 use shippy_unit::{Place, Read, Readings, Root, Value};
 
+use super::public::PublicPackages;
 use crate::cache::{Context, Unit};
-use crate::report::Fault;
+use crate::{report::Fault, settings::Upload};
 
 /// The folders that cargo keeps in each profile's folder.
 const CARGO_FOLDERS: &[&str] = &["build", "deps", "examples", "incremental"];
@@ -21,7 +23,57 @@ fn ignored_by_git(place: &Place) -> Uncacheable {
 /// Fails, with the reason, if a unit that read all this must stay on the machine.
 pub fn check(cx: &Context, unit: &Unit, readings: &Readings) -> Result<(), Uncacheable> {
     check_target_directory(unit, readings)?;
+    check_beside_workspace(cx, unit, readings)?;
     ignored(cx, unit, readings)?.first().map_or(Ok(()), |place| Err(ignored_by_git(place)))
+}
+
+/// Fails if `SHIPPY_UPLOAD` keeps this unit on the machine.
+pub fn check_policy(cx: &Context, unit: &Unit, readings: &Readings) -> Result<(), Uncacheable> {
+    let is_public = || {
+        let mut public = PublicPackages::new(unit, cx.session.workspace.as_ref()?);
+        let opened = readings.0.iter().filter(|(_, value)| matches!(value, Value::File(_)));
+        let files = opened.filter_map(|(read, _)| read.place()).chain(unit.recipe.inputs.keys());
+        let manifest = unit.place_in("CARGO_MANIFEST_DIR")?.join(&"Cargo.toml".parse().ok()?);
+        let mut sources = files.filter(|it| it.root.is_supplied() && it.root != Root::Target);
+        (public.holds(&manifest) && sources.all(|it| public.holds(it))).then_some(())
+    };
+    match cx.session.upload {
+        Upload::All => Ok(()),
+        Upload::Dependencies => is_public().ok_or("only public packages are uploaded".into()),
+        Upload::None => Err("uploads are turned off".into()),
+    }
+}
+
+/// Fails if the unit found something in the repository around its workspace that git does not track.
+pub fn check_beside_workspace(
+    cx: &Context,
+    unit: &Unit,
+    readings: &Readings,
+) -> Result<(), Uncacheable> {
+    let mut found = Vec::new();
+    for (read, value) in readings.0.iter().filter(|(_, value)| **value != Value::Absent) {
+        let Some(place) = read.place().filter(|it| unit.is_beside_workspace(it)) else { continue };
+        found.push(PathBuf::from(place.path.as_str()));
+        if let Value::Listing(entries) = value {
+            let names = entries.keys().filter(|name| name.as_str() != ".git");
+            found.extend(names.map(|name| Path::new(place.path.as_str()).join(name)));
+        }
+    }
+    let Some(top) = unit.layout.real(Root::Source).filter(|_| !found.is_empty()) else {
+        return Ok(());
+    };
+    let tracked = cx.session.git.tracked(top, None);
+    let tracked = tracked
+        .map_err(|error| Uncacheable(format!("cannot tell which files git tracks: {error:#}")))?;
+    // A folder counts as tracked if something in it is.
+    let is_tracked = |path: &PathBuf| {
+        tracked.range(path.clone()..).next().is_some_and(|it| it.starts_with(path))
+    };
+    found.iter().find(|path| !is_tracked(path)).map_or(Ok(()), |path| {
+        Err(Uncacheable(format!(
+            "it read {path:?}, which is outside the workspace and not tracked by git"
+        )))
+    })
 }
 
 /// A guess at what a unit will read, without the files that git ignores.

@@ -6,8 +6,10 @@ mod handler;
 mod relayed;
 pub mod sentinel;
 mod server;
+mod services;
+pub mod user;
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitCode, ExitStatus};
 use std::{env, path::PathBuf, rc::Rc, time::Duration};
@@ -16,19 +18,18 @@ use anyhow::{Context, Result, bail};
 use shippy_inputs::Environment;
 use tokio::task::LocalSet;
 
-use crate::cargo::{Invocation, Wrapper, WrapperOverride};
+use crate::cargo::{self, Invocation, Wrapper, WrapperOverride};
 use crate::history::{Build, Verified};
 use crate::logging::{self, OrLog};
-use crate::prefetch::{PlanInputs, Prefetcher};
-use crate::remote::{Remote, progress, uploads::Uploads};
+use crate::prefetch::PlanInputs;
+use crate::remote::progress;
 use crate::report::{Fault, Report, Verbosity};
 use crate::session::{self, Deferral, Session};
-use crate::settings::{Exec, Fetch, Settings, Verify};
-use crate::{local::Store, output::say, prime, process, relay, repository::Repository, verbs};
+use crate::settings::{Exec, Fetch, REQUIRE_BOX, Settings, Verify};
+use crate::{cache, output::say, prime, process, relay, repository::Repository, verbs};
 use child::Cargo;
-use demands::Demands;
-use handler::{Handler, WithBox};
 use server::Server;
+use services::Services;
 
 /// The exit code of a build that could not start, which is cargo's too.
 const FAILURE: u8 = 101;
@@ -45,15 +46,19 @@ pub fn run(arguments: &[OsString]) -> ExitCode {
     process::hide_token();
     Session::remove_from(&mut environment);
     let directory = env::current_dir().unwrap_or_default();
-    let restarted = environment.remove(std::ffi::OsStr::new(RESTARTED));
-    let settings = Settings::read(&environment, &directory).map(|settings| match &restarted {
-        Some(how) => Settings {
-            fetch: Fetch::All,
-            server: settings.server.clone().filter(|_| how != WITHOUT_BOX),
-            ..settings
-        },
-        None => settings,
-    });
+    let restarted = environment.remove(OsStr::new(RESTARTED));
+    let mut invocation = Invocation::new(arguments, &environment, &directory);
+    let settings =
+        Settings::read_for(&invocation.typed_project, &environment, &directory).map(|settings| {
+            match &restarted {
+                Some(how) => Settings {
+                    fetch: Fetch::All,
+                    server: settings.server.clone().filter(|_| how != WITHOUT_BOX),
+                    ..settings
+                },
+                None => settings,
+            }
+        });
     let mut again = Command::new("/proc/self/exe");
     again
         .arg0(env::args_os().next().unwrap_or_default())
@@ -62,7 +67,6 @@ pub fn run(arguments: &[OsString]) -> ExitCode {
         .envs(&environment);
     environment.retain(|name, _| name != "SHIPPY_TOKEN" && name != "SHIPPY_TOKEN_FILE");
 
-    let mut invocation = Invocation::new(arguments, &environment, &directory);
     // shippy.toml can change what is built, so going on without it could give a wrong result.
     let repository = match Repository::find(&invocation.project) {
         Ok(repository) => repository,
@@ -82,6 +86,10 @@ pub fn run(arguments: &[OsString]) -> ExitCode {
         cargo.args(arguments).env_clear().envs(&environment);
         cargo
     };
+    let requires_box = match &settings {
+        Ok(settings) => settings.require_box,
+        Err(_) => env::var(REQUIRE_BOX).is_ok_and(|it| !["", "off"].contains(&it.trim())),
+    };
     let cached = settings.and_then(|settings| {
         if let Some(wrapper) = invocation.wrapper().filter(Wrapper::is_another) {
             bail!(wrapper.conflict());
@@ -90,7 +98,16 @@ pub fn run(arguments: &[OsString]) -> ExitCode {
         shippy_blobs::release_large_buffers();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let (repository, invocation, environment) = (&repository, &invocation, &environment);
-        let agent = Agent { settings, shippy, arguments, environment, repository, invocation };
+        let agent = Agent {
+            names_box: settings.server.is_some()
+                || restarted.as_deref() == Some(WITHOUT_BOX.as_ref()),
+            settings,
+            shippy,
+            arguments,
+            environment,
+            repository,
+            invocation,
+        };
         let ended = LocalSet::new().block_on(&runtime, agent.run_cargo(cargo(), again));
         // A name look-up that hangs must not hold the exit.
         runtime.shutdown_background();
@@ -102,15 +119,32 @@ pub fn run(arguments: &[OsString]) -> ExitCode {
         Ok(Err(error)) => error,
         Err(error) => {
             say(format_args!("warning: {error:#}; cargo runs without the cache"));
-            cargo().exec()
+            match requires_box.then(|| cargo().status()) {
+                Some(Ok(status)) => return process::exit_like(without_required_box(status)),
+                Some(Err(error)) => error,
+                None => cargo().exec(),
+            }
         }
     };
     say(format_args!("error: cannot run cargo: {cannot_run}"));
     ExitCode::from(FAILURE)
 }
 
+fn failure_unless_failed(status: ExitStatus) -> ExitStatus {
+    if status.success() { ExitStatus::from_raw(i32::from(FAILURE) << 8) } else { status }
+}
+
+fn without_required_box(status: ExitStatus) -> ExitStatus {
+    say(format_args!(
+        "error: the build could not use a box, and {REQUIRE_BOX} is on (see shippy doctor)"
+    ));
+    failure_unless_failed(status)
+}
+
 struct Agent<'a> {
     settings: Settings,
+    /// Whether the user has named a box, even if this attempt does without.
+    names_box: bool,
     /// This program's own path.
     shippy: PathBuf,
     /// Cargo's arguments and variables, and what it makes of them.
@@ -127,6 +161,7 @@ impl Agent<'_> {
             environment: self.environment.clone(),
             project: self.invocation.project.clone(),
             cargo_home: self.settings.cargo_home.clone(),
+            mirror: cargo::mirror_folder(&self.invocation.configuration),
             started: std::time::SystemTime::now(),
         }
     }
@@ -152,24 +187,19 @@ impl Agent<'_> {
     ) -> Result<std::io::Result<ExitStatus>> {
         let Invocation { arguments, project, configuration, .. } = self.invocation;
         let report = Rc::new(Report::new(Verbosity::of(self.invocation)));
-        let store = Rc::new(Store::open(&self.settings.store)?);
-        let connection = self.settings.connection(|why| report.warn(Fault::Box, why));
-        let connection = connection.unwrap_or_else(|error| {
-            report.warn(Fault::Box, format_args!("{error:#}; building without the box"));
-            None
-        });
-        let max_bytes = self.settings.max_size.as_u64();
-        let remote =
-            connection.map(|it| Rc::new(Remote::new(it, store.clone(), max_bytes, report.clone())));
-        let deferral = self.deferral();
-        let demands = Rc::new(Demands::new(store.clone(), remote.clone()));
-        let (mut with_box, mut afterwards) = (None, None);
-        if let Some(remote) = &remote {
-            let (uploads, sender) = Uploads::start(remote.clone())?;
-            let prefetcher =
-                Rc::new(Prefetcher::new(remote.clone(), self.plan_inputs(), deferral.is_some()));
-            afterwards = Some((uploads, prefetcher.clone()));
-            with_box = Some(WithBox { remote: remote.clone(), prefetcher, uploads: sender });
+        let (deferral, build) = (self.deferral(), Build::of(project, std::process::id()));
+        let (mut services, handler) =
+            Services::start(&self.settings, &report, self.plan_inputs(), deferral.is_some())?;
+        let (store, remote, demands) =
+            (services.store.clone(), services.remote.clone(), services.demands.clone());
+        if let Some(remote) = remote.as_ref().filter(|_| arguments.is_a_build()) {
+            cache::trigger_if_built_elsewhere(remote, &build.folder).await;
+        }
+        // This goes by whether a box is configured, so that units keep their names while it is down.
+        let incremental = self.environment.get(OsStr::new(cargo::INCREMENTAL));
+        let hides_incremental_off = self.names_box && incremental.is_some_and(|it| it == "0");
+        if hides_incremental_off {
+            cargo.env_remove(cargo::INCREMENTAL);
         }
         let name = Server::new_name();
         let wrapper_override = WrapperOverride::new(configuration, &self.shippy);
@@ -181,6 +211,8 @@ impl Agent<'_> {
             agent: Some(name.clone()),
             wrapper_override: Some(wrapper_override),
             has_box: remote.is_some(),
+            hides_incremental_off,
+            is_ci: self.names_box && session::is_ci(self.environment),
             prime: self.settings.prime,
             exec: (self.settings.exec == Exec::Always).then(|| project.clone()),
             verify: self.settings.verify != Verify::Off,
@@ -190,7 +222,6 @@ impl Agent<'_> {
         };
         cargo.env(session::VARIABLE, serde_json::to_string(&session)?);
         cargo.env(relay::agreed::VARIABLE, &name);
-        let handler = Handler { report: report.clone(), demands: demands.clone(), with_box };
         let server = Server::start(name, session, handler)?;
         let mut cargo = match Cargo::start(cargo) {
             Ok(cargo) => cargo,
@@ -233,14 +264,23 @@ impl Agent<'_> {
             return Ok(Err(cargo.replace_agent(again)));
         }
         server.finish(DRAIN_TIMEOUT).await;
-        if let Some((uploads, prefetcher)) = afterwards {
-            prefetcher.stop_fetching();
-            if uploads.finish(cargo.interrupted()).await && !cargo.is_interrupted() {
-                tokio::select! {
-                    _ = prefetcher.upload_plan() => {}
-                    () = cargo.interrupted() => {}
-                }
+        if let Some(prefetcher) = services.finish_uploads(cargo.interrupted()).await
+            && !cargo.is_interrupted()
+        {
+            tokio::select! {
+                _ = prefetcher.upload_plan() => {}
+                () = cargo.interrupted() => {}
             }
+        }
+        let is_a_build = arguments.is_a_build() || report.has_units();
+        let lacks_box = self.settings.require_box
+            && is_a_build
+            && !cargo.is_interrupted()
+            && !services.is_box_usable().await;
+        if let Some(warning) =
+            self.repository.unmatched_warning(&build.folder).filter(|_| is_a_build)
+        {
+            report.warn(Fault::Repository, warning);
         }
         if self.settings.prime
             && !cargo.is_interrupted()
@@ -249,12 +289,14 @@ impl Agent<'_> {
             let advice = "SHIPPY_PRIME=off turns priming off";
             report.warn(Fault::Priming, format_args!("cannot prime: {error:#}; {advice}"));
         }
-        let build = Build::of(project, std::process::id());
         report.write_journal(&store, &build, arguments.is_a_build());
         report.close(&self.settings);
         let has_differed =
             self.settings.verify == Verify::Strict && report.count_verified(Verified::Differed) > 0;
-        let failure = ExitStatus::from_raw(i32::from(FAILURE) << 8);
-        Ok(Ok(if has_differed && status.success() { failure } else { status }))
+        Ok(Ok(match (lacks_box, has_differed) {
+            (true, _) => without_required_box(status),
+            (false, true) => failure_unless_failed(status),
+            (false, false) => status,
+        }))
     }
 }

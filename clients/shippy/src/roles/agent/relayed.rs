@@ -23,7 +23,10 @@ pub fn serve(
     relay: i32,
     streams: Vec<OwnedFd>,
 ) -> Option<Relayed> {
-    let (start, call) = (Instant::now(), Call::of_relay(relay, streams)?);
+    let (start, mut call) = (Instant::now(), Call::of_relay(relay, streams)?);
+    if session.hides_incremental_off {
+        call.turn_incremental_off();
+    }
     let served = if call.is_a_unit() {
         (!session.verify).then_some(())?;
         // The wrapper meets the same error, and reports it as the reason for bypassing.

@@ -105,6 +105,7 @@ impl Shared {
                     self.handler.handle(request()?, started).await;
                     continue;
                 }
+                Message::Join {} => None,
                 Message::Last {} => {
                     self.last.notify_one();
                     break;

@@ -60,7 +60,7 @@ impl Checks {
 
 pub fn run(Arguments { format }: Arguments) -> Result<ExitCode> {
     let mut checks = Checks::default();
-    match Settings::of_this_process() {
+    match Settings::here() {
         Ok(settings) => {
             let here = machine::check(&mut checks, &settings)?;
             remote::check(&mut checks, &settings, &here)?;

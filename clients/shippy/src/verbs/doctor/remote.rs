@@ -10,7 +10,8 @@ use shippy_http::{Connection, Obstacle, StatusCode, is_version_mismatch, obstacl
 use shippy_system::c_library;
 
 use super::{Checks, State, machine::Platform};
-use crate::{remote::STALL_TIMEOUT, settings::Settings, token::Found};
+use crate::token::{Found, Source};
+use crate::{remote::STALL_TIMEOUT, settings::Settings};
 
 /// With less room than this on the box, most uploads are refused.
 const MIN_QUOTA: ByteSize = ByteSize::mib(1);
@@ -26,7 +27,7 @@ pub fn check(checks: &mut Checks, settings: &Settings, here: &Platform) -> Resul
     let about = match connect(checks, settings) {
         Some(connection) => {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-            let about = runtime.block_on(ask(checks, &connection));
+            let about = runtime.block_on(ask(checks, &connection, settings));
             if about.as_ref().is_some_and(|it| it.caller.may_write) {
                 runtime.block_on(upload_limit(checks, &connection));
             }
@@ -72,7 +73,7 @@ fn connect(checks: &mut Checks, settings: &Settings) -> Option<Connection> {
     connection.ok()?
 }
 
-async fn ask(checks: &mut Checks, connection: &Connection) -> Option<About> {
+async fn ask(checks: &mut Checks, connection: &Connection, settings: &Settings) -> Option<About> {
     let answer = connection.poll_json::<About>(ABOUT, STALL_TIMEOUT).await;
     let (url, own) = (connection.to_string(), env!("CARGO_PKG_VERSION"));
     let error = match answer {
@@ -104,7 +105,7 @@ async fn ask(checks: &mut Checks, connection: &Connection) -> Option<About> {
             } else {
                 "there is none, and the box wants one".into()
             };
-            checks.fault("token", found, NEW_TOKEN);
+            checks.fault("token", found, how_to_replace_token(settings));
         }
         _ if is_version_mismatch(&error) => checks.fault(
             "box",
@@ -125,6 +126,32 @@ async fn ask(checks: &mut Checks, connection: &Connection) -> Option<About> {
         ),
     }
     None
+}
+
+/// A new token helps only if it takes the place of the one that is in effect.
+fn how_to_replace_token(settings: &Settings) -> String {
+    let is_guest = || {
+        let file = settings.token.as_ref()?.file()?;
+        Some(file.receipt(&file.read().ok()??).ok()??.is_guest)
+    };
+    let new = "what `shippyctl token new NAME` prints on the box";
+    match (&settings.share, &settings.token) {
+        (Some(folder), _) => {
+            let (server, folder) =
+                (settings.server.as_deref().unwrap_or_default(), folder.display());
+            format!(
+                "set SHIPPY_SERVER to {server} and get a token, then run `shippy setup --share {folder}` again"
+            )
+        }
+        (_, Some(Source::Variable(_))) => {
+            format!("set SHIPPY_TOKEN to {new}; or unset it, and run `shippy auth`")
+        }
+        (_, Some(Source::Key(_))) => format!(
+            "set `token` in your configuration to {new}; or remove it, and run `shippy auth`"
+        ),
+        _ if is_guest() == Some(true) => "run `shippy auth --guest`".into(),
+        _ => NEW_TOKEN.into(),
+    }
 }
 
 /// Finds a proxy's limit on bodies. The route names no digest, so the box itself stores nothing.
@@ -173,9 +200,9 @@ fn toolchain(checks: &mut Checks, about: &About, here: &Platform) {
     let has_sources = toolchain.root.as_ref().is_some_and(|it| it.join("lib/rustlib/src").exists());
     match about.toolchains.iter().find(|it| it.digest == toolchain.digest) {
         Some(theirs) if theirs.has_sources == has_sources => checks.ok("toolchain", format_args!("{version}, as on the box")),
-        Some(_) => checks.fault(
+        Some(_) => checks.note(
             "toolchain",
-            format_args!("{version} has rust-src {}, which changes what it makes", if has_sources { "here and not on the box" } else { "on the box and not here" }),
+            format_args!("{version} has rust-src {}, so a unit whose messages quote the standard library is not shared", if has_sources { "here and not on the box" } else { "on the box and not here" }),
             "run `rustup component add rust-src` where it is missing; on the box, then add the toolchain again",
         ),
         None => {

@@ -118,6 +118,7 @@ fn recipe(kind: UnitKind, layout: &Layout) -> Recipe {
         },
         directory: Root::Source.into(),
         source_name: None,
+        workspace: Default::default(),
         variables: BTreeMap::from([("OUT_DIR".into(), rooted("/no/app/target/out"))]),
         inputs: BTreeMap::from([(
             program,

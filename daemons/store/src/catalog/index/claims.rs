@@ -3,7 +3,7 @@
 use anyhow::Result;
 use redb::ReadableTable;
 use serde::{Deserialize, Serialize};
-use shippy_ipc::principal::{Caller, PrincipalId};
+use shippy_ipc::principal::{Caller, PrincipalId, ShareId};
 use shippy_ipc::records::{ClaimSummary, Page, Verdict};
 use shippy_ipc::status::ClaimCounts;
 use shippy_ipc::store::Refusal;
@@ -12,6 +12,7 @@ use shippy_unit::{BlobId, Digest, Key, Offer, RecipeId};
 use super::entry::{Entry, MAX_REASON_BYTES};
 use super::eviction::Item;
 use super::listings::Listing;
+use super::payers::Payer;
 use super::results::now;
 use super::shares::{Cost, payer};
 use super::substitutes::{Artifact, Substitute};
@@ -90,6 +91,10 @@ pub fn list(view: &impl View, of: Option<PrincipalId>, after: &str) -> Result<Pa
     }))
 }
 
+pub(super) fn payer_of(view: &impl View, of: PrincipalId, key: Key) -> Result<Option<ShareId>> {
+    Ok(view.json(CLAIM_RECORDS, (of.0, &key.0.0))?.and_then(|it: ClaimRecord| it.cost.payer))
+}
+
 /// The claims that need a blob which is `wanted`.
 pub(super) fn depending_on(view: &impl View, wanted: impl Fn(BlobId) -> bool) -> Result<Vec<Item>> {
     let mut found = Vec::new();
@@ -130,16 +135,23 @@ impl Change {
         let cost = rows(entry.row_bytes() + (MAX_REASON_BYTES + entry.result_json.len()) as u64);
         let pending_cost = rows((pending.len() + 70 * inputs.len()) as u64);
         let total = cost.total() + pending_cost.total() + self.cost_of_rights(principal, &blobs)?;
-        if let Some(refusal) = self.admit(sender, total)? {
+        // Making room must drop neither the rights that the claim needs, nor a result that holds its blobs.
+        self.in_use.extend(blobs.iter().map(|&digest| Item::Right(principal, digest)));
+        blobs.iter().try_for_each(|&digest| self.hold(digest).map(drop))?;
+        let refusal = self.admit(sender, total)?;
+        if refusal.is_none() {
+            self.charge(cost)?;
+            self.charge(pending_cost)?;
+            blobs.iter().try_for_each(|&digest| self.give_right(sender, digest, 1))?;
+        }
+        blobs.iter().try_for_each(|&digest| self.release(digest).map(drop))?;
+        if let Some(refusal) = refusal {
             return Ok(Err(refusal));
         }
 
-        self.charge(cost)?;
-        self.charge(pending_cost)?;
-        blobs.into_iter().try_for_each(|digest| self.give_right(sender, digest, 1))?;
         let item = Item::Claim(principal, key);
         self.remove(item)?;
-        self.track(item)?;
+        self.track_for(item, Payer::of(cost.payer))?;
         self.set_evictable(item, false)?;
         self.list(Listing::Claims(principal), entry)?;
         let sequence = self.next_sequence()?;
@@ -192,6 +204,23 @@ impl Change {
         record.summary.verdict = verdict;
         record.replaced = if substitute.is_some() { claimed } else { Vec::new() };
         self.put_record(principal, key, &record).map(|()| true)
+    }
+
+    /// Shows a pending claim as failed for a reason that may pass. It keeps its inputs, so that it can
+    /// run later, and until then it can be evicted like a settled one.
+    pub fn park(&self, claim: ClaimId, key: Key, verdict: Verdict) -> Result<()> {
+        let is_this = |it: &ClaimRecord| {
+            it.until_settled.as_ref().is_some_and(|it| it.sequence == claim.sequence)
+        };
+        let Some(mut record) = self.record(claim.principal, key)?.filter(is_this) else {
+            return Ok(());
+        };
+        if record.summary.verdict == Verdict::Pending {
+            self.add(verdict.name(), 1)?;
+        }
+        record.summary.verdict = verdict;
+        self.set_evictable(Item::Claim(claim.principal, key), true)?;
+        self.put_record(claim.principal, key, &record)
     }
 
     fn end_pending(&self, principal: PrincipalId, pending: &PendingState) -> Result<()> {

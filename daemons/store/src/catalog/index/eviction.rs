@@ -1,4 +1,5 @@
-//! What goes when the store is full: whatever was used longest ago.
+//! What goes when the store is full: whatever untrusted principals pay for and was used longest ago.
+//! Trusted principals' items go only when those alone take more than their part of the store.
 //!
 //! Results, claims, plans and rights are evicted, never blobs. A blob goes with the last of them that holds
 //! it, so none is left without its files. A pending claim, and the rights that a claim pins, are
@@ -14,6 +15,7 @@ use shippy_daemon::config::Limits;
 use shippy_ipc::principal::PrincipalId;
 use shippy_unit::{BlobId, Digest, Key, PlanId};
 
+use super::payers::{self, Class, Payer};
 use super::{BY_AGE, COLD, Change, LAST_USED, Timestamp, View, overflow, shares};
 use crate::sync::lock;
 
@@ -22,6 +24,8 @@ pub const EVICTIONS: &str = "evictions";
 const MAX_UNWRITTEN_USES: usize = 100_000;
 /// Expired items are evicted this many at a time, so that no change waits long behind them.
 const MAX_EXPIRED_AT_ONCE: usize = 500;
+/// Trusted principals leave the store's size divided by this to the others, who cannot push them out.
+const RESERVE_DIVISOR: u64 = 10;
 
 /// Something that takes room in the store, and can be evicted.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -115,6 +119,7 @@ pub(super) fn next(view: &impl View, limits: &Limits) -> Result<Option<(Item, Ev
             || is_full && view.number(shares::ROWS)? > room / 2;
         let item = Item::Public(Key(Digest(*key)));
         if is_overflow_full {
+            let item = payers::oldest_in(view, Class::UntrustedCold)?.unwrap_or(item);
             return Ok(Some((item, EvictionReason::OverflowIsFull)));
         } else if is_old(stamp) {
             return Ok(Some((item, EvictionReason::Unused)));
@@ -123,8 +128,20 @@ pub(super) fn next(view: &impl View, limits: &Limits) -> Result<Option<(Item, Ev
     let order = view.table(BY_AGE)?;
     let Some((oldest, _)) = order.first()? else { return Ok(None) };
     let (stamp, name) = oldest.value();
-    let why = if is_full { EvictionReason::DiskIsFull } else { EvictionReason::Unused };
-    Ok((is_full || is_old(stamp)).then(|| (Item::named(name), why)))
+    let (oldest, untrusted) = (Item::named(name), payers::oldest_in(view, Class::Untrusted)?);
+    let for_room = if view.number(overflow::SENT_BYTES)? > 0 {
+        // A result that object storage has only leaves the disk, so nobody loses it.
+        let would_be_lost = matches!(oldest, Item::Public(key) if !overflow::is_sent(view, key)?);
+        Some(untrusted.filter(|_| would_be_lost).unwrap_or(oldest)).filter(|_| is_full)
+    } else if shares::trusted_bytes(view)? > room - room / RESERVE_DIVISOR {
+        payers::oldest_in(view, Class::Trusted)?
+    } else {
+        untrusted.filter(|_| is_full)
+    };
+    Ok(match for_room {
+        Some(item) => Some((item, EvictionReason::DiskIsFull)),
+        None => is_old(stamp).then_some((oldest, EvictionReason::Unused)),
+    })
 }
 
 impl Change {
@@ -135,39 +152,52 @@ impl Change {
         self.restamp(item, stamp)
     }
 
+    /// Like [`Self::track`], for an item that is new or has a new payer.
+    pub(super) fn track_for(&mut self, item: Item, payer: Option<Payer>) -> Result<()> {
+        self.set_payer(item, payer)?;
+        self.track(item)
+    }
+
     /// Sets an item's time of last use. One that was not evictable stays so.
     fn restamp(&self, item: Item, stamp: Timestamp) -> Result<()> {
-        let mut order = self.transaction.open_table(BY_AGE)?;
         let mut stamps = self.transaction.open_table(LAST_USED)?;
         let before = stamps.insert(item.name(), stamp)?.map(|before| before.value());
         let was_evictable = match before {
-            Some(before) => {
-                order.remove((before, item.name()))?.is_some()
-                    || self.remove_from_cold(item, before)?
-            }
+            Some(before) => self.unorder(item, before)? || self.remove_from_cold(item, before)?,
             None => true,
         };
-        if was_evictable {
-            order.insert((stamp, item.name()), ())?;
+        if was_evictable { self.order(item, stamp) } else { Ok(()) }
+    }
+
+    fn order(&self, item: Item, stamp: Timestamp) -> Result<()> {
+        self.put(BY_AGE, (stamp, item.name()), ())?;
+        self.order_by_payer(item, stamp, false, true)
+    }
+
+    /// False if the item was not evictable from the disk.
+    fn unorder(&self, item: Item, stamp: Timestamp) -> Result<bool> {
+        let was_there =
+            self.transaction.open_table(BY_AGE)?.remove((stamp, item.name()))?.is_some();
+        if was_there {
+            self.order_by_payer(item, stamp, false, false)?;
         }
-        Ok(())
+        Ok(was_there)
     }
 
     pub(super) fn set_evictable(&self, item: Item, evictable: bool) -> Result<()> {
-        if let Some(stamp) = self.table(LAST_USED)?.get(item.name())? {
-            match evictable {
-                true => self.put(BY_AGE, (stamp.value(), item.name()), ())?,
-                false => self.delete(BY_AGE, (stamp.value(), item.name()))?,
-            }
+        match self.table(LAST_USED)?.get(item.name())? {
+            Some(stamp) if evictable => self.order(item, stamp.value()),
+            Some(stamp) => self.unorder(item, stamp.value()).map(drop),
+            None => Ok(()),
         }
-        Ok(())
     }
 
     pub(super) fn untrack(&self, item: Item) -> Result<()> {
         self.set_evictable(item, false)?;
         let stamp =
             self.transaction.open_table(LAST_USED)?.remove(item.name())?.map(|it| it.value());
-        stamp.into_iter().try_for_each(|stamp| self.remove_from_cold(item, stamp).map(drop))
+        stamp.into_iter().try_for_each(|stamp| self.remove_from_cold(item, stamp).map(drop))?;
+        self.set_payer(item, None)
     }
 
     pub(super) fn record_uses(&mut self) -> Result<()> {

@@ -7,6 +7,7 @@ pub mod listings;
 mod opening;
 pub mod overflow;
 mod pages;
+mod payers;
 pub mod plans;
 pub mod results;
 pub mod rights;
@@ -87,6 +88,12 @@ const SHARES: Table<Share, (&str, u64, Option<u64>)> = Table::new("shares");
 const LAST_USED: Table<HoldingName, Timestamp> = Table::new("last used");
 /// What may be evicted, least recently used first.
 const BY_AGE: Table<(Timestamp, HoldingName), ()> = Table::new("by age");
+/// The share that pays for each item that has one, and whether the item is a bare upload.
+const PAYERS: Table<HoldingName, (Share, bool)> = Table::new("payers");
+/// What each share may drop, by the time from which it may.
+const BY_SHARE: Table<(Share, Timestamp, HoldingName), ()> = Table::new("by share");
+/// What may be evicted in each [`payers::Class`], least recently used first.
+const BY_CLASS: Table<(u8, Timestamp, HoldingName), ()> = Table::new("by class");
 /// Public results whose files are only in object storage, least recently used first.
 const COLD: Table<(Timestamp, Hash), ()> = Table::new("cold results");
 /// The blobs that have been sent to object storage or are lost, each with its [`overflow::Location`].
@@ -146,7 +153,10 @@ impl Index {
 
     /// Whether an empty change would have work: recording uses, or evicting.
     pub fn needs_housekeeping(&self, limits: &Limits) -> Result<bool> {
-        Ok(self.uses.are_waiting() || eviction::next(&self.read()?, limits)?.is_some())
+        let view = self.read()?;
+        Ok(self.uses.are_waiting()
+            || view.number(payers::IS_FILLED)? == 0
+            || eviction::next(&view, limits)?.is_some())
     }
 
     /// The index as of the last commit. It waits for no writer.
@@ -167,6 +177,7 @@ fn prepare(database: &Database) -> Result<()> {
         }
         None => {
             transaction.open_table(NUMBERS)?.insert("format", FORMAT)?;
+            transaction.open_table(NUMBERS)?.insert(payers::IS_FILLED, 1)?;
             transaction.open_table(NUMBERS)?.insert(withdrawals::STORE_ID, fastrand::u64(..))?;
         }
     }
@@ -176,6 +187,7 @@ fn prepare(database: &Database) -> Result<()> {
     create!(BLOBS RIGHTS PUBLIC PROVENANCE CLAIMS CLAIM_RECORDS PENDING SUBSTITUTES LISTINGS);
     create!(MANIFESTS MANIFEST_USES FORGOTTEN SHARES LAST_USED BY_AGE WITHDRAWN);
     create!(PLANS PLAN_TEXTS COLD LOCATIONS OBJECTS_TO_DELETE WORKERS TOMBSTONES SESSIONS);
+    create!(PAYERS BY_SHARE BY_CLASS);
     let is_unchanged = transaction.list_tables()?.count() == tables;
     if is_unchanged { Ok(transaction.abort()?) } else { Ok(transaction.commit()?) }
 }

@@ -84,6 +84,15 @@ pub fn objects_to_delete(view: &impl View) -> Result<Vec<BlobId>> {
     table.iter()?.take(MAX_BATCH_SIZE).map(|row| Ok(BlobId(*row?.0.value()))).collect()
 }
 
+/// Whether object storage has all of a result's files.
+pub(super) fn is_sent(view: &impl View, key: Key) -> Result<bool> {
+    let mut is_sent = view.number(SENT_BYTES)? > 0;
+    for blob in results::files_of(view, key)? {
+        is_sent &= matches!(location(view, blob)?, Both | Remote);
+    }
+    Ok(is_sent)
+}
+
 impl Change {
     /// An object is marked for deletion while it is sent, so that a crash leaves no orphan.
     pub fn set_object_to_delete(&self, blob: BlobId, to_delete: bool) -> Result<()> {
@@ -181,20 +190,22 @@ impl Change {
     /// its files.
     pub(super) fn make_cold(&mut self, key: Key) -> Result<bool> {
         let (files, item) = (results::files_of(self, key)?, Item::Public(key));
-        let mut is_sent = self.number(SENT_BYTES)? > 0;
-        for blob in &files {
-            is_sent &= matches!(location(self, *blob)?, Both | Remote);
-        }
+        let is_sent = is_sent(self, key)?;
         let stamp = self.table(LAST_USED)?.get(item.name())?.map(|stamp| stamp.value());
         let Some(stamp) = stamp.filter(|_| is_sent) else { return Ok(false) };
         self.set_evictable(item, false)?;
         self.put(COLD, (stamp, &key.0.0), ())?;
+        self.order_by_payer(item, stamp, true, true)?;
         files.into_iter().try_for_each(|blob| self.drop_local_copy(blob)).map(|()| true)
     }
 
     /// False if the item was not among the cold results. `stamp` is its last use.
     pub(super) fn remove_from_cold(&self, item: Item, stamp: Timestamp) -> Result<bool> {
         let Item::Public(key) = item else { return Ok(false) };
-        Ok(self.transaction.open_table(COLD)?.remove((stamp, &key.0.0))?.is_some())
+        let was_cold = self.transaction.open_table(COLD)?.remove((stamp, &key.0.0))?.is_some();
+        if was_cold {
+            self.order_by_payer(item, stamp, true, false)?;
+        }
+        Ok(was_cold)
     }
 }

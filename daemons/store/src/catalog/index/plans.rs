@@ -7,6 +7,7 @@ use shippy_ipc::store::Refusal;
 use shippy_unit::PlanId;
 
 use super::eviction::Item;
+use super::payers::Payer;
 use super::shares::{Cost, payer};
 use super::{Change, PLAN_TEXTS, PLANS, Principal, ROW_BYTES, View};
 
@@ -27,6 +28,10 @@ pub fn find(
     Ok(text.map(|text| (Item::Plan(PrincipalId(author), name), text)))
 }
 
+pub(super) fn payer_of(view: &impl View, of: PrincipalId, name: PlanId) -> Result<Option<ShareId>> {
+    Ok(view.table(PLANS)?.get((&name.0, of.0))?.and_then(|plan| plan.value().2).map(ShareId))
+}
+
 impl Change {
     pub fn put_plan(
         &mut self,
@@ -43,7 +48,7 @@ impl Change {
         let row = (author.trusted, self.next_sequence()?, cost.payer.map(|it| it.0), cost.rows);
         self.put(PLANS, (&name.0, author.id.0), row)?;
         self.put(PLAN_TEXTS, (author.id.0, &name.0), json)?;
-        self.track(Item::Plan(author.id, name)).map(Ok)
+        self.track_for(Item::Plan(author.id, name), Payer::of(cost.payer)).map(Ok)
     }
 
     pub(super) fn drop_plan(&self, author: PrincipalId, name: PlanId) -> Result<()> {

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use anyhow::Result;
 use redb::{ReadableTable, ReadableTableMetadata};
 use serde::{Deserialize, Serialize};
-use shippy_ipc::principal::{Caller, PrincipalId};
+use shippy_ipc::principal::{Caller, PrincipalId, ShareId};
 use shippy_ipc::records::{Producer, ResultSummary};
 use shippy_ipc::store::{Cause, Refusal};
 use shippy_unit::{BlobId, Digest, ImageId, Key, RecipeId, UnitResult};
@@ -14,6 +14,7 @@ use shippy_unit::{BlobId, Digest, ImageId, Key, RecipeId, UnitResult};
 use super::entry::Entry;
 use super::eviction::Item;
 use super::listings::Listing;
+use super::payers::Payer;
 use super::shares::{Cost, payer};
 use super::tombstones::Lineage;
 use super::{CLAIMS, Change, PROVENANCE, PUBLIC, ROW_BYTES, View, overflow, rights, workers};
@@ -101,10 +102,26 @@ impl Change {
             let (built_on, recipe) = (entry.built_on.clone(), entry.recipe);
             let provenance = serde_json::to_vec(&Provenance { summary, built_on, recipe, cost })?;
             self.put(PROVENANCE, &key.0.0, &provenance)?;
+            self.set_payer(Item::Public(key), Payer::of(cost.payer))?;
+        } else if caller.trusted {
+            self.take_off_share(key)?;
         }
         self.track(Item::Public(key))?;
         let listing = if made_with.is_some() { Listing::Verified } else { Listing::Uploaded };
         self.list(listing(caller.id), &entry).map(Ok)
+    }
+
+    /// A trusted principal has published the same key, so the result no longer goes with a share's work.
+    fn take_off_share(&self, key: Key) -> Result<()> {
+        let provenance: Option<Provenance> = self.json(PROVENANCE, &key.0.0)?;
+        let Some(mut provenance) = provenance.filter(|it| it.cost.payer.is_some()) else {
+            return Ok(());
+        };
+        self.refund(provenance.cost)?;
+        provenance.cost.payer = None;
+        self.charge(provenance.cost)?;
+        self.put(PROVENANCE, &key.0.0, &serde_json::to_vec(&provenance)?)?;
+        self.set_payer(Item::Public(key), None)
     }
 
     /// Lists a key that is already public once more, since newer ones may have pushed it out.
@@ -134,6 +151,10 @@ impl Change {
         self.refund(cost)?;
         self.unlist(None, recipe, key)
     }
+}
+
+pub(super) fn payer_of(view: &impl View, key: Key) -> Result<Option<ShareId>> {
+    Ok(view.json(PROVENANCE, &key.0.0)?.and_then(|it: Provenance| it.cost.payer))
 }
 
 pub(super) fn lineage(view: &impl View, key: Key) -> Result<Option<Lineage>> {

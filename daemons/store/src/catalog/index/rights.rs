@@ -11,6 +11,7 @@ use shippy_unit::BlobId;
 
 use super::eviction::Item;
 use super::overflow::{self, Location};
+use super::payers::{self, Payer};
 use super::shares::{Cost, payer};
 use super::{BLOBS, Change, FORGOTTEN, RIGHTS, ROW_BYTES, View};
 use crate::blobs::ReceivedBlob;
@@ -72,6 +73,10 @@ pub(super) fn is_forgotten(view: &impl View, principal: PrincipalId) -> Result<b
     Ok(view.table(FORGOTTEN)?.get(principal.0)?.is_some())
 }
 
+pub(super) fn payer_of(view: &impl View, of: PrincipalId, to: BlobId) -> Result<Option<ShareId>> {
+    Ok(view.table(RIGHTS)?.get((of.0, &to.0))?.and_then(|right| right.value().0).map(ShareId))
+}
+
 fn cost_of_right(payer: Option<ShareId>, size: u64) -> Cost {
     Cost { payer, rows: ROW_BYTES, blobs: size }
 }
@@ -124,7 +129,9 @@ impl Change {
                 (payer(to).map(|share| share.0), 0)
             }
         };
-        self.track(Item::Right(to.id, digest))?;
+        let item = Item::Right(to.id, digest);
+        let is_bare = claims == 0 && payers::payer_of(self, item)?.is_none_or(|it| it.is_bare);
+        self.track_for(item, share.map(|share| Payer { share: ShareId(share), is_bare }))?;
         self.set_right(to.id, digest, share, pins + claims)
     }
 

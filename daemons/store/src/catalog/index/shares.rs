@@ -14,10 +14,13 @@ use shippy_ipc::records::{Page, ShareSummary};
 use shippy_ipc::status::Shares;
 use shippy_ipc::store::{Cause, Refusal};
 
-use super::{Change, SHARES, View, overflow, page, rights};
+use super::eviction::{EVICTIONS, Item};
+use super::{Change, NUMBERS, SHARES, View, overflow, page, payers, rights};
 
 /// The counter of the bytes of everything but the blobs' content.
 pub(super) const ROWS: &str = "row bytes";
+/// The counter of what all shares have used.
+const OF_SHARES: &str = "share bytes";
 
 /// The share that pays for what a caller stores. A trusted one has none.
 pub fn payer(caller: &Caller) -> Option<ShareId> {
@@ -29,36 +32,43 @@ pub fn total_bytes(view: &impl View) -> Result<u64> {
     Ok(rights::totals(view)?.1 - view.number(overflow::OFF_DISK_BYTES)? + view.number(ROWS)?)
 }
 
+/// At most what trusted principals keep on the disk, since shares count a blob for each of its holders.
+pub(super) fn trusted_bytes(view: &impl View) -> Result<u64> {
+    Ok(total_bytes(view)?.saturating_sub(view.number(OF_SHARES)?))
+}
+
 /// A share's used bytes, and the limit that an administrator set.
 fn usage(view: &impl View, share: ShareId) -> Result<(u64, Option<u64>)> {
     Ok(view.table(SHARES)?.get(share.0)?.map_or((0, None), |row| (row.value().1, row.value().2)))
 }
 
-/// How much more a share can store.
+/// The most that a share may be able to store, if it drops its finished work.
 pub fn room(view: &impl View, limits: &Limits, share: ShareId) -> Result<u64> {
     let (used, limit) = usage(view, share)?;
-    Ok(limit.unwrap_or(limits.share_bytes.as_u64()).saturating_sub(used))
+    let can_drop = payers::oldest_of(view, share, |_| false)?.is_some();
+    Ok(limit.unwrap_or(limits.share_bytes.as_u64()).saturating_sub(if can_drop { 0 } else { used }))
 }
 
-/// Why a caller cannot store this much more, if it cannot.
+fn is_full(view: &impl View, limits: &Limits, caller: &Caller) -> Result<Refusal> {
+    let limit = usage(view, caller.share)?.1.map_or(limits.share_bytes, ByteSize);
+    Ok(Cause::NoRoom.because(format!("the share of {} is full: it is {limit}", caller.holder())))
+}
+
+/// Why a caller certainly cannot store this much more, if it cannot.
 pub fn refusal(
     view: &impl View,
     limits: &Limits,
     caller: &Caller,
     bytes: u64,
 ) -> Result<Option<Refusal>> {
-    let refuse = |why| Ok(Some(Cause::NoRoom.because(why)));
-    if let Some(share) = payer(caller) {
-        let (used, limit) = usage(view, share)?;
-        let limit = limit.map_or(limits.share_bytes, ByteSize);
-        if used.saturating_add(bytes) > limit.as_u64() {
-            return refuse(format!("the share of {} is full: it is {limit}", caller.holder()));
-        }
+    if let Some(share) = payer(caller)
+        && bytes > room(view, limits, share)?
+    {
+        return is_full(view, limits, caller).map(Some);
     }
-    match bytes > limits.store_bytes.as_u64() {
-        true => refuse(format!("the whole store is only {}", limits.store_bytes)),
-        false => Ok(None),
-    }
+    let too_large =
+        || Cause::NoRoom.because(format!("the whole store is only {}", limits.store_bytes));
+    Ok((bytes > limits.store_bytes.as_u64()).then(too_large))
 }
 
 pub fn list(view: &impl View, limits: &Limits, after: &str) -> Result<Page<ShareSummary>> {
@@ -92,20 +102,36 @@ fn summary((holder, used_bytes, limit): (&str, u64, Option<u64>), limits: &Limit
 }
 
 impl Change {
-    /// Lets a caller go on to store this much, or refuses and changes nothing.
-    pub(super) fn admit(&self, caller: &Caller, bytes: u64) -> Result<Option<Refusal>> {
+    /// Lets a caller go on to store this much, or refuses. Its share drops its oldest finished work for
+    /// the room, apart from what this change uses.
+    pub(super) fn admit(&mut self, caller: &Caller, bytes: u64) -> Result<Option<Refusal>> {
         if rights::is_forgotten(self, caller.id)? {
             return Ok(Some(Cause::BadToken.because("the token's principal has been removed")));
         }
+        let refusal = refusal(self, &self.limits, caller, bytes)?;
+        let Some(share) = payer(caller).filter(|_| refusal.is_none()) else { return Ok(refusal) };
         // Eviction ran just before this batch, so a store that is still too full has nothing to evict.
         if self.in_use.is_empty() && total_bytes(self)? > self.limits.store_bytes.as_u64() {
             return Ok(Some(Cause::NoRoom.because("the store is full of pending claims")));
         }
-        let refusal = refusal(self, &self.limits, caller, bytes)?;
-        if let (None, Some(share)) = (&refusal, payer(caller)) {
-            self.open_share(share, caller.holder(), usage(self, share)?.1)?;
+        let limit = usage(self, share)?.1;
+        while usage(self, share)?.0.saturating_add(bytes)
+            > limit.unwrap_or(self.limits.share_bytes.as_u64())
+        {
+            let is_needed = |item: Item| self.in_use.contains(&item);
+            let Some(oldest) = payers::oldest_of(self, share, is_needed)? else {
+                return is_full(self, &self.limits, caller).map(Some);
+            };
+            self.remove(oldest)?;
+            self.add(EVICTIONS, 1)?;
         }
-        Ok(refusal)
+        self.open_share(share, caller.holder(), limit).map(|()| None)
+    }
+
+    pub(super) fn recount_shares(&self) -> Result<()> {
+        let shares = self.table(SHARES)?;
+        let used: Result<u64> = shares.iter()?.map(|row| Ok(row?.1.value().1)).sum();
+        self.put(NUMBERS, OF_SHARES, used?)
     }
 
     pub fn set_share(&self, share: ShareId, holder: &str, limit: Option<u64>) -> Result<()> {
@@ -130,6 +156,7 @@ impl Change {
     fn account(&self, cost: Cost, sign: i64) -> Result<()> {
         self.add(ROWS, sign * i64::try_from(cost.rows)?)?;
         let Some(share) = cost.payer else { return Ok(()) };
+        self.add(OF_SHARES, sign * i64::try_from(cost.total())?)?;
         let mut shares = self.transaction.open_table(SHARES)?;
         let row = shares.remove(share.0)?;
         let row = row.map(|row| (row.value().0.to_owned(), row.value().1, row.value().2));

@@ -6,6 +6,7 @@ use std::ops::Bound;
 use anyhow::Result;
 use redb::ReadableTable;
 use shippy_api::http::{Session, WithdrawalScope, Withdrawals};
+use shippy_ipc::principal::Caller;
 use shippy_ipc::records::{Page, ResultSummary, Selection, WithdrawalCounts};
 use shippy_unit::{BlobId, Digest, Hint, Key};
 
@@ -36,7 +37,12 @@ pub fn is_any_after(view: &impl View, after: u64) -> Result<bool> {
     Ok(view.table(WITHDRAWN)?.last()?.is_some_and(|(last, _)| last.value() > after))
 }
 
-pub fn since(view: &impl View, after: u64, current: Session) -> Result<Withdrawals> {
+pub fn since(
+    view: &impl View,
+    caller: &Caller,
+    after: u64,
+    current: Session,
+) -> Result<Withdrawals> {
     let table = view.table(WITHDRAWN)?;
     let mut rows = table.range((Bound::Excluded(after), Bound::Unbounded))?;
     let (mut withdrawn, mut reach, mut next) = (Vec::new(), None, after);
@@ -51,7 +57,8 @@ pub fn since(view: &impl View, after: u64, current: Session) -> Result<Withdrawa
     }
     let store = Digest::of_value("store", &view.number(STORE_ID)?);
     let sessions = [sessions::ended(view)?, vec![current]].concat();
-    Ok(Withdrawals { store, sessions, withdrawn, reach, next, more: rows.next().is_some() })
+    let (more, read_only) = (rows.next().is_some(), caller.read_only);
+    Ok(Withdrawals { store, sessions, withdrawn, reach, next, more, read_only })
 }
 
 /// What one pass over all results has withdrawn.

@@ -160,6 +160,7 @@ fn work(
 }
 
 fn commit(database: &Database, mut change: Change, batch: impl Iterator<Item = Job>) -> Result<()> {
+    change.fill_payers()?;
     change.record_uses()?;
     change.evict()?;
     let acknowledgements = batch.map(|job| job(&mut change)).collect::<Result<Vec<_>>>()?;

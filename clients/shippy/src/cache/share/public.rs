@@ -1,10 +1,12 @@
-//! Which files are from the public registry's packages, which alone may go to the box unread.
+//! Which files are from the public registry's packages, which alone may go to the box unread, or
+//! under `SHIPPY_UPLOAD=dependencies`.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs;
 use std::path::Path;
 
 use serde::{Deserialize, de::IgnoredAny};
+use shippy_inputs::PUBLIC_INDEX;
 use shippy_unit::{Place, RelativePath, Root};
 
 use crate::cargo::{LockFile, Locked};
@@ -12,8 +14,6 @@ use crate::{cache::Unit, logging::OrLog};
 
 /// How a lock file names the public registry, whatever mirror stands in for it.
 const SOURCE: &str = "registry+https://github.com/rust-lang/crates.io-index";
-/// The prefix of the folder in which cargo unpacks that registry's packages, if there is no mirror.
-const FOLDER: &str = "index.crates.io-";
 
 /// What `cargo vendor` leaves in each package.
 #[derive(Default, Deserialize)]
@@ -30,9 +30,7 @@ pub struct PublicPackages<'a> {
 
 impl<'a> PublicPackages<'a> {
     pub fn new(unit: &'a Unit, project: &Path) -> Self {
-        let text =
-            project.ancestors().find_map(|it| fs::read_to_string(it.join("Cargo.lock")).ok());
-        let lock = text.as_deref().map(LockFile::parse).unwrap_or_default();
+        let lock = LockFile::above(project);
         let mut folders = HashMap::new();
         for Locked { name, version, source, .. } in lock.package {
             for folder in [format!("{name}-{version}"), name] {
@@ -47,7 +45,9 @@ impl<'a> PublicPackages<'a> {
         let is_locked = |folder: &str| self.folders.get(folder) == Some(&true);
         match place.root {
             Root::Registry => {
-                first.starts_with(FOLDER) || rest.split('/').next().is_some_and(is_locked)
+                // A repository can name any registry as the mirror.
+                first == PUBLIC_INDEX && self.unit.layout.mirror().is_none()
+                    || rest.split('/').next().is_some_and(is_locked)
             }
             // Anything may have been put beside a vendored package's own files.
             Root::Source if self.unit.recipe.source_name.is_some() && is_locked(first) => {

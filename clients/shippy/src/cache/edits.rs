@@ -1,0 +1,166 @@
+//! Keeps a checkout's own edits from costing it hits.
+//!
+//! An edited crate is compiled incrementally, so its bytes are nobody else's, and neither are those of all
+//! that is built on it. Cargo would find it fresh for good. So its dep-info also names a *trigger*: git's log
+//! of `HEAD`, or without git a file that the agent touches when the box has something new. When that changes,
+//! cargo calls shippy again, and a clean result takes the edit's place if there is one by then.
+//!
+//! Before an edit's outputs are replaced they are stored, so that going back to a branch compiles nothing.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context as _, Result, ensure};
+use futures_util::stream::{self, StreamExt};
+use serde::de::IgnoredAny;
+use shippy_api::http::{Candidate, Candidates};
+use shippy_record::{Edit, with_prerequisite};
+use shippy_unit::{Hint, Root, UnitKind};
+
+use super::{Context, Unit};
+use crate::local::{EditRecord, Origin, Stamp, touch};
+use crate::{git, logging::OrLog, remote::Remote};
+
+/// The trigger of a checkout without git, in the target directory.
+const OWN_TRIGGER: &str = "shippy-edits";
+const MAX_PARALLEL_LOOKUPS: usize = 16;
+
+/// Where one unit's edits are tracked.
+pub struct Edits<'a> {
+    cx: &'a Context<'a>,
+    unit: &'a Unit,
+    record: PathBuf,
+    trigger: PathBuf,
+    has_git: bool,
+}
+
+fn modified(path: &Path) -> Option<SystemTime> {
+    path.metadata().and_then(|it| it.modified()).ok()
+}
+
+fn stamp(file: &fs::Metadata) -> Result<Stamp> {
+    Ok((file.ino(), file.len(), file.modified()?))
+}
+
+fn hints<M>(candidates: &[Candidate<M>]) -> Vec<Hint> {
+    candidates.iter().flat_map(|it| &it.hints).copied().collect()
+}
+
+impl<'a> Edits<'a> {
+    /// `None` for a unit that cargo does not compile incrementally.
+    pub fn of(cx: &'a Context, unit: &'a Unit) -> Option<Self> {
+        (unit.recipe.kind() == UnitKind::Compile && unit.incremental.is_some()).then_some(())?;
+        let top = unit.layout.real(Root::Source).and_then(git::work_tree);
+        let log = top.map(|top| git::state_folder(top).join("logs/HEAD"));
+        let log = log.filter(|it| it.to_str().is_some() && it.is_file());
+        let has_git = log.is_some();
+        let workspace = cx.session.workspace.as_deref().filter(|_| !has_git);
+        let trigger = log.unwrap_or_else(|| unit.path(&Root::Target.into()).join(OWN_TRIGGER));
+        Some(Self {
+            cx,
+            unit,
+            record: cx.store.edit_path(workspace, &unit.dep_info()?),
+            trigger,
+            has_git,
+        })
+    }
+
+    /// Stores the last edit's outputs, which are about to be replaced. While `HEAD` stays where it is, one
+    /// edit follows another, and that is not worth the time.
+    pub fn store_last(&self) {
+        let Some(mut record) = self.cx.store.edit(&self.record) else { return };
+        if self.has_git && record.trigger_time == modified(&self.trigger) {
+            return;
+        }
+        if let Some((edit, stamps)) = record.unstored.take() {
+            self.store(&record, edit, &stamps).or_log("did not store the last edit");
+            self.cx.store.put_edit(&self.record, &record);
+        }
+    }
+
+    fn store(&self, record: &EditRecord, mut edit: Edit, stamps: &[Stamp]) -> Result<()> {
+        let (store, folder) = (&self.cx.store, self.unit.path(&self.unit.recipe.outputs().folder));
+        for (name, expected) in edit.outputs.into_iter().zip(stamps) {
+            let path = folder.join(&name);
+            let file = path.symlink_metadata()?;
+            ensure!(file.is_file() && stamp(&file)? == *expected, "its outputs have changed");
+            edit.result.files.insert(name, store.memo.blob(&path, &file)?);
+        }
+        store.ingest(&folder, &edit.result)?;
+        store.insert_parts(record.recipe, edit.key, edit.manifest, &edit.result, Origin::Here)
+    }
+
+    /// For an edit that has just been compiled. `edit` is `None` if it cannot be stored.
+    pub fn note_run(&self, mut edit: Option<Edit>, candidates: &[Candidate]) -> Result<()> {
+        self.make_trigger()?;
+        let dep_info = self.unit.dep_info().context("it has no dep-info")?;
+        fs::write(&dep_info, with_prerequisite(&fs::read_to_string(&dep_info)?, &self.trigger))?;
+        if let Some(text) = edit.as_mut().and_then(|it| it.result.dep_info.as_mut()) {
+            text.0 = with_prerequisite(&text.0, &self.trigger);
+        }
+        let folder = self.unit.path(&self.unit.recipe.outputs().folder);
+        let unstored = edit.map(|edit| {
+            let stamps = edit.outputs.iter().map(|it| stamp(&folder.join(it).symlink_metadata()?));
+            stamps.collect::<Result<_>>().map(|stamps| (edit, stamps))
+        });
+        self.put(unstored.transpose()?, candidates);
+        Ok(())
+    }
+
+    /// For an earlier edit that has been restored.
+    pub fn note_hit(&self, candidates: &[Candidate]) {
+        self.make_trigger().or_log("cannot make the trigger for edits");
+        self.put(None, candidates);
+    }
+
+    /// For a unit that has a clean result now.
+    pub fn forget(&self) {
+        self.cx.store.remove_edit(&self.record).or_log("cannot forget an edit");
+    }
+
+    fn put(&self, unstored: Option<(Edit, Vec<Stamp>)>, candidates: &[Candidate]) {
+        let (trigger, trigger_time) = (self.trigger.clone(), modified(&self.trigger));
+        let record = EditRecord {
+            recipe: self.unit.id,
+            hints: hints(candidates),
+            trigger,
+            trigger_time,
+            unstored,
+        };
+        self.cx.store.put_edit(&self.record, &record);
+    }
+
+    /// A new trigger is older than every unit.
+    fn make_trigger(&self) -> io::Result<()> {
+        match File::create_new(&self.trigger) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+            made => made?.set_modified(SystemTime::UNIX_EPOCH + Duration::from_secs(1)),
+        }
+    }
+}
+
+/// For a workspace without git: touches the trigger of its edits if the box has a new result for one of them.
+pub async fn trigger_if_built_elsewhere(remote: &Remote, workspace: &Path) {
+    let check = async |path: PathBuf| {
+        let mut record = remote.store.edit(&path)?;
+        let Some(trigger) = File::options().write(true).open(&record.trigger).ok() else {
+            // Its target directory has been removed.
+            return remote.store.remove_edit(&path).or_log("cannot forget an edit");
+        };
+        let answer = remote.lookup(record.recipe).await?;
+        let Candidates::<IgnoredAny> { candidates } = serde_json::from_str(answer.get()).ok()?;
+        let now = hints(&candidates);
+        now.iter().find(|hint| !record.hints.contains(hint))?;
+        record.hints = now;
+        remote.store.put_edit(&path, &record);
+        touch(&trigger).or_log("cannot touch the trigger for edits")
+    };
+    stream::iter(remote.store.edits_in(workspace))
+        .map(check)
+        .buffer_unordered(MAX_PARALLEL_LOOKUPS)
+        .count()
+        .await;
+}

@@ -1,0 +1,129 @@
+//! An edited crate's compilation, with cargo's own arguments and its incremental state.
+//!
+//! Its bytes are not a clean build's, so it serves only the same checkout, when that returns to the same
+//! sources. Edits must stay fast: the outputs are only named here, and hashed if they are ever stored.
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::process::ExitStatus;
+use std::time::Instant;
+
+use serde::{Deserialize, Serialize};
+use shippy_inputs::Uncacheable;
+use shippy_observe::{Access, Listener, ObserveError, Stream};
+use shippy_unit::{Key, Manifest, Read, RelativePath, Root, UnitResult};
+
+use super::messages::{Echo, Messages};
+use super::record::read_text;
+use super::{Execution, RunSink, rename_compiled_script};
+use crate::own_path::PathUse;
+use crate::reads::Recorder;
+use crate::second_run::Scope;
+use crate::{Remap, rooted_dep_info};
+
+/// All that it takes to store an edit's outputs as a result.
+#[derive(Serialize, Deserialize)]
+pub struct Edit {
+    pub key: Key,
+    pub manifest: Manifest,
+    /// Without its files.
+    pub result: UnitResult,
+    pub outputs: Vec<RelativePath>,
+}
+
+pub struct FinishedEdit {
+    pub status: ExitStatus,
+    pub edit: Result<Edit, Uncacheable>,
+    /// See [`shippy_observe::RunExit`].
+    pub left_behind: Option<Listener>,
+}
+
+impl Execution<'_> {
+    /// `state` is the real path of the folder of incremental state.
+    pub fn run_edit(
+        &self,
+        arguments: &[OsString],
+        state: &Path,
+        echo: Echo,
+    ) -> Result<FinishedEdit, ObserveError> {
+        let remap = Remap::new(self.recipe, self.here.layout).turned_off();
+        let mut command = self.command();
+        command.args(arguments).args(remap.incremental_remap_option());
+        let mut recorder = self.recorder();
+        recorder.created.insert(state.into());
+        recorder.path(command.get_program().as_ref(), Access::Execute, true, std::process::id());
+        let (messages, path_use) = (Messages::new(Some(&remap), echo), PathUse::new(self, &remap));
+        let mut sink = RunSink { recorder, messages, path_use, buffered: Vec::new() };
+        let start = Instant::now();
+        let ended = self.observe(command, &[], &mut sink)?;
+        let milliseconds = start.elapsed().as_millis().try_into().unwrap_or(u32::MAX);
+        if ended.status.success() {
+            sink.recorder.created.extend(rename_compiled_script(self.recipe, self.here.layout));
+        }
+        sink.recorder.created.remove(state);
+        let edit = match ended.status.success() && ended.left_behind.is_none() {
+            true => self.edit(sink.recorder, &sink.messages, milliseconds),
+            false => Err("it failed, or left a process running".into()),
+        };
+        Ok(FinishedEdit { status: ended.status, edit, left_behind: ended.left_behind })
+    }
+
+    fn edit(
+        &self,
+        mut recorder: Recorder,
+        messages: &Messages,
+        milliseconds: u32,
+    ) -> Result<Edit, Uncacheable> {
+        self.check_fully_observed(&mut recorder)?;
+        let (layout, area) = (self.here.layout, self.recipe.outputs());
+        let folder = self.path(&area.folder);
+        let dep_info = folder.join(area.dep_info().ok_or("it is no compilation")?);
+        let text = read_text(&dep_info)?;
+        self.note_dep_info(&mut recorder, &text);
+        let result = UnitResult {
+            stdout: messages.rooted(Stream::Stdout, layout)?,
+            stderr: messages.rooted(Stream::Stderr, layout)?,
+            dep_info: Some(
+                rooted_dep_info(layout, &text).ok_or("its dep-info has one of shippy's marks")?,
+            ),
+            milliseconds,
+            ..UnitResult::default()
+        };
+        let is_left = |path: &&PathBuf| **path != dep_info && path.symlink_metadata().is_ok();
+        let outputs = recorder.created.iter().filter(is_left).map(|path| {
+            let name = path.strip_prefix(&folder).ok()?.to_str()?.parse().ok();
+            name.filter(|name| area.allows(name))
+        });
+        let outputs = outputs.collect::<Option<_>>().ok_or("it left a file outside its outputs")?;
+
+        recorder.drop_rejected_libraries();
+        Root::BUILD
+            .into_iter()
+            .map(Read::Location)
+            .chain([Read::Incremental])
+            .for_each(|it| recorder.note(it));
+        let is_exposed = matches!(recorder.exposure.scope, Some(Scope::Expansion | Scope::Whole));
+        if is_exposed {
+            recorder.note_unobserved_variables();
+        }
+        if recorder.exposure.read_clock {
+            return Err("it read the clock".into());
+        }
+        let dated: BTreeSet<_> = std::mem::take(&mut recorder.stat_paths);
+        let mut readings = recorder.finish()?;
+        if is_exposed {
+            self.add_provisional_reads(&mut readings, false)?;
+            // Switching branches gives sources new times, and only rustc has opened these.
+            readings.0.retain(|read, _| {
+                !matches!(read, Read::Modified(it) if it.path.name().ends_with(".rs") && !dated.contains(it))
+            });
+        }
+        Ok(Edit {
+            key: Key::new(self.recipe.digest(), &readings),
+            manifest: readings.manifest(),
+            result,
+            outputs,
+        })
+    }
+}

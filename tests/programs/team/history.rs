@@ -1,0 +1,84 @@
+//! What a target directory has been through costs no hit.
+
+use super::{chain, ci, stranger};
+use crate::harness::{Checkout, TestBox};
+
+#[test]
+fn what_clippy_or_another_version_left_is_no_input() {
+    let w = Checkout::new();
+    w.macro_gives("1");
+    w.package("app", &["mid"], "");
+    w.package("mid", &["mac"], "");
+    w.write("mid/src/lib.rs", "pub fn f() -> &'static str { mac::text!() }");
+    w.prints("mid::f()");
+    let laptop = w.copy();
+    laptop.sh("sed -i s/0.1.0/0.0.9/ mac/Cargo.toml; cargo build -q; sed -i s/0.0.9/0.1.0/ mac/Cargo.toml");
+    laptop.sh("rm -r target/debug/deps/app* target/debug/deps/*mid*");
+    laptop.shippy("clippy --workspace");
+    laptop.shippy("build");
+    w.hits();
+
+    // The macro that is used stays an input.
+    w.write("mac/src/lib.rs", "use proc_macro::*; #[proc_macro] pub fn text(_: TokenStream) -> TokenStream { \"\\\"2\\\"\".parse().unwrap() }");
+    w.same();
+}
+
+#[test]
+fn pulling_main_hits_after_ones_own_change_was_merged() {
+    for has_git in [true, false] {
+        let (w, test_box) = (chain(), TestBox::start());
+        let (runner, laptop) = (ci(&w, &test_box), stranger(&w.copy(), &test_box));
+        let commit = || laptop.sh(if has_git { "git init -q; commit" } else { "" });
+        commit();
+        laptop.shippy("build");
+        [&w, &laptop].map(|it| it.write("low/src/lib.rs", "pub fn f() -> u8 { 2 }"));
+        laptop.shippy("build").assert_reason("low", "library", "it was edited");
+        laptop.settles();
+        [&w, &laptop].map(|it| it.write("mid/src/lib.rs", "pub fn f() -> u8 { low::f() + 1 }"));
+        commit();
+        runner.shippy("build");
+        laptop.shippy("build").assert_all("box");
+        assert_eq!(laptop.app_prints(), "3\n");
+        laptop.settles();
+    }
+}
+
+#[test]
+fn going_back_to_a_branch_compiles_nothing() {
+    let w = chain();
+    w.sh("git init -q -b main; commit; git checkout -qb topic");
+    w.shippy("build");
+    w.write("low/src/lib.rs", "pub fn f() -> u8 { 2 }");
+    w.shippy("build").assert_all("ran");
+    w.sh("commit");
+    for (branch, printed) in [("main", "1\n"), ("topic", "2\n"), ("main", "1\n"), ("topic", "2\n")]
+    {
+        w.sh(&format!("git checkout -q {branch}"));
+        w.shippy("build").assert_all("local");
+        assert_eq!(w.app_prints(), printed);
+        w.settles();
+    }
+    w.write("mid/src/lib.rs", "pub fn f() -> u8 { low::f() + 5 }");
+    w.shippy("build");
+    assert_eq!(w.app_prints(), "7\n");
+}
+
+#[test]
+fn an_earlier_edit_serves_only_if_all_that_it_read_is_the_same_and_only_its_checkout() {
+    let (w, test_box) = (Checkout::new(), TestBox::start());
+    let w = w.using(&test_box, &test_box.trusted("main"));
+    w.macro_gives(r#"fs::read_to_string("undeclared").unwrap()"#);
+    let build = |number: u8, text: &str| {
+        w.write("undeclared", text);
+        w.prints(&format!("({number}, mac::text!())"));
+        let outcome = w.shippy("build").unit("app", "binary").outcome.clone();
+        assert!(w.app_prints().contains(&format!("({number}, ")) && w.app_prints().contains(text));
+        outcome
+    };
+    let steps = [(0, "a"), (1, "a"), (2, "a"), (1, "b"), (2, "a"), (1, "a"), (1, "b")];
+    assert_eq!(
+        steps.map(|(number, text)| build(number, text)),
+        ["ran", "ran", "ran", "ran", "local", "local", "local"]
+    );
+    assert_eq!(stranger(&w.copy(), &test_box).build().unit("app", "binary").outcome, "ran");
+}

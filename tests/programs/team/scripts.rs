@@ -1,0 +1,132 @@
+//! What common build scripts and macros do, and what that costs their dependents.
+
+use super::{SECRET, ci, stranger, with_git_configuration};
+use crate::harness::{Checkout, TestBox};
+
+fn asking_git(arguments: &str) -> Checkout {
+    let w = Checkout::new();
+    w.script_gives(&format!(r#"run(&["sh", "-c", "git {arguments}"])"#));
+    w.write(".gitignore", "target\n");
+    w.sh("cargo generate-lockfile -q; git init -q; commit");
+    w
+}
+
+#[test]
+fn a_script_that_stamps_the_commit_runs_again_and_its_program_hits() {
+    let test_box = TestBox::start();
+    for arguments in [
+        "rev-parse HEAD",
+        "describe --always --dirty",
+        "status --porcelain; git log -1 --format=%H%cI",
+    ] {
+        let w = asking_git(arguments);
+        let other = w.copy();
+        for (it, name) in [(&w, SECRET), (&other, "another")] {
+            it.sh(&format!("git remote add origin https://{name}@git.example/app; touch build.rs"));
+        }
+        let first =
+            stranger(&with_git_configuration(&w, &format!("[user]\nname = {SECRET}\n")), &test_box)
+                .build();
+        test_box.wait();
+        let build =
+            stranger(&with_git_configuration(&other, "[pull]\nrebase = true\n"), &test_box).same();
+        assert_eq!(build.unit("app", "binary").outcome, "box", "{:#?}", first.units);
+    }
+    assert!(!test_box.holds(SECRET));
+}
+
+#[test]
+fn what_a_script_takes_from_gits_configuration_or_another_private_file_stays_home() {
+    let test_box = TestBox::start();
+    for arguments in
+        ["config user.name || true", "remote get-url origin || true", "config -f $NOTES user.name"]
+    {
+        let w = asking_git(arguments);
+        w.sh(&format!("git remote add origin https://{SECRET}@git.example/app"));
+        let text = format!("[user]\nname = {SECRET}\n");
+        let w = with_git_configuration(&w, &text).with("NOTES", w.write(w.scratch("notes"), &text));
+        ci(&w, &test_box).same().assert_reason("app", "binary", "stays on this machine");
+        assert!(w.app_prints().contains(SECRET));
+    }
+    assert!(!test_box.holds(SECRET));
+}
+
+#[test]
+fn a_macro_that_asks_cargo_for_its_workspace_shares_whatever_gits_configuration() {
+    let (w, test_box) = (Checkout::new(), TestBox::start());
+    w.macro_gives(
+        r#"{
+        let cargo = env::var("CARGO").unwrap();
+        let manifest = run(&[&cargo, "locate-project", "--workspace", "--message-format=plain"]);
+        fs::read_to_string(manifest).unwrap().len()
+    }"#,
+    );
+    let w = with_git_configuration(&w, "[user]\nname = Someone\n");
+    stranger(&w, &test_box).build();
+    test_box.wait();
+    stranger(&w.copy(), &test_box).same().assert_all("box");
+}
+
+#[test]
+fn a_script_may_make_and_remove_a_scratch_file_in_its_package() {
+    let (w, test_box) = (Checkout::new(), TestBox::start());
+    w.script_gives(r#"{
+        let made = fs::create_dir("scratch").is_ok();
+        if made { fs::write("scratch/probe", "").unwrap(); fs::remove_dir_all("scratch").unwrap(); }
+        let line = "echo | $RUSTC --crate-type=rlib --emit=metadata -o - - > /dev/null && echo works";
+        (made, run(&["sh", "-c", line]))
+    }"#);
+    stranger(&w, &test_box).build();
+    test_box.wait();
+    let other = stranger(&w.copy(), &test_box);
+    other.same().assert_all("box");
+    assert!(other.app_prints().contains("true"));
+
+    other.write("scratch/mine", "");
+    assert_eq!(other.same().unit("app", "build-script-run").outcome, "ran");
+    w.script(r#"fs::write("left", "").unwrap()"#);
+    w.prints("1");
+    w.build().assert_reason("app", "build-script-run", "outside its outputs");
+}
+
+/// As autoconf's does, its log has the time, and it looks at the machine's memory.
+fn configuring(result: &str) -> Checkout {
+    let w = Checkout::new();
+    w.write("configure", format!("cd $OUT_DIR; date +%s%N > config.log; cat /proc/meminfo > /dev/null; echo {result} > value"));
+    w.script(r#"run(&["sh", "configure"]);"#);
+    w.prints(r#"include_str!(concat!(env!("OUT_DIR"), "/value"))"#);
+    w
+}
+
+#[test]
+fn a_script_that_must_run_again_costs_its_dependents_nothing() {
+    let test_box = TestBox::start();
+    for (number, log) in
+        ["date +%s%N > config.log;", "cat /proc/meminfo > /dev/null;", "#"].into_iter().enumerate()
+    {
+        let w = configuring(&number.to_string());
+        w.sh(&format!("sed -i 's|{log}||' configure"));
+        stranger(&w, &test_box).build().assert_reason("app", "build-script-run", "not stored");
+        test_box.wait();
+        let build = stranger(&w.copy(), &test_box).same();
+        assert_eq!(
+            [
+                &*build.unit("app", "build-script-run").outcome,
+                &*build.unit("app", "binary").outcome
+            ],
+            ["ran", "box"]
+        );
+    }
+}
+
+#[test]
+fn a_file_that_a_second_run_did_not_reproduce_or_a_private_read_keeps_dependents_home() {
+    let test_box = TestBox::start();
+    for result in ["$(env | grep -o 'a-value-.*leave')", "$(cat $NOTES)"] {
+        let w = configuring(result);
+        let w = w.with("UNNAMED", SECRET).with("NOTES", w.write(w.scratch("notes"), SECRET));
+        ci(&w, &test_box).build().assert_reason("app", "binary", "stays on this machine");
+        assert!(w.app_prints().contains(SECRET));
+    }
+    assert!(!test_box.holds(SECRET));
+}
