@@ -7,6 +7,7 @@ use std::fs;
 use std::path::Path;
 
 use memchr::memmem;
+use shippy_inputs::Layout;
 use shippy_unit::{Place, Root};
 
 /// Where a toolchain has the component.
@@ -15,12 +16,18 @@ const SOURCE: &str = "lib/rustlib/src/rust";
 /// rustc takes the source for installed if this exists.
 pub const MARKER: &str = "lib/rustlib/src/rust/library/std/src/lib.rs";
 /// The start of the name that the library was built with. The compiler's commit follows.
-pub const BUILT_AT: &str = "/rustc/";
+const BUILT_AT: &str = "/rustc/";
 const COMMIT_DIGITS: usize = 40;
 
 /// Whether rustc looks at this place only to learn whether the source is installed.
 pub fn is_sought_at_start(place: &Place) -> bool {
     place.root == Root::Toolchain && [SOURCE, MARKER].contains(&place.path.as_str())
+}
+
+/// Whether this is one of the library's files, by either name.
+pub fn is_source_file(path: &Path, layout: &Layout) -> bool {
+    let in_toolchain = layout.real(Root::Toolchain).and_then(|it| path.strip_prefix(it).ok());
+    path.starts_with(BUILT_AT) || in_toolchain.is_some_and(|it| it.starts_with(SOURCE))
 }
 
 /// The source's real path, and its name in the library's own metadata. `None` if the source is behind a

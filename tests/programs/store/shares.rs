@@ -75,18 +75,17 @@ fn what_the_box_makes_counts_against_whoever_asked_and_deleting_oneself_resets_n
     let test_box = TestBox::start_with(SHARE);
     let own = || Client::new(&test_box, &test_box.ctl(&["token", "new"]));
     let first = own();
-    for name in ["one", "two"] {
-        makes_60_kb(name).send(&first);
-        test_box.wait();
-    }
+    Unit::script("large", "yes | head -c 100000 > $OUT_DIR/file").send(&first);
+    makes_60_kb("one").send(&first);
+    test_box.wait();
     let failed = test_box.rows(&["claim", "list", "--verdict", "failed"]);
     assert!(failed[0]["why"].as_str().unwrap().contains("is full"), "{failed:?}");
     assert_eq!(test_box.status()["public_results"], 1);
 
+    // The new principal pays for the old one's result, which has to go to make room.
     test_box.ctl(&["delete"]);
-    put(&own(), 1, 60_000).refusal(507);
-    test_box.ctl(&["result", "withdraw", "--all"]);
     put(&own(), 1, 60_000).expect(204);
+    assert_eq!(test_box.status()["public_results"], 0);
 }
 
 #[test]

@@ -31,10 +31,14 @@ fn pulling_main_hits_after_ones_own_change_was_merged() {
         let commit = || laptop.sh(if has_git { "git init -q; commit" } else { "" });
         commit();
         laptop.shippy("build");
-        [&w, &laptop].map(|it| it.write("low/src/lib.rs", "pub fn f() -> u8 { 2 }"));
+        [&w, &laptop]
+            .iter()
+            .for_each(|it| _ = it.write("low/src/lib.rs", "pub fn f() -> u8 { 2 }"));
         laptop.shippy("build").assert_reason("low", "library", "it was edited");
         laptop.settles();
-        [&w, &laptop].map(|it| it.write("mid/src/lib.rs", "pub fn f() -> u8 { low::f() + 1 }"));
+        [&w, &laptop]
+            .iter()
+            .for_each(|it| _ = it.write("mid/src/lib.rs", "pub fn f() -> u8 { low::f() + 1 }"));
         commit();
         runner.shippy("build");
         laptop.shippy("build").assert_all("box");
@@ -46,7 +50,7 @@ fn pulling_main_hits_after_ones_own_change_was_merged() {
 #[test]
 fn going_back_to_a_branch_compiles_nothing() {
     let w = chain();
-    w.sh("git init -q -b main; commit; git checkout -qb topic");
+    w.sh("cargo generate-lockfile -q; git init -q -b main; commit; git checkout -qb topic");
     w.shippy("build");
     w.write("low/src/lib.rs", "pub fn f() -> u8 { 2 }");
     w.shippy("build").assert_all("ran");
@@ -69,16 +73,16 @@ fn an_earlier_edit_serves_only_if_all_that_it_read_is_the_same_and_only_its_chec
     let w = w.using(&test_box, &test_box.trusted("main"));
     w.macro_gives(r#"fs::read_to_string("undeclared").unwrap()"#);
     let build = |number: u8, text: &str| {
-        w.write("undeclared", text);
+        w.sh(&format!("grep -qs {text} undeclared || printf {text} > undeclared"));
         w.prints(&format!("({number}, mac::text!())"));
         let outcome = w.shippy("build").unit("app", "binary").outcome.clone();
         assert!(w.app_prints().contains(&format!("({number}, ")) && w.app_prints().contains(text));
         outcome
     };
-    let steps = [(0, "a"), (1, "a"), (2, "a"), (1, "b"), (2, "a"), (1, "a"), (1, "b")];
+    let steps = [(0, "a"), (1, "a"), (2, "a"), (1, "a"), (2, "a"), (1, "b")];
     assert_eq!(
         steps.map(|(number, text)| build(number, text)),
-        ["ran", "ran", "ran", "ran", "local", "local", "local"]
+        ["ran", "ran", "ran", "local", "local", "ran"]
     );
     assert_eq!(stranger(&w.copy(), &test_box).build().unit("app", "binary").outcome, "ran");
 }

@@ -30,7 +30,7 @@ fn a_path_that_a_sender_chooses_is_in_the_key_even_if_the_run_does_not_show_it()
     let [sender, reader] =
         ["sender", "reader"].map(|it| Client::new(&test_box, &test_box.untrusted(it)));
     let locations: Locations = serde_json::from_value(json!({ "source": "home/me/app" })).unwrap();
-    let plain = Unit::compilation("dep", "", "pub fn f() {}");
+    let plain = Unit::compilation("dep", "--crate-type lib", "pub fn f() {}");
     let (read, value) = locations.readings().next().unwrap();
     let offer = |unit: &Unit| {
         let mut offer = json!(unit.upload(&sender).offer());

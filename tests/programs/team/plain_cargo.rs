@@ -48,7 +48,8 @@ fn plain_cargo_in_a_shared_folder_downloads_and_uploads_through_one_agent_that_l
     assert_eq!(cargo_counts(&laptop)["ran"], 3);
     eventually("the uploads", || test_box.rows(&["claim", "list"]).len() == 3);
     test_box.wait();
-    stranger(&laptop.copy(), &test_box).same().assert_all("box");
+    w.write("low/src/lib.rs", "pub fn f() -> u8 { 2 }");
+    stranger(&w, &test_box).same().assert_all("box");
     assert_eq!(agents(&laptop).len(), 1);
     eventually("the agent's leaving", || agents(&laptop).is_empty());
 }

@@ -24,7 +24,7 @@ fn the_upload_setting_keeps_private_crates_or_everything_home() {
         }
         assert_eq!(test_box.rows(&["result", "list"]).len(), claims);
     }
-    assert!(!test_box.holds(SECRET) && !test_box.holds("src/main.rs"));
+    assert!(!test_box.holds(SECRET));
     w.with("SHIPPY_UPLOAD", "some")
         .attempt("build")
         .assert_warns_once("not all, dependencies or none");

@@ -8,7 +8,6 @@
 //! Before an edit's outputs are replaced they are stored, so that going back to a branch compiles nothing.
 
 use std::fs::{self, File};
-use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -18,14 +17,17 @@ use futures_util::stream::{self, StreamExt};
 use serde::de::IgnoredAny;
 use shippy_api::http::{Candidate, Candidates};
 use shippy_record::{Edit, with_prerequisite};
-use shippy_unit::{Hint, Root, UnitKind};
+use shippy_unit::{Digest, Hint, Root, UnitKind};
 
 use super::{Context, Unit};
-use crate::local::{EditRecord, Origin, Stamp, touch};
+use crate::local::{EditRecord, Folder, Origin, Stamp, touch};
 use crate::{git, logging::OrLog, remote::Remote};
 
-/// The trigger of a checkout without git, in the target directory.
-const OWN_TRIGGER: &str = "shippy-edits";
+/// In the target directory. Cargo removes some outputs before it calls shippy, so a subfolder for each unit
+/// has hard links to those of its last edit.
+const FOLDER: &str = "shippy-edits";
+/// The trigger of a checkout without git, in that folder.
+const OWN_TRIGGER: &str = "trigger";
 const MAX_PARALLEL_LOOKUPS: usize = 16;
 
 /// Where one unit's edits are tracked.
@@ -58,7 +60,8 @@ impl<'a> Edits<'a> {
         let log = log.filter(|it| it.to_str().is_some() && it.is_file());
         let has_git = log.is_some();
         let workspace = cx.session.workspace.as_deref().filter(|_| !has_git);
-        let trigger = log.unwrap_or_else(|| unit.path(&Root::Target.into()).join(OWN_TRIGGER));
+        let trigger =
+            log.unwrap_or_else(|| unit.path(&Root::Target.into()).join(FOLDER).join(OWN_TRIGGER));
         Some(Self {
             cx,
             unit,
@@ -78,11 +81,26 @@ impl<'a> Edits<'a> {
         if let Some((edit, stamps)) = record.unstored.take() {
             self.store(&record, edit, &stamps).or_log("did not store the last edit");
             self.cx.store.put_edit(&self.record, &record);
+            self.drop_kept();
         }
     }
 
+    /// The folder with the links to the last edit's outputs, and its path. No symlink leads there.
+    fn kept(&self) -> Result<(Folder, PathBuf)> {
+        let name = Digest::of_value("edit", self.unit.recipe.outputs()).to_string();
+        let (target, path) = (self.unit.target()?, format!("{FOLDER}/{name:.16}").parse()?);
+        target.make(&FOLDER.parse()?).and_then(|()| target.make(&path))?;
+        Ok((target.open(&path)?, self.unit.path(&Root::Target.into()).join(path)))
+    }
+
+    fn drop_kept(&self) {
+        self.kept()
+            .and_then(|(folder, _)| Ok(folder.empty()?))
+            .or_log("cannot remove an edit's outputs");
+    }
+
     fn store(&self, record: &EditRecord, mut edit: Edit, stamps: &[Stamp]) -> Result<()> {
-        let (store, folder) = (&self.cx.store, self.unit.path(&self.unit.recipe.outputs().folder));
+        let (store, (_, folder)) = (&self.cx.store, self.kept()?);
         for (name, expected) in edit.outputs.into_iter().zip(stamps) {
             let path = folder.join(&name);
             let file = path.symlink_metadata()?;
@@ -102,23 +120,32 @@ impl<'a> Edits<'a> {
             text.0 = with_prerequisite(&text.0, &self.trigger);
         }
         let folder = self.unit.path(&self.unit.recipe.outputs().folder);
+        let (kept, aside) = self.kept()?;
+        kept.empty()?;
         let unstored = edit.map(|edit| {
-            let stamps = edit.outputs.iter().map(|it| stamp(&folder.join(it).symlink_metadata()?));
+            let stamps = edit.outputs.iter().map(|name| {
+                fs::hard_link(folder.join(name), aside.join(name))?;
+                stamp(&aside.join(name).symlink_metadata()?)
+            });
             stamps.collect::<Result<_>>().map(|stamps| (edit, stamps))
         });
-        self.put(unstored.transpose()?, candidates);
+        self.put(unstored.and_then(|it| it.or_log("cannot keep an edit's outputs")), candidates);
         Ok(())
     }
 
     /// For an earlier edit that has been restored.
     pub fn note_hit(&self, candidates: &[Candidate]) {
         self.make_trigger().or_log("cannot make the trigger for edits");
+        self.drop_kept();
         self.put(None, candidates);
     }
 
     /// For a unit that has a clean result now.
     pub fn forget(&self) {
-        self.cx.store.remove_edit(&self.record).or_log("cannot forget an edit");
+        if self.record.exists() {
+            self.drop_kept();
+            self.cx.store.remove_edit(&self.record).or_log("cannot forget an edit");
+        }
     }
 
     fn put(&self, unstored: Option<(Edit, Vec<Stamp>)>, candidates: &[Candidate]) {
@@ -134,11 +161,15 @@ impl<'a> Edits<'a> {
     }
 
     /// A new trigger is older than every unit.
-    fn make_trigger(&self) -> io::Result<()> {
-        match File::create_new(&self.trigger) {
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
-            made => made?.set_modified(SystemTime::UNIX_EPOCH + Duration::from_secs(1)),
+    fn make_trigger(&self) -> Result<()> {
+        if !self.trigger.exists() {
+            self.kept()?;
+            let date = |file: &mut File| {
+                file.set_modified(SystemTime::UNIX_EPOCH + Duration::from_secs(1))
+            };
+            self.unit.target()?.open(&FOLDER.parse()?)?.write(OWN_TRIGGER, false, date)?;
         }
+        Ok(())
     }
 }
 

@@ -159,6 +159,7 @@ impl Execution<'_> {
         let values = all.filter(|(name, _)| {
             is_keyed_by_value(name)
                 && !self.recipe.covers_variable(name)
+                && !recorder.reads.contains_key(&Read::Variable((*name).into()))
                 && !variables::LOCALE.contains(name)
         });
         let values = Vec::from_iter(values.map(|(_, value)| value));

@@ -88,8 +88,9 @@ impl Recorder<'_> {
         {
             return;
         }
-        // rustc tries this name to quote the standard library, and would have succeeded with its source.
-        if given.starts_with(standard_library::BUILT_AT)
+        // rustc is about to quote the standard library, and its message depends on whether the source is there.
+        if access == Access::Read
+            && standard_library::is_source_file(given, self.context.layout)
             && let Ok(path) = standard_library::MARKER.parse()
         {
             self.note(Read::Path(Place { root: Root::Toolchain, path }));

@@ -160,15 +160,27 @@ impl SecondRun {
         first.recipe.policy().prints_instructions.then_some(())?;
         let result = repeat.common_part_of(&record.result)?;
         let mut readings = record.readings.confirmed();
-        readings.0.extend(self.unneeded(std::slice::from_ref(repeat)));
+        readings.0.extend(self.unneeded(first, std::slice::from_ref(repeat)));
         Some(Record { readings, result })
     }
 
-    /// Git's configuration, if these runs did without it and without anything else that is private.
-    fn unneeded(&self, repeats: &[Outcome]) -> impl Iterator<Item = (Read, Value)> {
-        let is_public =
-            repeats.iter().all(|it| it.readings.for_dependents().private_reason().is_none());
-        let files = self.git_configuration.iter().filter(move |_| is_public);
+    /// Git's configuration, if these runs opened none of it. They have another home, so they name a file in
+    /// the first run's by its absolute path.
+    fn unneeded(
+        &self,
+        first: &Execution,
+        repeats: &[Outcome],
+    ) -> impl Iterator<Item = (Read, Value)> {
+        let paths = BTreeSet::from_iter(
+            self.git_configuration.iter().filter_map(|it| first.here.layout.path(it)),
+        );
+        let found = repeats
+            .iter()
+            .flat_map(|it| &it.readings.0)
+            .filter(|(_, value)| **value != Value::Absent);
+        let mut found = found.filter_map(|(read, _)| first.here.layout.path(read.place()?));
+        let is_unused = !found.any(|path| paths.contains(&path));
+        let files = self.git_configuration.iter().filter(move |_| is_unused);
         files.map(|it| (Read::Unneeded(it.clone()), Value::Provided))
     }
 
@@ -218,7 +230,7 @@ impl SecondRun {
             (!may_bind || !is_bound(Root::Target)).then(|| comparison.relocated(&relocated));
         let Repeats { outcomes: repeats, modes, read_only } = match tried {
             Some(Ok(repeats)) => {
-                readings.0.extend(self.unneeded(&repeats.outcomes));
+                readings.0.extend(self.unneeded(first, &repeats.outcomes));
                 repeats
             }
             Some(Err(mismatch @ (Mismatch::TooCostly | Mismatch::Leftover(_)))) => {

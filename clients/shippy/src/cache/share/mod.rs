@@ -107,15 +107,19 @@ fn locations(unit: &Unit, readings: &Readings) -> Option<Locations> {
 pub fn for_dependents(cx: &Context, unit: &Unit, record: &Record) -> Option<Sharing> {
     (unit.recipe.policy().prints_instructions && unit.box_id.is_some()).then_some(())?;
     let mut readings = record.readings.for_dependents();
-    (readings.private_reason().is_none() && record.result.private_reason().is_none())
-        .then_some(())?;
+    let stay = format_args!("what is built on {} stays here", unit.recipe.package());
+    readings
+        .private_reason()
+        .or(record.result.private_reason())
+        .map_or(Ok(()), Err)
+        .or_log(stay)?;
     // The repository's history is not sent, and counts as the checkout's.
     readings.0.retain(|read, _| {
         !read.place().is_some_and(|it| it.root == Root::Source && it.path.is_within(".git"))
     });
     withheld::check_policy(cx, unit, &readings)
         .and_then(|()| withheld::check(cx, unit, &readings))
-        .ok()?;
+        .or_log(stay)?;
     let inputs = Inputs::files_of(&unit.recipe, &readings).ok()?;
     let plan_unit = plan_unit(cx, unit, Key::new(unit.id, &record.readings), record);
     let files = record.result.files.values().map(|blob| marks::file(unit, blob.digest));
