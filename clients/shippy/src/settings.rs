@@ -63,14 +63,30 @@ pub enum Fetch {
     Needed,
 }
 
-/// Which units go to the box.
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+/// Which units go to the box. The strictest is the greatest.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Upload {
     All,
     /// Only those of the public registry's packages.
     Dependencies,
     None,
+}
+
+impl Upload {
+    pub const VARIABLE: &str = "SHIPPY_UPLOAD";
+
+    /// `None` if the variable is not set.
+    pub fn in_environment(environment: &Environment) -> Result<Option<Self>> {
+        let text = environment.get(OsStr::new(Self::VARIABLE)).map(|it| it.to_string_lossy());
+        Ok(Some(match text.as_deref().unwrap_or_default().trim() {
+            "" => return Ok(None),
+            "all" => Self::All,
+            "dependencies" => Self::Dependencies,
+            "none" => Self::None,
+            other => bail!("SHIPPY_UPLOAD is {other:?}, which is not all, dependencies or none"),
+        }))
+    }
 }
 
 pub struct Settings {
@@ -147,12 +163,15 @@ impl Settings {
     }
 
     /// If nothing else names a box, a shared folder around `project` does, and fills in unset variables.
+    /// Its limit on uploads holds with any box.
     pub fn read_for(project: &Path, environment: &Environment, directory: &Path) -> Result<Self> {
         let own = Self::read(environment, directory)?;
-        if own.server.is_some() {
-            return Ok(own);
-        }
         let Some(share) = Shares::read(&own.cargo_home)?.find(project)? else { return Ok(own) };
+        if own.server.is_some() {
+            let chosen = Upload::in_environment(environment)?
+                .or(Upload::in_environment(&share.environment())?);
+            return Ok(Self { upload: chosen.unwrap_or(own.upload), ..own });
+        }
         let mut merged = share.environment();
         merged.retain(|name, _| name.to_str().is_some_and(variables::is_shippy_setting));
         // A token for some other box must not go to the share's.
@@ -214,15 +233,7 @@ impl Settings {
         };
         let prime = switch("SHIPPY_PRIME")?.or(file.prime).unwrap_or(true);
         let require_box = switch(REQUIRE_BOX)?.or(file.require_box).unwrap_or(false);
-        let upload = match text("SHIPPY_UPLOAD").as_deref().map(str::trim) {
-            None => file.upload.unwrap_or(Upload::All),
-            Some("all") => Upload::All,
-            Some("dependencies") => Upload::Dependencies,
-            Some("none") => Upload::None,
-            Some(other) => {
-                bail!("SHIPPY_UPLOAD is {other:?}, which is not all, dependencies or none")
-            }
-        };
+        let upload = Upload::in_environment(environment)?.or(file.upload).unwrap_or(Upload::All);
         let verify = match text("SHIPPY_VERIFY").as_deref().map(str::trim) {
             None => file.verify.unwrap_or(Verify::Off),
             Some("off") => Verify::Off,

@@ -8,6 +8,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use nix::unistd::{User, geteuid};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use shippy_inputs::Environment;
 use shippy_unit::Digest;
@@ -42,6 +43,19 @@ fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     read_text(path)?.map(parse).transpose()
 }
 
+/// Whether a commit could have put this file there. The account's home is the user's own even if git tracks
+/// it, and `HOME` may be the repository's choice.
+fn is_in_checkout(file: &Path, project: &Path) -> bool {
+    let home =
+        User::from_uid(geteuid()).ok().flatten().and_then(|user| user.dir.canonicalize().ok());
+    let checkouts = project
+        .ancestors()
+        .filter(|it| [".git", "Cargo.toml"].iter().any(|name| it.join(name).exists()));
+    let mut checkouts =
+        checkouts.filter(|it| !home.as_ref().is_some_and(|home| home.starts_with(it)));
+    file.canonicalize().map_or(true, |file| checkouts.any(|it| file.starts_with(it)))
+}
+
 impl Share {
     pub fn environment(&self) -> Environment {
         self.variables.iter().map(|(name, value)| (name.into(), value.into())).collect()
@@ -66,6 +80,7 @@ impl Shares {
         let gone = || format!("{} is gone: run `shippy setup --share` again", file.display());
         let share: Share = read_json(file)?.with_context(gone)?;
         // The list may be a repository's, in a cargo home of its choosing.
+        ensure!(!is_in_checkout(file, project), "{} is inside the checkout", file.display());
         ensure!(project.starts_with(&share.folder), "{} is for another folder", file.display());
         Ok(Some(share))
     }

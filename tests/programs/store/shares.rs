@@ -157,3 +157,15 @@ fn untrusted_work_never_pushes_out_what_a_trusted_principal_published() {
     }
     assert!(published.iter().all(|it| main.fetch(it.key()).is_some()));
 }
+
+#[test]
+fn a_result_that_a_trusted_principal_has_fetched_does_not_go_with_its_senders_share() {
+    let test_box = TestBox::start_with(SHARE);
+    let ([fork], main) = (untrusted(&test_box, ["fork"]), trusted(&test_box, "main"));
+    let unit = makes_60_kb("shared");
+    unit.send(&fork);
+    test_box.wait();
+    unit.find(&main).unwrap();
+    put(&fork, 1, 90_000).expect(204);
+    assert!(unit.find(&main).is_some());
+}

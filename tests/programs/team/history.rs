@@ -72,8 +72,10 @@ fn an_earlier_edit_serves_only_if_all_that_it_read_is_the_same_and_only_its_chec
     let (w, test_box) = (Checkout::new(), TestBox::start());
     let w = w.using(&test_box, &test_box.trusted("main"));
     w.macro_gives(r#"fs::read_to_string("undeclared").unwrap()"#);
+    // A macro that learns its package's path would have the files' times keyed too.
+    w.sh("sed -i '/let package/d' mac/src/lib.rs");
     let build = |number: u8, text: &str| {
-        w.sh(&format!("grep -qs {text} undeclared || printf {text} > undeclared"));
+        w.write("undeclared", text);
         w.prints(&format!("({number}, mac::text!())"));
         let outcome = w.shippy("build").unit("app", "binary").outcome.clone();
         assert!(w.app_prints().contains(&format!("({number}, ")) && w.app_prints().contains(text));
@@ -85,4 +87,23 @@ fn an_earlier_edit_serves_only_if_all_that_it_read_is_the_same_and_only_its_chec
         ["ran", "ran", "ran", "local", "local", "ran"]
     );
     assert_eq!(stranger(&w.copy(), &test_box).build().unit("app", "binary").outcome, "ran");
+}
+
+#[test]
+fn an_edit_whose_assembly_includes_a_file_is_never_served() {
+    let w = Checkout::new();
+    w.write("src/data.rs", r#"std::arch::global_asm!(".pushsection .rodata; .globl DATA; DATA: .incbin \"data\"; .popsection");"#);
+    let build = |number: u8| {
+        w.prints_with(
+            r#"mod data; extern "C" { static DATA: u8; }"#,
+            &format!("({number}, unsafe {{ DATA }})"),
+        );
+        w.shippy("build");
+    };
+    w.write("data", "A");
+    (0..5).for_each(build);
+    w.write("data", "B");
+    w.clean();
+    [9, 3].into_iter().for_each(build);
+    assert_eq!(w.app_prints(), "(3, 66)\n");
 }

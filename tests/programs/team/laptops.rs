@@ -31,11 +31,21 @@ fn ci_without_incremental_state_serves_a_laptop_and_its_units_see_the_variable()
     job.build();
     stranger(&w.copy(), &test_box).same().assert_all("box");
 
-    let laptop = stranger(&w, &test_box).with("CARGO_INCREMENTAL", "0");
-    w.prints(r#"option_env!("CARGO_INCREMENTAL")"#);
+    let laptop = stranger(&w.copy(), &test_box).with("CARGO_INCREMENTAL", "0");
+    laptop.shippy("build").assert_all("box");
+    laptop.prints(r#"option_env!("CARGO_INCREMENTAL")"#);
     laptop.shippy("build");
-    assert_eq!(w.app_prints(), "Some(\"0\")\n");
-    assert_eq!(w.root.join("target/debug/incremental").read_dir().into_iter().flatten().count(), 0);
+    assert_eq!(laptop.app_prints(), "Some(\"0\")\n");
+    assert_eq!(
+        laptop.root.join("target/debug/incremental").read_dir().into_iter().flatten().count(),
+        0
+    );
+
+    // Set after an ordinary build, it makes cargo build afresh.
+    let ordinary = stranger(&laptop.copy(), &test_box);
+    ordinary.shippy("build");
+    ordinary.with("CARGO_INCREMENTAL", "0").shippy("build");
+    assert_eq!(ordinary.app_prints(), "Some(\"0\")\n");
 }
 
 #[test]

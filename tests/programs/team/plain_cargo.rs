@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use super::{chain, ci, stranger};
+use super::{SECRET, chain, ci, stranger};
 use crate::harness::http::Client;
 use crate::harness::stand_in::{Exchange, StandIn};
 use crate::harness::{Checkout, TestBox, eventually};
@@ -108,4 +108,34 @@ fn a_box_that_is_gone_costs_plain_cargo_one_warning() {
         "{built:?}"
     );
     assert!(!String::from_utf8_lossy(&laptop.cargo("build").stderr).contains("shippy"));
+}
+
+#[test]
+fn a_limit_on_uploads_holds_for_plain_cargo_and_for_shippy_and_outlasts_a_new_token() {
+    let (w, test_box) = (chain(), TestBox::start());
+    w.prints(&format!("{SECRET:?}"));
+    let laptop = shared(&w, &test_box);
+    let stays = |w: &Checkout| {
+        w.clean();
+        assert!(w.cargo("build").status.success());
+        assert!(laptop.shippy("explain").stdout().contains("uploads are turned off"));
+    };
+    stays(&laptop.with("SHIPPY_UPLOAD", "none"));
+    stranger(&laptop, &test_box).with("SHIPPY_UPLOAD", "none").shippy("setup --share ..");
+    stranger(&laptop, &test_box).shippy("setup --share ..");
+    stays(&laptop.with("SHIPPY_UPLOAD", "all"));
+    stranger(&laptop, &test_box).build().assert_reason("app", "binary", "uploads are turned off");
+    assert!(!test_box.holds(SECRET));
+}
+
+#[test]
+fn a_repository_cannot_bring_a_share_of_its_own() {
+    let (w, test_box) = (chain(), TestBox::start());
+    let planted = w.with("CARGO_HOME", w.root.join("home"));
+    stranger(&planted, &test_box)
+        .with("XDG_CONFIG_HOME", w.root.join("config"))
+        .shippy("setup --share .");
+    let built = planted.cargo("build");
+    assert!(String::from_utf8_lossy(&built.stderr).contains("is inside the checkout"), "{built:?}");
+    assert!(built.status.success() && test_box.rows(&["claim", "list"]).is_empty());
 }

@@ -130,3 +130,24 @@ fn a_file_that_a_second_run_did_not_reproduce_or_a_private_read_keeps_dependents
     }
     assert!(!test_box.holds(SECRET));
 }
+
+#[test]
+fn git_configuration_that_holds_for_one_folder_is_obeyed_there() {
+    let w = asking_git("rev-parse --short HEAD");
+    let included = w.write(w.scratch("included"), "[core]\nabbrev = 16\n");
+    let w = with_git_configuration(
+        &w,
+        &format!("[includeIf \"gitdir:**/work/**\"]\npath = {}\n", included.display()),
+    );
+    w.same();
+    w.copy_to("work/app").same();
+}
+
+#[test]
+fn an_answer_from_a_stale_index_is_not_stored_under_the_refreshed_one() {
+    let w = asking_git("diff-index --quiet HEAD || echo dirty; git describe --always --dirty");
+    w.sh("touch -d 2001-01-01 Cargo.toml");
+    w.build();
+    assert!(w.app_prints().contains("dirty"));
+    w.same();
+}

@@ -177,7 +177,7 @@ pub fn run(Arguments { share, undo, replace, format }: Arguments) -> Result<()> 
             vec![format!("{folder} is {} shared.", if changed { "no longer" } else { "not" })]
         });
     }
-    let new = folder.map(|folder| share::as_configured(&settings, folder)).transpose()?;
+    let new = folder.map(|folder| share::as_configured(&settings, &shares, folder)).transpose()?;
     let mut configuration = Configuration::read(&settings.cargo_home)?;
     let changed = match undo {
         true => shares.remove(None)? | configuration.undo()?,

@@ -5,11 +5,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::{git::Git, logging, settings::Settings, shares::Share, token::Found};
+use crate::settings::{Settings, Upload};
+use crate::shares::{Share, Shares};
+use crate::{git::Git, logging, token::Found};
 
 /// These are saved if they are set. The user's configuration file is read anew for each build.
 const VARIABLES: [&str; 4] =
-    ["SHIPPY_MAX_SIZE", "SHIPPY_PRIME", "SHIPPY_UPLOAD", logging::VARIABLE];
+    ["SHIPPY_MAX_SIZE", "SHIPPY_PRIME", Upload::VARIABLE, logging::VARIABLE];
 
 /// A folder that is gone can still be taken off the list.
 pub fn folder(given: &Path, may_be_gone: bool) -> Result<PathBuf> {
@@ -26,7 +28,7 @@ pub fn folder(given: &Path, may_be_gone: bool) -> Result<PathBuf> {
     }
 }
 
-pub fn as_configured(settings: &Settings, folder: PathBuf) -> Result<Share> {
+pub fn as_configured(settings: &Settings, shares: &Shares, folder: PathBuf) -> Result<Share> {
     let token = match settings.find_token()? {
         Found::Token(token) => Some(token),
         Found::Withheld(why) => bail!(why),
@@ -59,6 +61,17 @@ pub fn as_configured(settings: &Settings, folder: PathBuf) -> Result<Share> {
             path.to_str().with_context(|| format!("{name} is not UTF-8"))?.into(),
         );
     }
+    // Renewing a token must not lift a limit on uploads.
+    let earlier = shares
+        .find(&folder)
+        .ok()
+        .flatten()
+        .and_then(|mut it| it.variables.remove(Upload::VARIABLE));
+    variables.extend(
+        earlier
+            .filter(|_| matches!(Upload::in_environment(&settings.environment), Ok(None)))
+            .map(|it| (Upload::VARIABLE.into(), it)),
+    );
     variables.insert("SHIPPY_SERVER".into(), server);
     variables.extend(token.map(|token| ("SHIPPY_TOKEN".into(), token)));
     Ok(Share { folder, variables })

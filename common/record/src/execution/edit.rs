@@ -3,16 +3,16 @@
 //! Its bytes are not a clean build's, so it serves only the same checkout, when that returns to the same
 //! sources. Edits must stay fast: the outputs are only named here, and hashed if they are ever stored.
 
-use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 use std::time::Instant;
 
+use memchr::memmem;
 use serde::{Deserialize, Serialize};
 use shippy_inputs::Uncacheable;
 use shippy_observe::{Access, Listener, ObserveError, Stream};
-use shippy_unit::{Key, Manifest, Read, RelativePath, Root, UnitResult};
+use shippy_unit::{Key, Manifest, Read, Readings, RelativePath, Root, UnitResult, Value};
 
 use super::messages::{Echo, Messages};
 use super::record::read_text;
@@ -110,14 +110,14 @@ impl Execution<'_> {
         if recorder.exposure.read_clock {
             return Err("it read the clock".into());
         }
-        let dated: BTreeSet<_> = std::mem::take(&mut recorder.stat_paths);
         let mut readings = recorder.finish()?;
+        if self.may_assemble_files(&readings) {
+            return Err(
+                "its assembly includes files, which a reused codegen unit does not open".into()
+            );
+        }
         if is_exposed {
             self.add_provisional_reads(&mut readings, false)?;
-            // Switching branches gives sources new times, and only rustc has opened these.
-            readings.0.retain(|read, _| {
-                !matches!(read, Read::Modified(it) if it.path.name().ends_with(".rs") && !dated.contains(it))
-            });
         }
         Ok(Edit {
             key: Key::new(self.recipe.digest(), &readings),
@@ -125,5 +125,25 @@ impl Execution<'_> {
             result,
             outputs,
         })
+    }
+
+    /// Whether the crate's source, or a macro of a direct dependency, has an assembler's directive that reads a
+    /// file. Everything else is read again by each incremental compilation.
+    fn may_assemble_files(&self, readings: &Readings) -> bool {
+        let opened = readings.0.iter().filter(|(_, value)| matches!(value, Value::File(_)));
+        let sources = opened
+            .filter_map(|(read, _)| read.place())
+            .filter(|it| it.root.is_supplied() && it.path.name().ends_with(".rs"));
+        let has = |path: &Path, directives: &[&str]| {
+            let text = self.here.files.read_start(path, u64::MAX);
+            directives.iter().any(|it| memmem::find(&text, it.as_bytes()).is_some())
+        };
+        let mut dependencies =
+            self.recipe.inputs.keys().filter(|it| it.is_rust_library()).map(|it| {
+                let path = self.path(it);
+                Some(path.with_extension("rmeta")).filter(|it| it.exists()).unwrap_or(path)
+            });
+        sources.into_iter().any(|it| has(&self.path(it), &[".incbin", ".include "]))
+            || dependencies.any(|it| has(&it, &[".incbin"]))
     }
 }

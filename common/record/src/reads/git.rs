@@ -38,8 +38,14 @@ impl Recorder<'_> {
         }
     }
 
-    /// Whether this write refreshes the checkout's index, which changes no answer of git's. The key then has
-    /// the index as the run leaves it.
+    pub(super) fn note_index_reader(&mut self, path: &Path, access: Access, thread: u32) {
+        if access == Access::Read && path.ends_with(".git/index") {
+            self.index_readers.insert(thread);
+        }
+    }
+
+    /// Whether this write refreshes the checkout's index, which changes no answer of the git that does it. The
+    /// key then has the index as the run leaves it, so no other process may have read the stale one.
     pub(super) fn note_index_refresh(&mut self, path: &Path, access: Access, thread: u32) -> bool {
         let is_index = path.ends_with(".git/index");
         let Some(place) = self.place(path).filter(|it| it.root == Root::Source) else {
@@ -47,12 +53,14 @@ impl Recorder<'_> {
         };
         let is_refresh = (is_index && access == Access::Write || path.ends_with(".git/index.lock"))
             && self.may_write_sources
+            && (!is_index || self.index_readers.iter().all(|it| *it == thread))
             && self.is_git(thread)
             && programs::arguments_of(thread, self.context.files)
                 .iter()
                 .any(|it| REFRESHING.contains(&&**it));
         if is_refresh && is_index {
             self.refreshed.push(place);
+            self.index_readers.clear();
         } else if is_refresh {
             self.created.insert(path.into());
         }

@@ -84,6 +84,8 @@ pub struct Recorder<'a> {
     pub git_configuration: BTreeSet<Place>,
     /// The indexes that git has refreshed.
     refreshed: Vec<Place>,
+    /// The threads that have opened an index since the last refresh.
+    index_readers: HashSet<u32>,
     /// False for a second run in the real sources, where it must have no effect at all.
     pub may_write_sources: bool,
     /// Whether the standard library has the same name in the outputs with its source and without.
@@ -124,6 +126,7 @@ impl<'a> Recorder<'a> {
             stat_paths: BTreeSet::new(),
             git_configuration: BTreeSet::new(),
             refreshed: Vec::new(),
+            index_readers: HashSet::new(),
             may_write_sources: true,
             remaps_standard_library: false,
             refused: BTreeSet::new(),
@@ -185,7 +188,7 @@ impl<'a> Recorder<'a> {
             self.probes.len(),
             self.cmake.interpreting.len(),
             self.temporary.count(),
-            self.refused.len() + self.refreshed.len(),
+            self.refused.len() + self.refreshed.len() + self.index_readers.len(),
             self.cpu_reads.values().map(BTreeSet::len).sum(),
             self.interpreters.len() + self.awaiting_preload.len(),
         ];

@@ -162,6 +162,7 @@ impl Recorder<'_> {
             return;
         }
         self.note_git_configuration(&found, thread);
+        self.note_index_reader(&found.path, access, thread);
         self.access(&found.path, access, thread);
         if access == Access::Execute {
             self.on_exec(given, &found.path, thread);

@@ -274,6 +274,15 @@ impl SecondRun {
             readings.0.extend(times.map(|read| (read.clone(), record.readings.0[read].clone())));
         }
         readings.0.extend(macro_record.into_iter().flat_map(|it| it.readings.0));
+        // git's configuration can hold for some directories only.
+        let is_conditional = |file: &Place| {
+            let text = first.here.layout.path(file).map(|it| first.here.files.searched_text(&it));
+            let text = String::from_utf8_lossy(&text.unwrap_or_default()).to_ascii_lowercase();
+            text.contains("[includeif") || text.contains("[safe")
+        };
+        if self.git_configuration.iter().any(is_conditional) {
+            extra_reads.insert(Read::Location(first.recipe.directory.root));
+        }
         for read in extra_reads {
             let value = first.here.value(&read)?;
             readings.0.entry(read).or_insert(value);

@@ -134,11 +134,11 @@ async fn answer(
         Action::Fetch(body) => {
             let caller = caller(Access::Read).await?;
             let Fetch { key } = Body(body, attached).parse()?;
-            json(&hits::fetch(api, caller.id, key)?)
+            json(&hits::fetch(api, &caller, key)?)
         }
         Action::FetchMany(body) => {
             let caller = caller(Access::Read).await?;
-            json(&hits::fetch_many(api, caller.id, Body(body, attached).parse()?).await?)
+            json(&hits::fetch_many(api, &caller, Body(body, attached).parse()?).await?)
         }
         Action::FindPlan(body) => {
             let caller = caller(Access::Read).await?;

@@ -61,7 +61,7 @@ pub fn lookup(api: &Api, caller: PrincipalId, recipe: RecipeId) -> Result<Vec<u8
     Ok(serde_json::to_vec(&Candidates { candidates })?)
 }
 
-pub fn fetch(api: &Api, caller: PrincipalId, key: Key) -> Result<Vec<u8>, RequestError> {
+pub fn fetch(api: &Api, caller: &Caller, key: Key) -> Result<Vec<u8>, RequestError> {
     let found = api.catalog.fetch(&api.catalog.index.read()?, caller, key)?;
     lock(&api.activity).hits += u64::from(found.is_some());
     Ok(found.ok_or_else(|| Cause::Missing.because("no result has this key"))?.json)
@@ -70,7 +70,7 @@ pub fn fetch(api: &Api, caller: PrincipalId, key: Key) -> Result<Vec<u8>, Reques
 /// The JSON of `FetchManyResponse`.
 pub async fn fetch_many(
     api: &Api,
-    caller: PrincipalId,
+    caller: &Caller,
     FetchMany { units }: FetchMany,
 ) -> Result<Vec<u8>, RequestError> {
     if units.len() > FetchMany::MAX_UNITS {
@@ -105,13 +105,9 @@ fn measure(sizes: &mut BTreeMap<BlobId, u64>) {
     }
 }
 
-fn fetch_one(
-    api: &Api,
-    caller: PrincipalId,
-    unit: UnitKey,
-) -> Result<Option<FetchedResult<Raw, Raw>>> {
+fn fetch_one(api: &Api, caller: &Caller, unit: UnitKey) -> Result<Option<FetchedResult<Raw, Raw>>> {
     let view = api.catalog.index.read()?;
-    let Some(manifest) = listings::manifest_of(&view, caller, unit)? else { return Ok(None) };
+    let Some(manifest) = listings::manifest_of(&view, caller.id, unit)? else { return Ok(None) };
     let Some(result) = api.catalog.fetch(&view, caller, unit.key)? else { return Ok(None) };
     lock(&api.activity).hits_ahead += 1;
     let sized = |&blob| Ok((blob, rights::size(&view, blob)?.unwrap_or(0)));

@@ -143,8 +143,8 @@ impl Verifier {
         let ClaimRun { recipe, inputs, expected, is_public } =
             blocking(move || prepare(&catalog, principal, &offer)).await?;
         let key = if is_public {
-            let key = expected.key();
-            index.write(move |change| change.relist(principal, &expected)).await?;
+            let (key, sender) = (expected.key(), sender.clone());
+            index.write(move |change| change.relist(&sender, &expected)).await?;
             key
         } else {
             let spec = RunSpec { asked_by: sender, recipe: &recipe, inputs };

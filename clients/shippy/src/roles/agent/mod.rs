@@ -11,11 +11,13 @@ pub mod user;
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, ExitStatus};
-use std::{env, path::PathBuf, rc::Rc, time::Duration};
+use std::{env, rc::Rc, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use shippy_inputs::Environment;
+use shippy_unit::{Digest, RecipeId};
 use tokio::task::LocalSet;
 
 use crate::cargo::{self, Invocation, Wrapper, WrapperOverride};
@@ -26,7 +28,9 @@ use crate::remote::progress;
 use crate::report::{Fault, Report, Verbosity};
 use crate::session::{self, Deferral, Session};
 use crate::settings::{Exec, Fetch, REQUIRE_BOX, Settings, Verify};
-use crate::{cache, output::say, prime, process, relay, repository::Repository, verbs};
+use crate::{
+    cache, local::Store, output::say, prime, process, relay, repository::Repository, verbs,
+};
 use child::Cargo;
 use server::Server;
 use services::Services;
@@ -172,6 +176,28 @@ impl Agent<'_> {
         files.any(|file| file.starts_with("/dev") || file.starts_with("/proc"))
     }
 
+    /// Whether to keep `CARGO_INCREMENTAL=0` from cargo. It goes by whether a box is named, so that units keep
+    /// their names while it is down. A user who sets it in a workspace that was built without it expects cargo
+    /// to build afresh.
+    fn should_hide_incremental_off(&self, store: &Store, workspace: &Path) -> bool {
+        let Some(marks) =
+            self.names_box.then(|| store.marks().or_log("cannot open the marks")).flatten()
+        else {
+            return false;
+        };
+        let mark = Digest::of_value("incremental off", &workspace.as_os_str());
+        let is_new = || !workspace.join("target").exists() && store.journal(workspace).is_none();
+        let hides =
+            self.environment.get(OsStr::new(cargo::INCREMENTAL)).is_some_and(|it| it == "0")
+                && (session::is_ci(self.environment) || marks.has(mark) || is_new());
+        match hides {
+            true => marks.set(&[mark], RecipeId(mark.0)),
+            false if marks.has(mark) => marks.clear(mark),
+            false => {}
+        }
+        hides
+    }
+
     /// Verifying and running on the box read every input before a unit runs.
     fn deferral(&self) -> Option<Deferral> {
         let Settings { fetch, exec, verify, .. } = self.settings;
@@ -195,9 +221,7 @@ impl Agent<'_> {
         if let Some(remote) = remote.as_ref().filter(|_| arguments.is_a_build()) {
             cache::trigger_if_built_elsewhere(remote, &build.folder).await;
         }
-        // This goes by whether a box is configured, so that units keep their names while it is down.
-        let incremental = self.environment.get(OsStr::new(cargo::INCREMENTAL));
-        let hides_incremental_off = self.names_box && incremental.is_some_and(|it| it == "0");
+        let hides_incremental_off = self.should_hide_incremental_off(&store, &build.folder);
         if hides_incremental_off {
             cargo.env_remove(cargo::INCREMENTAL);
         }

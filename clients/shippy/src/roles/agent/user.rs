@@ -2,7 +2,7 @@
 //!
 //! The first wrapper that needs it starts it, and it leaves when no build has needed it for a while. Each
 //! cargo that joins gets services and a socket of its own, as if an agent had started it. Its settings are
-//! the share's: cargo's variables only describe the build.
+//! the share's: cargo's variables only describe the build, and can hold uploads back.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -30,8 +30,9 @@ use crate::prefetch::PlanInputs;
 use crate::remote::protocol::{self, Message, Reply};
 use crate::report::{Fault, Report};
 use crate::session::{self, Session};
+use crate::settings::{Settings, Upload};
 use crate::{cache, history::Build, prime, process};
-use crate::{repository::Repository, settings::Settings, shares::Shares};
+use crate::{repository::Repository, shares::Shares};
 
 pub const ROLE: &str = "--serve-plain-cargo";
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -166,7 +167,9 @@ impl UserAgent {
             .find(project)?
             .context("the folder is no longer shared")?;
         let settings = Settings::of_share(&share, &share.environment(), &share.folder)?;
-        let settings = Settings { cargo_home: self.cargo_home.clone(), ..settings };
+        let upload =
+            settings.upload.max(Upload::in_environment(&environment)?.unwrap_or(Upload::All));
+        let settings = Settings { cargo_home: self.cargo_home.clone(), upload, ..settings };
         let log = share.variables.get(logging::VARIABLE).cloned();
         log.iter().for_each(|filter| logging::init_in_store(filter, &settings.store));
         let repository = Repository::find(project)?;

@@ -136,7 +136,7 @@ impl Change {
         let pending_cost = rows((pending.len() + 70 * inputs.len()) as u64);
         let total = cost.total() + pending_cost.total() + self.cost_of_rights(principal, &blobs)?;
         // Making room must drop neither the rights that the claim needs, nor a result that holds its blobs.
-        self.in_use.extend(blobs.iter().map(|&digest| Item::Right(principal, digest)));
+        let pinned = self.pin_rights(principal, &blobs)?;
         blobs.iter().try_for_each(|&digest| self.hold(digest).map(drop))?;
         let refusal = self.admit(sender, total)?;
         if refusal.is_none() {
@@ -144,6 +144,7 @@ impl Change {
             self.charge(pending_cost)?;
             blobs.iter().try_for_each(|&digest| self.give_right(sender, digest, 1))?;
         }
+        self.unpin_rights(principal, &pinned)?;
         blobs.iter().try_for_each(|&digest| self.release(digest).map(drop))?;
         if let Some(refusal) = refusal {
             return Ok(Err(refusal));

@@ -5,7 +5,7 @@
 //! it, so none is left without its files. A pending claim, and the rights that a claim pins, are
 //! never evicted.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Mutex;
 use std::time::{Duration, SystemTime};
 
@@ -70,6 +70,8 @@ pub struct Uses(Mutex<UseLog>);
 struct UseLog {
     last: Timestamp,
     uses: HashMap<Item, Timestamp>,
+    /// The results in shares that trusted principals have fetched.
+    adopted: HashSet<Key>,
 }
 
 impl UseLog {
@@ -83,7 +85,7 @@ impl UseLog {
 impl Uses {
     pub(super) fn after(view: &impl View) -> Result<Self> {
         let last = view.table(BY_AGE)?.last()?.map_or(0, |(newest, _)| newest.value().0);
-        Ok(Self(Mutex::new(UseLog { last, uses: HashMap::new() })))
+        Ok(Self(Mutex::new(UseLog { last, uses: HashMap::new(), adopted: HashSet::new() })))
     }
 
     pub(super) fn note(&self, item: Item) {
@@ -91,6 +93,13 @@ impl Uses {
         if waiting.uses.len() < MAX_UNWRITTEN_USES {
             let stamp = waiting.stamp();
             waiting.uses.insert(item, stamp);
+        }
+    }
+
+    pub(super) fn note_adoption(&self, key: Key) {
+        let mut waiting = lock(&self.0);
+        if waiting.adopted.len() < MAX_UNWRITTEN_USES {
+            waiting.adopted.insert(key);
         }
     }
 
@@ -107,6 +116,10 @@ pub(super) enum EvictionReason {
     OverflowIsFull,
 }
 
+fn trusted_part(bytes: u64) -> u64 {
+    bytes - bytes / RESERVE_DIVISOR
+}
+
 /// The item to evict now, if any.
 pub(super) fn next(view: &impl View, limits: &Limits) -> Result<Option<(Item, EvictionReason)>> {
     let room = limits.store_bytes.as_u64();
@@ -119,7 +132,12 @@ pub(super) fn next(view: &impl View, limits: &Limits) -> Result<Option<(Item, Ev
             || is_full && view.number(shares::ROWS)? > room / 2;
         let item = Item::Public(Key(Digest(*key)));
         if is_overflow_full {
-            let item = payers::oldest_in(view, Class::UntrustedCold)?.unwrap_or(item);
+            let trusted = shares::trusted_bytes(view, view.number(overflow::OFF_DISK_BYTES)?)?;
+            let untrusted = payers::oldest_in(view, Class::UntrustedCold)?
+                .or(payers::oldest_in(view, Class::Untrusted)?);
+            let item = untrusted
+                .filter(|_| trusted <= trusted_part(limits.overflow_bytes.as_u64()))
+                .unwrap_or(item);
             return Ok(Some((item, EvictionReason::OverflowIsFull)));
         } else if is_old(stamp) {
             return Ok(Some((item, EvictionReason::Unused)));
@@ -133,7 +151,7 @@ pub(super) fn next(view: &impl View, limits: &Limits) -> Result<Option<(Item, Ev
         // A result that object storage has only leaves the disk, so nobody loses it.
         let would_be_lost = matches!(oldest, Item::Public(key) if !overflow::is_sent(view, key)?);
         Some(untrusted.filter(|_| would_be_lost).unwrap_or(oldest)).filter(|_| is_full)
-    } else if shares::trusted_bytes(view)? > room - room / RESERVE_DIVISOR {
+    } else if shares::trusted_bytes(view, 0)? > trusted_part(room) {
         payers::oldest_in(view, Class::Trusted)?
     } else {
         untrusted.filter(|_| is_full)
@@ -201,6 +219,8 @@ impl Change {
     }
 
     pub(super) fn record_uses(&mut self) -> Result<()> {
+        let adopted = std::mem::take(&mut lock(&self.uses.0).adopted);
+        adopted.into_iter().try_for_each(|key| self.take_off_share(key))?;
         let uses = std::mem::take(&mut lock(&self.uses.0).uses);
         for (item, stamp) in uses {
             let known = self.table(LAST_USED)?.get(item.name())?.map(|known| known.value());

@@ -7,7 +7,7 @@ pub mod listings;
 mod opening;
 pub mod overflow;
 mod pages;
-mod payers;
+pub mod payers;
 pub mod plans;
 pub mod results;
 pub mod rights;
@@ -30,7 +30,7 @@ use shippy_daemon::config::Limits;
 use shippy_daemon::layout;
 use shippy_ipc::principal::PrincipalId;
 use shippy_ipc::records::{IndexHealth, Page};
-use shippy_unit::Digest;
+use shippy_unit::{Digest, Key};
 
 use eviction::{Item, Uses};
 use pages::Pages;
@@ -149,6 +149,11 @@ impl Index {
     /// Marks an item as recently used, for eviction. The mark is written with the next change.
     pub fn touch(&self, item: Item) {
         self.uses.note(item);
+    }
+
+    /// Takes a public result off its share with the next change, as a trusted principal relies on it.
+    pub fn adopt(&self, key: Key) {
+        self.uses.note_adoption(key);
     }
 
     /// Whether an empty change would have work: recording uses, or evicting.

@@ -42,6 +42,10 @@ pub(super) fn payer_of(view: &impl View, item: Item) -> Result<Option<Payer>> {
     Ok(row.map(|(share, is_bare)| Payer { share: ShareId(share), is_bare }))
 }
 
+pub fn is_paid_by_a_share(view: &impl View, item: Item) -> Result<bool> {
+    Ok(payer_of(view, item)?.is_some())
+}
+
 pub(super) fn oldest_in(view: &impl View, class: Class) -> Result<Option<Item>> {
     let class = class as u8;
     let all = (class, 0, (0, 0, MIN_HASH))..(class + 1, 0, (0, 0, MIN_HASH));
@@ -49,22 +53,13 @@ pub(super) fn oldest_in(view: &impl View, class: Class) -> Result<Option<Item>> 
     Ok(table.range(all)?.next().transpose()?.map(|(row, _)| Item::named(row.value().2)))
 }
 
-/// The least recently used item that a share may drop, apart from those that `is_needed`.
-pub(super) fn oldest_of(
-    view: &impl View,
-    share: ShareId,
-    is_needed: impl Fn(Item) -> bool,
-) -> Result<Option<Item>> {
+/// The least recently used item that a share may drop.
+pub(super) fn oldest_of(view: &impl View, share: ShareId) -> Result<Option<Item>> {
     // Stamps run ahead of the clock when many are made at once.
     let due = now() + 1_000_000;
     let all = (share.0, 0, (0, 0, MIN_HASH))..=(share.0, due, (u8::MAX, u64::MAX, MAX_HASH));
-    for row in view.table(BY_SHARE)?.range(all)? {
-        let item = Item::named(row?.0.value().2);
-        if !is_needed(item) {
-            return Ok(Some(item));
-        }
-    }
-    Ok(None)
+    let table = view.table(BY_SHARE)?;
+    Ok(table.range(all)?.next().transpose()?.map(|(row, _)| Item::named(row.value().2)))
 }
 
 impl Change {

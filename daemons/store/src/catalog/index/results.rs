@@ -111,8 +111,8 @@ impl Change {
         self.list(listing(caller.id), &entry).map(Ok)
     }
 
-    /// A trusted principal has published the same key, so the result no longer goes with a share's work.
-    fn take_off_share(&self, key: Key) -> Result<()> {
+    /// A trusted principal has published or used the result, so it no longer goes with a share's work.
+    pub(super) fn take_off_share(&self, key: Key) -> Result<()> {
         let provenance: Option<Provenance> = self.json(PROVENANCE, &key.0.0)?;
         let Some(mut provenance) = provenance.filter(|it| it.cost.payer.is_some()) else {
             return Ok(());
@@ -125,10 +125,13 @@ impl Change {
     }
 
     /// Lists a key that is already public once more, since newer ones may have pushed it out.
-    pub fn relist(&mut self, claimed_by: PrincipalId, entry: &Entry) -> Result<()> {
+    pub fn relist(&mut self, claimed_by: &Caller, entry: &Entry) -> Result<()> {
         if self.table(PUBLIC)?.get(&entry.key.0.0)?.is_some() {
             self.track(Item::Public(entry.key))?;
-            self.list(Listing::Verified(claimed_by), entry)?;
+            self.list(Listing::Verified(claimed_by.id), entry)?;
+            if claimed_by.trusted {
+                self.take_off_share(entry.key)?;
+            }
         }
         Ok(())
     }

@@ -135,6 +135,22 @@ impl Change {
         self.set_right(to.id, digest, share, pins + claims)
     }
 
+    /// Pins those of these rights that the principal has, and returns them.
+    pub(super) fn pin_rights(
+        &self,
+        principal: PrincipalId,
+        digests: &[BlobId],
+    ) -> Result<Vec<BlobId>> {
+        let mut pinned = Vec::new();
+        for &digest in digests {
+            if let Some((share, pins)) = self.right(principal, digest)? {
+                self.set_right(principal, digest, share, pins + 1)?;
+                pinned.push(digest);
+            }
+        }
+        Ok(pinned)
+    }
+
     /// Takes one claim's pin from each of these rights.
     pub(super) fn unpin_rights(&self, principal: PrincipalId, digests: &[BlobId]) -> Result<()> {
         for &digest in digests {

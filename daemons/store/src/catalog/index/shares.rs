@@ -14,7 +14,7 @@ use shippy_ipc::records::{Page, ShareSummary};
 use shippy_ipc::status::Shares;
 use shippy_ipc::store::{Cause, Refusal};
 
-use super::eviction::{EVICTIONS, Item};
+use super::eviction::EVICTIONS;
 use super::{Change, NUMBERS, SHARES, View, overflow, page, payers, rights};
 
 /// The counter of the bytes of everything but the blobs' content.
@@ -32,9 +32,10 @@ pub fn total_bytes(view: &impl View) -> Result<u64> {
     Ok(rights::totals(view)?.1 - view.number(overflow::OFF_DISK_BYTES)? + view.number(ROWS)?)
 }
 
-/// At most what trusted principals keep on the disk, since shares count a blob for each of its holders.
-pub(super) fn trusted_bytes(view: &impl View) -> Result<u64> {
-    Ok(total_bytes(view)?.saturating_sub(view.number(OF_SHARES)?))
+/// At most what trusted principals keep on the disk and in `more_bytes`, since shares count a blob for each
+/// of its holders.
+pub(super) fn trusted_bytes(view: &impl View, more_bytes: u64) -> Result<u64> {
+    Ok((total_bytes(view)? + more_bytes).saturating_sub(view.number(OF_SHARES)?))
 }
 
 /// A share's used bytes, and the limit that an administrator set.
@@ -45,7 +46,7 @@ fn usage(view: &impl View, share: ShareId) -> Result<(u64, Option<u64>)> {
 /// The most that a share may be able to store, if it drops its finished work.
 pub fn room(view: &impl View, limits: &Limits, share: ShareId) -> Result<u64> {
     let (used, limit) = usage(view, share)?;
-    let can_drop = payers::oldest_of(view, share, |_| false)?.is_some();
+    let can_drop = payers::oldest_of(view, share)?.is_some();
     Ok(limit.unwrap_or(limits.share_bytes.as_u64()).saturating_sub(if can_drop { 0 } else { used }))
 }
 
@@ -118,8 +119,9 @@ impl Change {
         while usage(self, share)?.0.saturating_add(bytes)
             > limit.unwrap_or(self.limits.share_bytes.as_u64())
         {
-            let is_needed = |item: Item| self.in_use.contains(&item);
-            let Some(oldest) = payers::oldest_of(self, share, is_needed)? else {
+            let Some(oldest) =
+                payers::oldest_of(self, share)?.filter(|it| !self.in_use.contains(it))
+            else {
                 return is_full(self, &self.limits, caller).map(Some);
             };
             self.remove(oldest)?;
