@@ -75,7 +75,8 @@ fn faults_of_the_box_and_the_token_are_found() {
         let has_sources = &mut about["toolchains"][0]["has_sources"];
         *has_sources = (*has_sources == false).into();
     });
-    finds(&other_components, "toolchain", "rust-src", "rustup component add");
+    let checks = other_components.json("doctor")["checks"].to_string();
+    assert!(checks.contains("has rust-src") && checks.contains("rustup component add"), "{checks}");
     finds(&through(|about| *about = "v9".into()), "box", "another version", "same release");
 
     test_box.ctl(&["share", "set", "laptop", "1KiB"]);

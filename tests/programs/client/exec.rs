@@ -159,6 +159,6 @@ fn a_busy_box_is_left_alone_for_as_long_as_it_asks_and_units_run_here() {
     let stand_in = StandIn::start(real, EXEC, |it| it.head(429, "Retry-After: 1000\r\n"));
     let build = w.with("SHIPPY_SERVER", &stand_in.url).same();
     build.assert_all("ran");
-    assert_eq!(build.warnings(), [""; 0]);
+    build.assert_warns_once("the box lacks this toolchain");
     assert_eq!(stand_in.heard().iter().filter(|request| request.path == EXEC).count(), 1);
 }

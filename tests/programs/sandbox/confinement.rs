@@ -124,8 +124,8 @@ fn a_run_can_write_nothing_but_its_outputs_and_tmp() {
         &errno(libc::EROFS),
         [
             "write /shippy-run/source/input x",
-            "write /shippy-run/source/new x",
-            "remove /shippy-run/source/input",
+            "write /shippy-run/source/below/new x",
+            "remove /shippy-run/source/below/input",
             "write /shippy-run/registry/new x",
             "write /shippy-run/git/new x",
             "write /shippy-run/target/new x",
@@ -140,8 +140,22 @@ fn a_run_can_write_nothing_but_its_outputs_and_tmp() {
         ],
     );
     let helper = Helper::start();
-    let run = helper.script(&refused.acts()).input("source/input", "kept");
+    let run = helper
+        .script(&refused.acts())
+        .input("source/input", "kept")
+        .input("source/below/input", "");
     refused.of_run(&run);
+    let in_package = Expected::of(
+        [
+            ("write /shippy-run/source/new x", "ok".to_owned()),
+            ("remove /shippy-run/source/input", errno(libc::EBUSY)),
+            ("rename /shippy-run/source/new /shippy-run/source/input", errno(libc::EBUSY)),
+        ]
+        .map(|(act, outcome)| (act.to_owned(), outcome)),
+    );
+    let scratching = helper.script(&in_package.acts()).input("source/input", "kept");
+    in_package.of_run(&scratching);
+    assert!(!scratching.stage.join("source/new").exists());
     assert_eq!(std::fs::read(run.stage.join("source/input")).unwrap(), b"kept");
 
     let allowed = ["write /tmp/a x", "write /dev/null x", &format!("write {OUT}/a x")];

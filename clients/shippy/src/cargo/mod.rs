@@ -16,6 +16,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use shippy_inputs::Environment;
+use shippy_record::REMAP_OPTION;
 use shippy_unit::{Digest, Root};
 
 pub use arguments::Arguments;
@@ -68,6 +69,15 @@ impl Invocation {
             "flags",
             &(Vec::from_iter(variables), Vec::from_iter(settings), Vec::from_iter(for_rustc)),
         )
+    }
+
+    /// Whether the user's flags remap paths, as for a reproducible build.
+    pub fn remaps_paths(&self, environment: &Environment) -> bool {
+        let flags = environment.iter().filter(|(name, _)| name.to_str().is_some_and(sets_flags));
+        let flags = flags.map(|(_, value)| value.to_string_lossy().into_owned());
+        flags
+            .chain(self.configuration.tables().map(ToString::to_string))
+            .any(|it| it.contains(REMAP_OPTION))
     }
 
     /// For a cargo that this process would start with no arguments.

@@ -100,6 +100,8 @@ impl Verifier {
             self.catalog.index.write(move |change| change.park(claim, key, verdict)).await?;
             // One that has been added meanwhile found this claim still in the queue.
             if !has_toolchain(toolchain) {
+                let unit = unit_name(&offer.recipe);
+                log::info!("claim {} of {} for {unit} failed: {why}", claim.sequence, sender.name);
                 return Ok(Progress::Done);
             }
         }

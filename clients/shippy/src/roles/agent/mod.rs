@@ -178,7 +178,7 @@ impl Agent<'_> {
 
     /// Whether to keep `CARGO_INCREMENTAL=0` from cargo. It goes by whether a box is named, so that units keep
     /// their names while it is down. A user who sets it in a workspace that was built without it expects cargo
-    /// to build afresh.
+    /// to build afresh, and one who remaps paths expects cargo's bytes.
     fn should_hide_incremental_off(&self, store: &Store, workspace: &Path) -> bool {
         let Some(marks) =
             self.names_box.then(|| store.marks().or_log("cannot open the marks")).flatten()
@@ -189,6 +189,7 @@ impl Agent<'_> {
         let is_new = || !workspace.join("target").exists() && store.journal(workspace).is_none();
         let hides =
             self.environment.get(OsStr::new(cargo::INCREMENTAL)).is_some_and(|it| it == "0")
+                && !self.invocation.remaps_paths(self.environment)
                 && (session::is_ci(self.environment) || marks.has(mark) || is_new());
         match hides {
             true => marks.set(&[mark], RecipeId(mark.0)),

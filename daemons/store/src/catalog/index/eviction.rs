@@ -1,5 +1,5 @@
 //! What goes when the store is full: whatever untrusted principals pay for and was used longest ago.
-//! Trusted principals' items go only when those alone take more than their part of the store.
+//! Trusted principals' items go only when those alone are more than the store holds.
 //!
 //! Results, claims, plans and rights are evicted, never blobs. A blob goes with the last of them that holds
 //! it, so none is left without its files. A pending claim, and the rights that a claim pins, are
@@ -24,8 +24,6 @@ pub const EVICTIONS: &str = "evictions";
 const MAX_UNWRITTEN_USES: usize = 100_000;
 /// Expired items are evicted this many at a time, so that no change waits long behind them.
 const MAX_EXPIRED_AT_ONCE: usize = 500;
-/// Trusted principals leave the store's size divided by this to the others, who cannot push them out.
-const RESERVE_DIVISOR: u64 = 10;
 
 /// Something that takes room in the store, and can be evicted.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -116,10 +114,6 @@ pub(super) enum EvictionReason {
     OverflowIsFull,
 }
 
-fn trusted_part(bytes: u64) -> u64 {
-    bytes - bytes / RESERVE_DIVISOR
-}
-
 /// The item to evict now, if any.
 pub(super) fn next(view: &impl View, limits: &Limits) -> Result<Option<(Item, EvictionReason)>> {
     let room = limits.store_bytes.as_u64();
@@ -135,9 +129,8 @@ pub(super) fn next(view: &impl View, limits: &Limits) -> Result<Option<(Item, Ev
             let trusted = shares::trusted_bytes(view, view.number(overflow::OFF_DISK_BYTES)?)?;
             let untrusted = payers::oldest_in(view, Class::UntrustedCold)?
                 .or(payers::oldest_in(view, Class::Untrusted)?);
-            let item = untrusted
-                .filter(|_| trusted <= trusted_part(limits.overflow_bytes.as_u64()))
-                .unwrap_or(item);
+            let item =
+                untrusted.filter(|_| trusted <= limits.overflow_bytes.as_u64()).unwrap_or(item);
             return Ok(Some((item, EvictionReason::OverflowIsFull)));
         } else if is_old(stamp) {
             return Ok(Some((item, EvictionReason::Unused)));
@@ -151,10 +144,15 @@ pub(super) fn next(view: &impl View, limits: &Limits) -> Result<Option<(Item, Ev
         // A result that object storage has only leaves the disk, so nobody loses it.
         let would_be_lost = matches!(oldest, Item::Public(key) if !overflow::is_sent(view, key)?);
         Some(untrusted.filter(|_| would_be_lost).unwrap_or(oldest)).filter(|_| is_full)
-    } else if shares::trusted_bytes(view, 0)? > trusted_part(room) {
+    } else if shares::trusted_bytes(view, 0)? > room {
         payers::oldest_in(view, Class::Trusted)?
+    } else if shares::must_shrink(view, limits)? {
+        // Pending claims cannot go, and must not cost a trusted principal what it has published.
+        let unpublished =
+            payers::oldest_in(view, Class::Trusted)?.filter(|it| !matches!(it, Item::Public(_)));
+        untrusted.or(unpublished)
     } else {
-        untrusted.filter(|_| is_full)
+        None
     };
     Ok(match for_room {
         Some(item) => Some((item, EvictionReason::DiskIsFull)),

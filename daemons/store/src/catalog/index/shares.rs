@@ -21,6 +21,9 @@ use super::{Change, NUMBERS, SHARES, View, overflow, page, payers, rights};
 pub(super) const ROWS: &str = "row bytes";
 /// The counter of what all shares have used.
 const OF_SHARES: &str = "share bytes";
+/// The shares together can always have the store's size divided by this. They cannot push trusted
+/// principals out, and so would be left with nothing once those had filled the store.
+const MINIMUM_DIVISOR: u64 = 10;
 
 /// The share that pays for what a caller stores. A trusted one has none.
 pub fn payer(caller: &Caller) -> Option<ShareId> {
@@ -36,6 +39,12 @@ pub fn total_bytes(view: &impl View) -> Result<u64> {
 /// of its holders.
 pub(super) fn trusted_bytes(view: &impl View, more_bytes: u64) -> Result<u64> {
     Ok((total_bytes(view)? + more_bytes).saturating_sub(view.number(OF_SHARES)?))
+}
+
+/// Whether the store is too full, and the shares have more than their minimum of it.
+pub(super) fn must_shrink(view: &impl View, limits: &Limits) -> Result<bool> {
+    let room = limits.store_bytes.as_u64();
+    Ok(total_bytes(view)? > room && view.number(OF_SHARES)? > room / MINIMUM_DIVISOR)
 }
 
 /// A share's used bytes, and the limit that an administrator set.
@@ -112,7 +121,7 @@ impl Change {
         let refusal = refusal(self, &self.limits, caller, bytes)?;
         let Some(share) = payer(caller).filter(|_| refusal.is_none()) else { return Ok(refusal) };
         // Eviction ran just before this batch, so a store that is still too full has nothing to evict.
-        if self.in_use.is_empty() && total_bytes(self)? > self.limits.store_bytes.as_u64() {
+        if self.in_use.is_empty() && must_shrink(self, &self.limits)? {
             return Ok(Some(Cause::NoRoom.because("the store is full of pending claims")));
         }
         let limit = usage(self, share)?.1;
