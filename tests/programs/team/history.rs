@@ -71,22 +71,26 @@ fn going_back_to_a_branch_compiles_nothing() {
 fn an_earlier_edit_serves_only_if_all_that_it_read_is_the_same_and_only_its_checkout() {
     let (w, test_box) = (Checkout::new(), TestBox::start());
     let w = w.using(&test_box, &test_box.trusted("main"));
-    w.macro_gives(r#"fs::read_to_string("undeclared").unwrap()"#);
-    // A macro that learns its package's path would have the files' times keyed too.
+    w.macro_gives(r#"env::var("UNDECLARED").unwrap().len()"#);
+    // A macro that learns its package's path would have the sources' times keyed too.
     w.sh("sed -i '/let package/d' mac/src/lib.rs");
     let build = |number: u8, text: &str| {
-        w.write("undeclared", text);
+        let w = w.with("UNDECLARED", text);
         w.prints(&format!("({number}, mac::text!())"));
         let outcome = w.shippy("build").unit("app", "binary").outcome.clone();
-        assert!(w.app_prints().contains(&format!("({number}, ")) && w.app_prints().contains(text));
+        assert!(
+            w.app_prints().contains(&format!("({number}, "))
+                && w.app_prints().contains(&format!("\"{}\"", text.len()))
+        );
         outcome
     };
-    let steps = [(0, "a"), (1, "a"), (2, "a"), (1, "a"), (2, "a"), (1, "b")];
+    let steps = [(0, "a"), (1, "a"), (2, "a"), (1, "a"), (2, "a"), (1, "bb")];
     assert_eq!(
         steps.map(|(number, text)| build(number, text)),
         ["ran", "ran", "ran", "local", "local", "ran"]
     );
-    assert_eq!(stranger(&w.copy(), &test_box).build().unit("app", "binary").outcome, "ran");
+    let elsewhere = stranger(&w.copy(), &test_box).with("UNDECLARED", "bb");
+    assert_eq!(elsewhere.build().unit("app", "binary").outcome, "ran");
 }
 
 #[test]
@@ -106,4 +110,14 @@ fn an_edit_whose_assembly_includes_a_file_is_never_served() {
     w.clean();
     [9, 3].into_iter().for_each(build);
     assert_eq!(w.app_prints(), "(3, 66)\n");
+}
+
+#[test]
+fn going_back_to_an_edit_checks_nothing_again() {
+    let w = Checkout::new();
+    let outcomes = [0, 1, 2, 1].map(|number| {
+        w.prints(&number.to_string());
+        w.shippy("check").unit("app", "check").outcome.clone()
+    });
+    assert_eq!(outcomes, ["ran", "ran", "ran", "local"]);
 }

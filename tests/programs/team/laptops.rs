@@ -1,6 +1,7 @@
 //! The ways in which CI's machines differ from laptops, none of which splits the cache.
 
 use std::os::unix::fs::symlink;
+use std::path::PathBuf;
 
 use super::{chain, ci, stranger};
 use crate::harness::{Checkout, TestBox};
@@ -17,8 +18,9 @@ fn with_rust_src(w: &Checkout) -> Checkout {
 fn a_toolchain_that_is_reached_through_a_link_shares() {
     let (w, test_box) = (chain(), TestBox::start());
     let sysroot = w.command("rustc").arg("--print=sysroot").output().unwrap().stdout;
-    let link = w.scratch("linked");
-    symlink(String::from_utf8(sysroot).unwrap().trim(), &link).unwrap();
+    let sysroot = PathBuf::from(String::from_utf8(sysroot).unwrap().trim());
+    symlink(sysroot.parent().unwrap(), w.scratch("linked")).unwrap();
+    let link = w.scratch("linked").join(sysroot.file_name().unwrap());
     let linked = w.with("RUSTC", link.join("bin/rustc")).with("LD_LIBRARY_PATH", link.join("lib"));
     ci(&linked, &test_box).build();
     stranger(&w.copy(), &test_box).same().assert_all("box");

@@ -17,7 +17,7 @@ use futures_util::stream::{self, StreamExt};
 use serde::de::IgnoredAny;
 use shippy_api::http::{Candidate, Candidates};
 use shippy_record::{Edit, with_prerequisite};
-use shippy_unit::{Digest, Hint, Root, UnitKind};
+use shippy_unit::{Digest, Hint, RelativePath, Root, UnitKind};
 
 use super::{Context, Unit};
 use crate::local::{EditRecord, Folder, Origin, Stamp, touch};
@@ -43,8 +43,10 @@ fn modified(path: &Path) -> Option<SystemTime> {
     path.metadata().and_then(|it| it.modified()).ok()
 }
 
-fn stamp(file: &fs::Metadata) -> Result<Stamp> {
-    Ok((file.ino(), file.len(), file.modified()?))
+/// Cargo dates the metadata of a check once the unit has ended. No tool edits metadata in place.
+fn stamp(name: &RelativePath, file: &fs::Metadata) -> Result<Stamp> {
+    let modified = if name.name().ends_with(".rmeta") { None } else { Some(file.modified()?) };
+    Ok((file.ino(), file.len(), modified))
 }
 
 fn hints<M>(candidates: &[Candidate<M>]) -> Vec<Hint> {
@@ -104,7 +106,10 @@ impl<'a> Edits<'a> {
         for (name, expected) in edit.outputs.into_iter().zip(stamps) {
             let path = folder.join(&name);
             let file = path.symlink_metadata()?;
-            ensure!(file.is_file() && stamp(&file)? == *expected, "its outputs have changed");
+            ensure!(
+                file.is_file() && stamp(&name, &file)? == *expected,
+                "its outputs have changed"
+            );
             edit.result.files.insert(name, store.memo.blob(&path, &file)?);
         }
         store.ingest(&folder, &edit.result)?;
@@ -125,7 +130,7 @@ impl<'a> Edits<'a> {
         let unstored = edit.map(|edit| {
             let stamps = edit.outputs.iter().map(|name| {
                 fs::hard_link(folder.join(name), aside.join(name))?;
-                stamp(&aside.join(name).symlink_metadata()?)
+                stamp(name, &aside.join(name).symlink_metadata()?)
             });
             stamps.collect::<Result<_>>().map(|stamps| (edit, stamps))
         });

@@ -12,7 +12,7 @@ use super::{EDITS, Store, read_record, remove_if_present};
 use crate::logging::OrLog;
 
 /// A file's inode, size and mtime.
-pub type Stamp = (u64, u64, SystemTime);
+pub type Stamp = (u64, u64, Option<SystemTime>);
 
 #[derive(Serialize, Deserialize)]
 pub struct EditRecord {

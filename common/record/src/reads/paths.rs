@@ -83,7 +83,16 @@ impl Recorder<'_> {
                 && self.is_outside(given)
                 && self.cmake.is_starting(thread, self.context.files)
         };
+        // rustc resolves the links on the way to its own files, one name at a time.
+        let leads_to_toolchain = || {
+            let toolchain = self.context.layout.given(Root::Toolchain);
+            toolchain.is_some_and(|it| Path::new(it).starts_with(given))
+                && self.is_outside(given)
+                && self.context.files.read_link(given).is_ok()
+                && self.origin_of(thread) == Origin::Compiler
+        };
         if given == self.preload
+            || access == Access::Stat && leads_to_toolchain()
             || access == Access::Stat && (is_named_by("PWD") || is_shell_oldpwd() || is_cmake_pwd())
         {
             return;
