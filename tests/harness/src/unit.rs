@@ -38,6 +38,7 @@ pub struct Unit {
 
 /// A result that a client was served.
 pub struct Served {
+    pub key: Key,
     pub result: UnitResult,
     pub files: BTreeMap<String, Vec<u8>>,
 }
@@ -187,7 +188,7 @@ impl Unit {
             let files = result.files.iter();
             let files = files
                 .map(|(path, blob)| (path.to_string(), client.download(blob.digest).expect(200)));
-            Some(Served { files: files.collect(), result })
+            Some(Served { key, files: files.collect(), result })
         })
     }
 

@@ -1,7 +1,7 @@
 //! Each untrusted principal's share of the store.
 
 use serde_json::json;
-use shippy_api::http::OFFER;
+use shippy_api::http::{FETCH_MANY, OFFER};
 use shippy_api::sign_in::GUEST_PATH;
 use shippy_unit::{BlobId, Rooted, Value};
 
@@ -161,11 +161,26 @@ fn untrusted_work_never_pushes_out_what_a_trusted_principal_published() {
 #[test]
 fn a_result_that_a_trusted_principal_has_fetched_does_not_go_with_its_senders_share() {
     let test_box = TestBox::start_with(SHARE);
-    let ([fork], main) = (untrusted(&test_box, ["fork"]), trusted(&test_box, "main"));
-    let unit = makes_60_kb("shared");
-    unit.send(&fork);
-    test_box.wait();
-    unit.find(&main).unwrap();
-    put(&fork, 1, 90_000).expect(204);
-    assert!(unit.find(&main).is_some());
+    let ([fork, reader], main) =
+        (untrusted(&test_box, ["fork", "reader"]), trusted(&test_box, "main"));
+    for (name, is_planned) in [("planned", true), ("needed", false)] {
+        let unit = makes_60_kb(name);
+        unit.send(&fork);
+        test_box.wait();
+        match is_planned {
+            true => {
+                let key = unit.find(&reader).unwrap().key;
+                main.post(
+                    FETCH_MANY,
+                    &json!({ "units": [{ "recipe": unit.recipe_digest(), "key": key }] }),
+                )
+                .expect(200);
+            }
+            false => drop(unit.find(&main).unwrap()),
+        }
+        let flood = makes_60_kb(&format!("after-{name}"));
+        flood.send(&fork);
+        test_box.wait();
+        assert_eq!(unit.find(&reader).is_some(), !is_planned);
+    }
 }

@@ -139,3 +139,15 @@ fn a_repository_cannot_bring_a_share_of_its_own() {
     assert!(String::from_utf8_lossy(&built.stderr).contains("is inside the checkout"), "{built:?}");
     assert!(built.status.success() && test_box.rows(&["claim", "list"]).is_empty());
 }
+
+#[test]
+fn an_editors_question_about_the_compiler_gets_cargos_answer() {
+    let (w, test_box) = (chain(), TestBox::start());
+    let ask = |w: &Checkout| {
+        let w = w.with("RUSTC", "rustc").with("RUSTC_BOOTSTRAP", "1");
+        let answer = w.cargo("rustc -Z unstable-options --print cfg -- -O");
+        assert!(answer.status.success(), "{answer:?}");
+        answer.stdout
+    };
+    assert_eq!(ask(&shared(&w, &test_box)), ask(&w));
+}

@@ -52,6 +52,30 @@ fn what_a_script_takes_from_gits_configuration_or_another_private_file_stays_hom
 }
 
 #[test]
+fn a_script_that_reads_gits_configuration_itself_shares_only_what_does_not_hold_it() {
+    let test_box = TestBox::start();
+    for (value, is_shared) in [("1", true), ("text", false)] {
+        let w = Checkout::new();
+        w.script_gives(&format!(
+            r#"{{
+            let text = fs::read_to_string(env::var("HOME").unwrap() + "/.gitconfig");
+            let text = text.unwrap_or_default();
+            let package = env::var("CARGO_MANIFEST_DIR").unwrap();
+            fs::write(env::var("OUT_DIR").unwrap() + "/unused", package + &text).unwrap();
+            {value}
+        }}"#
+        ));
+        let other = w.copy();
+        let w = with_git_configuration(&w, &format!("[user]\nname = {SECRET}\n"));
+        stranger(&w, &test_box).build();
+        test_box.wait();
+        let build = stranger(&with_git_configuration(&other, "[pull]\n"), &test_box).same();
+        assert_eq!(build.unit("app", "binary").outcome == "box", is_shared);
+    }
+    assert!(!test_box.holds(SECRET));
+}
+
+#[test]
 fn a_macro_that_asks_cargo_for_its_workspace_shares_whatever_gits_configuration() {
     let (w, test_box) = (Checkout::new(), TestBox::start());
     w.macro_gives(

@@ -18,15 +18,14 @@ pub fn record(cx: &Context, unit: &Unit, observed: Observed, reasons: Vec<Reason
         let reason = if status.success() { Reason::NotStorable(why) } else { Reason::Failed(why) };
         Completed::new(Outcome::Ran, Ok(status), Product::Unstored, vec![reason])
     };
+    let share_reproduced = || share::for_dependents(cx, unit, reproduced.as_ref()?);
     let record = match record {
         Ok(record) => record,
-        Err(why) => {
-            let sharing = reproduced.and_then(|it| share::for_dependents(cx, unit, &it));
-            return Completed { sharing, ..unstored(why.0) };
-        }
+        Err(why) => return Completed { sharing: share_reproduced(), ..unstored(why.0) },
     };
     if let Some(why) = record.readings.volatile_reason() {
-        return Completed { sharing: share::for_dependents(cx, unit, &record), ..unstored(why) };
+        let sharing = share::for_dependents(cx, unit, &record).or_else(share_reproduced);
+        return Completed { sharing, ..unstored(why) };
     }
     let key = Key::new(unit.id, &record.readings);
     let ingested = cx.store.ingest(&unit.path(&unit.recipe.outputs().folder), &record.result);
@@ -36,7 +35,10 @@ pub fn record(cx: &Context, unit: &Unit, observed: Observed, reasons: Vec<Reason
     }
     second_run.into_iter().for_each(|it| second_run::postpone(cx, unit, it, &record));
     let stored = Stored { key, record, origin: Origin::Here };
-    complete(cx, unit, Outcome::Ran, stored, reasons, observed.second_run_failure)
+    let mut completed =
+        complete(cx, unit, Outcome::Ran, stored, reasons, observed.second_run_failure);
+    completed.sharing = completed.sharing.or_else(share_reproduced);
+    completed
 }
 
 pub fn has_same_files(finished: &Finished, expected: &UnitResult) -> bool {

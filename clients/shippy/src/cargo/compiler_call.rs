@@ -4,10 +4,10 @@ use std::env;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
-use std::os::unix::ffi::OsStrExt;
+use std::os::unix::{ffi::OsStrExt, process::parent_id};
 use std::path::Path;
 
-use super::is_shippy;
+use super::{Arguments, is_shippy};
 use crate::process;
 
 /// The kernel reads no more of a script's first line.
@@ -27,7 +27,10 @@ pub fn is_compiler_call(words: &[OsString]) -> bool {
     match first.as_bytes() {
         [b'-' | b'+', ..] => false,
         _ if is_from_cargo(words) || is_a_scripts_probe(first) => true,
-        b"rustc" => rest.first().is_some_and(|it| it == "--crate-name" || it == "--explain"),
+        b"rustc" => {
+            rest.first().is_some_and(|it| it == "--crate-name" || it == "--explain")
+                || is_parent_printing()
+        }
         name => name.contains(&b'/') && is_a_program(first.as_ref()),
     }
 }
@@ -45,6 +48,16 @@ fn is_from_cargo(command: &[OsString]) -> bool {
         ["-vV"] | ["-", "--crate-name", "___", ..] => true,
         ["--crate-name", ..] => is_for_a_crate,
         _ => false,
+    })
+}
+
+/// Whether this process is the child of `cargo rustc --print`, which rust-analyzer runs. That passes on the
+/// user's arguments, so they can be anything.
+fn is_parent_printing() -> bool {
+    let command =
+        process::strings_in(format!("/proc/{}/cmdline", parent_id()).as_ref()).unwrap_or_default();
+    command.split_first().is_some_and(|(program, words)| {
+        Path::new(program).ends_with("cargo") && Arguments::parse(words).is("rustc")
     })
 }
 

@@ -43,7 +43,7 @@ fn confirm(store: &Store, postponed: &Postponed) -> Result<()> {
     let observer = cache::observer(preload, 0);
     let first = Execution { recipe, here, observer, rustc, unkeyed_arguments };
     let verdict = second_run.make(&first, record, store.scratch_folder()?.path(), Timing::Deferred);
-    let Verdict::Confirmed(confirmed) = verdict else {
+    let Verdict::Confirmed { record: confirmed, .. } = verdict else {
         bail!("the second run did not give the same")
     };
     let key = Key::new(recipe.digest(), &confirmed.readings);

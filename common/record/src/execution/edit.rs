@@ -12,7 +12,7 @@ use memchr::memmem;
 use serde::{Deserialize, Serialize};
 use shippy_inputs::Uncacheable;
 use shippy_observe::{Access, Listener, ObserveError, Stream};
-use shippy_unit::{Key, Manifest, Read, Readings, RelativePath, Root, UnitResult, Value};
+use shippy_unit::{Key, Manifest, Place, Read, Readings, RelativePath, Root, UnitResult, Value};
 
 use super::messages::{Echo, Messages};
 use super::record::read_text;
@@ -21,6 +21,9 @@ use crate::own_path::PathUse;
 use crate::reads::Recorder;
 use crate::second_run::Scope;
 use crate::{Remap, rooted_dep_info};
+
+const INCBIN: &[u8] = b".incbin";
+const INCLUDE: &[u8] = b".include";
 
 /// All that it takes to store an edit's outputs as a result.
 #[derive(Serialize, Deserialize)]
@@ -131,19 +134,26 @@ impl Execution<'_> {
     /// file. Everything else is read again by each incremental compilation.
     fn may_assemble_files(&self, readings: &Readings) -> bool {
         let opened = readings.0.iter().filter(|(_, value)| matches!(value, Value::File(_)));
-        let sources = opened
+        let is_compiled =
+            |place: &Place| place.is_rust_library() || place.path.name().ends_with(".a");
+        let mut sources = opened
             .filter_map(|(read, _)| read.place())
-            .filter(|it| it.root.is_supplied() && it.path.name().ends_with(".rs"));
-        let has = |path: &Path, directives: &[&str]| {
-            let text = self.here.files.read_start(path, u64::MAX);
-            directives.iter().any(|it| memmem::find(&text, it.as_bytes()).is_some())
+            .filter(|it| it.root.is_supplied() && !is_compiled(it));
+        let has_directive = |place: &Place| {
+            let text = self.here.files.read_start(&self.path(place), u64::MAX).to_ascii_lowercase();
+            // `.include(` and `.included` are Rust.
+            let is_directive =
+                |at: usize| text.get(at + INCLUDE.len()).is_some_and(|it| b" \t\"\\".contains(it));
+            memmem::find(&text, INCBIN).is_some()
+                || memmem::find_iter(&text, INCLUDE).any(is_directive)
         };
-        let mut dependencies =
-            self.recipe.inputs.keys().filter(|it| it.is_rust_library()).map(|it| {
-                let path = self.path(it);
-                Some(path.with_extension("rmeta")).filter(|it| it.exists()).unwrap_or(path)
-            });
-        sources.into_iter().any(|it| has(&self.path(it), &[".incbin", ".include "]))
-            || dependencies.any(|it| has(&it, &[".incbin"]))
+        let has_macro = |library: &Place| {
+            let path = self.path(library);
+            let metadata =
+                Some(path.with_extension("rmeta")).filter(|it| it.exists()).unwrap_or(path);
+            memmem::find(&self.here.files.read_start(&metadata, u64::MAX), INCBIN).is_some()
+        };
+        sources.any(has_directive)
+            || self.recipe.inputs.keys().filter(|it| it.is_rust_library()).any(has_macro)
     }
 }

@@ -50,7 +50,7 @@ pub struct Finished {
     pub record: Result<Record, Uncacheable>,
     /// Present if the record needs a second run. Until then its key covers all that the run could learn.
     pub second_run: Option<SecondRun>,
-    /// See [`crate::Verdict::Varies`].
+    /// See [`crate::Verdict`].
     pub reproduced: Option<Record>,
     /// See [`shippy_observe::RunExit`].
     pub left_behind: Option<Listener>,

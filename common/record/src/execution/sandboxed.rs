@@ -72,7 +72,7 @@ impl Sandboxed<'_> {
         let environment = &self.environment(toolchain, |folder| keyed.contains(folder))?;
         let first = Execution { here: BuildContext { environment, ..execution.here }, ..execution };
         match second_run.make(&first, &record, scratch, Timing::Deferred) {
-            Verdict::Confirmed(record) => Ok(record),
+            Verdict::Confirmed { record, .. } => Ok(record),
             Verdict::Varies { why, .. } => Err(why),
             Verdict::TooCostly => Err("its second run was too costly".into()),
             Verdict::NotRun(why) => {

@@ -12,6 +12,9 @@ use super::resolve::Resolved;
 /// The commands and options with which git only brings the index's timestamps up to date.
 const REFRESHING: [&str; 4] = ["describe", "diff", "status", "--refresh"];
 
+/// How the paths of the user's and the system's git configuration end.
+const USUAL_NAMES: [&str; 4] = [".gitconfig", "etc/gitconfig", "git/config", "git/ignore"];
+
 impl Recorder<'_> {
     pub(super) fn is_git(&self, thread: u32) -> bool {
         programs::program_of(thread, self.context.files).is_some_and(|program| {
@@ -20,7 +23,8 @@ impl Recorder<'_> {
     }
 
     /// Remembers the private files that configure a script's git: the repository's own, and any outside the
-    /// build that is no part of a repository. A second run goes without them.
+    /// build that is no part of a repository. Libraries such as libgit2 read them too, and then only the usual
+    /// names count. A second run goes without them.
     pub(super) fn note_git_configuration(&mut self, found: &Resolved, thread: u32) {
         let Some(place) = self.place(&found.path) else { return };
         let is_in_repository = place.path.as_str().split('/').any(|name| name == ".git");
@@ -28,10 +32,16 @@ impl Recorder<'_> {
             Root::Source => is_in_repository && place.path.name().starts_with("config"),
             _ => place.is_outside() && !is_in_repository,
         };
+        let has_usual_name = is_in_repository
+            || found
+                .links
+                .iter()
+                .chain([&found.path])
+                .any(|path| USUAL_NAMES.iter().any(|name| path.ends_with(name)));
         if is_configuration
             && self.recipe.policy().prints_instructions
             && self.context.files.is_file(&found.path)
-            && self.is_git(thread)
+            && (has_usual_name || self.is_git(thread))
         {
             let links = found.links.iter().filter_map(|link| self.context.layout.place(link));
             self.git_configuration.extend(links.filter(|it| it.is_outside()).chain([place]));

@@ -91,7 +91,11 @@ pub enum Timing {
 #[expect(clippy::large_enum_variant, reason = "returned once per second run, and never stored")]
 pub enum Verdict {
     /// The result is reproducible. The updated record may be bound to its paths.
-    Confirmed(Record),
+    Confirmed {
+        record: Record,
+        /// If it is bound to them, what a script also gave at other paths, as for [`Self::Varies`].
+        reproduced: Option<Record>,
+    },
     /// The output differed, so the result must not be reused.
     Varies {
         why: Uncacheable,
@@ -137,13 +141,15 @@ impl SecondRun {
     ) -> Verdict {
         let may_bind = timing != Timing::Deferred;
         let differing = OnceCell::new();
-        match self.compare(first, record, scratch, timing, &differing) {
+        let compared = self.compare(first, record, scratch, timing, &differing);
+        let reproduced = differing.get().and_then(|it| self.reproduced(first, record, it));
+        match compared {
             Err(Mismatch::TooCostly) => Verdict::TooCostly,
             Err(Mismatch::Leftover(name)) => {
                 let why = Uncacheable(format!("it leaves {name:?} in the temporary folder"));
                 Verdict::Varies { why, reproduced: None }
             }
-            Ok(record) => Verdict::Confirmed(record),
+            Ok(record) => Verdict::Confirmed { record, reproduced },
             Err(Mismatch::Failed(why)) => Verdict::NotRun(why),
             Err(Mismatch::Differed(part)) => Verdict::Varies {
                 why: Uncacheable(format!(
@@ -151,7 +157,7 @@ impl SecondRun {
                  variable that it did not ask for by name, or chance",
                     if may_bind { "" } else { "its paths, " }
                 )),
-                reproduced: differing.get().and_then(|it| self.reproduced(first, record, it)),
+                reproduced,
             },
         }
     }
@@ -282,6 +288,12 @@ impl SecondRun {
         };
         if self.git_configuration.iter().any(is_conditional) {
             extra_reads.insert(Read::Location(first.recipe.directory.root));
+        }
+        // A run that needed the configuration may have named it by its absolute path.
+        if self.git_configuration.iter().any(|it| {
+            it.root == Root::Home && !readings.0.contains_key(&Read::Unneeded(it.clone()))
+        }) {
+            extra_reads.insert(Read::Variable("HOME".into()));
         }
         for read in extra_reads {
             let value = first.here.value(&read)?;

@@ -138,7 +138,7 @@ async fn answer(
         }
         Action::FetchMany(body) => {
             let caller = caller(Access::Read).await?;
-            json(&hits::fetch_many(api, &caller, Body(body, attached).parse()?).await?)
+            json(&hits::fetch_many(api, caller.id, Body(body, attached).parse()?).await?)
         }
         Action::FindPlan(body) => {
             let caller = caller(Access::Read).await?;

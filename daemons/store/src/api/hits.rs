@@ -13,7 +13,7 @@ use shippy_unit::{BlobId, Key, RecipeId};
 
 use super::Api;
 use crate::blobs;
-use crate::catalog::index::{listings, rights};
+use crate::catalog::index::{eviction::Item, listings, payers, rights};
 use crate::catalog::{Catalog, damage};
 use crate::error::RequestError;
 use crate::sync::{blocking, lock};
@@ -62,7 +62,12 @@ pub fn lookup(api: &Api, caller: PrincipalId, recipe: RecipeId) -> Result<Vec<u8
 }
 
 pub fn fetch(api: &Api, caller: &Caller, key: Key) -> Result<Vec<u8>, RequestError> {
-    let found = api.catalog.fetch(&api.catalog.index.read()?, caller, key)?;
+    let view = api.catalog.index.read()?;
+    let found = api.catalog.fetch(&view, caller.id, key)?;
+    // Only here has the caller computed the key itself. What it fetches ahead, a stranger's plan may have chosen.
+    if caller.trusted && payers::is_paid_by_a_share(&view, Item::Public(key))? {
+        api.catalog.index.adopt(key);
+    }
     lock(&api.activity).hits += u64::from(found.is_some());
     Ok(found.ok_or_else(|| Cause::Missing.because("no result has this key"))?.json)
 }
@@ -70,7 +75,7 @@ pub fn fetch(api: &Api, caller: &Caller, key: Key) -> Result<Vec<u8>, RequestErr
 /// The JSON of `FetchManyResponse`.
 pub async fn fetch_many(
     api: &Api,
-    caller: &Caller,
+    caller: PrincipalId,
     FetchMany { units }: FetchMany,
 ) -> Result<Vec<u8>, RequestError> {
     if units.len() > FetchMany::MAX_UNITS {
@@ -105,9 +110,13 @@ fn measure(sizes: &mut BTreeMap<BlobId, u64>) {
     }
 }
 
-fn fetch_one(api: &Api, caller: &Caller, unit: UnitKey) -> Result<Option<FetchedResult<Raw, Raw>>> {
+fn fetch_one(
+    api: &Api,
+    caller: PrincipalId,
+    unit: UnitKey,
+) -> Result<Option<FetchedResult<Raw, Raw>>> {
     let view = api.catalog.index.read()?;
-    let Some(manifest) = listings::manifest_of(&view, caller.id, unit)? else { return Ok(None) };
+    let Some(manifest) = listings::manifest_of(&view, caller, unit)? else { return Ok(None) };
     let Some(result) = api.catalog.fetch(&view, caller, unit.key)? else { return Ok(None) };
     lock(&api.activity).hits_ahead += 1;
     let sized = |&blob| Ok((blob, rights::size(&view, blob)?.unwrap_or(0)));

@@ -23,7 +23,7 @@ use anyhow::{Context, Result};
 use shippy_api::http::Session;
 use shippy_daemon::config::Limits;
 use shippy_daemon::{Config, Quotas};
-use shippy_ipc::principal::{Caller, PrincipalId, ShareId};
+use shippy_ipc::principal::{PrincipalId, ShareId};
 use shippy_unit::{BlobId, Key};
 
 use crate::blobs;
@@ -31,7 +31,7 @@ use crate::sync::{FairLimiter, lock};
 use grants::Grants;
 use image::SystemImage;
 use index::eviction::Item;
-use index::{Index, View, payers, results, rights, sessions};
+use index::{Index, View, results, rights, sessions};
 use overflow::Overflow;
 use uploads::Uploads;
 
@@ -97,18 +97,15 @@ impl Catalog {
     pub fn fetch(
         self: &Arc<Self>,
         view: &impl View,
-        caller: &Caller,
+        caller: PrincipalId,
         key: Key,
     ) -> Result<Option<results::Fetched>> {
-        let Some(found) = results::fetch(view, caller.id, key, self.image.current())? else {
+        let Some(found) = results::fetch(view, caller, key, self.image.current())? else {
             return Ok(None);
         };
         self.index.touch(found.item);
-        lock(&self.grants).add(caller.id, &found.files);
+        lock(&self.grants).add(caller, &found.files);
         let public = (found.item == Item::Public(key)).then_some(key);
-        if caller.trusted && public.is_some() && payers::is_paid_by_a_share(view, found.item)? {
-            self.index.adopt(key);
-        }
         overflow::restore(self, view, &found.files, public)?;
         Ok(Some(found))
     }

@@ -35,7 +35,9 @@ pub fn make_if_worthwhile(
     let scratch = cx.or_warn(Fault::LocalStore, store.scratch_folder())?;
     let mut failure = None;
     match second_run.make(first, record, scratch.path(), timing) {
-        Verdict::Confirmed(record) => finished.record = Ok(record),
+        Verdict::Confirmed { record, reproduced } => {
+            (finished.record, finished.reproduced) = (Ok(record), reproduced)
+        }
         Verdict::Varies { why, reproduced } => {
             (finished.record, finished.reproduced) = (Err(why), reproduced)
         }

@@ -107,6 +107,8 @@ struct Joined {
     services: Services,
     server: Server,
     build: Build,
+    /// An editor's checks have none.
+    has_journal: bool,
 }
 
 impl UserAgent {
@@ -195,17 +197,26 @@ impl UserAgent {
             ..Session::new(&settings, &repository, &invocation)
         };
         let server = Server::start(name, session.clone(), handler)?;
-        Ok(Joined { settings, session, services, server, build: Build::of(project, id) })
+        Ok(Joined {
+            settings,
+            session,
+            services,
+            server,
+            build: Build::of(project, id),
+            has_journal: !invocation.arguments.is_for_a_tool(),
+        })
     }
 
     async fn finish_build(&self, joined: Joined, report: &Report) {
-        let Joined { settings, session, mut services, server, build } = joined;
+        let Joined { settings, session, mut services, server, build, has_journal } = joined;
         let _turn = self.finishing.lock().await;
         server.finish(DRAIN_TIMEOUT).await;
         if let Some(prefetcher) = services.finish_uploads(std::future::pending()).await {
             prefetcher.upload_plan().await;
         }
-        report.complete_journal(&services.store, &build);
+        if has_journal {
+            report.complete_journal(&services.store, &build);
+        }
         if let Some(remote) = &services.remote {
             cache::trigger_if_built_elsewhere(remote, &build.folder).await;
         }
