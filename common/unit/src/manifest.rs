@@ -239,7 +239,7 @@ impl Readings {
 
     /// Why a unit with these readings must stay on its machine, if it must.
     pub fn private_reason(&self) -> Option<String> {
-        self.0.iter().find_map(|(read, value)| private_reason(read, value))
+        self.0.iter().find_map(|(read, value)| read.private_reason(value))
     }
 
     /// These readings without those that keep a script itself on the machine, and not what is built on it.
@@ -255,7 +255,7 @@ impl Readings {
     /// Why a result with these readings must not be stored, if it must not.
     pub fn volatile_reason(&self) -> Option<String> {
         let volatile = self.0.iter().find(|(read, _)| matches!(read, Read::Volatile(_)));
-        volatile.and_then(|(read, value)| private_reason(read, value))
+        volatile.and_then(|(read, value)| read.private_reason(value))
     }
 
     /// Whether the run may have loaded a macro or a user's preload, or started a program from the build.
@@ -292,57 +292,63 @@ impl Readings {
     }
 }
 
-fn private_reason(read: &Read, value: &Value) -> Option<String> {
-    match (read, value) {
-        (_, Value::Absent | Value::BehindAFile) => None,
-        (
-            Read::Path(place)
-            | Read::Status(place)
-            | Read::ReadOnly(place)
-            | Read::Listing(place)
-            | Read::Names(place)
-            | Read::Modified(place),
-            _,
-        ) => {
-            let path = place.path.as_str().escape_debug();
-            match place.root {
-                Root::Home => Some(format!("it read ~/{path}, outside the checkout")),
-                Root::Machine if !place.is_system() => {
-                    Some(format!("it read /{path}, outside the checkout"))
+impl Read {
+    /// Why a unit that found `value` must stay on its machine, if it must.
+    pub fn private_reason(&self, value: &Value) -> Option<String> {
+        match (self, value) {
+            (_, Value::Absent | Value::BehindAFile) => None,
+            (
+                Self::Path(place)
+                | Self::Status(place)
+                | Self::ReadOnly(place)
+                | Self::Listing(place)
+                | Self::Names(place)
+                | Self::Modified(place),
+                _,
+            ) => {
+                let path = place.path.as_str().escape_debug();
+                match place.root {
+                    Root::Home => Some(format!("it read ~/{path}, outside the checkout")),
+                    Root::Machine if !place.is_system() => {
+                        Some(format!("it read /{path}, outside the checkout"))
+                    }
+                    Root::Source | Root::Target
+                        if *value != Value::Folder && may_hold_secrets(&place.path) =>
+                    {
+                        Some(format!("it read {path}, which may hold secrets"))
+                    }
+                    _ => None,
                 }
-                Root::Source | Root::Target
-                    if *value != Value::Folder && may_hold_secrets(&place.path) =>
-                {
-                    Some(format!("it read {path}, which may hold secrets"))
-                }
-                _ => None,
             }
+            (Self::Variable(name), _) if variables::looks_secret(name) => {
+                Some(format!("it read {}, which is named like a secret", name.escape_debug()))
+            }
+            (Self::Variable(name), Value::Text(text))
+                if variables::holds_password(name, &text.0) =>
+            {
+                Some(format!("it read {}, which holds a password", name.escape_debug()))
+            }
+            (Self::Variable(name), Value::Opaque(_)) => {
+                Some(format!("{} is not UTF-8", name.escape_debug()))
+            }
+            (Self::Variable(name), _) if variables::is_machine_specific(name) => {
+                Some(format!("it keeps the value of {}", name.escape_debug()))
+            }
+            (Self::Preloads, _) => Some("LD_PRELOAD or LD_AUDIT is set".into()),
+            (Self::Suspect(name), _) => {
+                Some(format!("no second run has shown that it did not use {}", name.escape_debug()))
+            }
+            (Self::Environment, _) => Some("a macro went through the whole environment".into()),
+            (Self::Refused(call), _) => Some(format!("it was refused system call {call}")),
+            (Self::Volatile(place), _) => Some(format!(
+                "it read {:?}, which differs from run to run",
+                format!("/{}", place.path)
+            )),
+            (Self::Unneeded(_), _) => Some("it read git's configuration".into()),
+            (Self::Incremental, _) => Some("it was compiled incrementally".into()),
+            (Self::Processor, _) => Some("it is built for this processor".into()),
+            _ => None,
         }
-        (Read::Variable(name), _) if variables::looks_secret(name) => {
-            Some(format!("it read {}, which is named like a secret", name.escape_debug()))
-        }
-        (Read::Variable(name), Value::Text(text)) if variables::holds_password(name, &text.0) => {
-            Some(format!("it read {}, which holds a password", name.escape_debug()))
-        }
-        (Read::Variable(name), Value::Opaque(_)) => {
-            Some(format!("{} is not UTF-8", name.escape_debug()))
-        }
-        (Read::Variable(name), _) if variables::is_machine_specific(name) => {
-            Some(format!("it keeps the value of {}", name.escape_debug()))
-        }
-        (Read::Preloads, _) => Some("LD_PRELOAD or LD_AUDIT is set".into()),
-        (Read::Suspect(name), _) => {
-            Some(format!("no second run has shown that it did not use {}", name.escape_debug()))
-        }
-        (Read::Environment, _) => Some("a macro went through the whole environment".into()),
-        (Read::Refused(call), _) => Some(format!("it was refused system call {call}")),
-        (Read::Volatile(place), _) => {
-            Some(format!("it read {:?}, which differs from run to run", format!("/{}", place.path)))
-        }
-        (Read::Unneeded(_), _) => Some("it read git's configuration".into()),
-        (Read::Incremental, _) => Some("it was compiled incrementally".into()),
-        (Read::Processor, _) => Some("it is built for this processor".into()),
-        _ => None,
     }
 }
 

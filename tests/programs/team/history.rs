@@ -96,11 +96,8 @@ fn an_earlier_edit_serves_only_if_all_that_it_read_is_the_same_and_only_its_chec
 #[test]
 fn an_edit_whose_assembly_includes_a_file_is_never_served() {
     let w = Checkout::new();
-    w.write("src/data.rs", r#"std::arch::global_asm!(include_str!("data.s"));"#);
-    w.write(
-        "src/data.s",
-        r#".pushsection .rodata; .globl DATA; DATA: .INCBIN "data"; .popsection"#,
-    );
+    w.write("src/data.rs", r#"std::arch::global_asm!(concat!(".pushsection .rodata; .globl DATA; DATA: .inc", include_str!("data.s")));"#);
+    w.write("src/data.s", r#"bin "data"; .popsection"#);
     let build = |number: u8| {
         w.prints_with(
             r#"mod data; extern "C" { static DATA: u8; }"#,

@@ -76,6 +76,21 @@ fn a_script_that_reads_gits_configuration_itself_shares_only_what_does_not_hold_
 }
 
 #[test]
+fn a_script_that_finds_gits_configuration_in_another_private_file_stays_home() {
+    let (w, test_box) = (Checkout::new(), TestBox::start());
+    let text = format!("[user]\nname = {SECRET}\n");
+    let spare = w.write(w.scratch("spare"), &text);
+    w.script_gives(&format!(
+        r#"fs::read_to_string(env::var("HOME").unwrap() + "/.gitconfig")
+            .or_else(|_| fs::read_to_string({spare:?})).unwrap()"#
+    ));
+    let build = stranger(&with_git_configuration(&w, &text), &test_box).same();
+    build.assert_reason("app", "binary", "stays on this machine");
+    test_box.wait();
+    assert!(!test_box.holds(SECRET));
+}
+
+#[test]
 fn a_macro_that_asks_cargo_for_its_workspace_shares_whatever_gits_configuration() {
     let (w, test_box) = (Checkout::new(), TestBox::start());
     w.macro_gives(

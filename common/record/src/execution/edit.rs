@@ -22,7 +22,8 @@ use crate::reads::Recorder;
 use crate::second_run::Scope;
 use crate::{Remap, rooted_dep_info};
 
-const INCBIN: &[u8] = b".incbin";
+const ASM: &[u8] = b"asm";
+const INCBIN: &[u8] = b"incbin";
 const INCLUDE: &[u8] = b".include";
 
 /// All that it takes to store an edit's outputs as a result.
@@ -116,7 +117,7 @@ impl Execution<'_> {
         let mut readings = recorder.finish()?;
         if self.may_assemble_files(&readings) {
             return Err(
-                "its assembly includes files, which a reused codegen unit does not open".into()
+                "its assembly may include files, which a reused codegen unit does not open".into(),
             );
         }
         if is_exposed {
@@ -130,8 +131,8 @@ impl Execution<'_> {
         })
     }
 
-    /// Whether the crate's source, or a macro of a direct dependency, has an assembler's directive that reads a
-    /// file. Everything else is read again by each incremental compilation.
+    /// Whether the crate's source has any assembly, or it or a macro of a direct dependency has an assembler's
+    /// directive that reads a file. Everything else is read again by each incremental compilation.
     fn may_assemble_files(&self, readings: &Readings) -> bool {
         let opened = readings.0.iter().filter(|(_, value)| matches!(value, Value::File(_)));
         let is_compiled =
@@ -144,7 +145,13 @@ impl Execution<'_> {
             // `.include(` and `.included` are Rust.
             let is_directive =
                 |at: usize| text.get(at + INCLUDE.len()).is_some_and(|it| b" \t\"\\".contains(it));
-            memmem::find(&text, INCBIN).is_some()
+            // `asm!`, `global_asm!` or a new name for one, and not `wasm`.
+            let is_word = |at: usize| {
+                let around = [text[..at].last(), text.get(at + ASM.len())];
+                !around.into_iter().flatten().any(u8::is_ascii_alphanumeric)
+            };
+            memmem::find_iter(&text, ASM).any(is_word)
+                || memmem::find(&text, INCBIN).is_some()
                 || memmem::find_iter(&text, INCLUDE).any(is_directive)
         };
         let has_macro = |library: &Place| {

@@ -166,26 +166,34 @@ impl SecondRun {
         first.recipe.policy().prints_instructions.then_some(())?;
         let result = repeat.common_part_of(&record.result)?;
         let mut readings = record.readings.confirmed();
-        readings.0.extend(self.unneeded(first, std::slice::from_ref(repeat)));
+        readings.0.extend(self.unneeded(first, record, std::slice::from_ref(repeat)));
         Some(Record { readings, result })
     }
 
-    /// Git's configuration, if these runs opened none of it. They have another home, so they name a file in
-    /// the first run's by its absolute path.
+    /// Git's configuration, if these runs opened none of it, and nothing private in its place. They have
+    /// another home, so they name a file in the first run's by its absolute path.
     fn unneeded(
         &self,
         first: &Execution,
+        record: &Record,
         repeats: &[Outcome],
     ) -> impl Iterator<Item = (Read, Value)> {
-        let paths = BTreeSet::from_iter(
-            self.git_configuration.iter().filter_map(|it| first.here.layout.path(it)),
-        );
-        let found = repeats
-            .iter()
-            .flat_map(|it| &it.readings.0)
-            .filter(|(_, value)| **value != Value::Absent);
-        let mut found = found.filter_map(|(read, _)| first.here.layout.path(read.place()?));
-        let is_unused = !found.any(|path| paths.contains(&path));
+        let path = |place: &Place| first.here.layout.path(place);
+        let hidden = BTreeSet::from_iter(self.git_configuration.iter().filter_map(path));
+        let present = record.readings.0.iter().filter(|(_, value)| **value != Value::Absent);
+        let known = BTreeSet::from_iter(present.filter_map(|(read, _)| path(read.place()?)));
+        // A checkout that was not moved also has the files that git ignores.
+        let is_in_place = record.readings.0.contains_key(&Read::Location(Root::Source));
+        let is_harmless = |(read, value): (&Read, &Value)| {
+            let Some((place, path)) = read.place().and_then(|it| Some((it, path(it)?))) else {
+                return true;
+            };
+            let is_public = read.private_reason(value).is_none()
+                && !(is_in_place && place.root == Root::Source);
+            matches!(value, Value::Absent | Value::BehindAFile | Value::Folder)
+                || !hidden.contains(&path) && (known.contains(&path) || is_public)
+        };
+        let is_unused = repeats.iter().flat_map(|it| &it.readings.0).all(is_harmless);
         let files = self.git_configuration.iter().filter(move |_| is_unused);
         files.map(|it| (Read::Unneeded(it.clone()), Value::Provided))
     }
@@ -236,7 +244,7 @@ impl SecondRun {
             (!may_bind || !is_bound(Root::Target)).then(|| comparison.relocated(&relocated));
         let Repeats { outcomes: repeats, modes, read_only } = match tried {
             Some(Ok(repeats)) => {
-                readings.0.extend(self.unneeded(first, &repeats.outcomes));
+                readings.0.extend(self.unneeded(first, record, &repeats.outcomes));
                 repeats
             }
             Some(Err(mismatch @ (Mismatch::TooCostly | Mismatch::Leftover(_)))) => {
