@@ -122,3 +122,18 @@ fn going_back_to_an_edit_checks_nothing_again() {
     });
     assert_eq!(outcomes, ["ran", "ran", "ran", "local"]);
 }
+
+#[test]
+fn a_large_crates_edit_is_stored_only_if_it_was_the_first_since_head_moved() {
+    let w = Checkout::new();
+    let modules: String =
+        (0..200).map(|it| format!("pub mod m{it} {{ pub fn f() -> u32 {{ {it} }} }}\n")).collect();
+    let calls: String = (0..200).map(|it| format!("m{it}::f() + ")).collect();
+    let build = |number: u32| {
+        w.prints_with(&modules, &format!("{calls}{number}"));
+        let outcome = w.shippy("build").unit("app", "binary").outcome.clone();
+        assert_eq!(w.app_prints(), format!("{}\n", 19_900 + number));
+        outcome
+    };
+    assert_eq!([0, 1, 2, 3, 1, 3].map(build), ["ran", "ran", "ran", "ran", "local", "ran"]);
+}

@@ -6,6 +6,7 @@
 //! cargo calls shippy again, and a clean result takes the edit's place if there is one by then.
 //!
 //! Before an edit's outputs are replaced they are stored, so that going back to a branch compiles nothing.
+//! That needs an observed run, so a large crate gets it only for the first edit after the trigger changes.
 
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
@@ -28,6 +29,8 @@ use crate::{git, logging::OrLog, remote::Remote};
 const FOLDER: &str = "shippy-edits";
 /// The trigger of a checkout without git, in that folder.
 const OWN_TRIGGER: &str = "trigger";
+/// An event costs about 45 microseconds. A small program causes 1,900, and each codegen unit 30 more.
+const MAX_CHEAP_EVENTS: usize = 2500;
 const MAX_PARALLEL_LOOKUPS: usize = 16;
 
 /// Where one unit's edits are tracked.
@@ -87,6 +90,12 @@ impl<'a> Edits<'a> {
         }
     }
 
+    pub fn is_worth_observing(&self) -> bool {
+        self.cx.store.edit(&self.record).is_none_or(|last| {
+            !last.is_costly_to_observe || last.trigger_time != modified(&self.trigger)
+        })
+    }
+
     /// The folder with the links to the last edit's outputs, and its path. No symlink leads there.
     fn kept(&self) -> Result<(Folder, PathBuf)> {
         let name = Digest::of_value("edit", self.unit.recipe.outputs()).to_string();
@@ -116,8 +125,14 @@ impl<'a> Edits<'a> {
         store.insert_parts(record.recipe, edit.key, edit.manifest, &edit.result, Origin::Here)
     }
 
-    /// For an edit that has just been compiled. `edit` is `None` if it cannot be stored.
-    pub fn note_run(&self, mut edit: Option<Edit>, candidates: &[Candidate]) -> Result<()> {
+    /// For an edit that has just been compiled. `edit` is `None` if it cannot be stored, and `events` if it
+    /// was not observed.
+    pub fn note_run(
+        &self,
+        mut edit: Option<Edit>,
+        events: Option<usize>,
+        candidates: &[Candidate],
+    ) -> Result<()> {
         self.make_trigger()?;
         let dep_info = self.unit.dep_info().context("it has no dep-info")?;
         fs::write(&dep_info, with_prerequisite(&fs::read_to_string(&dep_info)?, &self.trigger))?;
@@ -134,7 +149,8 @@ impl<'a> Edits<'a> {
             });
             stamps.collect::<Result<_>>().map(|stamps| (edit, stamps))
         });
-        self.put(unstored.and_then(|it| it.or_log("cannot keep an edit's outputs")), candidates);
+        let unstored = unstored.and_then(|it| it.or_log("cannot keep an edit's outputs"));
+        self.put(unstored, events.is_none_or(|it| it > MAX_CHEAP_EVENTS), candidates);
         Ok(())
     }
 
@@ -142,7 +158,7 @@ impl<'a> Edits<'a> {
     pub fn note_hit(&self, candidates: &[Candidate]) {
         self.make_trigger().or_log("cannot make the trigger for edits");
         self.drop_kept();
-        self.put(None, candidates);
+        self.put(None, false, candidates);
     }
 
     /// For a unit that has a clean result now.
@@ -153,13 +169,19 @@ impl<'a> Edits<'a> {
         }
     }
 
-    fn put(&self, unstored: Option<(Edit, Vec<Stamp>)>, candidates: &[Candidate]) {
+    fn put(
+        &self,
+        unstored: Option<(Edit, Vec<Stamp>)>,
+        is_costly_to_observe: bool,
+        candidates: &[Candidate],
+    ) {
         let (trigger, trigger_time) = (self.trigger.clone(), modified(&self.trigger));
         let record = EditRecord {
             recipe: self.unit.id,
             hints: hints(candidates),
             trigger,
             trigger_time,
+            is_costly_to_observe,
             unstored,
         };
         self.cx.store.put_edit(&self.record, &record);

@@ -22,6 +22,8 @@ pub struct EditRecord {
     /// The file that makes cargo call shippy for the unit again, and its mtime.
     pub trigger: PathBuf,
     pub trigger_time: Option<SystemTime>,
+    /// Whether observing the unit slows it down noticeably.
+    pub is_costly_to_observe: bool,
     /// Present until the outputs are stored, with the stamp of each.
     pub unstored: Option<(Edit, Vec<Stamp>)>,
 }

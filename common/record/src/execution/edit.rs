@@ -39,6 +39,8 @@ pub struct Edit {
 pub struct FinishedEdit {
     pub status: ExitStatus,
     pub edit: Result<Edit, Uncacheable>,
+    /// How many events were observed. Each one stopped the compiler for a moment.
+    pub events: usize,
     /// See [`shippy_observe::RunExit`].
     pub left_behind: Option<Listener>,
 }
@@ -58,7 +60,7 @@ impl Execution<'_> {
         recorder.created.insert(state.into());
         recorder.path(command.get_program().as_ref(), Access::Execute, true, std::process::id());
         let (messages, path_use) = (Messages::new(Some(&remap), echo), PathUse::new(self, &remap));
-        let mut sink = RunSink { recorder, messages, path_use, buffered: Vec::new() };
+        let mut sink = RunSink { recorder, messages, path_use, buffered: Vec::new(), events: 0 };
         let start = Instant::now();
         let ended = self.observe(command, &[], &mut sink)?;
         let milliseconds = start.elapsed().as_millis().try_into().unwrap_or(u32::MAX);
@@ -70,7 +72,12 @@ impl Execution<'_> {
             true => self.edit(sink.recorder, &sink.messages, milliseconds),
             false => Err("it failed, or left a process running".into()),
         };
-        Ok(FinishedEdit { status: ended.status, edit, left_behind: ended.left_behind })
+        Ok(FinishedEdit {
+            status: ended.status,
+            edit,
+            events: sink.events,
+            left_behind: ended.left_behind,
+        })
     }
 
     fn edit(

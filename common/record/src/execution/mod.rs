@@ -62,10 +62,12 @@ struct RunSink<'a, 'e> {
     path_use: PathUse<'a>,
     /// Output that is withheld because the compilation may be restarted, and would print it again.
     buffered: Vec<(Stream, Vec<u8>)>,
+    events: usize,
 }
 
 impl EventSink for RunSink<'_, '_> {
     fn event(&mut self, event: Event) {
+        self.events += 1;
         if let Event::Path { path, access, .. } = &event {
             if !self.recorder.is_library_search(path, *access) {
                 self.recorder.context.files.before_access(path, *access == Access::List);
@@ -132,6 +134,7 @@ impl Execution<'_> {
         remap.real_roots().for_each(|root| recorder.note(Read::Location(root)));
         let for_c = remap.for_c(own_path::can_remap_c_macros(self.recipe, self.here));
         let mut sink = RunSink {
+            events: 0,
             recorder,
             messages,
             path_use: PathUse::new(self, &remap),

@@ -189,7 +189,7 @@ fn echo(cx: &Context, stream: Stream, bytes: &[u8]) {
     written.or_log("cannot pass a unit's output to cargo");
 }
 
-/// Runs an edited unit with cargo's own arguments. A crate is observed where that can be done.
+/// Runs an edited unit with cargo's own arguments. A crate is observed where that can be done cheaply.
 fn run_edit(cx: &Context, unit: &Unit, miss: &Miss) -> io::Result<ExitStatus> {
     let Some((edits, state)) = Edits::of(cx, unit).zip(unit.incremental.as_ref()) else {
         return run_unobserved(cx, unit);
@@ -198,7 +198,8 @@ fn run_edit(cx: &Context, unit: &Unit, miss: &Miss) -> io::Result<ExitStatus> {
         return abandoned();
     }
     let state = cx.store.memo.real_path(cx.call.directory.join(state));
-    let observed = process::memory_file(PRELOAD).or_log("cannot observe an edit").and_then(
+    let preload = edits.is_worth_observing().then(|| process::memory_file(PRELOAD));
+    let observed = preload.and_then(|it| it.or_log("cannot observe an edit")).and_then(
         |(library, preload)| {
             let mut echo = |stream, bytes: &[u8]| echo(cx, stream, bytes);
             let run = || {
@@ -211,15 +212,15 @@ fn run_edit(cx: &Context, unit: &Unit, miss: &Miss) -> io::Result<ExitStatus> {
             leftovers::outliving_signals(&library, run).or_log("cannot observe an edit")
         },
     );
-    let (status, edit) = match observed {
-        Some(FinishedEdit { status, edit, left_behind }) => {
+    let (status, edit, events) = match observed {
+        Some(FinishedEdit { status, edit, events, left_behind }) => {
             left_behind.into_iter().for_each(leftovers::hand_over);
-            (status, edit.or_log("an edit cannot be stored"))
+            (status, edit.or_log("an edit cannot be stored"), Some(events))
         }
-        None => (run_unobserved(cx, unit)?, None),
+        None => (run_unobserved(cx, unit)?, None, None),
     };
     if status.success() {
-        edits.note_run(edit, &miss.candidates).or_log("cannot record an edit");
+        edits.note_run(edit, events, &miss.candidates).or_log("cannot record an edit");
     }
     Ok(status)
 }
