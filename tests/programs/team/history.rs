@@ -114,6 +114,36 @@ fn an_edit_whose_assembly_includes_a_file_is_never_served() {
 }
 
 #[test]
+fn an_edit_whose_macro_has_a_file_assembled_is_never_served() {
+    let w = Checkout::new();
+    w.package("app", &["mac"], "");
+    w.package("mac", &[], "[lib]\nproc-macro = true");
+    w.write(
+        "mac/src/lib.rs",
+        r###"#[proc_macro]
+        pub fn data(_: proc_macro::TokenStream) -> proc_macro::TokenStream {
+            r##"std::arch::global_asm!(r#".pushsection .rodata; .globl DATA; DATA:
+                .INCLUDE "data"
+                .popsection"#);"##.parse().unwrap()
+        }"###,
+    );
+    w.write("src/data.rs", "mac::data!();");
+    let build = |number: u8| {
+        w.prints_with(
+            r#"mod data; extern "C" { static DATA: u8; }"#,
+            &format!("({number}, unsafe {{ DATA }})"),
+        );
+        w.shippy("build");
+    };
+    w.write("data", ".byte 65\n");
+    (0..5).for_each(build);
+    w.write("data", ".byte 66\n");
+    w.clean();
+    [9, 3].into_iter().for_each(build);
+    assert_eq!(w.app_prints(), "(3, 66)\n");
+}
+
+#[test]
 fn going_back_to_an_edit_checks_nothing_again() {
     let w = Checkout::new();
     let outcomes = [0, 1, 2, 1].map(|number| {

@@ -3,6 +3,7 @@
 //! Its bytes are not a clean build's, so it serves only the same checkout, when that returns to the same
 //! sources. Edits must stay fast: the outputs are only named here, and hashed if they are ever stored.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
@@ -138,36 +139,48 @@ impl Execution<'_> {
         })
     }
 
-    /// Whether the crate's source has any assembly, or it or a macro of a direct dependency has an assembler's
-    /// directive that reads a file. Everything else is read again by each incremental compilation.
+    /// Whether the crate's source has any assembly, or a macro that it can use shows signs of one that reads a
+    /// file. Everything else is read again by each incremental compilation.
     fn may_assemble_files(&self, readings: &Readings) -> bool {
         let opened = readings.0.iter().filter(|(_, value)| matches!(value, Value::File(_)));
+        let opened = opened.filter_map(|(read, _)| read.place()).filter(|it| it.root.is_supplied());
         let is_compiled =
-            |place: &Place| place.is_rust_library() || place.path.name().ends_with(".a");
-        let mut sources = opened
-            .filter_map(|(read, _)| read.place())
-            .filter(|it| it.root.is_supplied() && !is_compiled(it));
-        let has_directive = |place: &Place| {
-            let text = self.here.files.read_start(&self.path(place), u64::MAX).to_ascii_lowercase();
-            // `.include(` and `.included` are Rust.
-            let is_directive =
-                |at: usize| text.get(at + INCLUDE.len()).is_some_and(|it| b" \t\"\\".contains(it));
-            // `asm!`, `global_asm!` or a new name for one, and not `wasm`.
-            let is_word = |at: usize| {
-                let around = [text[..at].last(), text.get(at + ASM.len())];
-                !around.into_iter().flatten().any(u8::is_ascii_alphanumeric)
-            };
-            memmem::find_iter(&text, ASM).any(is_word)
-                || memmem::find(&text, INCBIN).is_some()
-                || memmem::find_iter(&text, INCLUDE).any(is_directive)
+            |place: &&Place| place.is_rust_library() || place.path.name().ends_with(".a");
+        let (libraries, sources): (Vec<_>, Vec<_>) = opened.partition(is_compiled);
+        let text = |path: &Path| self.here.files.read_start(path, u64::MAX).to_ascii_lowercase();
+        let has_assembly = |source: &Place| {
+            let text = text(&self.path(source));
+            names_asm(&text) || has_directive(&text)
         };
         let has_macro = |library: &Place| {
             let path = self.path(library);
-            let metadata =
-                Some(path.with_extension("rmeta")).filter(|it| it.exists()).unwrap_or(path);
-            memmem::find(&self.here.files.read_start(&metadata, u64::MAX), INCBIN).is_some()
+            let metadata = Some(path.with_extension("rmeta"))
+                .filter(|it| it.exists() && !is_shared_object(library));
+            let text = text(&metadata.unwrap_or(path));
+            has_directive(&text) || memmem::find(&text, b"global_asm").is_some()
         };
-        sources.any(has_directive)
-            || self.recipe.inputs.keys().filter(|it| it.is_rust_library()).any(has_macro)
+        let direct = self.recipe.inputs.keys().filter(|it| it.is_rust_library());
+        let loaded = libraries.into_iter().filter(|it| is_shared_object(it));
+        sources.into_iter().any(has_assembly)
+            || BTreeSet::from_iter(direct.chain(loaded)).into_iter().any(has_macro)
     }
+}
+
+fn is_shared_object(library: &Place) -> bool {
+    library.path.name().ends_with(".so")
+}
+
+/// `asm!`, `global_asm!` or a new name for one, and not `wasm`.
+fn names_asm(text: &[u8]) -> bool {
+    memmem::find_iter(text, ASM).any(|at| {
+        let around = [text[..at].last(), text.get(at + ASM.len())];
+        !around.into_iter().flatten().any(u8::is_ascii_alphanumeric)
+    })
+}
+
+/// Whether lowercase `text` has an assembler's directive that reads a file. `.include(` and `.included` are Rust.
+fn has_directive(text: &[u8]) -> bool {
+    let is_directive =
+        |at: usize| text.get(at + INCLUDE.len()).is_some_and(|it| b" \t\"\\".contains(it));
+    memmem::find(text, INCBIN).is_some() || memmem::find_iter(text, INCLUDE).any(is_directive)
 }
