@@ -1,6 +1,7 @@
 //! What reqwest does not do by default, against a server on loopback.
 
-use std::io::{BufRead, BufReader, Read, Write};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::thread;
 use std::time::Duration;
@@ -26,7 +27,9 @@ fn server(respond: impl FnOnce(BufReader<TcpStream>) + Send + 'static) -> String
 }
 
 async fn upload_to(url: &str) -> anyhow::Result<()> {
-    let body = "x".repeat(CHUNKS * CHUNK_BYTES - 2);
+    // Bodies are compressed. Each of these hashes still takes its eight bytes.
+    let hash = |it: usize| BuildHasherDefault::<DefaultHasher>::new().hash_one(it);
+    let body = Vec::from_iter((0..CHUNKS * CHUNK_BYTES / 8).map(hash));
     Connection::new(url, None, None, false)?.post("/", &body, TIMEOUT).await.map(drop)
 }
 
@@ -38,6 +41,8 @@ async fn an_upload_may_outlast_the_timeout_only_while_the_server_reads_it() {
             thread::sleep(2 * TIMEOUT / CHUNKS as u32);
         }
         stream.get_mut().write_all(b"HTTP/1.1 204 No Content\r\n\r\n").unwrap();
+        // Closing with the rest unread would reset the connection.
+        _ = io::copy(&mut stream, &mut io::sink());
     });
     let stopped = server(|_stream| thread::sleep(10 * TIMEOUT));
     let (slow, stopped) = tokio::join!(upload_to(&slow), upload_to(&stopped));
