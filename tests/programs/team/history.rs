@@ -93,11 +93,8 @@ fn an_earlier_edit_serves_only_if_all_that_it_read_is_the_same_and_only_its_chec
     assert_eq!(elsewhere.build().unit("app", "binary").outcome, "ran");
 }
 
-#[test]
-fn an_edit_whose_assembly_includes_a_file_is_never_served() {
-    let w = Checkout::new();
-    w.write("src/data.rs", r#"std::arch::global_asm!(concat!(".pushsection .rodata; .globl DATA; DATA: .inc", include_str!("data.s")));"#);
-    w.write("src/data.s", r#"bin "data"; .popsection"#);
+/// `src/data.rs` defines `DATA` from the file `data`, for which `old` gives 65 and `new` gives 66.
+fn assert_old_edit_gets_new_data(w: &Checkout, old: &str, new: &str) {
     let build = |number: u8| {
         w.prints_with(
             r#"mod data; extern "C" { static DATA: u8; }"#,
@@ -105,12 +102,20 @@ fn an_edit_whose_assembly_includes_a_file_is_never_served() {
         );
         w.shippy("build");
     };
-    w.write("data", "A");
+    w.write("data", old);
     (0..5).for_each(build);
-    w.write("data", "B");
+    w.write("data", new);
     w.clean();
     [9, 3].into_iter().for_each(build);
     assert_eq!(w.app_prints(), "(3, 66)\n");
+}
+
+#[test]
+fn an_edit_whose_assembly_includes_a_file_is_never_served() {
+    let w = Checkout::new();
+    w.write("src/data.rs", r#"std::arch::global_asm!(concat!(".pushsection .rodata; .globl DATA; DATA: .inc", include_str!("data.s")));"#);
+    w.write("src/data.s", r#"bin "data"; .popsection"#);
+    assert_old_edit_gets_new_data(&w, "A", "B");
 }
 
 #[test]
@@ -128,19 +133,7 @@ fn an_edit_whose_macro_has_a_file_assembled_is_never_served() {
         }"###,
     );
     w.write("src/data.rs", "mac::data!();");
-    let build = |number: u8| {
-        w.prints_with(
-            r#"mod data; extern "C" { static DATA: u8; }"#,
-            &format!("({number}, unsafe {{ DATA }})"),
-        );
-        w.shippy("build");
-    };
-    w.write("data", ".byte 65\n");
-    (0..5).for_each(build);
-    w.write("data", ".byte 66\n");
-    w.clean();
-    [9, 3].into_iter().for_each(build);
-    assert_eq!(w.app_prints(), "(3, 66)\n");
+    assert_old_edit_gets_new_data(&w, ".byte 65\n", ".byte 66\n");
 }
 
 #[test]

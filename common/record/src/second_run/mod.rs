@@ -68,7 +68,7 @@ pub struct SecondRun {
     pub(crate) doubtful_paths: BTreeSet<Read>,
     /// The names of the files that the run left in the temporary directory.
     pub(crate) leftovers: BTreeSet<String>,
-    /// The private files that git read. A run at other paths goes without them.
+    /// The files of git's configuration that the script read. A run at other paths goes without them.
     #[serde(default)]
     pub(crate) git_configuration: BTreeSet<Place>,
     pub(crate) modes: Modes,
