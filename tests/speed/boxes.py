@@ -38,6 +38,9 @@ class Box:
     def memory(self, field: str) -> float:
         return sum(processes.memory(daemon, field) for daemon in self.daemons())
 
+    def processor_seconds(self) -> float:
+        return sum(map(processes.processor_seconds, self.daemons()))
+
     def raw_bytes(self) -> int:
         """Of all blobs, uncompressed."""
         return int(json.loads(self.ctl("--json", "status"))["bytes"])
@@ -56,7 +59,7 @@ class Box:
             if time.monotonic() - start > SETTLING_LIMIT:
                 sys.exit(f"the box is still busy after {SETTLING_LIMIT} seconds")
             disk_before, seconds_before = disk, seconds
-            disk, seconds = self.disk_bytes(), sum(map(processes.processor_seconds, self.daemons()))
+            disk, seconds = self.disk_bytes(), self.processor_seconds()
             if disk != disk_before or seconds - seconds_before > IDLE_LOAD * LOOK_EVERY:
                 last_busy = time.monotonic()
             time.sleep(LOOK_EVERY)

@@ -26,6 +26,8 @@ def cold(project: Project) -> None:
             add("box idle MiB", box.memory("VmRSS"))
             project.time_cargo()
             add("shippy cold", project.shippy.fresh(empty_store=True).build(box.principal("main", "--trusted")))
+            add("box taking uploads, processor s", box.processor_seconds())
+        add("shippy cold, no box", project.stranger.fresh(empty_store=True).build())
         project.warm_box()
         # The claims are all there before the box may run one.
         with boxes.started(verifier := project.new_box(), boxes.NO_RUNS) as box, client_memory() as peak:

@@ -58,6 +58,7 @@ TARGETS: list[tuple[str, Formula, float]] = [
     ("bumped, 30 ms away, seconds more", difference("bumped 30 ms away", "bumped nearby"), 1),
     ("box's disk / raw bytes", ratio("box disk MiB", "box raw MiB"), 0.35),
     ("cold / cargo", ratio("shippy cold", "cargo cold"), 1.08),
+    ("cold, no box / cargo", ratio("shippy cold, no box", "cargo cold"), 1.08),
     ("box verifying / cargo", ratio("box verifying", "cargo cold"), 1.5),
     ("units run after a trusted build", lambda got: got["units run after a trusted build"], 0),
     ("unchanged, ms more than cargo", difference("shippy unchanged", "cargo unchanged", 1000), 15),

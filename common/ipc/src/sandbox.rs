@@ -33,6 +33,8 @@ pub struct Job {
     /// the root is, and the recipe's output folder exists in it.
     pub stage: FileName,
     pub locations: Locations,
+    /// See [`shippy_unit::Inputs`].
+    pub hides_rust_src: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

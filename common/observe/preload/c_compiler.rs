@@ -17,7 +17,7 @@ unsafe extern "C" {
 }
 
 /// Whether this is `cc`, `x86_64-linux-gnu-g++-12`, `clang-16` or the like.
-fn is_c_compiler(path: &CStr) -> bool {
+pub fn is_c_compiler(path: &CStr) -> bool {
     let name = path.to_bytes().rsplit(|&byte| byte == b'/').next().unwrap_or_default();
     let mut words = name.rsplit(|&byte| byte == b'-');
     let last = words.find(|word| !word.first().is_some_and(u8::is_ascii_digit));

@@ -13,8 +13,8 @@ mod kernel;
 mod objects;
 mod protocol;
 mod queries;
+mod quick_realpath;
 mod real;
-mod rustc_realpath;
 mod signals;
 
 use core::cell::Cell;

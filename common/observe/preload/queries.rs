@@ -6,7 +6,7 @@ use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::real::{Arguments, Real};
 use crate::{
-    env_scan, failures, interpose_with_caller, program, protocol, report, rustc_realpath, settings,
+    env_scan, failures, interpose_with_caller, program, protocol, quick_realpath, report, settings,
     value_of,
 };
 
@@ -99,8 +99,8 @@ unsafe extern "C" fn on_realpath(path: usize, real: usize, caller: usize) -> isi
     report_once(protocol::HOST_STATE, caller);
     // SAFETY: `realpath`'s contract is that a path is a C string.
     let text = (path != 0 && real == 0).then(|| unsafe { CStr::from_ptr(path as *const c_char) });
-    if let Some(copy) = text.and_then(rustc_realpath::copy_if_real) {
-        return copy as isize;
+    if let Some(resolved) = text.and_then(quick_realpath::resolve) {
+        return resolved as isize;
     }
     // SAFETY: `realpath`'s contract is that a buffer has this room.
     unsafe {

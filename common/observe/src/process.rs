@@ -1,11 +1,12 @@
 //! Inspects the memory and `/proc` entries of a process that is blocked in a system call.
 
+use std::collections::hash_map::{Entry, HashMap};
 use std::ffi::{OsStr, OsString};
+use std::fs;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::ops::Range;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
-use std::{collections::HashMap, fs};
 
 use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 use nix::unistd::Pid;
@@ -108,14 +109,19 @@ impl Process {
     }
 }
 
-/// A cache of each thread's executable mappings, to find the file that a code address belongs to.
+/// A cache of each process's executable mappings, to find the file that a code address belongs to.
 #[derive(Default)]
-pub struct Mappings(HashMap<u32, Vec<(Range<u64>, PathBuf)>>);
+pub struct Mappings {
+    by_process: HashMap<u32, Vec<(Range<u64>, PathBuf)>>,
+    /// Each thread's process. rustc starts hundreds of threads, and reading its mappings is slow.
+    processes: HashMap<u32, u32>,
+}
 
 impl Mappings {
     /// The file with the instruction at this address. The kernel's own code is `[vdso]`.
     pub fn file_at(&mut self, process: Process, address: u64) -> io::Result<Option<&Path>> {
-        let known = self.0.entry(process.0).or_default();
+        let group = self.process_of(process)?;
+        let known = self.by_process.entry(group).or_default();
         if !known.iter().any(|(range, _)| range.contains(&address)) {
             let maps = fs::read(format!("/proc/{}/maps", process.0))?;
             *known =
@@ -128,9 +134,19 @@ impl Mappings {
         Ok(self.file_at(process, address)?.is_some_and(is_glibc_loader))
     }
 
-    /// Drops a thread's cached mappings. Call it when the thread is about to `execve`.
+    /// Drops the cached mappings of a thread's process. Call it when the thread is about to `execve`.
     pub fn forget(&mut self, thread: u32) {
-        self.0.remove(&thread);
+        let group = self.process_of(Process(thread)).unwrap_or(thread);
+        self.by_process.remove(&group);
+        // Once a thread has ended, a new process can get its id.
+        self.processes.clear();
+    }
+
+    fn process_of(&mut self, thread: Process) -> io::Result<u32> {
+        Ok(match self.processes.entry(thread.0) {
+            Entry::Occupied(known) => *known.get(),
+            Entry::Vacant(new) => *new.insert(thread.status("Tgid")? as u32),
+        })
     }
 }
 

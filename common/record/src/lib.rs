@@ -21,7 +21,7 @@ pub use dep_info::{
     named_files, named_variables, real_dep_info, rooted_dep_info, with_prerequisite,
 };
 pub use execution::{
-    ArgumentFile, Edit, Execution, Finished, FinishedEdit, Sandboxed, compiler,
+    ArgumentFile, Edit, Execution, Finished, FinishedEdit, ObservingCost, Sandboxed, compiler,
     rename_compiled_script,
 };
 pub use instructions::instructions;

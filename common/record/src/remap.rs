@@ -8,11 +8,12 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use shippy_inputs::{Layout, replace_path};
+use shippy_unit::rust_src::COMPONENT;
 use shippy_unit::rustc::Arguments;
 use shippy_unit::{Action, Recipe, Root, Rooted};
 use walkdir::WalkDir;
 
-use crate::standard_library::{self, COMPONENT};
+use crate::standard_library;
 
 /// The subdirectory of the target directory that has symlinks to the sources outside the checkout.
 pub const LINKS_FOLDER: &str = "shippy";

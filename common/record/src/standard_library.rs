@@ -8,21 +8,11 @@ use std::path::Path;
 
 use memchr::memmem;
 use shippy_inputs::Layout;
-use shippy_unit::{Place, Root};
+use shippy_unit::{Root, rust_src::SOURCE};
 
-/// Where a toolchain has the component.
-pub const COMPONENT: &str = "lib/rustlib/src";
-const SOURCE: &str = "lib/rustlib/src/rust";
-/// rustc takes the source for installed if this exists.
-pub const MARKER: &str = "lib/rustlib/src/rust/library/std/src/lib.rs";
 /// The start of the name that the library was built with. The compiler's commit follows.
 const BUILT_AT: &str = "/rustc/";
 const COMMIT_DIGITS: usize = 40;
-
-/// Whether rustc looks at this place only to learn whether the source is installed.
-pub fn is_sought_at_start(place: &Place) -> bool {
-    place.root == Root::Toolchain && [SOURCE, MARKER].contains(&place.path.as_str())
-}
 
 /// Whether this is one of the library's files, by either name.
 pub fn is_source_file(path: &Path, layout: &Layout) -> bool {

@@ -57,7 +57,8 @@ pub struct Finished {
 /// Has the helper run a recipe, whose `inputs` are in `stage`. Dropping the future ends the run.
 pub async fn run(recipe: &Recipe, inputs: &Inputs, stage: &Stage) -> Result<Finished, RunError> {
     let (variables, stage) = (inputs.variables.clone(), stage.name().clone());
-    let job = Job { recipe: recipe.clone(), variables, stage, locations: inputs.locations.clone() };
+    let (locations, hides_rust_src) = (inputs.locations.clone(), inputs.hides_rust_src);
+    let job = Job { recipe: recipe.clone(), variables, stage, locations, hides_rust_src };
     let (channel, job) = (connect().await?, document::seal(&job).context("cannot write a job")?);
     let reply = channel.call(&Request::Run {}, &[job.as_fd()]).await;
     let (reply, mut attached) = reply.context("the sandbox helper broke off")?;

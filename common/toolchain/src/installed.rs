@@ -11,14 +11,13 @@ use anyhow::{Context, ensure};
 use rustix::fs::{AtFlags, CWD, RenameFlags};
 use serde::{Deserialize, Serialize};
 use shippy_ipc::store_admin::Toolchain;
+use shippy_unit::rust_src::COMPONENT as SOURCES;
 use shippy_wire::ijson;
 
 use crate::{COMPILER, SYSROOT_FOLDERS, Sysroot};
 
 const DESCRIPTION: &str = "toolchain.json";
 const FORMAT: u32 = 1;
-/// Where the `rust-src` component is.
-const SOURCES: &str = "lib/rustlib/src";
 
 /// Begins the name of a folder that is being filled or emptied.
 const TEMP_PREFIX: &str = ".unfinished-";
@@ -165,7 +164,7 @@ impl<'a> Installation<'a> {
         file.sync_all()?;
 
         let destination = self.toolchains.join(&id);
-        // The standard library's source changes no output, so a copy without it keeps the earlier one's.
+        // A copy with `rust-src` serves both variants, since the sandbox can hide it.
         if destination.join(SOURCES).is_dir() && !folder.join(SOURCES).exists() {
             fs::rename(destination.join(SOURCES), folder.join(SOURCES))?;
         }

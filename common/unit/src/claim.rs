@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use crate::{Blob, BlobId, EntryKind, Invalid, Key, Place, Read, Readings, Recipe, Root, Rooted};
-use crate::{Locations, UnitKind, UnitResult, Unopened, Value, invalid, variables};
+use crate::{Locations, UnitKind, UnitResult, Unopened, Value, invalid, rust_src, variables};
 
 /// What a client sends the box after a run. The box computes the key from it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,6 +44,9 @@ pub struct Inputs {
     pub variables: BTreeMap<String, Rooted>,
     #[serde(default, skip_serializing_if = "Locations::is_empty")]
     pub locations: Locations,
+    /// Whether the run must find its toolchain without `rust-src`, as its sender did.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub hides_rust_src: bool,
 }
 
 impl Offer {
@@ -87,6 +90,9 @@ impl Inputs {
             return invalid!("the unit cannot be shared: {reason}");
         }
         let mut inputs = Self::files_of(recipe, readings)?;
+        inputs.hides_rust_src = readings.0.iter().any(|(read, value)| {
+            *value == Value::Absent && read.place().is_some_and(rust_src::shows_if_installed)
+        });
         for (read, value) in &readings.0 {
             let (Read::Variable(name), Value::Text(text)) = (read, value) else { continue };
             if recipe.covers_variable(name)

@@ -14,6 +14,7 @@ mod reason;
 mod recipe;
 mod result;
 mod rooted;
+pub mod rust_src;
 pub mod rustc;
 pub mod variables;
 

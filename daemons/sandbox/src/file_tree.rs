@@ -22,7 +22,7 @@ use rustix::io::Errno;
 use rustix::mount::{MountAttrFlags, MountPropagationFlags, MoveMountFlags, UnmountFlags};
 use shippy_daemon::config::Limits;
 use shippy_ipc::sandbox::path_in_run;
-use shippy_unit::{FileName, OutputArea, Place, RelativePath, Root};
+use shippy_unit::{FileName, OutputArea, Place, RelativePath, Root, rust_src};
 
 use crate::mounts::{DEVICE, Mount, READ_ONLY, WRITABLE, make_folder, open_folder};
 use crate::protocol::{Failure, RunSpec};
@@ -71,7 +71,10 @@ pub fn build_and_enter(spec: &RunSpec, limits: &Limits) -> Result<(), Failure> {
     add_devices(&root).context("cannot mount /dev")?;
     add_proc(&root)?;
     add_preload(&root).context("cannot write the preloaded library")?;
-    add_toolchain(&root, &spec.toolchain)?;
+    let toolchain = add_toolchain(&root, &spec.toolchain)?;
+    if spec.hides_rust_src {
+        hide_rust_src(&toolchain).context("cannot hide rust-src")?;
+    }
     add_stage(&root, &spec.stage).context("cannot mount the stage")?;
     let (in_temporary, others): (Vec<_>, Vec<_>) =
         spec.locations.iter().partition(|(_, path)| path.is_within(inside(TEMPORARY)));
@@ -151,16 +154,22 @@ fn add_preload(root: &OwnedFd) -> io::Result<()> {
     write(root, PRELOAD, shippy_observe::PRELOAD)
 }
 
-fn add_toolchain(root: &OwnedFd, toolchain: &Path) -> Result<(), Failure> {
+fn add_toolchain(root: &OwnedFd, toolchain: &Path) -> Result<OwnedFd, Failure> {
     let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
     let folder = match rustix::fs::open(toolchain, flags, Mode::empty()) {
         Err(Errno::NOENT) => return Err(Failure::of_recipe("the box does not have its toolchain")),
         folder => folder.context("cannot open the toolchain")?,
     };
-    Mount::of(folder, "", READ_ONLY)
-        .and_then(|view| view.add(root, inside(&path_in_run(Root::Toolchain))))
-        .context("cannot mount the toolchain")?;
-    Ok(())
+    let mounted = Mount::of(folder, "", READ_ONLY)
+        .and_then(|view| view.add(root, inside(&path_in_run(Root::Toolchain))));
+    Ok(mounted.context("cannot mount the toolchain")?)
+}
+
+fn hide_rust_src(toolchain: &OwnedFd) -> io::Result<()> {
+    match open_folder(toolchain, rust_src::COMPONENT) {
+        Err(Errno::NOENT) => Ok(()),
+        folder => Mount::new("tmpfs", &[("mode", "755")], READ_ONLY)?.cover(folder?, "").map(drop),
+    }
 }
 
 fn add_stage(root: &OwnedFd, stage: &Path) -> io::Result<()> {

@@ -19,6 +19,7 @@ pub struct RunSpec {
     pub stage: PathBuf,
     pub toolchain: PathBuf,
     pub locations: Locations,
+    pub hides_rust_src: bool,
 }
 
 impl RunSpec {
@@ -39,7 +40,7 @@ impl RunSpec {
 }
 
 impl From<Job> for RunSpec {
-    fn from(Job { recipe, variables, stage, locations }: Job) -> Self {
+    fn from(Job { recipe, variables, stage, locations, hides_rust_src }: Job) -> Self {
         let toolchain = Path::new(layout::TOOLCHAINS).join(recipe.toolchain.to_string());
         Self {
             recipe,
@@ -47,6 +48,7 @@ impl From<Job> for RunSpec {
             stage: Path::new(layout::STAGE).join(stage),
             toolchain,
             locations,
+            hides_rust_src,
         }
     }
 }

@@ -64,6 +64,13 @@ fn stage() -> anyhow::Result<RunSpec> {
         inputs: [(program, script)].into(),
     };
     let toolchain = stage.join(Root::Toolchain.name());
-    let (variables, locations) = Default::default();
-    Ok(RunSpec { recipe: recipe.try_into()?, variables, stage, toolchain, locations })
+    let (variables, locations, hides_rust_src) = Default::default();
+    Ok(RunSpec {
+        recipe: recipe.try_into()?,
+        variables,
+        stage,
+        toolchain,
+        locations,
+        hides_rust_src,
+    })
 }

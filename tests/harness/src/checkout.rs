@@ -68,6 +68,14 @@ impl Checkout {
         self.with("PATH", format!("{}:{}", folder.display(), std::env::var("PATH").unwrap()))
     }
 
+    /// Builds with a copy of the toolchain that has something in place of `rust-src`.
+    pub fn with_rust_src(&self) -> Self {
+        let copy = self.scratch("toolchain");
+        self.write(copy.join(shippy_unit::rust_src::MARKER), "");
+        self.with("COPY", &copy).sh(r#"cd "$(rustc --print sysroot)"; cp -al bin lib "$COPY" 2>/dev/null || cp -an bin lib "$COPY""#);
+        self.with_path_first(&copy.join("bin"))
+    }
+
     pub fn with_umask(&self, umask: u32) -> Self {
         Self { umask: Some(umask), ..self.clone() }
     }

@@ -240,6 +240,7 @@ impl Run<'_> {
             recipe: self.recipe.clone().try_into().unwrap(),
             variables: BTreeMap::new(),
             locations: Default::default(),
+            hides_rust_src: false,
             stage: self.stage.file_name().unwrap().to_str().unwrap().parse().unwrap(),
         };
         let channel = self.helper.connect();

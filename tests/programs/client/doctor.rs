@@ -71,11 +71,8 @@ fn faults_of_the_box_and_the_token_are_found() {
         (about["image"], about["c_library"]) = ("0".repeat(64).into(), "2.100".into())
     });
     finds(&newer, "linker", "older", "oldest distribution");
-    let other_components = through(|about| {
-        let has_sources = &mut about["toolchains"][0]["has_sources"];
-        *has_sources = (*has_sources == false).into();
-    });
-    let checks = other_components.json("doctor")["checks"].to_string();
+    let without_source = through(|about| about["toolchains"][0]["has_sources"] = false.into());
+    let checks = without_source.with_rust_src().json("doctor")["checks"].to_string();
     assert!(checks.contains("has rust-src") && checks.contains("rustup component add"), "{checks}");
     finds(&through(|about| *about = "v9".into()), "box", "another version", "same release");
 

@@ -147,7 +147,7 @@ fn going_back_to_an_edit_checks_nothing_again() {
 }
 
 #[test]
-fn a_large_crates_edit_is_stored_only_if_it_was_the_first_since_head_moved() {
+fn a_large_crates_edit_is_stored_if_it_was_the_first_since_head_moved() {
     let w = Checkout::new();
     let modules: String =
         (0..200).map(|it| format!("pub mod m{it} {{ pub fn f() -> u32 {{ {it} }} }}\n")).collect();
@@ -158,5 +158,7 @@ fn a_large_crates_edit_is_stored_only_if_it_was_the_first_since_head_moved() {
         assert_eq!(w.app_prints(), format!("{}\n", 19_900 + number));
         outcome
     };
-    assert_eq!([0, 1, 2, 3, 1, 3].map(build), ["ran", "ran", "ran", "ran", "local", "ran"]);
+    assert_eq!([0, 1, 2, 3, 1].map(build), ["ran", "ran", "ran", "ran", "local"]);
+    // Whether this one was observed depends on the machine's speed. Its program must be right either way.
+    build(3);
 }

@@ -6,14 +6,6 @@ use std::path::PathBuf;
 use super::{chain, ci, stranger};
 use crate::harness::{Checkout, TestBox};
 
-/// The same checkout, built with a copy of the toolchain that has something in place of `rust-src`.
-fn with_rust_src(w: &Checkout) -> Checkout {
-    let copy = w.scratch("toolchain");
-    w.write(copy.join("lib/rustlib/src/rust/library/std/src/lib.rs"), "");
-    w.with("COPY", &copy).sh(r#"cd "$(rustc --print sysroot)"; cp -al bin lib "$COPY" 2>/dev/null || cp -an bin lib "$COPY""#);
-    w.with_path_first(&copy.join("bin"))
-}
-
 #[test]
 fn a_toolchain_that_is_reached_through_a_link_shares() {
     let (w, test_box) = (chain(), TestBox::start());
@@ -70,7 +62,7 @@ fn rust_src_splits_only_the_units_whose_messages_quote_it() {
     let (w, test_box) = (chain(), TestBox::start());
     w.write("low/src/lib.rs", "pub fn f() -> u8 { vec![1].into_iter().map(|it| it + 1).sum() }");
     w.script(r#"run(&[&env::var("RUSTC").unwrap(), "--print=cfg"]);"#);
-    let laptop = with_rust_src(&w.copy());
+    let laptop = w.copy().with_rust_src();
     stranger(&laptop, &test_box).build();
     test_box.wait();
     assert_eq!(test_box.status()["claims"]["differed"], 0);
@@ -86,6 +78,20 @@ fn rust_src_splits_only_the_units_whose_messages_quote_it() {
         [&*build.unit("mid", "library").outcome, &*build.unit("app", "binary").outcome],
         ["box", "ran"]
     );
+}
+
+#[test]
+fn a_box_verifies_with_rust_src_and_without_whichever_was_added_last() {
+    let (plain, test_box) = (Checkout::new(), TestBox::without_toolchain(""));
+    plain.prints(r#"{ return; format!("{}", 1) }"#);
+    let variants = [plain.copy().with_rust_src(), plain];
+    for w in &variants {
+        let sysroot = w.command("rustc").arg("--print=sysroot").output().unwrap().stdout;
+        test_box.ctl(&["toolchain", "add", str::from_utf8(&sysroot).unwrap().trim()]);
+    }
+    variants.iter().for_each(|w| _ = stranger(w, &test_box).build());
+    test_box.wait();
+    variants.iter().for_each(|w| stranger(w, &test_box).same().assert_all("box"));
 }
 
 #[test]

@@ -106,6 +106,49 @@ fn a_macro_that_asks_cargo_for_its_workspace_shares_whatever_gits_configuration(
     stranger(&w.copy(), &test_box).same().assert_all("box");
 }
 
+/// A user's configuration that includes another file.
+fn with_included_git_configuration(w: &Checkout, text: &str) -> Checkout {
+    let included = w.write(w.scratch(&format!("included-{}", fastrand::u32(..))), text);
+    with_git_configuration(w, &format!("[include]\npath = {}\n", included.display()))
+}
+
+#[test]
+fn a_macro_and_a_script_whose_git_finds_no_repository_share_whatever_its_configuration() {
+    let test_box = TestBox::start();
+    let asks = r#"run(&["sh", "-c", "git -C . describe --always 2> /dev/null || echo none"])"#;
+    for give in [Checkout::macro_gives, Checkout::script_gives] {
+        let w = Checkout::new();
+        give(&w, asks);
+        let secret = format!("[user]\nname = {SECRET}\n");
+        stranger(&with_included_git_configuration(&w, &secret), &test_box).build();
+        test_box.wait();
+        let other = with_git_configuration(&w.copy(), "[core]\nabbrev = 20\n");
+        stranger(&other, &test_box).same().assert_all("box");
+    }
+    assert!(!test_box.holds(SECRET));
+}
+
+#[test]
+fn a_macro_whose_git_finds_a_repository_or_needs_none_obeys_its_configuration() {
+    for (prepare, command) in
+        [("git init -q; commit", "describe --always"), ("true", "config core.abbrev")]
+    {
+        let w = Checkout::new();
+        w.macro_gives(&format!(r#"run(&["sh", "-c", "git {command}"])"#));
+        w.write(".gitignore", "target\n");
+        w.sh(&format!("cargo generate-lockfile -q; {prepare}"));
+        let included = w.scratch("included");
+        let w = with_git_configuration(&w, &format!("[include]\npath = {}\n", included.display()));
+        let printed = [10, 20].map(|length| {
+            w.write(&included, format!("[core]\nabbrev = {length}\n"));
+            w.sh("rm -rf target");
+            w.same();
+            w.app_prints()
+        });
+        assert_ne!(printed[0], printed[1]);
+    }
+}
+
 #[test]
 fn a_script_may_make_and_remove_a_scratch_file_in_its_package() {
     let (w, test_box) = (Checkout::new(), TestBox::start());

@@ -6,7 +6,8 @@
 //! cargo calls shippy again, and a clean result takes the edit's place if there is one by then.
 //!
 //! Before an edit's outputs are replaced they are stored, so that going back to a branch compiles nothing.
-//! That needs an observed run, so a large crate gets it only for the first edit after the trigger changes.
+//! That needs an observed run. Where that would slow editing down, only the first edit after the trigger
+//! changes gets one.
 
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
@@ -17,7 +18,7 @@ use anyhow::{Context as _, Result, ensure};
 use futures_util::stream::{self, StreamExt};
 use serde::de::IgnoredAny;
 use shippy_api::http::{Candidate, Candidates};
-use shippy_record::{Edit, with_prerequisite};
+use shippy_record::{Edit, ObservingCost, with_prerequisite};
 use shippy_unit::{Digest, Hint, RelativePath, Root, UnitKind};
 
 use super::{Context, Unit};
@@ -29,8 +30,10 @@ use crate::{git, logging::OrLog, remote::Remote};
 const FOLDER: &str = "shippy-edits";
 /// The trigger of a checkout without git, in that folder.
 const OWN_TRIGGER: &str = "trigger";
-/// An event costs about 45 microseconds. A small program causes 1,900, and each codegen unit 30 more.
-const MAX_CHEAP_EVENTS: usize = 2500;
+/// Observing is cheap if it takes no longer than this, or than this part of the edit's time.
+const MAX_CHEAP_TIME: Duration = Duration::from_millis(70);
+const MAX_CHEAP_PART: f64 = 0.03;
+const TIME_PER_EVENT: Duration = Duration::from_micros(30);
 const MAX_PARALLEL_LOOKUPS: usize = 16;
 
 /// Where one unit's edits are tracked.
@@ -50,6 +53,10 @@ fn modified(path: &Path) -> Option<SystemTime> {
 fn stamp(name: &RelativePath, file: &fs::Metadata) -> Result<Stamp> {
     let modified = if name.name().ends_with(".rmeta") { None } else { Some(file.modified()?) };
     Ok((file.ino(), file.len(), modified))
+}
+
+fn is_cheap(ObservingCost { events, elapsed }: ObservingCost) -> bool {
+    TIME_PER_EVENT.mul_f64(events as f64) <= MAX_CHEAP_TIME.max(elapsed.mul_f64(MAX_CHEAP_PART))
 }
 
 fn hints<M>(candidates: &[Candidate<M>]) -> Vec<Hint> {
@@ -125,12 +132,12 @@ impl<'a> Edits<'a> {
         store.insert_parts(record.recipe, edit.key, edit.manifest, &edit.result, Origin::Here)
     }
 
-    /// For an edit that has just been compiled. `edit` is `None` if it cannot be stored, and `events` if it
+    /// For an edit that has just been compiled. `edit` is `None` if it cannot be stored, and `cost` if it
     /// was not observed.
     pub fn note_run(
         &self,
         mut edit: Option<Edit>,
-        events: Option<usize>,
+        cost: Option<ObservingCost>,
         candidates: &[Candidate],
     ) -> Result<()> {
         self.make_trigger()?;
@@ -150,7 +157,7 @@ impl<'a> Edits<'a> {
             stamps.collect::<Result<_>>().map(|stamps| (edit, stamps))
         });
         let unstored = unstored.and_then(|it| it.or_log("cannot keep an edit's outputs"));
-        self.put(unstored, events.is_none_or(|it| it > MAX_CHEAP_EVENTS), candidates);
+        self.put(unstored, !cost.is_some_and(is_cheap), candidates);
         Ok(())
     }
 
@@ -221,4 +228,17 @@ pub async fn trigger_if_built_elsewhere(remote: &Remote, workspace: &Path) {
         .buffer_unordered(MAX_PARALLEL_LOOKUPS)
         .count()
         .await;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_edit_is_observed_unless_it_is_quick_and_makes_many_calls() {
+        let cheap = |events, seconds| {
+            is_cheap(ObservingCost { events, elapsed: Duration::from_secs(seconds) })
+        };
+        assert_eq!([cheap(1000, 0), cheap(5000, 1), cheap(5000, 10)], [true, false, true]);
+    }
 }

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use memchr::memmem;
 use serde::{Deserialize, Serialize};
@@ -37,11 +37,18 @@ pub struct Edit {
     pub outputs: Vec<RelativePath>,
 }
 
+#[derive(Clone, Copy)]
+pub struct ObservingCost {
+    /// How many events were observed. Each one stopped the compiler for a moment.
+    pub events: usize,
+    /// The time of the whole run.
+    pub elapsed: Duration,
+}
+
 pub struct FinishedEdit {
     pub status: ExitStatus,
     pub edit: Result<Edit, Uncacheable>,
-    /// How many events were observed. Each one stopped the compiler for a moment.
-    pub events: usize,
+    pub cost: ObservingCost,
     /// See [`shippy_observe::RunExit`].
     pub left_behind: Option<Listener>,
 }
@@ -64,7 +71,8 @@ impl Execution<'_> {
         let mut sink = RunSink { recorder, messages, path_use, buffered: Vec::new(), events: 0 };
         let start = Instant::now();
         let ended = self.observe(command, &[], &mut sink)?;
-        let milliseconds = start.elapsed().as_millis().try_into().unwrap_or(u32::MAX);
+        let cost = ObservingCost { events: sink.events, elapsed: start.elapsed() };
+        let milliseconds = cost.elapsed.as_millis().try_into().unwrap_or(u32::MAX);
         if ended.status.success() {
             sink.recorder.created.extend(rename_compiled_script(self.recipe, self.here.layout));
         }
@@ -73,12 +81,7 @@ impl Execution<'_> {
             true => self.edit(sink.recorder, &sink.messages, milliseconds),
             false => Err("it failed, or left a process running".into()),
         };
-        Ok(FinishedEdit {
-            status: ended.status,
-            edit,
-            events: sink.events,
-            left_behind: ended.left_behind,
-        })
+        Ok(FinishedEdit { status: ended.status, edit, cost, left_behind: ended.left_behind })
     }
 
     fn edit(

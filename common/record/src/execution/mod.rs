@@ -24,7 +24,7 @@ use crate::reads::Recorder;
 use crate::second_run::{Outcome, Scope};
 use crate::{Remap, SecondRun};
 pub use argument_file::ArgumentFile;
-pub use edit::{Edit, FinishedEdit};
+pub use edit::{Edit, FinishedEdit, ObservingCost};
 use messages::{Echo, Messages};
 use record::Cost;
 pub use sandboxed::Sandboxed;

@@ -15,6 +15,10 @@ const REFRESHING: [&str; 4] = ["describe", "diff", "status", "--refresh"];
 /// How the paths of the user's and the system's git configuration end.
 const USUAL_NAMES: [&str; 4] = [".gitconfig", "etc/gitconfig", "git/config", "git/ignore"];
 
+pub(super) fn has_usual_name(path: &Path) -> bool {
+    USUAL_NAMES.iter().any(|name| path.ends_with(name))
+}
+
 impl Recorder<'_> {
     pub(super) fn is_git(&self, thread: u32) -> bool {
         programs::program_of(thread, self.context.files).is_some_and(|program| {
@@ -32,16 +36,12 @@ impl Recorder<'_> {
             Root::Source => is_in_repository && place.path.name().starts_with("config"),
             _ => place.is_outside() && !is_in_repository,
         };
-        let has_usual_name = is_in_repository
-            || found
-                .links
-                .iter()
-                .chain([&found.path])
-                .any(|path| USUAL_NAMES.iter().any(|name| path.ends_with(name)));
+        let is_usual = is_in_repository
+            || found.links.iter().chain([&found.path]).any(|it| has_usual_name(it));
         if is_configuration
             && self.recipe.policy().prints_instructions
             && self.context.files.is_file(&found.path)
-            && (has_usual_name || self.is_git(thread))
+            && (is_usual || self.is_git(thread))
         {
             let links = found.links.iter().filter_map(|link| self.context.layout.place(link));
             self.git_configuration.extend(links.filter(|it| it.is_outside()).chain([place]));

@@ -5,6 +5,7 @@ mod crate_search;
 mod exposure;
 mod finish;
 mod git;
+mod git_discovery;
 mod harmless;
 mod interpreters;
 mod link;
@@ -31,6 +32,7 @@ use crate::cmake::CMake;
 use crate_search::CrateSearch;
 use exposure::Exposure;
 pub use exposure::is_plain_compilation;
+use git_discovery::GitDiscovery;
 use interpreters::Language;
 use link::LinkTracker;
 use preloads::UserPreloads;
@@ -82,6 +84,7 @@ pub struct Recorder<'a> {
     pub stat_paths: BTreeSet<Place>,
     /// The private files that git read as its configuration, and the links to them.
     pub git_configuration: BTreeSet<Place>,
+    git_discovery: GitDiscovery,
     /// The indexes that git has refreshed.
     refreshed: Vec<Place>,
     /// The threads that have opened an index since the last refresh.
@@ -125,6 +128,7 @@ impl<'a> Recorder<'a> {
             cpu_reads: HashMap::new(),
             stat_paths: BTreeSet::new(),
             git_configuration: BTreeSet::new(),
+            git_discovery: GitDiscovery::default(),
             refreshed: Vec::new(),
             index_readers: HashSet::new(),
             may_write_sources: true,
@@ -187,7 +191,7 @@ impl<'a> Recorder<'a> {
             self.created.len(),
             self.probes.len(),
             self.cmake.interpreting.len(),
-            self.temporary.count(),
+            self.temporary.count() + self.git_discovery.count(),
             self.refused.len() + self.refreshed.len() + self.index_readers.len(),
             self.cpu_reads.values().map(BTreeSet::len).sum(),
             self.interpreters.len() + self.awaiting_preload.len(),

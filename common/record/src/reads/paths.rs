@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use shippy_inputs::BuildContext;
 use shippy_observe::Access;
-use shippy_unit::{Place, Read, Root};
+use shippy_unit::{Place, Read, Root, rust_src};
 
 use super::harmless::{harmless_up_to, is_cpu_count_file, may_be_probed};
 use super::programs::{self, Origin};
@@ -60,7 +60,7 @@ impl Recorder<'_> {
 
     /// Whether this is rustc learning if `rust-src` is installed, where that changes nothing but messages.
     fn is_seeking_standard_library(&self, real: &Path, thread: u32) -> bool {
-        self.place(real).is_some_and(|place| standard_library::is_sought_at_start(&place))
+        self.place(real).is_some_and(|place| rust_src::shows_if_installed(&place))
             && match &self.compiler {
                 Some(search) => search.is_starting() && self.remaps_standard_library,
                 None => {
@@ -100,7 +100,7 @@ impl Recorder<'_> {
         // rustc is about to quote the standard library, and its message depends on whether the source is there.
         if access == Access::Read
             && standard_library::is_source_file(given, self.context.layout)
-            && let Ok(path) = standard_library::MARKER.parse()
+            && let Ok(path) = rust_src::MARKER.parse()
         {
             self.note(Read::Path(Place { root: Root::Toolchain, path }));
         }
@@ -112,6 +112,9 @@ impl Recorder<'_> {
         let path = on_path.as_deref().unwrap_or(given);
         let mut found = self.resolver.resolve(self.context, path, follow, thread);
         if access == Access::Stat && self.temporary.is_on_route(&found.path, self.context.layout) {
+            return;
+        }
+        if self.hold_git_configuration((given, &found.path), access, follow, thread) {
             return;
         }
         self.temporary.strip_route(&mut found, self.context.layout);
@@ -131,13 +134,14 @@ impl Recorder<'_> {
         }
         self.flush_cpu_reads(Some(thread));
         if access == Access::Stat
-            && self.context.files.exists(&found.path)
+            && let Some(place) = self.place(&found.path)
+            && place.root == Root::Source
+            && !place.path.is_empty()
             && self.origin_of(thread) != Origin::Compiler
+            && self.context.files.exists(&found.path)
+            && !(self.is_created(&found.path) || self.temporary.is_temp_dir(&found.path))
         {
-            let place = self.place(&found.path).filter(|it| it.root == Root::Source);
-            let is_temporary =
-                self.is_created(&found.path) || self.temporary.is_temp_dir(&found.path);
-            self.stat_paths.extend(place.filter(|it| !it.path.is_empty() && !is_temporary));
+            self.stat_paths.insert(place);
         }
         self.cmake.on_access(given, access, thread);
         self.exposure.on_access(&found.path, access, self.context);

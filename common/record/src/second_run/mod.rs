@@ -10,6 +10,7 @@
 mod comparison;
 mod decoys;
 mod environment;
+mod git;
 mod outcome;
 mod stage;
 
@@ -21,7 +22,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use shippy_inputs::{BuildContext, Environment, Layout, Uncacheable};
 use shippy_observe::{Observer, RunMode};
-use shippy_unit::{ModeRule, Place, Read, Readings, Record, RelativePath, Root, UnitResult, Value};
+use shippy_unit::{ModeRule, Place, Read, Readings, Record, RelativePath, Root, UnitResult};
 
 use crate::Execution;
 use crate::modes::Modes;
@@ -170,34 +171,6 @@ impl SecondRun {
         Some(Record { readings, result })
     }
 
-    /// Git's configuration, if these runs opened none of it, and nothing private in its place. They have
-    /// another home, so they name a file in the first run's by its absolute path.
-    fn unneeded(
-        &self,
-        first: &Execution,
-        record: &Record,
-        repeats: &[Outcome],
-    ) -> impl Iterator<Item = (Read, Value)> {
-        let path = |place: &Place| first.here.layout.path(place);
-        let hidden = BTreeSet::from_iter(self.git_configuration.iter().filter_map(path));
-        let present = record.readings.0.iter().filter(|(_, value)| **value != Value::Absent);
-        let known = BTreeSet::from_iter(present.filter_map(|(read, _)| path(read.place()?)));
-        // A checkout that was not moved also has the files that git ignores.
-        let is_in_place = record.readings.0.contains_key(&Read::Location(Root::Source));
-        let is_harmless = |(read, value): (&Read, &Value)| {
-            let Some((place, path)) = read.place().and_then(|it| Some((it, path(it)?))) else {
-                return true;
-            };
-            let is_public = read.private_reason(value).is_none()
-                && !(is_in_place && place.root == Root::Source);
-            matches!(value, Value::Absent | Value::BehindAFile | Value::Folder)
-                || !hidden.contains(&path) && (known.contains(&path) || is_public)
-        };
-        let is_unused = repeats.iter().flat_map(|it| &it.readings.0).all(is_harmless);
-        let files = self.git_configuration.iter().filter(move |_| is_unused);
-        files.map(|it| (Read::Unneeded(it.clone()), Value::Provided))
-    }
-
     /// Whether the record is private only for what a second run can clear up: a suspect variable, or an
     /// output's mode that may be the umask's doing.
     pub fn may_become_shareable(&self, record: &Record) -> bool {
@@ -288,21 +261,7 @@ impl SecondRun {
             readings.0.extend(times.map(|read| (read.clone(), record.readings.0[read].clone())));
         }
         readings.0.extend(macro_record.into_iter().flat_map(|it| it.readings.0));
-        // git's configuration can hold for some directories only.
-        let is_conditional = |file: &Place| {
-            let text = first.here.layout.path(file).map(|it| first.here.files.searched_text(&it));
-            let text = String::from_utf8_lossy(&text.unwrap_or_default()).to_ascii_lowercase();
-            text.contains("[includeif") || text.contains("[safe")
-        };
-        if self.git_configuration.iter().any(is_conditional) {
-            extra_reads.insert(Read::Location(first.recipe.directory.root));
-        }
-        // A run that needed the configuration may have named it by its absolute path.
-        if self.git_configuration.iter().any(|it| {
-            it.root == Root::Home && !readings.0.contains_key(&Read::Unneeded(it.clone()))
-        }) {
-            extra_reads.insert(Read::Variable("HOME".into()));
-        }
+        extra_reads.extend(self.reads_behind_git_configuration(first, &readings));
         for read in extra_reads {
             let value = first.here.value(&read)?;
             readings.0.entry(read).or_insert(value);

@@ -212,24 +212,28 @@ fn run_edit(cx: &Context, unit: &Unit, miss: &Miss) -> io::Result<ExitStatus> {
             leftovers::outliving_signals(&library, run).or_log("cannot observe an edit")
         },
     );
-    let (status, edit, events) = match observed {
-        Some(FinishedEdit { status, edit, events, left_behind }) => {
+    let (status, edit, cost) = match observed {
+        Some(FinishedEdit { status, edit, cost, left_behind }) => {
             left_behind.into_iter().for_each(leftovers::hand_over);
-            (status, edit.or_log("an edit cannot be stored"), Some(events))
+            (status, edit.or_log("an edit cannot be stored"), Some(cost))
         }
-        None => (run_unobserved(cx, unit)?, None, None),
+        None => (run_plainly(cx, unit)?, None, None),
     };
     if status.success() {
-        edits.note_run(edit, events, &miss.candidates).or_log("cannot record an edit");
+        edits.note_run(edit, cost, &miss.candidates).or_log("cannot record an edit");
     }
     Ok(status)
 }
 
-/// Runs cargo's own command. Its messages can still name remapped sources of its dependencies.
 fn run_unobserved(cx: &Context, unit: &Unit) -> io::Result<ExitStatus> {
-    if !deferred::provide_everything(cx.session, cx.link) {
-        return abandoned();
+    match deferred::provide_everything(cx.session, cx.link) {
+        true => run_plainly(cx, unit),
+        false => abandoned(),
     }
+}
+
+/// Runs cargo's own command. Its messages can still name remapped sources of its dependencies.
+fn run_plainly(cx: &Context, unit: &Unit) -> io::Result<ExitStatus> {
     let remap = Remap::new(&unit.recipe, &unit.layout);
     let mut command = cx.call.plain();
     let mut child =

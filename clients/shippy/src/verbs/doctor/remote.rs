@@ -197,13 +197,16 @@ fn token(
 
 fn toolchain(checks: &mut Checks, about: &About, here: &Platform) {
     let Some((toolchain, version)) = &here.toolchain else { return };
-    let has_sources = toolchain.root.as_ref().is_some_and(|it| it.join("lib/rustlib/src").exists());
+    let has_sources = toolchain
+        .root
+        .as_ref()
+        .is_some_and(|it| it.join(shippy_unit::rust_src::COMPONENT).exists());
     match about.toolchains.iter().find(|it| it.digest == toolchain.digest) {
-        Some(theirs) if theirs.has_sources == has_sources => checks.ok("toolchain", format_args!("{version}, as on the box")),
+        Some(theirs) if theirs.has_sources || !has_sources => checks.ok("toolchain", format_args!("{version}, as on the box")),
         Some(_) => checks.note(
             "toolchain",
-            format_args!("{version} has rust-src {}, so a unit whose messages quote the standard library is not shared", if has_sources { "here and not on the box" } else { "on the box and not here" }),
-            "run `rustup component add rust-src` where it is missing; on the box, then add the toolchain again",
+            format_args!("{version} has rust-src here and not on the box, so a unit whose messages quote the standard library is not shared"),
+            "on the box, run `rustup component add rust-src` and add the toolchain again",
         ),
         None => {
             let theirs = Vec::from_iter(about.toolchains.iter().map(|it| &*it.version)).join(", ");
