@@ -12,6 +12,8 @@ use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 use nix::unistd::Pid;
 
 /// A read never crosses a multiple of this, since the next page may not be mapped.
+const MIN_PAGE_BYTES: u64 = 4096;
+/// Enough for most paths.
 const READ_CHUNK_BYTES: u64 = 256;
 /// The kernel's limit on one argument. Paths are far shorter.
 const MAX_STRING_BYTES: usize = 128 << 10;
@@ -69,7 +71,8 @@ impl Process {
     pub fn string(self, mut address: u64) -> io::Result<OsString> {
         let (mut text, mut buffer) = (Vec::new(), [0; READ_CHUNK_BYTES as usize]);
         while text.len() < MAX_STRING_BYTES {
-            let piece = &mut buffer[..(READ_CHUNK_BYTES - address % READ_CHUNK_BYTES) as usize];
+            let piece = &mut buffer
+                [..READ_CHUNK_BYTES.min(MIN_PAGE_BYTES - address % MIN_PAGE_BYTES) as usize];
             self.read(address, piece)?;
             let end = piece.iter().position(|&byte| byte == 0);
             text.extend(&piece[..end.unwrap_or(piece.len())]);

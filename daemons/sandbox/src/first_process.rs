@@ -160,6 +160,7 @@ fn observe(spec: &RunSpec, inherited: &SpawnerState) -> Result<Record, Failure> 
         recipe,
         variables,
         locations,
+        hides_rust_src: spec.hides_rust_src,
         layout: &layout,
         preload,
         memo: &memo,

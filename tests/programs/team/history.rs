@@ -137,6 +137,28 @@ fn an_edit_whose_macro_has_a_file_assembled_is_never_served() {
 }
 
 #[test]
+fn an_edit_whose_assembly_is_outside_the_checkout_is_never_served() {
+    let w = Checkout::new();
+    let source = r#"std::arch::global_asm!(".pushsection .rodata; .globl DATA; DATA: .incbin \"data\"; .popsection");"#;
+    w.write("src/data.rs", format!("include!({:?});", w.write(w.scratch("data.rs"), source)));
+    assert_old_edit_gets_new_data(&w, "A", "B");
+}
+
+#[test]
+fn an_edit_that_compiles_an_indirect_dependencys_assembly_is_never_served() {
+    let w = Checkout::new();
+    w.package("app", &["facade"], "");
+    w.package("facade", &["inner"], "");
+    w.package("inner", &[], "");
+    w.write("facade/src/lib.rs", "pub use inner::define;");
+    w.write("inner/src/lib.rs", r#"#[allow(named_asm_labels)] pub fn define<T>() {
+        unsafe { std::arch::asm!(".pushsection .rodata; .globl DATA; DATA: .incbin \"data\"; .popsection") }
+    }"#);
+    w.write("src/data.rs", "#[used] static DEFINE: fn() = facade::define::<u8>;");
+    assert_old_edit_gets_new_data(&w, "A", "B");
+}
+
+#[test]
 fn going_back_to_an_edit_checks_nothing_again() {
     let w = Checkout::new();
     let outcomes = [0, 1, 2, 1].map(|number| {

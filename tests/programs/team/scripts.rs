@@ -129,6 +129,20 @@ fn a_macro_and_a_script_whose_git_finds_no_repository_share_whatever_its_configu
 }
 
 #[test]
+fn what_a_git_without_a_repository_says_of_its_configuration_is_not_stored() {
+    let (w, test_box) = (Checkout::new(), TestBox::start());
+    w.script_gives(r#"run(&["sh", "-c", "git describe 2>&1 || true"])"#);
+    let malformed = w.write(w.scratch(SECRET), "malformed!");
+    w.write(
+        w.scratch("settings/git/config"),
+        format!("[include]\npath = {}\n", malformed.display()),
+    );
+    let w = w.with("XDG_CONFIG_HOME", w.scratch("settings"));
+    ci(&w, &test_box).same().assert_reason("app", "build-script-run", "a second run differed");
+    assert!(w.app_prints().contains(SECRET) && !test_box.holds(SECRET));
+}
+
+#[test]
 fn a_macro_whose_git_finds_a_repository_or_needs_none_obeys_its_configuration() {
     for (prepare, command) in
         [("git init -q; commit", "describe --always"), ("true", "config core.abbrev")]

@@ -142,30 +142,41 @@ impl Execution<'_> {
         })
     }
 
-    /// Whether the crate's source has any assembly, or a macro that it can use shows signs of one that reads a
+    /// Whether the crate's source has any assembly, or a library that it uses shows signs of some that reads a
     /// file. Everything else is read again by each incremental compilation.
     fn may_assemble_files(&self, readings: &Readings) -> bool {
         let opened = readings.0.iter().filter(|(_, value)| matches!(value, Value::File(_)));
-        let opened = opened.filter_map(|(read, _)| read.place()).filter(|it| it.root.is_supplied());
+        let opened = opened
+            .filter_map(|(read, _)| read.place())
+            .filter(|it| it.root.is_supplied() || it.is_outside());
         let is_compiled =
             |place: &&Place| place.is_rust_library() || place.path.name().ends_with(".a");
         let (libraries, sources): (Vec<_>, Vec<_>) = opened.partition(is_compiled);
-        let text = |path: &Path| self.here.files.read_start(path, u64::MAX).to_ascii_lowercase();
+        let text = |path: &Path| {
+            let mut text = self.here.files.read_start(path, u64::MAX);
+            text.make_ascii_lowercase();
+            text
+        };
         let has_assembly = |source: &Place| {
             let text = text(&self.path(source));
             names_asm(&text) || has_directive(&text)
         };
-        let has_macro = |library: &Place| {
+        let direct = BTreeSet::from_iter(self.recipe.inputs.keys());
+        let metadata = |library: &Place| {
             let path = self.path(library);
-            let metadata = Some(path.with_extension("rmeta"))
+            let beside = Some(path.with_extension("rmeta"))
                 .filter(|it| it.exists() && !is_shared_object(library));
-            let text = text(&metadata.unwrap_or(path));
-            has_directive(&text) || memmem::find(&text, b"global_asm").is_some()
+            (beside.unwrap_or(path), direct.contains(library) || is_shared_object(library))
         };
-        let direct = self.recipe.inputs.keys().filter(|it| it.is_rust_library());
-        let loaded = libraries.into_iter().filter(|it| is_shared_object(it));
+        // An indirect dependency's generic code is compiled here too, and spells its directives out.
+        let shows_signs = |(path, has_usable_macros): (PathBuf, bool)| {
+            let text = text(&path);
+            has_directive(&text)
+                || has_usable_macros && memmem::find(&text, b"global_asm").is_some()
+        };
+        let libraries = libraries.into_iter().filter(|it| it.is_rust_library());
         sources.into_iter().any(has_assembly)
-            || BTreeSet::from_iter(direct.chain(loaded)).into_iter().any(has_macro)
+            || BTreeSet::from_iter(libraries.map(metadata)).into_iter().any(shows_signs)
     }
 }
 

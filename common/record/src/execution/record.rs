@@ -247,6 +247,7 @@ impl Execution<'_> {
             },
             leftovers: names.collect(),
             git_configuration: recorder.git_configuration.clone(),
+            has_unkeyed_git_configuration: recorder.git_discovery.holds_any(),
             modes: Modes::default(),
             checked_write_access: recorder.checked_write_access,
         })

@@ -7,7 +7,8 @@ use std::{fs, io};
 use shippy_inputs::{BuildContext, Environment, Layout, Memo, Uncacheable};
 use shippy_observe::{Observer, RunMode, Stream};
 use shippy_unit::{
-    FileName, Locations, Place, Readings, Recipe, Record, Root, Rooted, Value, variables,
+    FileName, Locations, Place, Read, Readings, Recipe, Record, Root, Rooted, Value, rust_src,
+    variables,
 };
 
 use crate::{Execution, Timing, Verdict};
@@ -21,6 +22,8 @@ pub struct Sandboxed<'a> {
     pub variables: &'a BTreeMap<String, Rooted>,
     /// The roots that are at their sender's paths.
     pub locations: &'a Locations,
+    /// Whether the sender has had `rust-src` hidden. The key must then say so.
+    pub hides_rust_src: bool,
     pub layout: &'a Layout,
     pub preload: &'a Path,
     pub memo: &'a Memo,
@@ -60,6 +63,10 @@ impl Sandboxed<'_> {
             false => Uncacheable(format!("{reason}: {:?}", String::from_utf8_lossy(&stderr))),
         })?;
         record.readings.0.extend(self.locations.readings());
+        if self.hides_rust_src {
+            let marker = Place { root: Root::Toolchain, path: rust_src::MARKER.parse()? };
+            record.readings.0.insert(Read::Path(marker), Value::Absent);
+        }
         // What cannot be published anyway is not worth a second run.
         let is_unpublishable =
             record.readings.private_reason().is_some() || record.readings.bound_to().is_some();

@@ -39,6 +39,11 @@ impl GitDiscovery {
         self.held.values().map(Vec::len).sum::<usize>() + self.has_found.len()
     }
 
+    /// Whether some git read a configuration that the key leaves out.
+    pub fn holds_any(&self) -> bool {
+        !self.held.is_empty()
+    }
+
     /// Whether a configuration that this git has read names the file, and so may include it.
     fn may_include(&self, path: &Path, thread: u32, files: &dyn FileView) -> bool {
         let (Some(name), Some(held)) = (path.file_name(), self.held.get(&thread)) else {

@@ -84,7 +84,7 @@ pub struct Recorder<'a> {
     pub stat_paths: BTreeSet<Place>,
     /// The private files that git read as its configuration, and the links to them.
     pub git_configuration: BTreeSet<Place>,
-    git_discovery: GitDiscovery,
+    pub git_discovery: GitDiscovery,
     /// The indexes that git has refreshed.
     refreshed: Vec<Place>,
     /// The threads that have opened an index since the last refresh.
