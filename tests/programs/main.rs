@@ -13,3 +13,4 @@ mod sandbox;
 mod store;
 mod supervision;
 mod team;
+mod test_runs;

@@ -22,6 +22,8 @@ pub enum Kind {
     Test,
     BuildScript,
     BuildScriptRun,
+    TestRun,
+    Doctest,
 }
 
 impl fmt::Display for Kind {

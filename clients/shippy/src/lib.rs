@@ -2,6 +2,7 @@
 //!
 //! Started by a user it is the build's *agent*, which runs cargo and alone talks to the box. Started by
 //! cargo it is the *wrapper* of one compilation, and by a launcher that of one build script's run. A
+//! *runner* stands in for a test program or for rustdoc, if tests are cached. A
 //! wrapper uses the local store itself, and asks the agent for the rest. In a build with an agent, cargo
 //! starts the small *relay* first, and the agent serves hits without a wrapper. A *sentinel* helps the
 //! agent to forward signals. After a build, a *primer* makes incremental state. For plain cargo in a
@@ -34,14 +35,20 @@ mod token;
 mod verbs;
 
 use std::ffi::OsString;
-use std::{env, process::ExitCode};
+use std::{env, path::Path, process::ExitCode};
 
 use cache::leftovers;
-use roles::{agent, wrapper};
+use roles::{agent, runner, wrapper};
 
 pub fn main() -> ExitCode {
     let arguments: Vec<OsString> = env::args_os().skip(1).collect();
+    if env::args_os().next().is_some_and(|it| Path::new(&it).ends_with(cargo::RUSTDOC)) {
+        return runner::run(
+            &[vec![cargo::RUN_TEST.into(), cargo::RUSTDOC.into()], arguments].concat(),
+        );
+    }
     match arguments.as_slice() {
+        [role, _, ..] if role == cargo::RUN_TEST => runner::run(&arguments),
         [role, _] if role == cargo::RUN_SCRIPT => wrapper::run(&arguments),
         [role] if role == leftovers::ROLE => leftovers::serve(),
         [role, store] if role == prime::ROLE => prime::run(store.as_ref()),

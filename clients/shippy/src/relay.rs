@@ -26,6 +26,15 @@ pub fn has_started_this() -> bool {
     path.ends_with(agreed::FULL) && path.ancestors().nth(3).is_some_and(|it| it.ends_with(FOLDER))
 }
 
+/// A link to this program that is named like rustdoc, beside the `relay`.
+pub fn link_as_rustdoc(relay: &Path, shippy: &Path) -> io::Result<PathBuf> {
+    let link = relay.with_file_name(crate::cargo::RUSTDOC);
+    match symlink(shippy, &link) {
+        Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
+        _ => Ok(link),
+    }
+}
+
 /// `shippy` is this program's own path.
 pub fn install(cargo_home: &Path, shippy: &Path) -> io::Result<PathBuf> {
     let name =

@@ -15,6 +15,8 @@ struct Fields {
     env: BTreeMap<String, String>,
     #[serde(default)]
     packages: BTreeMap<String, Package>,
+    #[serde(default)]
+    tests: Tests,
     #[serde(flatten)]
     others: BTreeMap<String, IgnoredAny>,
 }
@@ -25,6 +27,14 @@ struct Package {
     cache: bool,
 }
 
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Tests {
+    pub cache: bool,
+    /// Each is `PACKAGE`, or `PACKAGE/TARGET`.
+    pub always_run: Vec<String>,
+}
+
 #[derive(Default)]
 pub struct Repository {
     /// Whether there is a file.
@@ -32,6 +42,7 @@ pub struct Repository {
     pub env: BTreeMap<String, String>,
     /// The packages that opt out.
     pub uncached: Vec<String>,
+    pub tests: Tests,
     /// The file's path, and every package that it names.
     named: Option<(PathBuf, Vec<String>)>,
     /// Names the keys in the file that are ignored, if any.
@@ -72,12 +83,15 @@ impl Repository {
             ignored.extend(refused.keys().map(|name| format!("env.{name}")));
             let warning = (!ignored.is_empty()).then(|| {
                 let (path, ignored) = (path.display(), ignored.join(", "));
-                format!("{path}: ignoring {ignored}: this file holds only [env] for the build, and [packages]")
+                format!("{path}: ignoring {ignored}: this file holds only [env] for the build, [packages] and [tests]")
             });
-            let named = Some((path, fields.packages.keys().cloned().collect()));
+            let tests = fields.tests;
+            let tested =
+                tests.always_run.iter().filter_map(|it| it.split('/').next().map(String::from));
+            let named = Some((path, fields.packages.keys().cloned().chain(tested).collect()));
             let uncached = fields.packages.into_iter().filter(|(_, it)| !it.cache);
             let uncached = uncached.map(|(name, _)| name).collect();
-            return Ok(Self { exists: true, env, uncached, named, warning });
+            return Ok(Self { exists: true, env, uncached, tests, named, warning });
         }
         Ok(Self::default())
     }

@@ -9,7 +9,9 @@ use serde::{Deserialize, Serialize};
 use shippy_inputs::Environment;
 use shippy_unit::Digest;
 
-use crate::cargo::{self, Arguments, CargoProcess, Invocation, VendorFolders, WrapperOverride};
+use crate::cargo::{
+    self, Arguments, Call, CargoProcess, Invocation, TestHooks, VendorFolders, WrapperOverride,
+};
 use crate::repository::Repository;
 use crate::settings::{Settings, Upload};
 use crate::{git::Git, history::Build, logging, process, relay};
@@ -35,6 +37,10 @@ pub struct Session {
     /// The abstract name of the agent's socket.
     pub agent: Option<String>,
     pub wrapper_override: Option<WrapperOverride>,
+    /// Present if tests are cached.
+    pub test_hooks: Option<TestHooks>,
+    /// The packages and test targets whose tests are never cached.
+    pub always_run: Vec<String>,
     pub has_box: bool,
     pub upload: Upload,
     /// Whether the agent has kept `CARGO_INCREMENTAL=0` from cargo. Cargo would name the workspace's units
@@ -133,6 +139,8 @@ impl Session {
             git: settings.git.clone(),
             agent: None,
             wrapper_override: None,
+            test_hooks: None,
+            always_run: repository.tests.always_run.clone(),
             has_box: false,
             upload: settings.upload,
             hides_incremental_off: false,
@@ -168,7 +176,16 @@ impl Session {
         if session.as_ref().is_some_and(|it| it.hides_incremental_off) {
             environment.entry(cargo::INCREMENTAL.into()).or_insert("0".into());
         }
+        session.iter().flat_map(|it| &it.test_hooks).for_each(|it| it.undo(environment));
         session.and_then(|it| it.wrapper_override).inspect(|it| it.undo(environment));
+    }
+
+    /// Makes a call the one that cargo would have made without the agent's changes to its variables.
+    pub fn adapt(&self, call: &mut Call) {
+        if self.hides_incremental_off {
+            call.turn_incremental_off();
+        }
+        self.test_hooks.iter().for_each(|hooks| call.undo_hooks(hooks));
     }
 
     /// Tells this build from every other.

@@ -113,6 +113,8 @@ pub struct Settings {
     pub prime: bool,
     /// Whether a build fails, once it is over, if it could not use the box.
     pub require_box: bool,
+    /// Whether tests are cached. `None` leaves that to the repository.
+    pub caches_tests: Option<bool>,
     pub upload: Upload,
     pub verify: Verify,
     pub report: Option<PathBuf>,
@@ -225,6 +227,12 @@ impl Settings {
             Some("needed") => Fetch::Needed,
             Some(other) => bail!("SHIPPY_FETCH is {other:?}, which is neither all nor needed"),
         };
+        let caches_tests = match text("SHIPPY_TESTS").as_deref().map(str::trim) {
+            None => None,
+            Some("cached") => Some(true),
+            Some("run") => Some(false),
+            Some(other) => bail!("SHIPPY_TESTS is {other:?}, which is neither cached nor run"),
+        };
         let switch = |name: &str| match text(name).as_deref().map(str::trim) {
             None => Ok(None),
             Some("on") => Ok(Some(true)),
@@ -270,6 +278,7 @@ impl Settings {
             fetch,
             prime: prime && variable("CI").is_none(),
             require_box,
+            caches_tests,
             upload,
             verify,
             report,

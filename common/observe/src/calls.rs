@@ -48,6 +48,7 @@ enum Call {
     /// Creates an io_uring, which has no effect until it is used.
     SetUpIoUring,
     Query(SystemQuery),
+    GetId,
     /// Sets a uid or gid. It cannot affect a result, and is trapped only so that it can be spoofed.
     SetId,
     Unobservable(&'static str),
@@ -122,13 +123,13 @@ const CALLS: &[(c_long, Call)] = &[
     (libc::SYS_clock_gettime, CLOCK),
     (libc::SYS_gettimeofday, CLOCK),
     (libc::SYS_uname, IDENTITY),
-    (libc::SYS_getuid, IDENTITY),
-    (libc::SYS_geteuid, IDENTITY),
-    (libc::SYS_getresuid, IDENTITY),
-    (libc::SYS_getgid, IDENTITY),
-    (libc::SYS_getegid, IDENTITY),
-    (libc::SYS_getresgid, IDENTITY),
-    (libc::SYS_getgroups, IDENTITY),
+    (libc::SYS_getuid, Call::GetId),
+    (libc::SYS_geteuid, Call::GetId),
+    (libc::SYS_getresuid, Call::GetId),
+    (libc::SYS_getgid, Call::GetId),
+    (libc::SYS_getegid, Call::GetId),
+    (libc::SYS_getresgid, Call::GetId),
+    (libc::SYS_getgroups, Call::GetId),
     (libc::SYS_setuid, Call::SetId),
     (libc::SYS_setgid, Call::SetId),
     (libc::SYS_setreuid, Call::SetId),
@@ -328,6 +329,10 @@ impl Decoder<'_> {
                 if self.process.word(arguments[1].wrapping_add(8))? & IORING_SETUP_SQPOLL == 0 => {}
             Call::SetUpIoUring => self.decode(USES_IO_URING)?,
             Call::Query(query) => self.events.push(Event::Query { query, caller: None }),
+            Call::GetId => {
+                self.decode(IDENTITY)?;
+                self.events.push(Event::User { thread: self.process.0 });
+            }
             Call::SetId => {}
             Call::Unobservable(what) => self.events.push(Event::Unobservable(what.into())),
         }

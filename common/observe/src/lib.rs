@@ -7,6 +7,7 @@
 mod allowlist;
 mod calls;
 mod empty_library;
+mod interaction;
 mod listener;
 mod loaders;
 mod memory;
@@ -98,6 +99,15 @@ pub enum Event {
     Preloaded {
         process: u32,
     },
+    /// A thread asked for its user or group ids. It follows the [`Event::Query`] for the same call.
+    User {
+        thread: u32,
+    },
+    /// Only in a test's run.
+    Interaction {
+        with: Interaction,
+        thread: u32,
+    },
     Network,
     /// A failure that may not recur, such as a full disk or a killed child.
     TransientFailure(String),
@@ -105,6 +115,17 @@ pub enum Event {
     Refused(u32),
     /// The run did something whose reads or effects cannot be observed.
     Unobservable(String),
+}
+
+/// A use of something that observing changes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Interaction {
+    /// Reading the run's standard input, which is empty.
+    Input,
+    /// Asking whether one of the run's standard streams is a terminal, which none is.
+    Terminal,
+    Seccomp,
+    Tracing,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

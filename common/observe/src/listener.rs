@@ -12,7 +12,7 @@ use libc::{BPF_ABS, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
 use libc::{seccomp_data, seccomp_notif, seccomp_notif_resp, sock_filter};
 use rustix::event::{PollFd, PollFlags, poll};
 
-use crate::{allowlist, calls, loaders, memory, spoof};
+use crate::{allowlist, calls, interaction, loaders, memory, spoof};
 
 /// `SECCOMP_IOCTL_NOTIF_SET_FLAGS` and its one flag, since Linux 6.6.
 const SET_FLAGS: libc::Ioctl = 0x4008_2104;
@@ -35,7 +35,7 @@ fn jump(test: u32, k: u32, jt: u8, jf: u8) -> sock_filter {
 }
 
 /// The BPF program: it allows the calls in [`allowlist`], and sends all others to the listener.
-fn filter() -> Vec<sock_filter> {
+fn filter(is_test: bool) -> Vec<sock_filter> {
     let [allow, notify] =
         [libc::SECCOMP_RET_ALLOW, libc::SECCOMP_RET_USER_NOTIF].map(|it| step(BPF_RET, it, 0, 0));
     let low = |argument: usize| load(offset_of!(seccomp_data, args) + 8 * argument);
@@ -46,15 +46,26 @@ fn filter() -> Vec<sock_filter> {
             .chain([jump(BPF_JGE, memory::LARGE_REQUEST_BYTES, 1, 0), allow])
     };
     // These calls are trapped only for some arguments. A `PROT_NONE` mapping only reserves address space.
-    let is_wall_clock = spoof::WALL_CLOCKS.map(|it| [jump(BPF_JEQ, it as u32, 0, 1), notify]);
-    let by_arguments = [
+    let is_one_of = |argument, values: &[u32]| {
+        let tests = values.iter().flat_map(|it| [jump(BPF_JEQ, *it, 0, 1), notify]);
+        Vec::from_iter([low(argument)].into_iter().chain(tests).chain([allow]))
+    };
+    let mut by_arguments = vec![
         (
             libc::SYS_mmap,
             is_large(1).chain([low(2), jump(BPF_JEQ, 0, 0, 1), allow, notify]).collect(),
         ),
         (libc::SYS_mremap, is_large(2).chain([notify]).collect()),
-        (libc::SYS_clock_gettime, [&[low(0)], is_wall_clock.as_flattened(), &[allow]].concat()),
+        (libc::SYS_clock_gettime, is_one_of(0, &spoof::WALL_CLOCKS.map(|it| it as u32))),
     ];
+    if is_test {
+        by_arguments.extend(interaction::READS.map(|call| (call, is_one_of(0, &[0]))));
+        by_arguments.extend([
+            (libc::SYS_ioctl, is_one_of(1, &interaction::TERMINAL_REQUESTS)),
+            (libc::SYS_prctl, is_one_of(0, &interaction::FILTER_OPTIONS)),
+            (libc::SYS_seccomp, vec![notify]),
+        ]);
+    }
 
     let mut program = vec![
         load(offset_of!(seccomp_data, arch)),
@@ -89,9 +100,9 @@ pub(crate) enum Response {
 
 impl Listener {
     /// Installs the filter on the calling thread. Everything that the thread starts inherits it.
-    pub(crate) fn install() -> io::Result<Self> {
+    pub(crate) fn install(is_test: bool) -> io::Result<Self> {
         rustix::thread::set_no_new_privs(true)?;
-        let mut filter = filter();
+        let mut filter = filter(is_test);
         let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
         // SAFETY: the kernel copies `program`, and a result that is not -1 is a new descriptor.
         let install = |flags: libc::c_ulong| unsafe {

@@ -13,6 +13,7 @@ use std::{fmt, sync::mpsc, thread};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, Signal, getegid, geteuid, kill_process, kill_process_group};
 
+use crate::interaction::StandardStreams;
 use crate::listener::Response;
 use crate::loaders::Loaders;
 use crate::process::{Mappings, Process};
@@ -20,6 +21,8 @@ use crate::{Event, Listener, calls, protocol, spoof};
 
 /// How long a program's children may outlive it before they count as left behind.
 const ORPHAN_TIMEOUT: Duration = Duration::from_millis(500);
+/// How often a test's sink is told that time has passed.
+const TICK: Duration = Duration::from_millis(100);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Stream {
@@ -37,6 +40,8 @@ pub trait EventSink {
     fn wants_restart(&self) -> bool {
         false
     }
+    /// In a test's run, called at least every [`TICK`].
+    fn tick(&mut self) {}
 }
 
 /// What a run is for.
@@ -44,6 +49,9 @@ pub trait EventSink {
 pub enum RunMode {
     /// A build needs the run's outputs, so it may do whatever it could under cargo.
     Build,
+    /// Like `Build`, and it also reports each [`crate::Interaction`]. As under cargo, a test is over once it
+    /// has exited, even if a child of it keeps its output open.
+    Test,
     /// The run is only for comparison, so it must have no side effects. It is killed before a call that would
     /// keep it from being stored, and at the timeout.
     Repeat {
@@ -71,6 +79,8 @@ pub struct RunExit {
     pub status: ExitStatus,
     /// Present if some processes outlived the program. Their observed calls fail once it is dropped.
     pub left_behind: Option<Listener>,
+    /// The outputs of a test that those processes still have open.
+    pub open_streams: Vec<(PipeReader, Stream)>,
 }
 
 /// Observing could not be set up, and the program was not started.
@@ -107,7 +117,7 @@ impl Observer<'_> {
         command.env(OsStr::from_bytes(protocol::C_ARGUMENTS.to_bytes()), c_arguments.join("\n"));
         command.env(OsStr::from_bytes(protocol::SETTINGS.to_bytes()), self.preload_settings());
         let deadline = match self.mode {
-            RunMode::Build => None,
+            RunMode::Build | RunMode::Test => None,
             RunMode::Repeat { timeout, .. } => Some(Instant::now() + timeout),
         };
         if deadline.is_some() {
@@ -116,6 +126,13 @@ impl Observer<'_> {
         let ((stdout, to_stdout), (stderr, to_stderr), (exit_reader, exit_writer)) =
             (io::pipe()?, io::pipe()?, io::pipe()?);
         command.stdin(Stdio::null()).stdout(to_stdout).stderr(to_stderr);
+        let (is_test, mut streams) = (self.mode == RunMode::Test, None);
+        if is_test {
+            // Unlike `/dev/null`, an empty pipe can be told from the input that a test gives its child.
+            let (stdin, _) = io::pipe()?;
+            streams = Some(StandardStreams::of([&stdin, &stdout, &stderr])?);
+            command.stdin(stdin);
+        }
         let (send, installed) = mpsc::channel();
         thread::scope(|scope| {
             // A seccomp filter applies to one thread and its children. So a new thread installs it and spawns
@@ -123,7 +140,7 @@ impl Observer<'_> {
             let starter = thread::Builder::new().spawn_scoped(scope, move || {
                 let _exit_writer = exit_writer;
                 (self.confine)()?;
-                let _ = send.send(Listener::install()?);
+                let _ = send.send(Listener::install(is_test)?);
                 let mut child = command.spawn()?;
                 drop(command);
                 child.wait()
@@ -134,23 +151,25 @@ impl Observer<'_> {
                     sink,
                     observation: *self,
                     deadline,
+                    streams,
                     program: None,
                     mappings: Mappings::default(),
                     loaders: Loaders::default(),
                 };
-                server.serve_until_closed(vec![
+                let open_streams = server.serve_until_closed(vec![
                     (stdout, Some(Stream::Stdout)),
                     (stderr, Some(Stream::Stderr)),
                     (exit_reader, None),
                 ]);
-                let outlived = server.serve_orphans();
+                let outlived = !open_streams.is_empty() || server.serve_orphans();
                 if outlived && deadline.is_some() {
                     server.kill();
                 }
-                outlived.then_some(server.listener)
+                (outlived.then_some(server.listener), open_streams)
             });
             let status = starter.join().expect("the starting thread does not panic")?;
-            Ok(RunExit { status, left_behind: server.flatten() })
+            let (left_behind, open_streams) = server.unwrap_or_default();
+            Ok(RunExit { status, left_behind, open_streams })
         })
     }
 
@@ -179,6 +198,8 @@ struct Server<'a> {
     observation: Observer<'a>,
     /// When to kill the run. Only a repeated run has a deadline.
     deadline: Option<Instant>,
+    /// Only for a test.
+    streams: Option<StandardStreams>,
     /// The run's first process, once it has called `execve`. Earlier calls come from spawning it.
     program: Option<Pid>,
     mappings: Mappings,
@@ -191,18 +212,33 @@ impl Server<'_> {
         let _ = self.program.map(|group| kill_process_group(group, Signal::KILL));
     }
 
-    fn serve_until_closed(&mut self, mut pipes: Vec<(PipeReader, Option<Stream>)>) {
-        let mut buffer = vec![0; 64 << 10];
+    /// Returns the outputs that are still open [`ORPHAN_TIMEOUT`] after a test has exited.
+    fn serve_until_closed(
+        &mut self,
+        mut pipes: Vec<(PipeReader, Option<Stream>)>,
+    ) -> Vec<(PipeReader, Stream)> {
+        let (mut buffer, mut exited) = (vec![0; 64 << 10], None);
+        let is_test = self.streams.is_some();
         while !pipes.is_empty() {
+            if is_test {
+                self.sink.tick();
+                let has_exited = pipes.iter().all(|(_, stream)| stream.is_some());
+                if has_exited && exited.get_or_insert_with(Instant::now).elapsed() > ORPHAN_TIMEOUT
+                {
+                    break;
+                }
+            }
             let descriptors =
                 pipes.iter().map(|(pipe, _)| pipe.as_fd()).chain([self.listener.as_fd()]);
             let mut waits: Vec<_> =
                 descriptors.map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN)).collect();
             let left = self.deadline.map(|end| end.saturating_duration_since(Instant::now()));
             if left.is_some_and(|left| left.is_zero()) && self.program.is_some() {
-                return self.kill();
+                self.kill();
+                return Vec::new();
             }
-            if poll(&mut waits, left.and_then(|it| it.try_into().ok()).as_ref()).is_err() {
+            let timeout = left.or(is_test.then_some(TICK));
+            if poll(&mut waits, timeout.and_then(|it| it.try_into().ok()).as_ref()).is_err() {
                 continue;
             }
             let ready: Vec<_> = waits.iter().map(PollFd::revents).collect();
@@ -221,6 +257,7 @@ impl Server<'_> {
                 self.serve_call();
             }
         }
+        pipes.into_iter().filter_map(|(pipe, stream)| Some((pipe, stream?))).collect()
     }
 
     /// Serves the processes that outlive the program. Returns whether any is left after [`ORPHAN_TIMEOUT`].
@@ -258,7 +295,8 @@ impl Server<'_> {
             return self.listener.respond(&call, Response::Continue);
         }
         let mut response = Response::Continue;
-        let mut events = calls::events(&call, &mut self.mappings);
+        let of_a_test = self.streams.as_ref().and_then(|it| it.events(&call));
+        let mut events = of_a_test.unwrap_or_else(|| calls::events(&call, &mut self.mappings));
         if self.opens_preload(&call, &events) {
             // After `chroot` or `mount` the library's path may not resolve. Such a run is always unstorable.
             let may_be_unreachable = self.sink.is_unstorable();

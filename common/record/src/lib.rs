@@ -21,8 +21,8 @@ pub use dep_info::{
     named_files, named_variables, real_dep_info, rooted_dep_info, with_prerequisite,
 };
 pub use execution::{
-    ArgumentFile, Edit, Execution, Finished, FinishedEdit, ObservingCost, Sandboxed, compiler,
-    rename_compiled_script,
+    ArgumentFile, Edit, Execution, Finished, FinishedEdit, FinishedTest, ObservingCost, Sandboxed,
+    Surroundings, compiler, rename_compiled_script,
 };
 pub use instructions::instructions;
 pub use own_path::may_use_own_path;

@@ -110,7 +110,7 @@ impl<'a> Remap<'a> {
     fn target_folders(&self) -> BTreeSet<&'a str> {
         let arguments = match &self.recipe.action {
             Action::Compile { arguments, .. } => arguments.as_slice(),
-            Action::Script { .. } => &[],
+            Action::Script { .. } | Action::Test { .. } | Action::Doctest { .. } => &[],
         };
         let start = format!("{}/", Rooted::mark(Root::Target));
         let texts = arguments.iter().chain(self.recipe.variables.values());

@@ -111,7 +111,7 @@ impl Inputs {
     pub fn can_move(&self, recipe: &Recipe) -> bool {
         let names_a_root =
             |input: &Input| matches!(input, Input::Link(text) if text.contains_root());
-        recipe.kind() == UnitKind::Compile && !self.tree.values().any(names_a_root)
+        recipe.kind() != UnitKind::Script && !self.tree.values().any(names_a_root)
     }
 
     /// Only the file tree, without the check for private inputs. The key determines the tree, so a run that
@@ -181,7 +181,7 @@ impl Inputs {
             (Read::Program(_) | Read::Library(_) | Read::Location(_) | Read::Processor, _)
             | (Read::Above(_) | Read::AboveTarget(_) | Read::Preloads | Read::Names(_), _)
             | (Read::Environment | Read::Suspect(_) | Read::Incremental, _)
-            | (Read::Volatile(_) | Read::Unneeded(_), _)
+            | (Read::Volatile(_) | Read::Unneeded(_) | Read::Terminal | Read::Superuser, _)
             | (Read::Refused(_) | Read::Circumstances | Read::Modified(_) | Read::Clock, _) => {
                 Ok(())
             }

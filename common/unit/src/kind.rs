@@ -11,6 +11,8 @@ pub enum UnitKind {
     Compile,
     /// A run of a compiled build script.
     Script,
+    /// A run of a test program, or of a crate's doc tests.
+    Test,
 }
 
 /// The properties in which kinds of unit differ.
@@ -32,6 +34,9 @@ pub struct Policy {
     pub searches_path: bool,
     /// The program may run rustc to probe for features, and leave the probes among its outputs.
     pub runs_probes: bool,
+    /// The result is only that the run passed. It has no files, what it prints is a log, and it gets no
+    /// second run: a user who caches tests accepts that time and chance are not keyed.
+    pub only_passes: bool,
 }
 
 impl UnitKind {
@@ -44,6 +49,7 @@ impl UnitKind {
                 prints_instructions: false,
                 searches_path: false,
                 runs_probes: false,
+                only_passes: false,
             },
             Self::Script => Policy {
                 owns_output_folder: true,
@@ -52,6 +58,16 @@ impl UnitKind {
                 prints_instructions: true,
                 searches_path: true,
                 runs_probes: true,
+                only_passes: false,
+            },
+            Self::Test => Policy {
+                owns_output_folder: false,
+                runs_compiler: false,
+                is_pipelined: false,
+                prints_instructions: false,
+                searches_path: true,
+                runs_probes: false,
+                only_passes: true,
             },
         }
     }
@@ -62,6 +78,7 @@ impl Action {
         match self {
             Self::Compile { .. } => UnitKind::Compile,
             Self::Script { .. } => UnitKind::Script,
+            Self::Test { .. } | Self::Doctest { .. } => UnitKind::Test,
         }
     }
 }

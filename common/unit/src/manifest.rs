@@ -62,6 +62,10 @@ pub enum Read {
     Unneeded(Place),
     /// The unit was compiled with incremental state, so its bytes are not those of a clean build.
     Incremental,
+    /// Whether one of a test's standard streams is a terminal.
+    Terminal,
+    /// Whether a test runs as root.
+    Superuser,
 }
 
 impl Read {
@@ -126,6 +130,8 @@ impl fmt::Display for Read {
             Self::Volatile(place) => write!(to, "volatile:{place}"),
             Self::Unneeded(place) => write!(to, "unneeded:{place}"),
             Self::Incremental => write!(to, "incremental:"),
+            Self::Terminal => write!(to, "terminal:"),
+            Self::Superuser => write!(to, "superuser:"),
         }
     }
 }
@@ -163,6 +169,8 @@ impl FromStr for Read {
             Some(("volatile", place)) => place.parse().map(Self::Volatile),
             Some(("unneeded", place)) => place.parse().map(Self::Unneeded),
             Some(("incremental", "")) => Ok(Self::Incremental),
+            Some(("terminal", "")) => Ok(Self::Terminal),
+            Some(("superuser", "")) => Ok(Self::Superuser),
             Some(("clock", "")) => Ok(Self::Clock),
             _ => invalid!("{text:?} cannot be in a manifest"),
         }
@@ -338,7 +346,9 @@ impl Read {
             (Self::Suspect(name), _) => {
                 Some(format!("no second run has shown that it did not use {}", name.escape_debug()))
             }
-            (Self::Environment, _) => Some("a macro went through the whole environment".into()),
+            (Self::Environment, _) => {
+                Some("a macro or a test went through the whole environment".into())
+            }
             (Self::Refused(call), _) => Some(format!("it was refused system call {call}")),
             (Self::Volatile(place), _) => Some(format!(
                 "it read {:?}, which differs from run to run",

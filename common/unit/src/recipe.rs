@@ -11,6 +11,8 @@ use crate::{ToolchainId, invalid, variables};
 
 /// The prefix of a build script's crate name.
 const SCRIPT_CRATE: &str = "build_script_";
+/// The folder of the target directory that cargo gives to tests as `CARGO_TARGET_TMPDIR`.
+const TEST_FOLDER: &str = "tmp";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -26,6 +28,10 @@ pub enum Action {
     Compile { driver: Driver, arguments: Vec<Rooted> },
     /// Runs a compiled build script.
     Script { program: Place },
+    /// Runs a test program. `runner` is the user's own command that goes before it, and is mostly empty.
+    Test { runner: Vec<Rooted>, program: Place, arguments: Vec<Rooted> },
+    /// Runs the toolchain's `rustdoc --test`.
+    Doctest { arguments: Vec<Rooted> },
 }
 
 /// A recipe before validation.
@@ -64,6 +70,9 @@ pub struct OutputArea {
     pub folder: Place,
     /// A compilation owns only the names with this stem. `None` for a script, which owns the directory.
     pub stem: Option<FileName>,
+    /// A test may make files in the directory, and none of them is an output.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_temporary: bool,
 }
 
 impl OutputArea {
@@ -72,7 +81,7 @@ impl OutputArea {
 
     /// Whether the unit owns this path, which is relative to the output directory.
     pub fn allows(&self, path: &RelativePath) -> bool {
-        let Some(stem) = &self.stem else { return !path.is_empty() };
+        let Some(stem) = &self.stem else { return !path.is_empty() && !self.is_temporary };
         let has_stem = |name: &str| {
             name.strip_prefix(stem.as_str())
                 .is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
@@ -110,8 +119,14 @@ impl Recipe {
     pub fn arguments(&self) -> Option<Arguments<'_, Rooted>> {
         match &self.action {
             Action::Compile { arguments, .. } => Arguments::parse(arguments).ok(),
-            Action::Script { .. } => None,
+            Action::Script { .. } | Action::Test { .. } | Action::Doctest { .. } => None,
         }
+    }
+
+    /// rustdoc's arguments, if this runs doc tests.
+    pub fn doctest_arguments(&self) -> Option<Arguments<'_, Rooted>> {
+        let Action::Doctest { arguments } = &self.action else { return None };
+        Arguments::parse_for_rustdoc(arguments).ok()
     }
 
     /// The name that rustc gives its output, if this compiles a build script.
@@ -137,7 +152,9 @@ impl Recipe {
 impl Action {
     pub fn covers_variable(&self, name: &str) -> bool {
         match self {
-            Self::Compile { .. } => variables::is_set_by_cargo(name),
+            Self::Compile { .. } | Self::Test { .. } | Self::Doctest { .. } => {
+                variables::is_set_by_cargo(name)
+            }
             Self::Script { .. } => variables::is_set_by_cargo_for_scripts(name),
         }
     }
@@ -178,17 +195,24 @@ impl TryFrom<RecipeFields> for Recipe {
         {
             return invalid!("{:?} cannot be an input", place.to_string());
         }
-        if let Action::Script { program } = &fields.action
+        if let Action::Script { program } | Action::Test { program, .. } = &fields.action
             && !fields.inputs.contains_key(program)
         {
-            return invalid!("the script is not among the recipe's inputs");
+            return invalid!("the program is not among the recipe's inputs");
         }
         Ok(Self { fields, outputs })
     }
 }
 
 fn output_area(fields: &RecipeFields) -> Result<OutputArea, Invalid> {
+    let test_folder = Place { root: Root::Target, path: TEST_FOLDER.parse()? };
     let (folder, stem) = match &fields.action {
+        Action::Test { .. } => (Some(test_folder), None),
+        Action::Doctest { arguments } => {
+            let arguments = Arguments::parse_for_rustdoc(arguments)?;
+            arguments.source().and(arguments.only("--test"))?;
+            (Some(test_folder), None)
+        }
         Action::Script { .. } => (fields.variables.get("OUT_DIR").and_then(Rooted::place), None),
         Action::Compile { arguments, .. } => {
             let arguments = Arguments::parse(arguments)?;
@@ -206,7 +230,7 @@ fn output_area(fields: &RecipeFields) -> Result<OutputArea, Invalid> {
     };
     match folder {
         Some(folder) if folder.root == Root::Target && !folder.path.is_empty() => {
-            Ok(OutputArea { folder, stem })
+            Ok(OutputArea { folder, stem, is_temporary: fields.action.kind().policy().only_passes })
         }
         _ => invalid!("the outputs are outside the target directory"),
     }

@@ -110,7 +110,7 @@ impl UnitResult {
         let stray_mode = self.modes.iter().flat_map(|rule| &rule.outputs).find(|path| {
             let is_output = self.files.contains_key(path)
                 || self.folders.contains(path)
-                || path.is_empty() && !compiles;
+                || path.is_empty() && !compiles && !area.is_temporary;
             !is_output || !with_rule.insert(*path)
         });
         match stray.or(stray_mode) {

@@ -38,6 +38,15 @@ const WITH_VALUE: &[&str] = &[
     "-l",
 ];
 
+/// What cargo gives `rustdoc --test` besides. Each takes a value.
+const FOR_DOCTESTS: &[&str] = &[
+    "--doctest-build-arg",
+    "--test-args",
+    "--test-run-directory",
+    "--test-runtool",
+    "--test-runtool-arg",
+];
+
 /// One option with its value, or the source file.
 #[derive(Debug, Clone, Copy)]
 pub struct Item<'a, T> {
@@ -64,7 +73,15 @@ pub struct Arguments<'a, T> {
 }
 
 impl<'a, T: AsRef<str>> Arguments<'a, T> {
-    pub fn parse(mut rest: &'a [T]) -> Result<Self, Invalid> {
+    pub fn parse(words: &'a [T]) -> Result<Self, Invalid> {
+        Self::parse_with(words, &[])
+    }
+
+    pub fn parse_for_rustdoc(words: &'a [T]) -> Result<Self, Invalid> {
+        Self::parse_with(words, FOR_DOCTESTS)
+    }
+
+    fn parse_with(mut rest: &'a [T], more: &[&str]) -> Result<Self, Invalid> {
         let mut items = Vec::new();
         while let Some(first) = rest.first().map(AsRef::as_ref) {
             let (option, attached) = match first.as_bytes() {
@@ -77,7 +94,10 @@ impl<'a, T: AsRef<str>> Arguments<'a, T> {
             };
             let (value, count) = match (attached, rest.get(1)) {
                 (None, _) if SWITCHES.contains(&option) => ("", 1),
-                _ if !option.is_empty() && !WITH_VALUE.contains(&option) => {
+                _ if !option.is_empty()
+                    && !WITH_VALUE.contains(&option)
+                    && !more.contains(&option) =>
+                {
                     // Name only the option, because its value may be a secret.
                     return invalid!("rustc's argument {option:?} is not understood");
                 }

@@ -129,6 +129,17 @@ fn a_macro_and_a_script_whose_git_finds_no_repository_share_whatever_its_configu
 }
 
 #[test]
+fn a_macro_that_starts_only_git_is_keyed_only_on_the_variables_that_git_reads() {
+    let (w, test_box) = (Checkout::new(), TestBox::start());
+    w.macro_gives(r#"("git_version", std::process::Command::new("git").arg("describe").output().unwrap().status)"#);
+    stranger(&w.with("GIT_ASKPASS", "an-editors"), &test_box).build();
+    test_box.wait();
+    stranger(&w.copy().with("GIT_EDITOR", "another"), &test_box).same().assert_all("box");
+    let elsewhere = stranger(&w.copy().with("GIT_DIR", "elsewhere"), &test_box);
+    assert_eq!(elsewhere.same().unit("app", "binary").outcome, "ran");
+}
+
+#[test]
 fn what_a_git_without_a_repository_says_of_its_configuration_is_not_stored() {
     let (w, test_box) = (Checkout::new(), TestBox::start());
     w.script_gives(r#"run(&["sh", "-c", "git describe 2>&1 || true"])"#);

@@ -2,7 +2,8 @@
 //!
 //! 1. [`describe`] turns cargo's command into a [`Unit`].
 //! 2. [`look_up`] finds a result and materializes its files, and gives a [`Lookup`].
-//! 3. [`resolve`] accepts a hit, or gives a [`PendingRun`] to execute and record.
+//! 3. [`resolve`] accepts a hit, or gives a pending run to execute and record. A test that has missed goes to
+//!    [`run_test`].
 //! 4. Either ends in a [`Completed`], which holds what may be shared.
 //! 5. [`finish`] lets cargo see the result.
 //!
@@ -34,7 +35,7 @@ use crate::{cargo::Call, report::Fault, session::Session};
 pub use deferred::{Deferred, Piece, is_intermediate, provide_everything};
 pub use describe::{Toolchain, describe};
 pub use edits::trigger_if_built_elsewhere;
-pub use execute::{PendingRun, Resolution, abandoned, leftovers, observer, resolve};
+pub use execute::{Resolution, TestOutcome, abandoned, leftovers, observer, resolve, run_test};
 use lookup::Hit;
 pub use lookup::{Lookup, Miss, look_up};
 pub use unit::Unit;
@@ -161,7 +162,9 @@ fn complete(
     if !readings.0.contains_key(&Read::Incremental) {
         edits::Edits::of(cx, unit).inspect(|it| it.forget());
     }
-    materialize::link_sources(unit, readings);
+    if !unit.recipe.policy().only_passes {
+        materialize::link_sources(unit, readings);
+    }
     deferred::provide_for_outputs(cx, Some(readings));
     reasons.extend(readings.bound_to().map(Reason::BoundToPath));
     if readings.needs_second_run() {

@@ -113,6 +113,7 @@ impl Unit {
     pub fn is_edit(&self) -> bool {
         match self.recipe.kind() {
             _ if self.starts_afresh => false,
+            UnitKind::Test => false,
             UnitKind::Compile => self.incremental.is_some() && self.was_built,
             UnitKind::Script => {
                 let recipe = &self.recipe;

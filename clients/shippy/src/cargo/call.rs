@@ -11,6 +11,7 @@ use std::{env, fmt::Display};
 use shippy_inputs::{Environment, own_umask, umask_of};
 use shippy_unit::{UnitKind, variables};
 
+use super::{RUN_TEST, RUSTDOC, TestHooks};
 use crate::{history::Kind, logging::OrLog, output::line, process};
 
 /// The argument by which a launcher starts its script's wrapper.
@@ -24,6 +25,8 @@ pub struct Call {
     /// The command as cargo gave it, if that named an argument file.
     with_file: Option<Vec<OsString>>,
     pub kind: UnitKind,
+    /// The user's own command that goes before a test program.
+    pub runner: Vec<String>,
     /// The program's environment, without shippy's own variables.
     pub environment: Environment,
     pub directory: PathBuf,
@@ -74,13 +77,16 @@ impl Call {
         environment.retain(|name, _| !name.to_str().is_some_and(is_ours));
         let (kind, given) = match arguments {
             [role, script] if role == RUN_SCRIPT => (UnitKind::Script, vec![script.clone()]),
+            [role, test @ ..] if role == RUN_TEST => (UnitKind::Test, test.to_vec()),
             _ => (UnitKind::Compile, arguments.to_vec()),
         };
-        let (command, with_file) = match expand_argument_file(&given, &directory) {
-            Some(command) => (command, Some(given)),
-            None => (given, None),
-        };
-        Self { command, with_file, kind, environment, directory, streams: None }
+        let is_for_rustc = kind == UnitKind::Compile;
+        let (command, with_file) =
+            match is_for_rustc.then(|| expand_argument_file(&given, &directory)).flatten() {
+                Some(command) => (command, Some(given)),
+                None => (given, None),
+            };
+        Self { command, with_file, kind, runner: Vec::new(), environment, directory, streams: None }
     }
 
     /// Gives the unit the `CARGO_INCREMENTAL=0` that the agent has kept from cargo.
@@ -97,15 +103,31 @@ impl Call {
         }
     }
 
+    /// Makes this the call that cargo would have made if it did not start tests through shippy.
+    pub fn undo_hooks(&mut self, hooks: &TestHooks) {
+        hooks.undo(&mut self.environment);
+        if self.is_rustdoc() {
+            hooks.undo_for_rustdoc(&mut self.command);
+        } else if self.kind == UnitKind::Test {
+            self.runner = hooks.users_runner.clone();
+        }
+    }
+
+    pub fn is_rustdoc(&self) -> bool {
+        self.kind == UnitKind::Test && self.command[0] == RUSTDOC
+    }
+
     /// The compiler's arguments as cargo gave them.
     pub fn compiler_arguments(&self) -> &[OsString] {
         &self.as_given()[1 + usize::from(self.is_clippy())..]
     }
 
-    /// Cargo's questions about the compiler, and build scripts' probes, are no units.
+    /// Cargo's questions about the compiler, build scripts' probes and lists of tests are no units.
     pub fn is_a_unit(&self) -> bool {
         match self.kind {
             UnitKind::Script => true,
+            UnitKind::Test if self.is_rustdoc() => self.command.iter().any(|it| it == "--test"),
+            UnitKind::Test => !self.command.iter().any(|it| it == "--list"),
             UnitKind::Compile => {
                 self.variable("CARGO_CRATE_NAME").is_some()
                     && !self.command.iter().any(|it| it == "-vV" || it == "___")
@@ -127,6 +149,8 @@ impl Call {
             && self.variable("CARGO_BIN_NAME").is_none();
         match self.kind {
             UnitKind::Script => Kind::BuildScriptRun,
+            UnitKind::Test if self.is_rustdoc() => Kind::Doctest,
+            UnitKind::Test => Kind::TestRun,
             UnitKind::Compile if compiles_script => Kind::BuildScript,
             UnitKind::Compile if !links && self.is_clippy() => Kind::Clippy,
             UnitKind::Compile if !links => Kind::Check,
@@ -151,6 +175,10 @@ impl Call {
 
     /// Empty for a script's run.
     pub fn crate_name(&self) -> &str {
+        if self.kind == UnitKind::Test && !self.is_rustdoc() {
+            let name = Path::new(&self.command[0]).file_name().and_then(OsStr::to_str);
+            return name.and_then(|it| it.rsplit_once('-')).unwrap_or_default().0;
+        }
         self.variable("CARGO_CRATE_NAME").unwrap_or_default()
     }
 
@@ -160,8 +188,11 @@ impl Call {
 
     /// The command as cargo would have started it without a wrapper.
     pub fn plain(&self) -> Command {
-        let mut command = Command::new(&self.command[0]);
-        command.args(&self.as_given()[1..]).env_clear().envs(&self.environment);
+        let words = Vec::from_iter(
+            self.runner.iter().map(OsStr::new).chain(self.as_given().iter().map(AsRef::as_ref)),
+        );
+        let mut command = Command::new(words[0]);
+        command.args(&words[1..]).env_clear().envs(&self.environment);
         command
     }
 
@@ -169,7 +200,7 @@ impl Call {
     pub fn through(&self, wrapper: &Path) -> Command {
         let mut command;
         match self.kind {
-            UnitKind::Script => {
+            UnitKind::Script | UnitKind::Test => {
                 command = self.plain();
                 command.env("RUSTC_WRAPPER", wrapper);
             }

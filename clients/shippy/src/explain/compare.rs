@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use shippy_unit::{Digest, OutputArea, Place, Read, Readings, Recipe, Root, Rooted, Value};
+use shippy_unit::{Action, Digest, OutputArea, Place, Read, Readings, Recipe, Root, Rooted, Value};
 
 use super::{guess, snapshot};
-use crate::cache::{Context, PendingRun, Unit};
+use crate::cache::{Context, Miss, Unit};
 use crate::{cargo::library_stem, history::Cause, local::Snapshot};
 
 /// A unit's own causes past this many are only counted.
@@ -14,14 +14,21 @@ pub const MAX_NAMED: usize = 8;
 
 /// The id by which dependents refer to a unit. [`producer_of`] derives the same from one of its files.
 pub fn id_of(recipe: &Recipe) -> Digest {
-    let OutputArea { folder, stem } = recipe.outputs();
+    if recipe.policy().only_passes {
+        return Digest::of_value("test", &recipe.action);
+    }
+    let OutputArea { folder, stem, .. } = recipe.outputs();
     let stem = stem.as_ref().filter(|_| recipe.compiled_script().is_none());
     Digest::of_value("maker", &(folder, stem))
 }
 
 /// A unit's root source and where its outputs go, which no other unit of the build has.
 pub fn variant_of(recipe: &Recipe) -> String {
-    let OutputArea { folder, stem } = recipe.outputs();
+    if let Action::Test { program, arguments, .. } = &recipe.action {
+        let words = arguments.iter().map(|it| &*it.0);
+        return Vec::from_iter([program.path.name()].into_iter().chain(words)).join(" ");
+    }
+    let OutputArea { folder, stem, .. } = recipe.outputs();
     let arguments = recipe.arguments();
     let source = arguments
         .as_ref()
@@ -91,8 +98,8 @@ impl Differences {
     }
 }
 
-/// It takes a run that is still pending, since running replaces the outputs that it looks at.
-pub fn diagnose(cx: &Context, unit: &Unit, run: &PendingRun) -> Diagnosis {
+/// Call it before the unit runs, since running replaces the outputs that it looks at.
+pub fn diagnose(cx: &Context, unit: &Unit, miss: &Miss, is_edit: bool) -> Diagnosis {
     let earlier = snapshot::earlier(cx, unit);
     let now = (!earlier.is_empty()).then(|| snapshot::take(cx, unit, Readings::default()));
     let compared =
@@ -105,10 +112,10 @@ pub fn diagnose(cx: &Context, unit: &Unit, run: &PendingRun) -> Diagnosis {
         Some(nearest) if nearest.recipe != unit.id => {
             "cargo names it differently, for a change in its profile or its dependencies".into()
         }
-        Some(_) if run.is_edit => "cargo found it stale, and its last edit was not stored".into(),
+        Some(_) if is_edit => "cargo found it stale, and its last edit was not stored".into(),
         Some(_) => "its result had been evicted, withdrawn or damaged".into(),
-        None if run.is_edit => since_plain_cargo(cx, unit, &mut found),
-        None => guess::from_candidates(cx, unit, &run.miss.candidates, &mut found),
+        None if is_edit => since_plain_cargo(cx, unit, &mut found),
+        None => guess::from_candidates(cx, unit, &miss.candidates, &mut found),
     });
     let otherwise = otherwise.filter(|_| found.own.is_empty());
     if otherwise.is_some() {
@@ -152,8 +159,10 @@ fn compare(cx: &Context, unit: &Unit, then: &Snapshot, now: &Snapshot) -> Differ
         let [old, new] = [then, now].map(|it| it.given.0.get(read).unwrap_or(&Value::Absent));
         match read {
             Read::Path(place) if place.root == Root::Target => {
-                _ = (*new != Value::Absent && !was_built.contains(&new))
-                    && found.add_producer(place)
+                let has_changed = *new != Value::Absent && !was_built.contains(&new);
+                if has_changed && !found.add_producer(place) && unit.recipe.policy().only_passes {
+                    found.own.push("its program changed".into());
+                }
             }
             Read::Variable(name) if name == "CARGO_CFG_FEATURE" => {}
             _ => found.own.extend(change(unit, read, old, new)),
@@ -234,10 +243,17 @@ pub fn change(unit: &Unit, read: &Read, old: &Value, new: &Value) -> Option<Stri
         Read::Location(root) => {
             format!("it keeps the path of the {root} folder, which is another")
         }
+        Read::Terminal => "it has a terminal now, and asks whether it has".into(),
+        Read::Superuser => format!(
+            "it runs as {} now, and asks who it is",
+            verb(["root", "another user than root"])
+        ),
         Read::Processor => "the processor is another".into(),
         Read::Runtime(need) => format!("this system's C runtime lacks {need}"),
         Read::Preloads => "LD_PRELOAD or LD_AUDIT changed".into(),
-        Read::Environment => "a variable changed, and a macro goes through all of them".into(),
+        Read::Environment => {
+            "a variable changed, and a macro or a test goes through all of them".into()
+        }
         Read::Names(place) => {
             format!("a variable was set that {} names", shown_path(unit, place))
         }

@@ -42,6 +42,17 @@ fn names(cx: &Context, unit: &Unit) -> [Digest; 4] {
     // A package's library and its program can have one name, and then so do their tests.
     let program = cx.call.variable("CARGO_BIN_NAME");
     let identity = (recipe.package(), cx.call.crate_name(), cx.call.report_kind(), program);
+    // All tests have one output folder.
+    if recipe.policy().only_passes {
+        let name =
+            |purpose, target| Digest::of_value(purpose, &(target, &identity, &recipe.action));
+        return [
+            name("slot", target),
+            name("here", target),
+            name("variant", None),
+            name("unit", None),
+        ];
+    }
     // A crate is often built twice, for scripts and for the program.
     let level =
         arguments.as_ref().map(|it| ["opt-level", "debuginfo"].map(|name| it.codegen(name)));

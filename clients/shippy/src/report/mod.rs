@@ -12,7 +12,7 @@ use rustix::fs::{Mode, OFlags};
 use serde::{Deserialize, Serialize};
 use shippy_unit::Reason;
 
-use crate::history::{Build, Counts, JournalEntry, Verified};
+use crate::history::{Build, Counts, JournalEntry, Kind, Verified};
 use crate::output::{counted, line, print_raw, say};
 use crate::{local::Store, logging::OrLog, settings::Settings};
 pub use verbosity::Verbosity;
@@ -32,6 +32,8 @@ pub enum Fault {
     Wrapper,
     /// A nested cargo's `shippy.toml` cannot be obeyed.
     Repository,
+    /// Tests cannot be cached, although the user has asked for that.
+    Tests,
 }
 
 pub struct Report {
@@ -153,6 +155,12 @@ impl Report {
 
     fn closing_line(&self, units: &[JournalEntry]) -> String {
         let mut line = Counts::default().with(units).to_string();
+        let spared = units.iter().filter(|JournalEntry { report, .. }| {
+            matches!(report.kind, Kind::TestRun | Kind::Doctest) && report.outcome.is_a_hit()
+        });
+        if let count @ 1.. = spared.count() {
+            line += &format!("; {} spared", counted(count, "test run"));
+        }
         let [same, differed, unproven] = [Verified::Same, Verified::Differed, Verified::Unproven]
             .map(|it| self.count_verified(it));
         if same + differed + unproven > 0 {

@@ -2,5 +2,6 @@
 
 pub mod agent;
 mod project;
+pub mod runner;
 mod unit;
 pub mod wrapper;

@@ -46,7 +46,8 @@ pub fn journal_entry(
         (call.package(), call.report_kind(), start.elapsed().as_secs_f64());
     let says_more =
         |name: &&str| *name != package.replace('-', "_") && !name.starts_with("build_script_");
-    let target = call.variable("CARGO_CRATE_NAME").filter(says_more).map(String::from);
+    let target =
+        Some(call.crate_name()).filter(|it| !it.is_empty() && says_more(it)).map(String::from);
     let Completed { outcome, verified, .. } = *completed;
     let mut entry = JournalEntry {
         report: UnitReport { package, kind, outcome, reason: String::new(), seconds, verified },

@@ -24,9 +24,7 @@ pub fn run(arguments: &[OsString]) -> ExitCode {
     let session = (call.is_a_unit() || may_hand_on).then(|| Session::of_cargo(user::join));
     let Some(Ok(session)) = session else { return exec(&call, call.plain()) };
     start_log(&session);
-    if session.hides_incremental_off {
-        call.turn_incremental_off();
-    }
+    session.adapt(&mut call);
     let Project { session, runner, warning } = match session.agent.is_some() && !session.is_joined {
         true => Project::of(CargoProcess::above(std::process::id()).as_ref(), &session),
         false => Project { session, runner: Runner::Shippy, warning: None },
@@ -42,7 +40,7 @@ pub fn run(arguments: &[OsString]) -> ExitCode {
 }
 
 /// The log never goes to a wrapper's own standard error, which cargo parses and keeps.
-fn start_log(session: &Session) {
+pub(super) fn start_log(session: &Session) {
     let Some(filter) = &session.log else { return };
     match Link::connect(session.agent.as_deref()) {
         Link::NoAgent => logging::init_in_store(filter, &session.store),
@@ -52,7 +50,7 @@ fn start_log(session: &Session) {
 }
 
 /// Returns only if this process cannot become the command.
-fn exec(call: &Call, mut command: Command) -> ExitCode {
+pub(super) fn exec(call: &Call, mut command: Command) -> ExitCode {
     let error = command.exec();
     call.cannot_start_program(command.get_program(), error)
 }
@@ -95,7 +93,7 @@ fn through_cache(
             if run.is_edit {
                 prime::cancel(cx, &unit);
             }
-            let diagnosis = explain::diagnose(cx, &unit, &run);
+            let diagnosis = explain::diagnose(cx, &unit, &run.miss, run.is_edit);
             (run.execute(), diagnosis)
         }
     };

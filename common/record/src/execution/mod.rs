@@ -7,6 +7,7 @@ mod messages;
 mod outputs;
 mod record;
 mod sandboxed;
+mod test_run;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -28,6 +29,7 @@ pub use edit::{Edit, FinishedEdit, ObservingCost};
 use messages::{Echo, Messages};
 use record::Cost;
 pub use sandboxed::Sandboxed;
+pub use test_run::{FinishedTest, Surroundings};
 
 /// How many chunks of output are buffered while a compilation may still be restarted.
 const MAX_BUFFERED: usize = 64;
@@ -198,11 +200,19 @@ impl Execution<'_> {
         Recorder::new(self.recipe, self.here, self.observer.preload)
     }
 
-    /// The program with its environment, and none of the recipe's arguments.
+    /// The program with its environment. A compiler has none of the recipe's arguments yet.
     pub(crate) fn command(&self) -> Command {
         let mut command = match &self.recipe.action {
             Action::Compile { driver, .. } => compiler(self.rustc, *driver),
             Action::Script { program } => Command::new(self.path(program)),
+            Action::Test { runner, program, arguments } => {
+                self.test_command(runner, program, arguments)
+            }
+            Action::Doctest { arguments } => {
+                let mut rustdoc = Command::new(self.rustc.with_file_name("rustdoc"));
+                rustdoc.args(arguments.iter().map(|it| self.here.layout.expand(it)));
+                rustdoc
+            }
         };
         command
             .current_dir(self.path(&self.recipe.directory))

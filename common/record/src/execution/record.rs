@@ -23,7 +23,7 @@ use crate::{REMAP_OPTION, Remap, SecondRun, shortages};
 const MAX_CHEAP_CPU: Duration = Duration::from_secs(1);
 const MAX_CHEAP_ELAPSED: Duration = Duration::from_secs(3);
 /// A shorter value turns up in outputs by chance, so it is searched for only with its name.
-const MIN_SECRET_BYTES: usize = 6;
+pub(super) const MIN_SECRET_BYTES: usize = 6;
 
 #[derive(Clone, Copy)]
 pub struct Cost {
@@ -94,7 +94,7 @@ impl Execution<'_> {
     /// Fills in the result's files. Returns the roots and machine variables whose values appear in an output,
     /// a message or an input, and which the result must therefore be keyed on; and each
     /// secret that appears, as a suspect.
-    fn collect_outputs(
+    pub(super) fn collect_outputs(
         &self,
         recorder: &Recorder,
         leftovers: &[PathBuf],
@@ -133,8 +133,16 @@ impl Execution<'_> {
             !is_named && recorder.probes.contains(path) && is_rustc_only
         };
         let folder = &self.path(&self.recipe.outputs().folder);
-        OutputCollector { is_optional, folder, context: self.here, scanner: &mut scanner, result }
+        if !self.recipe.outputs().is_temporary {
+            OutputCollector {
+                is_optional,
+                folder,
+                context: self.here,
+                scanner: &mut scanner,
+                result,
+            }
             .collect(self.recipe, &recorder.created)?;
+        }
         result.fits(self.recipe.outputs())?;
         for text in [&result.stdout, &result.stderr].into_iter().chain(&result.dep_info) {
             scanner.search(text.0.as_bytes());

@@ -11,7 +11,7 @@ use shippy_unit::{
     variables,
 };
 
-use crate::{Execution, Timing, Verdict};
+use crate::{Execution, Surroundings, Timing, Verdict};
 
 /// How much of a failed run's stderr is quoted in its error.
 const MAX_STDERR_BYTES: usize = 2000;
@@ -52,11 +52,17 @@ impl Sandboxed<'_> {
             unkeyed_arguments: &[],
         };
         let mut stderr = Vec::new();
-        let finished = execution.run(&mut |stream, bytes| {
+        let quote = &mut |stream, bytes: &[u8]| {
             if stream == Stream::Stderr && stderr.len() < MAX_STDERR_BYTES {
                 stderr.extend(bytes.iter().take(MAX_STDERR_BYTES));
             }
-        });
+        };
+        // What a test leaves running ends with the sandbox.
+        let surroundings = Surroundings { has_terminal: false, kill: &|| () };
+        let finished = match recipe.policy().only_passes {
+            true => execution.run_test(surroundings, quote).map(|it| it.finished),
+            false => execution.run(quote),
+        };
         let finished = finished.map_err(|error| Uncacheable(error.to_string()))?;
         let mut record = finished.record.map_err(|reason| match finished.status.success() {
             true => reason,
@@ -98,11 +104,15 @@ impl Sandboxed<'_> {
             ("PATH", shippy_system::image::PATH.into()),
             ("HOME", self.layout.given(Root::Home).ok_or("the run has no home")?.into()),
             ("LD_LIBRARY_PATH", self.library_path(toolchain, has_library)),
-            ("NUM_JOBS", jobs.to_string()),
             ("CARGO", format!("{toolchain}/bin/cargo")),
+        ];
+        let for_building = [
+            ("NUM_JOBS", jobs.to_string()),
             ("RUSTC", format!("{toolchain}/bin/rustc")),
             ("RUSTDOC", format!("{toolchain}/bin/rustdoc")),
         ];
+        let for_building = for_building.into_iter().filter(|_| !self.recipe.policy().only_passes);
+        let machine = machine.into_iter().chain(for_building);
         let given = (self.variables.iter().chain(&self.recipe.variables))
             .filter(|(name, _)| {
                 !variables::is_machine_specific(name) && variables::can_be_keyed(name)

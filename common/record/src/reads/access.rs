@@ -38,6 +38,7 @@ impl Recorder<'_> {
         let runs =
             access == Access::Execute || access == Access::Load && self.context.files.is_file(path);
         if runs
+            && self.test.is_none()
             && Origin::of(path, self.context.layout) == Origin::Build
             && elf::has_vdso_clock(path)
         {

@@ -14,6 +14,8 @@ pub struct CrateSearch {
     source: PathBuf,
     /// Until rustc opens the source, no macro has been loaded, and every call is rustc's own.
     starting: bool,
+    /// rustdoc starts a rustc for each doc test, so a search can begin at any time.
+    is_doctest: bool,
     library_folders: HashSet<Place>,
     /// rustc lists these too, but looks a native library up by name, so the listing does not matter.
     native_folders: HashSet<PathBuf>,
@@ -22,16 +24,17 @@ pub struct CrateSearch {
 }
 
 impl CrateSearch {
-    /// `None` for a script.
+    /// `None` for a script or a test program.
     pub fn of(recipe: &Recipe, context: BuildContext) -> Option<Self> {
         let layout = context.layout;
-        let arguments = recipe.arguments()?;
+        let arguments = recipe.arguments().or_else(|| recipe.doctest_arguments())?;
         let start = layout.path(&recipe.directory)?;
         let path = |text: &str| start.join(layout.expand(&Rooted(text.into())));
         let real = |text| context.files.real_path(path(text));
         Some(Self {
             source: path(arguments.source().ok()?),
             starting: true,
+            is_doctest: recipe.policy().only_passes,
             library_folders: arguments
                 .search_folders("dependency")
                 .filter_map(Rooted::place_in)
@@ -62,7 +65,10 @@ impl CrateSearch {
         }
         let is_searched = || self.is_searched(real, place);
         match access {
-            Access::List if self.starting => !is_searched() && place.root != Root::Toolchain,
+            Access::List if self.starting || self.is_doctest => {
+                !is_searched() && place.root != Root::Toolchain
+            }
+            Access::Stat if self.is_doctest => !is_searched() && self.library(place).is_none(),
             Access::Stat if self.starting => !is_searched(),
             Access::Stat => self.library(place).is_none(),
             _ => true,

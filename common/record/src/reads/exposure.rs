@@ -57,7 +57,7 @@ impl Exposure {
         Self {
             scope: match recipe.kind() {
                 UnitKind::Compile => (!is_plain_compilation(recipe)).then_some(Scope::Compiler),
-                UnitKind::Script => Some(Scope::Whole),
+                UnitKind::Script | UnitKind::Test => Some(Scope::Whole),
             },
             read_clock: false,
             may_scan_env: false,
@@ -106,6 +106,12 @@ impl Exposure {
             Origin::of(file, layout) == Origin::Compiler
                 || layout.place(file).is_some_and(|place| place.is_system())
         };
+        // git asks for each variable by name, and copies the rest only for its children.
+        let is_git = || {
+            file.ends_with("git")
+                && Origin::of(file, layout) == Origin::Tool
+                && interpreter_of(file, files).is_none()
+        };
         match access {
             Access::Write if self.dep_info.as_deref() == Some(file) => {
                 self.expansion_time.get_or_insert(self.start.elapsed());
@@ -123,10 +129,12 @@ impl Exposure {
                     || (is_child || interpreter_of(file, files).is_some())
                         && files.is_file(file)
                         && Origin::of(file, layout) != Origin::Compiler
+                        && !is_git()
                         && elf::imports_environ(file);
             }
             Access::Execute if self.is_expanding() || !is_installed() && files.is_file(file) => {
-                (self.has_child, self.may_scan_env) = (true, true);
+                self.has_child = true;
+                self.may_scan_env |= !is_git();
                 self.require_second_run();
             }
             _ => {}

@@ -8,6 +8,7 @@ mod git;
 mod git_discovery;
 mod harmless;
 mod interpreters;
+mod libtest;
 mod link;
 mod paths;
 mod preloads;
@@ -15,6 +16,7 @@ pub mod programs;
 mod resolve;
 mod searches;
 mod temporary;
+mod test_run;
 #[cfg(test)]
 mod tests;
 mod variables;
@@ -36,9 +38,9 @@ use git_discovery::GitDiscovery;
 use interpreters::Language;
 use link::LinkTracker;
 use preloads::UserPreloads;
-use programs::Origin;
 use resolve::Resolver;
 use temporary::TemporaryFolders;
+use test_run::TestRun;
 
 /// Real runs stay far below this, and it bounds the observer's memory.
 const MAX_PATHS: usize = 200_000;
@@ -58,6 +60,8 @@ pub struct Recorder<'a> {
     pub cmake: CMake,
     pub link: Option<LinkTracker>,
     pub exposure: Exposure,
+    /// Only for a test.
+    pub test: Option<TestRun>,
     /// The threads that are interpreters.
     pub interpreters: HashMap<u32, Language>,
     /// Each read, with its value and stat result when the run first made it.
@@ -115,6 +119,7 @@ impl<'a> Recorder<'a> {
             cmake: CMake::default(),
             link: LinkTracker::of(recipe, context.layout),
             exposure: Exposure::of(recipe, context.layout),
+            test: recipe.policy().only_passes.then(TestRun::default),
             interpreters: HashMap::new(),
             reads: BTreeMap::new(),
             created: BTreeSet::new(),
@@ -139,7 +144,12 @@ impl<'a> Recorder<'a> {
     }
 
     pub fn event(&mut self, event: Event) {
-        if self.failure.is_some() {
+        let is_libtests = |test: &mut TestRun| test.libtest.has_asked(&event, self.context.files);
+        if self.test.as_mut().is_some_and(is_libtests) {
+            return;
+        }
+        // A test that can no longer be stored must still get its terminal.
+        if self.failure.is_some() && !matches!(event, Event::Interaction { .. }) {
             return;
         }
         match event {
@@ -165,8 +175,10 @@ impl<'a> Recorder<'a> {
                 if let SystemQuery::CpuCount { thread } = query {
                     self.cpu_reads.remove(&thread);
                 }
-                self.exposure.on_query(query, caller.map(|it| Origin::of(&it, self.context.layout)))
+                self.exposure.on_query(query, caller.map(|it| self.origin_of_file(&it)))
             }
+            Event::User { thread } => self.on_user_query(thread),
+            Event::Interaction { with, thread } => self.on_interaction(with, thread),
             Event::Preloaded { process } => {
                 self.preloaded = true;
                 self.awaiting_preload.remove(&process);
@@ -189,7 +201,7 @@ impl<'a> Recorder<'a> {
         let sizes = [
             self.reads.len(),
             self.created.len(),
-            self.probes.len(),
+            self.probes.len() + self.test.as_ref().map_or(0, |it| it.libtest.count()),
             self.cmake.interpreting.len(),
             self.temporary.count() + self.git_discovery.count(),
             self.refused.len() + self.refreshed.len() + self.index_readers.len(),

@@ -14,7 +14,8 @@ use crate::standard_library;
 impl Recorder<'_> {
     /// The origin of the code that a thread may be running. rustc's threads also run macros.
     fn origin_of(&self, thread: u32) -> Origin {
-        match Origin::of_thread(thread, self.context) {
+        let program = programs::program_of(thread, self.context.files);
+        match program.map_or(Origin::Build, |it| self.origin_of_file(&it)) {
             Origin::Compiler if self.exposure.is_macro_active() => Origin::Build,
             origin => origin,
         }
@@ -160,7 +161,7 @@ impl Recorder<'_> {
             || is_path_dir()
             || on_path.is_some_and(|path| !self.note_program_search(&path, access))
             || access == Access::Load && !self.note_library_search(given, &found.path)
-            || !self.note_crate_search(given, &found.path, access);
+            || !self.note_crate_search(given, &found.path, access, thread);
         // A symlink in the build is always keyed, since another machine may have something else at that path.
         let BuildContext { layout, files, .. } = self.context;
         let is_keyed = |path: &&PathBuf| {

@@ -7,6 +7,7 @@ use shippy_observe::Access;
 use shippy_system::runtime::is_runtime;
 use shippy_unit::{FileName, Read, Root};
 
+use super::programs::Origin;
 use super::{Recorder, is_supplied};
 
 impl Recorder<'_> {
@@ -45,10 +46,20 @@ impl Recorder<'_> {
         })
     }
 
-    pub(super) fn note_crate_search(&mut self, given: &Path, real: &Path, access: Access) -> bool {
+    pub(super) fn note_crate_search(
+        &mut self,
+        given: &Path,
+        real: &Path,
+        access: Access,
+        thread: u32,
+    ) -> bool {
         let (Some(place), Some(search)) = (self.place(real), &mut self.compiler) else {
             return true;
         };
+        // Among a run of doc tests are the tests' own programs.
+        if self.test.is_some() && Origin::of_thread(thread, self.context) != Origin::Compiler {
+            return true;
+        }
         let is_keyed = search.is_keyed(given, real, &place, access);
         if let Some(other) =
             search.other_form(&place, access).filter(|it| !self.recipe.outputs().holds(it))

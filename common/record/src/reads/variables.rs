@@ -6,7 +6,7 @@ use std::path::Path;
 
 use shippy_inputs::Uncacheable;
 use shippy_system::runtime;
-use shippy_unit::{Read, Root, Value, variables};
+use shippy_unit::{Read, Root, UnitKind, Value, variables};
 
 use super::Recorder;
 use super::programs::Origin;
@@ -33,6 +33,9 @@ impl Recorder<'_> {
                     && Origin::of_thread(thread, self.context) == Origin::Compiler);
         if is_ignored {
             return;
+        }
+        if is_own {
+            self.note_test_variable(name);
         }
         let contains_root = || {
             let value = self.context.value(&Read::Variable(name.into()));
@@ -73,7 +76,10 @@ impl Recorder<'_> {
     pub(crate) fn is_build_code(&self, program: &Path) -> bool {
         let (start, rest) = self.context.layout.split_at_root(program);
         let root = self.place(&start).map(|place| place.root);
-        !program.is_absolute() || rest.as_os_str().is_empty() || root.is_some_and(Root::is_supplied)
+        !program.is_absolute()
+            || rest.as_os_str().is_empty()
+            || root.is_some_and(Root::is_supplied)
+            || self.test.is_some() && self.is_created(program)
     }
 
     pub(crate) fn note_glibc_version(&mut self) {
@@ -127,8 +133,8 @@ impl Recorder<'_> {
             self.note(Read::Variable("HOME".into()));
         }
         // Macros hardly ever iterate over the environment, so keying all of it costs real crates no hits.
-        // Scripts often do, to find their features or to start a C compiler.
-        if self.exposure.scanned_env && self.recipe.policy().runs_compiler {
+        // Scripts often do, to find their features or to start a C compiler. A test has no second run.
+        if self.exposure.scanned_env && self.recipe.kind() != UnitKind::Script {
             self.note(Read::Environment);
             self.note(Read::Variable("PATH".into()));
         }

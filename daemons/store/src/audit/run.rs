@@ -65,9 +65,11 @@ impl<F> Attempt<F> {
 }
 
 impl<F> CheckedRun<F> {
-    /// Whether two runs read the same and made the same.
+    /// Whether two runs read the same and made the same. What a test prints has times in it.
     pub(super) fn agrees_with(&self, other: &Self) -> bool {
-        self.key == other.key && self.record.result.agrees_with(&other.record.result)
+        self.key == other.key
+            && (self.recipe.policy().only_passes
+                || self.record.result.agrees_with(&other.record.result))
     }
 }
 

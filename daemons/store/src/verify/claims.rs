@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use shippy_ipc::principal::{Caller, PrincipalId};
+use shippy_ipc::records::Verdict;
 use shippy_unit::{Key, Offer, Recipe, ToolchainId, UnitResult};
 
 use super::substitutes::{self, ClaimRun};
@@ -107,6 +108,8 @@ impl Verifier {
         }
         let offer = Arc::new(offer);
         let (verdict, substitute) = match self.reproduce(job, &sender, offer.clone()).await {
+            // What a test prints has times in it, and is no part of its claim to have passed.
+            Ok(_) if offer.recipe.policy().only_passes => (Verdict::Matched, None),
             Ok((key, public)) => {
                 let (substitute, claimed) =
                     (Substitute::if_needed(&offer, key, &public), offer.clone());

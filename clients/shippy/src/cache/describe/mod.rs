@@ -2,6 +2,7 @@
 
 mod repository;
 mod roots;
+mod test_run;
 mod toolchain;
 mod user_remap;
 
@@ -26,6 +27,7 @@ pub fn describe(cx: &Context) -> Result<Unit, Uncacheable> {
     let mut unit = match call.kind {
         UnitKind::Compile => compilation(cx),
         UnitKind::Script => script_run(cx),
+        UnitKind::Test => test_run::describe(cx),
     }?;
     log::debug!("described {} ({}) as recipe {}", call.package(), call.report_kind(), unit.id);
     unit.set_environment(call);

@@ -8,7 +8,7 @@ use std::process::{Command, ExitCode};
 
 use rustix::io::{FdFlags, fcntl_setfd};
 use shippy_observe::Listener;
-use shippy_record::{Finished, FinishedEdit};
+use shippy_record::{Finished, FinishedEdit, FinishedTest};
 
 use crate::{logging::OrLog, process, signals::SignalGuard};
 
@@ -42,6 +42,13 @@ impl Ended for Finished {
     fn void(&mut self, why: &str) -> &mut Option<Listener> {
         self.record = Err(why.into());
         &mut self.left_behind
+    }
+}
+
+impl Ended for FinishedTest {
+    fn void(&mut self, why: &str) -> &mut Option<Listener> {
+        self.must_restart = false;
+        self.finished.void(why)
     }
 }
 

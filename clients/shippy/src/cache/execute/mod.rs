@@ -3,6 +3,7 @@
 pub mod leftovers;
 mod on_box;
 pub mod second_run;
+mod test_run;
 mod verify;
 mod writers;
 
@@ -22,6 +23,7 @@ use super::record::{has_same_files, record, record_known};
 use super::{Completed, Context, Hit, Lookup, Miss, Product, Unit};
 use super::{deferred, lookup, serve};
 use crate::{history::Outcome, local::RunLock, logging::OrLog, process, report::Fault};
+pub use test_run::{TestOutcome, run_test};
 use writers::OutputsGuard;
 
 /// How rustc tells cargo that an output is ready. Cargo takes the compiler's exit to mean the same.
@@ -87,7 +89,7 @@ impl PendingRun<'_> {
         let Self { cx, unit, ref outputs, .. } = self;
         if self.is_edit {
             let reason = match unit.recipe.kind() {
-                UnitKind::Compile => Reason::EditedCrate,
+                UnitKind::Compile | UnitKind::Test => Reason::EditedCrate,
                 UnitKind::Script => Reason::EditedScript,
             };
             let status = run_edit(cx, unit, &self.miss);

@@ -134,7 +134,7 @@ fn guess(
 /// A compilation's `OUT_DIR`, or the folders that a script is given in `DEP_` variables.
 fn folders_from_scripts(unit: &Unit) -> impl Iterator<Item = Place> {
     let from_script = |name: &str| match unit.recipe.kind() {
-        UnitKind::Compile => name == "OUT_DIR",
+        UnitKind::Compile | UnitKind::Test => name == "OUT_DIR",
         UnitKind::Script => variables::is_metadata(name),
     };
     let variables = unit.recipe.variables.iter().filter(move |(name, _)| from_script(name));

@@ -48,6 +48,9 @@ impl Selection {
 
 /// False if the result has lost a blob, or cannot be used here.
 pub fn restore(cx: &Context, unit: &Unit, result: &UnitResult) -> bool {
+    if unit.recipe.policy().only_passes {
+        return true;
+    }
     let restore = |placement: Placement| placement.restore(&cx.store);
     let is_restored = Placement::new(cx, unit, result).map_or(Ok(false), restore);
     let is_restored = cx.or_warn(Fault::LocalStore, is_restored);

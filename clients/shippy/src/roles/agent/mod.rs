@@ -20,7 +20,7 @@ use shippy_inputs::Environment;
 use shippy_unit::{Digest, RecipeId};
 use tokio::task::LocalSet;
 
-use crate::cargo::{self, Invocation, Wrapper, WrapperOverride};
+use crate::cargo::{self, Invocation, TestHooks, Wrapper, WrapperOverride};
 use crate::history::{Build, Verified};
 use crate::logging::{self, OrLog};
 use crate::prefetch::PlanInputs;
@@ -206,6 +206,21 @@ impl Agent<'_> {
         Deferral::for_command(&self.invocation.arguments)
     }
 
+    /// `None` unless this command runs tests, and they are to be cached. Verifying runs every unit anyway.
+    fn test_hooks(&self, relay: Option<&Path>) -> Result<Option<TestHooks>> {
+        let Invocation { arguments, configuration, .. } = self.invocation;
+        let is_wanted = self.settings.caches_tests.unwrap_or(self.repository.tests.cache)
+            && self.settings.verify == Verify::Off
+            && (arguments.is("test") || arguments.is("nextest"))
+            && !arguments.has(&["--no-run"]);
+        if !is_wanted {
+            return Ok(None);
+        }
+        let relay = relay.context("the cargo home is not writable")?;
+        let rustdoc = relay::link_as_rustdoc(relay, &self.shippy)?;
+        TestHooks::new(configuration, &self.shippy, &rustdoc).map(Some)
+    }
+
     /// `again` is this program as it was started. The outer error means that cargo has not been tried yet.
     async fn run_cargo(
         self,
@@ -232,7 +247,13 @@ impl Agent<'_> {
         let relay = relay::install(&self.settings.cargo_home, &self.shippy)
             .or_log("cannot install the relay");
         cargo.env(&wrapper_override.variable, relay.as_ref().unwrap_or(&self.shippy));
+        let test_hooks = self.test_hooks(relay.as_deref()).unwrap_or_else(|error| {
+            report.warn(Fault::Tests, format_args!("{error:#}, so tests are not cached"));
+            None
+        });
+        cargo.envs(test_hooks.iter().flat_map(TestHooks::variables));
         let session = Session {
+            test_hooks,
             agent: Some(name.clone()),
             wrapper_override: Some(wrapper_override),
             has_box: remote.is_some(),

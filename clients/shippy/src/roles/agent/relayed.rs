@@ -24,9 +24,7 @@ pub fn serve(
     streams: Vec<OwnedFd>,
 ) -> Option<Relayed> {
     let (start, mut call) = (Instant::now(), Call::of_relay(relay, streams)?);
-    if session.hides_incremental_off {
-        call.turn_incremental_off();
-    }
+    session.adapt(&mut call);
     let served = if call.is_a_unit() {
         (!session.verify).then_some(())?;
         // The wrapper meets the same error, and reports it as the reason for bypassing.

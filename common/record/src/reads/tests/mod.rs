@@ -116,6 +116,9 @@ fn recipe(kind: UnitKind, layout: &Layout) -> Recipe {
         action: match kind {
             UnitKind::Compile => Action::Compile { driver: Driver::Rustc, arguments },
             UnitKind::Script => Action::Script { program: program.clone() },
+            UnitKind::Test => {
+                Action::Test { runner: Vec::new(), program: program.clone(), arguments: Vec::new() }
+            }
         },
         directory: Root::Source.into(),
         source_name: None,

@@ -70,6 +70,7 @@ pub fn unit_name(recipe: &Recipe) -> String {
     let part = match recipe.kind() {
         UnitKind::Compile => recipe.outputs().stem.as_ref().map_or("", |stem| stem.as_str()),
         UnitKind::Script => "build script",
+        UnitKind::Test => "test run",
     };
     format!("{} ({part})", truncate(recipe.package(), MAX_NAME_BYTES))
 }

@@ -1,0 +1,104 @@
+//! The recipe of a test program's run, or of a crate's doc tests.
+
+use std::ffi::OsStr;
+use std::path::Path;
+
+use shippy_inputs::{Layout, Uncacheable};
+use shippy_unit::rustc::Arguments;
+use shippy_unit::{Action, Root, Rooted, variables};
+
+use super::roots::{self, RootHints};
+use super::{RecipeBuilder, Toolchain, rooted};
+use crate::cache::{Context, Unit};
+use crate::{cargo::Call, history::Build};
+
+/// What stands for a package's doc tests in `always_run`.
+const DOCTEST_TARGET: &str = "doc";
+
+pub fn describe(cx: &Context) -> Result<Unit, Uncacheable> {
+    if let Some(why) = reason_to_run(cx) {
+        return Err(why.into());
+    }
+    if cx.call.is_rustdoc() { doctests(cx) } else { program(cx) }
+}
+
+fn reason_to_run(Context { call, session, .. }: &Context) -> Option<&'static str> {
+    let target = if call.is_rustdoc() { DOCTEST_TARGET } else { call.crate_name() };
+    let is_named = |entry: &String| match entry.split_once('/') {
+        Some((package, name)) => package == call.package() && name.replace('-', "_") == target,
+        None => *entry == call.package(),
+    };
+    let differs = |name, usual| call.variable(name).is_some_and(|it| it != usual);
+    Some(match () {
+        () if session.always_run.iter().any(is_named) => "shippy.toml has it always run",
+        () if call.command.iter().any(|it| it == "--bench") => "it is a benchmark",
+        () if differs("NEXTEST_ATTEMPT", "1") || differs("__NEXTEST_ATTEMPT", "1") => {
+            "it is a retry"
+        }
+        () if differs("NEXTEST_STRESS_CURRENT", "none") => "it is part of a stress test",
+        () => return None,
+    })
+}
+
+fn all_rooted(layout: &Layout, words: &[impl AsRef<OsStr>]) -> Result<Vec<Rooted>, Uncacheable> {
+    let is_secret = |word: &Rooted| {
+        word.0.split_once('=').is_some_and(|(name, value)| variables::is_secret(name, value))
+    };
+    let words = words.iter().map(|it| rooted(layout, it.as_ref(), "an argument"));
+    let words = words.collect::<Result<Vec<_>, _>>()?;
+    // A recipe goes to the box.
+    match words.iter().any(is_secret) {
+        true => Err("one of its arguments looks like a secret".into()),
+        false => Ok(words),
+    }
+}
+
+fn program(cx: &Context) -> Result<Unit, Uncacheable> {
+    let Context { call, session, store, .. } = cx;
+    let path = call.directory.join(&call.command[0]);
+    let cargo = Path::new(call.variable("CARGO").ok_or("CARGO is not set")?);
+    let toolchain = Toolchain::of(cargo.with_file_name("rustc").as_ref(), call, &store.memo)?;
+    // Cargo does not tell a test where its workspace is.
+    let checkout = Some(Build::folder_of(roots::package_folder(call)?));
+    let checkout = checkout.filter(|it| it.canonicalize().ok() == session.workspace);
+    let outputs = path.parent().unwrap_or(&path);
+    let roots = hints(checkout, outputs).roots(cx, &toolchain)?;
+    let (runner, arguments) =
+        (all_rooted(&roots.layout, &call.runner)?, all_rooted(&roots.layout, &call.command[1..])?);
+    let builder = RecipeBuilder { call, files: cx, toolchain, roots };
+    let program = builder.place(&path).filter(|it| it.root == Root::Target);
+    let program = program.ok_or("the test is not in the target directory")?;
+    builder.finish(Action::Test { runner, program, arguments }, [&*path].into_iter())
+}
+
+fn doctests(cx: &Context) -> Result<Unit, Uncacheable> {
+    let Context { call, store, .. } = cx;
+    let toolchain = Toolchain::of("rustc".as_ref(), call, &store.memo)?;
+    if folder_on_path(call, "rustdoc") != folder_on_path(call, "rustc") {
+        return Err("rustdoc is from another toolchain than rustc".into());
+    }
+    let given: Option<Vec<_>> = call.command[1..].iter().map(|it| it.to_str()).collect();
+    let given = given.ok_or("an argument is not UTF-8")?;
+    let given = Arguments::parse_for_rustdoc(&given)?;
+    let source = Path::new(given.source()?);
+    let checkout = source.is_relative().then(|| roots::as_cargo_spells_it(call, &call.directory));
+    let outputs = given.search_folders("dependency").next().ok_or("it names no libraries")?;
+    let hints = RootHints {
+        platform: given.values("--target").last(),
+        ..hints(checkout, outputs.as_ref())
+    };
+    let roots = hints.roots(cx, &toolchain)?;
+    let kept = Vec::from_iter(given.without(|item| item.option == "--diagnostic-width"));
+    let arguments = all_rooted(&roots.layout, &kept)?;
+    let inputs = given.externs().map(Path::new).chain([source]);
+    RecipeBuilder { call, files: cx, toolchain, roots }
+        .finish(Action::Doctest { arguments }, inputs)
+}
+
+fn hints<'a>(checkout: Option<&'a Path>, outputs: &'a Path) -> RootHints<'a> {
+    RootHints { checkout, outputs, platform: None, has_user_remapping: false }
+}
+
+fn folder_on_path(call: &Call, program: &str) -> Option<std::path::PathBuf> {
+    std::env::split_paths(call.variable("PATH")?).find(|it| it.join(program).is_file())
+}

@@ -1,0 +1,56 @@
+//! Running a test that has missed.
+
+use std::io::{self, PipeReader, Write};
+use std::process::{Command, Stdio};
+
+use shippy_observe::{PRELOAD, Stream};
+use shippy_record::{FinishedTest, Surroundings};
+use shippy_unit::{Read, Reason, Value};
+
+use super::{Observed, execution, leftovers};
+use crate::cache::{Completed, Context, Miss, Unit, record::record};
+use crate::{logging::OrLog, process};
+
+pub enum TestOutcome {
+    Completed(Box<Completed>),
+    /// The test has not run, or was killed before observing could change it.
+    MustRunPlainly(Reason),
+}
+
+pub fn run_test(cx: &Context, unit: &Unit, miss: &Miss) -> TestOutcome {
+    let FinishedTest { finished, must_restart, open_streams } = match observe(cx, unit) {
+        Ok(finished) => finished,
+        Err(error) => return TestOutcome::MustRunPlainly(Reason::Bypassed(error.to_string())),
+    };
+    if let (true, Err(why)) = (must_restart, &finished.record) {
+        return TestOutcome::MustRunPlainly(Reason::NotStorable(why.0.clone()));
+    }
+    open_streams.into_iter().for_each(keep_copying);
+    let reasons =
+        [Reason::Missed].into_iter().chain(miss.has_other_key.then_some(Reason::OtherKeyOnBox));
+    let observed = Observed { finished, second_run_failure: None };
+    TestOutcome::Completed(record(cx, unit, observed, reasons.collect()).into())
+}
+
+fn observe(cx: &Context, unit: &Unit) -> anyhow::Result<FinishedTest> {
+    let (library, preload) = process::memory_file(PRELOAD)?;
+    let has_terminal = cx.build_context(unit).value(&Read::Terminal) != Ok(Value::Absent);
+    let surroundings = Surroundings { has_terminal, kill: &process::kill_descendants };
+    let echo = &mut |stream, bytes: &[u8]| {
+        let written = match stream {
+            Stream::Stdout => io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()),
+            Stream::Stderr => io::stderr().write_all(bytes),
+        };
+        written.or_log("cannot pass on a test's output");
+    };
+    let run = || execution(cx, unit, &preload).run_test(surroundings, echo);
+    leftovers::outliving_signals(&library, run).map_err(|error| anyhow::anyhow!("{error}"))
+}
+
+/// A process that a test has left behind goes on printing to cargo's streams, as it would under cargo.
+fn keep_copying((pipe, stream): (PipeReader, Stream)) {
+    let to: Stdio =
+        if stream == Stream::Stdout { io::stdout().into() } else { io::stderr().into() };
+    let copier = Command::new("cat").stdin(pipe).stdout(to).stderr(Stdio::null()).spawn();
+    copier.or_log("cannot pass on what a test's child prints");
+}

@@ -1,0 +1,279 @@
+//! A test's run. Its result is that it passed, with what it printed.
+//!
+//! Observing must not change a test. So a test that is about to use something which observing changes is
+//! killed, and its caller runs it again plainly. So is one that can no longer be stored, if it has only just
+//! started and has had no effect.
+
+use std::fs;
+use std::io::PipeReader;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use shippy_inputs::{Uncacheable, names::is_keyed_by_value};
+use shippy_observe::{
+    Access, Event, EventSink, Interaction, ObserveError, Observer, RunMode, Stream,
+};
+use shippy_unit::{Place, Read, Record, Rooted, UnitResult, Value, variables};
+
+use super::messages::{Echo, Messages};
+use super::record::MIN_SECRET_BYTES;
+use super::{Execution, Finished};
+use crate::reads::{Recorder, programs};
+use crate::remove_tree;
+
+/// For this long a test's output is held back, so that a new start does not print it twice.
+const TRIAL_TIME: Duration = Duration::from_secs(1);
+/// Instrumented code reads this variable, to learn where its counters go.
+const COVERAGE_VARIABLE: &str = "LLVM_PROFILE_FILE";
+/// The C library reads this through an internal `getenv`, which cannot be interposed.
+const TIME_ZONE_VARIABLE: &str = "TZ";
+
+/// What a test would have around it, if it were not observed.
+#[derive(Clone, Copy)]
+pub struct Surroundings<'a> {
+    /// Whether one of its standard streams would be a terminal.
+    pub has_terminal: bool,
+    /// Kills all its processes.
+    pub kill: &'a dyn Fn(),
+}
+
+pub struct FinishedTest {
+    pub finished: Finished,
+    /// Whether the run was killed, and the test has yet to run. `finished.record` says why.
+    pub must_restart: bool,
+    /// See [`shippy_observe::RunExit`].
+    pub open_streams: Vec<(PipeReader, Stream)>,
+}
+
+struct TestSink<'a, 'e> {
+    recorder: Recorder<'a>,
+    messages: Messages<'a, 'e>,
+    echo: Echo<'e>,
+    surroundings: Surroundings<'a>,
+    start: Instant,
+    /// `None` once the output is being passed on.
+    held: Option<Vec<(Stream, Vec<u8>)>>,
+    restart: Option<Uncacheable>,
+}
+
+/// Whether starting this program gives privileges, which no observed process can gain.
+fn is_privileged(program: &Path) -> bool {
+    let has_capabilities =
+        || rustix::fs::getxattr(program, "security.capability", &mut [0u8; 0]).is_ok();
+    program
+        .metadata()
+        .is_ok_and(|it| it.is_file() && (it.mode() & 0o6000 != 0 || has_capabilities()))
+}
+
+impl TestSink<'_, '_> {
+    /// What the test is about to do, if observing would change that.
+    fn conflict(&self, event: &Event) -> Option<&'static str> {
+        Some(match event {
+            Event::Interaction { with: Interaction::Input, .. } => "it read its standard input",
+            Event::Interaction { with: Interaction::Seccomp, .. } => "it used seccomp",
+            Event::Interaction { with: Interaction::Tracing, .. } => "it used ptrace",
+            Event::Path { path, access: Access::Execute, .. } if is_privileged(path) => {
+                "it started a program that gains privileges"
+            }
+            Event::Variable { name, reader, .. }
+                if name == "LD_PRELOAD" && self.recorder.is_build_code(reader) =>
+            {
+                "it read LD_PRELOAD"
+            }
+            _ => return None,
+        })
+    }
+
+    fn pass_on_held_output(&mut self) {
+        for (stream, bytes) in self.held.take().into_iter().flatten() {
+            (self.echo)(stream, &bytes);
+        }
+    }
+}
+
+impl EventSink for TestSink<'_, '_> {
+    fn event(&mut self, event: Event) {
+        if self.restart.is_some() {
+            return;
+        }
+        let mut conflict = self.conflict(&event);
+        match &event {
+            Event::Variable { name, .. } if name == COVERAGE_VARIABLE => {
+                self.recorder.fail("it measures coverage".into())
+            }
+            // bash opens it as it starts.
+            Event::Path { path, thread, .. }
+                if path == Path::new("/dev/tty")
+                    && !programs::is_shell(*thread, self.recorder.context.files) =>
+            {
+                self.recorder.fail("it used its terminal".into())
+            }
+            _ => {}
+        }
+        let had_effect = !self.recorder.created.is_empty();
+        self.recorder.event(event);
+        let asked = self.recorder.test.as_ref().is_some_and(|it| it.asked_for_terminal);
+        conflict = conflict
+            .or((asked && self.surroundings.has_terminal).then_some("it asked for its terminal"));
+        let is_early = self.held.is_some() && !had_effect;
+        self.restart =
+            conflict.map(Into::into).or(self.recorder.failure.clone().filter(|_| is_early));
+        if self.restart.is_some() {
+            (self.surroundings.kill)();
+        }
+    }
+
+    fn output(&mut self, stream: Stream, bytes: &[u8]) {
+        self.messages.take(stream, bytes);
+        match &mut self.held {
+            _ if self.restart.is_some() => {}
+            Some(held) => held.push((stream, bytes.into())),
+            None => (self.echo)(stream, bytes),
+        }
+    }
+
+    fn tick(&mut self) {
+        let is_full = |held: &Vec<_>| held.len() > super::MAX_BUFFERED;
+        if self.restart.is_none()
+            && (self.start.elapsed() > TRIAL_TIME || self.held.as_ref().is_some_and(is_full))
+        {
+            self.pass_on_held_output();
+        }
+    }
+
+    fn is_unstorable(&self) -> bool {
+        self.recorder.failure.is_some()
+    }
+
+    fn wants_restart(&self) -> bool {
+        self.restart.is_some()
+    }
+}
+
+impl Execution<'_> {
+    pub(super) fn test_command(
+        &self,
+        runner: &[Rooted],
+        program: &Place,
+        arguments: &[Rooted],
+    ) -> Command {
+        let expand =
+            |words: &[Rooted]| Vec::from_iter(words.iter().map(|it| self.here.layout.expand(it)));
+        // A test can see its own path, so that is spelled as cargo spells it.
+        let program = format!(
+            "{}/{}",
+            self.here.layout.given(program.root).unwrap_or_default(),
+            program.path
+        );
+        let words = [expand(runner), vec![program], expand(arguments)].concat();
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]);
+        command
+    }
+
+    pub fn run_test(
+        &self,
+        surroundings: Surroundings,
+        echo: Echo,
+    ) -> Result<FinishedTest, ObserveError> {
+        let (command, mut recorder, mut discard) =
+            (self.command(), self.recorder(), |_, _: &[u8]| ());
+        recorder.may_write_sources = false;
+        let program = self.find_program(command.get_program().as_ref());
+        recorder.path(&program, Access::Execute, true, std::process::id());
+        let mut sink = TestSink {
+            recorder,
+            messages: Messages::new(None, &mut discard),
+            echo,
+            surroundings,
+            start: Instant::now(),
+            held: Some(Vec::new()),
+            restart: None,
+        };
+        if is_privileged(&program) {
+            return Err(std::io::Error::other("its runner gains privileges").into());
+        }
+        let ended =
+            Observer { mode: RunMode::Test, ..self.observer }.run(command, &[], &mut sink)?;
+        let must_restart = sink.restart.is_some();
+        let record = match (sink.restart.take(), &ended.left_behind) {
+            (Some(why), _) => {
+                for path in &sink.recorder.created {
+                    let _ = fs::remove_file(path).or_else(|_| remove_tree(path));
+                }
+                Err(why)
+            }
+            (None, left_behind) => {
+                sink.pass_on_held_output();
+                match left_behind {
+                    _ if !ended.status.success() => {
+                        Err(Uncacheable(format!("it failed with {}", ended.status)))
+                    }
+                    Some(_) => Err("it left a process running".into()),
+                    None => self.record_pass(sink.recorder, &sink.messages, sink.start.elapsed()),
+                }
+            }
+        };
+        let (status, left_behind) = (ended.status, ended.left_behind);
+        let finished = Finished { status, record, second_run: None, reproduced: None, left_behind };
+        Ok(FinishedTest { finished, must_restart, open_streams: ended.open_streams })
+    }
+
+    /// The user's runner can be a name on `PATH`, or a path from the working directory.
+    fn find_program(&self, program: &Path) -> std::path::PathBuf {
+        let mut on_path = self.here.folders_in("PATH").map(|folder| folder.join(program));
+        let found = (program.iter().count() == 1)
+            .then(|| on_path.find(|it| self.here.files.is_program(it)));
+        found.flatten().unwrap_or_else(|| self.path(&self.recipe.directory).join(program))
+    }
+
+    fn record_pass(
+        &self,
+        mut recorder: Recorder,
+        messages: &Messages,
+        elapsed: Duration,
+    ) -> Result<Record, Uncacheable> {
+        self.check_fully_observed(&mut recorder)?;
+        if recorder.checked_write_access {
+            return Err("it asked whether it may write to one of its inputs".into());
+        }
+        let mut result = UnitResult {
+            stdout: messages.rooted(Stream::Stdout, self.here.layout)?,
+            stderr: messages.rooted(Stream::Stderr, self.here.layout)?,
+            milliseconds: elapsed.as_millis().try_into().unwrap_or(u32::MAX),
+            ..UnitResult::default()
+        };
+        if !self.observer.is_sandboxed {
+            recorder.drop_rejected_libraries();
+        }
+        let embedded = self.collect_outputs(&recorder, &[], &mut result)?;
+        embedded.into_iter().for_each(|read| recorder.note(read));
+        recorder.variable(TIME_ZONE_VARIABLE);
+        recorder.note_unobserved_variables();
+        if recorder.exposure.may_scan_env {
+            self.printed_variables(messages).for_each(|name| recorder.variable(name));
+        }
+        let asked_for_terminal = recorder.test.as_ref().is_some_and(|it| it.asked_for_terminal);
+        let mut readings = recorder.finish()?;
+        // Whatever this process has, the run had none.
+        readings.0.extend(asked_for_terminal.then_some((Read::Terminal, Value::Absent)));
+        Ok(Record { readings, result })
+    }
+
+    /// The variables whose values are in the output. A child that copies the environment may have printed them.
+    fn printed_variables(&self, messages: &Messages) -> impl Iterator<Item = &str> {
+        let output = [messages.text(Stream::Stdout), messages.text(Stream::Stderr)].concat();
+        let all =
+            self.here.environment.iter().filter_map(|(name, it)| name.to_str().zip(it.to_str()));
+        let printed = all.filter(move |(name, value)| {
+            let text =
+                if value.len() < MIN_SECRET_BYTES { &format!("{name}={value}") } else { *value };
+            is_keyed_by_value(name)
+                && !variables::is_machine_specific(name)
+                && memchr::memmem::find(&output, text.as_bytes()).is_some()
+        });
+        printed.map(|(name, _)| name)
+    }
+}

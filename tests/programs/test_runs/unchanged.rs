@@ -1,0 +1,79 @@
+//! Observing does not change a test.
+
+use std::fs::File;
+
+use super::{ONE, assert_always_runs, outcome, outcome_in, testing};
+use crate::harness::{has_tool, program};
+
+const C: &str = r#"extern "C" { fn prctl(_: i32, _: u64, _: u64, _: u64, _: u64) -> i32; fn ptrace(_: i32, _: i32, _: usize, _: usize) -> i64;
+    fn raise(_: i32) -> i32; fn signal(_: i32, _: usize) -> usize; }"#;
+/// Passes only in a process that is not observed.
+const IS_PLAIN: &str =
+    r#"assert!(!fs::read_to_string("/proc/self/maps").unwrap().contains("shippy-preload"));"#;
+
+#[test]
+fn a_test_that_uses_what_observing_changes_runs_plainly_even_after_it_had_an_effect() {
+    let effect = r#"let made = env::temp_dir().join("made"); fs::create_dir(&made).unwrap();"#;
+    for (body, reason) in [
+        ("unsafe { prctl(39, 0, 0, 0, 0) };", "seccomp"),
+        ("unsafe { ptrace(2, -1, 0, 0) };", "ptrace"),
+        (r#"Command::new("./privileged").status().unwrap();"#, "gains privileges"),
+        (r#"assert!(env::var("LD_PRELOAD").is_err());"#, "LD_PRELOAD"),
+    ] {
+        let w = testing(&format!("{C} {effect} {body} {IS_PLAIN} fs::remove_dir(made).unwrap();"));
+        w.sh("cp /bin/true privileged; chmod u+s privileged");
+        w.write(w.scratch("temporary/other"), "");
+        assert_always_runs(&w.with("TMPDIR", w.scratch("temporary")), reason);
+    }
+}
+
+#[test]
+fn a_test_gets_the_users_input() {
+    let w = testing(r#"assert_eq!(read_to_string(stdin()).unwrap(), "typed");"#);
+    let mut command = w.command(program("shippy"));
+    command.stdin(File::open(w.write(w.scratch("input"), "typed")).unwrap());
+    let build = w.attempt_by(command, ONE);
+    assert!(build.output.status.success(), "{}", build.stdout());
+    build.assert_reason("app", "test-run", "standard input");
+}
+
+#[test]
+fn only_a_test_that_asks_for_its_terminal_runs_again_in_one() {
+    if !has_tool("script") {
+        return;
+    }
+    for (body, expected) in [
+        ("", "local"),
+        (r#"if stdout().is_terminal() { fs::write("had-one", "").unwrap() }"#, "ran"),
+    ] {
+        let w = testing(body);
+        assert_eq!([outcome(&w), outcome(&w)], ["ran", "local"]);
+        let mut command = w.command("script");
+        command.arg("-qec").arg(format!("{} {ONE}", program("shippy").display()));
+        assert_eq!(outcome_in(&w.attempt_by(command, "/dev/null")), expected);
+        assert_eq!(w.root.join("had-one").exists(), expected == "ran");
+    }
+}
+
+#[test]
+fn a_test_may_signal_itself_and_one_that_is_killed_ends_as_under_cargo() {
+    let w = testing(&format!(
+        r#"{C} extern "C" fn ignore(_: i32) {{}}
+        unsafe {{ signal(10, ignore as *const () as usize); raise(10); }}
+        if env::var("DIE").is_ok() {{ unsafe {{ raise(9) }}; }}"#
+    ));
+    assert_eq!([outcome(&w), outcome(&w)], ["ran", "local"]);
+    let killed = w.with("DIE", "1").attempt(ONE);
+    assert!(killed.stderr().contains("signal: 9"), "{}", killed.stderr());
+}
+
+#[test]
+fn a_test_may_start_cargo() {
+    let w = testing(
+        r#"let inner = Command::new(env!("CARGO")).args(["test", "--manifest-path=inner/Cargo.toml"]).output().unwrap();
+        assert!(String::from_utf8(inner.stdout).unwrap().contains("1 passed"));"#,
+    );
+    w.write("inner/Cargo.toml", "[package]\nname = 'inner'\nedition = '2021'\n[workspace]");
+    w.write("inner/src/lib.rs", "#[test] fn it() {}");
+    assert_always_runs(&w, "not stored");
+}
