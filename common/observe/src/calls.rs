@@ -316,7 +316,9 @@ impl Decoder<'_> {
                     self.push(file, Write, true);
                 }
             }
-            Call::Signal if Process::belongs_to_run(arguments[0] as i32) => {}
+            Call::Signal if Process::belongs_to_run(arguments[0] as i32) => {
+                self.events.push(Event::Signal)
+            }
             Call::Signal => {
                 self.decode(Call::Unobservable("it reached a process outside its run"))?
             }
@@ -363,9 +365,7 @@ impl Decoder<'_> {
                 "one of its calls failed: {}",
                 io::Error::from_raw_os_error(number)
             )),
-            () if is(protocol::KILLED) => Event::TransientFailure(format!(
-                "one of its processes was ended by signal {number}"
-            )),
+            () if is(protocol::KILLED) => Event::Killed { signal: number },
             () if is(protocol::REFUSED) => Event::Refused(number as u32),
             () => Event::Variable { name, reader: reader(), thread },
         };

@@ -109,7 +109,13 @@ pub enum Event {
         thread: u32,
     },
     Network,
-    /// A failure that may not recur, such as a full disk or a killed child.
+    /// One of the run's processes is about to signal another.
+    Signal,
+    /// One of its processes was ended by a signal.
+    Killed {
+        signal: i32,
+    },
+    /// A failure that may not recur, such as a full disk.
     TransientFailure(String),
     /// The sandbox refused the system call with this number.
     Refused(u32),

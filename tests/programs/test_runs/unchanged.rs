@@ -60,6 +60,9 @@ fn a_test_may_signal_itself_and_one_that_is_killed_ends_as_under_cargo() {
     let w = testing(&format!(
         r#"{C} extern "C" fn ignore(_: i32) {{}}
         unsafe {{ signal(10, ignore as *const () as usize); raise(10); }}
+        let mut child = Command::new("sh").args(["-c", "echo; kill -STOP $$"]).stdout(std::process::Stdio::piped()).spawn().unwrap();
+        child.stdout.take().unwrap().read_exact(&mut [0]).unwrap();
+        child.kill().and_then(|()| child.wait()).unwrap();
         if env::var("DIE").is_ok() {{ unsafe {{ raise(9) }}; }}"#
     ));
     assert_eq!([outcome(&w), outcome(&w)], ["ran", "local"]);

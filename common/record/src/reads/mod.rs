@@ -192,6 +192,12 @@ impl<'a> Recorder<'a> {
                     self.fail(Uncacheable(format!("it asked whether it may write to {path:?}")));
                 }
             }
+            Event::Signal => self.test.iter_mut().for_each(|it| it.has_signalled = true),
+            Event::Killed { signal }
+                if self.test.as_ref().is_some_and(|it| it.may_have_sent(signal)) => {}
+            Event::Killed { signal } => {
+                self.fail(Uncacheable(format!("one of its processes was ended by signal {signal}")))
+            }
             Event::Network => self.fail("it used the network".into()),
             Event::Refused(call) => _ = self.refused.insert(call),
             Event::TransientFailure(what) | Event::Unobservable(what) => {

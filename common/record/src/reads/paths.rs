@@ -8,6 +8,7 @@ use shippy_unit::{Place, Read, Root, rust_src};
 
 use super::harmless::{harmless_up_to, is_cpu_count_file, may_be_probed};
 use super::programs::{self, Origin};
+use super::test_run::ALLOCATORS_FILE;
 use super::{Recorder, is_supplied};
 use crate::standard_library;
 
@@ -36,6 +37,7 @@ impl Recorder<'_> {
         if self.cmake.is_startup_read(real, thread, files)
             || access == Access::Stat && self.is_seeking_standard_library(real, thread)
             || is_locating()
+            || self.test.is_some() && access == Access::Read && real.as_os_str() == ALLOCATORS_FILE
         {
             return true;
         }

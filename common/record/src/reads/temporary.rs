@@ -12,6 +12,8 @@ use super::resolve::{Resolved, Resolver};
 const USUAL: [&str; 4] = ["/tmp", "/var/tmp", "/usr/tmp", "/dev/shm"];
 /// Compilers try each of these.
 const VARIABLES: [&str; 4] = ["TMPDIR", "TMP", "TEMP", "TEMPDIR"];
+/// Programs under test make their temporary files here too.
+const FOR_TESTS: &str = "XDG_RUNTIME_DIR";
 
 struct TempDir {
     /// The canonical path, with the symlinks and `..` that its configured name goes through.
@@ -34,7 +36,8 @@ pub struct TemporaryFolders(Vec<TempDir>);
 impl TemporaryFolders {
     pub fn of(recipe: &Recipe, context: BuildContext) -> Self {
         let start = context.layout.path(&recipe.directory).unwrap_or_default();
-        let chosen = VARIABLES.into_iter().filter_map(|name| context.variable(name));
+        let names = VARIABLES.into_iter().chain(recipe.policy().only_passes.then_some(FOR_TESTS));
+        let chosen = names.filter_map(|name| context.variable(name));
         let chosen = chosen.filter(|name| !name.is_empty()).map(|name| start.join(name));
         let mut resolver = Resolver::default();
         let folders = USUAL.map(PathBuf::from).into_iter().chain(chosen).map(|name| TempDir {

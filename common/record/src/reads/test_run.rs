@@ -11,6 +11,8 @@ use super::programs::{self, Origin};
 
 /// The machine variables that count by what is found through them. A test is keyed on any other's value.
 const BY_EFFECT: [&str; 5] = ["CARGO", "HOME", "LD_LIBRARY_PATH", "PATH", "TMPDIR"];
+/// glibc's allocator reads this when a thread's heap shrinks.
+pub const ALLOCATORS_FILE: &str = "/proc/sys/vm/overcommit_memory";
 /// Programs that tell a test its user.
 const USER_PROGRAMS: [&str; 3] = ["groups", "id", "whoami"];
 
@@ -19,6 +21,14 @@ pub struct TestRun {
     pub(super) libtest: Libtest,
     /// Whether the test's own code has asked if one of its streams is a terminal.
     pub asked_for_terminal: bool,
+    pub(super) has_signalled: bool,
+}
+
+impl TestRun {
+    /// Tests crash and end their children on purpose. The kernel, when it lacks memory, sends `SIGKILL`.
+    pub(super) fn may_have_sent(&self, signal: i32) -> bool {
+        signal != nix::libc::SIGKILL || self.has_signalled
+    }
 }
 
 impl Recorder<'_> {
