@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashSet};
 use std::ffi::OsStr;
-use std::io::{self, ErrorKind, IsTerminal};
+use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -15,7 +15,9 @@ use shippy_unit::{
 };
 
 use crate::names::Matches;
-use crate::{Environment, FileStatus, FileView, Layout, Uncacheable, names, own_umask};
+use crate::{
+    Environment, FileStatus, FileView, Layout, Uncacheable, names, own_umask, surroundings,
+};
 
 /// What one unit would find if it ran now.
 #[derive(Clone, Copy)]
@@ -30,11 +32,6 @@ pub struct BuildContext<'a> {
 
 fn parent(path: &str) -> &str {
     path.rsplit_once('/').unwrap_or_default().0
-}
-
-/// Tests are looked up by the process that stands in for them, which has their streams.
-fn has_terminal() -> bool {
-    io::stdin().is_terminal() || io::stdout().is_terminal() || io::stderr().is_terminal()
 }
 
 fn opaque(bytes: &[u8]) -> Value {
@@ -116,10 +113,7 @@ impl<'a> BuildContext<'a> {
                     self.layout.path(place).is_some_and(|it| self.files.is_writable(&it));
                 Ok(if is_writable { Value::Provided } else { Value::Absent })
             }
-            Read::Terminal => Ok(if has_terminal() { Value::Provided } else { Value::Absent }),
-            Read::Superuser => {
-                Ok(if geteuid().is_root() { Value::Provided } else { Value::Absent })
-            }
+            Read::Surrounding(what) => surroundings::value(*what),
             Read::Environment => Ok(self.whole_environment()),
             Read::Circumstances => Ok(self.circumstances()),
             Read::Modified(place) => {

@@ -8,6 +8,7 @@ mod files;
 mod layout;
 mod memo;
 pub mod names;
+mod surroundings;
 mod table;
 mod umask;
 

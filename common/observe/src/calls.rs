@@ -49,6 +49,7 @@ enum Call {
     SetUpIoUring,
     Query(SystemQuery),
     GetId,
+    GetHost,
     /// Sets a uid or gid. It cannot affect a result, and is trapped only so that it can be spoofed.
     SetId,
     Unobservable(&'static str),
@@ -122,7 +123,7 @@ const CALLS: &[(c_long, Call)] = &[
     (libc::SYS_mremap, Call::Allocate),
     (libc::SYS_clock_gettime, CLOCK),
     (libc::SYS_gettimeofday, CLOCK),
-    (libc::SYS_uname, IDENTITY),
+    (libc::SYS_uname, Call::GetHost),
     (libc::SYS_getuid, Call::GetId),
     (libc::SYS_geteuid, Call::GetId),
     (libc::SYS_getresuid, Call::GetId),
@@ -334,6 +335,10 @@ impl Decoder<'_> {
             Call::GetId => {
                 self.decode(IDENTITY)?;
                 self.events.push(Event::User { thread: self.process.0 });
+            }
+            Call::GetHost => {
+                self.decode(IDENTITY)?;
+                self.events.push(Event::Host { thread: self.process.0 });
             }
             Call::SetId => {}
             Call::Unobservable(what) => self.events.push(Event::Unobservable(what.into())),

@@ -103,6 +103,10 @@ pub enum Event {
     User {
         thread: u32,
     },
+    /// A thread called `uname`. It follows the [`Event::Query`] for the same call.
+    Host {
+        thread: u32,
+    },
     /// Only in a test's run.
     Interaction {
         with: Interaction,

@@ -181,7 +181,7 @@ impl Inputs {
             (Read::Program(_) | Read::Library(_) | Read::Location(_) | Read::Processor, _)
             | (Read::Above(_) | Read::AboveTarget(_) | Read::Preloads | Read::Names(_), _)
             | (Read::Environment | Read::Suspect(_) | Read::Incremental, _)
-            | (Read::Volatile(_) | Read::Unneeded(_) | Read::Terminal | Read::Superuser, _)
+            | (Read::Volatile(_) | Read::Unneeded(_) | Read::Surrounding(_), _)
             | (Read::Refused(_) | Read::Circumstances | Read::Modified(_) | Read::Clock, _) => {
                 Ok(())
             }

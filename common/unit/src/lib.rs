@@ -16,6 +16,7 @@ mod result;
 mod rooted;
 pub mod rust_src;
 pub mod rustc;
+mod surrounding;
 pub mod variables;
 
 pub use claim::{Input, Inputs, Offer};
@@ -31,6 +32,7 @@ pub use reason::Reason;
 pub use recipe::{Action, Driver, OutputArea, Recipe, RecipeFields};
 pub use result::{Record, UnitResult};
 pub use rooted::Rooted;
+pub use surrounding::Surrounding;
 
 /// Why a value is not well formed. Anything quoted in it is escaped.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]

@@ -6,7 +6,7 @@ use std::{fmt, str::FromStr};
 use serde::{Deserialize, Serialize};
 
 use crate::{Blob, Digest, FileName, Invalid, OutputArea, Place, RelativePath, Root, Rooted};
-use crate::{ManifestId, as_text, invalid, variables};
+use crate::{ManifestId, Surrounding, as_text, invalid, variables};
 
 /// The name of one thing that a run's result depends on.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -62,10 +62,8 @@ pub enum Read {
     Unneeded(Place),
     /// The unit was compiled with incremental state, so its bytes are not those of a clean build.
     Incremental,
-    /// Whether one of a test's standard streams is a terminal.
-    Terminal,
-    /// Whether a test runs as root.
-    Superuser,
+    /// Something around a test that it has used.
+    Surrounding(Surrounding),
 }
 
 impl Read {
@@ -130,8 +128,7 @@ impl fmt::Display for Read {
             Self::Volatile(place) => write!(to, "volatile:{place}"),
             Self::Unneeded(place) => write!(to, "unneeded:{place}"),
             Self::Incremental => write!(to, "incremental:"),
-            Self::Terminal => write!(to, "terminal:"),
-            Self::Superuser => write!(to, "superuser:"),
+            Self::Surrounding(what) => write!(to, "{}:", what.name()),
         }
     }
 }
@@ -169,10 +166,14 @@ impl FromStr for Read {
             Some(("volatile", place)) => place.parse().map(Self::Volatile),
             Some(("unneeded", place)) => place.parse().map(Self::Unneeded),
             Some(("incremental", "")) => Ok(Self::Incremental),
-            Some(("terminal", "")) => Ok(Self::Terminal),
-            Some(("superuser", "")) => Ok(Self::Superuser),
             Some(("clock", "")) => Ok(Self::Clock),
-            _ => invalid!("{text:?} cannot be in a manifest"),
+            _ => match Surrounding::ALL
+                .into_iter()
+                .find(|it| text.strip_suffix(':') == Some(it.name()))
+            {
+                Some(what) => Ok(Self::Surrounding(what)),
+                None => invalid!("{text:?} cannot be in a manifest"),
+            },
         }
     }
 }

@@ -43,6 +43,20 @@ fn the_terminals_type_counts_only_if_the_test_itself_reads_it() {
 }
 
 #[test]
+fn a_pass_is_keyed_on_the_umask_and_on_a_shells_options() {
+    let w = testing(
+        r#"let file = format!("{}/{}", env!("CARGO_TARGET_TMPDIR"), std::process::id());
+        fs::write(&file, "").unwrap();
+        assert_eq!(std::os::unix::fs::MetadataExt::mode(&fs::metadata(file).unwrap()) & 0o777, 0o644);
+        assert!(Command::new("bash").args(["-c", "false; true"]).status().unwrap().success());"#,
+    );
+    let w = w.with_umask(0o022).with("SHELL", "/bin/sh");
+    assert_eq!([outcome(&w), outcome(&w)], ["ran", "local"]);
+    assert_fails(&w.with_umask(0o002));
+    assert_fails(&w.with("SHELLOPTS", "errexit"));
+}
+
+#[test]
 fn explain_names_the_fixture_that_changed() {
     let w = testing(r#"fs::read("fixture").unwrap();"#);
     for text in ["a", "b"] {
@@ -72,7 +86,7 @@ fn doc_tests_are_keyed_on_their_text_and_on_what_they_read() {
         let check =
             format!(r#"assert_eq!(std::fs::read_to_string("fixture").unwrap(), "{expected}");"#);
         w.write("src/lib.rs", "pub mod inner;");
-        w.write("src/inner.rs", format!("/// ```\n/// {check}\n/// assert!(std::env::var(\"MINE\").is_err());\n/// ```\npub fn f() {{}}"));
+        w.write("src/inner.rs", format!("/// ```\n/// {check}\n/// assert!(option_env!(\"CI\").is_none());\n/// assert!(std::env::var(\"MINE\").is_err());\n/// ```\npub fn f() {{}}"));
     };
     let passes = |w: &crate::harness::Checkout| w.attempt("test --doc").output.status.success();
     w.write("fixture", "a");
@@ -82,7 +96,7 @@ fn doc_tests_are_keyed_on_their_text_and_on_what_they_read() {
     let again = w.copy().shippy("test --doc");
     assert_eq!(again.unit("app", "doctest").outcome, "local");
     assert!(again.stdout().contains("1 passed"));
-    assert!(!passes(&w.with("MINE", "1")));
+    assert!(!passes(&w.with("MINE", "1")) && !passes(&w.with("CI", "1")));
     write("b");
     assert!(!passes(&w));
     write("a");
@@ -125,7 +139,6 @@ fn only_a_clean_pass_is_stored() {
 
 #[test]
 fn a_snapshot_is_really_updated_and_only_once_a_run() {
-    // The second has made a temporary file by then, and so goes on under observation.
     for before in [
         "",
         r#"let file = env::temp_dir().join(std::process::id().to_string()); fs::write(&file, ""); fs::remove_file(file);"#,

@@ -46,6 +46,6 @@ fn assert_always_runs(w: &Checkout, reason: &str) {
     for _ in 0..2 {
         let build = w.shippy(ONE);
         build.assert_reason("app", "test-run", reason);
-        assert_eq!(build.stdout().matches("running 1 test").count(), 1, "{}", build.stdout());
+        assert_eq!(build.stdout().matches("test result: ok").count(), 1, "{}", build.stdout());
     }
 }

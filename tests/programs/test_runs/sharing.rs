@@ -41,6 +41,20 @@ fn a_test_that_holds_its_path_spares_the_next_job_there() {
 }
 
 #[test]
+fn the_box_runs_a_test_that_starts_bash_and_spares_nobody_one_that_asks_for_its_host() {
+    let test_box = TestBox::start();
+    for (command, expected) in [("true", "box"), ("uname -n", "ran")] {
+        let w = testing(&format!(
+            r#"Command::new("bash").args(["-c", "{command}"]).status().unwrap();"#
+        ));
+        let w = w.with("SHELL", "/bin/zsh");
+        stranger(&w, &test_box).shippy(ONE);
+        test_box.wait();
+        assert_eq!(outcome(&stranger(&w, &test_box)), expected);
+    }
+}
+
+#[test]
 fn a_forged_pass_spares_nobody_else() {
     let (w, test_box) =
         (testing(r#"assert!(env::var("MINE").unwrap() == "good");"#), TestBox::start());

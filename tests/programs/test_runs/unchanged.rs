@@ -28,12 +28,30 @@ fn a_test_that_uses_what_observing_changes_runs_plainly_even_after_it_had_an_eff
 }
 
 #[test]
+fn what_a_test_does_outside_its_temporary_files_happens_once_and_is_never_cut_short() {
+    let w = testing(&format!(
+        r#"{C} let temporary = std::path::Path::new(env!("CARGO_TARGET_TMPDIR"));
+        fs::write(temporary.join(std::process::id().to_string()), "").unwrap();
+        std::thread::sleep(std::time::Duration::from_millis(1200));
+        fs::rename("fixture", temporary.join("aside")).unwrap();
+        unsafe {{ prctl(39, 0, 0, 0, 0) }};
+        fs::rename(temporary.join("aside"), "fixture").unwrap();"#
+    ));
+    w.write("fixture", "");
+    w.shippy(ONE).assert_reason("app", "test-run", "outside its outputs");
+    w.shippy(ONE).assert_reason("app", "test-run", "in a recent run");
+    assert!(w.root.join("fixture").exists());
+}
+
+#[test]
 fn a_test_gets_the_users_input() {
-    let w = testing(r#"assert_eq!(read_to_string(stdin()).unwrap(), "typed");"#);
+    let w = testing(r#"println!("got [{}]", read_to_string(stdin()).unwrap());"#);
+    let arguments = "test --test one -- --nocapture";
+    assert_eq!([(); 2].map(|()| outcome_in(&w.shippy(arguments))), ["ran", "local"]);
     let mut command = w.command(program("shippy"));
     command.stdin(File::open(w.write(w.scratch("input"), "typed")).unwrap());
-    let build = w.attempt_by(command, ONE);
-    assert!(build.output.status.success(), "{}", build.stdout());
+    let build = w.attempt_by(command, arguments);
+    assert!(build.stdout().contains("got [typed]"), "{}", build.stdout());
     build.assert_reason("app", "test-run", "standard input");
 }
 

@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use shippy_unit::{Action, Digest, OutputArea, Place, Read, Readings, Recipe, Root, Rooted, Value};
+use shippy_unit::{
+    Action, Digest, OutputArea, Place, Read, Readings, Recipe, Root, Rooted, Surrounding, Value,
+};
 
 use super::{guess, snapshot};
 use crate::cache::{Context, Miss, Unit};
@@ -243,11 +245,14 @@ pub fn change(unit: &Unit, read: &Read, old: &Value, new: &Value) -> Option<Stri
         Read::Location(root) => {
             format!("it keeps the path of the {root} folder, which is another")
         }
-        Read::Terminal => "it has a terminal now, and asks whether it has".into(),
-        Read::Superuser => format!(
-            "it runs as {} now, and asks who it is",
-            verb(["root", "another user than root"])
-        ),
+        Read::Surrounding(what) => match what {
+            Surrounding::Host => "it asks for its host, which is another",
+            Surrounding::Input => "it reads its standard input, which is not empty now",
+            Surrounding::Superuser => "it asks whether it is root, and the answer changed",
+            Surrounding::Terminal => "it asks for a terminal, and has one now",
+            Surrounding::Umask => "it makes files, and the umask changed",
+        }
+        .into(),
         Read::Processor => "the processor is another".into(),
         Read::Runtime(need) => format!("this system's C runtime lacks {need}"),
         Read::Preloads => "LD_PRELOAD or LD_AUDIT changed".into(),

@@ -58,7 +58,7 @@ impl Sandboxed<'_> {
             }
         };
         // What a test leaves running ends with the sandbox.
-        let surroundings = Surroundings { has_terminal: false, kill: &|| () };
+        let surroundings = Surroundings { present: &[], kill: &|| () };
         let finished = match recipe.policy().only_passes {
             true => execution.run_test(surroundings, quote).map(|it| it.finished),
             false => execution.run(quote),
@@ -118,7 +118,14 @@ impl Sandboxed<'_> {
                 !variables::is_machine_specific(name) && variables::can_be_keyed(name)
             })
             .map(|(name, value)| (name.as_str(), self.layout.expand(value)));
-        Ok(given.chain(machine).map(|(name, value)| (name.into(), value.into())).collect())
+        // Without it, bash looks its user up in files that no key can cover.
+        let shell = self.recipe.policy().only_passes.then(|| ("SHELL", "/bin/sh".into()));
+        Ok(shell
+            .into_iter()
+            .chain(given)
+            .chain(machine)
+            .map(|(name, value)| (name.into(), value.into()))
+            .collect())
     }
 
     /// `LD_LIBRARY_PATH` as cargo sets it, for shared Rust libraries. Cargo may name a directory per

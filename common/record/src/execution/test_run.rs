@@ -1,13 +1,13 @@
 //! A test's run. Its result is that it passed, with what it printed.
 //!
-//! Observing must not change a test. So a test that is about to use something which observing changes is
-//! killed, and its caller runs it again plainly. So is one that can no longer be stored, if it has only just
-//! started and has had no effect.
+//! Observing must not change a test. So a test is killed before any call that would keep it from being stored,
+//! and its caller runs it again plainly. Up to then it has had no effect but its temporary files.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::io::PipeReader;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
@@ -15,26 +15,25 @@ use shippy_inputs::{Uncacheable, names::is_keyed_by_value};
 use shippy_observe::{
     Access, Event, EventSink, Interaction, ObserveError, Observer, RunMode, Stream,
 };
-use shippy_unit::{Place, Read, Record, Rooted, UnitResult, Value, variables};
+use shippy_unit::{Place, Read, Record, Rooted, Surrounding, UnitResult, Value, variables};
 
 use super::messages::{Echo, Messages};
 use super::record::MIN_SECRET_BYTES;
 use super::{Execution, Finished};
 use crate::reads::{Recorder, programs};
-use crate::remove_tree;
 
 /// For this long a test's output is held back, so that a new start does not print it twice.
 const TRIAL_TIME: Duration = Duration::from_secs(1);
 /// Instrumented code reads this variable, to learn where its counters go.
 const COVERAGE_VARIABLE: &str = "LLVM_PROFILE_FILE";
-/// The C library reads this through an internal `getenv`, which cannot be interposed.
-const TIME_ZONE_VARIABLE: &str = "TZ";
+/// Bounds the memory for undoing a run.
+const MAX_TEMPORARY_FILES: usize = 200_000;
 
 /// What a test would have around it, if it were not observed.
 #[derive(Clone, Copy)]
 pub struct Surroundings<'a> {
-    /// Whether one of its standard streams would be a terminal.
-    pub has_terminal: bool,
+    /// Which of [`Surrounding::Input`] and [`Surrounding::Terminal`] it would have.
+    pub present: &'a [Surrounding],
     /// Kills all its processes.
     pub kill: &'a dyn Fn(),
 }
@@ -56,6 +55,8 @@ struct TestSink<'a, 'e> {
     /// `None` once the output is being passed on.
     held: Option<Vec<(Stream, Vec<u8>)>>,
     restart: Option<Uncacheable>,
+    /// The temporary files and folders that it has made. Another test may have put its own among them.
+    made: BTreeSet<PathBuf>,
 }
 
 /// Whether starting this program gives privileges, which no observed process can gain.
@@ -68,22 +69,41 @@ fn is_privileged(program: &Path) -> bool {
 }
 
 impl TestSink<'_, '_> {
-    /// What the test is about to do, if observing would change that.
+    /// What the test is about to do, if that rules out observing it although it would not for a script.
     fn conflict(&self, event: &Event) -> Option<&'static str> {
+        let files = self.recorder.context.files;
         Some(match event {
-            Event::Interaction { with: Interaction::Input, .. } => "it read its standard input",
             Event::Interaction { with: Interaction::Seccomp, .. } => "it used seccomp",
             Event::Interaction { with: Interaction::Tracing, .. } => "it used ptrace",
             Event::Path { path, access: Access::Execute, .. } if is_privileged(path) => {
                 "it started a program that gains privileges"
             }
-            Event::Variable { name, reader, .. }
-                if name == "LD_PRELOAD" && self.recorder.is_build_code(reader) =>
+            // bash opens it as it starts.
+            Event::Path { path, thread, .. }
+                if path.as_os_str() == "/dev/tty" && !programs::is_shell(*thread, files) =>
             {
-                "it read LD_PRELOAD"
+                "it used its terminal"
             }
+            Event::Variable { name, .. } if name == COVERAGE_VARIABLE => "it measures coverage",
+            _ if self.made.len() > MAX_TEMPORARY_FILES => "it made too many temporary files",
             _ => return None,
         })
+    }
+
+    /// Whether it has used a stream that is not as it would be under cargo.
+    fn missing_stream(&self) -> Option<&'static str> {
+        let used = &self.recorder.test.as_ref()?.used_streams;
+        Some(match self.surroundings.present.iter().find(|it| used.contains(it))? {
+            Surrounding::Input => "it read its standard input",
+            _ => "it asked for its terminal",
+        })
+    }
+
+    /// A folder goes only if it is empty by then.
+    fn remove_temporary_files(&self) {
+        for path in self.made.iter().rev() {
+            let _ = fs::remove_file(path).or_else(|_| fs::remove_dir(path));
+        }
     }
 
     fn pass_on_held_output(&mut self) {
@@ -98,28 +118,15 @@ impl EventSink for TestSink<'_, '_> {
         if self.restart.is_some() {
             return;
         }
-        let mut conflict = self.conflict(&event);
-        match &event {
-            Event::Variable { name, .. } if name == COVERAGE_VARIABLE => {
-                self.recorder.fail("it measures coverage".into())
-            }
-            // bash opens it as it starts.
-            Event::Path { path, thread, .. }
-                if path == Path::new("/dev/tty")
-                    && !programs::is_shell(*thread, self.recorder.context.files) =>
-            {
-                self.recorder.fail("it used its terminal".into())
-            }
-            _ => {}
+        let conflict = self.conflict(&event);
+        if let Event::Path { path, access: Access::Write | Access::MakeDir, .. } = &event
+            && path.symlink_metadata().is_err()
+        {
+            self.made.insert(path.clone());
         }
-        let had_effect = !self.recorder.created.is_empty();
         self.recorder.event(event);
-        let asked = self.recorder.test.as_ref().is_some_and(|it| it.asked_for_terminal);
-        conflict = conflict
-            .or((asked && self.surroundings.has_terminal).then_some("it asked for its terminal"));
-        let is_early = self.held.is_some() && !had_effect;
         self.restart =
-            conflict.map(Into::into).or(self.recorder.failure.clone().filter(|_| is_early));
+            conflict.or(self.missing_stream()).map(Into::into).or(self.recorder.failure.clone());
         if self.restart.is_some() {
             (self.surroundings.kill)();
         }
@@ -191,6 +198,7 @@ impl Execution<'_> {
             start: Instant::now(),
             held: Some(Vec::new()),
             restart: None,
+            made: BTreeSet::new(),
         };
         if is_privileged(&program) {
             return Err(std::io::Error::other("its runner gains privileges").into());
@@ -200,9 +208,7 @@ impl Execution<'_> {
         let must_restart = sink.restart.is_some();
         let record = match (sink.restart.take(), &ended.left_behind) {
             (Some(why), _) => {
-                for path in &sink.recorder.created {
-                    let _ = fs::remove_file(path).or_else(|_| remove_tree(path));
-                }
+                sink.remove_temporary_files();
                 Err(why)
             }
             (None, left_behind) => {
@@ -222,7 +228,7 @@ impl Execution<'_> {
     }
 
     /// The user's runner can be a name on `PATH`, or a path from the working directory.
-    fn find_program(&self, program: &Path) -> std::path::PathBuf {
+    fn find_program(&self, program: &Path) -> PathBuf {
         let mut on_path = self.here.folders_in("PATH").map(|folder| folder.join(program));
         let found = (program.iter().count() == 1)
             .then(|| on_path.find(|it| self.here.files.is_program(it)));
@@ -250,15 +256,14 @@ impl Execution<'_> {
         }
         let embedded = self.collect_outputs(&recorder, &[], &mut result)?;
         embedded.into_iter().for_each(|read| recorder.note(read));
-        recorder.variable(TIME_ZONE_VARIABLE);
-        recorder.note_unobserved_variables();
+        recorder.note_unobserved_by_test();
         if recorder.exposure.may_scan_env {
             self.printed_variables(messages).for_each(|name| recorder.variable(name));
         }
-        let asked_for_terminal = recorder.test.as_ref().is_some_and(|it| it.asked_for_terminal);
+        let used = recorder.test.as_ref().map(|it| it.used_streams.clone()).unwrap_or_default();
         let mut readings = recorder.finish()?;
-        // Whatever this process has, the run had none.
-        readings.0.extend(asked_for_terminal.then_some((Read::Terminal, Value::Absent)));
+        // Whatever this process has, the run had no input and no terminal.
+        readings.0.extend(used.into_iter().map(|it| (Read::Surrounding(it), Value::Absent)));
         Ok(Record { readings, result })
     }
 

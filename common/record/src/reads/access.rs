@@ -116,5 +116,8 @@ impl Recorder<'_> {
             Language::of(interpreter.as_deref().unwrap_or(given))
                 .map(|language| (thread, language)),
         );
+        if let Some(test) = &mut self.test {
+            test.has_shell |= self.interpreters.get(&thread) == Some(&Language::Shell);
+        }
     }
 }

@@ -94,7 +94,9 @@ impl Recorder<'_> {
             }
             return false;
         }
-        let is_held = matches!(access, Access::Read | Access::Stat)
+        // A test has no second run, to show that it kept nothing of what git said.
+        let is_held = self.test.is_none()
+            && matches!(access, Access::Read | Access::Stat)
             && (has_usual_name(given) || discovery.may_include(given, thread, files))
             && !discovery.has_found.contains(&thread)
             && discovery.held.get(&thread).is_none_or(|it| it.len() < MAX_HELD_READS)

@@ -28,7 +28,7 @@ use std::path::{Path, PathBuf};
 use shippy_inputs::{BuildContext, FileStatus, Layout, Uncacheable};
 use shippy_observe::{Access, Event, SystemQuery};
 use shippy_system::elf;
-use shippy_unit::{Place, Read, Recipe, Value};
+use shippy_unit::{Place, Read, Recipe, Surrounding, Value};
 
 use crate::cmake::CMake;
 use crate_search::CrateSearch;
@@ -148,8 +148,7 @@ impl<'a> Recorder<'a> {
         if self.test.as_mut().is_some_and(is_libtests) {
             return;
         }
-        // A test that can no longer be stored must still get its terminal.
-        if self.failure.is_some() && !matches!(event, Event::Interaction { .. }) {
+        if self.failure.is_some() {
             return;
         }
         match event {
@@ -177,7 +176,8 @@ impl<'a> Recorder<'a> {
                 }
                 self.exposure.on_query(query, caller.map(|it| self.origin_of_file(&it)))
             }
-            Event::User { thread } => self.on_user_query(thread),
+            Event::User { thread } => self.on_identity_query(Surrounding::Superuser, thread),
+            Event::Host { thread } => self.on_identity_query(Surrounding::Host, thread),
             Event::Interaction { with, thread } => self.on_interaction(with, thread),
             Event::Preloaded { process } => {
                 self.preloaded = true;

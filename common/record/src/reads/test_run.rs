@@ -1,9 +1,11 @@
 //! What counts for a test and not for other units, which get a second run instead.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
+use memchr::memmem;
 use shippy_observe::Interaction;
-use shippy_unit::{Read, variables};
+use shippy_unit::{Read, Surrounding, variables};
 
 use super::Recorder;
 use super::libtest::Libtest;
@@ -13,14 +15,21 @@ use super::programs::{self, Origin};
 const BY_EFFECT: [&str; 5] = ["CARGO", "HOME", "LD_LIBRARY_PATH", "PATH", "TMPDIR"];
 /// glibc's allocator reads this when a thread's heap shrinks.
 pub const ALLOCATORS_FILE: &str = "/proc/sys/vm/overcommit_memory";
-/// Programs that tell a test its user.
-const USER_PROGRAMS: [&str; 3] = ["groups", "id", "whoami"];
+/// Programs that tell a test its user or its host.
+const IDENTITY_PROGRAMS: [&str; 5] = ["groups", "hostname", "id", "uname", "whoami"];
+/// A shell takes options and files from these as it starts.
+const SHELL_VARIABLES: [&str; 4] = ["BASHOPTS", "BASH_ENV", "ENV", "SHELLOPTS"];
+/// The C library reads this through an internal `getenv`, which cannot be interposed.
+const TIME_ZONE_VARIABLE: &str = "TZ";
 
 #[derive(Default)]
 pub struct TestRun {
     pub(super) libtest: Libtest,
-    /// Whether the test's own code has asked if one of its streams is a terminal.
-    pub asked_for_terminal: bool,
+    /// Which of its streams' properties the test has used: [`Surrounding::Input`] or [`Surrounding::Terminal`].
+    pub used_streams: BTreeSet<Surrounding>,
+    /// The variables that a compiler read, and that count only if `env!` asked for them.
+    pub(super) compilers_variables: BTreeSet<String>,
+    pub(super) has_shell: bool,
     pub(super) has_signalled: bool,
 }
 
@@ -51,21 +60,55 @@ impl Recorder<'_> {
     }
 
     pub(super) fn on_interaction(&mut self, with: Interaction, thread: u32) {
-        let Some(test) = self.test.as_mut().filter(|_| with == Interaction::Terminal) else {
-            return;
+        let used = match with {
+            Interaction::Input => Some(Surrounding::Input),
+            // A compiler only chooses the colours of its messages.
+            Interaction::Terminal => Some(Surrounding::Terminal)
+                .filter(|_| Origin::of_thread(thread, self.context) != Origin::Compiler),
+            Interaction::Seccomp | Interaction::Tracing => None,
         };
-        test.asked_for_terminal |= Origin::of_thread(thread, self.context) != Origin::Compiler;
+        self.test.iter_mut().for_each(|test| test.used_streams.extend(used));
     }
 
-    /// A test may skip itself unless it is root. Shells and many tools ask too, and act the same either way.
-    pub(super) fn on_user_query(&mut self, thread: u32) {
-        let program =
-            self.test.as_ref().and_then(|_| programs::program_of(thread, self.context.files));
-        if program.is_some_and(|it| {
+    /// A test may skip itself for its user or its host. Shells and many tools ask too, and act the same either
+    /// way. So does an older dynamic loader, before the preloaded library is there.
+    pub(super) fn on_identity_query(&mut self, what: Surrounding, thread: u32) {
+        let has_started = self.preloaded && !self.awaiting_preload.contains_key(&thread);
+        let program = (self.test.is_some() && has_started)
+            .then(|| programs::program_of(thread, self.context.files));
+        if program.flatten().is_some_and(|it| {
             self.origin_of_file(&it) == Origin::Build
-                || USER_PROGRAMS.iter().any(|name| it.ends_with(name))
+                || IDENTITY_PROGRAMS.iter().any(|name| it.ends_with(name))
         }) {
-            self.note(Read::Superuser);
+            self.note(Read::Surrounding(what));
         }
+    }
+
+    /// Keys what a test that has ended may have used without an observable call.
+    pub(crate) fn note_unobserved_by_test(&mut self) {
+        let Some(TestRun { compilers_variables, has_shell, .. }) = &self.test else { return };
+        // Doc tests leave no dep-info that would name them.
+        let sources = self.reads.keys().filter_map(Read::place).filter(|it| {
+            it.root.is_supplied()
+                && matches!(it.path.name().rsplit_once('.'), Some((_, "rs" | "md")))
+        });
+        let mut named = BTreeSet::new();
+        for path in sources
+            .filter(|_| !compilers_variables.is_empty())
+            .filter_map(|it| self.context.layout.path(it))
+        {
+            let text = self.context.files.searched_text(&path);
+            let is_named = |name: &&String| {
+                memmem::find(&text, format!("env!(\"{name}\"").as_bytes()).is_some()
+            };
+            named.extend(compilers_variables.iter().filter(is_named).cloned());
+        }
+        let of_shells = SHELL_VARIABLES.into_iter().filter(|_| *has_shell);
+        named.extend(of_shells.chain([TIME_ZONE_VARIABLE]).map(String::from));
+        named.into_iter().for_each(|name| self.note(Read::Variable(name)));
+        if !self.created.is_empty() {
+            self.note(Read::Surrounding(Surrounding::Umask));
+        }
+        self.note_unobserved_variables();
     }
 }

@@ -32,6 +32,11 @@ impl Recorder<'_> {
                 || variables::is_ignored_for_compilers(name)
                     && Origin::of_thread(thread, self.context) == Origin::Compiler);
         if is_ignored {
+            if let Some(test) = &mut self.test
+                && Origin::of_thread(thread, self.context) == Origin::Compiler
+            {
+                test.compilers_variables.insert(name.into());
+            }
             return;
         }
         if is_own {

@@ -2,14 +2,19 @@
 
 use std::io::{self, PipeReader, Write};
 use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
 
 use shippy_observe::{PRELOAD, Stream};
 use shippy_record::{FinishedTest, Surroundings};
-use shippy_unit::{Read, Reason, Value};
+use shippy_unit::{Digest, Read, Reason, Surrounding, Value};
 
 use super::{Observed, execution, leftovers};
 use crate::cache::{Completed, Context, Miss, Unit, record::record};
 use crate::{logging::OrLog, process};
+
+/// A test that was started again after this long is not observed for its next few runs.
+const MAX_LOST_TIME: Duration = Duration::from_secs(1);
+const RUNS_WITHOUT_OBSERVING: u32 = 8;
 
 pub enum TestOutcome {
     Completed(Box<Completed>),
@@ -18,11 +23,25 @@ pub enum TestOutcome {
 }
 
 pub fn run_test(cx: &Context, unit: &Unit, miss: &Miss) -> TestOutcome {
+    // It holds across edits, which seldom change what a test needs.
+    let note = Digest::of_value("runs plainly", &(unit.recipe.package(), &unit.recipe.action));
+    let remember = |runs: u32, why: &str| cx.store.put_answer(note, &format!("{runs} {why}"));
+    let noted = cx.store.answer(note).unwrap_or_default();
+    if let Some((Ok(runs @ 1..), why)) =
+        noted.split_once(' ').map(|(runs, why)| (runs.parse::<u32>(), why))
+    {
+        remember(runs - 1, why);
+        return TestOutcome::MustRunPlainly(Reason::NotStorable(format!("in a recent run, {why}")));
+    }
+    let start = Instant::now();
     let FinishedTest { finished, must_restart, open_streams } = match observe(cx, unit) {
         Ok(finished) => finished,
         Err(error) => return TestOutcome::MustRunPlainly(Reason::Bypassed(error.to_string())),
     };
     if let (true, Err(why)) = (must_restart, &finished.record) {
+        if start.elapsed() > MAX_LOST_TIME {
+            remember(RUNS_WITHOUT_OBSERVING, &why.0);
+        }
         return TestOutcome::MustRunPlainly(Reason::NotStorable(why.0.clone()));
     }
     open_streams.into_iter().for_each(keep_copying);
@@ -34,8 +53,12 @@ pub fn run_test(cx: &Context, unit: &Unit, miss: &Miss) -> TestOutcome {
 
 fn observe(cx: &Context, unit: &Unit) -> anyhow::Result<FinishedTest> {
     let (library, preload) = process::memory_file(PRELOAD)?;
-    let has_terminal = cx.build_context(unit).value(&Read::Terminal) != Ok(Value::Absent);
-    let surroundings = Surroundings { has_terminal, kill: &process::kill_descendants };
+    let is_present = |it: &Surrounding| {
+        cx.build_context(unit).value(&Read::Surrounding(*it)) != Ok(Value::Absent)
+    };
+    let present =
+        &Vec::from_iter([Surrounding::Input, Surrounding::Terminal].into_iter().filter(is_present));
+    let surroundings = Surroundings { present, kill: &process::kill_descendants };
     let echo = &mut |stream, bytes: &[u8]| {
         let written = match stream {
             Stream::Stdout => io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()),
