@@ -156,7 +156,7 @@ fn what_a_git_without_a_repository_says_of_its_configuration_is_not_stored() {
 #[test]
 fn a_macro_whose_git_finds_a_repository_or_needs_none_obeys_its_configuration() {
     for (prepare, command) in
-        [("git init -q; commit", "describe --always"), ("true", "config core.abbrev")]
+        [("git init -q; commit", "describe --always"), ("true", "config core.abbrev || true")]
     {
         let w = Checkout::new();
         w.macro_gives(&format!(r#"run(&["sh", "-c", "git {command}"])"#));
@@ -164,8 +164,8 @@ fn a_macro_whose_git_finds_a_repository_or_needs_none_obeys_its_configuration() 
         w.sh(&format!("cargo generate-lockfile -q; {prepare}"));
         let included = w.scratch("included");
         let w = with_git_configuration(&w, &format!("[include]\npath = {}\n", included.display()));
-        let printed = [10, 20].map(|length| {
-            w.write(&included, format!("[core]\nabbrev = {length}\n"));
+        let printed = ["", "abbrev = 20"].map(|setting| {
+            w.write(&included, format!("[core]\n{setting}\n"));
             w.sh("rm -rf target");
             w.same();
             w.app_prints()
