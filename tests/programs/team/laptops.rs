@@ -84,8 +84,8 @@ fn rust_src_splits_only_the_units_whose_messages_quote_it() {
 fn a_box_verifies_with_rust_src_and_without_whichever_was_added_last() {
     let (plain, test_box) = (Checkout::new(), TestBox::without_toolchain(""));
     plain.script_gives(r#"{
-        let rustc = std::path::PathBuf::from(env::var("RUSTC").unwrap());
-        rustc.ancestors().nth(2).unwrap().join("lib/rustlib/src/rust/library/std/src/lib.rs").exists()
+        let cargo = std::path::PathBuf::from(env::var("CARGO").unwrap());
+        cargo.ancestors().nth(2).unwrap().join("lib/rustlib/src/rust/library/std/src/lib.rs").exists()
     }"#);
     let variants = [plain.copy().with_rust_src(), plain];
     for w in &variants {
