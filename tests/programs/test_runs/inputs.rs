@@ -108,7 +108,8 @@ fn doc_tests_are_keyed_on_their_text_and_on_what_they_read() {
 fn temporary_files_do_not_keep_a_pass_from_being_stored() {
     let w = testing(
         r#"for folder in [env::temp_dir(), env!("CARGO_TARGET_TMPDIR").into()] {
-        let file = folder.join(std::process::id().to_string());
+        let name = [std::process::id().to_string().as_bytes(), b"\xff"].concat();
+        let file = folder.join(<std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(&name));
         fs::write(&file, "a").unwrap();
         assert_eq!(fs::read(&file).unwrap(), b"a");
     }"#,

@@ -262,6 +262,9 @@ impl<'a> Recorder<'a> {
 
     pub(crate) fn read(&mut self, path: &Path, kind: fn(Place) -> Read) {
         let Some(place) = self.place(path) else {
+            if self.is_created(path) {
+                return;
+            }
             return self.fail(Uncacheable(format!(
                 "it read {path:?}, whose name is not UTF-8 or is too long"
             )));

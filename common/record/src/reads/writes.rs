@@ -39,7 +39,12 @@ impl Recorder<'_> {
             return;
         }
         if !(is_output || is_temporary && !self.context.files.has_entry(path)) {
-            return self.fail(Uncacheable(format!("it wrote to {path:?}, outside its outputs")));
+            let why = if is_temporary && self.test.is_some() {
+                "which was there before it ran"
+            } else {
+                "outside its outputs"
+            };
+            return self.fail(Uncacheable(format!("it wrote to {path:?}, {why}")));
         }
         // The write fails for lack of its directory, which may exist on another machine, so key that.
         if let Some(folder) = path.parent().filter(|folder| !self.context.files.exists(folder)) {
