@@ -8,7 +8,15 @@ use crate::calls::is_foreign;
 use crate::process::Process;
 use crate::{Event, Interaction};
 
-pub const READS: [libc::c_long; 2] = [libc::SYS_read, libc::SYS_readv];
+/// The calls that read the descriptor in their first argument, or can copy it.
+pub const READS: [libc::c_long; 6] = [
+    libc::SYS_read,
+    libc::SYS_readv,
+    libc::SYS_splice,
+    libc::SYS_copy_file_range,
+    libc::SYS_dup,
+    libc::SYS_fcntl,
+];
 /// What `isatty` and its relatives ask.
 pub const TERMINAL_REQUESTS: [u32; 3] =
     [libc::TCGETS as u32, libc::TCGETS2 as u32, libc::TIOCGWINSZ as u32];
@@ -33,6 +41,8 @@ impl StandardStreams {
         };
         let interaction = match libc::c_long::from(call.data.nr) {
             _ if is_foreign(&call.data) => return None,
+            // Shells use the other way of copying, and only to set their input aside.
+            libc::SYS_fcntl if call.data.args[1] as i32 != libc::F_DUPFD_CLOEXEC => None,
             number if READS.contains(&number) => {
                 is_among(&self.0[..1]).then_some(Interaction::Input)
             }

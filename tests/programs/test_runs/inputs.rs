@@ -105,6 +105,17 @@ fn doc_tests_are_keyed_on_their_text_and_on_what_they_read() {
 }
 
 #[test]
+fn doc_tests_are_keyed_on_ci_which_a_dependencys_macro_may_ask_for() {
+    let w = testing("");
+    w.package("app", &["dep"], "");
+    w.package("dep", &[], "");
+    w.write("dep/src/lib.rs", r#"#[macro_export] macro_rules! ci { () => { option_env!("CI") } }"#);
+    w.write("src/lib.rs", "/// ```\n/// assert!(dep::ci!().is_none());\n/// ```\npub fn f() {}");
+    w.shippy("test --doc");
+    assert!(w.with("CI", "1").attempt("test --doc").stdout().contains("1 failed"));
+}
+
+#[test]
 fn temporary_files_do_not_keep_a_pass_from_being_stored() {
     let w = testing(
         r#"for folder in [env::temp_dir(), env!("CARGO_TARGET_TMPDIR").into()] {

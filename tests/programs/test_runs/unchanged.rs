@@ -13,14 +13,17 @@ const IS_PLAIN: &str =
 
 #[test]
 fn a_test_that_uses_what_observing_changes_runs_plainly_even_after_it_had_an_effect() {
-    let effect = r#"let made = env::temp_dir().join("made"); fs::create_dir(&made).unwrap();"#;
+    let effect = r#"let [new, made] = ["new", "made"].map(|it| env::temp_dir().join(it));
+        fs::create_dir(&new).and_then(|()| fs::write(new.join("file"), "")).unwrap();
+        fs::rename(new, &made).unwrap();"#;
     for (body, reason) in [
         ("unsafe { prctl(39, 0, 0, 0, 0) };", "seccomp"),
         ("unsafe { ptrace(2, -1, 0, 0) };", "ptrace"),
         (r#"Command::new("./privileged").status().unwrap();"#, "gains privileges"),
         (r#"assert!(env::var("LD_PRELOAD").is_err());"#, "LD_PRELOAD"),
     ] {
-        let w = testing(&format!("{C} {effect} {body} {IS_PLAIN} fs::remove_dir(made).unwrap();"));
+        let w =
+            testing(&format!("{C} {effect} {body} {IS_PLAIN} fs::remove_dir_all(made).unwrap();"));
         w.sh("cp /bin/true privileged; chmod u+s privileged");
         w.write(w.scratch("temporary/other"), "");
         assert_always_runs(&w.with("TMPDIR", w.scratch("temporary")), reason);
@@ -45,14 +48,35 @@ fn what_a_test_does_outside_its_temporary_files_happens_once_and_is_never_cut_sh
 
 #[test]
 fn a_test_gets_the_users_input() {
-    let w = testing(r#"println!("got [{}]", read_to_string(stdin()).unwrap());"#);
-    let arguments = "test --test one -- --nocapture";
-    assert_eq!([(); 2].map(|()| outcome_in(&w.shippy(arguments))), ["ran", "local"]);
-    let mut command = w.command(program("shippy"));
-    command.stdin(File::open(w.write(w.scratch("input"), "typed")).unwrap());
-    let build = w.attempt_by(command, arguments);
-    assert!(build.stdout().contains("got [typed]"), "{}", build.stdout());
-    build.assert_reason("app", "test-run", "standard input");
+    for input in [
+        "stdin()",
+        r#"fs::File::open("/dev/stdin").unwrap()"#,
+        "fs::File::from(std::os::fd::AsFd::as_fd(&stdin()).try_clone_to_owned().unwrap())",
+    ] {
+        let w = testing(&format!(r#"println!("got [{{}}]", read_to_string({input}).unwrap());"#));
+        let arguments = "test --test one -- --nocapture";
+        assert_eq!([(); 2].map(|()| outcome_in(&w.shippy(arguments))), ["ran", "local"]);
+        let mut command = w.command(program("shippy"));
+        command.stdin(File::open(w.write(w.scratch("input"), "typed")).unwrap());
+        let build = w.attempt_by(command, arguments);
+        assert!(build.stdout().contains("got [typed]"), "{}", build.stdout());
+        build.assert_reason("app", "test-run", "standard input");
+    }
+}
+
+#[test]
+fn under_nextest_a_test_that_has_made_a_fixture_for_others_is_not_started_again() {
+    if !has_tool("cargo-nextest") {
+        return;
+    }
+    let w = testing(
+        r#"let fixture = concat!(env!("CARGO_TARGET_TMPDIR"), "/fixture");
+        fs::write(fixture, fs::read_to_string("/proc/self/maps").unwrap()).unwrap();
+        std::net::TcpListener::bind("127.0.0.1:0").unwrap();"#,
+    );
+    w.shippy("nextest run --test one").assert_reason("app", "test-run", "network");
+    let made_by = std::fs::read_to_string(w.root.join("target/tmp/fixture")).unwrap();
+    assert!(made_by.contains("shippy-preload"));
 }
 
 #[test]

@@ -7,6 +7,7 @@ mod messages;
 mod outputs;
 mod record;
 mod sandboxed;
+mod temporary_files;
 mod test_run;
 
 use std::fs;

@@ -2,9 +2,10 @@
 //!
 //! Observing must not change a test. So a test is killed before any call that would keep it from being stored,
 //! and its caller runs it again plainly. Up to then it has had no effect but its temporary files.
+//!
+//! nextest runs each test beside others, and under a time limit. There a test that is late, or whose temporary
+//! files others may share, goes on under observation unless that would change it.
 
-use std::collections::BTreeSet;
-use std::fs;
 use std::io::PipeReader;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -15,10 +16,11 @@ use shippy_inputs::{Uncacheable, names::is_keyed_by_value};
 use shippy_observe::{
     Access, Event, EventSink, Interaction, ObserveError, Observer, RunMode, Stream,
 };
-use shippy_unit::{Place, Read, Record, Rooted, Surrounding, UnitResult, Value, variables};
+use shippy_unit::{Action, Place, Read, Record, Rooted, Surrounding, UnitResult, Value, variables};
 
 use super::messages::{Echo, Messages};
 use super::record::MIN_SECRET_BYTES;
+use super::temporary_files::TemporaryFiles;
 use super::{Execution, Finished};
 use crate::reads::{Recorder, programs};
 
@@ -26,8 +28,7 @@ use crate::reads::{Recorder, programs};
 const TRIAL_TIME: Duration = Duration::from_secs(1);
 /// Instrumented code reads this variable, to learn where its counters go.
 const COVERAGE_VARIABLE: &str = "LLVM_PROFILE_FILE";
-/// Bounds the memory for undoing a run.
-const MAX_TEMPORARY_FILES: usize = 200_000;
+const INPUT_PATHS: [&str; 3] = ["/dev/stdin", "/dev/fd/0", "/proc/self/fd/0"];
 
 /// What a test would have around it, if it were not observed.
 #[derive(Clone, Copy)]
@@ -55,8 +56,11 @@ struct TestSink<'a, 'e> {
     /// `None` once the output is being passed on.
     held: Option<Vec<(Stream, Vec<u8>)>>,
     restart: Option<Uncacheable>,
-    /// The temporary files and folders that it has made. Another test may have put its own among them.
-    made: BTreeSet<PathBuf>,
+    temporary: TemporaryFiles,
+    /// The text of the test's program, under nextest.
+    program_text: Option<Vec<u8>>,
+    /// Whether it has made a temporary file whose name is fixed, so that other tests may be using it.
+    has_shared_file: bool,
 }
 
 /// Whether starting this program gives privileges, which no observed process can gain.
@@ -85,7 +89,7 @@ impl TestSink<'_, '_> {
                 "it used its terminal"
             }
             Event::Variable { name, .. } if name == COVERAGE_VARIABLE => "it measures coverage",
-            _ if self.made.len() > MAX_TEMPORARY_FILES => "it made too many temporary files",
+            _ if self.temporary.is_full() => "it made too many temporary files",
             _ => return None,
         })
     }
@@ -99,10 +103,18 @@ impl TestSink<'_, '_> {
         })
     }
 
-    /// A folder goes only if it is empty by then.
-    fn remove_temporary_files(&self) {
-        for path in self.made.iter().rev() {
-            let _ = fs::remove_file(path).or_else(|_| fs::remove_dir(path));
+    fn on_path(&mut self, path: &Path, access: Access, thread: u32) {
+        if access == Access::Read && INPUT_PATHS.iter().any(|it| path.as_os_str() == *it) {
+            self.recorder.event(Event::Interaction { with: Interaction::Input, thread });
+        }
+        if self.recorder.failure.is_none() && self.temporary.on_access(path, access) {
+            let name = path.file_name().unwrap_or_default().as_encoded_bytes();
+            let is_fixed = |text: &Vec<u8>| memchr::memmem::find(text, name).is_some();
+            let is_temporary = self.recorder.is_in_output_dir(path)
+                || self.recorder.temporary.contains(path, self.recorder.context.layout);
+            self.has_shared_file |= is_temporary
+                && !self.recorder.is_created(path)
+                && self.program_text.as_ref().is_some_and(is_fixed);
         }
     }
 
@@ -119,14 +131,13 @@ impl EventSink for TestSink<'_, '_> {
             return;
         }
         let conflict = self.conflict(&event);
-        if let Event::Path { path, access: Access::Write | Access::MakeDir, .. } = &event
-            && path.symlink_metadata().is_err()
-        {
-            self.made.insert(path.clone());
+        if let Event::Path { path, access, thread, .. } = &event {
+            self.on_path(path, *access, *thread);
         }
         self.recorder.event(event);
-        self.restart =
-            conflict.or(self.missing_stream()).map(Into::into).or(self.recorder.failure.clone());
+        let goes_on = self.has_shared_file || self.program_text.is_some() && self.held.is_none();
+        let failure = self.recorder.failure.clone().filter(|_| !goes_on);
+        self.restart = conflict.or(self.missing_stream()).map(Into::into).or(failure);
         if self.restart.is_some() {
             (self.surroundings.kill)();
         }
@@ -190,6 +201,11 @@ impl Execution<'_> {
         recorder.may_write_sources = false;
         let program = self.find_program(command.get_program().as_ref());
         recorder.path(&program, Access::Execute, true, std::process::id());
+        let test = if let Action::Test { program, .. } = &self.recipe.action {
+            Some(program)
+        } else {
+            None
+        };
         let mut sink = TestSink {
             recorder,
             messages: Messages::new(None, &mut discard),
@@ -198,7 +214,13 @@ impl Execution<'_> {
             start: Instant::now(),
             held: Some(Vec::new()),
             restart: None,
-            made: BTreeSet::new(),
+            temporary: TemporaryFiles::default(),
+            program_text: self
+                .here
+                .variable("NEXTEST")
+                .and(test)
+                .map(|it| self.here.files.searched_text(&self.path(it))),
+            has_shared_file: false,
         };
         if is_privileged(&program) {
             return Err(std::io::Error::other("its runner gains privileges").into());
@@ -208,7 +230,7 @@ impl Execution<'_> {
         let must_restart = sink.restart.is_some();
         let record = match (sink.restart.take(), &ended.left_behind) {
             (Some(why), _) => {
-                sink.remove_temporary_files();
+                sink.temporary.remove();
                 Err(why)
             }
             (None, left_behind) => {

@@ -98,11 +98,12 @@ impl Recorder<'_> {
             .filter_map(|it| self.context.layout.path(it))
         {
             let text = self.context.files.searched_text(&path);
-            let is_named = |name: &&String| {
-                memmem::find(&text, format!("env!(\"{name}\"").as_bytes()).is_some()
-            };
+            let is_named =
+                |name: &&String| memmem::find(&text, format!("\"{name}\"").as_bytes()).is_some();
             named.extend(compilers_variables.iter().filter(is_named).cloned());
         }
+        // A dependency's macro can ask too, and no search of a library could find so short a name.
+        named.extend(compilers_variables.get("CI").cloned());
         let of_shells = SHELL_VARIABLES.into_iter().filter(|_| *has_shell);
         named.extend(of_shells.chain([TIME_ZONE_VARIABLE]).map(String::from));
         named.into_iter().for_each(|name| self.note(Read::Variable(name)));
