@@ -123,6 +123,9 @@ fn temporary_files_do_not_keep_a_pass_from_being_stored() {
         let file = folder.join(<std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(&name));
         fs::write(&file, "a").unwrap();
         assert_eq!(fs::read(&file).unwrap(), b"a");
+        let deep = folder.join("one/two/three");
+        assert!(!deep.exists());
+        fs::create_dir_all(deep).unwrap();
     }"#,
     );
     w.write(w.scratch("temporary/other"), "");

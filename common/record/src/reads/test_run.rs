@@ -5,7 +5,7 @@ use std::path::Path;
 
 use memchr::memmem;
 use shippy_observe::Interaction;
-use shippy_unit::{Read, Surrounding, variables};
+use shippy_unit::{Read, Surrounding, Value, variables};
 
 use super::Recorder;
 use super::libtest::Libtest;
@@ -107,6 +107,13 @@ impl Recorder<'_> {
         let of_shells = SHELL_VARIABLES.into_iter().filter(|_| *has_shell);
         named.extend(of_shells.chain([TIME_ZONE_VARIABLE]).map(String::from));
         named.into_iter().for_each(|name| self.note(Read::Variable(name)));
+        // `mkdir -p` finds a path missing before it makes the folders above.
+        let (layout, created) = (self.context.layout, &self.created);
+        self.reads.retain(|read, (value, _)| {
+            let missing =
+                read.place().filter(|_| *value == Value::Absent).and_then(|it| layout.path(it));
+            !missing.is_some_and(|path| path.ancestors().any(|it| created.contains(it)))
+        });
         if !self.created.is_empty() {
             self.note(Read::Surrounding(Surrounding::Umask));
         }
