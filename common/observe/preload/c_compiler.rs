@@ -44,7 +44,10 @@ pub unsafe fn restart_with_prefix_maps(arguments: Strings, environment: Strings)
     let Some(name) = args.next().filter(|name| is_c_compiler(name)) else { return };
     let maps = value_of(protocol::C_ARGUMENTS);
     // SAFETY: a variable's value is a C string.
-    if maps.is_null() || unsafe { *maps } == 0 || !args.clone().any(|argument| argument == c"-c" || argument == c"-S") {
+    if maps.is_null()
+        || unsafe { *maps } == 0
+        || !args.clone().any(|argument| argument == c"-c" || argument == c"-S")
+    {
         return;
     }
     // SAFETY: `maps` is a C string, and its copy is ours to cut into lines.

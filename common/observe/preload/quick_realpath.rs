@@ -29,7 +29,9 @@ unsafe extern "C" {
 pub fn resolve(path: &CStr) -> Option<*mut c_char> {
     // SAFETY: the kernel gives the program's path as a C string.
     let program = unsafe { CStr::from_ptr(program()) };
-    let is_rustc = [&b"/bin/rustc"[..], b"/bin/clippy-driver"].iter().any(|it| program.to_bytes().ends_with(it));
+    let is_rustc = [&b"/bin/rustc"[..], b"/bin/clippy-driver"]
+        .iter()
+        .any(|it| program.to_bytes().ends_with(it));
     ((is_rustc || is_c_compiler(program)) && path.to_bytes().starts_with(b"/")).then_some(())?;
     let mut parts = path.to_bytes().rsplitn(2, |byte| *byte == b'/');
     parts.next().filter(|name| !matches!(*name, b"" | b"." | b".."))?;
