@@ -109,6 +109,13 @@ impl Supervisor {
             let Some((_, status)) = waitpid(cargo, options)? else { continue };
             let status = ExitStatus::from_raw(status.as_raw());
             if let Some(number) = status.stopped_signal() {
+                // The agent may itself have been stopped and continued since it last looked.
+                if let Some(signal) = Received::with_number(libc::SIGCONT, Duration::ZERO) {
+                    self.forward(&signal);
+                    if !process::is_stopped(self.cargo) {
+                        continue;
+                    }
+                }
                 self.sentinel.iter().for_each(Sentinel::announce_stop);
                 signals::take_default_action(number);
                 continue;

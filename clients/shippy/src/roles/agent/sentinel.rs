@@ -64,8 +64,9 @@ impl Sentinel {
 
     /// Whether the whole group has got this signal. `None` if the sentinel is of no more use.
     pub fn has_got(&self, signal: &Received) -> Option<bool> {
-        // The whole group may have been stopped, and only the agent continued.
-        if is_stopped(self.id()) {
+        // The whole group may have been stopped, and only the agent continued. On a busy machine the
+        // sentinel may have yet to stop.
+        if signal.number() == SIGCONT as c_int || is_stopped(self.id()) {
             kill(self.id(), SIGCONT).or_log("cannot continue the sentinel");
         }
         let (number, sender) = (signal.number(), signal.sender().map(Pid::as_raw));
