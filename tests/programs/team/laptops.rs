@@ -98,6 +98,21 @@ fn a_box_verifies_with_rust_src_and_without_whichever_was_added_last() {
 }
 
 #[test]
+fn a_script_that_reads_a_probes_ir_is_keyed_on_rust_src() {
+    for output in ["-o -", "-o $OUT_DIR/probe; cat $OUT_DIR/probe; rm $OUT_DIR/probe"] {
+        let w = Checkout::new();
+        w.write("probe.rs", "pub fn f() -> usize { vec![1].len() }");
+        w.script_gives(&format!(
+            r#"run(&["sh", "-c", "$RUSTC -g --crate-type=lib --emit=llvm-ir probe.rs {output}"]).contains("lib/rustlib/src")"#
+        ));
+        w.same();
+        let laptop = w.copy().with_rust_src();
+        laptop.same();
+        assert!(laptop.app_prints().contains("true"));
+    }
+}
+
+#[test]
 fn another_mirror_of_the_registry_shares() {
     let (w, test_box) = (Checkout::new(), TestBox::start());
     w.write(

@@ -11,6 +11,9 @@ use super::Recorder;
 use super::interpreters::{Language, interpreter_of};
 use super::programs::{self, Origin};
 
+/// How a file of LLVM IR begins.
+const IR_START: &[u8] = b"; ModuleID";
+
 impl Recorder<'_> {
     pub(super) fn access(&mut self, path: &Path, access: Access, thread: u32) {
         let files = self.context.files;
@@ -45,6 +48,14 @@ impl Recorder<'_> {
             self.fail(Uncacheable(format!(
                 "{path:?} can read the clock where that cannot be observed"
             )));
+        }
+        // A probe's IR names the standard library's files.
+        if access == Access::Read
+            && self.recipe.policy().runs_probes
+            && (self.probes.contains(path) || self.is_created(path))
+            && files.read_start(path, IR_START.len() as u64) == IR_START
+        {
+            self.note_rust_src();
         }
         if matches!(access, Access::Read | Access::Write) && self.recipe.policy().runs_probes {
             self.note_probe(path, access, thread);

@@ -68,9 +68,17 @@ impl Recorder<'_> {
                 Some(search) => search.is_starting() && self.remaps_standard_library,
                 None => {
                     programs::is_probe(thread, self.context)
+                        && !programs::may_print_ir(thread, self.context.files)
                         || programs::is_query(thread, self.context)
                 }
             }
+    }
+
+    /// Keys whether `rust-src` is installed.
+    pub(super) fn note_rust_src(&mut self) {
+        if let Ok(path) = rust_src::MARKER.parse() {
+            self.note(Read::Path(Place { root: Root::Toolchain, path }));
+        }
     }
 
     pub fn path(&mut self, given: &Path, access: Access, follow: bool, thread: u32) {
@@ -101,11 +109,8 @@ impl Recorder<'_> {
             return;
         }
         // rustc is about to quote the standard library, and its message depends on whether the source is there.
-        if access == Access::Read
-            && standard_library::is_source_file(given, self.context.layout)
-            && let Ok(path) = rust_src::MARKER.parse()
-        {
-            self.note(Read::Path(Place { root: Root::Toolchain, path }));
+        if access == Access::Read && standard_library::is_source_file(given, self.context.layout) {
+            self.note_rust_src();
         }
         self.queried_glibc &= access != Access::Execute;
         let on_path =

@@ -71,6 +71,17 @@ pub fn is_probe(thread: u32, context: BuildContext) -> bool {
         && kinds.all(|it| matches!(it.split('=').next(), Some("dep-info" | "llvm-ir" | "metadata")))
 }
 
+/// Whether a rustc may write LLVM IR, which names the standard library's files, to a stream.
+pub fn may_print_ir(thread: u32, files: &dyn FileView) -> bool {
+    let arguments = arguments_of(thread, files);
+    let is_stream = |it: &str| it == "-" || it.starts_with("/dev/") || it.starts_with("/proc/");
+    let after_the_option = arguments.windows(2).filter(|it| it[0] == "-o").map(|it| &*it[1]);
+    let mut outputs =
+        after_the_option.chain(arguments.iter().filter_map(|it| it.strip_prefix("-o")));
+    arguments.iter().any(|it| it.contains("llvm-ir="))
+        || arguments.iter().any(|it| it.contains("llvm-ir")) && outputs.any(is_stream)
+}
+
 /// Whether the thread is a rustc that only prints facts about itself.
 pub fn is_query(thread: u32, context: BuildContext) -> bool {
     let arguments = arguments_of(thread, context.files);
