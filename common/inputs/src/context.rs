@@ -180,7 +180,8 @@ impl<'a> BuildContext<'a> {
             .map_or_else(|| opaque(text.as_bytes()), as_value)
     }
 
-    fn find_program(&self, name: &FileName) -> Option<PathBuf> {
+    /// What a search of `PATH` for this name finds.
+    pub fn find_program(&self, name: &FileName) -> Option<PathBuf> {
         self.folders_in("PATH")
             .map(|folder| folder.join(name))
             .find(|path| self.files.is_program(path))

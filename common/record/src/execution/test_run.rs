@@ -110,9 +110,7 @@ impl TestSink<'_, '_> {
         if self.recorder.failure.is_none() && self.temporary.on_access(path, access) {
             let name = path.file_name().unwrap_or_default().as_encoded_bytes();
             let is_fixed = |text: &Vec<u8>| memchr::memmem::find(text, name).is_some();
-            let is_temporary = self.recorder.is_in_output_dir(path)
-                || self.recorder.temporary.contains(path, self.recorder.context.layout);
-            self.has_shared_file |= is_temporary
+            self.has_shared_file |= self.recorder.is_temporary(path)
                 && !self.recorder.is_created(path)
                 && self.program_text.as_ref().is_some_and(is_fixed);
         }
@@ -200,6 +198,9 @@ impl Execution<'_> {
             (self.command(), self.recorder(), |_, _: &[u8]| ());
         recorder.may_write_sources = false;
         let program = self.find_program(command.get_program().as_ref());
+        if is_privileged(&program) {
+            return Err(std::io::Error::other("its runner gains privileges").into());
+        }
         recorder.path(&program, Access::Execute, true, std::process::id());
         let test = if let Action::Test { program, .. } = &self.recipe.action {
             Some(program)
@@ -222,9 +223,6 @@ impl Execution<'_> {
                 .map(|it| self.here.files.searched_text(&self.path(it))),
             has_shared_file: false,
         };
-        if is_privileged(&program) {
-            return Err(std::io::Error::other("its runner gains privileges").into());
-        }
         let ended =
             Observer { mode: RunMode::Test, ..self.observer }.run(command, &[], &mut sink)?;
         let must_restart = sink.restart.is_some();
@@ -251,10 +249,9 @@ impl Execution<'_> {
 
     /// The user's runner can be a name on `PATH`, or a path from the working directory.
     fn find_program(&self, program: &Path) -> PathBuf {
-        let mut on_path = self.here.folders_in("PATH").map(|folder| folder.join(program));
-        let found = (program.iter().count() == 1)
-            .then(|| on_path.find(|it| self.here.files.is_program(it)));
-        found.flatten().unwrap_or_else(|| self.path(&self.recipe.directory).join(program))
+        let name = program.to_str().and_then(|it| it.parse().ok());
+        let found = name.and_then(|name| self.here.find_program(&name));
+        found.unwrap_or_else(|| self.path(&self.recipe.directory).join(program))
     }
 
     fn record_pass(

@@ -13,7 +13,7 @@ use shippy_unit::rustc::Item;
 use shippy_unit::{Recipe, Rooted, UnitKind};
 
 use super::interpreters::interpreter_of;
-use super::programs::Origin;
+use super::programs::{Origin, is_installed_git};
 use crate::second_run::Scope;
 
 pub struct Exposure {
@@ -107,11 +107,7 @@ impl Exposure {
                 || layout.place(file).is_some_and(|place| place.is_system())
         };
         // git asks for each variable by name, and copies the rest only for its children.
-        let is_git = || {
-            file.ends_with("git")
-                && Origin::of(file, layout) == Origin::Tool
-                && interpreter_of(file, files).is_none()
-        };
+        let is_git = || is_installed_git(file, layout) && interpreter_of(file, files).is_none();
         match access {
             Access::Write if self.dep_info.as_deref() == Some(file) => {
                 self.expansion_time.get_or_insert(self.start.elapsed());

@@ -6,7 +6,7 @@ use shippy_observe::Access;
 use shippy_unit::{Read, Root};
 
 use super::Recorder;
-use super::programs::{self, Origin};
+use super::programs;
 use super::resolve::Resolved;
 
 /// The commands and options with which git only brings the index's timestamps up to date.
@@ -21,9 +21,8 @@ pub(super) fn has_usual_name(path: &Path) -> bool {
 
 impl Recorder<'_> {
     pub(super) fn is_git(&self, thread: u32) -> bool {
-        programs::program_of(thread, self.context.files).is_some_and(|program| {
-            program.ends_with("git") && Origin::of(&program, self.context.layout) == Origin::Tool
-        })
+        programs::program_of(thread, self.context.files)
+            .is_some_and(|it| programs::is_installed_git(&it, self.context.layout))
     }
 
     /// Remembers the private files that configure a script's git: the repository's own, and any outside the

@@ -48,6 +48,11 @@ pub fn program_of(thread: u32, files: &dyn FileView) -> Option<PathBuf> {
     files.read_link(format!("/proc/{thread}/exe").as_ref()).ok()
 }
 
+/// Whether this is the machine's own git, and not one from the build's files. `program` is canonical.
+pub fn is_installed_git(program: &Path, layout: &Layout) -> bool {
+    program.ends_with("git") && Origin::of(program, layout) == Origin::Tool
+}
+
 pub fn is_shell(thread: u32, files: &dyn FileView) -> bool {
     program_of(thread, files).is_some_and(|it| Language::of(&it) == Some(Language::Shell))
 }

@@ -27,8 +27,7 @@ impl Recorder<'_> {
         {
             return;
         }
-        let is_temporary =
-            self.is_in_output_dir(path) || self.temporary.contains(path, self.context.layout);
+        let is_temporary = self.is_temporary(path);
         if !is_temporary && self.is_scratch_file(path) {
             self.note(Read::WritablePackage(self.recipe.directory.clone()));
             // A compiler picks a random name, or overwrites. Any other code may mind a file that is there.
@@ -67,6 +66,11 @@ impl Recorder<'_> {
             && package.root != Root::Target
             && self.place(path).and_then(|it| it.parent()).as_ref() == Some(package)
             && !self.context.files.has_entry(path)
+    }
+
+    /// Whether the run may make a new file at this path, for its own use.
+    pub(crate) fn is_temporary(&self, path: &Path) -> bool {
+        self.is_in_output_dir(path) || self.temporary.contains(path, self.context.layout)
     }
 
     pub(crate) fn is_created(&self, path: &Path) -> bool {

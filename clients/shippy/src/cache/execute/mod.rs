@@ -179,13 +179,20 @@ fn execution<'a>(cx: &'a Context, unit: &'a Unit, preload: &'a Path) -> Executio
 }
 
 fn echo(cx: &Context, stream: Stream, bytes: &[u8]) {
+    // A dependent can run on the box only once this unit is there, so it must not start early.
+    if stream == Stream::Stderr && cx.session.exec.is_some() {
+        let lines = bytes.split_inclusive(|&byte| byte == b'\n');
+        lines
+            .filter(|line| !line.starts_with(ARTIFACT_NOTICE))
+            .for_each(|line| pass_on(stream, line));
+    } else {
+        pass_on(stream, bytes);
+    }
+}
+
+fn pass_on(stream: Stream, bytes: &[u8]) {
     let written = match stream {
         Stream::Stdout => io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()),
-        // A dependent can run on the box only once this unit is there, so it must not start early.
-        Stream::Stderr if cx.session.exec.is_some() => bytes
-            .split_inclusive(|&byte| byte == b'\n')
-            .filter(|line| !line.starts_with(ARTIFACT_NOTICE))
-            .try_for_each(|line| io::stderr().write_all(line)),
         Stream::Stderr => io::stderr().write_all(bytes),
     };
     written.or_log("cannot pass a unit's output to cargo");

@@ -1,6 +1,6 @@
 //! Running a test that has missed.
 
-use std::io::{self, PipeReader, Write};
+use std::io::{self, PipeReader};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -8,7 +8,7 @@ use shippy_observe::{PRELOAD, Stream};
 use shippy_record::{FinishedTest, Surroundings};
 use shippy_unit::{Digest, Read, Reason, Surrounding, Value};
 
-use super::{Observed, execution, leftovers};
+use super::{Observed, execution, leftovers, pass_on};
 use crate::cache::{Completed, Context, Miss, Unit, record::record};
 use crate::{logging::OrLog, process};
 
@@ -59,14 +59,7 @@ fn observe(cx: &Context, unit: &Unit) -> anyhow::Result<FinishedTest> {
     let present =
         &Vec::from_iter([Surrounding::Input, Surrounding::Terminal].into_iter().filter(is_present));
     let surroundings = Surroundings { present, kill: &process::kill_descendants };
-    let echo = &mut |stream, bytes: &[u8]| {
-        let written = match stream {
-            Stream::Stdout => io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()),
-            Stream::Stderr => io::stderr().write_all(bytes),
-        };
-        written.or_log("cannot pass on a test's output");
-    };
-    let run = || execution(cx, unit, &preload).run_test(surroundings, echo);
+    let run = || execution(cx, unit, &preload).run_test(surroundings, &mut pass_on);
     leftovers::outliving_signals(&library, run).map_err(|error| anyhow::anyhow!("{error}"))
 }
 
