@@ -49,10 +49,11 @@ impl Recorder<'_> {
                 "{path:?} can read the clock where that cannot be observed"
             )));
         }
-        // A probe's IR names the standard library's files.
+        // A probe's IR names the standard library's files. Opening a FIFO would wake its writer.
         if access == Access::Read
             && self.recipe.policy().runs_probes
             && (self.probes.contains(path) || self.is_created(path))
+            && files.is_file(path)
             && files.read_start(path, IR_START.len() as u64) == IR_START
         {
             self.note_rust_src();
