@@ -2,6 +2,7 @@
 
 mod client;
 mod control;
+mod documentation;
 mod faithful;
 mod fleet;
 mod harness;

@@ -24,6 +24,7 @@ pub enum Kind {
     BuildScriptRun,
     TestRun,
     Doctest,
+    Doc,
 }
 
 impl fmt::Display for Kind {

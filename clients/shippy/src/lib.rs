@@ -2,7 +2,7 @@
 //!
 //! Started by a user it is the build's *agent*, which runs cargo and alone talks to the box. Started by
 //! cargo it is the *wrapper* of one compilation, and by a launcher that of one build script's run. A
-//! *runner* stands in for a test program or for rustdoc, if tests are cached. A
+//! *runner* stands in for rustdoc, and for a test program if tests are cached. A
 //! wrapper uses the local store itself, and asks the agent for the rest. In a build with an agent, cargo
 //! starts the small *relay* first, and the agent serves hits without a wrapper. A *sentinel* helps the
 //! agent to forward signals. After a build, a *primer* makes incremental state. For plain cargo in a
@@ -38,7 +38,7 @@ use std::ffi::OsString;
 use std::{env, path::Path, process::ExitCode};
 
 use cache::leftovers;
-use roles::{agent, runner, wrapper};
+use roles::{agent, runner, rustdoc, wrapper};
 
 pub fn main() -> ExitCode {
     let arguments: Vec<OsString> = env::args_os().skip(1).collect();
@@ -50,6 +50,7 @@ pub fn main() -> ExitCode {
     match arguments.as_slice() {
         [role, _, ..] if role == cargo::RUN_TEST => runner::run(&arguments),
         [role, _] if role == cargo::RUN_SCRIPT => wrapper::run(&arguments),
+        [role] if role == rustdoc::FINISH => rustdoc::finish(),
         [role] if role == leftovers::ROLE => leftovers::serve(),
         [role, store] if role == prime::ROLE => prime::run(store.as_ref()),
         [role, home] if role == agent::user::ROLE => agent::user::run(home.as_ref()),

@@ -10,7 +10,7 @@ use shippy_inputs::Environment;
 use shippy_unit::Digest;
 
 use crate::cargo::{
-    self, Arguments, Call, CargoProcess, Invocation, TestHooks, VendorFolders, WrapperOverride,
+    self, Arguments, Call, CargoProcess, Invocation, Hooks, VendorFolders, WrapperOverride,
 };
 use crate::repository::Repository;
 use crate::settings::{Settings, Upload};
@@ -37,8 +37,9 @@ pub struct Session {
     /// The abstract name of the agent's socket.
     pub agent: Option<String>,
     pub wrapper_override: Option<WrapperOverride>,
-    /// Present if tests are cached.
-    pub test_hooks: Option<TestHooks>,
+    /// Present if tests or documentation are cached.
+    pub hooks: Option<Hooks>,
+    pub documenting: Option<Documenting>,
     /// The packages and test targets whose tests are never cached.
     pub always_run: Vec<String>,
     pub has_box: bool,
@@ -66,6 +67,18 @@ pub struct Session {
     /// Under plain cargo, the build whose journal the wrappers write.
     #[serde(skip)]
     pub journal: Option<Build>,
+}
+
+/// What a build that caches documentation knows besides.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Documenting {
+    /// The agent's scratch folder, in which the runs of rustdoc keep track of one another. It is removed if
+    /// that fails, and the agent then has plain cargo complete the documentation.
+    pub progress: PathBuf,
+    /// How many units cargo runs at once.
+    pub jobs: usize,
+    /// Whether cargo documents each crate after those that it depends on.
+    pub is_in_order: bool,
 }
 
 /// The cargo that has started a unit, which need not be the one that the agent started.
@@ -139,7 +152,8 @@ impl Session {
             git: settings.git.clone(),
             agent: None,
             wrapper_override: None,
-            test_hooks: None,
+            hooks: None,
+            documenting: None,
             always_run: repository.tests.always_run.clone(),
             has_box: false,
             upload: settings.upload,
@@ -176,7 +190,7 @@ impl Session {
         if session.as_ref().is_some_and(|it| it.hides_incremental_off) {
             environment.entry(cargo::INCREMENTAL.into()).or_insert("0".into());
         }
-        session.iter().flat_map(|it| &it.test_hooks).for_each(|it| it.undo(environment));
+        session.iter().flat_map(|it| &it.hooks).for_each(|it| it.undo(environment));
         session.and_then(|it| it.wrapper_override).inspect(|it| it.undo(environment));
     }
 
@@ -185,7 +199,7 @@ impl Session {
         if self.hides_incremental_off {
             call.turn_incremental_off();
         }
-        self.test_hooks.iter().for_each(|hooks| call.undo_hooks(hooks));
+        self.hooks.iter().for_each(|hooks| call.undo_hooks(hooks));
     }
 
     /// Tells this build from every other.

@@ -9,6 +9,7 @@ mod decompress;
 mod delta;
 mod form;
 mod metadata;
+pub mod folder_archive;
 mod readers;
 mod temp;
 mod writer;

@@ -22,7 +22,7 @@ pub use dep_info::{
 };
 pub use execution::{
     ArgumentFile, Edit, Execution, Finished, FinishedEdit, FinishedTest, ObservingCost, Sandboxed,
-    Surroundings, compiler, rename_compiled_script,
+    Surroundings, archive_site, compiler, rename_compiled_script,
 };
 pub use instructions::instructions;
 pub use own_path::may_use_own_path;

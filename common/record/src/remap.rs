@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use shippy_inputs::{Layout, replace_path};
 use shippy_unit::rust_src::COMPONENT;
 use shippy_unit::rustc::Arguments;
-use shippy_unit::{Action, Recipe, Root, Rooted};
+use shippy_unit::{Action, Recipe, Root, Rooted, UnitKind};
 use walkdir::WalkDir;
 
 use crate::standard_library;
@@ -53,6 +53,8 @@ impl<'a> Remap<'a> {
     pub fn applies_to(recipe: &Recipe) -> bool {
         match recipe.arguments() {
             Some(it) => it.values(REMAP_OPTION).next().is_none() && !tool_needs_real_paths(&it),
+            // Stable rustdoc cannot remap paths.
+            None if recipe.kind() == UnitKind::Doc => false,
             None => {
                 !recipe.variables.get(FLAGS_VARIABLE).is_some_and(|it| it.0.contains(REMAP_OPTION))
             }
@@ -110,7 +112,7 @@ impl<'a> Remap<'a> {
     fn target_folders(&self) -> BTreeSet<&'a str> {
         let arguments = match &self.recipe.action {
             Action::Compile { arguments, .. } => arguments.as_slice(),
-            Action::Script { .. } | Action::Test { .. } | Action::Doctest { .. } => &[],
+            _ => &[],
         };
         let start = format!("{}/", Rooted::mark(Root::Target));
         let texts = arguments.iter().chain(self.recipe.variables.values());

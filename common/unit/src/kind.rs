@@ -13,6 +13,10 @@ pub enum UnitKind {
     Script,
     /// A run of a test program, or of a crate's doc tests.
     Test,
+    /// A run of rustdoc for one crate. Its result has only its messages.
+    Doc,
+    /// All that a build's runs of rustdoc leave in their one folder.
+    Site,
 }
 
 /// The properties in which kinds of unit differ.
@@ -21,8 +25,8 @@ pub struct Policy {
     /// Everything in the output folder is the unit's own, subfolders too, and a clean build starts
     /// with it empty. Otherwise the folder is shared, and the unit owns only the names with its stem.
     pub owns_output_folder: bool,
-    /// The program is the toolchain's compiler: it loads compiled libraries, reads sources, writes
-    /// dep-info, and prints messages that hold remapped paths.
+    /// The program is the toolchain's compiler: it loads compiled libraries, reads sources, and
+    /// prints messages that hold remapped paths.
     pub runs_compiler: bool,
     /// Dependents begin to read the outputs before the unit ends, so it cannot run again in place.
     pub is_pipelined: bool,
@@ -69,6 +73,16 @@ impl UnitKind {
                 runs_probes: false,
                 only_passes: true,
             },
+            Self::Doc => Self::Compile.policy(),
+            Self::Site => Policy {
+                owns_output_folder: true,
+                runs_compiler: false,
+                is_pipelined: false,
+                prints_instructions: false,
+                searches_path: false,
+                runs_probes: false,
+                only_passes: false,
+            },
         }
     }
 }
@@ -79,6 +93,8 @@ impl Action {
             Self::Compile { .. } => UnitKind::Compile,
             Self::Script { .. } => UnitKind::Script,
             Self::Test { .. } | Self::Doctest { .. } => UnitKind::Test,
+            Self::Doc { .. } => UnitKind::Doc,
+            Self::Site(_) => UnitKind::Site,
         }
     }
 }

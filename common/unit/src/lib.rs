@@ -16,6 +16,7 @@ mod result;
 mod rooted;
 pub mod rust_src;
 pub mod rustc;
+mod site;
 mod surrounding;
 pub mod variables;
 
@@ -32,6 +33,7 @@ pub use reason::Reason;
 pub use recipe::{Action, Driver, OutputArea, Recipe, RecipeFields};
 pub use result::{Record, UnitResult};
 pub use rooted::Rooted;
+pub use site::{DocumentedCrate, Site};
 pub use surrounding::Surrounding;
 
 /// Why a value is not well formed. Anything quoted in it is escaped.

@@ -22,6 +22,10 @@ pub enum Reason {
     QuickerToRun,
     EditedCrate,
     EditedScript,
+    /// rustdoc adds to a site that an earlier build has left.
+    EditedSite,
+    /// The crate's documentation has not changed, but no stored site has exactly this build's crates.
+    SiteChanged,
     /// The unit failed, so there is nothing to store.
     Failed(String),
     /// The unit succeeded, and did something that rules out storing its result.
@@ -56,7 +60,7 @@ impl Reason {
         match self {
             Self::Bypassed(why) => Some(format!("it was bypassed: {why}")),
             Self::NotStorable(why) => Some(format!("it cannot be stored: {why}")),
-            Self::HitDiffers(_) | Self::QuickerToRun => Some(self.to_string()),
+            Self::HitDiffers(_) | Self::QuickerToRun | Self::EditedSite | Self::SiteChanged => Some(self.to_string()),
             _ => None,
         }
     }
@@ -79,6 +83,8 @@ impl Reason {
             | Self::QuickerToRun
             | Self::EditedCrate
             | Self::EditedScript
+            | Self::EditedSite
+            | Self::SiteChanged
             | Self::BoundToPath(_)
             | Self::SecondRunPostponed
             | Self::AwaitsToolchain
@@ -103,6 +109,8 @@ impl fmt::Display for Reason {
             Self::EditedScript => to.write_str(
                 "it was edited, so it runs with what it left in OUT_DIR and is not stored",
             ),
+            Self::EditedSite => to.write_str("its folder has an earlier build's documentation, so it is not cached"),
+            Self::SiteChanged => to.write_str("it is unchanged, but the search index that it shares with other crates had to be made"),
             Self::Failed(why) | Self::NotStorable(why) => write!(to, "not stored: {why}"),
             Self::HitDiffers(how) => write!(to, "its hit differs from a new run, {how}"),
             Self::NotVerified(why) => write!(to, "it is not verified: {why}"),

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::rustc::Arguments;
 use crate::{Blob, FileName, Invalid, Place, RecipeId, RelativePath, Root, Rooted};
-use crate::{ToolchainId, invalid, variables};
+use crate::{Site, ToolchainId, UnitKind, invalid, variables};
 
 /// The prefix of a build script's crate name.
 const SCRIPT_CRATE: &str = "build_script_";
@@ -32,6 +32,10 @@ pub enum Action {
     Test { runner: Vec<Rooted>, program: Place, arguments: Vec<Rooted> },
     /// Runs the toolchain's `rustdoc --test`.
     Doctest { arguments: Vec<Rooted> },
+    /// Runs the toolchain's rustdoc, which adds a crate to a site.
+    Doc { arguments: Vec<Rooted> },
+    /// Runs rustdoc for each crate in turn, and archives the folder.
+    Site(Site),
 }
 
 /// A recipe before validation.
@@ -70,7 +74,7 @@ pub struct OutputArea {
     pub folder: Place,
     /// A compilation owns only the names with this stem. `None` for a script, which owns the directory.
     pub stem: Option<FileName>,
-    /// A test may make files in the directory, and none of them is an output.
+    /// A test or rustdoc may make files in the directory, and none of them is an output.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_temporary: bool,
 }
@@ -119,14 +123,18 @@ impl Recipe {
     pub fn arguments(&self) -> Option<Arguments<'_, Rooted>> {
         match &self.action {
             Action::Compile { arguments, .. } => Arguments::parse(arguments).ok(),
-            Action::Script { .. } | Action::Test { .. } | Action::Doctest { .. } => None,
+            _ => None,
         }
     }
 
-    /// rustdoc's arguments, if this runs doc tests.
-    pub fn doctest_arguments(&self) -> Option<Arguments<'_, Rooted>> {
-        let Action::Doctest { arguments } = &self.action else { return None };
-        Arguments::parse_for_rustdoc(arguments).ok()
+    /// The arguments of rustc or of rustdoc.
+    pub fn compiler_arguments(&self) -> Option<Arguments<'_, Rooted>> {
+        match &self.action {
+            Action::Doctest { arguments } | Action::Doc { arguments } => {
+                Arguments::parse_for_rustdoc(arguments).ok()
+            }
+            _ => self.arguments(),
+        }
     }
 
     /// The name that rustc gives its output, if this compiles a build script.
@@ -152,10 +160,8 @@ impl Recipe {
 impl Action {
     pub fn covers_variable(&self, name: &str) -> bool {
         match self {
-            Self::Compile { .. } | Self::Test { .. } | Self::Doctest { .. } => {
-                variables::is_set_by_cargo(name)
-            }
             Self::Script { .. } => variables::is_set_by_cargo_for_scripts(name),
+            _ => variables::is_set_by_cargo(name),
         }
     }
 }
@@ -213,6 +219,15 @@ fn output_area(fields: &RecipeFields) -> Result<OutputArea, Invalid> {
             arguments.source().and(arguments.only("--test"))?;
             (Some(test_folder), None)
         }
+        Action::Doc { arguments } => {
+            let arguments = Arguments::parse_for_rustdoc(arguments)?;
+            arguments.source().and(arguments.only("--crate-name")?.parse::<FileName>())?;
+            if ["--emit", "--out-dir", "--test"].iter().any(|it| arguments.values(it).count() > 0) {
+                return invalid!("rustdoc is asked for something other than its usual pages");
+            }
+            (Rooted::place_in(arguments.only("-o")?), None)
+        }
+        Action::Site(site) => (Some(site.folder(fields.toolchain)?), None),
         Action::Script { .. } => (fields.variables.get("OUT_DIR").and_then(Rooted::place), None),
         Action::Compile { arguments, .. } => {
             let arguments = Arguments::parse(arguments)?;
@@ -230,7 +245,8 @@ fn output_area(fields: &RecipeFields) -> Result<OutputArea, Invalid> {
     };
     match folder {
         Some(folder) if folder.root == Root::Target && !folder.path.is_empty() => {
-            Ok(OutputArea { folder, stem, is_temporary: fields.action.kind().policy().only_passes })
+            let is_temporary = matches!(fields.action.kind(), UnitKind::Test | UnitKind::Doc);
+            Ok(OutputArea { folder, stem, is_temporary })
         }
         _ => invalid!("the outputs are outside the target directory"),
     }

@@ -4,6 +4,7 @@ use crate::{Invalid, invalid};
 
 /// Options without a value. Any other option that is not in [`WITH_VALUE`] is not understood.
 const SWITCHES: &[&str] = &["--test", "--verbose", "-O", "-g", "-v"];
+const RUSTDOC_SWITCHES: &[&str] = &["--document-private-items", "--generate-link-to-definition"];
 const WITH_VALUE: &[&str] = &[
     "--allow",
     "--cap-lints",
@@ -38,8 +39,18 @@ const WITH_VALUE: &[&str] = &[
     "-l",
 ];
 
-/// What cargo gives `rustdoc --test` besides. Each takes a value.
-const FOR_DOCTESTS: &[&str] = &[
+/// The options with a value that only rustdoc has.
+const FOR_RUSTDOC: &[&str] = &[
+    "--crate-version",
+    "--default-setting",
+    "--default-theme",
+    "--extend-css",
+    "--extern-html-root-url",
+    "--html-after-content",
+    "--html-before-content",
+    "--html-in-header",
+    "--theme",
+    "-o",
     "--doctest-build-arg",
     "--test-args",
     "--test-run-directory",
@@ -58,6 +69,10 @@ pub struct Item<'a, T> {
 }
 
 impl<'a, T> Item<'a, T> {
+    pub fn is_only_rustdocs(&self) -> bool {
+        FOR_RUSTDOC.contains(&self.option) || RUSTDOC_SWITCHES.contains(&self.option)
+    }
+
     /// The value of `-C name=value` or `-Z name=value`, if this is that setting.
     pub fn setting(&self, option: &str, name: &str) -> Option<&'a str> {
         let (key, value) = self.value.split_once('=').unwrap_or((self.value, ""));
@@ -74,14 +89,14 @@ pub struct Arguments<'a, T> {
 
 impl<'a, T: AsRef<str>> Arguments<'a, T> {
     pub fn parse(words: &'a [T]) -> Result<Self, Invalid> {
-        Self::parse_with(words, &[])
+        Self::parse_with(words, &[], &[])
     }
 
     pub fn parse_for_rustdoc(words: &'a [T]) -> Result<Self, Invalid> {
-        Self::parse_with(words, FOR_DOCTESTS)
+        Self::parse_with(words, FOR_RUSTDOC, RUSTDOC_SWITCHES)
     }
 
-    fn parse_with(mut rest: &'a [T], more: &[&str]) -> Result<Self, Invalid> {
+    fn parse_with(mut rest: &'a [T], more: &[&str], switches: &[&str]) -> Result<Self, Invalid> {
         let mut items = Vec::new();
         while let Some(first) = rest.first().map(AsRef::as_ref) {
             let (option, attached) = match first.as_bytes() {
@@ -93,7 +108,7 @@ impl<'a, T: AsRef<str>> Arguments<'a, T> {
                 _ => ("", Some(first)),
             };
             let (value, count) = match (attached, rest.get(1)) {
-                (None, _) if SWITCHES.contains(&option) => ("", 1),
+                (None, _) if SWITCHES.contains(&option) || switches.contains(&option) => ("", 1),
                 _ if !option.is_empty()
                     && !WITH_VALUE.contains(&option)
                     && !more.contains(&option) =>

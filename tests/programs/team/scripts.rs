@@ -154,6 +154,14 @@ fn what_a_git_without_a_repository_says_of_its_configuration_is_not_stored() {
 }
 
 #[test]
+fn gits_message_about_a_missing_repository_does_not_reach_a_user_whose_git_says_another() {
+    let w = Checkout::new();
+    w.script_gives(r#"run(&["sh", "-c", "git describe 2>&1 || true"])"#);
+    w.same();
+    with_git_configuration(&w.copy(), "malformed!").same();
+}
+
+#[test]
 fn a_macro_whose_git_finds_a_repository_or_needs_none_obeys_its_configuration() {
     for (prepare, command) in
         [("git init -q; commit", "describe --always"), ("true", "config core.abbrev || true")]

@@ -3,7 +3,7 @@
 //! 1. [`describe`] turns cargo's command into a [`Unit`].
 //! 2. [`look_up`] finds a result and materializes its files, and gives a [`Lookup`].
 //! 3. [`resolve`] accepts a hit, or gives a pending run to execute and record. A test that has missed goes to
-//!    [`run_test`].
+//!    [`run_test`], and rustdoc's runs go through [`site`].
 //! 4. Either ends in a [`Completed`], which holds what may be shared.
 //! 5. [`finish`] lets cargo see the result.
 //!
@@ -19,6 +19,7 @@ mod lookup;
 mod materialize;
 mod record;
 mod share;
+pub mod site;
 mod unit;
 
 use std::io;
@@ -35,9 +36,8 @@ use crate::{cargo::Call, report::Fault, session::Session};
 pub use deferred::{Deferred, Piece, is_intermediate, provide_everything};
 pub use describe::{Toolchain, describe};
 pub use edits::trigger_if_built_elsewhere;
-pub use execute::{Resolution, TestOutcome, abandoned, leftovers, observer, resolve, run_test};
-use lookup::Hit;
-pub use lookup::{Lookup, Miss, look_up};
+pub use execute::{Resolution, TestOutcome, abandoned, leftovers, observer, resolve, run_anyway, run_test};
+pub use lookup::{Hit, Lookup, Miss, look_up};
 pub use unit::Unit;
 
 /// The handles that every step uses. A step returns its findings, and stores none here.
@@ -162,7 +162,7 @@ fn complete(
     if !readings.0.contains_key(&Read::Incremental) {
         edits::Edits::of(cx, unit).inspect(|it| it.forget());
     }
-    if !unit.recipe.policy().only_passes {
+    if !unit.recipe.outputs().is_temporary {
         materialize::link_sources(unit, readings);
     }
     deferred::provide_for_outputs(cx, Some(readings));

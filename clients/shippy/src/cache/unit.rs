@@ -1,12 +1,13 @@
 //! A described unit: its recipe, and where that lies on this machine.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::{fs, io};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
 use shippy_inputs::{Environment, Layout};
-use shippy_unit::{Digest, Place, Recipe, RecipeId, Root, Rooted, UnitKind, variables};
+use shippy_unit::{Digest, Place, Read, Readings, Recipe, RecipeId, Root, Rooted, UnitKind, variables};
 
 use super::describe::VENDOR;
 use crate::{cargo::Call, local::Folder};
@@ -56,6 +57,23 @@ impl Unit {
         if self.recipe.policy().runs_probes {
             self.environment.insert("RUSTC".into(), OsString::from(&self.rustc));
         }
+    }
+
+    /// The variables with which another process can repeat a run that had these readings. `None` if that
+    /// would write a secret down.
+    pub fn keyed_environment(&self, readings: &Readings) -> Option<BTreeMap<String, String>> {
+        let mut kept = BTreeMap::new();
+        for (name, value) in &self.environment {
+            let Some(name) = name.to_str() else { continue };
+            let is_keyed = readings.0.contains_key(&Read::Variable(name.into()));
+            (!is_keyed || !variables::is_secret(name, &value.to_string_lossy())).then_some(())?;
+            // No jobserver outlives its build.
+            let is_machines = variables::is_machine_specific(name) && name != "CARGO_MAKEFLAGS";
+            if is_keyed || self.recipe.covers_variable(name) || is_machines {
+                kept.insert(name.into(), value.to_str()?.into());
+            }
+        }
+        Some(kept)
     }
 
     pub fn roots(&self) -> Vec<(Root, PathBuf)> {
@@ -113,7 +131,7 @@ impl Unit {
     pub fn is_edit(&self) -> bool {
         match self.recipe.kind() {
             _ if self.starts_afresh => false,
-            UnitKind::Test => false,
+            UnitKind::Test | UnitKind::Doc | UnitKind::Site => false,
             UnitKind::Compile => self.incremental.is_some() && self.was_built,
             UnitKind::Script => {
                 let recipe = &self.recipe;

@@ -11,7 +11,7 @@ use std::{env, fmt::Display};
 use shippy_inputs::{Environment, own_umask, umask_of};
 use shippy_unit::{UnitKind, variables};
 
-use super::{RUN_TEST, RUSTDOC, TestHooks};
+use super::{RUN_TEST, RUSTDOC, Hooks};
 use crate::{history::Kind, logging::OrLog, output::line, process};
 
 /// The argument by which a launcher starts its script's wrapper.
@@ -46,6 +46,12 @@ fn expand_argument_file(command: &[OsString], directory: &Path) -> Option<Vec<Os
     Some(command.split_last()?.1.iter().cloned().chain(text.lines().map(Into::into)).collect())
 }
 
+/// Whether this is cargo's call of rustdoc for a crate's pages.
+fn documents(command: &[OsString]) -> bool {
+    let has = |word| command.iter().any(|it| it == word);
+    command.first().is_some_and(|it| it == RUSTDOC) && has("-o") && !has("--test")
+}
+
 impl Call {
     /// `arguments` are the wrapper's, and are not empty.
     pub fn own(arguments: &[OsString]) -> Self {
@@ -77,6 +83,7 @@ impl Call {
         environment.retain(|name, _| !name.to_str().is_some_and(is_ours));
         let (kind, given) = match arguments {
             [role, script] if role == RUN_SCRIPT => (UnitKind::Script, vec![script.clone()]),
+            [role, command @ ..] if role == RUN_TEST && documents(command) => (UnitKind::Doc, command.to_vec()),
             [role, test @ ..] if role == RUN_TEST => (UnitKind::Test, test.to_vec()),
             _ => (UnitKind::Compile, arguments.to_vec()),
         };
@@ -104,7 +111,7 @@ impl Call {
     }
 
     /// Makes this the call that cargo would have made if it did not start tests through shippy.
-    pub fn undo_hooks(&mut self, hooks: &TestHooks) {
+    pub fn undo_hooks(&mut self, hooks: &Hooks) {
         hooks.undo(&mut self.environment);
         if self.is_rustdoc() {
             hooks.undo_for_rustdoc(&mut self.command);
@@ -125,7 +132,7 @@ impl Call {
     /// Cargo's questions about the compiler, build scripts' probes and lists of tests are no units.
     pub fn is_a_unit(&self) -> bool {
         match self.kind {
-            UnitKind::Script => true,
+            UnitKind::Script | UnitKind::Doc | UnitKind::Site => true,
             UnitKind::Test if self.is_rustdoc() => self.command.iter().any(|it| it == "--test"),
             UnitKind::Test => !self.command.iter().any(|it| it == "--list"),
             UnitKind::Compile => {
@@ -133,6 +140,12 @@ impl Call {
                     && !self.command.iter().any(|it| it == "-vV" || it == "___")
             }
         }
+    }
+
+    /// The folder in which rustdoc is to put a crate's pages.
+    pub fn site_folder(&self) -> Option<PathBuf> {
+        let pair = self.command.windows(2).find(|it| it[0] == "-o")?;
+        Some(self.directory.join(&pair[1]))
     }
 
     pub fn is_clippy(&self) -> bool {
@@ -151,6 +164,7 @@ impl Call {
             UnitKind::Script => Kind::BuildScriptRun,
             UnitKind::Test if self.is_rustdoc() => Kind::Doctest,
             UnitKind::Test => Kind::TestRun,
+            UnitKind::Doc | UnitKind::Site => Kind::Doc,
             UnitKind::Compile if compiles_script => Kind::BuildScript,
             UnitKind::Compile if !links && self.is_clippy() => Kind::Clippy,
             UnitKind::Compile if !links => Kind::Check,
@@ -200,7 +214,7 @@ impl Call {
     pub fn through(&self, wrapper: &Path) -> Command {
         let mut command;
         match self.kind {
-            UnitKind::Script | UnitKind::Test => {
+            UnitKind::Script | UnitKind::Test | UnitKind::Doc | UnitKind::Site => {
                 command = self.plain();
                 command.env("RUSTC_WRAPPER", wrapper);
             }

@@ -27,42 +27,52 @@ fn runner_variable() -> String {
     format!("CARGO_TARGET_{}_RUNNER", platform().replace('-', "_").to_uppercase())
 }
 
-/// The variables by which an agent has cargo start tests through shippy. No unit sees them.
+/// The variables by which an agent has cargo start tests and rustdoc through shippy. No unit sees them.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct TestHooks {
+pub struct Hooks {
     /// The command that cargo would have put before each test.
     pub users_runner: Vec<String>,
     /// The user's value of the runner's variable.
     previous: Option<String>,
-    /// `None` if the user has chosen the toolchain's programs, so that doc tests are left alone.
+    /// `None` if the user has chosen the toolchain's programs, so that rustdoc is left alone.
     rustdoc: Option<String>,
-    shippy: String,
+    /// `None` unless tests are cached.
+    shippy: Option<String>,
 }
 
-impl TestHooks {
-    /// `shippy` and `rustdoc` are paths that lead to this program.
-    pub fn new(configuration: &Configuration, shippy: &Path, rustdoc: &Path) -> Result<Self> {
-        let plain = shippy.to_str().filter(|it| !it.contains(char::is_whitespace));
+impl Hooks {
+    /// `rustdoc` is a path that leads to this program.
+    pub fn for_rustdoc(configuration: &Configuration, rustdoc: &Path) -> Self {
         let is_chosen = |name: &str| {
             configuration.variable(&name.to_uppercase()).is_some()
                 || configuration.get(&["build", name]).is_some()
         };
         let has_usual_programs = !is_chosen("rustc") && !is_chosen("rustdoc");
+        let rustdoc = rustdoc.to_str().filter(|_| has_usual_programs).map(Into::into);
+        Self { users_runner: Vec::new(), previous: None, rustdoc, shippy: None }
+    }
+
+    pub fn with_tests(self, configuration: &Configuration, shippy: &Path) -> Result<Self> {
+        let plain = shippy.to_str().filter(|it| !it.contains(char::is_whitespace));
         Ok(Self {
             users_runner: users_runner(configuration)?,
             previous: configuration.variable(&runner_variable()).map(Into::into),
-            rustdoc: rustdoc.to_str().filter(|_| has_usual_programs).map(Into::into),
-            shippy: plain.context("cargo cannot start a runner whose path has a space")?.into(),
+            shippy: Some(plain.context("cargo cannot start a runner whose path has a space")?.into()),
+            ..self
         })
+    }
+
+    pub fn caches_tests(&self) -> bool {
+        self.shippy.is_some()
     }
 
     pub fn variables(&self) -> impl Iterator<Item = (String, String)> {
         let rustdoc = self.rustdoc.clone().map(|path| (RUSTDOC_VARIABLE.into(), path));
-        rustdoc.into_iter().chain([(runner_variable(), self.runner())])
+        rustdoc.into_iter().chain(self.runner().map(|it| (runner_variable(), it)))
     }
 
-    fn runner(&self) -> String {
-        format!("{} {RUN_TEST}", self.shippy)
+    fn runner(&self) -> Option<String> {
+        self.shippy.as_ref().map(|shippy| format!("{shippy} {RUN_TEST}"))
     }
 
     /// Gives a unit the variables that it would have had without the hooks.
@@ -71,7 +81,7 @@ impl TestHooks {
             let is_ours = environment.get(OsStr::new(name)).is_some_and(|it| it == ours);
             is_ours.then(|| environment.remove(OsStr::new(name))).is_some()
         };
-        let had_runner = take(&runner_variable(), &self.runner());
+        let had_runner = self.runner().is_some_and(|ours| take(&runner_variable(), &ours));
         // Cargo tells a script where rustdoc is. That is beside its rustc.
         let had_rustdoc = self.rustdoc.as_ref().is_some_and(|ours| {
             take(RUSTDOC_VARIABLE, ours);
@@ -86,7 +96,8 @@ impl TestHooks {
 
     /// Puts the user's runner in shippy's place among rustdoc's arguments.
     pub fn undo_for_rustdoc(&self, command: &mut Vec<OsString>) {
-        let ours = ["--test-runtool", &self.shippy, "--test-runtool-arg", RUN_TEST];
+        let Some(shippy) = &self.shippy else { return };
+        let ours = ["--test-runtool", shippy, "--test-runtool-arg", RUN_TEST];
         let Some(at) = command.windows(ours.len()).position(|it| it == ours) else { return };
         let options = [ours[0]].into_iter().chain(std::iter::repeat(ours[2]));
         let theirs =

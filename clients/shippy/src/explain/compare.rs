@@ -16,7 +16,7 @@ pub const MAX_NAMED: usize = 8;
 
 /// The id by which dependents refer to a unit. [`producer_of`] derives the same from one of its files.
 pub fn id_of(recipe: &Recipe) -> Digest {
-    if recipe.policy().only_passes {
+    if recipe.outputs().is_temporary {
         return Digest::of_value("test", &recipe.action);
     }
     let OutputArea { folder, stem, .. } = recipe.outputs();
@@ -31,7 +31,7 @@ pub fn variant_of(recipe: &Recipe) -> String {
         return Vec::from_iter([program.path.name()].into_iter().chain(words)).join(" ");
     }
     let OutputArea { folder, stem, .. } = recipe.outputs();
-    let arguments = recipe.arguments();
+    let arguments = recipe.compiler_arguments().filter(|_| !recipe.policy().only_passes);
     let source = arguments
         .as_ref()
         .and_then(|it| it.source().ok())

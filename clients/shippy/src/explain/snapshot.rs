@@ -42,8 +42,8 @@ fn names(cx: &Context, unit: &Unit) -> [Digest; 4] {
     // A package's library and its program can have one name, and then so do their tests.
     let program = cx.call.variable("CARGO_BIN_NAME");
     let identity = (recipe.package(), cx.call.crate_name(), cx.call.report_kind(), program);
-    // All tests have one output folder.
-    if recipe.policy().only_passes {
+    // All tests have one output folder, and so has all documentation.
+    if recipe.outputs().is_temporary {
         let name =
             |purpose, target| Digest::of_value(purpose, &(target, &identity, &recipe.action));
         return [

@@ -12,7 +12,7 @@ use shippy_wire::{Address, blocking::Channel, ijson};
 use tokio::sync::{mpsc, oneshot};
 
 use super::protocol::{self, ExecRequest, Message, Prefetched, Reply, Request, Response};
-use super::protocol::{Demand, Download, Downloaded, Sharing, Toolchain};
+use super::protocol::{Demand, Download, Downloaded, Sharing, Toolchain, Upload};
 use crate::{history::JournalEntry, logging::OrLog, output::sanitized, report::Fault};
 
 /// A request from a thread of the agent, with the way to answer it.
@@ -117,6 +117,21 @@ impl Link {
     /// Adds a unit to the build's report, and starts its upload if it has one.
     pub fn done(&self, entry: JournalEntry, sharing: Option<Sharing>) {
         self.notify(Request::Done((entry, sharing).into())).or_log("cannot report a unit");
+    }
+
+    /// Waits until the agent has taken all that was sent before.
+    pub fn sync(&self) {
+        self.call(Request::RanAfterAll(Vec::new()));
+    }
+
+    /// Says that the units with these ids have run, although they were reported as hits.
+    pub fn ran_after_all(&self, units: Vec<Digest>) {
+        self.call(Request::RanAfterAll(units));
+    }
+
+    /// Starts an upload whose outcome the report gives with the unit of this id.
+    pub fn upload_for(&self, unit: Digest, upload: Box<Upload>) {
+        self.call(Request::UploadFor(unit, upload));
     }
 
     fn parse<T: DeserializeOwned>(&self, json: &RawValue) -> Option<T> {

@@ -31,6 +31,8 @@ pub enum Request {
     Warn(Fault, String),
     Log(String),
     Done(Box<(JournalEntry, Option<Sharing>)>),
+    RanAfterAll(Vec<Digest>),
+    UploadFor(Digest, Box<Upload>),
 }
 
 /// Manifests stay JSON, so that the agent's one thread need not parse them.

@@ -10,9 +10,9 @@ use std::io::{self, Write};
 
 use rustix::fs::{Mode, OFlags};
 use serde::{Deserialize, Serialize};
-use shippy_unit::Reason;
+use shippy_unit::{Digest, Reason};
 
-use crate::history::{Build, Counts, JournalEntry, Kind, Verified};
+use crate::history::{Cause, Outcome, Build, Counts, JournalEntry, Kind, Verified};
 use crate::output::{counted, line, print_raw, say};
 use crate::{local::Store, logging::OrLog, settings::Settings};
 pub use verbosity::Verbosity;
@@ -32,7 +32,7 @@ pub enum Fault {
     Wrapper,
     /// A nested cargo's `shippy.toml` cannot be obeyed.
     Repository,
-    /// Tests cannot be cached, although the user has asked for that.
+    /// Tests or documentation cannot be cached.
     Tests,
 }
 
@@ -90,6 +90,20 @@ impl Report {
         let unit = &mut self.units.borrow_mut()[at];
         log::info!("{}: {reason}", unit.title());
         unit.add_reason(reason);
+    }
+
+    pub fn find(&self, id: Digest) -> Option<UnitId> {
+        self.units.borrow().iter().rposition(|it| it.id == Some(id)).map(UnitId)
+    }
+
+    /// For crates whose documentation hit, and then had to be made for its search index.
+    pub fn ran_after_all(&self, ids: &[Digest]) {
+        for unit @ UnitId(at) in ids.iter().filter_map(|id| self.find(*id)) {
+            self.add_reason(unit, Reason::SiteChanged);
+            let entry = &mut self.units.borrow_mut()[at];
+            (entry.report.outcome, entry.original_seconds) = (Outcome::Ran, 0.0);
+            entry.causes = Vec::from_iter(Reason::SiteChanged.as_root_cause().map(Cause::Own));
+        }
     }
 
     pub fn drop_upload(&self, unit: UnitId, why: impl Display) {

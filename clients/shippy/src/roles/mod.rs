@@ -3,5 +3,6 @@
 pub mod agent;
 mod project;
 pub mod runner;
+pub mod rustdoc;
 mod unit;
 pub mod wrapper;

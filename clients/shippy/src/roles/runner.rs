@@ -1,15 +1,15 @@
-//! The runner: the process that cargo or nextest starts in place of a test program or of `rustdoc --test`.
+//! The runner: the process that cargo or nextest starts in place of a test program or of rustdoc.
 
 use std::ffi::OsString;
 use std::process::ExitCode;
 use std::time::Instant;
 
 use shippy_inputs::Uncacheable;
-use shippy_unit::Reason;
+use shippy_unit::{Reason, UnitKind};
 
-use super::{unit, wrapper};
+use super::{rustdoc, unit, wrapper};
 use crate::cache::{self, Completed, Context, Lookup, Product, TestOutcome};
-use crate::cargo::Call;
+use crate::cargo::{Call, Hooks};
 use crate::explain::{self, Diagnosis};
 use crate::{history::Outcome, process, remote::Link, session::Session};
 
@@ -20,8 +20,10 @@ pub fn run(arguments: &[OsString]) -> ExitCode {
     };
     wrapper::start_log(&session);
     session.adapt(&mut call);
-    if call.is_a_unit() {
+    let is_doc = call.kind == UnitKind::Doc;
+    if call.is_a_unit() && (is_doc || session.hooks.as_ref().is_some_and(Hooks::caches_tests)) {
         let link = Link::connect(session.agent.as_deref());
+        let through_cache = if is_doc { rustdoc::through_cache } else { through_cache };
         let reason = match through_cache(&call, &session, &link, start) {
             Ok(code) => return code,
             Err(reason) => reason,

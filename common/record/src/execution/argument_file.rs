@@ -99,7 +99,7 @@ impl Execution<'_> {
     ) -> Result<RunExit, ObserveError> {
         let file = match self.recipe.action {
             Action::Compile { driver, .. } => ArgumentFile::if_needed(&mut command, driver)?,
-            Action::Script { .. } | Action::Test { .. } | Action::Doctest { .. } => None,
+            _ => None,
         };
         match &file {
             Some(ArgumentFile(file)) => {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use memchr::memmem;
 use shippy_inputs::Uncacheable;
 use shippy_observe::{Event, EventSink, Observer, RunMode, Stream};
-use shippy_unit::{Digest, Rooted};
+use shippy_unit::{Digest, Rooted, UnitKind, rustc::Item};
 
 use super::messages::{Echo, Messages};
 use crate::reads::Recorder;
@@ -46,11 +46,23 @@ impl Execution<'_> {
     /// The compilation's command, changed to print the expanded source and to write nothing.
     pub(crate) fn expanding_command(&self, remapping: Vec<String>) -> Command {
         const WRITES: [&str; 3] = ["--emit", "--json", "--cap-lints"];
-        let (mut compiler, arguments) = (self.command(), self.recipe.arguments());
-        let kept = arguments.iter().flat_map(|it| it.without(|item| WRITES.contains(&item.option)));
+        let (mut compiler, arguments) = (self.command(), self.recipe.compiler_arguments());
+        if self.recipe.kind() == UnitKind::Doc {
+            compiler = Command::new(self.rustc);
+            compiler.current_dir(self.path(&self.recipe.directory)).env_clear();
+            compiler.envs(self.here.environment).arg("--cfg=doc");
+        }
+        let is_dropped = |item: &Item<Rooted>| WRITES.contains(&item.option) || item.is_only_rustdocs();
+        let kept = arguments.iter().flat_map(|it| it.without(is_dropped));
         compiler.args(remapping).args(kept.map(|it| self.here.layout.expand(it)));
         compiler.args(["-Zunpretty=expanded", "--cap-lints=allow"]).env("RUSTC_BOOTSTRAP", "1");
         compiler
+    }
+
+    fn expansion_recorder(&self) -> Recorder<'_> {
+        let mut recorder = self.recorder();
+        recorder.pages.iter_mut().for_each(|it| it.is_only_expanding = true);
+        recorder
     }
 
     /// Whether the crate may embed one of these paths from `env!`, rather than only include files by it.
@@ -86,7 +98,7 @@ impl Execution<'_> {
         };
         let mode = RunMode::Repeat { timeout: SEARCH_TIMEOUT, spoofed: false };
         let execution = Self { observer: Observer { mode, ..self.observer }, ..*self };
-        let sink = &mut ExpansionSink { recorder: self.recorder(), output };
+        let sink = &mut ExpansionSink { recorder: self.expansion_recorder(), output };
         execution.observe(compiler, &[], sink).is_ok_and(|ended| ended.status.success())
     }
 
@@ -101,7 +113,7 @@ impl Execution<'_> {
             Stream::Stdout => _ = source.update(bytes),
             Stream::Stderr => messages.take(stream, bytes),
         };
-        let mut sink = ExpansionSink { recorder: self.recorder(), output };
+        let mut sink = ExpansionSink { recorder: self.expansion_recorder(), output };
         let ended =
             self.observe(self.expanding_command(remap.for_rustc()), &remap.for_c(false), &mut sink);
         let status = ended.map_err(|error| Uncacheable(error.to_string()))?.status;

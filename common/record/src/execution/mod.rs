@@ -7,6 +7,7 @@ mod messages;
 mod outputs;
 mod record;
 mod sandboxed;
+mod site;
 mod temporary_files;
 mod test_run;
 
@@ -19,7 +20,7 @@ use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 use shippy_inputs::{BuildContext, Layout, Uncacheable};
 use shippy_observe::{Access, Event, EventSink, Listener, ObserveError, Observer, RunMode, Stream};
-use shippy_unit::{Action, Driver, OutputArea, Read, Recipe, Record};
+use shippy_unit::{Action, Driver, OutputArea, Read, Recipe, Record, UnitKind};
 
 use crate::own_path::{self, PathUse};
 use crate::reads::Recorder;
@@ -30,6 +31,7 @@ pub use edit::{Edit, FinishedEdit, ObservingCost};
 use messages::{Echo, Messages};
 use record::Cost;
 pub use sandboxed::Sandboxed;
+pub use site::archive_site;
 pub use test_run::{FinishedTest, Surroundings};
 
 /// How many chunks of output are buffered while a compilation may still be restarted.
@@ -181,6 +183,9 @@ impl Execution<'_> {
         if scope == Scope::Expansion {
             return self.expansion(has_stable_names);
         }
+        if self.recipe.kind() == UnitKind::Doc {
+            return Err("rustdoc's pages cannot be compared, and only its macros can run again".into());
+        }
         let finished = self.run_with(
             Remap::new(self.recipe, self.here.layout),
             has_own_sources,
@@ -209,7 +214,8 @@ impl Execution<'_> {
             Action::Test { runner, program, arguments } => {
                 self.test_command(runner, program, arguments)
             }
-            Action::Doctest { arguments } => {
+            Action::Site(_) => unreachable!("a site is run one crate at a time"),
+            Action::Doctest { arguments } | Action::Doc { arguments } => {
                 let mut rustdoc = Command::new(self.rustc.with_file_name("rustdoc"));
                 rustdoc.args(arguments.iter().map(|it| self.here.layout.expand(it)));
                 rustdoc

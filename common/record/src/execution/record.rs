@@ -56,7 +56,10 @@ impl Execution<'_> {
                 let text = rooted_dep_info(layout, &text);
                 result.dep_info = Some(text.ok_or("its dep-info has one of shippy's marks")?);
             }
-            None => self.note_instructions(&mut recorder, &layout.expand(&result.stdout)),
+            None => match recorder.pages.as_ref().map(|it| it.variables.clone()) {
+                Some(names) => env_paths = self.note_compiled_variables(&mut recorder, names),
+                None => self.note_instructions(&mut recorder, &layout.expand(&result.stdout)),
+            },
         }
 
         if !self.observer.is_sandboxed {
@@ -142,6 +145,11 @@ impl Execution<'_> {
                 result,
             }
             .collect(self.recipe, &recorder.created)?;
+        }
+        // The page for a source outside its crate's folder is named after the source's whole path.
+        for page in recorder.pages.iter().flat_map(|it| &it.written) {
+            scanner.search(page.strip_prefix(folder).unwrap_or(page).as_os_str().as_bytes());
+            scanner.search_file(page)?;
         }
         result.fits(self.recipe.outputs())?;
         for text in [&result.stdout, &result.stderr].into_iter().chain(&result.dep_info) {
@@ -328,11 +336,20 @@ impl Execution<'_> {
         recorder: &mut Recorder,
         dep_info: &str,
     ) -> Vec<(String, Rooted)> {
-        if self.recipe.arguments().is_some_and(|it| it.codegen("target-cpu") == Some("native")) {
+        self.note_compiled_variables(recorder, named_variables(dep_info).map(|(name, _)| name))
+    }
+
+    fn note_compiled_variables(
+        &self,
+        recorder: &mut Recorder,
+        names: impl IntoIterator<Item = String>,
+    ) -> Vec<(String, Rooted)> {
+        let arguments = self.recipe.compiler_arguments();
+        if arguments.is_some_and(|it| it.codegen("target-cpu") == Some("native")) {
             recorder.note(Read::Processor);
         }
         let mut paths = Vec::new();
-        for (name, _) in named_variables(dep_info).filter(|(name, _)| variables::can_be_keyed(name))
+        for name in names.into_iter().filter(|name| variables::can_be_keyed(name))
         {
             let read = Read::Variable(name.clone());
             if let Ok(Value::Text(value)) = self.here.value(&read)

@@ -7,7 +7,7 @@ use std::{fs, io};
 use shippy_inputs::{BuildContext, Environment, Layout, Memo, Uncacheable};
 use shippy_observe::{Observer, RunMode, Stream};
 use shippy_unit::{
-    FileName, Locations, Place, Read, Readings, Recipe, Record, Root, Rooted, Value, rust_src,
+    Action, FileName, Locations, Place, Read, Readings, Recipe, Record, Root, Rooted, Value, rust_src,
     variables,
 };
 
@@ -16,6 +16,7 @@ use crate::{Execution, Surroundings, Timing, Verdict};
 /// How much of a failed run's stderr is quoted in its error.
 const MAX_STDERR_BYTES: usize = 2000;
 
+#[derive(Clone, Copy)]
 pub struct Sandboxed<'a> {
     pub recipe: &'a Recipe,
     /// Variables beyond cargo's.
@@ -36,6 +37,9 @@ pub struct Sandboxed<'a> {
 impl Sandboxed<'_> {
     pub fn run(&self) -> Result<Record, Uncacheable> {
         let Self { recipe, layout, preload, memo, scratch, confine, .. } = *self;
+        if let Action::Site(site) = &recipe.action {
+            return self.run_site(site);
+        }
         let toolchain = layout.given(Root::Toolchain).ok_or("the run has no toolchain")?;
         let environment = &self.environment(toolchain, |it| self.has_staged_library(it))?;
         let execution = Execution {
@@ -135,7 +139,7 @@ impl Sandboxed<'_> {
         let mut folders = vec![format!("{toolchain}/lib")];
         let host = self.recipe.variables.get("HOST").and_then(|it| it.0.parse::<FileName>().ok());
         folders.extend(host.map(|host| format!("{toolchain}/lib/rustlib/{host}/lib")));
-        let arguments = self.recipe.arguments();
+        let arguments = self.recipe.compiler_arguments();
         let searched = arguments.iter().flat_map(|it| it.search_folders("dependency"));
         let searched = searched.filter_map(Rooted::place_in).filter(has_library);
         let searched = searched.filter_map(|folder| self.layout.path(&folder));

@@ -27,7 +27,7 @@ impl CrateSearch {
     /// `None` for a script or a test program.
     pub fn of(recipe: &Recipe, context: BuildContext) -> Option<Self> {
         let layout = context.layout;
-        let arguments = recipe.arguments().or_else(|| recipe.doctest_arguments())?;
+        let arguments = recipe.compiler_arguments()?;
         let start = layout.path(&recipe.directory)?;
         let path = |text: &str| start.join(layout.expand(&Rooted(text.into())));
         let real = |text| context.files.real_path(path(text));

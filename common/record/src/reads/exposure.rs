@@ -29,6 +29,7 @@ pub struct Exposure {
     has_child: bool,
     /// The compilation's dep-info file. rustc writes it after the last macro has run.
     dep_info: Option<PathBuf>,
+    runs_compiler: bool,
     has_macro: bool,
     has_started: bool,
     start: Instant,
@@ -57,18 +58,25 @@ impl Exposure {
         Self {
             scope: match recipe.kind() {
                 UnitKind::Compile => (!is_plain_compilation(recipe)).then_some(Scope::Compiler),
-                UnitKind::Script | UnitKind::Test => Some(Scope::Whole),
+                // Pages are text, so a search finds any path that an option has put in them.
+                UnitKind::Doc => None,
+                UnitKind::Script | UnitKind::Test | UnitKind::Site => Some(Scope::Whole),
             },
             read_clock: false,
             may_scan_env: false,
             scanned_env: false,
             has_child: false,
             dep_info: folder.zip(name).map(|(folder, name)| folder.join(name)),
+            runs_compiler: recipe.policy().runs_compiler,
             has_macro: false,
             has_started: false,
             start: Instant::now(),
             expansion_time: None,
         }
+    }
+
+    pub fn end_expansion(&mut self) {
+        self.expansion_time.get_or_insert(self.start.elapsed());
     }
 
     fn is_expanding(&self) -> bool {
@@ -94,7 +102,7 @@ impl Exposure {
             self.may_scan_env |= self.scanned_env;
             self.require_second_run();
         }
-        let is_from_rustc = self.dep_info.is_some() && !is_own && !self.has_child;
+        let is_from_rustc = self.runs_compiler && !is_own && !self.has_child;
         self.read_clock |= query == SystemQuery::Clock && !is_from_rustc;
     }
 
@@ -109,17 +117,15 @@ impl Exposure {
         // git asks for each variable by name, and copies the rest only for its children.
         let is_git = || is_installed_git(file, layout) && interpreter_of(file, files).is_none();
         match access {
-            Access::Write if self.dep_info.as_deref() == Some(file) => {
-                self.expansion_time.get_or_insert(self.start.elapsed());
-            }
-            Access::Load if self.dep_info.is_some() && !is_installed() && is_library() => {
+            Access::Write if self.dep_info.as_deref() == Some(file) => self.end_expansion(),
+            Access::Load if self.runs_compiler && !is_installed() && is_library() => {
                 self.has_macro = true;
                 if elf::can_query_real_paths(file) {
                     self.require_second_run();
                 }
             }
             // The script's own use of `environ` is observed. Its children and interpreters can evade that.
-            Access::Execute if self.dep_info.is_none() => {
+            Access::Execute if !self.runs_compiler => {
                 let is_child = std::mem::replace(&mut self.has_started, true);
                 self.may_scan_env = self.may_scan_env
                     || (is_child || interpreter_of(file, files).is_some())

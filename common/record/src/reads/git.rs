@@ -15,7 +15,7 @@ const REFRESHING: [&str; 4] = ["describe", "diff", "status", "--refresh"];
 /// How the paths of the user's and the system's git configuration end.
 const USUAL_NAMES: [&str; 4] = [".gitconfig", "etc/gitconfig", "git/config", "git/ignore"];
 
-pub(super) fn has_usual_name(path: &Path) -> bool {
+pub fn has_usual_name(path: &Path) -> bool {
     USUAL_NAMES.iter().any(|name| path.ends_with(name))
 }
 

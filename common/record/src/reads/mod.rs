@@ -10,6 +10,7 @@ mod harmless;
 mod interpreters;
 mod libtest;
 mod link;
+mod pages;
 mod paths;
 mod preloads;
 pub mod programs;
@@ -34,9 +35,11 @@ use crate::cmake::CMake;
 use crate_search::CrateSearch;
 use exposure::Exposure;
 pub use exposure::is_plain_compilation;
+pub use git::has_usual_name as is_git_configuration;
 use git_discovery::GitDiscovery;
 use interpreters::Language;
 use link::LinkTracker;
+use pages::Pages;
 use preloads::UserPreloads;
 use resolve::Resolver;
 use temporary::TemporaryFolders;
@@ -62,6 +65,8 @@ pub struct Recorder<'a> {
     pub exposure: Exposure,
     /// Only for a test.
     pub test: Option<TestRun>,
+    /// Only for a crate's documentation.
+    pub pages: Option<Pages>,
     /// The threads that are interpreters.
     pub interpreters: HashMap<u32, Language>,
     /// Each read, with its value and stat result when the run first made it.
@@ -120,6 +125,7 @@ impl<'a> Recorder<'a> {
             link: LinkTracker::of(recipe, context.layout),
             exposure: Exposure::of(recipe, context.layout),
             test: recipe.policy().only_passes.then(TestRun::default),
+            pages: Pages::of(recipe, context.layout),
             interpreters: HashMap::new(),
             reads: BTreeMap::new(),
             created: BTreeSet::new(),
@@ -209,6 +215,7 @@ impl<'a> Recorder<'a> {
             self.created.len(),
             self.probes.len() + self.test.as_ref().map_or(0, |it| it.libtest.count()),
             self.cmake.interpreting.len(),
+            self.pages.as_ref().map_or(0, |it| it.written.len() + it.variables.len()),
             self.temporary.count() + self.git_discovery.count(),
             self.refused.len() + self.refreshed.len() + self.index_readers.len(),
             self.cpu_reads.values().map(BTreeSet::len).sum(),

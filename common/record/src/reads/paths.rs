@@ -122,7 +122,8 @@ impl Recorder<'_> {
         if access == Access::Stat && self.temporary.is_on_route(&found.path, self.context.layout) {
             return;
         }
-        if self.hold_git_configuration((given, &found.path), access, follow, thread) {
+        if found.links.is_empty() && self.note_page(&found.path, access)
+            || self.hold_git_configuration((given, &found.path), access, follow, thread) {
             return;
         }
         self.temporary.strip_route(&mut found, self.context.layout);

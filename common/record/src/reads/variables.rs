@@ -25,6 +25,9 @@ impl Recorder<'_> {
         if is_own && name.starts_with("LD_PRELOAD") {
             return self.fail(Uncacheable(format!("it read {name:?}, which observing changes")));
         }
+        if !is_own {
+            self.note_rustdocs_variable(name);
+        }
         let is_ignored = !is_own
             && !self.user_preloads.has(reader)
             && (variables::is_machine_specific(name)

@@ -72,7 +72,7 @@ impl Comparison<'_> {
         if can_compare_times && stage.moves(Root::Source) {
             // This tries every pair of files in both orders, and with equal mtimes.
             &[MtimeOrder::Reversed, MtimeOrder::ReversedKeepingTies, MtimeOrder::Equal]
-        } else if may_scan_env && is_cheap || !leftovers.is_empty() {
+        } else if may_scan_env && is_cheap || !leftovers.is_empty() || stage.has_broken_git {
             &[MtimeOrder::Reversed; 2]
         } else {
             &[MtimeOrder::Reversed]
@@ -169,7 +169,7 @@ impl Comparison<'_> {
     /// Repeats the run at its original paths. A script's outputs are moved aside meanwhile.
     pub fn in_place(&self, scratch: &Path) -> Result<Repeats, Mismatch> {
         let mut stage = Stage::plan(self.first, &self.record.readings, scratch, |_| true)?;
-        stage.has_plain_git = self.second_run.has_unkeyed_git_configuration;
+        if self.second_run.has_unkeyed_git_configuration { stage.vary_git_failure(); }
         match self.second_run.scope {
             Scope::Expansion => self.run_on(&stage, ReadOnly::Flipped),
             Scope::Compiler => Ok(Repeats::default()),

@@ -56,6 +56,11 @@ pub fn for_stage(
         environment.remove(OsStr::new("XDG_CONFIG_HOME"));
         environment.extend(PLAIN_GIT.map(|(name, value)| (name.into(), value.into())));
     }
+    if stage.has_broken_git && matches!(common, CommonVariables::Changed) {
+        let malformed = stage.scratch.join(".gitconfig");
+        std::fs::write(&malformed, "malformed!")?;
+        environment.insert("GIT_CONFIG_GLOBAL".into(), malformed.into());
+    }
     let home = environment.get(OsStr::new("HOME")).map(|home| (Root::Home, PathBuf::from(home)));
     Ok((Layout::new(stage.roots.iter().cloned().chain(home))?, environment))
 }

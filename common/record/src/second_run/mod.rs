@@ -72,7 +72,7 @@ pub struct SecondRun {
     /// The files of git's configuration that the script read. A run at other paths goes without them.
     #[serde(default)]
     pub(crate) git_configuration: BTreeSet<Place>,
-    /// Whether a git that found no repository read its configuration. Every other run goes without it.
+    /// Whether a git that found no repository read its configuration. See [`Stage::vary_git_failure`].
     #[serde(default)]
     pub(crate) has_unkeyed_git_configuration: bool,
     pub(crate) modes: Modes,
@@ -215,7 +215,7 @@ impl SecondRun {
             root != Root::Target && is_bound(root)
         })?;
         relocated.hide_git_configuration(&self.git_configuration);
-        relocated.has_plain_git |= self.has_unkeyed_git_configuration;
+        if self.has_unkeyed_git_configuration { relocated.vary_git_failure(); }
         let (mut readings, mut extra_reads) = (record.readings.confirmed(), BTreeSet::new());
         let tried =
             (!may_bind || !is_bound(Root::Target)).then(|| comparison.relocated(&relocated));

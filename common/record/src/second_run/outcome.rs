@@ -36,7 +36,7 @@ impl Outcome {
             .or(match kind {
                 UnitKind::Script => differs(one.folders != two.folders, "its folders")
                     .or(differs(instructions(one) != instructions(two), "its instructions")),
-                UnitKind::Compile | UnitKind::Test => {
+                UnitKind::Compile | UnitKind::Test | UnitKind::Doc | UnitKind::Site => {
                     let [one, two] = [one, two].map(with_sorted_dep_info);
                     one.differing_parts(&two).next().map(String::from)
                 }

@@ -22,6 +22,8 @@ pub struct Stage<'a> {
     inputs: Inputs,
     /// Whether git is to run without any configuration.
     pub has_plain_git: bool,
+    /// Whether git is to find its configuration malformed, in each run but the first.
+    pub has_broken_git: bool,
 }
 
 /// How the staged files' mtimes are ordered.
@@ -78,12 +80,21 @@ impl<'a> Stage<'a> {
         let inputs = Inputs::files_of(first.recipe, readings)?;
         let mirror = first.here.layout.mirror().filter(|_| stays(Root::Registry));
         let roots = roots.chain(mirror.map(|it| (Root::Registry, it))).collect();
-        Ok(Self { first, readings, scratch, roots, inputs, has_plain_git: false })
+        Ok(Self { first, readings, scratch, roots, inputs, has_plain_git: false, has_broken_git: false })
     }
 
     pub fn hide_git_configuration(&mut self, files: &BTreeSet<Place>) {
         self.inputs.tree.retain(|place, _| !files.contains(place));
         self.has_plain_git = !files.is_empty();
+    }
+
+    /// For a run whose git found no repository, and read a configuration that the key leaves out. Another
+    /// machine's may be malformed, which changes git's message. So one more run shows whether that message is kept.
+    /// A key that has the configuration for another git's sake needs no such evidence.
+    pub fn vary_git_failure(&mut self) {
+        let mut paths = self.readings.0.keys().filter_map(|it| it.place()).map(|it| it.path.as_str());
+        self.has_broken_git = !paths.any(|it| crate::reads::is_git_configuration(it.as_ref()));
+        self.has_plain_git = true;
     }
 
     fn moved_roots(&self) -> impl Iterator<Item = Root> {

@@ -78,7 +78,7 @@ pub fn may_defer(cx: &Context, unit: &Unit, result: &UnitResult) -> bool {
                 && built_inputs(unit).iter().any(|program| deferred.was_deferred(program))
                 && !names.any(|name| name.ends_with(".so") || name.contains(".so."))
         }
-        UnitKind::Test => false,
+        UnitKind::Test | UnitKind::Doc | UnitKind::Site => false,
         // A target directory that is used again should settle, so that cargo finds its units fresh.
         UnitKind::Compile if is_here_again() => false,
         // Cargo copies the dep-info of a package in the checkout to that of the user's programs.

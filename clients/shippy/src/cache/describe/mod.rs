@@ -2,7 +2,7 @@
 
 mod repository;
 mod roots;
-mod test_run;
+mod hooked;
 mod toolchain;
 mod user_remap;
 
@@ -27,7 +27,8 @@ pub fn describe(cx: &Context) -> Result<Unit, Uncacheable> {
     let mut unit = match call.kind {
         UnitKind::Compile => compilation(cx),
         UnitKind::Script => script_run(cx),
-        UnitKind::Test => test_run::describe(cx),
+        UnitKind::Test => hooked::test(cx),
+        UnitKind::Doc | UnitKind::Site => hooked::rustdoc(cx, |arguments| Action::Doc { arguments }),
     }?;
     log::debug!("described {} ({}) as recipe {}", call.package(), call.report_kind(), unit.id);
     unit.set_environment(call);

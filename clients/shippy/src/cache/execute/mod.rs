@@ -76,6 +76,12 @@ pub fn resolve<'a>(cx: &'a Context, unit: &'a Unit, lookup: Lookup) -> Resolutio
     Resolution::MustRun(PendingRun { cx, unit, miss, is_edit, outputs, _lock })
 }
 
+/// Runs a unit that must run here even if it has a result.
+pub fn run_anyway(cx: &Context, unit: &Unit, miss: Miss) -> Completed {
+    let outputs = OutputsGuard::take(&cx.store, unit);
+    PendingRun { cx, unit, miss, is_edit: false, outputs, _lock: None }.execute()
+}
+
 /// `None` if verifying has overwritten the hit's files, and they cannot be restored.
 fn accept(cx: &Context, unit: &Unit, outputs: &OutputsGuard, hit: Hit) -> Option<Completed> {
     match cx.session.verify {
@@ -91,6 +97,7 @@ impl PendingRun<'_> {
             let reason = match unit.recipe.kind() {
                 UnitKind::Compile | UnitKind::Test => Reason::EditedCrate,
                 UnitKind::Script => Reason::EditedScript,
+                UnitKind::Doc | UnitKind::Site => Reason::EditedSite,
             };
             let status = run_edit(cx, unit, &self.miss);
             return Completed::new(Outcome::Ran, status, Product::Edited, vec![reason]);

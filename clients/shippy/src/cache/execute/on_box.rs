@@ -20,7 +20,9 @@ use crate::{cargo::library_stem, logging::OrLog, remote::protocol::ExecRequest};
 
 /// `None` unless misses are to run on the box.
 pub fn run(cx: &Context, unit: &Unit) -> Option<Result<Hit, Uncacheable>> {
-    let project = cx.session.exec.as_ref().filter(|_| unit.box_id.is_some())?;
+    // A crate's pages are no part of its result, so they must be written here.
+    (unit.box_id.is_some() && unit.recipe.kind() != UnitKind::Doc).then_some(())?;
+    let project = cx.session.exec.as_ref()?;
     Some(request(cx, unit, project).and_then(|request| match cx.link.exec(request) {
         Some(ExecResponse::Finished { manifest, hint }) => {
             match lookup::after_exec(cx, unit, &Candidate { manifest, hints: vec![hint] }) {
@@ -134,7 +136,7 @@ fn guess(
 /// A compilation's `OUT_DIR`, or the folders that a script is given in `DEP_` variables.
 fn folders_from_scripts(unit: &Unit) -> impl Iterator<Item = Place> {
     let from_script = |name: &str| match unit.recipe.kind() {
-        UnitKind::Compile | UnitKind::Test => name == "OUT_DIR",
+        UnitKind::Compile | UnitKind::Test | UnitKind::Doc | UnitKind::Site => name == "OUT_DIR",
         UnitKind::Script => variables::is_metadata(name),
     };
     let variables = unit.recipe.variables.iter().filter(move |(name, _)| from_script(name));

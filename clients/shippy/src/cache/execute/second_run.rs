@@ -1,7 +1,7 @@
 //! When a unit's second run is made: at once, in idle time, or by the box.
 
 use shippy_record::{Execution, Finished, SecondRun, Timing, Verdict};
-use shippy_unit::{Key, Read, Record, variables};
+use shippy_unit::{Key, Record};
 
 use crate::cache::{Context, Unit};
 use crate::{local::Postponed, report::Fault};
@@ -60,19 +60,10 @@ pub fn postpone(cx: &Context, unit: &Unit, second_run: SecondRun, record: &Recor
 /// What the primer needs to make a second run. `None` if that would write a secret down.
 fn postponed(unit: &Unit, second_run: SecondRun, record: &Record) -> Option<Postponed> {
     let recipe = &unit.recipe;
-    let mut kept = std::collections::BTreeMap::new();
-    for (name, value) in &unit.environment {
-        let Some(name) = name.to_str() else { continue };
-        let is_keyed = record.readings.0.contains_key(&Read::Variable(name.into()));
-        (!is_keyed || !variables::is_secret(name, &value.to_string_lossy())).then_some(())?;
-        // No jobserver outlives its build.
-        let is_machines = variables::is_machine_specific(name) && name != "CARGO_MAKEFLAGS";
-        if is_keyed || recipe.covers_variable(name) || is_machines {
-            kept.insert(name.into(), value.to_str()?.into());
-        } else if shippy_inputs::is_common(name) {
-            // The second run has this one only if the first did not.
-            kept.insert(name.into(), String::new());
-        }
+    let mut kept = unit.keyed_environment(&record.readings)?;
+    // The second run has one of these only if the first did not.
+    for name in unit.environment.keys().filter_map(|it| it.to_str()).filter(|it| shippy_inputs::is_common(it)) {
+        kept.entry(name.into()).or_default();
     }
     Some(Postponed {
         recipe: recipe.clone(),

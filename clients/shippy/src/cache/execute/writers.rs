@@ -20,7 +20,12 @@ pub struct OutputsGuard {
 impl OutputsGuard {
     pub fn take(store: &Store, unit: &Unit) -> Self {
         let area = unit.recipe.outputs();
-        let name = Digest::of_value("outputs", &(unit.path(&area.folder).as_os_str(), &area.stem));
+        let folder = unit.path(&area.folder);
+        let name = match area.is_temporary {
+            // Many units write to that folder at once.
+            true => Digest::of_value("writer", &(folder.as_os_str(), unit.id)),
+            false => Digest::of_value("outputs", &(folder.as_os_str(), &area.stem)),
+        };
         Self { _busy: store.mark_busy(), lock: store.lock_unless_held(name) }
     }
 

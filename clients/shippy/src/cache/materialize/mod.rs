@@ -11,7 +11,7 @@ use std::time::SystemTime;
 use anyhow::{Context as _, Result};
 use shippy_inputs::{FileView, own_umask};
 use shippy_record::{makefiles_fit, real_dep_info};
-use shippy_unit::{EntryKind, Mode, OutputMode, RelativePath, Root, UnitResult};
+use shippy_unit::{EntryKind, Mode, OutputMode, RelativePath, Root, UnitKind, UnitResult};
 
 use super::{Context, Unit};
 use crate::local::{Folder, OutputModes, Store};
@@ -48,8 +48,12 @@ impl Selection {
 
 /// False if the result has lost a blob, or cannot be used here.
 pub fn restore(cx: &Context, unit: &Unit, result: &UnitResult) -> bool {
-    if unit.recipe.policy().only_passes {
+    if unit.recipe.outputs().is_temporary {
         return true;
+    }
+    // A site's archive is unpacked from where it lies.
+    if unit.recipe.kind() == UnitKind::Site {
+        return cx.or_warn(Fault::LocalStore, cx.store.holds_all(result)) == Some(true);
     }
     let restore = |placement: Placement| placement.restore(&cx.store);
     let is_restored = Placement::new(cx, unit, result).map_or(Ok(false), restore);

@@ -2,6 +2,7 @@
 
 mod child;
 mod demands;
+mod documentation;
 mod handler;
 mod relayed;
 pub mod sentinel;
@@ -20,7 +21,7 @@ use shippy_inputs::Environment;
 use shippy_unit::{Digest, RecipeId};
 use tokio::task::LocalSet;
 
-use crate::cargo::{self, Invocation, TestHooks, Wrapper, WrapperOverride};
+use crate::cargo::{self, Invocation, Hooks, Wrapper, WrapperOverride};
 use crate::history::{Build, Verified};
 use crate::logging::{self, OrLog};
 use crate::prefetch::PlanInputs;
@@ -32,6 +33,7 @@ use crate::{
     cache, local::Store, output::say, prime, process, relay, repository::Repository, verbs,
 };
 use child::Cargo;
+use documentation::Documentation;
 use server::Server;
 use services::Services;
 
@@ -112,7 +114,7 @@ pub fn run(arguments: &[OsString]) -> ExitCode {
             repository,
             invocation,
         };
-        let ended = LocalSet::new().block_on(&runtime, agent.run_cargo(cargo(), again));
+        let ended = LocalSet::new().block_on(&runtime, agent.run_cargo(again));
         // A name look-up that hangs must not hold the exit.
         runtime.shutdown_background();
         ended
@@ -206,28 +208,34 @@ impl Agent<'_> {
         Deferral::for_command(&self.invocation.arguments)
     }
 
-    /// `None` unless this command runs tests, and they are to be cached. Verifying runs every unit anyway.
-    fn test_hooks(&self, relay: Option<&Path>) -> Result<Option<TestHooks>> {
+    /// `None` unless this command runs tests or rustdoc, and they are to be cached. Verifying runs every unit
+    /// anyway.
+    fn hooks(&self, relay: Option<&Path>) -> Result<Option<Hooks>> {
         let Invocation { arguments, configuration, .. } = self.invocation;
-        let is_wanted = self.settings.caches_tests.unwrap_or(self.repository.tests.cache)
-            && self.settings.verify == Verify::Off
+        let caches_tests = self.settings.caches_tests.unwrap_or(self.repository.tests.cache)
             && (arguments.is("test") || arguments.is("nextest"))
             && !arguments.has(&["--no-run"]);
-        if !is_wanted {
+        if self.settings.verify != Verify::Off || !caches_tests && !Documentation::is_wanted(self.invocation) {
             return Ok(None);
         }
         let relay = relay.context("the cargo home is not writable")?;
-        let rustdoc = relay::link_as_rustdoc(relay, &self.shippy)?;
-        TestHooks::new(configuration, &self.shippy, &rustdoc).map(Some)
+        let hooks = Hooks::for_rustdoc(configuration, &relay::link_as_rustdoc(relay, &self.shippy)?);
+        Ok(Some(if caches_tests { hooks.with_tests(configuration, &self.shippy)? } else { hooks }))
+    }
+
+    fn plain_cargo(&self) -> Command {
+        let mut cargo = Command::new("cargo");
+        cargo.args(self.arguments).env_clear().envs(self.environment);
+        cargo
     }
 
     /// `again` is this program as it was started. The outer error means that cargo has not been tried yet.
     async fn run_cargo(
         self,
-        mut cargo: Command,
         mut again: Command,
     ) -> Result<std::io::Result<ExitStatus>> {
         let Invocation { arguments, project, configuration, .. } = self.invocation;
+        let mut cargo = self.plain_cargo();
         let report = Rc::new(Report::new(Verbosity::of(self.invocation)));
         let (deferral, build) = (self.deferral(), Build::of(project, std::process::id()));
         let (mut services, handler) =
@@ -247,13 +255,17 @@ impl Agent<'_> {
         let relay = relay::install(&self.settings.cargo_home, &self.shippy)
             .or_log("cannot install the relay");
         cargo.env(&wrapper_override.variable, relay.as_ref().unwrap_or(&self.shippy));
-        let test_hooks = self.test_hooks(relay.as_deref()).unwrap_or_else(|error| {
-            report.warn(Fault::Tests, format_args!("{error:#}, so tests are not cached"));
+        let hooks = self.hooks(relay.as_deref()).unwrap_or_else(|error| {
+            report.warn(Fault::Tests, format_args!("{error:#}, so tests and documentation are not cached"));
             None
         });
-        cargo.envs(test_hooks.iter().flat_map(TestHooks::variables));
+        cargo.envs(hooks.iter().flat_map(Hooks::variables));
+        let documentation = (hooks.is_some() && Documentation::is_wanted(self.invocation))
+            .then(|| Documentation::new(self.invocation, &store).or_log("cannot cache documentation"))
+            .flatten();
         let session = Session {
-            test_hooks,
+            hooks,
+            documenting: documentation.as_ref().map(|it| it.options.clone()),
             agent: Some(name.clone()),
             wrapper_override: Some(wrapper_override),
             has_box: remote.is_some(),
@@ -266,7 +278,8 @@ impl Agent<'_> {
             log: logging::own_filter(),
             ..Session::new(&self.settings, self.repository, self.invocation)
         };
-        cargo.env(session::VARIABLE, serde_json::to_string(&session)?);
+        let session_json = serde_json::to_string(&session)?;
+        cargo.env(session::VARIABLE, &session_json);
         cargo.env(relay::agreed::VARIABLE, &name);
         let server = Server::start(name, session, handler)?;
         let mut cargo = match Cargo::start(cargo) {
@@ -287,7 +300,7 @@ impl Agent<'_> {
             }
             never = progress::during_cargo(watched.map(|it| &it.traffic)) => match never {},
         };
-        let status = match ended {
+        let mut status = match ended {
             Ok(status) => status,
             Err(error) => return Ok(Err(error)),
         };
@@ -308,6 +321,12 @@ impl Agent<'_> {
             let is_down = remote.is_some_and(|it| it.is_down());
             again.env(RESTARTED, if is_down { WITHOUT_BOX } else { "with-box" });
             return Ok(Err(cargo.replace_agent(again)));
+        }
+        if let Some(documentation) = documentation.as_ref().filter(|_| status.success()) {
+            match documentation.finish(&self.shippy, &session_json, self.plain_cargo(), &mut cargo).await {
+                Ok(finished) => status = finished,
+                Err(error) => return Ok(Err(error)),
+            }
         }
         server.finish(DRAIN_TIMEOUT).await;
         if let Some(prefetcher) = services.finish_uploads(cargo.interrupted()).await

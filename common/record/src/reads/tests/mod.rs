@@ -116,6 +116,7 @@ fn recipe(kind: UnitKind, layout: &Layout) -> Recipe {
         action: match kind {
             UnitKind::Compile => Action::Compile { driver: Driver::Rustc, arguments },
             UnitKind::Script => Action::Script { program: program.clone() },
+            UnitKind::Doc | UnitKind::Site => unreachable!("no table has this kind"),
             UnitKind::Test => {
                 Action::Test { runner: Vec::new(), program: program.clone(), arguments: Vec::new() }
             }

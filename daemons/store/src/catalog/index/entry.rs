@@ -71,6 +71,8 @@ pub fn unit_name(recipe: &Recipe) -> String {
         UnitKind::Compile => recipe.outputs().stem.as_ref().map_or("", |stem| stem.as_str()),
         UnitKind::Script => "build script",
         UnitKind::Test => "test run",
+        UnitKind::Doc => "documentation",
+        UnitKind::Site => "documentation site",
     };
     format!("{} ({part})", truncate(recipe.package(), MAX_NAME_BYTES))
 }

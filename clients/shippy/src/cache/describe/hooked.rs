@@ -1,4 +1,4 @@
-//! The recipe of a test program's run, or of a crate's doc tests.
+//! The recipe of a test program's run, or of a run of rustdoc.
 
 use std::ffi::OsStr;
 use std::path::Path;
@@ -15,11 +15,11 @@ use crate::{cargo::Call, history::Build};
 /// What stands for a package's doc tests in `always_run`.
 const DOCTEST_TARGET: &str = "doc";
 
-pub fn describe(cx: &Context) -> Result<Unit, Uncacheable> {
+pub fn test(cx: &Context) -> Result<Unit, Uncacheable> {
     if let Some(why) = reason_to_run(cx) {
         return Err(why.into());
     }
-    if cx.call.is_rustdoc() { doctests(cx) } else { program(cx) }
+    if cx.call.is_rustdoc() { rustdoc(cx, |arguments| Action::Doctest { arguments }) } else { program(cx) }
 }
 
 fn reason_to_run(Context { call, session, .. }: &Context) -> Option<&'static str> {
@@ -71,7 +71,7 @@ fn program(cx: &Context) -> Result<Unit, Uncacheable> {
     builder.finish(Action::Test { runner, program, arguments }, [&*path].into_iter())
 }
 
-fn doctests(cx: &Context) -> Result<Unit, Uncacheable> {
+pub fn rustdoc(cx: &Context, action: fn(Vec<Rooted>) -> Action) -> Result<Unit, Uncacheable> {
     let Context { call, store, .. } = cx;
     let toolchain = Toolchain::of("rustc".as_ref(), call, &store.memo)?;
     if folder_on_path(call, "rustdoc") != folder_on_path(call, "rustc") {
@@ -92,7 +92,7 @@ fn doctests(cx: &Context) -> Result<Unit, Uncacheable> {
     let arguments = all_rooted(&roots.layout, &kept)?;
     let inputs = given.externs().map(Path::new).chain([source]);
     RecipeBuilder { call, files: cx, toolchain, roots }
-        .finish(Action::Doctest { arguments }, inputs)
+        .finish(action(arguments), inputs)
 }
 
 fn hints<'a>(checkout: Option<&'a Path>, outputs: &'a Path) -> RootHints<'a> {

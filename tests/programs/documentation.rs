@@ -1,0 +1,175 @@
+//! rustdoc as a unit: cargo's own files, the merged search index included.
+
+use std::collections::BTreeMap;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use crate::harness::{Checkout, TestBox, build::Build};
+
+type Files = BTreeMap<PathBuf, (u32, Vec<u8>)>;
+
+/// `app` depends on `dep`, implements its trait and has a broken link.
+fn documented() -> Checkout {
+    let w = Checkout::new();
+    w.library("/// A trait.\npub trait Shape { fn area(&self) -> u8; }\npub struct Wrapper<T>(pub T);");
+    w.write(
+        "src/lib.rs",
+        "#![doc = include_str!(\"../intro.md\")]\n/// [nowhere]\npub struct Square;\n\
+         impl dep::Shape for Square { fn area(&self) -> u8 { 1 } }\npub type Wrapped = dep::Wrapper<u8>;",
+    );
+    w.write("intro.md", "First.");
+    w.prints("1");
+    w
+}
+
+fn files_in(folder: &Path, top: &Path, found: &mut Files) {
+    for path in folder.read_dir().unwrap().map(|it| it.unwrap().path()) {
+        let mode = path.metadata().unwrap().permissions().mode();
+        found.insert(path.strip_prefix(top).unwrap().into(), (mode, std::fs::read(&path).unwrap_or_default()));
+        if path.is_dir() {
+            files_in(&path, top, found);
+        }
+    }
+}
+
+fn site(w: &Checkout) -> Files {
+    let (mut found, folder) = (Files::new(), w.root.join("target/doc"));
+    files_in(&folder, &folder, &mut found);
+    found
+}
+
+/// Documents with shippy in a new target directory, which must leave what cargo leaves there.
+#[track_caller]
+fn same(w: &Checkout, arguments: &str) -> Build {
+    w.sh("rm -rf target");
+    let cargo = w.cargo(arguments);
+    assert!(cargo.status.success(), "{cargo:?}");
+    let expected = site(w);
+    w.sh("rm -rf target");
+    let (build, found) = (w.shippy(arguments), site(w));
+    let differing = expected.keys().chain(found.keys()).filter(|it| expected.get(*it) != found.get(*it));
+    assert_eq!(Vec::from_iter(differing), Vec::<&PathBuf>::new(), "{:#?}", build.units);
+    let warnings = |text: &str| text.matches("unresolved link").count();
+    assert_eq!(warnings(&build.stderr()), warnings(&String::from_utf8_lossy(&cargo.stderr)));
+    assert_eq!(build.warnings(), Vec::<String>::new());
+    let again = w.cargo(&arguments.replace(" -q", ""));
+    assert!(!String::from_utf8_lossy(&again.stderr).contains("Documenting"), "{again:?}");
+    build
+}
+
+fn outcomes(build: &Build) -> Vec<&str> {
+    build.units.iter().filter(|it| it.kind == "doc").map(|it| &*it.outcome).collect()
+}
+
+#[test]
+fn a_new_checkout_gets_cargos_own_site_without_running_rustdoc() {
+    for (arguments, crates) in [("doc", 2), ("doc --no-deps", 1), ("doc --no-deps -p app -p dep -j1", 2)] {
+        let w = documented();
+        assert_eq!(outcomes(&same(&w, arguments)), vec!["ran"; crates]);
+        let build = same(&w.copy(), arguments);
+        build.assert_all("local");
+        assert!(outcomes(&build).len() == crates && build.stderr().contains("Generated"), "{}", build.stderr());
+    }
+}
+
+#[test]
+fn a_changed_crate_gives_a_search_index_with_the_unchanged_ones_too() {
+    let w = documented();
+    same(&w, "doc");
+    w.write("intro.md", "Second.");
+    let build = same(&w, "doc");
+    build.assert_reason("dep", "doc", "search index");
+    assert_eq!(outcomes(&build), ["ran", "ran"]);
+    same(&w, "doc").assert_all("local");
+}
+
+#[test]
+fn crates_that_all_hit_and_have_no_stored_site_together_get_one() {
+    let w = documented();
+    same(&w, "doc");
+    assert_eq!(outcomes(&same(&w, "doc -p dep")), ["ran"]);
+    assert_eq!(outcomes(&same(&w, "doc -p dep")), ["local"]);
+}
+
+#[test]
+fn pages_are_opened_once_they_are_there() {
+    let w = documented();
+    let browser = w.write_program(w.scratch("browser"), "#!/bin/sh\ncat \"$1\" >> \"$0.saw\"");
+    let w = w.with("BROWSER", &browser);
+    for arguments in ["doc --open", "doc --open", "doc --open -p dep"] {
+        w.sh("rm -rf target");
+        w.shippy(arguments);
+    }
+    assert_eq!(std::fs::read_to_string(browser.with_extension("saw")).unwrap().matches("<html").count(), 3);
+}
+
+#[test]
+fn documentation_that_is_there_already_is_added_to_as_under_cargo() {
+    let w = documented();
+    same(&w, "doc --no-deps");
+    w.sh("rm -rf target; cargo doc -q -p dep");
+    w.shippy("doc --no-deps").assert_reason("app", "doc", "earlier build");
+    assert!(String::from_utf8_lossy(&site(&w)[Path::new("crates.js")].1).contains(r#"["app","dep"]"#));
+}
+
+#[test]
+fn a_variable_a_path_and_a_macros_file_are_keyed() {
+    let w = documented();
+    w.write("src/lib.rs", r#"#[doc = env!("CI")] pub struct A;"#);
+    for value in ["one", "two"] {
+        assert_eq!(outcomes(&same(&w.with("CI", value), "doc --no-deps")), ["ran"]);
+    }
+    w.write("src/lib.rs", r#"pub const N: usize = env!("CARGO_MANIFEST_DIR").len() + 0;"#);
+    same(&w, "doc --no-deps");
+    assert_eq!(outcomes(&same(&w.copy_to("a-longer-name"), "doc --no-deps")), ["ran"]);
+
+    let w = Checkout::new();
+    w.macro_gives(r#"std::fs::read_to_string("note").unwrap()"#);
+    w.write("src/lib.rs", "#[doc = mac::text!()] pub struct A;");
+    for (text, outcome) in [("one", "ran"), ("two", "ran"), ("one", "local")] {
+        let w = w.copy();
+        w.write("note", text);
+        assert_eq!(outcomes(&same(&w, "doc --no-deps")), [outcome]);
+    }
+}
+
+#[test]
+fn a_page_with_the_time_of_day_is_not_reused() {
+    let w = Checkout::new();
+    w.macro_gives("std::time::SystemTime::now()");
+    w.write("src/lib.rs", "#[doc = mac::text!()] pub struct A;");
+    for _ in 0..2 {
+        w.sh("rm -rf target");
+        assert_eq!(outcomes(&w.shippy("doc --no-deps")), ["ran"]);
+    }
+}
+
+#[test]
+fn a_crate_that_opts_out_is_in_the_site_with_those_that_hit() {
+    let w = documented();
+    same(&w, "doc");
+    w.write("shippy.toml", "[packages.app]\ncache = false\n");
+    assert_eq!(outcomes(&same(&w, "doc")), ["ran", "bypassed"]);
+}
+
+#[test]
+fn a_strangers_site_reaches_others_once_the_box_has_made_it() {
+    let (w, test_box) = (documented(), TestBox::start());
+    same(&w.using(&test_box, &test_box.untrusted("first")), "doc");
+    test_box.wait();
+    let claims = &test_box.status()["claims"];
+    assert!(claims["differed"] == 0 && claims["failed"] == 0, "{}", test_box.log());
+    same(&w.copy().using(&test_box, &test_box.untrusted("second")), "doc").assert_all("box");
+}
+
+#[test]
+fn a_site_with_a_private_crate_stays_on_its_machine() {
+    let (w, test_box) = (documented(), TestBox::start());
+    w.write("src/lib.rs", r#"#[doc = include_str!("../.env")] pub struct A;"#);
+    w.write(".env", "a-private-page");
+    let ci = w.using(&test_box, &test_box.trusted("ci"));
+    same(&ci, "doc");
+    same(&ci, "doc").assert_all("local");
+    let results = test_box.ctl(&["result", "list"]);
+    assert!(results.contains("dep (documentation)") && !results.contains("site"), "{results}");
+}
