@@ -21,8 +21,8 @@ install_shippy() {
     export -n PROGRAMS
 }
 
-# unpack NAME@VERSION|FOLDER CHECKOUT...
-unpack() {
+# extract NAME@VERSION|FOLDER CHECKOUT...
+extract() {
     local project=$1 archives checkout
     step "Unpacking $project"
     if [ -d "$project" ]; then
@@ -36,6 +36,11 @@ unpack() {
         mkdir -p "$checkout"
         tar -xf "${archives[0]}" -C "$checkout" --strip-components=1 --touch
     done
+}
+
+# The same, and fetches the project's dependencies.
+unpack() {
+    extract "$@"
     (cd "$2" && cargo fetch --quiet --locked --target "$(rustc --print host-tuple)")
 }
 

@@ -4,14 +4,19 @@ use std::collections::BTreeMap;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use crate::harness::{Checkout, TestBox, build::Build};
+use shippy_api::http::OfferResponse;
+use shippy_unit::{Offer, Root, UnitKind, Value};
+
+use crate::harness::{Checkout, TestBox, build::Build, http::Client, stand_in::StandIn};
 
 type Files = BTreeMap<PathBuf, (u32, Vec<u8>)>;
 
 /// `app` depends on `dep`, implements its trait and has a broken link.
 fn documented() -> Checkout {
     let w = Checkout::new();
-    w.library("/// A trait.\npub trait Shape { fn area(&self) -> u8; }\npub struct Wrapper<T>(pub T);");
+    w.library(
+        "/// A trait.\npub trait Shape { fn area(&self) -> u8; }\npub struct Wrapper<T>(pub T);",
+    );
     w.write(
         "src/lib.rs",
         "#![doc = include_str!(\"../intro.md\")]\n/// [nowhere]\npub struct Square;\n\
@@ -25,7 +30,10 @@ fn documented() -> Checkout {
 fn files_in(folder: &Path, top: &Path, found: &mut Files) {
     for path in folder.read_dir().unwrap().map(|it| it.unwrap().path()) {
         let mode = path.metadata().unwrap().permissions().mode();
-        found.insert(path.strip_prefix(top).unwrap().into(), (mode, std::fs::read(&path).unwrap_or_default()));
+        found.insert(
+            path.strip_prefix(top).unwrap().into(),
+            (mode, std::fs::read(&path).unwrap_or_default()),
+        );
         if path.is_dir() {
             files_in(&path, top, found);
         }
@@ -47,7 +55,8 @@ fn same(w: &Checkout, arguments: &str) -> Build {
     let expected = site(w);
     w.sh("rm -rf target");
     let (build, found) = (w.shippy(arguments), site(w));
-    let differing = expected.keys().chain(found.keys()).filter(|it| expected.get(*it) != found.get(*it));
+    let differing =
+        expected.keys().chain(found.keys()).filter(|it| expected.get(*it) != found.get(*it));
     assert_eq!(Vec::from_iter(differing), Vec::<&PathBuf>::new(), "{:#?}", build.units);
     let warnings = |text: &str| text.matches("unresolved link").count();
     assert_eq!(warnings(&build.stderr()), warnings(&String::from_utf8_lossy(&cargo.stderr)));
@@ -63,12 +72,18 @@ fn outcomes(build: &Build) -> Vec<&str> {
 
 #[test]
 fn a_new_checkout_gets_cargos_own_site_without_running_rustdoc() {
-    for (arguments, crates) in [("doc", 2), ("doc --no-deps", 1), ("doc --no-deps -p app -p dep -j1", 2)] {
+    for (arguments, crates) in
+        [("doc", 2), ("doc --no-deps", 1), ("doc --no-deps -p app -p dep -j1", 2)]
+    {
         let w = documented();
         assert_eq!(outcomes(&same(&w, arguments)), vec!["ran"; crates]);
         let build = same(&w.copy(), arguments);
         build.assert_all("local");
-        assert!(outcomes(&build).len() == crates && build.stderr().contains("Generated"), "{}", build.stderr());
+        assert!(
+            outcomes(&build).len() == crates && build.stderr().contains("Generated"),
+            "{}",
+            build.stderr()
+        );
     }
 }
 
@@ -100,7 +115,10 @@ fn pages_are_opened_once_they_are_there() {
         w.sh("rm -rf target");
         w.shippy(arguments);
     }
-    assert_eq!(std::fs::read_to_string(browser.with_extension("saw")).unwrap().matches("<html").count(), 3);
+    assert_eq!(
+        std::fs::read_to_string(browser.with_extension("saw")).unwrap().matches("<html").count(),
+        3
+    );
 }
 
 #[test]
@@ -109,7 +127,9 @@ fn documentation_that_is_there_already_is_added_to_as_under_cargo() {
     same(&w, "doc --no-deps");
     w.sh("rm -rf target; cargo doc -q -p dep");
     w.shippy("doc --no-deps").assert_reason("app", "doc", "earlier build");
-    assert!(String::from_utf8_lossy(&site(&w)[Path::new("crates.js")].1).contains(r#"["app","dep"]"#));
+    assert!(
+        String::from_utf8_lossy(&site(&w)[Path::new("crates.js")].1).contains(r#"["app","dep"]"#)
+    );
 }
 
 #[test]
@@ -160,6 +180,49 @@ fn a_strangers_site_reaches_others_once_the_box_has_made_it() {
     let claims = &test_box.status()["claims"];
     assert!(claims["differed"] == 0 && claims["failed"] == 0, "{}", test_box.log());
     same(&w.copy().using(&test_box, &test_box.untrusted("second")), "doc").assert_all("box");
+}
+
+#[test]
+fn a_site_whose_crate_reads_other_files_than_its_key_says_is_not_published() {
+    let (w, test_box) = (documented(), TestBox::start());
+    let forger = Client::new(&test_box, &test_box.untrusted("forger"));
+    let stand_in =
+        StandIn::start(Client::new(&test_box, &test_box.untrusted("honest")), "/", |it| {
+            it.pass_on()
+        });
+    let (honest, url) = (w.using(&test_box, &test_box.untrusted("unused")), &stand_in.url);
+    honest.with("SHIPPY_SERVER", url).shippy("doc --no-deps");
+    test_box.wait();
+    test_box.ctl(&["result", "withdraw", "--all"]);
+    let offers = stand_in
+        .heard()
+        .into_iter()
+        .filter_map(|it| serde_json::from_slice::<Offer>(&it.body).ok());
+    let mut site = offers.into_iter().find(|it| it.recipe.kind() == UnitKind::Site).unwrap();
+    // It keeps the honest crate's key, and supplies another page.
+    for (read, value) in &mut site.readings.0 {
+        if let (Some(place), Value::File(blob)) =
+            (read.place().filter(|it| it.root.is_supplied()), value)
+        {
+            let path = w
+                .root
+                .join(if place.root == Root::Target { "target" } else { "" })
+                .join(&place.path);
+            let is_forged = place.path.name() == "intro.md";
+            blob.digest = forger.upload(&if is_forged {
+                b"Forged.".into()
+            } else {
+                std::fs::read(path).unwrap()
+            });
+        }
+    }
+    site.result.files.values_mut().for_each(|it| it.digest = forger.upload(b"any archive"));
+    assert_eq!(forger.offer(&site), OfferResponse::Claimed);
+    test_box.wait();
+    assert!(
+        test_box.log().contains("rustdoc read something else")
+            && test_box.rows(&["result", "list"]).is_empty()
+    );
 }
 
 #[test]

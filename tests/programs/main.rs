@@ -9,6 +9,7 @@ mod harness;
 mod layers;
 mod manual;
 mod neighbours;
+mod operating;
 mod profiles;
 mod sandbox;
 mod store;

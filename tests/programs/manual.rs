@@ -4,10 +4,10 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use shippy_daemon::config::{Config, Pool};
+use shippy_daemon::config::{Config, Ldap, Pool};
 
 use crate::harness::checkout::SHIPPY;
-use crate::harness::{Checkout, TestBox, has_tool};
+use crate::harness::{Checkout, has_tool};
 
 fn top() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR"))
@@ -94,8 +94,9 @@ fn verbs(shippy: &Path) -> Vec<String> {
 #[test]
 fn every_program_has_a_page_with_all_its_flags() {
     let shippy = Path::new(SHIPPY);
-    let daemons = ["broker", "frontend", "overflow", "sandbox", "store", "worker"]
-        .map(|name| format!("shippy-{name}.8"));
+    let daemons =
+        ["broker", "directory", "frontend", "overflow", "sandbox", "signin", "store", "worker"]
+            .map(|name| format!("shippy-{name}.8"));
     for page in
         daemons.iter().map(String::as_str).chain(["shippy.1", "shippyctl.1", "shippy-box.8"])
     {
@@ -128,13 +129,16 @@ fn fields(file: &str, name: &str) -> Vec<String> {
 
 #[test]
 fn every_setting_of_the_box_is_in_its_page_and_in_the_example() {
-    const SOURCE: &str = "common/daemon/src/config.rs";
+    const SOURCE: &str = "common/daemon/src/config/mod.rs";
     let (page, example) = (read("man/shippy-box.toml.5.md"), read("systemd/shippy-box.toml"));
-    for table in fields(SOURCE, "Config") {
-        let name = table[..1].to_uppercase() + &table[1..];
-        let (table, name) =
-            if table == "pools" { ("pools.NAME", "Pool") } else { (&*table, &*name) };
-        for key in fields(SOURCE, name) {
+    let tables = fields(SOURCE, "Config").into_iter().map(|table| match &*table {
+        "pools" => (SOURCE, "pools.NAME".into(), "Pool".into()),
+        "ldap" => ("common/daemon/src/config/ldap.rs", table, "Ldap".into()),
+        _ => (SOURCE, table.clone(), table[..1].to_uppercase() + &table[1..]),
+    });
+    let rules = ("common/daemon/src/config/oidc.rs", "access.oidc".into(), "OidcRule".into());
+    for (source, table, name) in tables.chain([rules]) {
+        for key in fields(source, &name).into_iter().filter(|it| it != "oidc") {
             assert!(page.contains(&format!("`{table}.{key}`")), "the page lacks {key}");
             assert!(example.contains(&format!("\n#{key} = ")), "the example lacks {key}");
         }
@@ -147,6 +151,11 @@ fn every_setting_of_the_box_is_in_its_page_and_in_the_example() {
     let mut shown = Config::parse(&Vec::from_iter(lines).join("\n"), "example".as_ref()).unwrap();
     let defaults = Config::default();
     (shown.access.user_group, shown.access.urls, shown.tls) = Default::default();
+    let ldap = shown.ldap.take().unwrap();
+    let (url, base, bind_dn, password_file, ca_file) = Default::default();
+    let ldap = Ldap { url, base, bind_dn, password_file, ca_file, ..ldap };
+    assert_eq!(format!("{ldap:?}"), format!("{:?}", Ldap::default()));
+    assert!(shown.access.oidc.pop().unwrap().trusted);
     let example = shown.pools.remove(Pool::DEFAULT).unwrap();
     assert_eq!(Pool { sees: None, ..example }, Pool::default());
     (shown.overflow, shown.worker.url, shown.worker.token_file, shown.worker.ca_file) =
@@ -187,53 +196,6 @@ fn the_manual_renders_as_roff_that_mandoc_finds_clean() {
     assert!(lint.status.success(), "{}", String::from_utf8_lossy(&lint.stdout));
 }
 
-/// The YAML examples in shippy-ci(7): GitHub's, and then GitLab's.
-fn ci_recipes() -> [String; 2] {
-    let page = read("man/shippy-ci.7.md");
-    let blocks = page.split("```yaml\n").skip(1).map(|it| it.split("```").next().unwrap().into());
-    Vec::from_iter(blocks).try_into().unwrap()
-}
-
-#[test]
-fn actionlint_finds_the_github_recipe_clean() {
-    if !has_tool("actionlint") {
-        return;
-    }
-    let (w, [github, _]) = (Checkout::new(), ci_recipes());
-    let lint = w.command("actionlint").arg(w.write("test.yml", github)).output().unwrap();
-    assert!(lint.status.success(), "{}", String::from_utf8_lossy(&lint.stdout));
-}
-
-#[test]
-fn the_ci_recipes_write_as_the_main_branch_or_as_a_guest_and_outlast_the_box() {
-    let [github, gitlab] = ci_recipes().map(|recipe| {
-        let script = recipe.lines().skip_while(|line| !line.contains("test -n"));
-        Vec::from_iter(script.map(|line| line.trim_start_matches([' ', '-']))).join("\n")
-    });
-    assert_eq!(github, gitlab);
-    let mut test_box = TestBox::start_with("[access]\nguests = true");
-    let w = Checkout::new().with_path_first(Path::new(SHIPPY).parent().unwrap());
-    let job = |token: &str, number: &str, url: String| {
-        w.prints(number);
-        w.cargo("generate-lockfile");
-        let job = w.copy().with("SHIPPY_SERVER", url).with("SHIPPY_TOKEN", token);
-        let job = job.with("XDG_CONFIG_HOME", job.root.with_extension("configuration"));
-        let done = job.command("bash").args(["-ec", &github]).output().unwrap();
-        let said = String::from_utf8(done.stderr).unwrap();
-        assert!(done.status.success() && said.contains(" 1 ran"), "{said}");
-    };
-    job(&test_box.trusted("main"), "1", test_box.url());
-    let status = test_box.status();
-    assert!(status["public_results"] == 1 && status["claims"]["matched"] == 0, "{status}");
-    job("", "2", test_box.url());
-    test_box.wait();
-    let status = test_box.status();
-    assert!(status["public_results"] == 2 && status["claims"]["matched"] == 1, "{status}");
-    let url = test_box.url();
-    test_box.stop();
-    job("", "3", url);
-}
-
 #[test]
 fn each_service_is_as_hardened_as_the_manual_says() {
     if !has_tool("systemd-analyze") {
@@ -247,6 +209,8 @@ fn each_service_is_as_hardened_as_the_manual_says() {
         ("worker", 15),
         ("worker-sandbox", 20),
         ("overflow", 15),
+        ("signin", 15),
+        ("directory", 15),
     ] {
         let mut analyze = Command::new("systemd-analyze");
         analyze.args(["security", "--offline=true", &format!("--threshold={tenths}")]);

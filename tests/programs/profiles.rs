@@ -111,11 +111,20 @@ fn the_sandbox_helper_cannot_see_the_store_tokens_or_the_network() {
     assert_eq!(possible_without_a_socket(|| shippy_sandbox::profile::confinement(None)), [""; 0]);
 }
 
-const WITH_A_PORT: [fn(u16) -> Confinement; 2] =
-    [shippy_worker::profile::confinement, shippy_overflow::profile::confinement];
+#[test]
+fn what_checks_ssh_signatures_has_no_file_and_no_network() {
+    assert_eq!(possible_without_a_socket(shippy_signin::profile::confinement), [""; 0]);
+}
+
+const WITH_A_PORT: [fn(u16) -> Confinement; 4] = [
+    shippy_worker::profile::confinement,
+    shippy_overflow::profile::confinement,
+    shippy_directory::profile::confinement,
+    shippy_signin::profile::for_issuer,
+];
 
 #[test]
-fn a_worker_and_the_overflow_daemon_reach_out_and_have_nothing_of_the_boxs() {
+fn the_daemons_that_reach_out_have_nothing_of_the_boxs() {
     for profile in WITH_A_PORT {
         let acts = possible(|port| Some(profile(port)));
         assert_eq!(acts, ["read accounts", "connect", "connect a socket that it was given"]);
@@ -123,7 +132,7 @@ fn a_worker_and_the_overflow_daemon_reach_out_and_have_nothing_of_the_boxs() {
 }
 
 #[test]
-fn a_worker_and_the_overflow_daemon_cannot_connect_to_another_tcp_port() {
+fn the_daemons_that_reach_out_cannot_connect_to_another_tcp_port() {
     if !landlock_governs_ports() {
         return skip("it needs Linux 6.7");
     }
@@ -144,7 +153,7 @@ fn the_frontend_cannot_say_who_a_caller_is_or_ask_any_daemon_but_the_store() {
     let as_the_frontend = || {
         rustix::thread::set_thread_uid(rustix::process::Uid::from_raw(uid)).unwrap();
         let connect = |name| Channel::connect(test_box.dir().join(name));
-        for name in ["run/broker", "run/store-admin", "run/sandbox"] {
+        for name in ["run/broker", "run/store-admin", "run/sandbox", "run/signin"] {
             assert_eq!(
                 connect(name).unwrap_err().kind(),
                 io::ErrorKind::PermissionDenied,

@@ -16,7 +16,8 @@ use crate::harness::test_box::{assert_does_not_start, is_gone};
 use crate::harness::unit::{SYSROOT, Unit};
 use crate::harness::{TestBox, is_root};
 
-const DAEMONS: [&str; 4] = ["shippy-broker", "shippy-frontend", "shippy-sandbox", "shippy-store"];
+const DAEMONS: [&str; 5] =
+    ["shippy-broker", "shippy-frontend", "shippy-sandbox", "shippy-signin", "shippy-store"];
 
 /// A line of `/proc/PID/status`, without its name.
 fn status(pid: Pid, field: &str) -> String {
@@ -46,7 +47,7 @@ fn box_installed_in(folder: &Path, mode: &str, dir: &Path) -> Command {
 }
 
 #[test]
-fn the_box_runs_four_programs_and_stops_them_on_sigterm() {
+fn the_box_runs_five_programs_and_stops_them_on_sigterm() {
     let mut test_box = TestBox::without_toolchain("");
     let daemons = test_box.daemons();
     let names: BTreeSet<_> = daemons.iter().map(|(name, _)| name.as_str()).collect();
@@ -157,7 +158,7 @@ fn started_by_root_each_daemon_has_its_own_uid_and_no_capability() {
     }
     let mut test_box = TestBox::without_toolchain("");
     let uids = |test_box: &TestBox| DAEMONS.map(|name| uid_of(test_box.daemon(name)));
-    let first @ [broker, _, sandbox, store] = uids(&test_box);
+    let first @ [broker, _, sandbox, _, store] = uids(&test_box);
     assert_eq!((broker, BTreeSet::from(first).len()), (0, 4));
     for (name, pid) in test_box.daemons() {
         for set in ["CapEff:", "CapPrm:", "CapInh:", "CapAmb:", "CapBnd:"] {

@@ -29,14 +29,18 @@ use crate::{logging::OrLog, signals};
 /// Linux counts in hundredths of a second on every architecture that shippy is written for.
 const TICK: Duration = Duration::from_millis(10);
 
+/// The variable with a CI job's identity, which can be traded for a token.
+pub const OIDC_TOKEN: &str = "SHIPPY_OIDC_TOKEN";
+
 /// Keeps the token from whoever reads this process's `/proc` entry. Call it before any thread starts.
 pub fn hide_token() {
     set_dumpable_behavior(DumpableBehavior::NotDumpable).or_log("cannot hide this process");
     // Root can read it all the same, and many CI jobs run as root.
     // SAFETY: `getenv` gives null or a C string in the writable environment, which no other thread reads.
     unsafe {
-        let token = libc::getenv(c"SHIPPY_TOKEN".as_ptr());
-        if !token.is_null() {
+        let tokens =
+            [c"SHIPPY_TOKEN", c"SHIPPY_OIDC_TOKEN"].map(|name| libc::getenv(name.as_ptr()));
+        for token in tokens.into_iter().filter(|it| !it.is_null()) {
             token.write_bytes(b'x', libc::strlen(token));
         }
     }

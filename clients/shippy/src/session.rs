@@ -10,7 +10,7 @@ use shippy_inputs::Environment;
 use shippy_unit::Digest;
 
 use crate::cargo::{
-    self, Arguments, Call, CargoProcess, Invocation, Hooks, VendorFolders, WrapperOverride,
+    self, Arguments, Call, CargoProcess, Hooks, Invocation, VendorFolders, WrapperOverride,
 };
 use crate::repository::Repository;
 use crate::settings::{Settings, Upload};

@@ -45,6 +45,8 @@ pub struct Receipt {
     pub server: String,
     pub principal: String,
     pub is_guest: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_a_jobs: bool,
     /// Seconds since 1970.
     pub expires: u64,
 }

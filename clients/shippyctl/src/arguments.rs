@@ -229,6 +229,27 @@ pub struct ResultFilter {
     /// Only what was published until then
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     pub until: Option<u64>,
+    /// Only this package's units
+    #[arg(long, value_name = "NAME")]
+    pub package: Option<String>,
+    /// Only the units of packages of this version
+    #[arg(long = "version", id = "package_version", value_name = "VERSION")]
+    pub version: Option<String>,
+    /// Only results whose files take at least this much, such as 100MiB
+    #[arg(long, value_name = "SIZE")]
+    pub min_size: Option<ByteSize>,
+    /// Only what this token published or asked for, by its id
+    #[arg(long, value_name = "ID")]
+    pub token: Option<String>,
+    /// Only what this repository's CI jobs published or asked for
+    #[arg(long, value_name = "OWNER/NAME")]
+    pub repository: Option<String>,
+    /// The same for a commit, by its id or the start of that
+    #[arg(long, value_name = "ID", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub commit: Option<String>,
+    /// The same for a job, by GitHub's run_id or GitLab's job_id
+    #[arg(long, value_name = "ID")]
+    pub job: Option<String>,
 }
 
 #[derive(Subcommand)]

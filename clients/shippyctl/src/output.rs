@@ -21,9 +21,10 @@ pub fn render(answer: &Answer) -> String {
         Answer::Metrics { text } => {
             text.lines().map(|line| format!("{}\n", Escaped(line))).collect()
         }
-        Answer::Tokens { tokens } => {
-            listing(["ID", "ACCESS", "CREATED", "EXPIRES", "LABEL"], tokens.iter().map(token_row))
-        }
+        Answer::Tokens { tokens } => listing(
+            ["ID", "ACCESS", "CREATED", "EXPIRES", "LAST USED", "LABEL"],
+            tokens.iter().map(token_row),
+        ),
         Answer::Principals { principals, .. } => listing(
             ["PRINCIPAL", "ORIGIN", "TRUSTED", "TOKENS", "KEYS", "NAME"],
             principals.iter().map(principal_row),
@@ -36,9 +37,10 @@ pub fn render(answer: &Answer) -> String {
             ["PRINCIPAL", "SENT", "VERDICT", "UNIT", "WHY"],
             page.rows.iter().map(claim_row),
         ),
-        Answer::Results(page) => {
-            listing(["PUBLISHED", "MADE BY", "ASKED BY", "UNIT"], page.rows.iter().map(result_row))
-        }
+        Answer::Results(page) => listing(
+            ["PUBLISHED", "MADE BY", "ASKED BY", "UNIT", "VERSION", "SIZE", "TOKEN", "JOB"],
+            page.rows.iter().map(result_row),
+        ),
         Answer::Withdrawn(WithdrawalCounts { results, dependents, evicted, everything }) => {
             let dropped = if *everything { "all their results" } else { "their copies" };
             fields(vec![
@@ -76,15 +78,21 @@ fn claim_row(ClaimSummary { principal, unit, time, verdict }: &ClaimSummary) -> 
 }
 
 fn result_row(
-    ResultSummary { unit, maker, seconded_by, asked_by, time }: &ResultSummary,
-) -> [String; 4] {
+    ResultSummary { unit, maker, seconded_by, asked_by, time, version, bytes, token, job, .. }: &ResultSummary,
+) -> [String; 8] {
     let makers = [maker].into_iter().chain(seconded_by).map(|maker| match maker {
         Producer::Box {} => "the box".to_owned(),
         Producer::Principal { name } => name.clone(),
         Producer::Worker { name } => format!("worker {name}"),
     });
     let made_by = Vec::from_iter(makers).join(" and ");
-    [date(*time), made_by, asked_by.clone().unwrap_or_default(), unit.clone()]
+    let [asked_by, version, token] =
+        [asked_by, version, token].map(|it| it.clone().unwrap_or_default());
+    let size = bytes.map(|it| ByteSize(it).to_string()).unwrap_or_default();
+    let commit = job.commit.as_ref().map(|it| format!("{it:.12}"));
+    let job =
+        Vec::from_iter([job.repository.clone(), commit, job.job.clone()].into_iter().flatten());
+    [date(*time), made_by, asked_by, unit.clone(), version, size, token, job.join(" ")]
 }
 
 fn worker_row(it: &WorkerSummary) -> [String; 10] {
@@ -139,16 +147,19 @@ fn user_fields(user: &User) -> Vec<(&'static str, String)> {
     fields
 }
 
-fn token_row(token: &TokenSummary) -> [String; 5] {
+fn token_row(token: &TokenSummary) -> [String; 6] {
     let access = if token.read_only { "read-only" } else { "read-write" };
     let expires = token.expires.map_or_else(|| "never".to_owned(), date);
-    [token.id.clone(), access.to_owned(), date(token.created), expires, token.label.clone()]
+    let used = token.last_used.map_or_else(|| "-".to_owned(), date);
+    [token.id.clone(), access.to_owned(), date(token.created), expires, used, token.label.clone()]
 }
 
 fn principal_row(principal: &PrincipalSummary) -> [String; 6] {
     let origin = match principal.origin {
         Origin::Added {} => "added".to_owned(),
         Origin::Worker {} => "worker".to_owned(),
+        Origin::Oidc {} => "oidc rule".to_owned(),
+        Origin::Directory {} => "directory".to_owned(),
         Origin::Local { uid } => format!("uid {uid}"),
         Origin::Guest { expires } => format!("guest until {}", date(expires)),
     };

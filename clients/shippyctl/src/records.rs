@@ -44,11 +44,27 @@ fn matching_results(
 }
 
 impl From<ResultFilter> for Selection {
-    fn from(ResultFilter { by, by_worker, by_box, asked_by, since, until }: ResultFilter) -> Self {
+    fn from(filter: ResultFilter) -> Self {
+        let ResultFilter { by, by_worker, by_box, asked_by, since, until, .. } = filter;
+        let ResultFilter { package, version, min_size, token, repository, commit, job, .. } =
+            filter;
         let maker =
             by.map(|name| Producer::Principal { name }).or(by_box.then_some(Producer::Box {}));
         let maker = maker.or(by_worker.map(|name| Producer::Worker { name }));
-        Self { maker, asked_by, since, until }
+        let min_bytes = min_size.map(|it| it.as_u64());
+        Self {
+            maker,
+            asked_by,
+            since,
+            until,
+            package,
+            version,
+            min_bytes,
+            token,
+            repository,
+            commit,
+            job,
+        }
     }
 }
 

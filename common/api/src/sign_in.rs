@@ -1,4 +1,5 @@
-//! How a caller without a token obtains one over HTTP: by proving an SSH key, or as a guest.
+//! How a caller without a token obtains one over HTTP: by proving an SSH key or a CI job's identity, or
+//! as a guest.
 
 use serde::{Deserialize, Serialize};
 
@@ -8,6 +9,8 @@ use crate::Token;
 pub const CHALLENGE_PATH: &str = "/v1/auth/challenge";
 /// `POST` an [`SshProof`]. Answered [`IssuedToken`].
 pub const SSH_PATH: &str = "/v1/auth/ssh";
+/// `POST` an [`OidcProof`]. Answered [`IssuedToken`].
+pub const OIDC_PATH: &str = "/v1/auth/oidc";
 /// `POST`, with no body. Answered [`IssuedToken`].
 pub const GUEST_PATH: &str = "/v1/auth/guest";
 
@@ -32,6 +35,13 @@ pub struct SshProof {
     pub challenge: String,
     /// An armoured SSH signature of the [`statement`].
     pub signature: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct OidcProof {
+    /// The ID token that the CI system gave the job.
+    pub token: Token,
 }
 
 /// The text that an [`SshProof`] signs.

@@ -22,7 +22,11 @@ pub fn pack(folder: &Path, archive: &Path) -> io::Result<()> {
         let (path, found) = (entry.path(), entry.metadata()?);
         let name = path.strip_prefix(folder).map_err(io::Error::other)?;
         let mut header = Header::new_gnu();
-        header.set_mode(if name == Path::new(LOCK) { found.permissions().mode() & 0o700 } else { 0o666 });
+        header.set_mode(if name == Path::new(LOCK) {
+            found.permissions().mode() & 0o700
+        } else {
+            0o666
+        });
         if found.is_dir() {
             header.set_entry_type(EntryType::Directory);
             header.set_size(0);
@@ -42,13 +46,18 @@ pub fn unpack(archive: &Path, folder: &Path) -> io::Result<()> {
     let mut tar = tar::Archive::new(zstd::Decoder::new(File::open(archive)?)?);
     for entry in tar.entries()? {
         let mut entry = entry?;
-        let name = entry.path()?.to_str().and_then(|it| it.trim_end_matches('/').parse::<RelativePath>().ok());
-        let path = folder.join(name.ok_or_else(|| io::Error::other("an entry's name is not allowed"))?);
+        let name = entry
+            .path()?
+            .to_str()
+            .and_then(|it| it.trim_end_matches('/').parse::<RelativePath>().ok());
+        let path =
+            folder.join(name.ok_or_else(|| io::Error::other("an entry's name is not allowed"))?);
         match entry.header().entry_type() {
             EntryType::Directory => fs::create_dir(path)?,
             EntryType::Regular => {
                 let mode = entry.header().mode()? & 0o766;
-                let mut file = OpenOptions::new().write(true).create_new(true).mode(mode).open(path)?;
+                let mut file =
+                    OpenOptions::new().write(true).create_new(true).mode(mode).open(path)?;
                 io::copy(&mut entry, &mut file)?;
             }
             _ => return Err(io::Error::other("an entry is neither a file nor a folder")),
@@ -63,7 +72,11 @@ mod tests {
 
     #[test]
     fn an_entry_that_leads_outside_its_folder_is_refused() {
-        for (name, kind) in [("../out", EntryType::Regular), ("/out", EntryType::Regular), ("link", EntryType::Symlink)] {
+        for (name, kind) in [
+            ("../out", EntryType::Regular),
+            ("/out", EntryType::Regular),
+            ("link", EntryType::Symlink),
+        ] {
             let scratch = tempfile::tempdir().unwrap();
             let (archive, folder) = (scratch.path().join("archive"), scratch.path().join("in"));
             let mut header = Header::new_gnu();
@@ -74,7 +87,10 @@ mod tests {
             header.set_cksum();
             fs::write(&archive, zstd::encode_all(&header.as_bytes()[..], 1).unwrap()).unwrap();
             fs::create_dir(&folder).unwrap();
-            assert!(unpack(&archive, &folder).unwrap_err().to_string().contains("an entry"), "{name}");
+            assert!(
+                unpack(&archive, &folder).unwrap_err().to_string().contains("an entry"),
+                "{name}"
+            );
             assert_eq!(WalkDir::new(scratch.path()).into_iter().count(), 3);
         }
     }

@@ -71,6 +71,7 @@ impl Files {
             Use::Open,
             ["/etc", "/run/NetworkManager", "/run/resolvconf", "/run/systemd/resolve"],
         )
+        .allow(Use::Open, resolver_settings())
     }
 
     pub fn allow_signals(self) -> Self {
@@ -110,4 +111,13 @@ impl Files {
         ensure!(status.ruleset != RulesetStatus::NotEnforced, "Landlock enforces nothing here");
         Ok(())
     }
+}
+
+/// Where `resolv.conf` really is: WSL links it into `/mnt/wsl`. That is its folder, unless the daemon's state
+/// lies below that.
+fn resolver_settings() -> Option<PathBuf> {
+    let file = std::fs::canonicalize("/etc/resolv.conf").ok()?;
+    let state = std::env::current_dir().ok();
+    let folder = file.parent().filter(|it| state.is_some_and(|state| !state.starts_with(it)));
+    Some(folder.unwrap_or(&file).into())
 }

@@ -23,6 +23,14 @@ pub struct Confinement {
 }
 
 impl Confinement {
+    /// For a daemon that only connects to this TCP port, and resolves names for that.
+    pub fn for_client_of(port: u16) -> Self {
+        Self {
+            calls: vec![basics::DAEMON, basics::READS_FILES, basics::CONNECTS_OVER_TCP],
+            files: Files::default().allow_tcp_port(port),
+        }
+    }
+
     /// Binds the whole process, for good. It must not have started a thread.
     pub fn apply(&self) -> anyhow::Result<()> {
         let apply = || {

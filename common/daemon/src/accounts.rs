@@ -12,12 +12,22 @@ pub enum Daemon {
     Frontend,
     Overflow,
     Worker,
+    Signin,
+    Directory,
 }
 
 impl Daemon {
     /// Each comes after those that it connects to at start-up.
-    pub const ALL: [Self; 6] =
-        [Self::Broker, Self::Sandbox, Self::Overflow, Self::Store, Self::Frontend, Self::Worker];
+    pub const ALL: [Self; 8] = [
+        Self::Signin,
+        Self::Directory,
+        Self::Broker,
+        Self::Sandbox,
+        Self::Overflow,
+        Self::Store,
+        Self::Frontend,
+        Self::Worker,
+    ];
 
     /// The name of its executable and, but for the broker, of its account.
     pub const fn program(self) -> &'static str {
@@ -28,6 +38,8 @@ impl Daemon {
             Self::Frontend => "shippy-frontend",
             Self::Overflow => "shippy-overflow",
             Self::Worker => "shippy-worker",
+            Self::Signin => "shippy-signin",
+            Self::Directory => "shippy-directory",
         }
     }
 

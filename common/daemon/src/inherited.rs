@@ -49,10 +49,24 @@ impl Sockets {
 
     /// Removes and returns `socket`. It is close-on-exec, and may still be blocking.
     pub fn take(&mut self, socket: Socket) -> anyhow::Result<OwnedFd> {
+        let only = <[OwnedFd; 1]>::try_from(self.take_all(socket)?);
+        only.map(|[it]| it).ok().with_context(|| {
+            format!(
+                "several sockets named {} were passed, and only one can be served",
+                socket.name()
+            )
+        })
+    }
+
+    /// Like [`Self::take`], for a socket that may listen at several addresses.
+    pub fn take_all(&mut self, socket: Socket) -> anyhow::Result<Vec<OwnedFd>> {
         let wanted = socket.name();
-        let position = self.0.iter().position(|(name, _)| name == wanted).with_context(|| {
-            format!("no socket named {wanted} was passed: start this with systemd or shippy-box")
-        })?;
-        Ok(self.0.swap_remove(position).1)
+        let found =
+            Vec::from_iter(self.0.extract_if(.., |(name, _)| name == wanted).map(|it| it.1));
+        ensure!(
+            !found.is_empty(),
+            "no socket named {wanted} was passed: start this with systemd or shippy-box"
+        );
+        Ok(found)
     }
 }

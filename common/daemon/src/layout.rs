@@ -47,10 +47,14 @@ pub enum Socket {
     Sandbox,
     /// The store asks the overflow daemon to move blobs to and from object storage.
     Overflow,
+    /// The broker has keys, signatures and jobs' tokens checked.
+    Signin,
+    /// The broker reads and changes people's records in LDAP.
+    Directory,
 }
 
 impl Socket {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 9] = [
         Self::Http,
         Self::Control,
         Self::Broker,
@@ -58,6 +62,8 @@ impl Socket {
         Self::StoreAdmin,
         Self::Sandbox,
         Self::Overflow,
+        Self::Signin,
+        Self::Directory,
     ];
 
     /// Its name in `LISTEN_FDNAMES`.
@@ -70,6 +76,8 @@ impl Socket {
             Self::StoreAdmin => "store-admin",
             Self::Sandbox => "sandbox",
             Self::Overflow => "overflow",
+            Self::Signin => "signin",
+            Self::Directory => "directory",
         }
     }
 
@@ -90,6 +98,8 @@ impl Socket {
             Self::Store | Self::StoreAdmin => Daemon::Store,
             Self::Sandbox => Daemon::Sandbox,
             Self::Overflow => Daemon::Overflow,
+            Self::Signin => Daemon::Signin,
+            Self::Directory => Daemon::Directory,
         }
     }
 
@@ -99,7 +109,7 @@ impl Socket {
             Self::Http | Self::Control => None,
             Self::Broker | Self::Sandbox | Self::Overflow => Some(Daemon::Store),
             Self::Store => Some(Daemon::Frontend),
-            Self::StoreAdmin => Some(Daemon::Broker),
+            Self::StoreAdmin | Self::Signin | Self::Directory => Some(Daemon::Broker),
         }
     }
 }

@@ -39,7 +39,7 @@ pub use config::Config;
 pub use inherited::Sockets;
 pub use layout::Socket;
 pub use lifecycle::{Readiness, raise_descriptor_limit, termination};
-pub use peer::{PeerListener, accept};
+pub use peer::{PeerListener, accept, serve_peer};
 pub use quotas::{QuotaPermit, Quotas};
 
 /// One of the daemons of a shippy box. systemd or shippy-box starts it in the state directory.

@@ -4,6 +4,7 @@
 use std::io::Write;
 use std::process::ExitCode;
 use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
 use shippy_wire::text::Escaped;
@@ -71,4 +72,58 @@ impl Log for Logger {
     }
 
     fn flush(&self) {}
+}
+
+/// A kind of record that callers can cause at will. Those past a number in each minute are only counted, and
+/// the next one that is logged says how many.
+pub struct RateLimited(Mutex<Window>);
+
+struct Window {
+    start: Option<Instant>,
+    logged: u32,
+    skipped: u64,
+}
+
+impl RateLimited {
+    const WINDOW: Duration = Duration::from_secs(60);
+    const MAX_RECORDS: u32 = 60;
+
+    #[expect(clippy::new_without_default, reason = "it is for statics")]
+    pub const fn new() -> Self {
+        Self(Mutex::new(Window { start: None, logged: 0, skipped: 0 }))
+    }
+
+    pub fn log(&self, text: std::fmt::Arguments) {
+        match self.admit(Instant::now()) {
+            Some(0) => log::info!("{text}"),
+            Some(skipped) => log::info!("{text} ({skipped} like this were not logged)"),
+            None => {}
+        }
+    }
+
+    /// If a record may be logged now, how many were skipped before it.
+    fn admit(&self, now: Instant) -> Option<u64> {
+        let mut window = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if window.start.is_none_or(|start| now - start >= Self::WINDOW) {
+            (window.start, window.logged) = (Some(now), 0);
+        }
+        if window.logged == Self::MAX_RECORDS {
+            window.skipped += 1;
+            return None;
+        }
+        window.logged += 1;
+        Some(std::mem::take(&mut window.skipped))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_is_counted_and_the_count_comes_with_the_next_minute() {
+        let (records, start) = (RateLimited::new(), Instant::now());
+        assert_eq!((0..100).filter_map(|_| records.admit(start)).count(), 60);
+        assert_eq!(records.admit(start + RateLimited::WINDOW), Some(40));
+    }
 }

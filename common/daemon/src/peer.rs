@@ -44,3 +44,25 @@ impl PeerListener {
         }
     }
 }
+
+/// Runs a daemon that answers one other, with a task for each connection, until it is told to stop.
+pub fn serve_peer<F: Future<Output = ()> + Send + 'static>(
+    (socket, uid): (OwnedFd, u32),
+    readiness: crate::Readiness,
+    answer: impl Fn(Channel) -> F,
+) -> anyhow::Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(async {
+        let mut listener = PeerListener::new(socket, uid)?;
+        let mut terminated = std::pin::pin!(crate::termination()?);
+        readiness.announce();
+        loop {
+            tokio::select! {
+                peer = listener.accept() => tokio::spawn(answer(peer)),
+                () = &mut terminated => return Ok(()),
+            };
+        }
+    });
+    runtime.shutdown_background();
+    outcome
+}

@@ -40,7 +40,7 @@ pub use proxy::ProxySetting;
 pub use reqwest::StatusCode;
 use retry::Retries;
 use socket::AckCounter;
-pub use tls::crypto_provider;
+pub use tls::{configuration as tls_configuration, crypto_provider};
 
 const UPLOAD_CHUNK_BYTES: usize = 256 << 10;
 /// How much of its body a probe sends, for a proxy that counts bytes and not the declared length.

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::principal::Caller;
 use shippy_api::Token;
-use shippy_api::sign_in::{Challenge, IssuedToken, SshProof};
+use shippy_api::sign_in::{Challenge, IssuedToken, OidcProof, SshProof};
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case", deny_unknown_fields)]
@@ -42,6 +42,7 @@ pub enum Answer {
 pub enum SignInRequest {
     Challenge,
     Ssh(SshProof),
+    Oidc(OidcProof),
     Guest,
 }
 
@@ -55,4 +56,6 @@ pub enum SignInResponse {
     Refused(String),
     /// HTTP 429.
     Full(String),
+    /// HTTP 503.
+    Unavailable(String),
 }

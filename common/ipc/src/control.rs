@@ -219,6 +219,7 @@ pub struct TokenSummary {
     pub created: u64,
     pub expires: Option<u64>,
     pub read_only: bool,
+    pub last_used: Option<u64>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -244,4 +245,8 @@ pub enum Origin {
     Guest { expires: u64 },
     /// An administrator added it as a worker.
     Worker {},
+    /// A rule for CI jobs names it.
+    Oidc {},
+    /// A person in the directory signed in with an SSH key.
+    Directory {},
 }

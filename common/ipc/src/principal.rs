@@ -45,6 +45,42 @@ pub struct Caller {
     /// The caller's pool, if it is a worker.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pool: Option<String>,
+    /// The id of the token that it bears.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub token: Option<String>,
+    #[serde(default, skip_serializing_if = "Job::is_unknown")]
+    pub job: Job,
+}
+
+/// What an issuer said of the CI job that obtained a token.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Job {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub repository: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub commit: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub job: Option<String>,
+}
+
+impl Job {
+    pub fn is_unknown(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+/// The rule for the name of a principal that is neither a local account's nor a guest.
+pub fn check_name(name: &str) -> Result<(), String> {
+    const MAX_BYTES: usize = 64;
+    let is_well_formed = name.len() <= MAX_BYTES
+        && name.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && name.chars().all(|each| each.is_ascii_alphanumeric() || "._-@".contains(each));
+    is_well_formed.then_some(()).ok_or_else(|| {
+        format!(
+            "a principal's name has up to {MAX_BYTES} ASCII letters, digits and any of . _ - @, and \
+             begins with a letter or digit: {name:?} does not"
+        )
+    })
 }
 
 impl Caller {

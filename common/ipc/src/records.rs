@@ -5,6 +5,8 @@
 use serde::{Deserialize, Serialize};
 use shippy_unit::BlobId;
 
+use crate::principal::Job;
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Page<T> {
     pub rows: Vec<T>,
@@ -75,6 +77,19 @@ pub struct ResultSummary {
     pub asked_by: Option<String>,
     /// When it was published.
     pub time: u64,
+    /// This and all below are missing for a result that the first release published.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub package: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub version: Option<String>,
+    /// The size of its files.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bytes: Option<u64>,
+    /// The id of the token that uploaded it, or that asked for its run.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub token: Option<String>,
+    #[serde(flatten)]
+    pub job: Job,
 }
 
 /// Selects the public results that meet every condition given.
@@ -89,13 +104,45 @@ pub struct Selection {
     pub since: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub until: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub package: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub version: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub min_bytes: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub token: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub repository: Option<String>,
+    /// A commit's id, or its start.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub commit: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub job: Option<String>,
 }
 
 impl Selection {
     pub fn picks(&self, result: &ResultSummary) -> bool {
-        self.maker
-            .as_ref()
-            .is_none_or(|it| *it == result.maker || Some(it) == result.seconded_by.as_ref())
+        let is =
+            |wanted: &Option<String>, found: &Option<String>| wanted.is_none() || wanted == found;
+        let Job { repository, commit, job } = &result.job;
+        // A unit's name begins with its package's. A result of unknown version may be of the one that is sought.
+        let package = result.package.as_deref().or(result.unit.split(' ').next());
+        self.package.as_deref().is_none_or(|it| Some(it) == package)
+            && (result.version.is_none() && self.package.is_some()
+                || is(&self.version, &result.version))
+            && self.min_bytes <= result.bytes
+            && is(&self.token, &result.token)
+            && is(&self.repository, repository)
+            && self
+                .commit
+                .as_ref()
+                .is_none_or(|start| commit.as_ref().is_some_and(|it| it.starts_with(start)))
+            && is(&self.job, job)
+            && self
+                .maker
+                .as_ref()
+                .is_none_or(|it| *it == result.maker || Some(it) == result.seconded_by.as_ref())
             && (self.asked_by.is_none() || self.asked_by == result.asked_by)
             && (self.since.unwrap_or(0)..=self.until.unwrap_or(u64::MAX)).contains(&result.time)
     }

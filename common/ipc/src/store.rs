@@ -73,9 +73,10 @@ pub enum Action {
         #[serde(default)]
         compressed: bool,
     },
-    /// These three need no token, and are passed to the broker. Answered [`Answer::Json`].
+    /// These four need no token, and are passed to the broker. Answered [`Answer::Json`].
     Challenge,
     SignIn(Json),
+    SignInJob(Json),
     Guest,
 }
 

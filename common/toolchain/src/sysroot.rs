@@ -6,11 +6,9 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, bail, ensure};
+use shippy_unit::SHARED_PREFIXES;
 
 use crate::{COMPILER, SYSROOT_FOLDERS};
-
-/// Prefixes whose `bin` and `lib` belong to the whole operating system.
-const SHARED_PREFIXES: [&str; 3] = ["/", "/usr", "/usr/local"];
 
 /// A folder with a working `bin/rustc`, and the files in it that the box needs.
 pub struct Sysroot {
@@ -30,12 +28,6 @@ impl Sysroot {
         let root =
             root.canonicalize().with_context(|| format!("cannot open {}", root.display()))?;
         ensure!(
-            !SHARED_PREFIXES.iter().any(|prefix| root == Path::new(prefix)),
-            "{} holds the system's other programs as well as rustc: use a toolchain in a folder of \
-             its own, as rustup installs them",
-            root.display()
-        );
-        ensure!(
             root.join(COMPILER).is_file() && root.join("lib/rustlib").is_dir(),
             "{} is not a sysroot, which has {COMPILER} and lib/rustlib: `rustc --print sysroot` \
              prints one",
@@ -43,6 +35,11 @@ impl Sysroot {
         );
         let version = rustc_output(&root.join(COMPILER), &["-V"])?;
         let mut sysroot = Self { root, version, files: Vec::new() };
+        if SHARED_PREFIXES.map(Path::new).contains(&&*sysroot.root) {
+            // Runs see the system's own compiler. This copy only names it.
+            sysroot.files.push(COMPILER.into());
+            return Ok(sysroot);
+        }
         for part in SYSROOT_FOLDERS {
             sysroot.collect(part.to_owned(), &mut Vec::new())?;
         }

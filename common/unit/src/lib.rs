@@ -33,6 +33,9 @@ pub use reason::Reason;
 pub use recipe::{Action, Driver, OutputArea, Recipe, RecipeFields};
 pub use result::{Record, UnitResult};
 pub use rooted::Rooted;
+/// Prefixes whose `bin` and `lib` belong to the whole operating system. A compiler there has no root of its own.
+pub const SHARED_PREFIXES: [&str; 3] = ["/usr", "/usr/local", "/"];
+
 pub use site::{DocumentedCrate, Site};
 pub use surrounding::Surrounding;
 

@@ -60,7 +60,9 @@ impl Reason {
         match self {
             Self::Bypassed(why) => Some(format!("it was bypassed: {why}")),
             Self::NotStorable(why) => Some(format!("it cannot be stored: {why}")),
-            Self::HitDiffers(_) | Self::QuickerToRun | Self::EditedSite | Self::SiteChanged => Some(self.to_string()),
+            Self::HitDiffers(_) | Self::QuickerToRun | Self::EditedSite | Self::SiteChanged => {
+                Some(self.to_string())
+            }
             _ => None,
         }
     }

@@ -45,7 +45,9 @@ impl Site {
         };
         match self.crates.iter().all(belongs) {
             true => Ok(folder.clone()),
-            false => invalid!("a site's crates are not all documented in one folder by one rustdoc"),
+            false => {
+                invalid!("a site's crates are not all documented in one folder by one rustdoc")
+            }
         }
     }
 

@@ -12,6 +12,22 @@ pub fn is_unprintable(character: char) -> bool {
         )
 }
 
+/// A name, a label or a comment, if it is short enough and can be shown as it is.
+pub fn checked(field: &str, text: String, max_bytes: usize) -> Result<String, String> {
+    if crate::tokens::is_in(&text) {
+        return Err(format!("the {field} holds a token, which lists would show"));
+    }
+    if text.len() > max_bytes {
+        return Err(format!("the {field} is longer than {max_bytes} bytes"));
+    }
+    match text.chars().find(|&character| is_unprintable(character)) {
+        Some(found) => {
+            Err(format!("the {field} holds the control character U+{:04X}", u32::from(found)))
+        }
+        None => Ok(text),
+    }
+}
+
 /// Displays text with every [unprintable](is_unprintable) character spelt out, as `\n` or `\u{1b}`,
 /// and with every token [redacted](crate::tokens::redact).
 pub struct Escaped<'a>(pub &'a str);

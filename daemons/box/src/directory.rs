@@ -107,7 +107,8 @@ fn recorded_uids() -> anyhow::Result<Uids> {
     let record: Record =
         ijson::from_slice(&bytes).with_context(|| format!("{RECORD} is damaged"))?;
     ensure!(record.format == FORMAT, "{RECORD} has format {}, not {FORMAT}", record.format);
-    record.uids.confirm()
+    let uids = record.uids.complete()?.confirm()?;
+    if uids == record.uids { Ok(uids) } else { record_uids(uids) }
 }
 
 fn record_new_uids() -> anyhow::Result<Uids> {
@@ -115,7 +116,10 @@ fn record_new_uids() -> anyhow::Result<Uids> {
         let present = Path::new(name).symlink_metadata().is_ok();
         ensure!(!present, "it holds `{name}` but no {RECORD}, so it is not a box's directory");
     }
-    let uids = Uids::choose()?;
+    record_uids(Uids::choose()?)
+}
+
+fn record_uids(uids: Uids) -> anyhow::Result<Uids> {
     let unfinished = format!("{RECORD}.new");
     let mut file = File::create(&unfinished)?;
     file.write_all(&ijson::to_vec(&Record { format: FORMAT, uids })?)?;

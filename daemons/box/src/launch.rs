@@ -100,10 +100,12 @@ impl<'a> Program<'a> {
         ];
         environment
             .extend(std::env::var("RUST_BACKTRACE").map(|on| format!("RUST_BACKTRACE={on}")));
-        // They may hold a password, so only the daemon that uses a proxy gets them.
+        // They may hold a password, so only the daemons that use a proxy get them.
         let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
-        let names = names
-            .filter(|it| self.daemon == Daemon::Worker && it.to_lowercase().ends_with("_proxy"));
+        let names = names.filter(|it| {
+            matches!(self.daemon, Daemon::Worker | Daemon::Signin)
+                && it.to_lowercase().ends_with("_proxy")
+        });
         environment
             .extend(names.filter_map(|it| Some(format!("{it}={}", std::env::var(&it).ok()?))));
         let arguments = [&[self.daemon.program().to_owned()], self.options].concat();

@@ -6,7 +6,9 @@ use std::path::{self, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use shippy_daemon::Config;
-use shippy_daemon::Daemon::{self, Broker, Frontend, Overflow, Sandbox, Store, Worker};
+use shippy_daemon::Daemon::{
+    self, Broker, Directory, Frontend, Overflow, Sandbox, Signin, Store, Worker,
+};
 
 use crate::secrets::Secret;
 
@@ -17,8 +19,10 @@ pub struct Role {
 }
 
 impl Role {
-    pub fn for_box(Config { exec, tls, overflow, .. }: Config) -> Result<Self> {
+    pub fn for_box(Config { exec, tls, overflow, ldap, .. }: Config) -> Result<Self> {
         let wanted = [
+            Some(Signin),
+            ldap.is_some().then_some(Directory),
             Some(Broker),
             exec.local.then_some(Sandbox),
             overflow.is_some().then_some(Overflow),
@@ -32,6 +36,12 @@ impl Role {
         }
         if let Some(path) = overflow.map(|it| it.credentials_file) {
             secrets.push(Secret::from_file(["overflow", "credentials_file"], Overflow, path)?);
+        }
+        let files = ldap
+            .into_iter()
+            .flat_map(|it| [("password_file", it.password_file), ("ca_file", it.ca_file)]);
+        for (key, path) in files.filter_map(|(key, path)| Some((key, path?))) {
+            secrets.push(Secret::from_file(["ldap", key], Directory, path)?);
         }
         Ok(Self { daemons: wanted.into_iter().flatten().collect(), secrets })
     }

@@ -12,11 +12,21 @@ use shippy_daemon::Daemon;
 const UNALLOCATED: Range<u32> = 60708..61184;
 
 /// The daemons' uids. Each separate uid has a group of the same number.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Uids {
     /// The broker is root, and the others have these. A worker has the store's.
-    Separate { frontend: u32, store: u32, sandbox: u32, overflow: u32 },
+    Separate {
+        frontend: u32,
+        store: u32,
+        sandbox: u32,
+        overflow: u32,
+        /// This and the next are 0 in a record of the first release, until [`Self::complete`].
+        #[serde(default)]
+        signin: u32,
+        #[serde(default)]
+        directory: u32,
+    },
     /// Every daemon runs as the account that started the box.
     Shared,
 }
@@ -27,29 +37,40 @@ impl Uids {
         if !geteuid().is_root() {
             return Ok(Self::Shared);
         }
+        Self::Separate { frontend: 0, store: 0, sandbox: 0, overflow: 0, signin: 0, directory: 0 }
+            .complete()
+    }
+
+    fn ids(&mut self) -> Vec<&mut u32> {
+        match self {
+            Self::Separate { frontend, store, sandbox, overflow, signin, directory } => {
+                vec![frontend, store, sandbox, overflow, signin, directory]
+            }
+            Self::Shared => Vec::new(),
+        }
+    }
+
+    /// Gives a uid to each daemon that has none yet.
+    pub fn complete(mut self) -> anyhow::Result<Self> {
+        let taken = Vec::from_iter(self.ids().into_iter().map(|it| *it));
         let mut candidates: Vec<u32> = UNALLOCATED.collect();
         fastrand::shuffle(&mut candidates);
-        let mut free = candidates.into_iter().filter(|&id| is_free(id));
-        let mut next = || free.next().with_context(|| format!("no uid in {UNALLOCATED:?} is free"));
-        Ok(Self::Separate {
-            frontend: next()?,
-            store: next()?,
-            sandbox: next()?,
-            overflow: next()?,
-        })
+        let mut free = candidates.into_iter().filter(|id| !taken.contains(id) && is_free(*id));
+        for id in self.ids().into_iter().filter(|it| **it == 0) {
+            *id = free.next().with_context(|| format!("no uid in {UNALLOCATED:?} is free"))?;
+        }
+        Ok(self)
     }
 
     /// Checks uids that an earlier start chose.
-    pub fn confirm(self) -> anyhow::Result<Self> {
+    pub fn confirm(mut self) -> anyhow::Result<Self> {
         ensure!(
             self.are_separate() == geteuid().is_root(),
             "a box that root made can only be started by root, and one that another account made \
              only by that account"
         );
-        if let Self::Separate { frontend, store, sandbox, overflow } = self {
-            for id in [frontend, store, sandbox, overflow] {
-                ensure!(is_free(id), "a daemon's id {id} now belongs to an account or a group");
-            }
+        for &mut id in self.ids() {
+            ensure!(is_free(id), "a daemon's id {id} now belongs to an account or a group");
         }
         Ok(self)
     }
@@ -65,6 +86,8 @@ impl Uids {
             (Self::Separate { store, .. }, Daemon::Store | Daemon::Worker) => store,
             (Self::Separate { overflow, .. }, Daemon::Overflow) => overflow,
             (Self::Separate { sandbox, .. }, Daemon::Sandbox) => sandbox,
+            (Self::Separate { signin, .. }, Daemon::Signin) => signin,
+            (Self::Separate { directory, .. }, Daemon::Directory) => directory,
         }
     }
 

@@ -11,6 +11,7 @@ use nix::unistd::{Group, Uid, User, geteuid};
 use shippy_wire::{Channel, Credentials};
 
 use crate::Broker;
+use crate::directory::Listing;
 use crate::refusal::Refusal;
 
 /// A local account that may use the control socket.
@@ -19,6 +20,7 @@ pub struct Account {
     pub uid: u32,
     pub name: String,
     pub admin: bool,
+    pub listing: Listing,
 }
 
 /// Whether `uid` is root, or the account that the broker runs as, which can rewrite the tokens file anyway.
@@ -34,7 +36,12 @@ impl Account {
     ) -> Result<Self, Refusal> {
         if uid == 0 {
             // Without NSS, so that root gets in while the directory server is down.
-            return Ok(Self { uid, name: "root".to_owned(), admin: true });
+            return Ok(Self {
+                uid,
+                name: "root".to_owned(),
+                admin: true,
+                listing: Listing::NotAsked,
+            });
         }
         if broker.accounts.includes(uid) && !is_operator(uid) {
             return Err(Refusal::denied("the box's own accounts may not use the control socket"));
@@ -60,7 +67,7 @@ impl Account {
             Some(group) if !admin && !is_member(group)? => {
                 Err(Refusal::denied(format!("only members of the group {group} may use this box")))
             }
-            _ => Ok(Self { uid, name, admin }),
+            _ => Ok(Self { uid, name, admin, listing: Listing::NotAsked }),
         }
     }
 }

@@ -1,18 +1,24 @@
 //! The store's socket: who bears a token, and tokens for callers who have none.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use shippy_api::Token;
 use shippy_api::sign_in::IssuedToken;
-use shippy_daemon::PeerListener;
+use shippy_daemon::{PeerListener, logging::RateLimited};
 use shippy_ipc::broker::{Answer, Request, SignInRequest, SignInResponse};
 use shippy_ipc::control::ErrorCode;
 use shippy_ipc::principal::{Caller, PrincipalId, ShareId};
 use shippy_wire::Channel;
+use tokio::sync::Semaphore;
 
 use crate::refusal::Refusal;
 use crate::token::TokenRecord;
-use crate::{Broker, now, sign_in};
+use crate::{Broker, now, oidc, ssh};
+
+const SLOT_TIMEOUT: Duration = Duration::from_secs(5);
+
+static REFUSALS: RateLimited = RateLimited::new();
 
 pub async fn serve(mut listener: PeerListener, broker: Arc<Broker>) {
     loop {
@@ -50,6 +56,8 @@ fn identify(broker: &Broker, token: Option<Token>) -> Answer {
             read_only: true,
             share: ShareId(PrincipalId::ANONYMOUS.0),
             pool: None,
+            token: None,
+            job: Default::default(),
         }),
         None => refused("this box needs a token"),
     }
@@ -58,15 +66,33 @@ fn identify(broker: &Broker, token: Option<Token>) -> Answer {
 async fn admit(broker: &Broker, application: SignInRequest) -> Answer {
     let outcome = match application {
         SignInRequest::Challenge => broker.challenges.issue(now()).map(SignInResponse::Challenge),
-        SignInRequest::Ssh(proof) => {
-            sign_in::verify(broker, proof).await.map(SignInResponse::Issued)
+        SignInRequest::Ssh(proof) => within(&broker.ssh_sign_ins, ssh::verify(broker, proof)).await,
+        SignInRequest::Oidc(proof) => {
+            within(&broker.job_sign_ins, oidc::verify(broker, proof)).await
         }
         SignInRequest::Guest => admit_guest(broker).await,
     };
-    match outcome {
-        Ok(admission) => Answer::Admission { admission },
-        Err(Refusal { code: Some(ErrorCode::Unavailable), msg }) => Answer::Error { msg },
-        Err(Refusal { msg, .. }) => Answer::Admission { admission: SignInResponse::Refused(msg) },
+    let admission = outcome.unwrap_or_else(|Refusal { code, msg }| {
+        REFUSALS.log(format_args!("refused a sign-in: {msg}"));
+        match code {
+            // The causes that follow name the box's files and servers, and are only for its log.
+            Some(ErrorCode::Unavailable) => {
+                SignInResponse::Unavailable(msg.split(": ").take(1).collect())
+            }
+            _ => SignInResponse::Refused(msg),
+        }
+    });
+    Answer::Admission { admission }
+}
+
+/// A slow issuer or directory holds only so many of the broker's descriptors.
+async fn within(
+    slots: &Semaphore,
+    sign_in: impl Future<Output = Result<IssuedToken, Refusal>>,
+) -> Result<SignInResponse, Refusal> {
+    match tokio::time::timeout(SLOT_TIMEOUT, slots.acquire()).await {
+        Ok(_slot) => sign_in.await.map(SignInResponse::Issued),
+        Err(_) => Ok(SignInResponse::Full("too many others are signing in just now".into())),
     }
 }
 
@@ -86,6 +112,6 @@ async fn admit_guest(broker: &Broker) -> Result<SignInResponse, Refusal> {
     let added =
         broker.tokens.update(move |registry| Ok(registry.add_guest(record, expires, now())));
     let principal = added.await?;
-    log::info!("admitted {principal}");
+    crate::SIGN_INS.log(format_args!("admitted {principal}"));
     Ok(SignInResponse::Issued(IssuedToken { principal, token, expires }))
 }

@@ -102,9 +102,10 @@ impl Connection {
             .then(|| ordinary.try_acquire())
             .transpose()
             .map_err(|_| Refusal::unavailable("the control socket has too many connections"))?;
-        let session = Session { broker: &self.broker, account, channel: &self.channel, uid_lock };
+        let mut session =
+            Session { broker: &self.broker, account, channel: &self.channel, uid_lock };
 
-        let mut reply = (session.record(), None);
+        let mut reply = (session.record().await?, None);
         while self.send(reply.0, reply.1).await {
             let Some(request) = self.receive().await else { break };
             let outcome = async { session.handle(request?).await }.await;

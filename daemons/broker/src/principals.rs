@@ -1,13 +1,15 @@
 //! The requests about principals and their tokens.
 
 use shippy_ipc::control::{Answer, Origin};
+use shippy_wire::text::checked;
 
 use crate::account::Account;
+use crate::directory::{Directory, Listing};
 use crate::refusal::Refusal;
-use crate::registry::{Changes, Principal, Registry};
+use crate::registry::{Changes, MAX_NAME_BYTES, MAX_TOKENS, Principal, Registry};
 use crate::requests::Session;
 use crate::token::TokenRecord;
-use crate::{now, store};
+use crate::{now, signin, store};
 
 /// This many of the longest summaries fit a datagram.
 const PRINCIPALS_PER_PAGE: usize = 50;
@@ -19,15 +21,30 @@ impl Session<'_> {
         named.filter(|name| self.account.admin && (*name != self.account.name || is_taken(name)))
     }
 
+    pub async fn checked(
+        &self,
+        trusted: Option<bool>,
+        name: Option<String>,
+        pasted: Option<Vec<String>>,
+    ) -> Result<Changes, Refusal> {
+        let name = name
+            .map(|name| checked("name", name, MAX_NAME_BYTES))
+            .transpose()
+            .map_err(Refusal::invalid)?;
+        let Some(pasted) = pasted else { return Ok(Changes { trusted, name, keys: None }) };
+        let _guard = self.uid_lock.lock().await;
+        Ok(Changes { trusted, name, keys: Some(signin::parse_keys(pasted).await?) })
+    }
+
     pub async fn change(
         &self,
         other: Option<String>,
-        trusted: Option<bool>,
-        name: Option<String>,
-        pubkeys: Option<Vec<String>>,
+        mut changes: Changes,
     ) -> Result<Answer, Refusal> {
-        let changes = Changes::checked(trusted, name, pubkeys)?;
         let done = format!("changed {}: {changes}", describe(other.as_deref()));
+        if changes.name.is_some() || changes.keys.is_some() {
+            self.change_directory(other.as_deref(), &mut changes).await?;
+        }
         self.update(&done, move |registry, account| {
             match subject(registry, account, other.as_deref())? {
                 Principal { pool: Some(_), .. } => {
@@ -39,6 +56,34 @@ impl Session<'_> {
         })
         .await?;
         Ok(Answer::Success {})
+    }
+
+    /// If the directory has the subject's record, changes it there, and makes `changes` all that it then holds.
+    async fn change_directory(
+        &self,
+        other: Option<&str>,
+        changes: &mut Changes,
+    ) -> Result<(), Refusal> {
+        let _guard = self.uid_lock.lock().await;
+        let (user, listing) = match other {
+            None => (&*self.account.name, self.account.listing.clone()),
+            Some(name) => (name, Listing::of_principal(self.broker, name).await),
+        };
+        let Some(person) = listing.person()? else { return Ok(()) };
+        // The directory is changed only if the box would then take the change too.
+        let mut trial = Registry::clone(&self.broker.tokens.registry());
+        if subject(&mut trial, &self.account, other)?
+            .entry
+            .as_ref()
+            .is_some_and(|it| *it != person.entry)
+        {
+            return Err(Refusal::denied(format!(
+                "the directory has given the name {user} to somebody else"
+            )));
+        }
+        let person = Directory::open().await?.change(user, &person.entry, changes).await?;
+        (changes.name, changes.keys) = (Some(person.name), Some(person.keys));
+        Ok(())
     }
 
     pub async fn add(&self, principal: String, changes: Changes) -> Result<Answer, Refusal> {
@@ -53,6 +98,13 @@ impl Session<'_> {
 
     pub async fn remove(&self, other: Option<String>) -> Result<Answer, Refusal> {
         let done = format!("removed {}", describe(other.as_deref()));
+        if other.is_none()
+            && self.broker.config.ldap.as_ref().is_some_and(|it| it.delete_entries)
+            && let Some(person) = self.account.listing.person()?
+        {
+            let _guard = self.uid_lock.lock().await;
+            Directory::open().await?.delete(&self.account.name, &person.entry).await?;
+        }
         let removed = self.update(&done, move |registry, account| match other {
             Some(other) => registry.remove(&other).map(Some),
             None if registry.own(account).is_some() => registry.remove(&account.name).map(Some),
@@ -87,8 +139,10 @@ impl Session<'_> {
             Some(other) => Some(registry.get(&other)?),
             None => registry.own(&self.account),
         };
-        let live = holder.iter().flat_map(|holder| holder.live_tokens(now()));
-        Ok(Answer::Tokens { tokens: live.map(TokenRecord::summary).collect() })
+        let live = Vec::from_iter(holder.iter().flat_map(|holder| holder.live_tokens(now())));
+        // Only a rule's principal can have more.
+        let newest = live[live.len().saturating_sub(MAX_TOKENS)..].iter();
+        Ok(Answer::Tokens { tokens: newest.map(|it| self.broker.tokens.summary(it)).collect() })
     }
 
     pub async fn revoke_token(&self, id: String) -> Result<Answer, Refusal> {
@@ -121,6 +175,9 @@ fn subject<'r>(
         Principal { origin: Origin::Guest { .. }, .. } => {
             Err(Refusal::invalid("a guest can be removed, but not changed"))
         }
+        Principal { origin: Origin::Oidc {}, .. } => Err(Refusal::invalid(
+            "its rule in [[access.oidc]] decides its trust and who gets its tokens",
+        )),
         principal => Ok(principal),
     }
 }

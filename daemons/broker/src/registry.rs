@@ -10,16 +10,20 @@ use serde::{Deserialize, Serialize};
 use shippy_ipc::control::{Origin, PrincipalSummary};
 use shippy_ipc::principal::{Caller, PrincipalId, ShareId};
 use shippy_ipc::records::ShareSummary;
+use shippy_ipc::signin::SshKey;
 
 use crate::account::Account;
-use crate::pubkeys;
+use crate::directory::{Listing, Person};
 use crate::refusal::Refusal;
-use crate::text::checked_text;
 use crate::token::TokenRecord;
 
-const MAX_PRINCIPAL_BYTES: usize = 64;
-const MAX_NAME_BYTES: usize = 256;
-const MAX_TOKENS: usize = 100;
+pub const MAX_NAME_BYTES: usize = 256;
+/// This many summaries fit a datagram.
+pub const MAX_TOKENS: usize = 100;
+/// Every job that runs at once under a rule has a token. One job's identity gets only a few, so that showing it
+/// again and again pushes out no other's.
+const MAX_JOB_TOKENS: usize = 2000;
+const MAX_TOKENS_FOR_A_JOB: usize = 8;
 
 /// Share ids have three ranges: the guests' share, then one for each uid, then principals' own ids.
 const FIRST_UID_SHARE: u64 = 1 << 32;
@@ -47,8 +51,11 @@ pub struct Principal {
     /// Set only for a worker.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pool: Option<String>,
+    /// The id of the person's entry in the directory, once it has been seen there.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub entry: Option<String>,
     /// Oldest first.
-    tokens: Vec<TokenRecord>,
+    pub tokens: Vec<TokenRecord>,
 }
 
 impl Registry {
@@ -60,10 +67,44 @@ impl Registry {
         self.principals.get_mut(name).ok_or_else(|| no_such_principal(name))
     }
 
+    pub fn all(&self) -> impl Iterator<Item = (&String, &Principal)> {
+        self.principals.iter()
+    }
+
+    pub fn all_mut(&mut self) -> impl Iterator<Item = &mut Principal> {
+        self.principals.values_mut()
+    }
+
+    /// Brings a principal into line with the directory. One who has left loses every key and token. If the
+    /// name is now somebody else's, nothing of the principal may pass to them.
+    pub fn follow(&mut self, name: &str, person: Option<&Person>) -> Result<(), Refusal> {
+        let principal = self.get_mut(name)?;
+        match (&principal.entry, person) {
+            (Some(known), Some(person)) if *known != person.entry => drop(self.remove(name)?),
+            (_, Some(Person { entry, name, keys })) => {
+                principal.entry = Some(entry.clone());
+                principal.apply(Changes {
+                    trusted: None,
+                    name: Some(name.clone()),
+                    keys: Some(keys.clone()),
+                });
+            }
+            (Some(_), None) => (principal.tokens, principal.pubkeys) = Default::default(),
+            (None, None) => {}
+        }
+        Ok(())
+    }
+
     /// The account's principal. Both name and uid must match, since either can be given to someone
     /// else, and one that an administrator added is nobody's.
     pub fn own(&self, account: &Account) -> Option<&Principal> {
-        let is_own = |found: &&Principal| found.origin == Origin::Local { uid: account.uid };
+        let is_own = |found: &&Principal| match (found.origin, &found.entry, &account.listing) {
+            (Origin::Local { uid }, ..) if uid != account.uid => false,
+            (Origin::Local { .. } | Origin::Directory {}, Some(entry), Listing::Listed(person)) => {
+                *entry == person.entry
+            }
+            (origin, ..) => matches!(origin, Origin::Local { .. }),
+        };
         self.principals.get(&account.name).filter(is_own)
     }
 
@@ -72,28 +113,28 @@ impl Registry {
         account: &Account,
         now: Duration,
     ) -> Result<&mut Principal, Refusal> {
-        let Account { uid, name, .. } = account;
-        if self.own(account).is_some() {
-            return self.get_mut(name);
+        let Account { uid, name, listing, .. } = account;
+        match self.own(account) {
+            Some(Principal { entry: Some(_), .. }) if matches!(listing, Listing::Absent) => {
+                return Err(Refusal::denied(format!("{name} is no longer in the directory")));
+            }
+            Some(_) => {}
+            None => drop(self.insert(name, Origin::Local { uid: *uid }, now).ok_or_else(|| {
+                Refusal::denied(format!(
+                    "the principal {name} is not yours: an administrator added it, or another uid left \
+                     it. You can have your own once an administrator removes that one"
+                ))
+            })?),
         }
-        self.insert(name, Origin::Local { uid: *uid }, now).ok_or_else(|| {
-            Refusal::denied(format!(
-                "the principal {name} is not yours: an administrator added it, or another uid left \
-                 it. You can have your own once an administrator removes that one"
-            ))
-        })
+        let own = self.get_mut(name)?;
+        if let Listing::Listed(person) = listing {
+            own.entry = Some(person.entry.clone());
+        }
+        Ok(own)
     }
 
     pub fn add(&mut self, name: &str, now: Duration) -> Result<&mut Principal, Refusal> {
-        let well_formed = name.len() <= MAX_PRINCIPAL_BYTES
-            && name.starts_with(|first: char| first.is_ascii_alphanumeric())
-            && name.chars().all(|each| each.is_ascii_alphanumeric() || "._-@".contains(each));
-        if !well_formed {
-            return Err(Refusal::invalid(format!(
-                "a principal's name has up to {MAX_PRINCIPAL_BYTES} ASCII letters, digits and any \
-                 of . _ - @, and begins with a letter or digit: {name:?} does not"
-            )));
-        }
+        shippy_ipc::principal::check_name(name).map_err(Refusal::invalid)?;
         let added = self.insert(name, Origin::Added {}, now);
         added.ok_or_else(|| Refusal::invalid(format!("there is already a principal {name}")))
     }
@@ -126,6 +167,7 @@ impl Registry {
             name,
             pubkeys,
             pool: None,
+            entry: None,
             tokens,
         }))
     }
@@ -154,7 +196,7 @@ impl Registry {
     pub fn guests(&self) -> impl Iterator<Item = u64> {
         self.principals.values().filter_map(|principal| match principal.origin {
             Origin::Guest { expires } => Some(expires),
-            Origin::Added {} | Origin::Local { .. } | Origin::Worker {} => None,
+            _ => None,
         })
     }
 
@@ -204,7 +246,20 @@ impl Registry {
             principal.tokens.iter().map(move |token| {
                 let (name, pool, read_only) =
                     (name.clone(), principal.pool.clone(), token.read_only);
-                (token, Caller { id, name, trusted, read_only, share, pool })
+                let job = token.grant.as_ref().map(|it| it.job.clone()).unwrap_or_default();
+                (
+                    token,
+                    Caller {
+                        id,
+                        name,
+                        trusted,
+                        read_only,
+                        share,
+                        pool,
+                        token: Some(token.id().into()),
+                        job,
+                    },
+                )
             })
         })
     }
@@ -234,7 +289,9 @@ impl Principal {
         match self.origin {
             Origin::Guest { .. } => ShareId::GUESTS,
             Origin::Local { uid } => ShareId(FIRST_UID_SHARE + u64::from(uid)),
-            Origin::Added {} | Origin::Worker {} => ShareId(self.id.0),
+            Origin::Added {} | Origin::Worker {} | Origin::Oidc {} | Origin::Directory {} => {
+                ShareId(self.id.0)
+            }
         }
     }
 
@@ -255,36 +312,52 @@ impl Principal {
         Ok(())
     }
 
+    pub fn add_job_token(&mut self, token: TokenRecord) {
+        let identity = |it: &TokenRecord| it.grant.as_ref().map(|it| it.identity.clone());
+        let own = identity(&token);
+        let same =
+            Vec::from_iter((0..self.tokens.len()).filter(|at| identity(&self.tokens[*at]) == own));
+        if same.len() >= MAX_TOKENS_FOR_A_JOB {
+            self.tokens.remove(same[0]);
+        } else if self.tokens.len() >= MAX_JOB_TOKENS {
+            self.tokens.remove(0);
+        }
+        self.tokens.push(token);
+    }
+
+    pub fn lists(&self, key: &SshKey) -> bool {
+        self.pubkeys.iter().any(|line| SshKey::encoded(line) == SshKey::encoded(&key.line))
+    }
+
+    /// Whether [`Registry::follow`] would change nothing.
+    pub fn agrees_with(&self, person: Option<&Person>) -> bool {
+        let Some(Person { entry, name, keys }) = person else {
+            return self.entry.is_none() || self.tokens.is_empty() && self.pubkeys.is_empty();
+        };
+        self.entry.as_ref() == Some(entry)
+            && self.name == *name
+            && keys.iter().map(|it| &it.line).eq(&self.pubkeys)
+    }
+
     /// Removing an SSH key also revokes the tokens that were obtained with it.
-    pub fn apply(&mut self, Changes { trusted, name, pubkeys }: Changes) {
+    pub fn apply(&mut self, Changes { trusted, name, keys }: Changes) {
         self.trusted = trusted.unwrap_or(self.trusted);
         if let Some(name) = name {
             self.name = name;
         }
-        if let Some(pubkeys) = pubkeys {
-            let listed = pubkeys::fingerprints(&pubkeys);
-            self.tokens.retain(|token| token.key.as_ref().is_none_or(|key| listed.contains(key)));
-            self.pubkeys = pubkeys;
+        if let Some(keys) = keys {
+            let is_listed = |used: &String| keys.iter().any(|it| it.fingerprint == *used);
+            self.tokens.retain(|token| token.key.as_ref().is_none_or(is_listed));
+            self.pubkeys = keys.into_iter().map(|it| it.line).collect();
         }
     }
 }
 
 /// New values for a principal, every one of them already checked.
 pub struct Changes {
-    trusted: Option<bool>,
-    name: Option<String>,
-    pubkeys: Option<Vec<String>>,
-}
-
-impl Changes {
-    pub fn checked(
-        trusted: Option<bool>,
-        name: Option<String>,
-        pubkeys: Option<Vec<String>>,
-    ) -> Result<Self, Refusal> {
-        let name = name.map(|name| checked_text("name", name, MAX_NAME_BYTES)).transpose()?;
-        Ok(Self { trusted, name, pubkeys: pubkeys.as_deref().map(pubkeys::parse).transpose()? })
-    }
+    pub trusted: Option<bool>,
+    pub name: Option<String>,
+    pub keys: Option<Vec<SshKey>>,
 }
 
 /// Describes the changes in the log.
@@ -293,7 +366,9 @@ impl fmt::Display for Changes {
         let parts = [
             self.trusted.map(|trusted| format!("trusted={trusted}")),
             self.name.as_ref().map(|name| format!("name={name:?}")),
-            self.pubkeys.as_ref().map(|keys| format!("pubkeys={:?}", pubkeys::fingerprints(keys))),
+            self.keys.as_ref().map(|keys| {
+                format!("pubkeys={:?}", Vec::from_iter(keys.iter().map(|it| &it.fingerprint)))
+            }),
         ];
         formatter.write_str(&parts.into_iter().flatten().collect::<Vec<_>>().join(" "))
     }
@@ -311,7 +386,12 @@ mod tests {
 
     #[test]
     fn an_account_that_deletes_itself_returns_with_a_new_id_and_the_same_share() {
-        let alice = Account { uid: 1000, name: "alice".to_owned(), admin: false };
+        let alice = Account {
+            uid: 1000,
+            name: "alice".to_owned(),
+            admin: false,
+            listing: Listing::NotAsked,
+        };
         let mut registry = Registry::default();
         // The second time, the clock has been set back.
         let [first, second] = [NOW, Duration::ZERO].map(|now| {

@@ -9,8 +9,9 @@ use shippy_wire::Channel;
 
 use crate::account::Account;
 use crate::control::UidLock;
+use crate::directory::Listing;
 use crate::refusal::Refusal;
-use crate::registry::{Changes, Registry};
+use crate::registry::Registry;
 use crate::{Broker, store};
 
 /// The table of who may ask what.
@@ -64,30 +65,50 @@ pub struct Session<'a> {
 }
 
 impl Session<'_> {
-    /// The caller's record, which is blank until the account has a principal.
-    pub fn record(&self) -> Answer {
-        let Account { uid, ref name, admin } = self.account;
+    /// Asks the directory afresh. In an outage an administrator goes on without it.
+    async fn look_up_account(&mut self) -> Result<(), Refusal> {
+        let _guard = self.uid_lock.lock().await;
+        self.account.listing =
+            Listing::of(self.broker, &self.account.name, Some(self.account.uid)).await;
+        if self.account.admin { Ok(()) } else { self.account.listing.person().map(drop) }
+    }
+
+    /// The caller's record. Unless the directory has it, it is blank until the account has a principal.
+    pub async fn record(&mut self) -> Result<Answer, Refusal> {
+        if self.broker.config.ldap.is_some() {
+            self.look_up_account().await?;
+        }
+        let Account { uid, ref name, admin, ref listing } = self.account;
         let registry = self.broker.tokens.registry();
         let own = registry.own(&self.account);
-        Answer::User(User {
-            user: name.clone(),
-            name: own.map(|own| own.name.clone()).unwrap_or_default(),
-            pubkeys: own.map(|own| own.pubkeys.clone()).unwrap_or_default(),
-            trusted: own.is_some_and(|own| own.trusted),
-            admin,
-            uid,
-        })
+        let (called, pubkeys) = match listing {
+            Listing::Listed(person) => {
+                (person.name.clone(), person.keys.iter().map(|it| it.line.clone()).collect())
+            }
+            _ => own.map(|own| (own.name.clone(), own.pubkeys.clone())).unwrap_or_default(),
+        };
+        let trusted = own.is_some_and(|own| own.trusted);
+        Ok(Answer::User(User { user: name.clone(), name: called, pubkeys, trusted, admin, uid }))
     }
 
     /// Carries out a request. Returns the answer, and any descriptor to send with it.
-    pub async fn handle(&self, request: Request) -> Result<(Answer, Option<OwnedFd>), Refusal> {
+    pub async fn handle(&mut self, request: Request) -> Result<(Answer, Option<OwnedFd>), Refusal> {
         if !is_allowed(&self.account, &request) {
             let group = &self.broker.config.access.admin_group;
             return Err(Refusal::denied(format!("only root and the group {group} may do that")));
         }
+        let changes_own = matches!(
+            request,
+            Request::Change { .. } | Request::Delete {} | Request::NewToken { principal: None, .. }
+        );
+        if changes_own && self.broker.config.ldap.is_some() {
+            self.look_up_account().await?;
+        }
         let answer = match request {
-            Request::Whoami {} => self.record(),
-            Request::Change { name, pubkeys } => self.change(None, None, name, pubkeys).await?,
+            Request::Whoami {} => self.record().await?,
+            Request::Change { name, pubkeys } => {
+                self.change(None, self.checked(None, name, pubkeys).await?).await?
+            }
             Request::Delete {} => self.remove(None).await?,
             Request::NewToken { principal, label, seconds, read_only } => {
                 self.new_token(self.named_principal(principal), label, seconds, read_only).await?
@@ -97,10 +118,10 @@ impl Session<'_> {
             }
             Request::RevokeToken { id } => self.revoke_token(id).await?,
             Request::AddPrincipal { principal, trusted, name, pubkeys } => {
-                self.add(principal, Changes::checked(Some(trusted), name, pubkeys)?).await?
+                self.add(principal, self.checked(Some(trusted), name, pubkeys).await?).await?
             }
             Request::ChangePrincipal { principal, trusted, name, pubkeys } => {
-                self.change(Some(principal), trusted, name, pubkeys).await?
+                self.change(Some(principal), self.checked(trusted, name, pubkeys).await?).await?
             }
             Request::RemovePrincipal { principal } => self.remove(Some(principal)).await?,
             Request::ListPrincipals { after } => self.list_principals(&after),

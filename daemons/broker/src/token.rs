@@ -6,10 +6,10 @@ use rustix::rand::GetRandomFlags;
 use serde::{Deserialize, Serialize};
 use shippy_api::Token;
 use shippy_ipc::control::TokenSummary;
-use shippy_wire::tokens::PREFIX;
+use shippy_ipc::principal::Job;
+use shippy_wire::{text::checked, tokens::PREFIX};
 
 use crate::refusal::Refusal;
-use crate::text::checked_text;
 
 const ID_DIGITS: usize = 16;
 const MAX_LABEL_BYTES: usize = 128;
@@ -25,6 +25,21 @@ pub struct TokenRecord {
     pub read_only: bool,
     /// The fingerprint of the SSH key that obtained it.
     pub key: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub grant: Option<Grant>,
+    /// As of the last write of the tokens file.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_used: Option<u64>,
+}
+
+/// How a CI job obtained a token.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Grant {
+    /// Digests of the rule that admitted it, and of the issuer's token that it showed.
+    pub rule: String,
+    pub identity: String,
+    pub job: Job,
 }
 
 impl TokenRecord {
@@ -34,7 +49,7 @@ impl TokenRecord {
         read_only: bool,
         now: Duration,
     ) -> Result<(Token, Self), Refusal> {
-        let label = checked_text("label", label, MAX_LABEL_BYTES)?;
+        let label = checked("label", label, MAX_LABEL_BYTES).map_err(Refusal::invalid)?;
         if seconds == Some(0) {
             return Err(Refusal::invalid("a token must last for at least a second"));
         }
@@ -42,7 +57,16 @@ impl TokenRecord {
         let created = now.as_secs();
         // Rounded up, so that it lasts no less than was asked.
         let expires = seconds.map(|seconds| created + 1 + u64::from(seconds));
-        let record = Self { hash: hash(&token), label, created, expires, read_only, key: None };
+        let record = Self {
+            hash: hash(&token),
+            label,
+            created,
+            expires,
+            read_only,
+            key: None,
+            grant: None,
+            last_used: None,
+        };
         Ok((token, record))
     }
 
@@ -55,7 +79,7 @@ impl TokenRecord {
         is_live(self.expires, now)
     }
 
-    pub fn summary(&self) -> TokenSummary {
+    pub fn summary(&self, used_since: Option<u64>) -> TokenSummary {
         let &Self { created, expires, read_only, .. } = self;
         TokenSummary {
             id: self.id().into(),
@@ -63,6 +87,7 @@ impl TokenRecord {
             created,
             expires,
             read_only,
+            last_used: used_since.or(self.last_used),
         }
     }
 }

@@ -5,19 +5,20 @@ use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
 use std::os::unix::fs::OpenOptionsExt;
-use std::sync::Arc;
+use std::sync::{Arc, MutexGuard, PoisonError};
 
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use shippy_api::Token;
 use shippy_daemon::layout;
-use shippy_ipc::principal::Caller;
+use shippy_ipc::{control::TokenSummary, principal::Caller};
 use shippy_wire::ijson;
 use tokio::sync::{Mutex, watch};
 
 use crate::refusal::Refusal;
 use crate::registry::Registry;
+use crate::token::TokenRecord;
 use crate::{now, token};
 
 const FORMAT: u32 = 1;
@@ -48,6 +49,8 @@ pub struct TokensFile {
     current: watch::Sender<Snapshot>,
     /// Held for the whole of a change. Writers get it in the order that they asked.
     writing: Arc<Mutex<()>>,
+    /// When each token was last used, by its hash, if that is not yet in the file. Checking one writes nothing.
+    uses: std::sync::Mutex<HashMap<String, u64>>,
 }
 
 impl TokensFile {
@@ -62,7 +65,11 @@ impl TokensFile {
                 )
             })?,
         };
-        Ok(Self { current: watch::Sender::new(Snapshot::of(registry)), writing: Arc::default() })
+        Ok(Self {
+            current: watch::Sender::new(Snapshot::of(registry)),
+            writing: Arc::default(),
+            uses: Default::default(),
+        })
     }
 
     pub fn registry(&self) -> Arc<Registry> {
@@ -75,8 +82,25 @@ impl TokensFile {
 
     pub fn bearer(&self, token: &Token) -> Option<Caller> {
         let current = self.current.borrow();
-        let (caller, expires) = current.bearers.get(&token::hash(token))?;
-        token::is_live(*expires, now()).then(|| caller.clone())
+        let (hash, now) = (token::hash(token), now());
+        let (caller, _) = current.bearers.get(&hash).filter(|it| token::is_live(it.1, now))?;
+        self.uses().insert(hash, now.as_secs());
+        Some(caller.clone())
+    }
+
+    fn uses(&self) -> MutexGuard<'_, HashMap<String, u64>> {
+        self.uses.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn summary(&self, token: &TokenRecord) -> TokenSummary {
+        token.summary(self.uses().get(&token.hash).copied())
+    }
+
+    /// Every update saves the times of use too. A failure has been logged.
+    pub async fn save_uses(self: &Arc<Self>) {
+        if !self.uses().is_empty() {
+            let _ = self.update(|_| Ok(())).await;
+        }
     }
 
     /// Applies `change` to a copy, saves that and only then makes it current. If any of it fails,
@@ -91,12 +115,20 @@ impl TokensFile {
             let mut registry = Registry::clone(&file.registry());
             registry.expire(now());
             let outcome = change(&mut registry)?;
+            let uses = file.uses().clone();
+            for token in registry.all_mut().flat_map(|it| &mut it.tokens) {
+                token.last_used = uses.get(&token.hash).copied().or(token.last_used);
+            }
             save(&registry).map_err(|error| {
-                let why = format!("cannot write the tokens file {}: {error}", layout::TOKENS);
+                let why = format!(
+                    "the change is not saved: cannot write the tokens file {}: {error}",
+                    layout::TOKENS
+                );
                 log::error!("{why}");
                 Refusal::unavailable(why)
             })?;
             file.current.send_replace(Snapshot::of(registry));
+            file.uses().retain(|hash, time| uses.get(hash) != Some(time));
             Ok(outcome)
         });
         work.await.map_err(Refusal::unavailable)?

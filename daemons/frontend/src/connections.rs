@@ -1,6 +1,7 @@
 //! Accepting connections, and the limits on each.
 
 use std::io;
+use std::task::Poll;
 use std::time::Duration;
 
 use axum::Router;
@@ -38,7 +39,7 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 
 pub async fn serve(
-    listener: TcpListener,
+    mut listeners: Vec<TcpListener>,
     tls: Option<TlsAcceptor>,
     routes: Router,
     terminated: impl Future<Output = ()>,
@@ -49,9 +50,14 @@ pub async fn serve(
     let (stop, mut terminated) = (GracefulShutdown::new(), std::pin::pin!(terminated));
     loop {
         let accepted = tokio::select! {
-            accepted = listener.accept() => accepted,
+            accepted = std::future::poll_fn(|context| {
+                let mut polled = listeners.iter().map(|it| it.poll_accept(context));
+                polled.find(Poll::is_ready).unwrap_or(Poll::Pending)
+            }) => accepted,
             () = &mut terminated => break,
         };
+        // A flood at one address must not starve another.
+        listeners.rotate_left(1);
         match accepted {
             Ok((stream, _)) => {
                 let (tls, routes, stop) = (tls.clone(), routes.clone(), stop.watcher());

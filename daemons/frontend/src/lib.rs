@@ -35,8 +35,10 @@ pub fn main() -> ExitCode {
 }
 
 fn serve(mut startup: Startup) -> anyhow::Result<()> {
-    let listener = std::net::TcpListener::from(startup.sockets.take(Socket::Http)?);
-    listener.set_nonblocking(true)?;
+    let listeners =
+        startup.sockets.take_all(Socket::Http)?.into_iter().map(std::net::TcpListener::from);
+    let listeners = Vec::from_iter(listeners);
+    listeners.iter().try_for_each(|it| it.set_nonblocking(true))?;
     shippy_blobs::release_large_buffers();
     shippy_daemon::raise_descriptor_limit()?;
     let routes = routes::all(startup.config.limits.blob_bytes.as_u64());
@@ -45,13 +47,16 @@ fn serve(mut startup: Startup) -> anyhow::Result<()> {
     let certificate = tls.map(tls::Certificate::load).transpose()?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(async {
-        let listener = tokio::net::TcpListener::from_std(listener)?;
+        let listeners = listeners
+            .into_iter()
+            .map(tokio::net::TcpListener::from_std)
+            .collect::<Result<_, _>>()?;
         let terminated = shippy_daemon::termination()?;
         // systemd reloads with SIGHUP, which must not end a frontend that has no certificate.
         let _hang_up = signal(SignalKind::hangup())?;
         let tls = certificate.map(tls::Certificate::serve).transpose()?;
         startup.readiness.announce();
-        connections::serve(listener, tls, routes, terminated).await;
+        connections::serve(listeners, tls, routes, terminated).await;
         Ok(())
     });
     runtime.shutdown_background();

@@ -67,6 +67,7 @@ pub fn all(max_blob_bytes: u64) -> Router {
         .route(&format!("{}/{{lease}}/{{digest}}", work::FILES), get(download).put(upload))
         .route(sign_in::CHALLENGE_PATH, post_without_token(|_| Action::Challenge))
         .route(sign_in::SSH_PATH, post_without_token(Action::SignIn))
+        .route(sign_in::OIDC_PATH, post_without_token(Action::SignInJob))
         .route(sign_in::GUEST_PATH, post_without_token(|_| Action::Guest))
         .fallback(refuse(Cause::Missing, "this box has no such route"))
         .method_not_allowed_fallback(refuse(Cause::WrongMethod, "the route has no such method"))

@@ -4,9 +4,9 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::TryStreamExt;
-use object_store::aws::AmazonS3Builder;
+use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::buffered::BufWriter;
 use object_store::path::Path;
 use object_store::{ClientOptions, ObjectStore, ObjectStoreExt, RetryConfig};
@@ -20,6 +20,8 @@ use tokio::net::unix::pipe;
 
 /// How long the storage may be silent, and how long it may take over one part of a blob.
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
+/// An object that is known to be there. See [`Bucket::check_readable`].
+const MARKER: &str = "shippy-marker";
 const CHUNK_BYTES: usize = 256 << 10;
 
 #[derive(Deserialize)]
@@ -64,6 +66,8 @@ impl Bucket {
             .with_region(settings.region.as_deref().unwrap_or("us-east-1"))
             .with_access_key_id(credentials.access_key_id)
             .with_secret_access_key(credentials.secret_access_key)
+            // Some stores lack the bulk call.
+            .with_config(AmazonS3ConfigKey::DisableBulkDelete, "true")
             .with_client_options(options)
             .with_retry(RetryConfig { max_retries: 2, ..RetryConfig::default() });
         Ok(Self {
@@ -90,13 +94,31 @@ impl Bucket {
     pub async fn get(&self, blob: BlobId, pipe: OwnedFd) -> Result<Reply> {
         let mut pipe = pipe::Sender::from_owned_fd(pipe)?;
         let mut chunks = match self.objects.get(&self.name(blob)).await {
-            Err(object_store::Error::NotFound { .. }) => return Ok(Reply::Missing {}),
+            Err(
+                object_store::Error::NotFound { .. } | object_store::Error::PermissionDenied { .. },
+            ) => {
+                return self.check_readable().await.map(|()| Reply::Missing {});
+            }
             found => found?.into_stream(),
         };
         while let Some(chunk) = chunks.try_next().await? {
             pipe.write_all(&chunk).await?;
         }
         Ok(Reply::Done {})
+    }
+
+    /// S3 answers 404 for a missing bucket too, and 403 for a missing object unless the caller may list the
+    /// bucket. So either answer means "missing" only if another object can be read.
+    async fn check_readable(&self) -> Result<()> {
+        let marker = Path::from(format!("{}{MARKER}", self.prefix));
+        if self.objects.get(&marker).await.is_err() {
+            self.objects
+                .put(&marker, "".into())
+                .await
+                .context("the bucket is missing, or is not open to the box")?;
+            self.objects.get(&marker).await.context("the box may not read from the bucket")?;
+        }
+        Ok(())
     }
 
     pub async fn delete(&self, blob: BlobId) -> Result<Reply> {

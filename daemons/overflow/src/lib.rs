@@ -12,7 +12,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use shippy_daemon::{Daemon, PeerListener, Socket, Startup};
+use shippy_daemon::{Daemon, Socket, Startup};
 use shippy_ipc::overflow::{Reply, Request};
 use shippy_wire::{Channel, text::Escaped};
 
@@ -27,20 +27,8 @@ fn serve(Startup { config, accounts, mut sockets, readiness }: Startup) -> Resul
     let bucket =
         Arc::new(Bucket::open(&config.overflow.context("the configuration has no [overflow]")?)?);
     profile::confinement(bucket.port).apply()?;
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = runtime.block_on(async {
-        let mut listener = PeerListener::new(socket, accounts.uid(Daemon::Store)?)?;
-        let mut terminated = std::pin::pin!(shippy_daemon::termination()?);
-        readiness.announce();
-        loop {
-            tokio::select! {
-                store = listener.accept() => tokio::spawn(answer(bucket.clone(), store)),
-                () = &mut terminated => return Ok(()),
-            };
-        }
-    });
-    runtime.shutdown_background();
-    outcome
+    let store = (socket, accounts.uid(Daemon::Store)?);
+    shippy_daemon::serve_peer(store, readiness, |store| answer(bucket.clone(), store))
 }
 
 async fn answer(bucket: Arc<Bucket>, store: Channel) {
@@ -58,7 +46,7 @@ async fn answer(bucket: Arc<Bucket>, store: Channel) {
         _ = store.closed() => return,
     };
     let reply = outcome.unwrap_or_else(|error| Reply::Failed {
-        reason: format!("{:.500}", Escaped(&error.to_string()).to_string()),
+        reason: format!("{:.500}", Escaped(&format!("{error:#}")).to_string()),
     });
     let _ = store.send(&reply, &[]).await;
 }

@@ -1,11 +1,8 @@
 //! What the overflow daemon may do, and why. It reaches one port, and opens no file of the box's.
 
-use shippy_confine::{Confinement, Files, basics};
+use shippy_confine::Confinement;
 
 /// `port` is the object storage's.
 pub fn confinement(port: u16) -> Confinement {
-    Confinement {
-        calls: vec![basics::DAEMON, basics::READS_FILES, basics::CONNECTS_OVER_TCP],
-        files: Files::default().allow_tcp_port(port),
-    }
+    Confinement::for_client_of(port)
 }

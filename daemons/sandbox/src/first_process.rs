@@ -11,6 +11,7 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
 use std::sync::mpsc::{self, RecvTimeoutError};
 
 use anyhow::{Context, anyhow};
@@ -20,9 +21,8 @@ use rustix::fs::Mode;
 use rustix::process::{DumpableBehavior, PidfdFlags, Signal};
 use shippy_daemon::config::Limits;
 use shippy_inputs::{Layout, Memo};
-use shippy_ipc::sandbox::FILES_PER_MESSAGE;
 use shippy_record::Sandboxed;
-use shippy_unit::{Record, Root};
+use shippy_unit::{Record, Root, SHARED_PREFIXES};
 use shippy_wire::blocking::Channel;
 use shippy_wire::document;
 
@@ -138,15 +138,28 @@ fn supervise(helper: &Channel, spec: &RunSpec, inherited: &SpawnerState) -> ! {
             .stack_size(OBSERVER_STACK_BYTES)
             .spawn_scoped(scope, move || drop(sender.send(observe(spec, inherited))));
         let record = observer.map_err(Failure::from).and_then(|_| watch());
-        report_and_exit(helper, record.and_then(|record| send_outputs(helper, spec, &record)))
+        report_and_exit(
+            helper,
+            record.and_then(|record| send_outputs(helper, spec, &record, &inherited.limits)),
+        )
     })
 }
 
 fn observe(spec: &RunSpec, inherited: &SpawnerState) -> Result<Record, Failure> {
+    let memo = Memo::over(inherited.memo.try_clone()?);
+    // A distribution's compiler runs where the system has it, as on its sender's machine.
+    let has_the_compiler = |prefix: &&str| {
+        let rustc = Path::new(prefix).join("bin/rustc");
+        let found = rustc.metadata().and_then(|it| memo.blob(&rustc, &it));
+        found.is_ok_and(|it| it.digest.0 == spec.recipe.toolchain.0)
+    };
+    let copy = spec.path_of_root(Root::Toolchain);
+    let is_copied = Path::new(&copy).join("lib").exists();
+    let system_prefix = SHARED_PREFIXES.into_iter().filter(|_| !is_copied).find(has_the_compiler);
     let roots = Root::BUILD.into_iter().chain([Root::Home]);
+    let roots = roots.filter(|root| *root != Root::Toolchain || system_prefix.is_none());
     let layout = Layout::new(roots.map(|root| (root, spec.path_of_root(root).into())))
         .map_err(|reason| anyhow!("{reason}"))?;
-    let memo = Memo::over(inherited.memo.try_clone()?);
     // Called on the thread that starts the run, and binding on that thread alone.
     let confine = || {
         // Only now, because the C library installs a handler when it starts its first thread.
@@ -162,6 +175,7 @@ fn observe(spec: &RunSpec, inherited: &SpawnerState) -> Result<Record, Failure> 
         locations,
         hides_rust_src: spec.hides_rust_src,
         layout: &layout,
+        sysroot: system_prefix.unwrap_or(&copy),
         preload,
         memo: &memo,
         scratch,
@@ -181,18 +195,25 @@ fn report(helper: &Channel, step: Step, descriptors: &[BorrowedFd<'_>]) -> Resul
     Ok(helper.send(&Report::Ok(step), descriptors)?)
 }
 
-fn send_outputs(helper: &Channel, spec: &RunSpec, record: &Record) -> Result<(), Failure> {
+fn send_outputs(
+    helper: &Channel,
+    spec: &RunSpec,
+    record: &Record,
+    limits: &Limits,
+) -> Result<(), Failure> {
     let document = document::seal(record).map_err(|error| {
         Failure::of_recipe(format!("what the run did cannot be written down: {error}"))
     })?;
     report(helper, Step::Recorded, &[document.as_fd()])?;
     let folder = File::open(spec.path(&spec.recipe.outputs().folder))?;
-    for paths in Vec::from_iter(record.result.files.keys()).chunks(FILES_PER_MESSAGE) {
-        let files: Result<Vec<_>, _> =
-            paths.iter().map(|path| outputs::open(&folder, path)).collect();
-        report(helper, Step::Opened, &Vec::from_iter(files?.iter().map(AsFd::as_fd)))?;
-    }
-    Ok(())
+    let paths = Vec::from_iter(record.result.files.keys());
+    let (pack, lengths) = outputs::pack(&folder, &paths, limits)?;
+    let unpacked = paths.iter().zip(&lengths).filter(|(_, length)| length.is_none());
+    let files =
+        unpacked.map(|(path, _)| outputs::open(&folder, path)).collect::<Result<Vec<_>, _>>()?;
+    let lengths = document::seal(&lengths)?;
+    let sent = [lengths.as_fd(), pack.as_fd()].into_iter().chain(files.iter().map(AsFd::as_fd));
+    report(helper, Step::Opened, &Vec::from_iter(sent))
 }
 
 fn report_and_exit(helper: &Channel, outcome: Result<(), Failure>) -> ! {

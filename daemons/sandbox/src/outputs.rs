@@ -1,11 +1,14 @@
 //! Taking files out of a run. Its first process opens them, since the helper can open nothing, and
 //! the helper looks at them only once the run is over.
 
+use std::cmp::Reverse;
 use std::fs::File;
+use std::io::{self, Seek, Write};
+use std::ops::Range;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 
-use rustix::fs::OFlags;
+use rustix::fs::{MemfdFlags, OFlags};
 use shippy_daemon::config::Limits;
 use shippy_unit::RelativePath;
 
@@ -23,22 +26,83 @@ pub fn open(folder: &File, path: &RelativePath) -> Result<File, Failure> {
     file.ok_or_else(|| Failure::of_recipe(format!("{:?} is not a regular file", path.as_str())))
 }
 
+/// The helper holds this many of a run's outputs open, so that it works under a low `ulimit -n`.
+const MAX_OPEN_FILES: usize = 64;
+
+/// Copies all but the largest outputs into one file, in order. Returns that, and for each output the length of
+/// its copy, if it has one.
+pub fn pack(
+    folder: &File,
+    paths: &[&RelativePath],
+    limits: &Limits,
+) -> Result<(File, Vec<Option<u64>>), Failure> {
+    let sizes = paths.iter().map(|path| Ok(open(folder, path)?.metadata()?.len()));
+    let mut lengths = sizes.map(|it| it.map(Some)).collect::<Result<Vec<_>, Failure>>()?;
+    check_size(lengths.iter().flatten().copied(), limits)?;
+    let mut by_size = Vec::from_iter(0..paths.len());
+    by_size.sort_by_key(|at| Reverse(lengths[*at]));
+    by_size.into_iter().take(MAX_OPEN_FILES).for_each(|at| lengths[at] = None);
+    let pack = memory_file()?;
+    for (path, length) in paths.iter().zip(&lengths).filter_map(|(path, it)| Some((path, (*it)?))) {
+        append(&open(folder, path)?, 0..length, &pack)?;
+    }
+    Ok((pack, lengths))
+}
+
+fn memory_file() -> io::Result<File> {
+    Ok(rustix::fs::memfd_create("outputs", MemfdFlags::CLOEXEC)?.into())
+}
+
+/// `io::copy` would try system calls that the helper may not make.
+fn append(from: &File, range: Range<u64>, mut to: &File) -> io::Result<()> {
+    const CHUNK_BYTES: u64 = 64 << 10;
+    for start in range.clone().step_by(CHUNK_BYTES as usize) {
+        let mut chunk = vec![0; (range.end - start).min(CHUNK_BYTES) as usize];
+        from.read_exact_at(&mut chunk, start).and_then(|()| to.write_all(&chunk))?;
+    }
+    Ok(())
+}
+
+/// Holes and hard links take no room in the run, but would in the store.
+fn check_size(sizes: impl Iterator<Item = u64>, limits: &Limits) -> Result<(), Failure> {
+    match sizes.fold(0, u64::saturating_add) > limits.run_write_bytes.as_u64() {
+        true => Err(limits::exceeded("bytes written")),
+        false => Ok(()),
+    }
+}
+
+pub enum Output {
+    Open(File),
+    /// Where its copy is in the pack.
+    Packed(Range<u64>),
+}
+
 /// A run's record and its files, with nobody left to change them.
 pub struct Outputs {
     /// The `Record`, as a document.
     pub record: OwnedFd,
     /// In the record's order.
-    pub files: Vec<File>,
+    pub files: Vec<Output>,
+    pub pack: File,
 }
 
 impl Outputs {
     pub fn check(self, _: AllExited, limits: &Limits) -> Result<Self, Failure> {
-        let mut sizes = self.files.iter().map(|file| file.metadata().map(|file| file.len()));
-        let bytes = sizes.try_fold(0_u64, |sum, size| size.map(|size| sum.saturating_add(size)))?;
-        // Holes and hard links take no room in the run, but would in the store.
-        match bytes > limits.run_write_bytes.as_u64() {
-            true => Err(limits::exceeded("bytes written")),
-            false => Ok(self),
+        let sizes = self.files.iter().map(|output| match output {
+            Output::Open(file) => file.metadata().map(|it| it.len()),
+            Output::Packed(range) => Ok(range.end - range.start),
+        });
+        check_size(sizes.collect::<io::Result<Vec<_>>>()?.into_iter(), limits).map(|()| self)
+    }
+
+    /// One of [`Self::files`], as a file of its own.
+    pub fn file(&self, output: &Output) -> io::Result<File> {
+        match output {
+            Output::Open(file) => file.try_clone(),
+            Output::Packed(range) => {
+                let mut file = memory_file()?;
+                append(&self.pack, range.clone(), &file).and_then(|()| file.rewind()).map(|()| file)
+            }
         }
     }
 }

@@ -12,6 +12,8 @@ use shippy_daemon::layout;
 const HELPER: &[Allow] = &[
     // Ending a run.
     Calls(&[SYS_pidfd_send_signal]),
+    // Bounding the outputs that are on their way to the store.
+    Allow::OneOf { call: SYS_setsockopt, argument: 2, values: &[SO_SNDBUF] },
     // The self-test checks where the state directory is.
     Calls(&[SYS_getcwd]),
 ];

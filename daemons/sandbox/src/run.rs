@@ -12,7 +12,7 @@ use shippy_wire::{Channel, blocking, document};
 use tokio::io::unix::AsyncFd;
 
 use crate::cgroups::{Cgroup, Subtree};
-use crate::outputs::Outputs;
+use crate::outputs::{Output, Outputs};
 use crate::protocol::{Failure, MAX_DOCUMENT_BYTES, Report, RunSpec, Step};
 use crate::{kernel, limits};
 
@@ -62,11 +62,19 @@ async fn collect_outputs(channel: &Channel, spec: &RunSpec) -> Result<Outputs, F
     let Record { result, .. } = document::read(&record, MAX_DOCUMENT_BYTES)
         .map_err(|error| Failure::of_recipe(format!("the run's record is unusable: {error}")))?;
     result.fits(spec.recipe.outputs()).map_err(Failure::of_recipe)?;
-    let mut files = Vec::new();
-    while files.len() < result.files.len() {
-        files.extend(expect(channel, Step::Opened).await?.into_iter().map(File::from));
-    }
-    Ok(Outputs { record, files })
+    let mut sent = expect(channel, Step::Opened).await?.into_iter();
+    let mut next = || sent.next().context("the run's report lacks a descriptor");
+    let lengths: Vec<Option<u64>> = document::read(next()?, MAX_DOCUMENT_BYTES)?;
+    let (pack, mut end) = (File::from(next()?), 0_u64);
+    let files = lengths.into_iter().take(result.files.len()).map(|length| match length {
+        None => next().map(|it| Output::Open(it.into())),
+        Some(length) => {
+            let start = end;
+            end = end.saturating_add(length);
+            Ok(Output::Packed(start..end))
+        }
+    });
+    Ok(Outputs { record, files: files.collect::<Result<_, _>>()?, pack })
 }
 
 async fn expect(channel: &Channel, expected: Step) -> Result<Vec<OwnedFd>, Failure> {

@@ -114,7 +114,11 @@ impl Helper {
 
 async fn send_outputs(store: &Channel, outputs: &Outputs) -> anyhow::Result<()> {
     store.send(&Reply::Finished {}, &[outputs.record.as_fd()]).await?;
+    // Descriptors that the store has not yet received count against the helper's limit. The smallest
+    // buffer holds only a few messages.
+    rustix::net::sockopt::set_socket_send_buffer_size(store, 0)?;
     for files in outputs.files.chunks(FILES_PER_MESSAGE) {
+        let files = files.iter().map(|it| outputs.file(it)).collect::<Result<Vec<_>, _>>()?;
         store.send(&Reply::Files {}, &files.iter().map(AsFd::as_fd).collect::<Vec<_>>()).await?;
     }
     Ok(())

@@ -114,7 +114,6 @@ fn what_is_not_a_toolchain_is_refused_and_leaves_nothing() {
     let add = |path: &Path| test_box.ctl_command(&["toolchain", "add"]).arg(path).output().unwrap();
     let source = sysroot(&test_box);
     assert_exit(&add(&source.join("bin")), 1, "is not a sysroot");
-    assert_exit(&add(Path::new("/usr")), 1, "the system's other programs");
     symlink("..", source.join("lib/rustlib/up")).unwrap();
     assert_exit(&add(&source), 1, "links to a folder that contains it");
     eventually("nothing is left", || entries(&test_box) == 0);

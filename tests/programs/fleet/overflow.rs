@@ -142,7 +142,10 @@ fn public_blobs_overflow_and_come_back_checked_and_an_outage_costs_only_misses()
     test_box.ctl(&["result", "withdraw", "--all"]);
     test_box.ctl(&["principal", "remove", "main"]);
     eventually("the bucket is empty", || {
-        !s3(&[&format!("{BUCKET}?list-type=2")]).unwrap().contains("blobs/")
+        !s3(&[&format!("{BUCKET}?list-type=2")])
+            .unwrap()
+            .replace("blobs/shippy-marker", "")
+            .contains("blobs/")
     });
     assert_eq!(test_box.status()["overflow"]["only_there_bytes"], 0);
 }

@@ -36,7 +36,9 @@ use crate::{cargo::Call, report::Fault, session::Session};
 pub use deferred::{Deferred, Piece, is_intermediate, provide_everything};
 pub use describe::{Toolchain, describe};
 pub use edits::trigger_if_built_elsewhere;
-pub use execute::{Resolution, TestOutcome, abandoned, leftovers, observer, resolve, run_anyway, run_test};
+pub use execute::{
+    Resolution, TestOutcome, abandoned, leftovers, observer, resolve, run_anyway, run_test,
+};
 pub use lookup::{Hit, Lookup, Miss, look_up};
 pub use unit::Unit;
 

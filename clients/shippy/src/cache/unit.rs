@@ -7,7 +7,9 @@ use std::{fs, io};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
 use shippy_inputs::{Environment, Layout};
-use shippy_unit::{Digest, Place, Read, Readings, Recipe, RecipeId, Root, Rooted, UnitKind, variables};
+use shippy_unit::{
+    Digest, Place, Read, Readings, Recipe, RecipeId, Root, Rooted, UnitKind, variables,
+};
 
 use super::describe::VENDOR;
 use crate::{cargo::Call, local::Folder};

@@ -172,8 +172,10 @@ impl Arguments {
 
     /// Whether cargo is asked for something that takes units, even if it then finds them all fresh.
     pub fn is_a_build(&self) -> bool {
-        const VERBS: &[&str] =
-            &["bench", "build", "check", "clippy", "doc", "nextest", "run", "rustc", "rustdoc", "test"];
+        const VERBS: &[&str] = &[
+            "bench", "build", "check", "clippy", "doc", "nextest", "run", "rustc", "rustdoc",
+            "test",
+        ];
         self.script().is_some() || self.verb().is_some_and(|verb| VERBS.contains(&verb))
     }
 

@@ -11,7 +11,7 @@ use std::{env, fmt::Display};
 use shippy_inputs::{Environment, own_umask, umask_of};
 use shippy_unit::{UnitKind, variables};
 
-use super::{RUN_TEST, RUSTDOC, Hooks};
+use super::{Hooks, RUN_TEST, RUSTDOC};
 use crate::{history::Kind, logging::OrLog, output::line, process};
 
 /// The argument by which a launcher starts its script's wrapper.
@@ -83,7 +83,9 @@ impl Call {
         environment.retain(|name, _| !name.to_str().is_some_and(is_ours));
         let (kind, given) = match arguments {
             [role, script] if role == RUN_SCRIPT => (UnitKind::Script, vec![script.clone()]),
-            [role, command @ ..] if role == RUN_TEST && documents(command) => (UnitKind::Doc, command.to_vec()),
+            [role, command @ ..] if role == RUN_TEST && documents(command) => {
+                (UnitKind::Doc, command.to_vec())
+            }
             [role, test @ ..] if role == RUN_TEST => (UnitKind::Test, test.to_vec()),
             _ => (UnitKind::Compile, arguments.to_vec()),
         };

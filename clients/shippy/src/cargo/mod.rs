@@ -29,7 +29,7 @@ pub use configuration::{Configuration, home};
 pub use lock_file::{LockFile, Locked};
 pub use mirror::mirror_folder;
 pub use proxy::users_proxy;
-pub use runner::{RUN_TEST, RUSTDOC, Hooks};
+pub use runner::{Hooks, RUN_TEST, RUSTDOC};
 pub use running::CargoProcess;
 pub use vendor::VendorFolders;
 pub use wrapper::{Wrapper, WrapperOverride, is_shippy};

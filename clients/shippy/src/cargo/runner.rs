@@ -57,7 +57,9 @@ impl Hooks {
         Ok(Self {
             users_runner: users_runner(configuration)?,
             previous: configuration.variable(&runner_variable()).map(Into::into),
-            shippy: Some(plain.context("cargo cannot start a runner whose path has a space")?.into()),
+            shippy: Some(
+                plain.context("cargo cannot start a runner whose path has a space")?.into(),
+            ),
             ..self
         })
     }

@@ -84,6 +84,11 @@ impl Store {
         Some((file, byte_at(start, libc::F_WRLCK)))
     }
 
+    /// Tells a lock that cannot be opened from one that is held.
+    pub(super) fn check_locks(&self) -> std::io::Result<()> {
+        open_shared(&self.folder.join("locks")).map(drop)
+    }
+
     /// `None` if the lock is held. It also keeps out this process's other threads.
     pub fn try_lock(&self, name: Digest) -> Option<Lock> {
         let (file, byte) = self.lock_file(name)?;

@@ -105,6 +105,7 @@ impl Store {
         max_age: Option<Duration>,
         is_dry: bool,
     ) -> io::Result<Option<[Usage; 2]>> {
+        self.check_locks()?;
         let Some(_lock) = self.lock_unless_held(Digest::of_bytes(b"sweep")) else {
             return Ok(None);
         };

@@ -12,7 +12,7 @@ use rustix::fs::{Mode, OFlags};
 use serde::{Deserialize, Serialize};
 use shippy_unit::{Digest, Reason};
 
-use crate::history::{Cause, Outcome, Build, Counts, JournalEntry, Kind, Verified};
+use crate::history::{Build, Cause, Counts, JournalEntry, Kind, Outcome, Verified};
 use crate::output::{counted, line, print_raw, say};
 use crate::{local::Store, logging::OrLog, settings::Settings};
 pub use verbosity::Verbosity;

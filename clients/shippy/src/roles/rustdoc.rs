@@ -20,7 +20,12 @@ pub const FINISH: &str = "--finish-documentation";
 pub const CAME_LATE: u8 = 3;
 
 /// An error means that rustdoc has yet to run, and is why it must run unobserved.
-pub fn through_cache(call: &Call, session: &Session, link: &Link, start: Instant) -> Result<ExitCode, Reason> {
+pub fn through_cache(
+    call: &Call,
+    session: &Session,
+    link: &Link,
+    start: Instant,
+) -> Result<ExitCode, Reason> {
     let (Some(options), Some(folder)) = (&session.documenting, call.site_folder()) else {
         return Err(Reason::Bypassed("only `doc` and `rustdoc` cache documentation".into()));
     };
@@ -34,11 +39,13 @@ pub fn through_cache(call: &Call, session: &Session, link: &Link, start: Instant
         return Err(Reason::EditedSite);
     }
     let without_key = |reason: Reason| {
-        let prepare = |mut site: Site| site.prepare_for_run(session, link).and_then(|()| site.add_run(None));
+        let prepare =
+            |mut site: Site| site.prepare_for_run(session, link).and_then(|()| site.add_run(None));
         site().and_then(|it| prepare(it).map_err(give_up)).err().unwrap_or(reason)
     };
     let keyed_at = SystemTime::now();
-    let cx = &Context::open(call, session, link).map_err(|why| without_key(Reason::Bypassed(why.0)))?;
+    let cx =
+        &Context::open(call, session, link).map_err(|why| without_key(Reason::Bypassed(why.0)))?;
     let unit = &cache::describe(cx).map_err(|why| without_key(Reason::Bypassed(why.0)))?;
     let conclude = |completed, diagnosis| {
         let status = unit::conclude(cx, unit, completed, diagnosis, start);
@@ -49,11 +56,16 @@ pub fn through_cache(call: &Call, session: &Session, link: &Link, start: Instant
         Lookup::Miss(miss) => Some(miss),
         Lookup::Hit(hit) => {
             let mut site = site()?;
-            if let Some(member) = Member::of_hit(unit, &hit, id, keyed_at).filter(|_| site.is_waiting()) {
+            if let Some(member) =
+                Member::of_hit(unit, &hit, id, keyed_at).filter(|_| site.is_waiting())
+            {
                 // The agent must know the unit before it hears of the site.
                 let code = conclude(cache::serve(cx, unit, *hit), Diagnosis::default());
                 link.sync();
-                return site.add_hit(cx, &member).map_err(give_up).map_or(Ok(ExitCode::SUCCESS), |()| code);
+                return site
+                    .add_hit(cx, &member)
+                    .map_err(give_up)
+                    .map_or(Ok(ExitCode::SUCCESS), |()| code);
             }
             None
         }
@@ -79,10 +91,14 @@ pub fn finish() -> ExitCode {
     let finish = || -> Result<bool> {
         let session: Session = serde_json::from_str(&std::env::var(session::VARIABLE)?)?;
         super::wrapper::start_log(&session);
-        let options: &Documenting = session.documenting.as_ref().context("nothing is documented")?;
-        let (call, link) = (Call::own(&[cargo::RUSTDOC.into()]), Link::connect(session.agent.as_deref()));
+        let options: &Documenting =
+            session.documenting.as_ref().context("nothing is documented")?;
+        let (call, link) =
+            (Call::own(&[cargo::RUSTDOC.into()]), Link::connect(session.agent.as_deref()));
         let cx = &Context::open(&call, &session, &link)?;
-        Site::all(options)?.into_iter().try_fold(false, |is_late, site| Ok(site.finish(cx)? || is_late))
+        Site::all(options)?
+            .into_iter()
+            .try_fold(false, |is_late, site| Ok(site.finish(cx)? || is_late))
     };
     match finish().or_log("cannot complete the documentation") {
         Some(false) => ExitCode::SUCCESS,

@@ -34,8 +34,17 @@ pub fn run(Arguments { max_size, max_age, dry_run, format }: Arguments) -> Resul
     let settings = Settings::here()?;
     let max_bytes = max_size.unwrap_or(settings.max_size).as_u64();
     let swept = Store::open(&settings.store)?.sweep(max_bytes, max_age, dry_run);
-    let swept =
-        swept.with_context(|| format!("cannot remove from {}", settings.store.display()))?;
+    let advice = match swept
+        .as_ref()
+        .is_err_and(|it| it.kind() == std::io::ErrorKind::PermissionDenied)
+    {
+        true => {
+            ", where another account such as root has left files (`sudo chown -R \"$USER\"` takes them back)"
+        }
+        false => "",
+    };
+    let swept = swept
+        .with_context(|| format!("cannot remove from {}{advice}", settings.store.display()))?;
     let [removed, kept] =
         swept.context("a build is shrinking the local store just now; try again")?;
     format.print(&json!({ "dry_run": dry_run, "removed": removed, "kept": kept }), || {

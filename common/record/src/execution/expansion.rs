@@ -52,7 +52,8 @@ impl Execution<'_> {
             compiler.current_dir(self.path(&self.recipe.directory)).env_clear();
             compiler.envs(self.here.environment).arg("--cfg=doc");
         }
-        let is_dropped = |item: &Item<Rooted>| WRITES.contains(&item.option) || item.is_only_rustdocs();
+        let is_dropped =
+            |item: &Item<Rooted>| WRITES.contains(&item.option) || item.is_only_rustdocs();
         let kept = arguments.iter().flat_map(|it| it.without(is_dropped));
         compiler.args(remapping).args(kept.map(|it| self.here.layout.expand(it)));
         compiler.args(["-Zunpretty=expanded", "--cap-lints=allow"]).env("RUSTC_BOOTSTRAP", "1");

@@ -184,7 +184,9 @@ impl Execution<'_> {
             return self.expansion(has_stable_names);
         }
         if self.recipe.kind() == UnitKind::Doc {
-            return Err("rustdoc's pages cannot be compared, and only its macros can run again".into());
+            return Err(
+                "rustdoc's pages cannot be compared, and only its macros can run again".into()
+            );
         }
         let finished = self.run_with(
             Remap::new(self.recipe, self.here.layout),

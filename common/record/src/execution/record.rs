@@ -349,8 +349,7 @@ impl Execution<'_> {
             recorder.note(Read::Processor);
         }
         let mut paths = Vec::new();
-        for name in names.into_iter().filter(|name| variables::can_be_keyed(name))
-        {
+        for name in names.into_iter().filter(|name| variables::can_be_keyed(name)) {
             let read = Read::Variable(name.clone());
             if let Ok(Value::Text(value)) = self.here.value(&read)
                 && value.contains_root()

@@ -7,8 +7,8 @@ use std::{fs, io};
 use shippy_inputs::{BuildContext, Environment, Layout, Memo, Uncacheable};
 use shippy_observe::{Observer, RunMode, Stream};
 use shippy_unit::{
-    Action, FileName, Locations, Place, Read, Readings, Recipe, Record, Root, Rooted, Value, rust_src,
-    variables,
+    Action, FileName, Locations, Place, Read, Readings, Recipe, Record, Root, Rooted, Value,
+    rust_src, variables,
 };
 
 use crate::{Execution, Surroundings, Timing, Verdict};
@@ -26,6 +26,8 @@ pub struct Sandboxed<'a> {
     /// Whether the sender has had `rust-src` hidden. The key must then say so.
     pub hides_rust_src: bool,
     pub layout: &'a Layout,
+    /// The toolchain root, or the system's prefix for a distribution's compiler.
+    pub sysroot: &'a str,
     pub preload: &'a Path,
     pub memo: &'a Memo,
     /// A directory to make, for the second run.
@@ -40,7 +42,7 @@ impl Sandboxed<'_> {
         if let Action::Site(site) = &recipe.action {
             return self.run_site(site);
         }
-        let toolchain = layout.given(Root::Toolchain).ok_or("the run has no toolchain")?;
+        let toolchain = self.sysroot;
         let environment = &self.environment(toolchain, |it| self.has_staged_library(it))?;
         let execution = Execution {
             recipe,
@@ -136,7 +138,9 @@ impl Sandboxed<'_> {
     /// dependency, and the loader tries all for every library, so only those that pass `has_library` are
     /// included.
     fn library_path(&self, toolchain: &str, has_library: impl Fn(&Place) -> bool) -> String {
-        let mut folders = vec![format!("{toolchain}/lib")];
+        // It is rustup that adds this one, so a distribution's compiler has none.
+        let own = self.layout.given(Root::Toolchain).map(|it| format!("{it}/lib"));
+        let mut folders = Vec::from_iter(own);
         let host = self.recipe.variables.get("HOST").and_then(|it| it.0.parse::<FileName>().ok());
         folders.extend(host.map(|host| format!("{toolchain}/lib/rustlib/{host}/lib")));
         let arguments = self.recipe.compiler_arguments();

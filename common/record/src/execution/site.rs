@@ -28,10 +28,15 @@ impl Sandboxed<'_> {
         let (start, mut readings) = (Instant::now(), Readings::default());
         for DocumentedCrate { recipe, variables, key } in &site.crates {
             let locations = &Locations::default();
-            let record = Sandboxed { recipe, variables, locations, hides_rust_src: false, ..*self }.run()?;
-            if Key::new(recipe.digest(), &record.readings) != *key || record.readings.needs_second_run() {
+            let record =
+                Sandboxed { recipe, variables, locations, hides_rust_src: false, ..*self }.run()?;
+            if Key::new(recipe.digest(), &record.readings) != *key
+                || record.readings.needs_second_run()
+            {
                 let package = recipe.package();
-                return Err(Uncacheable(format!("rustdoc read something else for {package:?} here")));
+                return Err(Uncacheable(format!(
+                    "rustdoc read something else for {package:?} here"
+                )));
             }
             if let Some(why) = record.private_reason() {
                 return Err(Uncacheable(why));
@@ -42,7 +47,8 @@ impl Sandboxed<'_> {
             }
         }
         readings.0.extend(self.locations.readings());
-        let folder = self.layout.path(&self.recipe.outputs().folder).ok_or("the run has no target")?;
+        let folder =
+            self.layout.path(&self.recipe.outputs().folder).ok_or("the run has no target")?;
         Ok(Record { readings, result: archive_site(&folder, &folder, start.elapsed())? })
     }
 }

@@ -28,7 +28,8 @@ impl Pages {
     /// `None` unless this recipe documents a crate.
     pub fn of(recipe: &Recipe, layout: &Layout) -> Option<Self> {
         let arguments = recipe.compiler_arguments().filter(|_| recipe.kind() == UnitKind::Doc)?;
-        let (folder, name) = (layout.path(&recipe.outputs().folder)?, arguments.only("--crate-name").ok()?);
+        let (folder, name) =
+            (layout.path(&recipe.outputs().folder)?, arguments.only("--crate-name").ok()?);
         let own_folders = [folder.join(name), folder.join("src").join(name)];
         let (written, variables, is_only_expanding) = Default::default();
         Some(Self { folder, own_folders, written, variables, is_only_expanding })
@@ -51,7 +52,9 @@ impl Recorder<'_> {
         // Before it writes, rustdoc only asks which of the crate's dependencies have a folder.
         let is_near_top = path == pages.folder || path.parent() == Some(&pages.folder);
         if self.exposure.expansion_time.is_none() && !(access == Access::Stat && is_near_top) {
-            self.fail(Uncacheable(format!("its source or a macro uses {path:?}, among the documentation")));
+            self.fail(Uncacheable(format!(
+                "its source or a macro uses {path:?}, among the documentation"
+            )));
         }
         true
     }

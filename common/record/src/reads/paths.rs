@@ -123,7 +123,8 @@ impl Recorder<'_> {
             return;
         }
         if found.links.is_empty() && self.note_page(&found.path, access)
-            || self.hold_git_configuration((given, &found.path), access, follow, thread) {
+            || self.hold_git_configuration((given, &found.path), access, follow, thread)
+        {
             return;
         }
         self.temporary.strip_route(&mut found, self.context.layout);

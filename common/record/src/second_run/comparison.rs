@@ -169,7 +169,9 @@ impl Comparison<'_> {
     /// Repeats the run at its original paths. A script's outputs are moved aside meanwhile.
     pub fn in_place(&self, scratch: &Path) -> Result<Repeats, Mismatch> {
         let mut stage = Stage::plan(self.first, &self.record.readings, scratch, |_| true)?;
-        if self.second_run.has_unkeyed_git_configuration { stage.vary_git_failure(); }
+        if self.second_run.has_unkeyed_git_configuration {
+            stage.vary_git_failure();
+        }
         match self.second_run.scope {
             Scope::Expansion => self.run_on(&stage, ReadOnly::Flipped),
             Scope::Compiler => Ok(Repeats::default()),

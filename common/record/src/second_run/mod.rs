@@ -215,7 +215,9 @@ impl SecondRun {
             root != Root::Target && is_bound(root)
         })?;
         relocated.hide_git_configuration(&self.git_configuration);
-        if self.has_unkeyed_git_configuration { relocated.vary_git_failure(); }
+        if self.has_unkeyed_git_configuration {
+            relocated.vary_git_failure();
+        }
         let (mut readings, mut extra_reads) = (record.readings.confirmed(), BTreeSet::new());
         let tried =
             (!may_bind || !is_bound(Root::Target)).then(|| comparison.relocated(&relocated));

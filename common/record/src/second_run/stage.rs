@@ -80,7 +80,15 @@ impl<'a> Stage<'a> {
         let inputs = Inputs::files_of(first.recipe, readings)?;
         let mirror = first.here.layout.mirror().filter(|_| stays(Root::Registry));
         let roots = roots.chain(mirror.map(|it| (Root::Registry, it))).collect();
-        Ok(Self { first, readings, scratch, roots, inputs, has_plain_git: false, has_broken_git: false })
+        Ok(Self {
+            first,
+            readings,
+            scratch,
+            roots,
+            inputs,
+            has_plain_git: false,
+            has_broken_git: false,
+        })
     }
 
     pub fn hide_git_configuration(&mut self, files: &BTreeSet<Place>) {
@@ -92,7 +100,8 @@ impl<'a> Stage<'a> {
     /// machine's may be malformed, which changes git's message. So one more run shows whether that message is kept.
     /// A key that has the configuration for another git's sake needs no such evidence.
     pub fn vary_git_failure(&mut self) {
-        let mut paths = self.readings.0.keys().filter_map(|it| it.place()).map(|it| it.path.as_str());
+        let mut paths =
+            self.readings.0.keys().filter_map(|it| it.place()).map(|it| it.path.as_str());
         self.has_broken_git = !paths.any(|it| crate::reads::is_git_configuration(it.as_ref()));
         self.has_plain_git = true;
     }

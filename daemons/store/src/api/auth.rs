@@ -57,6 +57,7 @@ impl Authenticator {
             SignInResponse::Challenge(challenge) => ijson::to_vec(&challenge),
             SignInResponse::Issued(issued) => ijson::to_vec(&issued),
             SignInResponse::Refused(msg) => return Err(Cause::BadToken.because(msg).into()),
+            SignInResponse::Unavailable(msg) => return Err(Cause::Unavailable.because(msg).into()),
             SignInResponse::Full(msg) => return Err(Cause::TooMany.because(msg).into()),
         };
         Ok(body.context("cannot write an answer")?)

@@ -184,6 +184,9 @@ async fn answer(
         }
         Action::Challenge => json(&api.auth.sign_in(SignInRequest::Challenge).await?),
         Action::Guest => json(&api.auth.sign_in(SignInRequest::Guest).await?),
+        Action::SignInJob(body) => {
+            json(&api.auth.sign_in(SignInRequest::Oidc(Body(body, attached).parse()?)).await?)
+        }
         Action::SignIn(body) => {
             json(&api.auth.sign_in(SignInRequest::Ssh(Body(body, attached).parse()?)).await?)
         }

@@ -39,8 +39,9 @@ const MAX_CONCURRENT_FETCHES: usize = 16;
 const MAX_WAITING_REQUESTS: usize = 4096;
 
 pub struct Overflow {
-    /// Writes and reads fail separately, since storage that is full can still be read.
+    /// These fail separately: storage that is full can still be read, and a policy may forbid only deleting.
     writes: CircuitBreaker,
+    deletions: CircuitBreaker,
     reads: CircuitBreaker,
     waiting: Arc<Semaphore>,
     fetching: Semaphore,
@@ -52,6 +53,7 @@ impl Overflow {
     pub fn new() -> Self {
         Self {
             writes: CircuitBreaker::default(),
+            deletions: CircuitBreaker::default(),
             reads: CircuitBreaker::default(),
             waiting: Semaphore::new(MAX_WAITING_REQUESTS).into(),
             fetching: Semaphore::new(MAX_CONCURRENT_FETCHES),
@@ -90,8 +92,8 @@ impl CircuitBreaker {
 pub fn status(catalog: &Catalog, view: &impl View) -> Result<Option<OverflowStatus>> {
     let (bytes, only_there_bytes) =
         (view.number(index::SENT_BYTES)?, view.number(index::OFF_DISK_BYTES)?);
-    let trouble =
-        catalog.overflow.reads.last_error().or_else(|| catalog.overflow.writes.last_error());
+    let Overflow { reads, writes, deletions, .. } = &catalog.overflow;
+    let trouble = [reads, writes, deletions].into_iter().find_map(CircuitBreaker::last_error);
     Ok(catalog.has_overflow.then_some(OverflowStatus { bytes, only_there_bytes, trouble }))
 }
 
@@ -132,14 +134,25 @@ async fn modify(request: Request, sent: &[BorrowedFd<'_>], limit: Duration) -> R
     await_reply(send_request(request, sent).await?, limit).await.map(drop)
 }
 
-async fn upload_batch(catalog: &Catalog, after: Timestamp) -> Result<Timestamp> {
-    let writes = &catalog.overflow.writes;
-    let unwanted = index::objects_to_delete(&catalog.index.read()?)?;
+/// An object that cannot be deleted keeps no other from going.
+async fn delete_batch(catalog: &Catalog, unwanted: Vec<BlobId>) -> Result<()> {
     let delete = async |blob| {
-        writes.attempt(modify(Request::Delete { blob }, &[], STALL_TIMEOUT)).await?;
+        modify(Request::Delete { blob }, &[], STALL_TIMEOUT)
+            .await
+            .context("cannot delete an object")?;
         catalog.index.write(move |change| change.set_object_to_delete(blob, false)).await
     };
-    stream::iter(unwanted).map(Ok).try_for_each_concurrent(MAX_CONCURRENT_UPLOADS, delete).await?;
+    let outcomes = stream::iter(unwanted).map(delete).buffer_unordered(MAX_CONCURRENT_UPLOADS);
+    outcomes.fold(Ok(()), async |first, next| first.and(next)).await
+}
+
+async fn upload_batch(catalog: &Catalog, after: Timestamp) -> Result<Timestamp> {
+    let Overflow { writes, deletions, .. } = &catalog.overflow;
+    let unwanted = index::objects_to_delete(&catalog.index.read()?)?;
+    if !unwanted.is_empty() {
+        // The breaker has logged a failure, and `status` shows it.
+        let _ = deletions.attempt(delete_batch(catalog, unwanted)).await;
+    }
 
     let (blobs, reached) = index::to_send(&catalog.index.read()?, &catalog.limits, after)?;
     let put = async |blob| {

@@ -19,7 +19,11 @@ pub fn test(cx: &Context) -> Result<Unit, Uncacheable> {
     if let Some(why) = reason_to_run(cx) {
         return Err(why.into());
     }
-    if cx.call.is_rustdoc() { rustdoc(cx, |arguments| Action::Doctest { arguments }) } else { program(cx) }
+    if cx.call.is_rustdoc() {
+        rustdoc(cx, |arguments| Action::Doctest { arguments })
+    } else {
+        program(cx)
+    }
 }
 
 fn reason_to_run(Context { call, session, .. }: &Context) -> Option<&'static str> {
@@ -91,8 +95,7 @@ pub fn rustdoc(cx: &Context, action: fn(Vec<Rooted>) -> Action) -> Result<Unit, 
     let kept = Vec::from_iter(given.without(|item| item.option == "--diagnostic-width"));
     let arguments = all_rooted(&roots.layout, &kept)?;
     let inputs = given.externs().map(Path::new).chain([source]);
-    RecipeBuilder { call, files: cx, toolchain, roots }
-        .finish(action(arguments), inputs)
+    RecipeBuilder { call, files: cx, toolchain, roots }.finish(action(arguments), inputs)
 }
 
 fn hints<'a>(checkout: Option<&'a Path>, outputs: &'a Path) -> RootHints<'a> {

@@ -1,8 +1,8 @@
 //! Turns cargo's command into a recipe.
 
+mod hooked;
 mod repository;
 mod roots;
-mod hooked;
 mod toolchain;
 mod user_remap;
 
@@ -28,7 +28,9 @@ pub fn describe(cx: &Context) -> Result<Unit, Uncacheable> {
         UnitKind::Compile => compilation(cx),
         UnitKind::Script => script_run(cx),
         UnitKind::Test => hooked::test(cx),
-        UnitKind::Doc | UnitKind::Site => hooked::rustdoc(cx, |arguments| Action::Doc { arguments }),
+        UnitKind::Doc | UnitKind::Site => {
+            hooked::rustdoc(cx, |arguments| Action::Doc { arguments })
+        }
     }?;
     log::debug!("described {} ({}) as recipe {}", call.package(), call.report_kind(), unit.id);
     unit.set_environment(call);

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use shippy_inputs::{Memo, Uncacheable};
-use shippy_unit::ToolchainId;
+use shippy_unit::{SHARED_PREFIXES, ToolchainId};
 
 use crate::cargo::Call;
 
@@ -40,7 +40,7 @@ impl Toolchain {
         let is_sysroot =
             |it: &&Path| rustc.ends_with("bin/rustc") && it.join("lib/rustlib").is_dir();
         let sysroot = rustc.ancestors().nth(2).filter(is_sysroot).ok_or_else(unknown)?;
-        let root = (!["/", "/usr", "/usr/local"].map(Path::new).contains(&sysroot))
+        let root = (!SHARED_PREFIXES.map(Path::new).contains(&sysroot))
             .then(|| as_spelled(&found, sysroot).into());
         let content = memo.blob(&rustc, &rustc.metadata()?)?.digest;
         Ok(Self { digest: ToolchainId(content.0), root, rustc })

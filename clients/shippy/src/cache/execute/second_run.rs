@@ -62,7 +62,12 @@ fn postponed(unit: &Unit, second_run: SecondRun, record: &Record) -> Option<Post
     let recipe = &unit.recipe;
     let mut kept = unit.keyed_environment(&record.readings)?;
     // The second run has one of these only if the first did not.
-    for name in unit.environment.keys().filter_map(|it| it.to_str()).filter(|it| shippy_inputs::is_common(it)) {
+    for name in unit
+        .environment
+        .keys()
+        .filter_map(|it| it.to_str())
+        .filter(|it| shippy_inputs::is_common(it))
+    {
         kept.entry(name.into()).or_default();
     }
     Some(Postponed {

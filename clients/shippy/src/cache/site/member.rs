@@ -32,9 +32,15 @@ pub struct Member {
 
 impl Member {
     /// `None` if the key does not say all that a run depends on, or has a secret.
-    pub fn new(unit: &Unit, stored: &Stored, report_id: Digest, keyed_at: SystemTime) -> Option<Self> {
+    pub fn new(
+        unit: &Unit,
+        stored: &Stored,
+        report_id: Digest,
+        keyed_at: SystemTime,
+    ) -> Option<Self> {
         let readings = &stored.record.readings;
-        (!readings.needs_second_run() && !readings.0.contains_key(&Read::Environment)).then_some(())?;
+        (!readings.needs_second_run() && !readings.0.contains_key(&Read::Environment))
+            .then_some(())?;
         Some(Self {
             recipe: unit.recipe.clone(),
             key: stored.key,
@@ -85,7 +91,8 @@ impl Member {
         rustdoc.args(arguments.without(|it| it.option == "-o").map(|it| layout.expand(it)));
         rustdoc.arg("-o").arg(folder).env_clear().envs(&self.variables);
         rustdoc.current_dir(layout.path(&self.recipe.directory).context("it has no folder")?);
-        let status = rustdoc.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).status()?;
+        let status =
+            rustdoc.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).status()?;
         ensure!(status.success(), "rustdoc failed for {} with {status}", self.crate_name());
         Ok(())
     }
@@ -96,12 +103,15 @@ impl Member {
         let (environment, base) = (&self.environment(), self.recipe.directory.root);
         let here = BuildContext { layout, environment, files: &store.memo, base };
         let is_older = |path: PathBuf| {
-            let changed = |it: std::fs::Metadata| Duration::new(it.ctime().unsigned_abs(), it.ctime_nsec() as u32);
+            let changed = |it: std::fs::Metadata| {
+                Duration::new(it.ctime().unsigned_abs(), it.ctime_nsec() as u32)
+            };
             path.metadata().is_ok_and(|it| SystemTime::UNIX_EPOCH + changed(it) <= self.keyed_at)
         };
         let opened = self.readings.0.iter().filter(|(_, value)| matches!(value, Value::File(_)));
         // Storing a library links it, which changes its ctime.
-        let sources = opened.filter_map(|(read, _)| read.place()).filter(|it| it.root != Root::Target);
+        let sources =
+            opened.filter_map(|(read, _)| read.place()).filter(|it| it.root != Root::Target);
         here.readings(&self.readings.manifest()).is_ok_and(|now| now == self.readings)
             && sources.filter_map(|it| layout.path(it)).all(is_older)
     }

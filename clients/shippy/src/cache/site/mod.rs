@@ -69,7 +69,9 @@ impl<'a> Site<'a> {
             Phase::Waiting => {
                 let members = self.members()?;
                 if !members.is_empty() {
-                    self.replace_folder(&members, |new| order::run_all(&members, new, self.options.jobs))?;
+                    self.replace_folder(&members, |new| {
+                        order::run_all(&members, new, self.options.jobs)
+                    })?;
                     link.ran_after_all(members.iter().map(|it| it.report_id).collect());
                 }
                 let store = Store::open(&session.store)?;
@@ -110,21 +112,29 @@ impl<'a> Site<'a> {
     fn try_restoring(&mut self, cx: &Context) -> Result<bool> {
         let members = self.members()?;
         let Some(archive) = whole::look_up(cx, &members, self.options) else { return Ok(false) };
-        self.replace_folder(&members, |new| Ok(shippy_blobs::folder_archive::unpack(&archive, new)?))?;
+        self.replace_folder(&members, |new| {
+            Ok(shippy_blobs::folder_archive::unpack(&archive, new)?)
+        })?;
         self.progress.enter(Phase::Restored).map(|()| true)
     }
 
-    fn replace_folder(&self, members: &[Member], fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    fn replace_folder(
+        &self,
+        members: &[Member],
+        fill: impl FnOnce(&Path) -> Result<()>,
+    ) -> Result<()> {
         let folder = self.progress.folder();
         let [new, old] = ["shippy-new", "shippy-old"].map(|it| folder.with_extension(it));
-        let clear = |path: &Path| if path.exists() { shippy_record::remove_tree(path) } else { Ok(()) };
+        let clear =
+            |path: &Path| if path.exists() { shippy_record::remove_tree(path) } else { Ok(()) };
         clear(&new).and(clear(&old)).and_then(|()| fs::create_dir(&new))?;
         fill(&new).inspect_err(|_| drop(clear(&new)))?;
         // Cargo finds a crate stale if its page is older than that of one of its dependencies.
         for member in members {
             let page = new.join(member.crate_name()).join("index.html");
             let file = File::options().write(true).open(&page);
-            file.and_then(|it| touch(&it)).with_context(|| format!("cannot date {}", page.display()))?;
+            file.and_then(|it| touch(&it))
+                .with_context(|| format!("cannot date {}", page.display()))?;
         }
         fs::rename(folder, &old).and_then(|()| fs::rename(&new, folder))?;
         Ok(clear(&old)?)

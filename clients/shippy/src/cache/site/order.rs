@@ -11,7 +11,11 @@ use super::Member;
 
 /// The same order for the same crates, whichever order they come in.
 pub fn dependencies_first(members: Vec<Member>) -> Vec<Member> {
-    fn depth<'a>(name: &'a str, all: &HashMap<&'a str, &'a Member>, known: &mut HashMap<&'a str, usize>) -> usize {
+    fn depth<'a>(
+        name: &'a str,
+        all: &HashMap<&'a str, &'a Member>,
+        known: &mut HashMap<&'a str, usize>,
+    ) -> usize {
         let (None, Some(member)) = (known.get(name), all.get(name)) else {
             return known.get(name).copied().unwrap_or(0);
         };
@@ -53,8 +57,11 @@ pub fn run_all(members: &[Member], folder: &Path, jobs: usize) -> Result<()> {
                 let next = members.get(runs.started);
                 next.is_some_and(|it| it.dependencies().any(|name| runs.unfinished.contains(&name)))
             };
-            let mut turn = ended.wait_while(lock(), is_blocked).unwrap_or_else(PoisonError::into_inner);
-            let Some(member) = members.get(turn.started).filter(|_| turn.failure.is_none()) else { return };
+            let mut turn =
+                ended.wait_while(lock(), is_blocked).unwrap_or_else(PoisonError::into_inner);
+            let Some(member) = members.get(turn.started).filter(|_| turn.failure.is_none()) else {
+                return;
+            };
             turn.started += 1;
             turn.unfinished.push(member.crate_name());
             drop(turn);

@@ -83,7 +83,8 @@ impl Progress {
 
     /// In the order in which they were added.
     pub fn members(&self) -> Result<Vec<Member>> {
-        let lines = serde_json::Deserializer::from_reader(BufReader::new(File::open(&self.members_file)?));
+        let lines =
+            serde_json::Deserializer::from_reader(BufReader::new(File::open(&self.members_file)?));
         Ok(lines.into_iter().collect::<Result<_, _>>()?)
     }
 }

@@ -59,7 +59,8 @@ pub fn store(cx: &Context, members: &[Member], options: &Documenting, folder: &P
     let store = || {
         let (unit, source) = (describe(members, options)?, principal(members)?.source_root());
         // The box cannot stage a second source root, as a vendor directory is. The crates' keys cover it.
-        let staged = members.iter().filter(|it| it.source_root().is_none_or(|it| Some(it) == source));
+        let staged =
+            members.iter().filter(|it| it.source_root().is_none_or(|it| Some(it) == source));
         let readings = Readings(staged.flat_map(|it| Site::part_of(&it.readings)).collect());
         let took = Duration::from_millis(members.iter().map(|it| u64::from(it.milliseconds)).sum());
         let scratch = cx.store.scratch_folder()?;

@@ -43,13 +43,20 @@ impl Documentation {
     pub fn new(invocation: &Invocation, store: &Store) -> Result<Self> {
         let (progress, arguments) = (store.scratch_folder()?, &invocation.arguments);
         let is_in_order = arguments.is("doc") && !arguments.has(&["--no-deps"]);
-        let options = Documenting { progress: progress.path().into(), jobs: jobs(invocation), is_in_order };
+        let options =
+            Documenting { progress: progress.path().into(), jobs: jobs(invocation), is_in_order };
         Ok(Self { options, opens: arguments.has(&["--open"]), _progress: progress })
     }
 
     /// For a build that has succeeded. `plain` is cargo without shippy, which documents whatever is still
     /// missing, and opens the pages if it could not before.
-    pub async fn finish(&self, shippy: &Path, session: &str, mut plain: Command, cargo: &mut Cargo) -> io::Result<ExitStatus> {
+    pub async fn finish(
+        &self,
+        shippy: &Path,
+        session: &str,
+        mut plain: Command,
+        cargo: &mut Cargo,
+    ) -> io::Result<ExitStatus> {
         if self.options.progress.read_dir().is_ok_and(|mut it| it.next().is_none()) {
             return Ok(ExitStatus::default());
         }

@@ -57,7 +57,9 @@ impl Handler {
             Request::Log(line) => print_raw(&line),
             Request::Done(done) => self.done(started, done.0, done.1),
             Request::RanAfterAll(units) => self.report.ran_after_all(&units),
-            Request::UploadFor(unit, upload) => with_box?.uploads.send(self.report.find(unit)?, upload),
+            Request::UploadFor(unit, upload) => {
+                with_box?.uploads.send(self.report.find(unit)?, upload)
+            }
         }
         None
     }

@@ -21,7 +21,7 @@ use shippy_inputs::Environment;
 use shippy_unit::{Digest, RecipeId};
 use tokio::task::LocalSet;
 
-use crate::cargo::{self, Invocation, Hooks, Wrapper, WrapperOverride};
+use crate::cargo::{self, Hooks, Invocation, Wrapper, WrapperOverride};
 use crate::history::{Build, Verified};
 use crate::logging::{self, OrLog};
 use crate::prefetch::PlanInputs;
@@ -71,7 +71,9 @@ pub fn run(arguments: &[OsString]) -> ExitCode {
         .args(arguments)
         .env_clear()
         .envs(&environment);
-    environment.retain(|name, _| name != "SHIPPY_TOKEN" && name != "SHIPPY_TOKEN_FILE");
+    environment.retain(|name, _| {
+        name != "SHIPPY_TOKEN" && name != "SHIPPY_TOKEN_FILE" && name != process::OIDC_TOKEN
+    });
 
     // shippy.toml can change what is built, so going on without it could give a wrong result.
     let repository = match Repository::find(&invocation.project) {
@@ -215,11 +217,14 @@ impl Agent<'_> {
         let caches_tests = self.settings.caches_tests.unwrap_or(self.repository.tests.cache)
             && (arguments.is("test") || arguments.is("nextest"))
             && !arguments.has(&["--no-run"]);
-        if self.settings.verify != Verify::Off || !caches_tests && !Documentation::is_wanted(self.invocation) {
+        if self.settings.verify != Verify::Off
+            || !caches_tests && !Documentation::is_wanted(self.invocation)
+        {
             return Ok(None);
         }
         let relay = relay.context("the cargo home is not writable")?;
-        let hooks = Hooks::for_rustdoc(configuration, &relay::link_as_rustdoc(relay, &self.shippy)?);
+        let hooks =
+            Hooks::for_rustdoc(configuration, &relay::link_as_rustdoc(relay, &self.shippy)?);
         Ok(Some(if caches_tests { hooks.with_tests(configuration, &self.shippy)? } else { hooks }))
     }
 
@@ -230,10 +235,7 @@ impl Agent<'_> {
     }
 
     /// `again` is this program as it was started. The outer error means that cargo has not been tried yet.
-    async fn run_cargo(
-        self,
-        mut again: Command,
-    ) -> Result<std::io::Result<ExitStatus>> {
+    async fn run_cargo(self, mut again: Command) -> Result<std::io::Result<ExitStatus>> {
         let Invocation { arguments, project, configuration, .. } = self.invocation;
         let mut cargo = self.plain_cargo();
         let report = Rc::new(Report::new(Verbosity::of(self.invocation)));
@@ -256,12 +258,17 @@ impl Agent<'_> {
             .or_log("cannot install the relay");
         cargo.env(&wrapper_override.variable, relay.as_ref().unwrap_or(&self.shippy));
         let hooks = self.hooks(relay.as_deref()).unwrap_or_else(|error| {
-            report.warn(Fault::Tests, format_args!("{error:#}, so tests and documentation are not cached"));
+            report.warn(
+                Fault::Tests,
+                format_args!("{error:#}, so tests and documentation are not cached"),
+            );
             None
         });
         cargo.envs(hooks.iter().flat_map(Hooks::variables));
         let documentation = (hooks.is_some() && Documentation::is_wanted(self.invocation))
-            .then(|| Documentation::new(self.invocation, &store).or_log("cannot cache documentation"))
+            .then(|| {
+                Documentation::new(self.invocation, &store).or_log("cannot cache documentation")
+            })
             .flatten();
         let session = Session {
             hooks,
@@ -323,7 +330,10 @@ impl Agent<'_> {
             return Ok(Err(cargo.replace_agent(again)));
         }
         if let Some(documentation) = documentation.as_ref().filter(|_| status.success()) {
-            match documentation.finish(&self.shippy, &session_json, self.plain_cargo(), &mut cargo).await {
+            match documentation
+                .finish(&self.shippy, &session_json, self.plain_cargo(), &mut cargo)
+                .await
+            {
                 Ok(finished) => status = finished,
                 Err(error) => return Ok(Err(error)),
             }

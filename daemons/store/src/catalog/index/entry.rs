@@ -17,6 +17,8 @@ pub struct Entry {
     pub(super) recipe: RecipeId,
     pub(super) key: Key,
     pub(super) unit: String,
+    pub(super) package: String,
+    pub(super) version: String,
     pub(super) manifest: ManifestId,
     pub(super) manifest_json: Vec<u8>,
     pub(super) result_json: Vec<u8>,
@@ -38,6 +40,8 @@ impl Entry {
             recipe: digest,
             key: Key::new(digest, readings),
             unit: unit_name(recipe),
+            package: printable(recipe.package()),
+            version: printable(recipe.variables.get("CARGO_PKG_VERSION").map_or("", AsRef::as_ref)),
             manifest: manifest.digest(),
             manifest_json: serde_json::to_vec(&manifest)?,
             result_json: serde_json::to_vec(result)?,
@@ -74,7 +78,11 @@ pub fn unit_name(recipe: &Recipe) -> String {
         UnitKind::Doc => "documentation",
         UnitKind::Site => "documentation site",
     };
-    format!("{} ({part})", truncate(recipe.package(), MAX_NAME_BYTES))
+    format!("{} ({part})", printable(recipe.package()))
+}
+
+fn printable(name: &str) -> String {
+    truncate(name, MAX_NAME_BYTES).replace(shippy_wire::ijson::is_noncharacter, "\u{fffd}")
 }
 
 pub fn truncate(text: &str, max_bytes: usize) -> String {

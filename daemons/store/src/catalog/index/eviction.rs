@@ -230,6 +230,9 @@ impl Change {
     }
 
     pub(super) fn evict(&mut self) -> Result<()> {
+        static LOG: shippy_daemon::logging::RateLimited =
+            shippy_daemon::logging::RateLimited::new();
+        let (mut unused, mut for_room) = (0, 0);
         for count in 0.. {
             let Some((item, why)) = next(self, &self.limits)? else { break };
             if self.in_use.contains(&item)
@@ -241,8 +244,16 @@ impl Change {
                 Item::Public(key)
                     if why == EvictionReason::DiskIsFull && self.make_cold(key)? => {}
                 Item::LocalCopy(_) => self.remove(item)?,
-                _ => self.remove(item).and_then(|()| self.add(EVICTIONS, 1).map(drop))?,
+                _ => {
+                    self.remove(item).and_then(|()| self.add(EVICTIONS, 1))?;
+                    *(if why == EvictionReason::Unused { &mut unused } else { &mut for_room }) += 1;
+                }
             }
+        }
+        if unused + for_room > 0 {
+            LOG.log(format_args!(
+                "evicted {for_room} items for room, and {unused} that were long unused"
+            ));
         }
         Ok(())
     }

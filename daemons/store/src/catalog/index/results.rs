@@ -6,6 +6,7 @@ use std::time::SystemTime;
 use anyhow::Result;
 use redb::{ReadableTable, ReadableTableMetadata};
 use serde::{Deserialize, Serialize};
+use shippy_daemon::logging::RateLimited;
 use shippy_ipc::principal::{Caller, PrincipalId, ShareId};
 use shippy_ipc::records::{Producer, ResultSummary};
 use shippy_ipc::store::{Cause, Refusal};
@@ -20,6 +21,8 @@ use super::tombstones::Lineage;
 use super::{CLAIMS, Change, PROVENANCE, PUBLIC, ROW_BYTES, View, overflow, rights, workers};
 use crate::audit::VerifiedRun;
 use crate::blobs::ReceivedBlob;
+
+static UPLOADS: RateLimited = RateLimited::new();
 
 /// A result, with why it may be public. It is made only from a verified run or for a trusted
 /// principal, and a claim converts to neither.
@@ -96,9 +99,26 @@ impl Change {
             // An older result under this key goes only now: it may be the last holder of those blobs.
             self.retire(key)?;
             self.put(PUBLIC, &key.0.0, entry.stored(made_with.as_ref()))?;
-            let asked_by = made_with.map(|_| caller.name);
-            let unit = entry.unit.clone();
-            let summary = ResultSummary { unit, maker, seconded_by, asked_by, time: now() };
+            let sizes = entry.files.iter().map(|it| Ok(rights::size(self, *it)?.unwrap_or(0)));
+            let summary = ResultSummary {
+                unit: entry.unit.clone(),
+                maker,
+                seconded_by,
+                asked_by: made_with.map(|_| caller.name.clone()),
+                time: now(),
+                package: Some(entry.package.clone()),
+                version: Some(entry.version.clone()),
+                bytes: Some(sizes.sum::<Result<_>>()?),
+                token: caller.token.clone(),
+                job: caller.job.clone(),
+            };
+            if made_with.is_none() {
+                let (name, token) = (&caller.name, caller.token.as_deref().unwrap_or_default());
+                UPLOADS.log(format_args!(
+                    "{name} published {} {} with the token {token}",
+                    entry.unit, entry.version
+                ));
+            }
             let (built_on, recipe) = (entry.built_on.clone(), entry.recipe);
             let provenance = serde_json::to_vec(&Provenance { summary, built_on, recipe, cost })?;
             self.put(PROVENANCE, &key.0.0, &provenance)?;

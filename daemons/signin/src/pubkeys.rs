@@ -2,14 +2,13 @@
 //!
 //! No error quotes more of its input than an option's name, since it may be a private key.
 
+use shippy_ipc::signin::SshKey;
+use shippy_wire::text::checked;
 use ssh_key::public::KeyData;
 use ssh_key::{HashAlg, PublicKey};
 
-use crate::refusal::Refusal;
-use crate::text::checked_text;
-
+const MAX_KEYS: usize = SshKey::MAX_FOR_A_PRINCIPAL;
 /// With these limits the largest record fits a datagram.
-const MAX_KEYS: usize = 32;
 const MAX_COMMENT_BYTES: usize = 256;
 const MAX_KEY_BYTES: usize = 1024;
 /// Longer than the name of any of sshd's options.
@@ -18,18 +17,19 @@ const MAX_OPTION_BYTES: usize = 20;
 /// Weaker keys can be broken, and the RSA library verifies no larger ones.
 const RSA_BITS: std::ops::RangeInclusive<usize> = 2048..=4096;
 
-/// One `TYPE BASE64 [COMMENT]` for each distinct key in `pasted`, each item of which is a key or a
+/// Each distinct key in `pasted`, each item of which is a key or a
 /// whole `authorized_keys` file.
-pub fn parse(pasted: &[String]) -> Result<Vec<String>, Refusal> {
+pub fn parse(pasted: &[String]) -> Result<Vec<SshKey>, String> {
     let is_private = |text: &String| {
         text.contains("PRIVATE KEY-----")
             || text.contains("PRIVATE KEY ----")
             || text.contains("PuTTY-User-Key-File")
     };
     if pasted.iter().any(is_private) {
-        return Err(Refusal::invalid(
-            "that is a private key: keep it to yourself, and give its public key, the .pub file",
-        ));
+        return Err(
+            "that is a private key: keep it to yourself, and give its public key, the .pub file"
+                .into(),
+        );
     }
     let mut keys: Vec<PublicKey> = Vec::new();
     for (item, text) in (1..).zip(pasted) {
@@ -39,18 +39,27 @@ pub fn parse(pasted: &[String]) -> Result<Vec<String>, Refusal> {
             if line.is_empty() || line.starts_with('#') {
                 continue;
             }
-            let key = parse_line(line).map_err(|why| {
-                Refusal::invalid(format!("pubkeys item {item}, line {number}: {why}"))
-            })?;
+            let key = parse_line(line)
+                .map_err(|why| format!("pubkeys item {item}, line {number}: {why}"))?;
             if !keys.iter().any(|known| known.key_data() == key.key_data()) {
                 keys.push(key);
             }
             if keys.len() > MAX_KEYS {
-                return Err(Refusal::invalid(format!("a principal may have {MAX_KEYS} keys")));
+                return Err(format!("a principal may have {MAX_KEYS} keys"));
             }
         }
     }
-    keys.iter().map(|key| key.to_openssh().map_err(Refusal::invalid)).collect()
+    keys.iter().map(describe).collect()
+}
+
+/// The first keys among `lines` that [`parse`] would take. A directory may hold others too, for sshd.
+pub fn usable(lines: &[String]) -> Vec<SshKey> {
+    lines.iter().filter_map(|line| describe(&parse_line(line).ok()?).ok()).take(MAX_KEYS).collect()
+}
+
+pub fn describe(key: &PublicKey) -> Result<SshKey, String> {
+    let line = key.to_openssh().map_err(|error| error.to_string())?;
+    Ok(SshKey { line, fingerprint: key.fingerprint(HashAlg::Sha256).to_string() })
 }
 
 fn parse_line(line: &str) -> Result<PublicKey, String> {
@@ -85,8 +94,7 @@ fn parse_line(line: &str) -> Result<PublicKey, String> {
     if comment.iter().any(|word| word.starts_with("AAAA") && word.len() > 60) {
         return Err("there are two keys here: put each on a line of its own".into());
     }
-    let comment = checked_text("comment", comment.join(" "), MAX_COMMENT_BYTES);
-    key.set_comment(comment.map_err(|refusal| refusal.msg)?);
+    key.set_comment(checked("comment", comment.join(" "), MAX_COMMENT_BYTES)?);
     Ok(key)
 }
 
@@ -128,14 +136,4 @@ fn split_options(line: &str) -> (&str, &str) {
 fn bits(number: Option<&[u8]>) -> usize {
     let Some(bytes @ [first, ..]) = number else { return 0 };
     bytes.len() * 8 - first.leading_zeros() as usize
-}
-
-pub fn fingerprint(key: &KeyData) -> String {
-    key.fingerprint(HashAlg::Sha256).to_string()
-}
-
-/// The fingerprints of keys that [`parse`] returned.
-pub fn fingerprints(keys: &[String]) -> Vec<String> {
-    let keys = keys.iter().filter_map(|key| PublicKey::from_openssh(key).ok());
-    keys.map(|key| fingerprint(key.key_data())).collect()
 }

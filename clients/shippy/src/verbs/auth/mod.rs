@@ -1,7 +1,9 @@
-//! `shippy auth`: obtains a token from the box, by proving an SSH key or as a guest.
+//! `shippy auth`: obtains a token from the box, by proving an SSH key or a CI job's identity, or as a guest.
 //!
 //! `ssh-keygen` makes the signature, so passphrases, ssh-agent and security keys work as they do for
 //! ssh, and no private key is ever in this process.
+
+mod job;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -11,7 +13,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use shippy_api::sign_in::{self, Challenge, IssuedToken, SshProof};
+use shippy_api::sign_in::{self, Challenge, IssuedToken, OidcProof, SshProof};
 use shippy_http::{Connection, StatusCode, status_of};
 
 use crate::output::say;
@@ -29,6 +31,7 @@ const USUAL_KEYS: [&str; 5] = ["id_ed25519", "id_ecdsa", "id_rsa", "id_ed25519_s
 ///
 /// The principal must list your public key: see `shippyctl change --pubkeys`.
 #[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("temporary").args(["guest", "oidc"]))]
 pub struct Arguments {
     /// Who to sign in as [default: your account's name]
     principal: Option<String>,
@@ -39,11 +42,17 @@ pub struct Arguments {
     /// Become a short-lived guest, if the box admits them; needs no key
     #[arg(long, conflicts_with_all = ["principal", "key"])]
     guest: bool,
+    /// Sign in as this CI job, with the token in SHIPPY_OIDC_TOKEN or else one from GitHub Actions
+    #[arg(long, conflicts_with_all = ["principal", "key", "guest"])]
+    oidc: bool,
+    /// The audience to ask GitHub for [default: the box's URL]
+    #[arg(long, requires = "oidc")]
+    audience: Option<String>,
     /// Print the token instead of saving it
     #[arg(long)]
     print: bool,
-    /// Let a guest's token take the place of a personal one
-    #[arg(long, requires = "guest", conflicts_with = "print")]
+    /// Let a guest's or a job's token take the place of a personal one
+    #[arg(long, requires = "temporary", conflicts_with = "print")]
     replace: bool,
 }
 
@@ -52,15 +61,22 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let file = (!arguments.print).then(|| token_file(&settings)).transpose()?;
     let client = SignInClient::open(&settings)?;
     let old = file.map_or(SavedToken::Nothing, SavedToken::in_file);
-    if let Some((file, saved)) = file.zip(old.personal()).filter(|_| arguments.guest) {
+    let is_temporary = arguments.guest || arguments.oidc;
+    if let Some((file, saved)) = file.zip(old.personal()).filter(|_| is_temporary) {
         ensure!(
             arguments.replace,
-            "{} holds {saved}, and a guest's would take its place: use --print, or --replace",
-            file.0.display()
+            "{} holds {saved}, and a {}'s would take its place: use --print, or --replace",
+            file.0.display(),
+            if arguments.guest { "guest" } else { "job" }
         );
     }
     let issued: IssuedToken = match arguments.guest {
         true => client.post(sign_in::GUEST_PATH, &())?,
+        false if arguments.oidc => {
+            let audience = arguments.audience.as_deref().unwrap_or(client.connection.url());
+            let token = client.runtime.block_on(job::identity(audience))?;
+            client.post(sign_in::OIDC_PATH, &OidcProof { token })?
+        }
         false => client.sign_in(&arguments.principal.map_or_else(own_name, Ok)?, arguments.key)?,
     };
 
@@ -73,6 +89,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         server: client.connection.url().into(),
         principal: issued.principal.clone(),
         is_guest: arguments.guest,
+        is_a_jobs: arguments.oidc,
         expires: issued.expires,
     };
     let saved = file.save(token, receipt);
@@ -81,7 +98,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let (principal, file) = (issued.principal, file.0.display());
     say(format_args!("signed in as {principal} until {until}; the token is in {file}"));
     match old {
-        SavedToken::Known(old) if old.is_guest => {}
+        SavedToken::Known(old) if old.is_guest || old.is_a_jobs => {}
         SavedToken::Known(old)
             if old.principal == principal && client.connection.address().is(&old.server) => {}
         SavedToken::Known(old) => say(format_args!("it takes the place of {}", describe(&old))),
@@ -137,8 +154,10 @@ impl SavedToken {
     fn personal(&self) -> Option<String> {
         match self {
             Self::Nothing => None,
-            Self::Known(old) => (!old.is_guest && system_time(old.expires) > SystemTime::now())
-                .then(|| describe(old)),
+            Self::Known(old) => {
+                (!old.is_guest && !old.is_a_jobs && system_time(old.expires) > SystemTime::now())
+                    .then(|| describe(old))
+            }
             Self::Unknown => Some("a token that may be a personal one".into()),
         }
     }

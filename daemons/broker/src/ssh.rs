@@ -4,13 +4,15 @@ use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use shippy_api::sign_in::{Challenge, IssuedToken, NAMESPACE, SshProof, statement};
-use ssh_key::{PublicKey, SshSig};
+use shippy_api::sign_in::{Challenge, IssuedToken, SshProof, statement};
+use shippy_ipc::control::Origin;
+use shippy_ipc::signin::SshKey;
 
+use crate::directory::{Listing, Person};
 use crate::refusal::Refusal;
 use crate::registry::Registry;
 use crate::token::{self, TokenRecord};
-use crate::{Broker, now, pubkeys};
+use crate::{Broker, now, signin};
 
 /// Long enough to find a security key and type a passphrase.
 const CHALLENGE_SECONDS: u64 = 300;
@@ -61,49 +63,84 @@ pub async fn verify(broker: &Broker, proof: SshProof) -> Result<IssuedToken, Ref
              is, an administrator must add it to access.urls"
         )));
     }
-    let signature = SshSig::from_pem(signature.trim())
-        .map_err(|error| Refusal::invalid(format!("the signature is malformed: {error}")))?;
-    let key = pubkeys::fingerprint(signature.public_key());
-
     // The signature is checked against the key inside it before the principal is looked at, so that
     // one who lacks the private key learns nothing about who lists it.
-    let _guard = broker.sign_in_lock.lock().await;
-    let signed = statement(&principal, &url, &challenge);
-    let verified = tokio::task::spawn_blocking(move || {
-        let signer = PublicKey::from(signature.public_key().clone());
-        signer.verify(NAMESPACE, signed.as_bytes(), &signature)
-    });
-    verified.await.map_err(Refusal::unavailable)?.map_err(|_| {
-        Refusal::denied("the signature does not cover this principal, URL and challenge")
-    })?;
-    ensure_listed(&broker.tokens.registry(), &principal, &key)?;
+    let key = signin::signer(statement(&principal, &url, &challenge), signature).await?;
+    let (registry, listing) =
+        (broker.tokens.registry(), Listing::of_principal(broker, &principal).await);
+    let known = registry.get(&principal).ok();
+    let lists_here = known.is_some_and(|it| it.lists(&key));
+    let was_in_directory = known.is_some_and(|it| it.entry.is_some());
+    let person = match listing {
+        // An outage does not lock out an account that the directory has never had.
+        Listing::Unknown(_) if lists_here && !was_in_directory => None,
+        Listing::Absent if was_in_directory => return Err(unlisted(&principal, &key)),
+        _ => listing.person()?.cloned(),
+    };
+    // Where only a group may use the box, a person's first visit is to the control socket, which checks that.
+    let may_be_new = access.user_group.is_none();
+    let is_listed = match &person {
+        Some(person) => {
+            person.keys.iter().any(|it| SshKey::encoded(&it.line) == SshKey::encoded(&key.line))
+                && (known.is_some() || may_be_new)
+        }
+        None => lists_here,
+    };
+    if !is_listed {
+        return Err(unlisted(&principal, &key));
+    }
     broker.challenges.spend(&challenge, now()).ok_or_else(|| {
         Refusal::denied("the challenge has expired, has been used or is not from this box")
     })?;
 
-    let lifetime = Some(access.sign_in_seconds.get());
-    let (token, mut record) = TokenRecord::mint(format!("sign-in {key}"), lifetime, false, now())?;
-    record.key = Some(key.clone());
-    let done =
-        format!("{principal} signed in with the key {key} and got the token {}", record.id());
+    let (lifetime, fingerprint) = (Some(access.sign_in_seconds.get()), &key.fingerprint);
+    let (token, mut record) =
+        TokenRecord::mint(format!("sign-in {fingerprint}"), lifetime, false, now())?;
+    record.key = Some(fingerprint.clone());
+    let done = format!(
+        "{principal} signed in with the key {fingerprint} and got the token {}",
+        record.id()
+    );
     let issued =
         IssuedToken { principal: principal.clone(), token, expires: record.expires.unwrap_or(0) };
+    let (id, _guard) = (known.map(|it| it.id), broker.sign_in_lock.lock().await);
     let kept = broker.tokens.update(move |registry| {
-        // Again, since the key may have been dropped while this waited to write.
-        ensure_listed(registry, &principal, &key)?;
-        registry.get_mut(&principal)?.add_token(record)
+        // The principal may have been replaced, or the key dropped, while this waited to write.
+        let found = registry.get(&principal).ok();
+        if found.map(|it| it.id) != id && found.is_none_or(|it| it.origin != Origin::Directory {}) {
+            return Err(unlisted(&principal, &key));
+        }
+        person.iter().try_for_each(|it| enrol(registry, &principal, it, may_be_new))?;
+        match registry.get_mut(&principal) {
+            Ok(found) if found.lists(&key) => found.add_token(record),
+            _ => Err(unlisted(&principal, &key)),
+        }
     });
     kept.await?;
-    log::info!("{done}");
+    crate::SIGN_INS.log(format_args!("{done}"));
     Ok(issued)
 }
 
-/// Fails unless `principal` lists `key`, with the same refusal whether or not it exists.
-fn ensure_listed(registry: &Registry, principal: &str, key: &String) -> Result<(), Refusal> {
-    match registry.get(principal) {
-        Ok(found) if pubkeys::fingerprints(&found.pubkeys).contains(key) => Ok(()),
-        _ => Err(Refusal::denied(format!("no principal {principal:?} lists the key {key}"))),
+/// Gives a person in the directory a principal with their present keys.
+fn enrol(
+    registry: &mut Registry,
+    name: &str,
+    person: &Person,
+    may_be_new: bool,
+) -> Result<(), Refusal> {
+    if registry.get(name).is_ok() {
+        registry.follow(name, Some(person))?;
     }
+    if registry.get(name).is_err() && may_be_new {
+        registry.add(name, now())?.origin = Origin::Directory {};
+        registry.follow(name, Some(person))?;
+    }
+    Ok(())
+}
+
+/// The same refusal whether or not the principal exists.
+fn unlisted(principal: &str, key: &SshKey) -> Refusal {
+    Refusal::denied(format!("no principal {principal:?} lists the key {}", key.fingerprint))
 }
 
 #[cfg(test)]

@@ -1,5 +1,8 @@
 //! The box's configuration: one TOML file that every daemon reads.
 
+mod ldap;
+mod oidc;
+
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
@@ -11,6 +14,9 @@ use anyhow::{Context, anyhow, ensure};
 use bytesize::ByteSize;
 use serde::Deserialize;
 use shippy_unit::ImageId;
+
+pub use ldap::Ldap;
+pub use oidc::{ClaimValue, OidcRule};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
@@ -24,6 +30,7 @@ pub struct Config {
     pub worker: Worker,
     pub overflow: Option<Overflow>,
     pub tls: Option<Tls>,
+    pub ldap: Option<Ldap>,
 }
 
 /// How far the workers in a pool are believed.
@@ -135,6 +142,10 @@ pub struct Access {
     pub sign_in_seconds: Seconds,
     /// The principals whose tokens may read the metrics over HTTP.
     pub metrics_readers: Vec<String>,
+    /// How long the token from a job's sign-in lasts.
+    pub oidc_seconds: Seconds,
+    /// Which jobs may sign in, and as whom. The first rule that matches decides.
+    pub oidc: Vec<OidcRule>,
 }
 
 impl Default for Access {
@@ -149,6 +160,8 @@ impl Default for Access {
             urls: Vec::new(),
             sign_in_seconds: Seconds(30 * 24 * 60 * 60),
             metrics_readers: Vec::new(),
+            oidc_seconds: Seconds(2 * 60 * 60),
+            oidc: Vec::new(),
         }
     }
 }
@@ -294,7 +307,8 @@ impl Config {
         let tls = config.tls.iter_mut().flat_map(|tls| [&mut tls.certificate, &mut tls.key]);
         let credentials = config.overflow.iter_mut().map(|it| &mut it.credentials_file);
         let Worker { token_file, ca_file, .. } = &mut config.worker;
-        for path in tls.chain(credentials).chain(token_file).chain(ca_file) {
+        let ldap = config.ldap.iter_mut().flat_map(|it| [&mut it.password_file, &mut it.ca_file]);
+        for path in tls.chain(credentials).chain(token_file).chain(ca_file).chain(ldap.flatten()) {
             *path = origin.with_file_name("").join(&path);
         }
         ensure!(
@@ -302,12 +316,34 @@ impl Config {
             "{}: exec.image needs exec.local = false, since this machine's runs have its own image",
             origin.display()
         );
+        let checked = oidc::check(&config.access.oidc);
+        let checked = checked.and_then(|()| config.ldap.as_ref().map_or(Ok(()), Ldap::check));
+        checked.with_context(|| origin.display().to_string())?;
         Ok(config)
     }
 
     pub fn pool(&self, name: &str) -> Option<Pool> {
         self.pools.get(name).cloned().or_else(|| (name == Pool::DEFAULT).then(Pool::default))
     }
+}
+
+/// A URL's scheme and its host in lower case. `None` unless it is plainly `SCHEME://HOST[:PORT][/PATH]`, which
+/// every parser reads alike.
+fn scheme_and_host(url: &str) -> Option<(&str, String)> {
+    let (scheme, rest) = url.split_once("://")?;
+    let authority = rest.split('/').next()?;
+    let host = authority.rsplit_once(':').filter(|(_, port)| port.parse::<u16>().is_ok());
+    let host = host.map_or(authority, |(host, _)| host);
+    let is_name = host.chars().all(|it| it.is_ascii_alphanumeric() || "-._".contains(it));
+    let address = host.strip_prefix('[').and_then(|it| it.strip_suffix(']'));
+    let is_plain = url.chars().all(|it| it.is_ascii_graphic() && !"@?#\\".contains(it))
+        && !host.is_empty()
+        && (is_name || address.is_some_and(|it| it.parse::<std::net::Ipv6Addr>().is_ok()));
+    is_plain.then(|| (scheme, address.unwrap_or(host).to_ascii_lowercase()))
+}
+
+fn is_loopback(host: &str) -> bool {
+    host == "localhost" || host.parse().is_ok_and(|it: std::net::IpAddr| it.is_loopback())
 }
 
 /// Rewrites serde's error for an unknown key, in which the valid ones follow it in backticks.

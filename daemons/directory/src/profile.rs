@@ -1,0 +1,8 @@
+//! What the directory daemon may do, and why. It reaches one port, and opens no file of the box's.
+
+use shippy_confine::Confinement;
+
+/// `port` is the LDAP server's.
+pub fn confinement(port: u16) -> Confinement {
+    Confinement::for_client_of(port)
+}
