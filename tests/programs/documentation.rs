@@ -107,6 +107,46 @@ fn crates_that_all_hit_and_have_no_stored_site_together_get_one() {
 }
 
 #[test]
+fn what_others_put_among_the_pages_stays_there_and_out_of_the_cache() {
+    for name in ["logo.txt", "dep/logo.txt"] {
+        let w = documented();
+        // It waits until `dep` has been run or looked up.
+        w.write(
+            "build.rs",
+            &format!(r#"fn main() {{
+                let Ok(text) = std::fs::read("logo") else {{ return }};
+                let is_done = |it: std::fs::DirEntry| it.path().join("doc-lib-dep").exists();
+                while !std::fs::read_dir("target/debug/.fingerprint").unwrap().flatten().any(is_done) {{
+                    std::thread::sleep(std::time::Duration::from_millis(20));
+                }}
+                let path = std::path::Path::new("target/doc/{name}");
+                std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+                std::fs::write(path, text).unwrap();
+            }}"#),
+        );
+        for logo in ["one", "two"] {
+            w.write("logo", logo);
+            same(&w, "doc -j2");
+        }
+        w.sh("rm logo");
+        same(&w, "doc -j2");
+        w.write("logo", "three");
+        same(&w, "doc -j2");
+    }
+}
+
+#[test]
+fn a_build_that_fails_leaves_the_pages_of_the_crates_that_hit() {
+    let w = documented();
+    w.write("src/lib.rs", "not rust");
+    for _ in 0..2 {
+        w.sh("rm -rf target");
+        assert_eq!(w.attempt("doc --keep-going").output.status.code(), Some(101));
+        assert!(w.root.join("target/doc/dep/index.html").exists());
+    }
+}
+
+#[test]
 fn pages_are_opened_once_they_are_there() {
     let w = documented();
     let browser = w.write_program(w.scratch("browser"), "#!/bin/sh\ncat \"$1\" >> \"$0.saw\"");

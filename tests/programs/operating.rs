@@ -209,17 +209,19 @@ fn send(test_box: &TestBox, main: &Client, number: u64) {
 #[test]
 fn a_missing_object_is_lost_although_it_is_forbidden_and_a_missing_bucket_loses_nothing() {
     let (storage, test_box, main) = Storage::with_box();
+    let comes = |number| {
+        let files = main.fetch(unit(number).key()).map(|it| it.files);
+        files.is_some_and(|it| it.values().all(|blob| main.download(blob.digest).status == 200))
+    };
     let trouble = || test_box.status()["overflow"]["trouble"].as_str().map(String::from);
     storage.lock().unwrap().has_no_bucket = true;
     eventually("the bucket is missed", || {
-        main.fetch(unit(0).key()).is_none() && trouble().is_some_and(|it| it.contains("bucket"))
+        !comes(0) && trouble().is_some_and(|it| it.contains("bucket"))
     });
     storage.lock().unwrap().has_no_bucket = false;
-    eventually("the result comes back", || main.fetch(unit(0).key()).is_some());
+    eventually("the result comes back", || comes(0));
     storage.lock().unwrap().objects.clear();
-    eventually("another is dropped", || {
-        main.fetch(unit(1).key()).is_none() && test_box.status()["public_results"] == 15
-    });
+    eventually("another is dropped", || !comes(1) && test_box.status()["public_results"] == 15);
     assert_eq!(trouble(), None);
 }
 

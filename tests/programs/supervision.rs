@@ -159,7 +159,7 @@ fn started_by_root_each_daemon_has_its_own_uid_and_no_capability() {
     let mut test_box = TestBox::without_toolchain("");
     let uids = |test_box: &TestBox| DAEMONS.map(|name| uid_of(test_box.daemon(name)));
     let first @ [broker, _, sandbox, _, store] = uids(&test_box);
-    assert_eq!((broker, BTreeSet::from(first).len()), (0, 4));
+    assert_eq!((broker, BTreeSet::from(first).len()), (0, 5));
     for (name, pid) in test_box.daemons() {
         for set in ["CapEff:", "CapPrm:", "CapInh:", "CapAmb:", "CapBnd:"] {
             assert_eq!(status(pid, set), "0000000000000000", "{name} {set}");

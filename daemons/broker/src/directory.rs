@@ -95,6 +95,11 @@ impl Directory {
     }
 }
 
+async fn account_named(name: String) -> std::io::Result<Option<u32>> {
+    let user = tokio::task::spawn_blocking(move || nix::unistd::User::from_name(&name)).await??;
+    Ok(user.map(|it| it.uid.as_raw()))
+}
+
 impl Listing {
     pub async fn of(broker: &Broker, user: &str, uid: Option<u32>) -> Self {
         if broker.config.ldap.is_none() || uid == Some(0) {
@@ -112,7 +117,15 @@ impl Listing {
         match broker.tokens.registry().get(name).map(Principal::as_a_person) {
             Ok(Some(uid)) => Self::of(broker, name, uid).await,
             Ok(None) => Self::NotAsked,
-            Err(_) => Self::of(broker, name, None).await,
+            Err(_) if broker.config.ldap.is_none() => Self::NotAsked,
+            Err(_) if broker.config.access.metrics_readers.iter().any(|it| it == name) => {
+                Self::NotAsked
+            }
+            // An entry must not take a local account's name before that has a principal.
+            Err(_) => match account_named(name.into()).await {
+                Ok(uid) => Self::of(broker, name, uid).await,
+                Err(error) => Self::Unknown(format!("cannot look up the account: {error}")),
+            },
         }
     }
 

@@ -73,7 +73,7 @@ pub async fn verify(
     label.truncate(label.floor_char_boundary(MAX_LABEL_BYTES));
     let (token, mut record) =
         TokenRecord::mint(label.clone(), Some(access.oidc_seconds.get()), false, now())?;
-    record.grant = Some(Grant { rule: digest(rule), identity, job });
+    record.grant = Some(Grant { identity, job });
     let done =
         format!("{} signed in as the {label}, and got the token {}", rule.principal, record.id());
     let issued = IssuedToken {
@@ -107,10 +107,12 @@ fn principal_of<'r>(
         )));
     }
     principal.trusted = rule.trusted;
+    principal.rules.insert(digest(rule));
     Ok(principal)
 }
 
-/// Gives each rule its principal, and takes back what a rule that has changed or gone had granted.
+/// Gives each rule its principal, and removes that of a rule that has changed or gone. Other jobs, or trusted ones,
+/// must not inherit what it has uploaded.
 pub async fn apply_rules(broker: &Broker) -> Result<(), Refusal> {
     let rules = broker.config.access.oidc.clone();
     let is_for_jobs = |it: &Principal| it.origin == Origin::Oidc {};
@@ -119,11 +121,12 @@ pub async fn apply_rules(broker: &Broker) -> Result<(), Refusal> {
     }
     let applied = broker.tokens.update(move |registry| {
         let digests = Vec::from_iter(rules.iter().map(digest));
-        for principal in registry.all_mut().filter(|it| is_for_jobs(it)) {
-            principal.trusted = false;
-            principal
-                .tokens
-                .retain(|it| it.grant.as_ref().is_some_and(|it| digests.contains(&it.rule)));
+        let is_outdated =
+            |it: &Principal| is_for_jobs(it) && !it.rules.iter().all(|it| digests.contains(it));
+        let outdated = registry.all().filter(|(_, it)| is_outdated(it));
+        for name in Vec::from_iter(outdated.map(|(name, _)| name.clone())) {
+            log::info!("removed {name}, as one of its rules has changed or gone");
+            registry.remove(&name)?;
         }
         for rule in &rules {
             principal_of(registry, rule).err().inspect(|refusal| log::warn!("{}", refusal.msg));

@@ -107,7 +107,11 @@ impl Session<'_> {
         }
         let removed = self.update(&done, move |registry, account| match other {
             Some(other) => registry.remove(&other).map(Some),
-            None if registry.own(account).is_some() => registry.remove(&account.name).map(Some),
+            None if registry.own(account).is_some() => {
+                // One who has left the directory must not come back as an account that it never had.
+                registry.own_or_new(account, now())?;
+                registry.remove(&account.name).map(Some)
+            }
             None => Ok(None),
         });
         if let Some(id) = removed.await? {

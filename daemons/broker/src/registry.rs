@@ -54,6 +54,9 @@ pub struct Principal {
     /// The id of the person's entry in the directory, once it has been seen there.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub entry: Option<String>,
+    /// The digests of the OIDC rules that name it.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub rules: BTreeSet<String>,
     /// Oldest first.
     pub tokens: Vec<TokenRecord>,
 }
@@ -80,9 +83,12 @@ impl Registry {
     pub fn follow(&mut self, name: &str, person: Option<&Person>) -> Result<(), Refusal> {
         let principal = self.get_mut(name)?;
         match (&principal.entry, person) {
-            (Some(known), Some(person)) if *known != person.entry => drop(self.remove(name)?),
+            (Some(known), Some(person)) if *known != person.entry => {
+                log::warn!("removed {name}, whose name a new entry in the directory has");
+                self.remove(name)?;
+            }
             (_, Some(Person { entry, name, keys })) => {
-                principal.entry = Some(entry.clone());
+                principal.bind_to(entry);
                 principal.apply(Changes {
                     trusted: None,
                     name: Some(name.clone()),
@@ -128,7 +134,7 @@ impl Registry {
         }
         let own = self.get_mut(name)?;
         if let Listing::Listed(person) = listing {
-            own.entry = Some(person.entry.clone());
+            own.bind_to(&person.entry);
         }
         Ok(own)
     }
@@ -168,6 +174,7 @@ impl Registry {
             pubkeys,
             pool: None,
             entry: None,
+            rules: BTreeSet::new(),
             tokens,
         }))
     }
@@ -292,6 +299,13 @@ impl Principal {
             Origin::Added {} | Origin::Worker {} | Origin::Oidc {} | Origin::Directory {} => {
                 ShareId(self.id.0)
             }
+        }
+    }
+
+    /// Whoever wrote the entry chose its keys, so trust that was given before does not pass to it.
+    fn bind_to(&mut self, entry: &str) {
+        if self.entry.replace(entry.into()).is_none() && std::mem::take(&mut self.trusted) {
+            log::warn!("principal {} is now in the directory, and no longer trusted", self.id.0);
         }
     }
 

@@ -99,7 +99,7 @@ impl Session<'_> {
         }
         let changes_own = matches!(
             request,
-            Request::Change { .. } | Request::Delete {} | Request::NewToken { principal: None, .. }
+            Request::Change { .. } | Request::Delete {} | Request::NewToken { .. }
         );
         if changes_own && self.broker.config.ldap.is_some() {
             self.look_up_account().await?;

@@ -36,8 +36,7 @@ pub struct TokenRecord {
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Grant {
-    /// Digests of the rule that admitted it, and of the issuer's token that it showed.
-    pub rule: String,
+    /// A digest of the issuer's token that it showed.
     pub identity: String,
     pub job: Job,
 }

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use std::fmt;
 
 use anyhow::{Context, Result, ensure};
-use ldap3::{LdapResult, Mod, Scope, SearchEntry, ldap_escape};
+use ldap3::{LdapResult, Mod, Scope, SearchEntry, SearchOptions, ldap_escape};
 use shippy_daemon::config::Ldap;
 use shippy_ipc::directory::Entry;
 use shippy_wire::text::is_unprintable;
@@ -57,10 +57,16 @@ fn printable(text: &str) -> String {
     text[..text.floor_char_boundary(MAX_TEXT_BYTES)].into()
 }
 
-fn id_of(entry: &SearchEntry) -> String {
+/// Without an id, a new entry of a leaver's name could not be told from the old one.
+fn id_of(entry: &SearchEntry) -> Result<String> {
     let id = IDS.iter().find_map(|it| values(entry, it).next());
-    // Without an id, a move to another part of the tree must not look like a new person.
-    printable(&id.unwrap_or(b"none").escape_ascii().to_string())
+    let id = id.with_context(|| format!("cannot read the {} of {}", IDS.join(" or "), entry.dn))?;
+    Ok(printable(&id.escape_ascii().to_string()))
+}
+
+/// Such a line restricts its key, as `from=` does. The box neither uses nor shows it.
+fn has_options(line: &str) -> bool {
+    !["ssh-", "ecdsa-", "sk-"].iter().any(|it| line.trim_start().starts_with(it))
 }
 
 pub struct People<'a> {
@@ -85,14 +91,30 @@ impl People<'_> {
         Ok(first)
     }
 
+    /// A mistake in the settings, or a lost right to read, must not look as if everybody had left.
+    async fn check_has_people(&mut self) -> Result<()> {
+        let Ldap { base, filter, user_attribute, .. } = self.settings;
+        let filter = format!("(&({user_attribute}=*){filter})");
+        let ldap = self.ldap.with_search_options(SearchOptions::new().sizelimit(1));
+        let found = ldap.search(base, Scope::Subtree, &filter, [user_attribute]).await?.0;
+        let mut found = found.into_iter().map(SearchEntry::construct);
+        ensure!(
+            found.any(|it| texts(&it, user_attribute).next().is_some()),
+            "nobody at all is found below {base} by {filter}"
+        );
+        Ok(())
+    }
+
     pub async fn find(&mut self, user: &str) -> Result<Option<Entry>> {
-        let Some(entry) = &self.search(user).await? else { return Ok(None) };
+        let Some(entry) = &self.search(user).await? else {
+            return self.check_has_people().await.map(|()| None);
+        };
         let lines = texts(entry, &self.settings.keys_attribute).flat_map(str::lines);
         let (lines, mut room) = (lines.map(|it| it.trim().replace('\t', " ")), MAX_KEYS_BYTES);
         let fits =
             |line: &String| room.checked_sub(line.len() + 2).map(|left| room = left).is_some();
         Ok(Some(Entry {
-            id: id_of(entry),
+            id: id_of(entry)?,
             uid: texts(entry, UID).next().and_then(|it| it.parse().ok()),
             name: texts(entry, &self.settings.name_attribute)
                 .next()
@@ -103,7 +125,7 @@ impl People<'_> {
     }
 
     async fn same_entry(&mut self, user: &str, id: &str) -> Result<SearchEntry> {
-        let entry = self.search(user).await?.filter(|it| id_of(it) == id);
+        let entry = self.search(user).await?.filter(|it| id_of(it).is_ok_and(|it| it == id));
         Ok(entry.ok_or_else(|| Rejected(format!("{user} is no longer in it")))?)
     }
 
@@ -126,9 +148,11 @@ impl People<'_> {
             class.is_empty() || texts(&entry, CLASS).any(|it| it.eq_ignore_ascii_case(class));
         if let Some(keys) = keys.as_ref().filter(|it| has_class || !it.is_empty()) {
             changes.extend((!has_class).then(|| Mod::Add(CLASS, [class].into())));
+            let lines = texts(&entry, &settings.keys_attribute).flat_map(str::lines);
+            let kept = lines.filter(|it| !it.trim().is_empty() && has_options(it));
             changes.push(Mod::Replace(
                 &settings.keys_attribute,
-                keys.iter().map(|it| &**it).collect(),
+                keys.iter().map(|it| &**it).chain(kept).collect(),
             ));
         }
         if !changes.is_empty() {

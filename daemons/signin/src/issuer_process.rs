@@ -6,21 +6,27 @@ use std::collections::BTreeSet;
 use std::os::fd::AsFd;
 use std::process::exit;
 use std::rc::Rc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use nix::unistd::{ForkResult, fork};
 use shippy_api::Token;
 use shippy_wire::{Channel, blocking};
-use tokio::sync::OnceCell;
+use tokio::sync::{OnceCell, Semaphore};
 
 use crate::issuer::{Issuer, Verdict};
 use crate::{Issuers, profile};
+
+/// An issuer that does not answer holds no more of the broker's sign-ins than this, and the rest only briefly.
+const MAX_CHECKS: usize = 8;
+const TURN_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A request is a token, and comes with a socket for its [`Verdict`].
 pub struct IssuerProcess {
     socket: blocking::Channel,
     /// The same socket, once there is a runtime.
     channel: OnceCell<Channel>,
+    turns: Semaphore,
 }
 
 /// No child keeps `ours`, or the way to another child. The caller must not have started a thread.
@@ -42,7 +48,10 @@ pub fn start_all<T>(urls: BTreeSet<&str>, ours: T) -> Result<(T, Issuers)> {
         if socket.recv::<()>()?.is_none() {
             bail!("the process for the issuer {url} did not start");
         }
-        started.insert(url.into(), IssuerProcess { socket, channel: OnceCell::new() });
+        started.insert(
+            url.into(),
+            IssuerProcess { socket, channel: OnceCell::new(), turns: Semaphore::new(MAX_CHECKS) },
+        );
     }
     Ok((ours, started))
 }
@@ -73,6 +82,8 @@ impl IssuerProcess {
     /// A process that has died ends the daemon, which its supervisor then starts again.
     pub async fn check(&self, token: Token) -> Verdict {
         let ask = async {
+            let turn = tokio::time::timeout(TURN_TIMEOUT, self.turns.acquire()).await;
+            let _turn = turn.context("its issuer is slow")?;
             let open = async || Channel::from_fd(self.socket.as_fd().try_clone_to_owned()?);
             let (ours, theirs) = blocking::Channel::pair()?;
             match self.channel.get_or_try_init(open).await?.send(&token, &[theirs.as_fd()]).await {

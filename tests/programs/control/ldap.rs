@@ -186,6 +186,8 @@ fn a_key_in_the_directory_signs_in_its_person_and_nobody_else() {
         alice(&machine).ask(json!({ "type": "list_tokens" }))["tokens"].as_array().unwrap().len(),
         1
     );
+    alice(&machine).succeed(json!({ "type": "change", "pubkeys": [key.line()] }));
+    assert!(directory.entry("alice").contains("from="));
     directory.change("dn: uid=alice,o=team\nchangetype: modify\ndelete: sshPublicKey");
     assert_exit(&signs_in(&machine, "alice", &key), 1, "no principal");
     eventually("the key's token goes", || !with_saved_token(&machine).is_let_in());
@@ -209,9 +211,13 @@ fn whoever_leaves_the_directory_loses_their_tokens_and_a_namesake_inherits_nothi
     let machine = directory.machine("");
     let (token, kept) = (alice(&machine).new_token(), machine.untrusted("robot"));
     machine.ctl(&["principal", "trust", "alice"]);
+    let early = alice(&machine);
     directory.remove("alice");
     eventually("her token goes", || !Web::with(&machine, &token).is_let_in());
-    alice(&machine).fail(json!({ "type": "new_token" }), "no longer in the directory");
+    early.fail(json!({ "type": "new_token", "principal": "alice" }), "no longer in the directory");
+    for request in ["delete", "new_token"] {
+        alice(&machine).fail(json!({ "type": request }), "no longer in the directory");
+    }
     directory.add("alice", ALICE);
     assert_eq!(greeting(&machine, ALICE)["trusted"], false);
     eventually("the new alice gets a token", || {
@@ -220,6 +226,33 @@ fn whoever_leaves_the_directory_loses_their_tokens_and_a_namesake_inherits_nothi
     assert!(
         greeting(&machine, ALICE)["trusted"] == false && Web::with(&machine, &kept).is_let_in()
     );
+}
+
+#[test]
+fn a_new_entry_takes_neither_an_accounts_trust_nor_its_name() {
+    let Some(directory) = Directory::start() else { return };
+    directory.remove("alice");
+    let machine = directory.machine("");
+    let key = Key::new(&machine, "key");
+    alice(&machine).new_token();
+    machine.ctl(&["principal", "trust", "alice"]);
+    directory.remove("bob");
+    for (user, uid) in [("alice", ALICE), ("root", 0), ("bob", 5000)] {
+        directory.add(user, uid);
+        directory.give_keys(user, &[&key.line()]);
+    }
+    assert_exit(&signs_in(&machine, "alice", &key), 0, "signed in as alice");
+    assert_eq!(greeting(&machine, ALICE)["trusted"], false);
+    for user in ["root", "bob"] {
+        assert_exit(&signs_in(&machine, user, &key), 1, "no principal");
+    }
+}
+
+#[test]
+fn a_search_that_finds_nobody_at_all_is_an_outage() {
+    let Some(directory) = Directory::start() else { return };
+    let machine = directory.machine("filter = '(objectClas=inetOrgPerson)'");
+    assert_error(&greeting(&machine, ALICE), "nobody at all is found");
 }
 
 #[test]

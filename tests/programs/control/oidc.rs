@@ -187,6 +187,18 @@ fn a_rule_that_is_changed_takes_its_tokens_back_and_takes_over_no_principal() {
 }
 
 #[test]
+fn a_rule_that_becomes_trusted_inherits_no_upload() {
+    let Some((issuer, mut test_box)) = start() else { return };
+    let trusted = rule(&issuer.url, "ci", GITHUB);
+    let ids = [&trusted.replace("trusted = true", ""), &trusted, &trusted].map(|rule| {
+        test_box.configure(rule);
+        test_box.restart();
+        test_box.ctl_json(&["principal", "list"])["principals"][0]["id"].as_u64().unwrap()
+    });
+    assert!(ids[0] != ids[1] && ids[1] == ids[2], "{ids:?}");
+}
+
+#[test]
 fn showing_one_identity_again_and_again_pushes_out_no_other_jobs_token() {
     let Some((issuer, test_box)) = start() else { return };
     let (other, identity) =
@@ -202,7 +214,7 @@ fn showing_one_identity_again_and_again_pushes_out_no_other_jobs_token() {
 #[test]
 fn a_rule_that_would_trust_a_forks_job_is_refused_as_the_configuration_is_checked() {
     const HUB: &str = "https://token.actions.githubusercontent.com";
-    const LAB: &str = "https://GitLab.com/";
+    const LAB: &str = "https://GitLab.com";
     let test_box = TestBox::stopped();
     let check = |config: String| {
         test_box.configure(&config);
@@ -230,6 +242,10 @@ fn a_rule_that_would_trust_a_forks_job_is_refused_as_the_configuration_is_checke
         (rule(LAB, "ci", &GITLAB.replace("'true'", "'false'")), "ref_protected must be"),
         (rule("http://issuer.example", "ci", "a = 1"), "with http on loopback"),
         (rule("http://127.0.0.1@issuer.example", "ci", "a = 1"), "with http on loopback"),
+        (rule("https://git.example", "ci", ""), "every job of its issuer"),
+        (rule("https://gitlab.com/", "ci", GITLAB), "without a slash"),
+        (rule(HUB, "ci", &GITHUB.replace("heads/main", "heads/main ")), "with a space"),
+        (rule(HUB, "ci", &GITHUB.replace("refs/heads/", "")), "a ref in full"),
         (rule(HUB, "guest:1", GITHUB), "a principal's name"),
         (
             rule(HUB, "ci", GITHUB) + &rule(LAB, "ci", GITLAB).replace("true\n", "false\n"),

@@ -112,6 +112,8 @@ pub struct Completed {
     pub root_cause: Option<String>,
     pub verified: Option<Verified>,
     pub sharing: Option<Sharing>,
+    /// What rustdoc made, if its run was stored: see [`shippy_record::Finished`].
+    pub pages: Vec<std::path::PathBuf>,
     /// Whether cargo has yet to see the stored result's messages.
     needs_replay: bool,
 }
@@ -124,8 +126,18 @@ impl Completed {
         reasons: Vec<Reason>,
     ) -> Self {
         let root_cause = reasons.iter().find_map(Reason::as_root_cause);
-        let (verified, sharing, needs_replay) = Default::default();
-        Self { outcome, status, product, reasons, root_cause, verified, sharing, needs_replay }
+        let (verified, sharing, pages, needs_replay) = Default::default();
+        Self {
+            outcome,
+            status,
+            product,
+            reasons,
+            root_cause,
+            verified,
+            sharing,
+            pages,
+            needs_replay,
+        }
     }
 
     pub fn has_succeeded(&self) -> bool {

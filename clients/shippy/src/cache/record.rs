@@ -9,7 +9,7 @@ use crate::{history::Outcome, local::Origin, report::Fault};
 
 /// `reasons` say why the unit ran. If its result cannot be stored, that reason replaces them.
 pub fn record(cx: &Context, unit: &Unit, observed: Observed, reasons: Vec<Reason>) -> Completed {
-    let Finished { status, record, second_run, reproduced, left_behind } = observed.finished;
+    let Finished { status, record, second_run, reproduced, left_behind, pages } = observed.finished;
     left_behind.into_iter().for_each(leftovers::hand_over);
     let unstored = |why: String| {
         if status.success() {
@@ -38,7 +38,7 @@ pub fn record(cx: &Context, unit: &Unit, observed: Observed, reasons: Vec<Reason
     let mut completed =
         complete(cx, unit, Outcome::Ran, stored, reasons, observed.second_run_failure);
     completed.sharing = completed.sharing.or_else(share_reproduced);
-    completed
+    Completed { pages, ..completed }
 }
 
 pub fn has_same_files(finished: &Finished, expected: &UnitResult) -> bool {

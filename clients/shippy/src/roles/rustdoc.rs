@@ -39,8 +39,9 @@ pub fn through_cache(
         return Err(Reason::EditedSite);
     }
     let without_key = |reason: Reason| {
-        let prepare =
-            |mut site: Site| site.prepare_for_run(session, link).and_then(|()| site.add_run(None));
+        let prepare = |mut site: Site| {
+            site.prepare_for_run(session, link).and_then(|()| site.add_run(None, &[]))
+        };
         site().and_then(|it| prepare(it).map_err(give_up)).err().unwrap_or(reason)
     };
     let keyed_at = SystemTime::now();
@@ -82,11 +83,12 @@ pub fn through_cache(
         Product::Edited | Product::Unstored => None,
     };
     // The pages are written, whatever comes of this.
-    let _ = site().and_then(|mut it| it.add_run(member.as_ref()).map_err(give_up));
+    let _ =
+        site().and_then(|mut it| it.add_run(member.as_ref(), &completed.pages).map_err(give_up));
     conclude(completed, diagnosis.unwrap_or_default())
 }
 
-/// Completes and stores each site of a build that has succeeded.
+/// Completes and stores each site of a build that has ended.
 pub fn finish() -> ExitCode {
     let finish = || -> Result<bool> {
         let session: Session = serde_json::from_str(&std::env::var(session::VARIABLE)?)?;

@@ -78,6 +78,17 @@ impl OidcRule {
         };
         ensure!(!self.audience.is_empty(), "its audience is empty");
         shippy_ipc::principal::check_name(&self.principal).map_err(anyhow::Error::msg)?;
+        ensure!(
+            !self.trusted || !self.claims.is_empty(),
+            "with no claims it would trust every job of its issuer"
+        );
+        let texts = self.claims.values().filter_map(|it| match it {
+            ClaimValue::Text(text) => Some(text),
+            ClaimValue::Number(_) | ClaimValue::Flag(_) => None,
+        });
+        if let Some(text) = texts.chain([&self.audience]).find(|it| it.trim() != *it) {
+            bail!("{text:?} begins or ends with a space");
+        }
         let host = host.trim_end_matches('.');
         let is_enterprise_server = self.issuer.trim_end_matches('/').ends_with("/_services/token");
         let (system, required) = match () {
@@ -85,6 +96,10 @@ impl OidcRule {
             () if host.starts_with("gitlab.") => ("GitLab", GITLAB),
             () => return Ok(()),
         };
+        ensure!(
+            !self.issuer.ends_with('/'),
+            "{system} names its issuer without a slash at the end"
+        );
         ensure!(!self.claims.is_empty(), "with no claims it would admit every job on {system}");
         for (name, allowed) in required {
             match self.claims.get(*name) {
@@ -106,6 +121,9 @@ impl OidcRule {
         match self.claims.get("ref") {
             Some(ClaimValue::Text(name)) if self.trusted && is_a_request(name) => {
                 bail!("it could trust a fork's job: its ref is that of a request to merge")
+            }
+            Some(ClaimValue::Text(name)) if required == GITHUB && !name.starts_with("refs/") => {
+                bail!("{system} gives a ref in full, as in refs/heads/{name}")
             }
             _ => Ok(()),
         }

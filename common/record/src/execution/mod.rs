@@ -59,6 +59,8 @@ pub struct Finished {
     pub reproduced: Option<Record>,
     /// See [`shippy_observe::RunExit`].
     pub left_behind: Option<Listener>,
+    /// What rustdoc made, as paths from its output folder.
+    pub pages: Vec<PathBuf>,
 }
 
 struct RunSink<'a, 'e> {
@@ -155,6 +157,7 @@ impl Execution<'_> {
         if ended.status.success() {
             sink.recorder.created.extend(rename_compiled_script(self.recipe, layout));
         }
+        let pages = sink.recorder.pages.iter().flat_map(|it| it.made.clone()).collect();
         let is_repeat = self.observer.mode != RunMode::Build;
         let recorded = match (ended.status.success(), &ended.left_behind) {
             (false, _) => Err(sink
@@ -170,7 +173,7 @@ impl Execution<'_> {
             Err(reason) => (Err(reason), None),
         };
         let (status, left_behind) = (ended.status, ended.left_behind);
-        Ok(Finished { status, record, second_run, reproduced: None, left_behind })
+        Ok(Finished { status, record, second_run, reproduced: None, left_behind, pages })
     }
 
     /// Reruns the given scope of the unit, for comparison.

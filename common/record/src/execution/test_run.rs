@@ -243,7 +243,14 @@ impl Execution<'_> {
             }
         };
         let (status, left_behind) = (ended.status, ended.left_behind);
-        let finished = Finished { status, record, second_run: None, reproduced: None, left_behind };
+        let finished = Finished {
+            status,
+            record,
+            second_run: None,
+            reproduced: None,
+            left_behind,
+            pages: Vec::new(),
+        };
         Ok(FinishedTest { finished, must_restart, open_streams: ended.open_streams })
     }
 

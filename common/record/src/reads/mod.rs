@@ -215,7 +215,9 @@ impl<'a> Recorder<'a> {
             self.created.len(),
             self.probes.len() + self.test.as_ref().map_or(0, |it| it.libtest.count()),
             self.cmake.interpreting.len(),
-            self.pages.as_ref().map_or(0, |it| it.written.len() + it.variables.len()),
+            self.pages
+                .as_ref()
+                .map_or(0, |it| it.written.len() + it.made.len() + it.variables.len()),
             self.temporary.count() + self.git_discovery.count(),
             self.refused.len() + self.refreshed.len() + self.index_readers.len(),
             self.cpu_reads.values().map(BTreeSet::len).sum(),

@@ -17,6 +17,8 @@ pub struct Pages {
     own_folders: [PathBuf; 2],
     /// The crate's own pages, which no other run rewrites.
     pub written: BTreeSet<PathBuf>,
+    /// All that it made in the folder, from there.
+    pub made: BTreeSet<PathBuf>,
     /// The variables that the compiler read while it expanded the crate. rustdoc has no dep-info to say which
     /// of them `env!` asked for.
     pub variables: BTreeSet<String>,
@@ -31,8 +33,8 @@ impl Pages {
         let (folder, name) =
             (layout.path(&recipe.outputs().folder)?, arguments.only("--crate-name").ok()?);
         let own_folders = [folder.join(name), folder.join("src").join(name)];
-        let (written, variables, is_only_expanding) = Default::default();
-        Some(Self { folder, own_folders, written, variables, is_only_expanding })
+        let (written, made, variables, is_only_expanding) = Default::default();
+        Some(Self { folder, own_folders, written, made, variables, is_only_expanding })
     }
 }
 
@@ -45,6 +47,7 @@ impl Recorder<'_> {
         if matches!(access, Access::Write | Access::MakeDir) && !pages.is_only_expanding {
             self.exposure.end_expansion();
             self.resolver.forget(path);
+            pages.made.extend(path.strip_prefix(&pages.folder).map(Path::to_owned));
         }
         if access == Access::Write && pages.own_folders.iter().any(|it| path.starts_with(it)) {
             pages.written.insert(path.into());

@@ -87,6 +87,11 @@ impl Member {
     pub(super) fn run_in(&self, folder: &Path) -> Result<()> {
         let layout = Layout::new(self.roots.clone())?;
         let arguments = self.recipe.compiler_arguments().context("it does not run rustdoc")?;
+        // As cargo does, for an earlier crate of the same name.
+        let own = folder.join(self.crate_name());
+        if own.exists() {
+            shippy_record::remove_tree(&own)?;
+        }
         let mut rustdoc = Command::new(self.rustc.with_file_name(RUSTDOC));
         rustdoc.args(arguments.without(|it| it.option == "-o").map(|it| layout.expand(it)));
         rustdoc.arg("-o").arg(folder).env_clear().envs(&self.variables);

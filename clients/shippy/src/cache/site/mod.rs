@@ -5,8 +5,9 @@
 //! The site is stored when the build ends.
 //!
 //! A waiting crate has no `index.html`, so cargo finds it stale if the build is killed. That is why pages
-//! enter the folder only all at once.
+//! are made elsewhere, and enter the folder only when all are there.
 
+mod ledger;
 mod member;
 mod order;
 mod progress;
@@ -69,7 +70,7 @@ impl<'a> Site<'a> {
             Phase::Waiting => {
                 let members = self.members()?;
                 if !members.is_empty() {
-                    self.replace_folder(&members, |new| {
+                    self.replace_pages(&members, |new| {
                         order::run_all(&members, new, self.options.jobs)
                     })?;
                     link.ran_after_all(members.iter().map(|it| it.report_id).collect());
@@ -83,27 +84,29 @@ impl<'a> Site<'a> {
         }
     }
 
-    /// Takes a crate that has run. `None` is one that the site cannot be stored with.
-    pub fn add_run(&mut self, member: Option<&Member>) -> Result<()> {
+    /// Takes a crate that has run, and has made `pages`. `None` is one that the site cannot be stored with.
+    pub fn add_run(&mut self, member: Option<&Member>, pages: &[PathBuf]) -> Result<()> {
         match member {
-            Some(member) => self.progress.add(member),
+            Some(member) => {
+                self.progress.ledger().add(pages).and_then(|()| self.progress.add(member))
+            }
             None => self.progress.enter(Phase::Unstorable),
         }
     }
 
-    /// For the end of a build that has succeeded. Returns whether cargo has ended without the pages.
+    /// For the end of a build. Returns whether cargo has ended without the pages.
     pub fn finish(mut self, cx: &Context) -> Result<bool> {
         let is_late = self.progress.phase() == Phase::Waiting;
         if is_late && !self.try_restoring(cx)? {
             self.prepare_for_run(cx.session, cx.link)?;
         }
         if self.progress.phase() == Phase::Running {
-            whole::store(cx, &self.members()?, self.options, self.progress.folder());
+            whole::store(cx, &self.members()?, self.options, &self.progress.ledger());
         }
         Ok(is_late)
     }
 
-    /// With one job cargo's order is the same in every build. Otherwise it is chance, and is left out.
+    /// With one job, cargo's order decides which links a page has. Otherwise it is chance, and is left out.
     fn members(&self) -> Result<Vec<Member>> {
         let members = self.progress.members()?;
         Ok(if self.options.jobs == 1 { members } else { order::dependencies_first(members) })
@@ -112,31 +115,34 @@ impl<'a> Site<'a> {
     fn try_restoring(&mut self, cx: &Context) -> Result<bool> {
         let members = self.members()?;
         let Some(archive) = whole::look_up(cx, &members, self.options) else { return Ok(false) };
-        self.replace_folder(&members, |new| {
+        self.replace_pages(&members, |new| {
             Ok(shippy_blobs::folder_archive::unpack(&archive, new)?)
         })?;
         self.progress.enter(Phase::Restored).map(|()| true)
     }
 
-    fn replace_folder(
+    fn replace_pages(
         &self,
         members: &[Member],
         fill: impl FnOnce(&Path) -> Result<()>,
     ) -> Result<()> {
-        let folder = self.progress.folder();
-        let [new, old] = ["shippy-new", "shippy-old"].map(|it| folder.with_extension(it));
-        let clear =
-            |path: &Path| if path.exists() { shippy_record::remove_tree(path) } else { Ok(()) };
-        clear(&new).and(clear(&old)).and_then(|()| fs::create_dir(&new))?;
-        fill(&new).inspect_err(|_| drop(clear(&new)))?;
-        // Cargo finds a crate stale if its page is older than that of one of its dependencies.
-        for member in members {
-            let page = new.join(member.crate_name()).join("index.html");
-            let file = File::options().write(true).open(&page);
-            file.and_then(|it| touch(&it))
-                .with_context(|| format!("cannot date {}", page.display()))?;
-        }
-        fs::rename(folder, &old).and_then(|()| fs::rename(&new, folder))?;
-        Ok(clear(&old)?)
+        let ledger = self.progress.ledger();
+        let new = ledger.folder.with_extension("shippy-new");
+        let clear = || if new.exists() { shippy_record::remove_tree(&new) } else { Ok(()) };
+        clear().and_then(|()| fs::create_dir(&new))?;
+        let crates = Vec::from_iter(members.iter().map(Member::crate_name));
+        let replace = || {
+            fill(&new)?;
+            // Cargo finds a crate stale if its page is older than that of one of its dependencies.
+            for page in crates.iter().map(|it| new.join(it).join("index.html")) {
+                let file = File::options().write(true).open(&page);
+                file.and_then(|it| touch(&it))
+                    .with_context(|| format!("cannot date {}", page.display()))?;
+            }
+            ledger.replace(&new, &crates)
+        };
+        let replaced = replace();
+        clear()?;
+        replaced
     }
 }

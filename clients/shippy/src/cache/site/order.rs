@@ -41,7 +41,7 @@ pub fn has_dependency(members: &[Member]) -> bool {
     members.iter().flat_map(Member::dependencies).any(|it| names.contains(it))
 }
 
-/// Starts the crates in their order, each once the earlier ones that it depends on have ended.
+/// Starts the crates in their order, each once the earlier ones that it depends on, or that have its name, have ended.
 pub fn run_all(members: &[Member], folder: &Path, jobs: usize) -> Result<()> {
     #[derive(Default)]
     struct Runs<'a> {
@@ -55,7 +55,9 @@ pub fn run_all(members: &[Member], folder: &Path, jobs: usize) -> Result<()> {
         loop {
             let is_blocked = |runs: &mut Runs| {
                 let next = members.get(runs.started);
-                next.is_some_and(|it| it.dependencies().any(|name| runs.unfinished.contains(&name)))
+                let mut names =
+                    next.into_iter().flat_map(|it| it.dependencies().chain([it.crate_name()]));
+                names.any(|name| runs.unfinished.contains(&name))
             };
             let mut turn =
                 ended.wait_while(lock(), is_blocked).unwrap_or_else(PoisonError::into_inner);

@@ -2,13 +2,13 @@
 
 use std::fs::{self, File};
 use std::io::{BufReader, Write};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use rustix::fs::{AtFlags, CWD, Mode, Statx, StatxFlags, statx};
 use serde::{Deserialize, Serialize};
 
-use super::Member;
+use super::{Member, ledger::Ledger};
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Phase {
@@ -38,10 +38,19 @@ pub struct Progress {
     members_file: PathBuf,
 }
 
-/// A link or a mount point cannot be replaced by a rename.
+/// Pages are made beside the folder, so they must be able to move in, and must get the group that they would there.
 fn is_empty_and_replaceable(folder: &Path) -> bool {
-    let device = folder.parent().and_then(|it| it.metadata().ok()).map(|it| it.dev());
-    folder.symlink_metadata().is_ok_and(|it| it.is_dir() && Some(it.dev()) == device)
+    let status = |path: &Path| {
+        statx(CWD, path, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::BASIC_STATS | StatxFlags::MNT_ID)
+            .ok()
+    };
+    let place = |it: Statx| {
+        let group =
+            Mode::from_raw_mode(it.stx_mode.into()).contains(Mode::SGID).then_some(it.stx_gid);
+        (it.stx_mnt_id, it.stx_dev_major, it.stx_dev_minor, group)
+    };
+    !folder.is_symlink()
+        && status(folder).map(place) == status(&folder.join("..")).map(place)
         && folder.read_dir().is_ok_and(|mut entries| entries.next().is_none())
 }
 
@@ -64,8 +73,8 @@ impl Progress {
         progress.enter(phase).map(|()| progress)
     }
 
-    pub fn folder(&self) -> &Path {
-        &self.state.folder
+    pub fn ledger(&self) -> Ledger<'_> {
+        Ledger { folder: &self.state.folder, file: self.state_file.with_file_name("ledger") }
     }
 
     pub fn phase(&self) -> Phase {

@@ -1,13 +1,13 @@
 //! The unit whose result is a whole site. It is not in the report, where its crates stand for it.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use shippy_inputs::Layout;
 use shippy_unit::{Action, DocumentedCrate, Inputs, Key, Readings, RecipeFields, Record, Site};
 
-use super::{Member, order};
+use super::{Member, ledger::Ledger, order};
 use crate::cache::share::{self, marks};
 use crate::cache::{Context, Lookup, Stored, Unit};
 use crate::remote::protocol::Prerequisite;
@@ -55,7 +55,8 @@ pub fn look_up(cx: &Context, members: &[Member], options: &Documenting) -> Optio
     Some(cx.store.blob_path(*archive))
 }
 
-pub fn store(cx: &Context, members: &[Member], options: &Documenting, folder: &Path) {
+pub fn store(cx: &Context, members: &[Member], options: &Documenting, ledger: &Ledger) {
+    let is_rustdocs = || ledger.check().or_log("the documentation is not stored").is_some();
     let store = || {
         let (unit, source) = (describe(members, options)?, principal(members)?.source_root());
         // The box cannot stage a second source root, as a vendor directory is. The crates' keys cover it.
@@ -64,14 +65,21 @@ pub fn store(cx: &Context, members: &[Member], options: &Documenting, folder: &P
         let readings = Readings(staged.flat_map(|it| Site::part_of(&it.readings)).collect());
         let took = Duration::from_millis(members.iter().map(|it| u64::from(it.milliseconds)).sum());
         let scratch = cx.store.scratch_folder()?;
-        let result = shippy_record::archive_site(folder, scratch.path(), took)?;
+        let result = shippy_record::archive_site(ledger.folder, scratch.path(), took);
+        // Cargo has let go of its lock, so another may be at work.
+        if !is_rustdocs() {
+            return Ok(());
+        }
+        let result = result?;
         cx.store.ingest(scratch.path(), &result)?;
         let (key, record) = (Key::new(unit.id, &readings), Record { readings, result });
         cx.store.insert(unit.id, key, &record, Origin::Here)?;
         offer(cx, &unit, members, Outcome::Ran, &Stored { key, record, origin: Origin::Here });
         anyhow::Ok(())
     };
-    cx.or_warn(Fault::LocalStore, store().context("cannot store the documentation"));
+    if is_rustdocs() {
+        cx.or_warn(Fault::LocalStore, store().context("cannot store the documentation"));
+    }
 }
 
 /// A site goes to the box only after each of its crates has.

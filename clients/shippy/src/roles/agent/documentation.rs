@@ -48,17 +48,18 @@ impl Documentation {
         Ok(Self { options, opens: arguments.has(&["--open"]), _progress: progress })
     }
 
-    /// For a build that has succeeded. `plain` is cargo without shippy, which documents whatever is still
+    /// For a build that has ended with `status`. `plain` is cargo without shippy, which documents whatever is still
     /// missing, and opens the pages if it could not before.
     pub async fn finish(
         &self,
+        status: ExitStatus,
         shippy: &Path,
         session: &str,
         mut plain: Command,
         cargo: &mut Cargo,
     ) -> io::Result<ExitStatus> {
         if self.options.progress.read_dir().is_ok_and(|mut it| it.next().is_none()) {
-            return Ok(ExitStatus::default());
+            return Ok(status);
         }
         let mut finisher = tokio::process::Command::new(shippy);
         finisher.arg(FINISH).env_clear().env(session::VARIABLE, session).kill_on_drop(true);
@@ -67,8 +68,9 @@ impl Documentation {
             () = cargo.interrupted() => return Ok(std::os::unix::process::ExitStatusExt::from_raw(nix::libc::SIGINT)),
         };
         match finished {
-            Some(0) => Ok(ExitStatus::default()),
-            Some(code) if code == i32::from(CAME_LATE) && !self.opens => Ok(ExitStatus::default()),
+            _ if !status.success() => Ok(status),
+            Some(0) => Ok(status),
+            Some(code) if code == i32::from(CAME_LATE) && !self.opens => Ok(status),
             _ => plain.status(),
         }
     }

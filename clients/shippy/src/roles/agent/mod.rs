@@ -329,9 +329,9 @@ impl Agent<'_> {
             again.env(RESTARTED, if is_down { WITHOUT_BOX } else { "with-box" });
             return Ok(Err(cargo.replace_agent(again)));
         }
-        if let Some(documentation) = documentation.as_ref().filter(|_| status.success()) {
+        if let Some(documentation) = documentation.as_ref().filter(|_| !cargo.is_interrupted()) {
             match documentation
-                .finish(&self.shippy, &session_json, self.plain_cargo(), &mut cargo)
+                .finish(status, &self.shippy, &session_json, self.plain_cargo(), &mut cargo)
                 .await
             {
                 Ok(finished) => status = finished,
