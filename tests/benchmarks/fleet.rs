@@ -77,8 +77,17 @@ fn main() {
     CLAIMS.iter().for_each(|(name, count)| claim(&test_box, name, scaled(*count)));
     let image = test_box.status()["image"].as_str().unwrap().parse().unwrap();
     let toolchains = Inventory::default().scan(&test_box.dir().join("toolchains"));
-    let (ask, handed_out) =
-        (&LeaseRequest { image, toolchains, slots: 1, wait: true }, &Mutex::default());
+    let (ask, handed_out) = (
+        &LeaseRequest {
+            image,
+            platform: None,
+            replica: None,
+            toolchains: Some(toolchains),
+            slots: 1,
+            wait: true,
+        },
+        &Mutex::default(),
+    );
     let ready = &Barrier::new(WORKERS + 1);
     let mut each = scope(|threads| {
         let workers = Vec::from_iter((0..WORKERS).map(|number| {

@@ -156,7 +156,11 @@ pub enum WorkerCommand {
         pool: Option<String>,
     },
     /// List workers, each with its pool, load and audit record
-    List,
+    List {
+        /// List this worker's replicas instead
+        #[arg(long, value_name = "NAME")]
+        replicas_of: Option<String>,
+    },
     /// Let a worker finish its runs, and give it no more
     Drain { name: String },
     /// Give a drained or suspended worker runs again

@@ -64,6 +64,7 @@ pub fn render(answer: &Answer) -> String {
                 "OVERRULED",
                 "UNSETTLED",
                 "LOST",
+                "PLATFORM",
                 "WHY NO WORK",
             ],
             page.rows.iter().map(worker_row),
@@ -95,14 +96,28 @@ fn result_row(
     [date(*time), made_by, asked_by, unit.clone(), version, size, token, job.join(" ")]
 }
 
-fn worker_row(it: &WorkerSummary) -> [String; 10] {
+fn worker_row(it: &WorkerSummary) -> [String; 11] {
     let AuditRecord { agreed, overruled, unsettled, lost } = it.record;
     let [runs, agreed, overruled, unsettled, lost] =
         [it.runs, agreed, overruled, unsettled, lost].map(|it| it.to_string());
     let (state, load) =
         (format!("{:?}", it.state).to_lowercase(), format!("{}/{}", it.running, it.slots));
     let why = it.why.clone().unwrap_or_default();
-    [it.worker.clone(), it.pool.clone(), state, load, runs, agreed, overruled, unsettled, lost, why]
+    let state = if it.replicas > 1 { format!("{state} x{}", it.replicas) } else { state };
+    let platform = it.platform.as_ref().map(ToString::to_string).unwrap_or_default();
+    [
+        it.worker.clone(),
+        it.pool.clone(),
+        state,
+        load,
+        runs,
+        agreed,
+        overruled,
+        unsettled,
+        lost,
+        platform,
+        why,
+    ]
 }
 
 fn share_row(share: &ShareSummary) -> [String; 3] {

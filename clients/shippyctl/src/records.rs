@@ -110,8 +110,9 @@ pub fn workers(command: WorkerCommand, broker: &Connection) -> Result<Answer, Fa
         WorkerCommand::Drain { name } => broker.ask(&Request::DrainWorker { worker: name }),
         WorkerCommand::Resume { name } => broker.ask(&Request::ResumeWorker { worker: name }),
         WorkerCommand::Revoke { name } => broker.ask(&Request::RevokeWorker { worker: name }),
-        WorkerCommand::List => all_pages(|after| {
-            let answer = broker.ask(&Request::ListWorkers { after })?;
+        WorkerCommand::List { replicas_of } => all_pages(|after| {
+            let answer =
+                broker.ask(&Request::ListWorkers { replicas_of: replicas_of.clone(), after })?;
             Ok(if let Answer::Workers(page) = answer { Some(page) } else { None })
         })
         .map(Answer::Workers),

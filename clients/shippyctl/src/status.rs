@@ -33,6 +33,12 @@ pub fn fields(status: &Status) -> Vec<(&'static str, String)> {
         ("workers", workers),
         ("system image", status.image.clone()),
     ];
+    fields.extend(status.platforms.iter().map(|it| match it.runners {
+        0 => ("platform with no worker", format!("{}, {} waiting", it.platform, it.jobs)),
+        runners => {
+            ("platform", format!("{}, {runners} running it, {} waiting", it.platform, it.jobs))
+        }
+    }));
     fields.extend(status.sandbox_lacks.iter().map(|lack| ("sandbox lacks", lack.clone())));
     if let damaged @ 1.. = status.activity.damaged_blobs {
         fields.push(("damaged blobs", format!("{damaged} dropped: run `shippyctl check`")));

@@ -22,6 +22,9 @@ pub struct About {
     pub c_library: Option<String>,
     /// Whether the box or any worker can run this caller's recipes now.
     pub runs: bool,
+    /// The system images of the runners that can.
+    #[serde(default)]
+    pub platforms: std::collections::BTreeSet<ImageId>,
 }
 
 /// What the caller's token is good for.

@@ -220,6 +220,8 @@ pub struct Exec {
     pub recipe: Recipe,
     /// What the run may read, declared as in an offer. It need not read all of it.
     pub readings: Readings,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub platform: Option<shippy_unit::Platform>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

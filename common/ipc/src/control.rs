@@ -84,6 +84,8 @@ pub enum Request {
     },
     /// Answered [`Answer::Workers`].
     ListWorkers {
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        replicas_of: Option<String>,
         #[serde(default)]
         after: String,
     },

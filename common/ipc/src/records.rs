@@ -189,6 +189,10 @@ pub struct WorkerSummary {
     /// The runs that it has had since the store started.
     pub runs: u64,
     pub record: AuditRecord,
+    /// Of a replica that is connected.
+    pub platform: Option<shippy_unit::Platform>,
+    /// How many processes with its token are connected.
+    pub replicas: usize,
     /// Why the worker gets no runs, if it gets none.
     pub why: Option<String>,
 }

@@ -32,10 +32,21 @@ pub struct Status {
     /// The runs that are ready and that no runner can take, and the first few kinds of them.
     pub stranded_runs: u64,
     pub stranded: Vec<StrandedRuns>,
+    pub platforms: Vec<PlatformStatus>,
     pub activity: Activity,
     pub shares: Shares,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub overflow: Option<OverflowStatus>,
+}
+
+/// A platform that a runner has, or that work has lately come from.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PlatformStatus {
+    pub platform: shippy_unit::Platform,
+    /// Those that take work now.
+    pub runners: u64,
+    /// Its clients' jobs that are ready to start.
+    pub jobs: u64,
 }
 
 /// Runs of one share that no runner can take, and why.

@@ -56,9 +56,11 @@ pub enum Action {
     Withdrawals(Json),
     /// Answered [`Answer::Json`], after any number of [`Answer::Waiting`]. Hanging up ends the run.
     Exec(Json),
-    /// This and the next four take a worker's token. It is answered [`Answer::Json`], and hanging up
+    /// This and the next five take a worker's token. It is answered [`Answer::Json`], and hanging up
     /// cancels it.
     Lease(Json),
+    /// Answered [`Answer::Json`].
+    ListToolchain(Json),
     /// This and the next are answered [`Answer::Done`].
     Heartbeat(Json),
     Finish(Json),

@@ -26,6 +26,8 @@ pub enum Request {
     Wait { has_workers: bool },
     /// Gives each worker's id, name and pool. Answered [`Answer::Workers`].
     DescribeWorkers { workers: Vec<(PrincipalId, String, String)> },
+    /// One worker's first `count` replicas whose names sort after `after`. Answered [`Answer::Workers`].
+    DescribeReplicas { worker: PrincipalId, pool: String, after: String, count: usize },
     /// Unless `drained`, the worker gets runs again, also after a suspension. Answered [`Answer::Success`].
     SetWorker { worker: PrincipalId, drained: bool },
     /// Drops a principal's claims, manifests and private blobs. Answered [`Answer::Success`] only

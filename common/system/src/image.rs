@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use shippy_unit::{Blob, ImageId};
+use shippy_unit::{Blob, ImageId, PlatformName};
 
 use crate::runtime::is_runtime;
 
@@ -15,6 +15,13 @@ pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:
 const PROGRAMS: [&str; 6] = ["ar", "as", "c++", "cc", "ld", "sh"];
 const LIBRARY_FOLDERS: [&str; 6] =
     ["/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/usr/local/lib64"];
+
+/// From os-release(5), where a confined daemon can read it too.
+pub fn platform_name() -> PlatformName {
+    let text = std::fs::read_to_string("/usr/lib/os-release").unwrap_or_default();
+    let value = |name| text.lines().find_map(|it| it.strip_prefix(name)).unwrap_or_default();
+    PlatformName::of_distribution(&["ID=", "VERSION_ID="].map(value).join(" "))
+}
 
 /// Hashes the system's link tools and C runtime by content, so machines with the same packages agree.
 pub fn identify(blob_at: impl Fn(&Path) -> Option<Blob>) -> ImageId {

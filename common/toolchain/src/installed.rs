@@ -38,6 +38,26 @@ pub fn install(toolchains: &Path, sysroot: &Sysroot) -> anyhow::Result<Toolchain
     installation.finish(sysroot.version.clone())
 }
 
+/// Installs just these files, by their paths in the sysroot and where they are now, in place of the toolchain `id`.
+pub fn install_copy(
+    toolchains: &Path,
+    id: shippy_unit::ToolchainId,
+    version: String,
+    files: impl Iterator<Item = (String, PathBuf)>,
+) -> anyhow::Result<Toolchain> {
+    let mut installation = Installation::begin(toolchains)?;
+    for (name, path) in files {
+        let file = File::open(path)?;
+        file.sync_all()?;
+        installation.add(&name, file)?;
+    }
+    // Otherwise its `rust-src` would be kept.
+    if toolchains.join(id.to_string()).exists() {
+        remove(toolchains, &id.to_string())?;
+    }
+    installation.finish(version)
+}
+
 /// The toolchains in `toolchains`, by version.
 pub fn list(toolchains: &Path) -> anyhow::Result<Vec<Toolchain>> {
     let mut found = Vec::new();

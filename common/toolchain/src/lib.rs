@@ -12,8 +12,8 @@ mod inventory;
 mod sysroot;
 mod transfer;
 
-pub use installed::{has_sources, install, list, remove, remove_leftovers};
-pub use inventory::Inventory;
+pub use installed::{has_sources, install, install_copy, list, remove, remove_leftovers};
+pub use inventory::{Contents, Inventory};
 pub use sysroot::Sysroot;
 pub use transfer::{receive, send};
 

@@ -23,7 +23,7 @@ impl Sysroot {
         Self::at(Path::new(&rustc_output(Path::new("rustc"), &["--print", "sysroot"])?))
     }
 
-    /// Runs the `bin/rustc` under `root`, to learn its version.
+    /// Runs the `bin/rustc` under `root` to learn its version, unless it is for another architecture.
     pub fn at(root: &Path) -> anyhow::Result<Self> {
         let root =
             root.canonicalize().with_context(|| format!("cannot open {}", root.display()))?;
@@ -33,7 +33,10 @@ impl Sysroot {
              prints one",
             root.display()
         );
-        let version = rustc_output(&root.join(COMPILER), &["-V"])?;
+        let version = match foreign_host(&root)? {
+            Some(host) => format!("rustc for {host}"),
+            None => rustc_output(&root.join(COMPILER), &["-V"])?,
+        };
         let mut sysroot = Self { root, version, files: Vec::new() };
         if SHARED_PREFIXES.map(Path::new).contains(&&*sysroot.root) {
             // Runs see the system's own compiler. This copy only names it.
@@ -82,6 +85,15 @@ impl Sysroot {
             Ok((name.as_str(), file?))
         })
     }
+}
+
+/// The sysroot's host, if that has another architecture. Only the host's folder has programs.
+fn foreign_host(root: &Path) -> anyhow::Result<Option<String>> {
+    let targets = root.join("lib/rustlib").read_dir()?.flatten();
+    let hosts = targets.filter(|it| it.path().join("bin").is_dir());
+    let mut hosts = Vec::from_iter(hosts.filter_map(|it| it.file_name().into_string().ok()));
+    let is_native = hosts.iter().any(|it| it.starts_with(std::env::consts::ARCH));
+    Ok(hosts.pop().filter(|_| !is_native))
 }
 
 fn rustc_output(rustc: &Path, arguments: &[&str]) -> anyhow::Result<String> {

@@ -17,6 +17,9 @@ pub struct Offer {
     /// The paths that the result is bound to, if the box is to run it there.
     #[serde(default, skip_serializing_if = "Locations::is_empty")]
     pub locations: Locations,
+    /// Its sender's. It only chooses among the box's runners.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub platform: Option<crate::Platform>,
 }
 
 /// One entry of the tree that a run is given.

@@ -47,15 +47,16 @@ pub struct StateDirectory {
 }
 
 impl StateDirectory {
-    pub fn enter(path: &Path, config: &str) -> anyhow::Result<Self> {
-        Self::prepare(path, config).with_context(|| format!("cannot use {}", path.display()))
+    pub fn enter(path: &Path, config: &str, is_worker: bool) -> anyhow::Result<Self> {
+        Self::prepare(path, config, is_worker)
+            .with_context(|| format!("cannot use {}", path.display()))
     }
 
     pub fn uids(&self) -> Uids {
         self.uids
     }
 
-    fn prepare(path: &Path, config: &str) -> anyhow::Result<Self> {
+    fn prepare(path: &Path, config: &str, is_worker: bool) -> anyhow::Result<Self> {
         fs::create_dir_all(path)?;
         let directory = File::open(path)?;
         match directory.try_lock() {
@@ -65,6 +66,8 @@ impl StateDirectory {
         let mode = ensure_only_we_can_write(&directory)?;
         // Before changing directory, since the working directory decides which rustc rustup picks.
         let sysroot = (!path.join(layout::TOOLCHAINS).exists()).then(Sysroot::on_path);
+        // A worker fetches what it lacks.
+        let sysroot = sysroot.filter(|it| it.is_ok() || !is_worker);
         rustix::process::fchdir(&directory)?;
 
         let uids = recorded_uids()?;

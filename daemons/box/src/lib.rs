@@ -63,7 +63,10 @@ fn run(arguments: &Arguments) -> anyhow::Result<()> {
         text = Config::read(path)?;
         config = Config::parse(&text, &std::path::absolute(path)?)?;
     }
-    let role = if arguments.worker_of.is_some() { Role::for_worker } else { Role::for_box };
+    let is_worker = arguments.worker_of.is_some();
+    let drain =
+        if is_worker { config.worker.drain_seconds.into() } else { std::time::Duration::ZERO };
+    let role = if is_worker { Role::for_worker } else { Role::for_box };
     let (has_tls, Role { daemons, mut secrets }) = (config.tls.is_some(), role(config)?);
     let Some(dir) = arguments.dir.as_ref().filter(|_| !arguments.check) else { return Ok(()) };
     let mut table: toml::Table = text.parse()?;
@@ -72,7 +75,7 @@ fn run(arguments: &Arguments) -> anyhow::Result<()> {
         secrets::set(&mut table, ["worker", "url"], url.clone());
     }
     rustix::process::umask(Mode::from_raw_mode(0o022));
-    let directory = StateDirectory::enter(dir, &table.to_string())?;
+    let directory = StateDirectory::enter(dir, &table.to_string(), is_worker)?;
     let uids = directory.uids();
     if !uids.are_separate() {
         log::warn!(
@@ -90,7 +93,7 @@ fn run(arguments: &Arguments) -> anyhow::Result<()> {
     options.extend(sockets.urls.iter().map(|url| format!("--url={url}")));
     let programs = daemons.iter().map(|daemon| Program::find(*daemon, uids, &sockets, &options));
 
-    let supervisor = Supervisor::new(programs.collect::<Result<_, _>>()?)?;
+    let supervisor = Supervisor::new(programs.collect::<Result<_, _>>()?, drain)?;
     let on_ready = || {
         // A reader that has gone is no reason to stop serving.
         let url = sockets.urls.first().or(arguments.worker_of.as_ref());

@@ -21,7 +21,7 @@ const MAX_BACKOFF: Duration = Duration::from_secs(5);
 /// The longest time between two calls of `on_tick`.
 const TICK_INTERVAL: Duration = Duration::from_secs(1);
 
-/// How long a daemon has between SIGTERM and SIGKILL.
+/// How long a daemon has between SIGTERM and SIGKILL, beyond the time that it may drain for.
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 
 enum State {
@@ -41,10 +41,11 @@ pub struct Supervisor<'a> {
     services: Vec<Service<'a>>,
     signals: SignalFd,
     stop_requested: bool,
+    stop_timeout: Duration,
 }
 
 impl<'a> Supervisor<'a> {
-    pub fn new(programs: Vec<Program<'a>>) -> anyhow::Result<Self> {
+    pub fn new(programs: Vec<Program<'a>>, drain: Duration) -> anyhow::Result<Self> {
         let caught =
             SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGCHLD, Signal::SIGHUP]);
         caught.thread_block()?;
@@ -57,7 +58,7 @@ impl<'a> Supervisor<'a> {
             was_ready: false,
         };
         let services = programs.into_iter().map(service).collect();
-        Ok(Self { services, signals, stop_requested: false })
+        Ok(Self { services, signals, stop_requested: false, stop_timeout: drain + STOP_TIMEOUT })
     }
 
     /// Runs the daemons until told to stop, or until one fails to start. Calls `on_ready` when all
@@ -96,11 +97,11 @@ impl<'a> Supervisor<'a> {
     fn stop(&mut self, index: usize) -> anyhow::Result<()> {
         let State::Running { pid, .. } = self.services[index].state else { return Ok(()) };
         signal::kill(pid, Signal::SIGTERM)?;
-        let deadline = Instant::now() + STOP_TIMEOUT;
+        let deadline = Instant::now() + self.stop_timeout;
         while exit_reason(pid)?.is_none() {
             if Instant::now() >= deadline {
                 let name = self.services[index].program.daemon.program();
-                log::warn!("{name} did not stop within {STOP_TIMEOUT:?}, and is killed");
+                log::warn!("{name} did not stop within {:?}, and is killed", self.stop_timeout);
                 signal::kill(pid, Signal::SIGKILL)?;
                 waitpid(pid, None)?;
                 break;

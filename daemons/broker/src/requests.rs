@@ -126,7 +126,10 @@ impl Session<'_> {
             Request::RemovePrincipal { principal } => self.remove(Some(principal)).await?,
             Request::ListPrincipals { after } => self.list_principals(&after),
             Request::AddWorker { worker, pool } => self.add_worker(worker, pool).await?,
-            Request::ListWorkers { after } => self.list_workers(&after).await?,
+            Request::ListWorkers { replicas_of: None, after } => self.list_workers(&after).await?,
+            Request::ListWorkers { replicas_of: Some(worker), after } => {
+                self.list_replicas(&worker, after).await?
+            }
             Request::DrainWorker { worker } => self.set_worker(&worker, true).await?,
             Request::ResumeWorker { worker } => self.set_worker(&worker, false).await?,
             Request::RevokeWorker { worker } => {

@@ -43,6 +43,17 @@ impl Session<'_> {
         Ok(answer)
     }
 
+    pub async fn list_replicas(&self, name: &str, after: String) -> Result<Answer, Refusal> {
+        let (worker, count) = (self.worker(name)?, WORKERS_PER_PAGE);
+        let pool = self.broker.tokens.registry().get(name)?.pool.clone().unwrap_or_default();
+        let mut answer =
+            store::ask(Request::DescribeReplicas { worker, pool, after, count }).await?;
+        if let Answer::Workers(page) = &mut answer {
+            page.next = page.rows.get(count - 1).map(|it| it.worker.clone());
+        }
+        Ok(answer)
+    }
+
     pub async fn set_worker(&self, name: &str, drained: bool) -> Result<Answer, Refusal> {
         let done = format!("{} the worker {name}", if drained { "drained" } else { "resumed" });
         self.change_store(&done, Request::SetWorker { worker: self.worker(name)?, drained }).await

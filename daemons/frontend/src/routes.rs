@@ -63,6 +63,7 @@ pub fn all(max_blob_bytes: u64) -> Router {
         .route(http::EXEC, post(exec))
         .route(work::LEASE, post_json(Action::Lease, Access::Work, MAX_LIST_BYTES))
         .route(work::HEARTBEAT, post_json(Action::Heartbeat, Access::Work, MAX_QUERY_BYTES))
+        .route(work::TOOLCHAIN, post_json(Action::ListToolchain, Access::Work, MAX_QUERY_BYTES))
         .route(work::FINISH, post_json(Action::Finish, Access::Work, MAX_JSON_BYTES))
         .route(&format!("{}/{{lease}}/{{digest}}", work::FILES), get(download).put(upload))
         .route(sign_in::CHALLENGE_PATH, post_without_token(|_| Action::Challenge))

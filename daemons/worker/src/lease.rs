@@ -17,7 +17,7 @@ use shippy_unit::{Blob, BlobId};
 use crate::{Worker, cache};
 
 /// How long the box may make no progress.
-const STALL_TIMEOUT: Duration = Duration::from_secs(60);
+pub const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_TRANSFERS: usize = 4;
 
 pub struct Lease<'a> {
@@ -60,7 +60,11 @@ impl Lease<'_> {
     }
 
     async fn finish(&self) -> Result<()> {
-        let outcome = self.run().await.unwrap_or_else(|error| match error {
+        let ended = tokio::select! {
+            ended = self.run() => ended,
+            () = self.worker.stopped_for(self.worker.drain) => Ok(Outcome::GivenBack {}),
+        };
+        let outcome = ended.unwrap_or_else(|error| match error {
             RunError::Failed(reason) => Outcome::Failed { reason },
             RunError::Unavailable(error) => match status_of(&error) {
                 Some(StatusCode::INSUFFICIENT_STORAGE | StatusCode::PAYLOAD_TOO_LARGE) => {
@@ -75,6 +79,7 @@ impl Lease<'_> {
 
     async fn run(&self) -> Result<Outcome, RunError> {
         let LeasedRun { recipe, inputs, .. } = &self.leased;
+        self.provide_toolchain().await.context("cannot fetch its toolchain")?;
         let stage = self.stage().await?;
         let finished = helper::run(recipe, inputs, &stage).await;
         blocking(move || drop(stage)).await;
@@ -96,8 +101,16 @@ impl Lease<'_> {
     }
 
     async fn stage(&self) -> Result<Stage, RunError> {
-        let (cache, tree) = (&self.worker.cache, self.leased.inputs.tree.clone());
-        let held = cache.hold(self.leased.inputs.files().map(|(_, blob)| blob).collect());
+        let (inputs, tree) = (&self.leased.inputs, self.leased.inputs.tree.clone());
+        let held = self.download(inputs.files().map(|(_, blob)| blob).collect()).await;
+        let _held = held.context("cannot fetch an input")?;
+        blocking(move || Stage::new(&tree, |blob| StoredFile::open(cache::path(blob)))).await
+    }
+
+    /// Sees to it that the cache has these files.
+    pub async fn download(&self, blobs: BTreeSet<Blob>) -> Result<cache::Held<'_>> {
+        let cache = &self.worker.cache;
+        let held = cache.hold(blobs);
         held.drop_damaged().await;
         let download = async |blob: Blob| {
             let mut answer = self.connection.get(&self.route(blob.digest), STALL_TIMEOUT).await?;
@@ -108,8 +121,7 @@ impl Lease<'_> {
         };
         let downloaded =
             stream::iter(held.lacking()).map(Ok).try_for_each_concurrent(MAX_TRANSFERS, download);
-        downloaded.await.context("cannot fetch an input")?;
-        blocking(move || Stage::new(&tree, |blob| StoredFile::open(cache::path(blob)))).await
+        downloaded.await.map(|()| held)
     }
 
     fn route(&self, blob: BlobId) -> String {

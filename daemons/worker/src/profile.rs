@@ -1,28 +1,29 @@
-//! What the worker may do, and why. It reaches one port, executes nothing, and writes only its cache
-//! and its stages.
+//! What the worker may do, and why. It reaches one port, executes nothing, and writes only its cache,
+//! its stages and its toolchains.
 
 use libc::*;
-use shippy_confine::Allow::{self, Calls};
+use shippy_confine::Allow::{self, Calls, OneOf};
 use shippy_confine::{Confinement, Files, Use, basics};
 use shippy_daemon::layout;
 
 #[rustfmt::skip]
 const WORKER: &[Allow] = &[
-    // Inputs get fixed modes and times.
-    Calls(&[SYS_fchmod, SYS_utimensat]),
+    // Inputs and toolchains get fixed modes and times.
+    Calls(&[SYS_fchmod, SYS_fchmodat, SYS_utimensat]),
+    // Copying a toolchain's file where it cannot be linked.
+    Calls(&[SYS_copy_file_range, SYS_sendfile]),
+    OneOf { call: SYS_ioctl, argument: 1, values: &[FIONBIO as _, FICLONE as _] },
     // A stage is made of links.
     Calls(&[SYS_linkat, SYS_symlinkat]),
-    // It does what one above does, and only x86-64 has it.
+    // Older forms of the calls above, which only x86-64 has.
     #[cfg(target_arch = "x86_64")]
-    Calls(&[SYS_symlink]),
+    Calls(&[SYS_chmod, SYS_symlink]),
 ];
 
 /// `port` is the box's.
 pub fn confinement(port: u16) -> Confinement {
-    // It reads the system's files and the toolchains for their identity.
-    let files = Files::default()
-        .allow(Use::Read, basics::SYSTEM_FOLDERS)
-        .allow(Use::List, [layout::TOOLCHAINS]);
+    // It reads the system's files for their identity.
+    let files = Files::default().allow(Use::Read, basics::SYSTEM_FOLDERS);
     Confinement {
         calls: vec![
             basics::DAEMON,
@@ -31,6 +32,8 @@ pub fn confinement(port: u16) -> Confinement {
             basics::CONNECTS_OVER_TCP,
             WORKER,
         ],
-        files: files.allow(Use::Keep, [layout::WORKER, layout::STAGE]).allow_tcp_port(port),
+        files: files
+            .allow(Use::Keep, [layout::WORKER, layout::STAGE, layout::TOOLCHAINS])
+            .allow_tcp_port(port),
     }
 }

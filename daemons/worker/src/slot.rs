@@ -4,16 +4,16 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use shippy_api::work::{self, LeaseRequest, LeaseResponse};
-use shippy_daemon::layout;
 use shippy_http::{Connection, StatusCode, obstacle_of, status_of};
 use shippy_stage::helper;
-use tokio::time::sleep;
+use tokio::time::timeout;
 
-use crate::Worker;
 use crate::lease::Lease;
+use crate::{Worker, probes};
 
 const POLL_TIMEOUT: Duration = Duration::from_secs(2 * work::MAX_WAIT_SECONDS);
 const REGISTER_TIMEOUT: Duration = Duration::from_secs(5);
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(2);
 /// The delay after a failed request, which doubles up to the maximum.
 const MIN_BACKOFF: Duration = Duration::from_millis(100);
 const MAX_BACKOFF: Duration = Duration::from_secs(5);
@@ -40,21 +40,32 @@ impl Slot<'_> {
 
     pub async fn work(&self) {
         let mut backoff = MIN_BACKOFF;
-        loop {
-            match self.request_lease(true).await {
+        while !*self.worker.is_stopping.borrow() {
+            // A request that is dropped at once could lose a run that is on its way.
+            let answer = tokio::select! {
+                answer = self.request_lease(true) => answer,
+                () = self.worker.stopped_for(LEAVE_TIMEOUT) => return,
+            };
+            match answer {
                 Ok(LeaseResponse::Run(leased)) => {
                     let Self { worker, connection } = self;
                     Lease { worker, connection, leased: *leased }.execute().await
                 }
                 Ok(LeaseResponse::Idle { .. }) => {}
                 Err(_) => {
-                    sleep(backoff.mul_f32(0.5 + fastrand::f32())).await;
+                    let pause = backoff.mul_f32(0.5 + fastrand::f32());
+                    let _ = timeout(pause, self.worker.stopped_for(Duration::ZERO)).await;
                     backoff = MAX_BACKOFF.min(2 * backoff);
                     continue;
                 }
             }
             backoff = MIN_BACKOFF;
         }
+    }
+
+    /// Has the box answer the waiting requests, and send no more runs.
+    pub async fn leave(&self) {
+        let _ = self.request_lease(false).await;
     }
 
     /// Asks for a run, and logs each change in why this worker gets none.
@@ -65,6 +76,7 @@ impl Slot<'_> {
             Ok(LeaseResponse::Idle { why }) => why.clone(),
             Err(error) => Some(format!("{error:#}")),
         };
+        probes::set_ready(idle_reason.is_none());
         match (self.worker.idle_reason.replace(idle_reason.clone()), idle_reason) {
             (before, Some(why)) if before.as_ref() != Some(&why) => {
                 log::warn!("gets no work: {why}")
@@ -76,11 +88,13 @@ impl Slot<'_> {
     }
 
     async fn post(&self, wait: bool) -> Result<LeaseResponse> {
-        let (Worker { slots, image, inventory, .. }, capacity) =
+        let (Worker { slots, image, platform, replica, is_stopping, .. }, capacity) =
             (self.worker, helper::capacity().await);
         ensure!(capacity.slots > 0, "{}", capacity.lacks.join(" "));
-        let toolchains = inventory.scan(layout::TOOLCHAINS.as_ref());
-        let request = LeaseRequest { image: image.recent().await, toolchains, slots: *slots, wait };
+        let (image, platform, replica) =
+            (image.recent().await, Some(platform.clone()), replica.clone());
+        let (slots, wait) = if *is_stopping.borrow() { (0, false) } else { (*slots, wait) };
+        let request = LeaseRequest { image, platform, replica, toolchains: None, slots, wait };
         let timeout = if wait { POLL_TIMEOUT } else { REGISTER_TIMEOUT };
         let answer =
             async { self.connection.post(work::LEASE, &request, timeout).await?.json().await };

@@ -34,6 +34,7 @@ pub struct Unit {
     pub readings: Readings,
     pub result: UnitResult,
     pub contents: BTreeMap<BlobId, Vec<u8>>,
+    pub platform: Option<shippy_unit::Platform>,
 }
 
 /// A result that a client was served.
@@ -62,7 +63,7 @@ impl Unit {
         };
         let (result, contents) = Default::default();
         let readings = Readings([(Read::Preloads, Value::Absent)].into());
-        Self { recipe, readings, result, contents }
+        Self { recipe, readings, result, contents, platform: None }
     }
 
     /// A build script in the shell's language. Its outputs go to `target/NAME/out`.
@@ -127,6 +128,7 @@ impl Unit {
             readings: self.readings.clone(),
             result: self.result.clone(),
             locations: Default::default(),
+            platform: self.platform.clone(),
         }
     }
 

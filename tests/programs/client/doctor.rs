@@ -68,9 +68,12 @@ fn faults_of_the_box_and_the_token_are_found() {
         w.with("SHIPPY_SERVER", stand_in.url)
     };
     let newer = through(|about| {
-        (about["image"], about["c_library"]) = ("0".repeat(64).into(), "2.100".into())
+        (about["image"], about["c_library"]) = ("0".repeat(64).into(), "2.100".into());
+        about["platforms"] = vec![about["image"].clone()].into();
     });
     finds(&newer, "linker", "older", "oldest distribution");
+    let mixed = through(|about| about["image"] = "0".repeat(64).into());
+    assert!(mixed.json("doctor")["checks"].to_string().contains("has a worker for this platform"));
     let without_source = through(|about| about["toolchains"][0]["has_sources"] = false.into());
     let checks = without_source.with_rust_src().json("doctor")["checks"].to_string();
     assert!(checks.contains("has rust-src") && checks.contains("rustup component add"), "{checks}");

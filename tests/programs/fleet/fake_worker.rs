@@ -22,7 +22,17 @@ impl FakeWorker {
         let client = Client::new(test_box, &test_box.ctl(&["worker", "add", name, "--pool", pool]));
         let image = test_box.status()["image"].as_str().unwrap().parse().unwrap();
         let toolchains = Inventory::default().scan(&test_box.dir().join("toolchains"));
-        Self { client, ask: LeaseRequest { image, toolchains, slots: 1, wait: true } }
+        Self {
+            client,
+            ask: LeaseRequest {
+                image,
+                platform: None,
+                replica: None,
+                toolchains: Some(toolchains),
+                slots: 1,
+                wait: true,
+            },
+        }
     }
 
     /// Dropping the connection stops waiting.

@@ -12,9 +12,9 @@ use crate::harness::unit::Unit;
 use crate::harness::{TestBox, eventually};
 use crate::store::metrics::Metrics;
 
-const UNAUDITED: &str = "pools.default.audit_percent = 0\n";
+pub const UNAUDITED: &str = "pools.default.audit_percent = 0\n";
 
-fn copying(data: &str) -> Unit {
+pub fn copying(data: &str) -> Unit {
     Unit::script("copy", "cat data > $OUT_DIR/file").reads("source/data", data).makes("file", data)
 }
 
@@ -86,7 +86,7 @@ fn a_run_that_keeps_killing_workers_is_given_up() {
 }
 
 #[track_caller]
-fn assert_stranded(test_box: &TestBox, why: &str) {
+pub fn assert_stranded(test_box: &TestBox, why: &str) {
     let is_said =
         || test_box.status()["stranded"][0]["why"].as_str().is_some_and(|it| it.contains(why));
     eventually(why, is_said);
@@ -95,7 +95,10 @@ fn assert_stranded(test_box: &TestBox, why: &str) {
 
 #[test]
 fn a_run_waits_for_a_worker_that_may_see_it_and_matches_and_the_status_says_why() {
-    let (test_box, alice) = box_and_alice(&format!("pools.own.sees = ['bob']\n{UNAUDITED}"));
+    let (test_box, alice) = {
+        let image = TestBox::without_toolchain("").status()["image"].clone();
+        box_and_alice(&format!("exec.image = {image}\npools.own.sees = ['bob']\n{UNAUDITED}"))
+    };
     copying("true").send(&alice);
     assert_stranded(&test_box, "No worker is connected");
     let answer = serde_json::from_slice(&Response::read(copying("true").ask(&alice)).expect(200));
@@ -106,7 +109,12 @@ fn a_run_waits_for_a_worker_that_may_see_it_and_matches_and_the_status_says_why(
     let [mut foreign, mut bare] =
         ["foreign", "bare"].map(|name| FakeWorker::add(&test_box, name, "default"));
     foreign.ask.image = ImageId::of_bytes(b"another image");
-    bare.ask.toolchains.values_mut().for_each(|components| *components = Digest([1; 32]));
+    bare.ask
+        .toolchains
+        .as_mut()
+        .unwrap()
+        .values_mut()
+        .for_each(|components| *components = Digest([1; 32]));
     let _waiting = [foreign.wait(), bare.wait()];
     for (name, why) in [("foreign", "system image"), ("bare", "toolchains")] {
         eventually(why, || worker(&test_box, name)["why"].to_string().contains(why));

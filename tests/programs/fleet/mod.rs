@@ -7,6 +7,8 @@ mod fake_worker;
 mod leases;
 mod machines;
 mod overflow;
+mod platforms;
+mod replicas;
 
 use serde_json::Value;
 

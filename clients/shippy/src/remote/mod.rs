@@ -60,6 +60,7 @@ pub struct Remote {
     busy_until: Cell<Instant>,
     /// How far this build has followed the box's withdrawals.
     cursor: OnceCell<WithdrawalCursor>,
+    platform: std::cell::OnceCell<shippy_unit::Platform>,
     uploading: Semaphore,
     compressing: Semaphore,
     /// The results that this build has fetched, and whose blobs it may therefore download.
@@ -100,6 +101,7 @@ impl Remote {
             refuses_writes: Cell::new(false),
             busy_until: Cell::new(Instant::now()),
             cursor: OnceCell::new(),
+            platform: std::cell::OnceCell::new(),
             uploading: Semaphore::new(MAX_PARALLEL_BLOBS),
             compressing: Semaphore::new(MAX_COMPRESSORS),
             fetched: RefCell::default(),

@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use shippy_api::http::{self, ExecResponse, FindLost, FindLostResponse, OfferResponse};
 use shippy_http::{Refusal, StatusCode, obstacle_of, status_of};
-use shippy_unit::{BlobId, Key, Offer};
+use shippy_inputs::system_image;
+use shippy_system::image::platform_name;
+use shippy_unit::{BlobId, Key, Offer, Platform};
 use tokio::time::timeout;
 
 use super::protocol::{ExecRequest, Paths};
@@ -29,8 +31,15 @@ impl Remote {
         self.traffic.pending_uploads.borrow_mut().extend(blobs.filter_map(size));
     }
 
+    /// This machine's. It is found once, here, and not by each unit's process.
+    fn platform(&self) -> Option<Platform> {
+        let find = || Platform { name: platform_name(), image: system_image(&self.store.memo) };
+        Some(self.platform.get_or_init(find).clone())
+    }
+
     /// It never answers `Missing`.
     pub async fn offer(&self, offer: &Offer, paths: &Paths) -> Result<OfferResponse> {
+        let offer = &Offer { platform: self.platform(), ..offer.clone() };
         let ask = async || {
             self.connection.post(http::OFFER, offer, WRITE_STALL_TIMEOUT).await?.json().await
         };
@@ -63,6 +72,7 @@ impl Remote {
 
     /// Has the box run a recipe. It never answers `Missing`.
     pub async fn exec(&self, ExecRequest { exec, paths }: &ExecRequest) -> ExecResponse {
+        let exec = &http::Exec { platform: self.platform(), ..exec.clone() };
         let ask = async || {
             let answer =
                 self.connection.post_unless_busy(http::EXEC, exec, WRITE_STALL_TIMEOUT).await?;

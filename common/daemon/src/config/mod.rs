@@ -84,12 +84,24 @@ pub struct Worker {
     pub allow_plain_http: bool,
     /// The size of the cache of inputs that the worker keeps between runs.
     pub cache_bytes: ByteSize,
+    /// Whether other machines have the same token. Each is then known by its host name.
+    pub replicas: bool,
+    /// How long runs may go on after SIGTERM, before they are given back.
+    pub drain_seconds: Seconds,
 }
 
 impl Default for Worker {
     fn default() -> Self {
         let cache_bytes = ByteSize::gib(20);
-        Self { url: None, token_file: None, ca_file: None, allow_plain_http: false, cache_bytes }
+        Self {
+            url: None,
+            token_file: None,
+            ca_file: None,
+            allow_plain_http: false,
+            cache_bytes,
+            replicas: false,
+            drain_seconds: Seconds(20),
+        }
     }
 }
 

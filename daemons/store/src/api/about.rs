@@ -1,5 +1,6 @@
 //! What a caller is told about the box, and about itself. Nothing in it depends on another principal.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -19,17 +20,19 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 pub async fn describe(api: &Api, caller: Caller) -> Result<About> {
     let toolchains = blocking(installed).await?;
     let _ = tokio::time::timeout(PROBE_TIMEOUT, api.runners.probe_sandbox()).await;
-    let runs = toolchains.iter().any(|it| {
-        let class = JobClass { holder: caller.holder().into(), toolchain: Some(it.digest) };
-        api.runners.why_stranded(&class).is_none()
-    });
+    let platforms = BTreeSet::from_iter(toolchains.iter().flat_map(|it| {
+        let class =
+            JobClass { holder: caller.holder().into(), toolchain: Some(it.digest), platform: None };
+        api.runners.images_for(&class)
+    }));
     Ok(About {
         version: env!("CARGO_PKG_VERSION").into(),
         caller: caller_info(api, caller)?,
         toolchains,
         image: api.catalog.image.current(),
         c_library: api.catalog.image.c_library(),
-        runs,
+        runs: !platforms.is_empty(),
+        platforms,
     })
 }
 

@@ -74,6 +74,11 @@ async fn answer(
             let workers = workers.into_iter().map(|it| api.runners.summary(it)).collect();
             return Ok(Answer::Workers { workers });
         }
+        Request::DescribeReplicas { worker, pool, after, count } => {
+            return Ok(Answer::Workers {
+                workers: api.runners.replica_summaries(worker, &pool, &after, count),
+            });
+        }
         Request::SetWorker { worker, drained } => api.runners.set_drained(worker, drained).await?,
         Request::Wait { has_workers } => tokio::select! {
             outcome = wait(api, has_workers) => outcome?,

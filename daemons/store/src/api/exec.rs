@@ -4,7 +4,7 @@ use shippy_api::Token;
 use shippy_api::http::{Exec, ExecResponse};
 use shippy_ipc::principal::Caller;
 use shippy_ipc::store::{Access, Cause};
-use shippy_unit::{BlobId, Inputs, Invalid, Recipe};
+use shippy_unit::{BlobId, Inputs, Invalid, Platform, Recipe};
 use shippy_wire::Channel;
 
 use super::body::Body;
@@ -48,11 +48,13 @@ async fn run(
     token: &Option<Token>,
     body: Body,
 ) -> Result<ExecResponse, RequestError> {
-    let (recipe, inputs) = api.parsers.run(caller.share, || parse(body)).await?;
+    let (recipe, inputs, platform) = api.parsers.run(caller.share, || parse(body)).await?;
     if let Err(Invalid(reason)) = verify::check_runnable(&recipe) {
         return Ok(failed(reason));
     }
-    let (capacity, class) = (api.runners.probe_sandbox().await, verify::job_class(caller, &recipe));
+    platform.iter().for_each(|it| api.runners.note_client(it));
+    let (capacity, class) =
+        (api.runners.probe_sandbox().await, verify::job_class(caller, &recipe, &platform));
     if let Some(why) = api.runners.why_stranded(&class) {
         return Ok(failed([capacity.lacks, vec![why.into()]].concat().join(" ")));
     }
@@ -86,10 +88,14 @@ fn failed(reason: impl Into<String>) -> ExecResponse {
     ExecResponse::Failed { reason: reason.into() }
 }
 
-fn parse(body: Body) -> Result<(Recipe, Inputs), RequestError> {
-    let Exec { recipe, readings } = body.parse()?;
+fn parse(body: Body) -> Result<(Recipe, Inputs, Option<Platform>), RequestError> {
+    let Exec { recipe, readings, platform } = body.parse()?;
     let inputs = Inputs::new(&recipe, &readings);
-    Ok((recipe, inputs.map_err(|why| Cause::Malformed.because(format!("it cannot run: {why}")))?))
+    Ok((
+        recipe,
+        inputs.map_err(|why| Cause::Malformed.because(format!("it cannot run: {why}")))?,
+        platform,
+    ))
 }
 
 /// The answer that names the inputs to which the caller has no right, if there are any.

@@ -161,6 +161,11 @@ async fn answer(
                 &workers::lease(api, channel, worker, token, Body(body, attached).parse()?).await?,
             )
         }
+        Action::ListToolchain(body) => {
+            let worker = caller(Access::Work).await?;
+            let Heartbeat { lease } = Body(body, attached).parse()?;
+            json_of(&while_wanted(channel, api.runners.list_toolchain(&worker, lease)).await?)
+        }
         Action::Heartbeat(body) => {
             let worker = caller(Access::Work).await?;
             let Heartbeat { lease } = Body(body, attached).parse()?;

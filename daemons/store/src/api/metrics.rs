@@ -55,6 +55,15 @@ fn queue(page: &mut Page, status: &Status) -> fmt::Result {
     let jobs = [("waiting", status.claims.pending), ("running", status.claims.running)];
     page.gauges("queue_jobs", "Claims, and runs that a client waits for.", "state", &jobs)?;
     page.gauge("queue_stranded_jobs", "Ready jobs that no runner can take.", status.stranded_runs)?;
+    let named = status
+        .platforms
+        .iter()
+        .map(|it| (it.platform.name.to_string(), it.platform.image.to_string(), it.jobs));
+    let named = Vec::from_iter(named);
+    let platforms = named
+        .iter()
+        .map(|(name, image, jobs)| ([("platform", &**name), ("image", image)], gauge(*jobs)));
+    page.family("platform_jobs", "Ready jobs, by the platform of their senders.", platforms)?;
     page.gauge("slots", "Runs that the box and its workers take at once.", status.slots)?;
     page.gauge("sandbox_up", "Whether the box itself runs recipes.", status.sandbox_runs.into())?;
     page.gauge("workers_connected", "Workers that are connected.", status.workers)?;

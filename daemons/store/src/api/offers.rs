@@ -63,9 +63,9 @@ pub async fn accept(
         let missing = catalog.missing(change, sender.id, &blobs)?;
         Ok(match purpose {
             _ if !missing.is_empty() => Ok((OfferResponse::Missing { blobs: missing }, None)),
-            Purpose::Publish(warrant) => change
-                .publish(warrant, catalog.image.current())?
-                .map(|()| (OfferResponse::Published, None)),
+            Purpose::Publish(warrant) => {
+                change.publish(warrant, &catalog.image)?.map(|()| (OfferResponse::Published, None))
+            }
             Purpose::Claim { entry, inputs, spec, pending, can_run } => {
                 let claim = change.claim(&sender, &entry, inputs, &pending)?;
                 let answer =
@@ -77,6 +77,7 @@ pub async fn accept(
     let (answer, queued) = kept.await??;
     // A claim is queued before it is answered, so that it is ahead of those that are built on it.
     if let Some((claim, spec)) = queued {
+        spec.class().platform.iter().for_each(|it| api.runners.note_client(it));
         api.queue.send_modify(|queue| queue.add(claim.into(), spec));
     }
     Ok(answer)
@@ -92,7 +93,7 @@ fn check(caller: &Caller, offer: Offer) -> Result<CheckedOffer, RequestError> {
     let purpose = match TrustedPrincipal::new(caller).filter(|_| is_proven) {
         Some(trusted) => Purpose::Publish(Warrant::for_upload(trusted, entry)),
         None => {
-            let class = verify::job_class(caller, &offer.recipe);
+            let class = verify::job_class(caller, &offer.recipe, &offer.platform);
             let can_run = class.toolchain.is_some();
             let spec = JobSpec::new(caller.share, class, &offer, &inputs);
             let inputs = inputs.blobs();

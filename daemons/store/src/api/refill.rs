@@ -35,7 +35,7 @@ pub async fn find_lost(
 fn suspects(catalog: &Catalog, caller: PrincipalId, keys: &[Key]) -> Result<Vec<BlobId>> {
     let (view, mut files) = (catalog.index.read()?, HashSet::new());
     for &key in keys {
-        let found = results::fetch(&view, caller, key, catalog.image.current())?;
+        let found = results::fetch(&view, caller, key, &catalog.image)?;
         files.extend(found.into_iter().flat_map(|found| found.files));
     }
     let suspect = |file| damage::is_suspect(&view, file).map(|it| it.then_some(file)).transpose();
@@ -49,7 +49,7 @@ fn lost(
     keys: Vec<Key>,
     after: u64,
 ) -> Result<FindLostResponse> {
-    let (view, image, mut lost) = (catalog.index.read()?, catalog.image.current(), Vec::new());
+    let (view, image, mut lost) = (catalog.index.read()?, &catalog.image, Vec::new());
     // The caller has yet to drop its copies, and would undo the withdrawal by sending them.
     if withdrawals::is_any_after(&view, after)? {
         return Ok(FindLostResponse { keys: lost });

@@ -20,7 +20,8 @@ pub async fn now(api: &Api) -> Result<Status> {
     let toolchains = toolchains().await?;
     let (snapshot, limits) = (api.catalog.index.read()?, api.config.limits.clone());
     let shares = blocking(move || shares::overview(&snapshot, &limits)).await?;
-    let (stranded, stats) = (stranded(api), api.runners.stats());
+    let (stranded, stats, platforms) =
+        (stranded(api), api.runners.stats(), api.runners.platforms());
     let (queue, snapshot) = (api.queue.borrow(), api.catalog.index.read()?);
     let (blobs, bytes) = rights::totals(&snapshot)?;
     let (pending, running) = (queue.waiting() as u64, queue.running() as u64);
@@ -41,6 +42,7 @@ pub async fn now(api: &Api) -> Result<Status> {
         slots: stats.slots as u64,
         stranded_runs: stranded.iter().map(|it| it.runs).sum(),
         stranded: stranded.into_iter().take(MAX_STRANDED_LISTED).collect(),
+        platforms,
         activity: Activity {
             box_runs: stats.box_runs,
             worker_runs: stats.worker_runs,

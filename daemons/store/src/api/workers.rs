@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::os::fd::OwnedFd;
 
+use anyhow::Context;
 use shippy_api::Token;
 use shippy_api::work::{FinishRequest, LeaseRequest, LeaseResponse};
 use shippy_ipc::principal::Caller;
@@ -36,7 +37,9 @@ pub async fn input(
     lease: LeaseId,
     blob: BlobId,
 ) -> Result<File, RequestError> {
-    api.runners.check_input(worker, lease, blob)?;
+    if let Some(path) = api.runners.find_input(worker, lease, blob)? {
+        return Ok(File::open(path).context("cannot open a toolchain's file")?);
+    }
     api.catalog.open_blob(blob).await?.ok_or_else(hits::no_such_blob)
 }
 

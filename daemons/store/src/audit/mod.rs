@@ -187,6 +187,11 @@ impl<F> Audit<F> {
             }
             (Attempt::Lost(why), _) => return self.on_loss(runner, why, effects),
             (Attempt::Undelivered, _) => return Step::Run(self),
+            (Attempt::GivenBack, _) => {
+                self.lost_by.retain(|it| *it != runner.id);
+                self.lost_by.push(runner.id);
+                return Step::Run(self);
+            }
         };
         self.on_report(Report { runner, outcome }, effects)
     }
@@ -272,7 +277,8 @@ fn settle<F>(
         effects.push(Effect::Record(party.runner.clone(), finding));
     }
     let mut others = parties.iter().chain([repeat]);
-    let second = others.find(|it| it.runner.id != ruling.runner.id && it.agrees_with(&ruling));
+    let second = others
+        .find(|it| it.runner.id.party() != ruling.runner.id.party() && it.agrees_with(&ruling));
     match (ruling.runner.pool.publishes_alone, second) {
         (true, _) => ruling.accept(None),
         (false, Some(second)) => ruling.accept(Some(second.runner.clone())),

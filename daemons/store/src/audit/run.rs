@@ -18,10 +18,12 @@ pub enum Attempt<F> {
     Failed(String),
     /// The run did not read these variables, and must be repeated without them.
     UnreadVariables(BTreeSet<String>),
-    /// The worker died, stalled or gave the run back.
+    /// The worker died, stalled or could not carry out the run.
     Lost(String),
     /// The worker had gone before it was sent the run.
     Undelivered,
+    /// The worker is stopping.
+    GivenBack,
 }
 
 /// One runner's run that kept all the [`rules`], with its output files.
@@ -95,17 +97,14 @@ impl<F> VerifiedRun<F> {
 
     /// The workers on whose word the run rests.
     pub fn workers(&self) -> impl Iterator<Item = PrincipalId> {
-        [&self.runner].into_iter().chain(&self.seconded_by).filter_map(|runner| match runner.id {
-            RunnerId::Worker(id) => Some(id),
-            RunnerId::Box => None,
-        })
+        [&self.runner].into_iter().chain(&self.seconded_by).filter_map(|it| it.id.party())
     }
 
     /// Who made the run, and who seconded it.
     pub fn makers(&self) -> (Producer, Option<Producer>) {
         let maker = |runner: &Arc<Runner>| match runner.id {
             RunnerId::Box => Producer::Box {},
-            RunnerId::Worker(_) => Producer::Worker { name: runner.name.clone() },
+            RunnerId::Worker(..) => Producer::Worker { name: runner.name.clone() },
         };
         (maker(&self.runner), self.seconded_by.as_ref().map(maker))
     }

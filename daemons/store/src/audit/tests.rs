@@ -4,7 +4,9 @@ use std::collections::HashMap;
 
 use shippy_daemon::config::Pool;
 use shippy_ipc::principal::PrincipalId;
-use shippy_unit::{Blob, BlobId, ImageId, Inputs, Read, Readings, Recipe, Record};
+use shippy_unit::{
+    Blob, BlobId, ImageId, Inputs, Platform, PlatformName, Read, Readings, Recipe, Record,
+};
 use shippy_unit::{UnitResult, Value};
 
 use super::*;
@@ -14,9 +16,20 @@ fn runner(number: u64, random: &mut fastrand::Rng) -> Arc<Runner> {
     let worker = Pool { publishes_alone: random.bool(), trust: random.u8(..3), ..Pool::default() };
     let (id, pool) = match number {
         0 => (RunnerId::Box, Pool::default()),
-        _ => (RunnerId::Worker(PrincipalId(number)), worker),
+        _ => (RunnerId::of(PrincipalId(number), ""), worker),
     };
-    Arc::new(Runner { id, name: String::new(), pool, toolchains: None, slots: 1, blocked: None })
+    let platform =
+        Platform { name: PlatformName::of_distribution(""), image: ImageId::of_bytes(&[]) };
+    Arc::new(Runner {
+        id,
+        name: String::new(),
+        pool,
+        platform,
+        is_native: true,
+        toolchains: None,
+        slots: 1,
+        blocked: None,
+    })
 }
 
 /// One of four records, which differ in what was read or in what was made. Its file is `variant`.

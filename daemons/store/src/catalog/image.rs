@@ -1,32 +1,61 @@
-//! The identity of the system image: the system files that runs must use.
+//! The identity of the system files that the box's own runs use, and of those that its workers' do.
 
+use std::collections::BTreeSet;
 use std::sync::Mutex;
 
-use shippy_unit::ImageId;
+use shippy_unit::{ImageId, Platform, PlatformName};
 
 use crate::sync::{blocking, lock};
 
 pub struct SystemImage {
     /// `None` if the configuration names the image.
     local: Option<shippy_stage::Image>,
+    name: PlatformName,
     current: Mutex<ImageId>,
+    workers: Mutex<BTreeSet<ImageId>>,
     c_library: Mutex<Option<String>>,
 }
 
 impl SystemImage {
     pub async fn new(configured: Option<ImageId>) -> anyhow::Result<Self> {
+        let (name, workers) = (shippy_system::image::platform_name(), Mutex::default());
         if let Some(image) = configured {
-            return Ok(Self { local: None, current: image.into(), c_library: None.into() });
+            return Ok(Self {
+                local: None,
+                name,
+                current: image.into(),
+                workers,
+                c_library: None.into(),
+            });
         }
         let local = shippy_stage::Image::new()?;
         let (current, c_library) =
             (local.compute().await, blocking(shippy_system::c_library).await);
-        Ok(Self { local: Some(local), current: current.into(), c_library: c_library.into() })
+        Ok(Self {
+            local: Some(local),
+            name,
+            current: current.into(),
+            workers,
+            c_library: c_library.into(),
+        })
     }
 
     /// The image as of the last [`Self::refresh`], which housekeeping calls every second.
     pub fn current(&self) -> ImageId {
         *lock(&self.current)
+    }
+
+    pub fn platform(&self) -> Platform {
+        Platform { name: self.name.clone(), image: self.current() }
+    }
+
+    pub fn set_workers(&self, images: BTreeSet<ImageId>) {
+        *lock(&self.workers) = images;
+    }
+
+    /// Whether the box or a worker still has the image, so that what was made with it is served.
+    pub fn is_served(&self, image: ImageId) -> bool {
+        image == self.current() || lock(&self.workers).contains(&image)
     }
 
     /// The image's glibc version, if the image is this machine's.

@@ -29,7 +29,7 @@ use shippy_unit::{BlobId, Key};
 use crate::blobs;
 use crate::sync::{FairLimiter, lock};
 use grants::Grants;
-use image::SystemImage;
+pub use image::SystemImage;
 use index::eviction::Item;
 use index::{Index, View, results, rights, sessions};
 use overflow::Overflow;
@@ -100,7 +100,7 @@ impl Catalog {
         caller: PrincipalId,
         key: Key,
     ) -> Result<Option<results::Fetched>> {
-        let Some(found) = results::fetch(view, caller, key, self.image.current())? else {
+        let Some(found) = results::fetch(view, caller, key, &self.image)? else {
             return Ok(None);
         };
         self.index.touch(found.item);

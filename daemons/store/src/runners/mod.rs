@@ -5,8 +5,10 @@
 
 mod dispatch;
 mod leases;
+mod platforms;
 mod polling;
 mod records;
+mod replicas;
 mod run;
 mod sandbox;
 
@@ -64,6 +66,9 @@ struct State {
     execs: HashMap<JobId, oneshot::Sender<StartedJob>>,
     next_exec: u64,
     records: HashMap<PrincipalId, WorkerRecord>,
+    replicas: HashMap<PrincipalId, replicas::Replicas>,
+    /// The platforms that work has come from, latest first.
+    client_platforms: Vec<shippy_unit::Platform>,
     /// How many runs each worker has finished since the store started.
     runs: HashMap<PrincipalId, u64>,
     box_runs: RunCounts,
@@ -122,12 +127,16 @@ impl Runners {
             execs: HashMap::new(),
             next_exec: 0,
             records: workers::all(&catalog.index.read()?)?,
+            replicas: HashMap::new(),
+            client_platforms: Vec::new(),
             runs: HashMap::new(),
             box_runs: RunCounts::default(),
             worker_runs: RunCounts::default(),
         });
         let (changed, inventory) = Default::default();
-        Ok(Self { config, catalog, queue, state, changed, inventory })
+        let runners = Self { config, catalog, queue, state, changed, inventory };
+        runners.update_platforms(&mut lock(&runners.state));
+        Ok(runners)
     }
 
     /// Why no connected runner can take a job of this class, if none can.

@@ -6,12 +6,13 @@ use std::time::{Duration, Instant};
 use shippy_api::work::{LeaseRequest, LeaseResponse, MAX_SLOTS, MAX_WAIT_SECONDS};
 use shippy_daemon::layout;
 use shippy_ipc::principal::Caller;
-use shippy_ipc::store::{Cause, Refusal};
-use shippy_unit::LeaseId;
+use shippy_ipc::store::Cause;
+use shippy_unit::{LeaseId, Platform, PlatformName};
 use tokio::sync::oneshot;
 
 use super::{Runners, new_lease_id};
 use crate::audit::{Runner, RunnerId};
+use crate::error::RequestError;
 use crate::sync::lock;
 
 /// Withdraws a slot when its worker stops waiting, unless a job has taken it by then.
@@ -36,28 +37,36 @@ impl Drop for OfferedSlot<'_> {
 
 impl Runners {
     /// The worker as a runner. Its pool comes from its token, and the rest is its own word.
-    fn describe(&self, worker: &Caller, request: &LeaseRequest) -> Runner {
-        let own = self.inventory.scan(layout::TOOLCHAINS.as_ref());
-        let matching = request.toolchains.iter().filter(|(id, parts)| own.get(id) == Some(parts));
-        let toolchains = BTreeSet::from_iter(matching.map(|(id, _)| *id));
+    fn describe(&self, id: RunnerId, worker: &Caller, request: &LeaseRequest) -> Runner {
+        let toolchains = request.toolchains.as_ref().map(|theirs| {
+            let own = self.inventory.scan(layout::TOOLCHAINS.as_ref());
+            let matching = theirs.iter().filter(|(id, parts)| own.get(id) == Some(parts));
+            BTreeSet::from_iter(matching.map(|(id, _)| *id))
+        });
         let (name, image) =
             (worker.pool.as_deref().unwrap_or_default(), self.catalog.image.current());
         let pool = self.config.pool(name);
         let blocked = match () {
             () if pool.is_none() => Some(format!("the box's configuration has no pool {name:?}")),
-            () if request.image != image => {
-                Some(format!("its system image is {}, and the box's is {image}", request.image))
+            () if request.slots == 0 => Some("it is stopping".into()),
+            () if request.image != image && self.config.exec.image.is_some() => {
+                Some(format!("its system image is {}, and exec.image is {image}", request.image))
             }
-            () if toolchains.is_empty() => {
+            () if toolchains.as_ref().is_some_and(BTreeSet::is_empty) => {
                 Some("none of its toolchains is the box's, with the same components".into())
             }
             () => None,
         };
         Runner {
-            id: RunnerId::Worker(worker.id),
+            id,
             name: worker.name.clone(),
             pool: pool.unwrap_or_default(),
-            toolchains: Some(toolchains),
+            platform: Platform {
+                name: request.platform.clone().unwrap_or_else(|| PlatformName::of_distribution("")),
+                image: request.image,
+            },
+            is_native: request.image == image,
+            toolchains,
             slots: request.slots.min(MAX_SLOTS),
             blocked: self.record(worker.id).blocked().or(blocked),
         }
@@ -69,14 +78,22 @@ impl Runners {
         worker: &Caller,
         request: LeaseRequest,
         hangup: impl Future,
-    ) -> Result<LeaseResponse, Refusal> {
-        let (runner, slot) = (self.describe(worker, &request), new_lease_id());
-        let (id, (sender, run)) = (runner.id, oneshot::channel());
+    ) -> Result<LeaseResponse, RequestError> {
+        let id =
+            self.enrol(worker.id, request.replica.as_deref().unwrap_or_default(), request.image)?;
+        self.drop_old_images(worker.id).await?;
+        let (runner, slot) = (self.describe(id, worker, &request), new_lease_id());
+        let (sender, run) = oneshot::channel();
         let idle = || {
             let why = lock(&self.state).table.runner(id).and_then(|it| it.blocked.clone());
             LeaseResponse::Idle { why }
         };
         lock(&self.state).table.register(runner, Instant::now());
+        if request.slots == 0 {
+            let mut state = lock(&self.state);
+            let free = state.table.free_slots(id);
+            state.close(free);
+        }
         if !request.wait {
             return Ok(idle());
         }
@@ -85,7 +102,7 @@ impl Runners {
             // A worker that has just restarted may still have as many leases as it has slots.
             if !state.table.offer(slot, id, 2 * request.slots.min(MAX_SLOTS)) {
                 let why = "you have asked for more runs than you have slots";
-                return Err(Cause::TooMany.because(why));
+                return Err(Cause::TooMany.because(why).into());
             }
             state.polling.insert(slot, sender);
         }

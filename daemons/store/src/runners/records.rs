@@ -1,13 +1,11 @@
 //! Each worker's record: what audits found, and what an administrator decided.
 
-use std::time::Instant;
-
 use anyhow::Result;
 use shippy_ipc::principal::PrincipalId;
-use shippy_ipc::records::{Producer, Selection, WorkerState, WorkerSummary};
+use shippy_ipc::records::{AuditRecord, Producer, Selection, WorkerSummary};
 
 use super::Runners;
-use crate::audit::{Finding, Runner, RunnerId};
+use crate::audit::{Finding, Runner};
 use crate::catalog::index::workers::WorkerRecord;
 use crate::sync::lock;
 
@@ -33,7 +31,7 @@ impl Runners {
     /// Whether a run that could be published alone is repeated elsewhere. This is decided only once the
     /// run is over, so that its worker cannot know.
     pub fn sample_for_audit(&self, runner: &Runner) -> bool {
-        let RunnerId::Worker(worker) = runner.id else { return false };
+        let Some(worker) = runner.id.party() else { return false };
         let mut is_watched = false;
         self.update_record(worker, |record| {
             is_watched = record.watched > 0;
@@ -56,17 +54,20 @@ impl Runners {
         unit: &str,
     ) -> Result<()> {
         let index = &self.catalog.index;
-        let (RunnerId::Worker(worker), name) = (runner.id, runner.name.clone()) else {
+        let (Some(worker), name) = (runner.id.party(), runner.name.clone()) else {
             return Ok(());
         };
-        let record = self.update_record(worker, |record| {
-            let counts = &mut record.audits;
+        let count = |counts: &mut AuditRecord| {
             *match finding {
                 Finding::Agreed => &mut counts.agreed,
                 Finding::Varies | Finding::Unsettled => &mut counts.unsettled,
                 Finding::Overruled | Finding::Lied => &mut counts.overruled,
                 Finding::Lost(_) => &mut counts.lost,
             } += 1;
+        };
+        lock(&self.state).replica(runner.id).into_iter().for_each(|it| count(&mut it.audits));
+        let record = self.update_record(worker, |record| {
+            count(&mut record.audits);
             match &finding {
                 Finding::Unsettled | Finding::Overruled => record.watched = WATCHED_RUNS,
                 Finding::Lied => record.suspended = Some(unit.into()),
@@ -95,8 +96,11 @@ impl Runners {
     /// Takes a worker out of the slot table, and ends its leases.
     fn disconnect(&self, worker: PrincipalId) {
         let mut state = lock(&self.state);
-        let slots = state.table.remove_runner(RunnerId::Worker(worker));
-        state.close(slots);
+        for id in state.runners_of(worker) {
+            let slots = state.table.remove_runner(id);
+            state.close(slots);
+        }
+        self.update_platforms(&mut state);
         self.changed.notify_one();
     }
 
@@ -105,6 +109,8 @@ impl Runners {
         let mut state = lock(&self.state);
         state.records.remove(&worker);
         state.runs.remove(&worker);
+        state.replicas.remove(&worker);
+        self.update_platforms(&mut state);
     }
 
     pub async fn set_drained(&self, worker: PrincipalId, drained: bool) -> Result<()> {
@@ -114,34 +120,28 @@ impl Runners {
         });
         {
             // Closing the worker's free slots makes it ask again at once, and register with its new record.
-            let (mut state, id) = (lock(&self.state), RunnerId::Worker(worker));
-            if let Some(why) = record.blocked() {
-                state.table.block(id, why);
+            let mut state = lock(&self.state);
+            for id in state.runners_of(worker) {
+                if let Some(why) = record.blocked() {
+                    state.table.block(id, why);
+                }
+                let free = state.table.free_slots(id);
+                state.close(free);
             }
-            let free = state.table.free_slots(id);
-            state.close(free);
+            self.update_platforms(&mut state);
         }
         self.catalog.index.write(move |change| change.set_worker(worker, &record)).await
     }
 
     pub fn summary(&self, (worker, name, pool): (PrincipalId, String, String)) -> WorkerSummary {
-        let (record, id, state) =
-            (self.record(worker), RunnerId::Worker(worker), lock(&self.state));
-        let runner = state.table.connected(Instant::now()).find(|it| it.id == id);
+        let (record, state) = (self.record(worker).audits, lock(&self.state));
+        let runs = state.runs.get(&worker).copied().unwrap_or(0);
         WorkerSummary {
             worker: name,
             pool,
-            state: match runner {
-                _ if record.suspended.is_some() => WorkerState::Suspended,
-                _ if record.drained => WorkerState::Drained,
-                Some(_) => WorkerState::Connected,
-                None => WorkerState::Away,
-            },
-            running: state.table.running(id),
-            slots: runner.map_or(0, |it| it.slots),
-            runs: state.runs.get(&worker).copied().unwrap_or(0),
-            record: record.audits,
-            why: record.blocked().or_else(|| runner?.blocked.clone()),
+            runs,
+            record,
+            ..state.summary(worker, &state.runners_of(worker))
         }
     }
 }

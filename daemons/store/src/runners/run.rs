@@ -27,29 +27,30 @@ impl Runners {
         let state = &mut *lock(&self.state);
         let counts = match runner {
             RunnerId::Box => &mut state.box_runs,
-            RunnerId::Worker(_) => &mut state.worker_runs,
+            RunnerId::Worker(..) => &mut state.worker_runs,
         };
         match attempt {
             Ok(Attempt::Succeeded(_) | Attempt::UnreadVariables(_)) => counts.succeeded += 1,
             Ok(Attempt::Failed(_)) => counts.failed += 1,
             Ok(Attempt::Lost(_)) | Err(_) => counts.lost += 1,
-            Ok(Attempt::Undelivered) => {}
+            Ok(Attempt::Undelivered | Attempt::GivenBack) => {}
         }
         counts.milliseconds += began.elapsed().as_millis() as u64;
         attempt
     }
 
     async fn run_uncounted(&self, slot: Slot, spec: &RunSpec<'_>) -> Result<Attempt<ReceivedBlob>> {
-        let (catalog, image, inputs) =
-            (&self.catalog, self.catalog.image.current(), spec.inputs.blobs());
+        let (catalog, inputs) = (&self.catalog, spec.inputs.blobs());
         let restoring = overflow::restore(catalog, &catalog.index.read()?, &inputs, None)?;
         if let Some(restoring) = restoring {
             ensure!(restoring.await?, "object storage does not give an input back");
         }
         damage::check_inputs(catalog, inputs).await?;
         match slot.runner.id {
-            RunnerId::Box => self.run_in_sandbox(spec, image).await,
-            RunnerId::Worker(_) => Ok(self.run_on_worker(slot.id, spec, image).await),
+            RunnerId::Box => self.run_in_sandbox(spec, catalog.image.current()).await,
+            RunnerId::Worker(..) => {
+                self.run_on_worker(slot.id, spec, slot.runner.platform.image).await
+            }
         }
     }
 }

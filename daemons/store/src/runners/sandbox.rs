@@ -27,7 +27,17 @@ impl Runners {
         };
         let (id, name, pool) = (RunnerId::Box, "the box".into(), Pool::default());
         let blocked = (capacity.slots == 0).then(String::new);
-        let runner = Runner { id, name, pool, toolchains: None, slots: capacity.slots, blocked };
+        let platform = self.catalog.image.platform();
+        let runner = Runner {
+            id,
+            name,
+            pool,
+            platform,
+            is_native: true,
+            toolchains: None,
+            slots: capacity.slots,
+            blocked,
+        };
         lock(&self.state).table.register(runner, Instant::now());
         self.changed.notify_one();
         capacity

@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use shippy_ipc::principal::{PrincipalId, ShareId};
-use shippy_unit::{Inputs, Offer, ToolchainId};
+use shippy_unit::{Inputs, Offer, Platform, ToolchainId};
 
 use crate::catalog::index::claims::ClaimId;
 use crate::catalog::index::substitutes::Artifact;
@@ -46,6 +46,8 @@ pub struct JobClass {
     pub holder: Arc<str>,
     /// `None` if the box lacks the toolchain. Such a job fails as it starts, so any runner will do.
     pub toolchain: Option<ToolchainId>,
+    /// Its sender's, if that has named one.
+    pub platform: Option<Platform>,
 }
 
 /// What the queue knows of a job.
@@ -62,6 +64,10 @@ pub struct JobSpec {
 impl JobSpec {
     pub fn new(share: ShareId, class: JobClass, offer: &Offer, inputs: &Inputs) -> Self {
         Self::of(share, class, Artifact::needed_by(inputs), Artifact::made_by(offer))
+    }
+
+    pub fn class(&self) -> &JobClass {
+        &self.class
     }
 
     /// For a job that waits for no other.
@@ -252,7 +258,11 @@ mod tests {
     }
 
     fn class(toolchain: u8) -> JobClass {
-        JobClass { holder: "".into(), toolchain: Some(ToolchainId::of_bytes(&[toolchain])) }
+        JobClass {
+            holder: "".into(),
+            toolchain: Some(ToolchainId::of_bytes(&[toolchain])),
+            platform: None,
+        }
     }
 
     /// The queue's rules, written the slow and plain way.

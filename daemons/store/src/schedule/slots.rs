@@ -8,7 +8,7 @@ use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use shippy_unit::LeaseId;
+use shippy_unit::{ImageId, LeaseId};
 
 use super::queue::JobClass;
 use crate::audit::{Role, Runner, RunnerId};
@@ -33,11 +33,13 @@ pub struct SlotRequest {
     pub role: Role,
     /// The runners that have lost the job. They get it again only if nobody else can.
     pub avoid: Vec<RunnerId>,
+    /// The system image that it must have, once a first run has settled that.
+    pub image: Option<ImageId>,
 }
 
 impl SlotRequest {
     pub fn first(class: JobClass) -> Self {
-        Self { class, role: Role::First, avoid: Vec::new() }
+        Self { class, role: Role::First, avoid: Vec::new(), image: None }
     }
 }
 
@@ -46,6 +48,12 @@ struct RunnerState {
     slots: BTreeSet<LeaseId>,
     /// `None` once the runner has let a lease expire.
     last_seen: Option<Instant>,
+}
+
+impl RunnerState {
+    fn is_connected(&self, now: Instant) -> bool {
+        self.last_seen.is_some_and(|seen| !self.slots.is_empty() || now < seen + RECONNECT_TIMEOUT)
+    }
 }
 
 struct TakenSlot {
@@ -60,6 +68,8 @@ pub struct SlotTable {
     /// The free slots, longest waiting first.
     free: VecDeque<(LeaseId, RunnerId)>,
     taken: HashMap<LeaseId, TakenSlot>,
+    /// The images whose clients' jobs wait while all their workers are away.
+    pub awaited: BTreeSet<ImageId>,
 }
 
 impl SlotTable {
@@ -69,6 +79,7 @@ impl SlotTable {
             runners: HashMap::new(),
             free: VecDeque::new(),
             taken: HashMap::new(),
+            awaited: BTreeSet::new(),
         }
     }
 
@@ -110,6 +121,14 @@ impl SlotTable {
         self.taken.contains_key(&slot)
     }
 
+    pub fn holder_of(&self, slot: LeaseId) -> Option<RunnerId> {
+        self.taken.get(&slot).map(|it| it.runner)
+    }
+
+    pub fn has_slots(&self, runner: RunnerId) -> bool {
+        self.runners.get(&runner).is_some_and(|it| !it.slots.is_empty())
+    }
+
     /// Removes a slot, whatever has become of it.
     pub fn end(&mut self, slot: LeaseId) {
         let runner = self.taken.remove(&slot).map(|it| it.runner).or_else(|| {
@@ -139,35 +158,94 @@ impl SlotTable {
     }
 
     pub fn connected(&self, now: Instant) -> impl Iterator<Item = &Arc<Runner>> + Clone {
-        let is_connected = move |state: &&RunnerState| {
-            state.last_seen.is_some_and(|last_seen| {
-                !state.slots.is_empty() || now < last_seen + RECONNECT_TIMEOUT
-            })
-        };
-        self.runners.values().filter(is_connected).map(|state| &state.runner)
+        self.runners.values().filter(move |it| it.is_connected(now)).map(|state| &state.runner)
+    }
+
+    pub fn if_connected(&self, id: RunnerId, now: Instant) -> Option<&Arc<Runner>> {
+        self.runners.get(&id).filter(|it| it.is_connected(now)).map(|state| &state.runner)
+    }
+
+    /// Whether a worker escapes audits by its platform alone, among the other runners that are `fit`. It names its
+    /// own platform, so a dishonest one would name one that nobody else has.
+    fn is_unauditable(&self, runner: &Runner, fit: impl Fn(&Runner) -> bool, now: Instant) -> bool {
+        let others = self.connected(now).filter(|it| it.id.party() != runner.id.party() && fit(it));
+        !runner.is_native
+            && runner.pool.audit_percent.0 > 0
+            && others.clone().next().is_some()
+            && others.into_iter().all(|it| it.platform.image != runner.platform.image)
+    }
+
+    pub fn why_unauditable(&self, runner: &Runner, now: Instant) -> Option<&'static str> {
+        self.is_unauditable(runner, |it| it.blocked.is_none(), now)
+            .then_some("no other worker has its platform to audit it: add one, or give its pool audit_percent = 0")
     }
 
     fn is_eligible(&self, runner: &Runner, class: &JobClass, role: Role, now: Instant) -> bool {
-        let has_a_second = || {
-            self.connected(now).any(|it| self.is_eligible(it, class, Role::Second(runner.id), now))
+        let is_fit = |it: &Runner| {
+            it.blocked.is_none() && class.is_visible_to(it) && class.has_toolchain_on(it)
         };
-        runner.blocked.is_none()
-            && class.is_visible_to(runner)
-            && class.has_toolchain_on(runner)
-            && role.admits(runner)
-            && (role != Role::First || runner.pool.publishes_alone || has_a_second())
+        let is_second = |it: &Arc<Runner>| {
+            is_fit(it)
+                && Role::Second(runner.id).admits(it)
+                && it.platform.image == runner.platform.image
+        };
+        let may_begin = || match runner.pool.publishes_alone {
+            true => !self.is_unauditable(runner, is_fit, now),
+            false => self.connected(now).any(is_second),
+        };
+        is_fit(runner) && role.admits(runner) && (role != Role::First || may_begin())
+    }
+
+    /// The runners that could begin a job, whatever their platform.
+    pub fn able(
+        &self,
+        class: &JobClass,
+        now: Instant,
+    ) -> impl Iterator<Item = &Arc<Runner>> + Clone {
+        self.connected(now).filter(move |it| self.is_eligible(it, class, Role::First, now))
+    }
+
+    fn is_awaited(&self, class: &JobClass, now: Instant) -> bool {
+        let image =
+            class.platform.as_ref().map(|it| it.image).filter(|it| self.awaited.contains(it));
+        image.is_some_and(|image| self.connected(now).all(|it| it.platform.image != image))
+    }
+
+    /// The image that a run is to have: its sender's, or else the box's, or else another of that architecture.
+    /// Most units come out the same on each.
+    fn image_for(
+        &self,
+        SlotRequest { class, image, .. }: &SlotRequest,
+        now: Instant,
+    ) -> Option<ImageId> {
+        if image.is_some() || self.is_awaited(class, now) {
+            return *image;
+        }
+        let wanted = class.platform.as_ref();
+        let architecture = wanted.map_or(std::env::consts::ARCH, |it| it.name.architecture());
+        let is_able = |it: &&Arc<Runner>| self.is_eligible(it, class, Role::First, now);
+        let all = self.connected(now).filter(|it| it.platform.name.architecture() == architecture);
+        let own =
+            all.clone().filter(|it| wanted.is_some_and(|wanted| wanted.image == it.platform.image));
+        let found = own.chain(all.clone().filter(|it| it.is_native)).find(is_able);
+        found
+            .map(|it| it.platform.image)
+            .or_else(|| all.filter(is_able).map(|it| it.platform.image).min())
     }
 
     /// Whether a connected runner is eligible for the request, free or not.
     pub fn can_serve(&self, request: &SlotRequest, now: Instant) -> bool {
-        self.connected(now)
-            .any(|runner| self.is_eligible(runner, &request.class, request.role, now))
+        let image = self.image_for(request, now);
+        let mut matching = self.connected(now).filter(|it| Some(it.platform.image) == image);
+        matching.any(|runner| self.is_eligible(runner, &request.class, request.role, now))
     }
 
     /// The place in `free` of the first slot that suits a request.
     fn position(&self, request: &SlotRequest, now: Instant) -> Option<usize> {
-        let SlotRequest { class, role, avoid } = request;
-        let is_eligible = |runner: &Runner| self.is_eligible(runner, class, *role, now);
+        let (SlotRequest { class, role, avoid, .. }, image) =
+            (request, self.image_for(request, now)?);
+        let is_eligible =
+            |it: &Runner| it.platform.image == image && self.is_eligible(it, class, *role, now);
         let is_preferred = |runner: &Runner| is_eligible(runner) && !avoid.contains(&runner.id);
         let has_alternative = avoid.is_empty() || self.connected(now).any(|it| is_preferred(it));
         let fits = |runner: &Arc<Runner>| {
@@ -226,6 +304,9 @@ impl SlotTable {
         let seeing = working.clone().filter(|it| class.is_visible_to(it));
         Some(match () {
             () if self.can_serve(&SlotRequest::first(class.clone()), now) => return None,
+            () if self.able(class, now).next().is_some() => {
+                "No worker of its sender's platform is connected."
+            }
             () if all.count() == 0 => "No worker is connected.",
             () if working.count() == 0 => {
                 "No connected worker takes work: `shippyctl worker list` says why."
@@ -235,6 +316,9 @@ impl SlotTable {
             }
             () if !seeing.clone().any(|it| class.has_toolchain_on(it)) => {
                 "No worker that may see this work has its toolchain, with the same components as the box's."
+            }
+            () if seeing.clone().any(|it| it.pool.publishes_alone) => {
+                "No worker can be audited on its platform: `shippyctl worker list` says more."
             }
             () => "Its one worker needs a second to agree.",
         })

@@ -7,6 +7,8 @@ use shippy_daemon::config::Pool;
 use shippy_ipc::principal::{PrincipalId, ShareId};
 use shippy_unit::ToolchainId;
 
+use shippy_unit::{Platform, PlatformName};
+
 use super::*;
 use crate::schedule::queue::{JobId, JobKind, JobSpec, Queue};
 
@@ -20,10 +22,15 @@ fn toolchain(number: u8) -> ToolchainId {
 fn worker(number: u64, random: &mut fastrand::Rng) -> Runner {
     let sees = random.bool().then(|| vec![HOLDERS[random.usize(..3)].into()]);
     Runner {
-        id: RunnerId::Worker(PrincipalId(number)),
+        id: RunnerId::of(PrincipalId(number), ""),
         name: String::new(),
         pool: Pool { sees, publishes_alone: random.u8(..4) > 0, ..Pool::default() },
         toolchains: Some((0..2).filter(|_| random.u8(..4) > 0).map(toolchain).collect()),
+        platform: Platform {
+            name: PlatformName::of_distribution(""),
+            image: ImageId::of_bytes(&[]),
+        },
+        is_native: true,
         slots: 2,
         blocked: (random.u8(..8) == 0).then(String::new),
     }
@@ -143,6 +150,7 @@ fn every_job_is_finished_once_by_a_worker_that_may_see_it_and_holds_its_lease() 
                     let class = JobClass {
                         holder: HOLDERS[holder as usize].into(),
                         toolchain: Some(toolchain(random.u8(..2))),
+                        platform: None,
                     };
                     jobs.push(JobId {
                         kind: JobKind::Claim,
@@ -190,15 +198,15 @@ fn every_job_is_finished_once_by_a_worker_that_may_see_it_and_holds_its_lease() 
 #[test]
 fn a_lost_job_goes_back_to_the_same_worker_only_if_there_is_no_other() {
     let (now, mut table) = (Instant::now(), SlotTable::new(LEASE));
-    let [one, other] = [0, 1].map(|number| RunnerId::Worker(PrincipalId(number)));
+    let [one, other] = [0, 1].map(|number| RunnerId::of(PrincipalId(number), ""));
     for id in [one, other] {
-        let (name, pool) = Default::default();
-        table.register(Runner { id, name, pool, toolchains: None, slots: 1, blocked: None }, now);
+        let (pool, any) = (Pool::default(), worker(0, &mut fastrand::Rng::with_seed(0)));
+        table.register(Runner { id, pool, toolchains: None, blocked: None, ..any }, now);
     }
     table.offer(LeaseId::of_bytes(&[]), one, 1);
     let request = SlotRequest {
         avoid: vec![one],
-        ..SlotRequest::first(JobClass { holder: "".into(), toolchain: None })
+        ..SlotRequest::first(JobClass { holder: "".into(), toolchain: None, platform: None })
     };
     assert!(
         !table.has_slot_for(&request, now) && table.has_slot_for(&request, now + RECONNECT_TIMEOUT)

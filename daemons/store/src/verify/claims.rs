@@ -62,8 +62,10 @@ fn pending_jobs(
             claims::pending(snapshot, claim)?.context("a pending claim is gone")?;
         if is_wanted(&offer.recipe) {
             // A claim whose inputs the rules now refuse is queued too, and fails when it starts.
-            let (class, inputs) =
-                (job_class(&sender, &offer.recipe), offer.inputs().unwrap_or_default());
+            let (class, inputs) = (
+                job_class(&sender, &offer.recipe, &offer.platform),
+                offer.inputs().unwrap_or_default(),
+            );
             jobs.push((claim.into(), JobSpec::new(sender.share, class, &offer, &inputs)));
         }
     }
@@ -122,7 +124,7 @@ impl Verifier {
             }
             Err(RunError::Unavailable(error)) => return Err(error),
             Err(RunError::NoRunner) => {
-                return Ok(Progress::Requeue(job_class(&sender, &offer.recipe)));
+                return Ok(Progress::Requeue(job_class(&sender, &offer.recipe, &offer.platform)));
             }
         };
         let why = verdict.why().map(|why| format!(": {why}")).unwrap_or_default();
@@ -156,7 +158,7 @@ impl Verifier {
             self.run_and_publish(job, spec).await?.0
         };
         // The public result need not be this run's, since the first result under a key stays.
-        let public = results::public(&index.read()?, key, self.catalog.image.current())?;
+        let public = results::public(&index.read()?, key, &self.catalog.image)?;
         Ok((key, public.context("its result went as soon as it was public")?))
     }
 }
@@ -166,5 +168,5 @@ fn prepare(catalog: &Catalog, principal: PrincipalId, offer: &Offer) -> Result<C
     if let Some(blob) = catalog.missing(&snapshot, principal, &inputs.blobs())?.first() {
         return Err(RunError::Failed(format!("its sender has no right to the input {blob}")));
     }
-    substitutes::prepare(&snapshot, catalog.image.current(), principal, offer, &inputs)
+    substitutes::prepare(&snapshot, &catalog.image, principal, offer, &inputs)
 }

@@ -12,9 +12,9 @@ use std::sync::{Arc, Mutex};
 use shippy_daemon::layout;
 use shippy_ipc::principal::Caller;
 use shippy_ipc::status::AuditCounts;
-use shippy_unit::{Invalid, Key, Manifest, Recipe, ToolchainId};
+use shippy_unit::{Invalid, Key, Manifest, Platform, Recipe, ToolchainId};
 
-use crate::audit::{Audit, Effect, Finding, Step, VerifiedRun, rules};
+use crate::audit::{Audit, Effect, Finding, Role, Step, VerifiedRun, rules};
 use crate::blobs::ReceivedBlob;
 use crate::catalog::Catalog;
 use crate::catalog::index::entry::unit_name;
@@ -41,9 +41,9 @@ pub fn has_toolchain(toolchain: ToolchainId) -> bool {
     Path::new(layout::TOOLCHAINS).join(toolchain.to_string()).is_dir()
 }
 
-pub fn job_class(asked_by: &Caller, recipe: &Recipe) -> JobClass {
+pub fn job_class(asked_by: &Caller, recipe: &Recipe, platform: &Option<Platform>) -> JobClass {
     let toolchain = Some(recipe.toolchain).filter(|it| has_toolchain(*it));
-    JobClass { holder: asked_by.holder().into(), toolchain }
+    JobClass { holder: asked_by.holder().into(), toolchain, platform: platform.clone() }
 }
 
 /// Why the box does not run a recipe, if it does not.
@@ -74,9 +74,13 @@ impl Verifier {
         check_runnable(spec.recipe)?;
         let run = self.audit(job, &mut spec).await?;
         let manifest = run.record().readings.manifest();
+        for worker in Vec::from_iter(run.workers()) {
+            self.runners.keep_image(worker, run.image()).await?;
+        }
         let warrant = Warrant::for_run(run, spec.asked_by.clone())?;
-        let (key, image) = (warrant.key(), self.catalog.image.current());
-        let published = self.catalog.index.write(move |change| change.publish(warrant, image));
+        let (key, catalog) = (warrant.key(), self.catalog.clone());
+        let published =
+            self.catalog.index.write(move |change| change.publish(warrant, &catalog.image));
         published.await?.map(|()| (key, manifest)).map_err(|refusal| RunError::Failed(refusal.msg))
     }
 
@@ -86,16 +90,19 @@ impl Verifier {
         job: StartedJob,
         spec: &mut RunSpec<'_>,
     ) -> Result<VerifiedRun<ReceivedBlob>, RunError> {
-        let class = job_class(spec.asked_by, spec.recipe);
+        let class = job_class(spec.asked_by, spec.recipe, &job.class.platform);
         // The toolchain may have been installed since the job was queued, and the slot's runner lack it.
         let mut first_slot = job.slot.filter(|_| job.class == class);
         let mut step = Step::Run(Audit::new(self.queue.borrow().losses(job.id)));
+        // That of the first run. Only runs on one platform can be compared.
+        let mut image = None;
         loop {
             let mut effects = Vec::new();
             step = match step {
                 Step::Run(audit) => {
                     let (role, avoid) = (audit.role(), audit.lost_by().to_vec());
-                    let request = SlotRequest { class: class.clone(), role, avoid };
+                    image = image.filter(|_| role != Role::First);
+                    let request = SlotRequest { class: class.clone(), role, avoid, image };
                     let attempt = async {
                         let slot = match first_slot.take() {
                             None => self.runners.request_slot(request).await,
@@ -105,7 +112,10 @@ impl Verifier {
                         Ok((slot.runner.clone(), self.runners.run(slot, spec).await?))
                     };
                     match attempt.await {
-                        Ok((runner, attempt)) => audit.on_attempt(runner, attempt, &mut effects),
+                        Ok((runner, attempt)) => {
+                            image = Some(runner.platform.image);
+                            audit.on_attempt(runner, attempt, &mut effects)
+                        }
                         Err(error) => audit.on_error(error, &mut effects),
                     }
                 }

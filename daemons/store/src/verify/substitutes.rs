@@ -8,8 +8,9 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use shippy_ipc::principal::PrincipalId;
 use shippy_unit::{EntryKind, Inputs, Offer, Place, Read, Readings, Recipe, RecipeFields};
-use shippy_unit::{ImageId, Root, UnitResult, Value};
+use shippy_unit::{Root, UnitResult, Value};
 
+use crate::catalog::SystemImage;
 use crate::catalog::index::entry::Entry;
 use crate::catalog::index::substitutes::{self, Artifact, Substitute};
 use crate::catalog::index::{Snapshot, results};
@@ -27,7 +28,7 @@ pub(super) struct ClaimRun {
 
 pub(super) fn prepare(
     snapshot: &Snapshot,
-    image: ImageId,
+    image: &SystemImage,
     principal: PrincipalId,
     claim: &Offer,
     inputs: &Inputs,
@@ -96,7 +97,7 @@ impl Replacements {
         });
         let readings = Readings(readings.collect());
         let (result, locations) = (claim.result.clone(), claim.locations.clone());
-        Ok(Offer { recipe: fields.try_into()?, readings, result, locations })
+        Ok(Offer { recipe: fields.try_into()?, readings, result, locations, platform: None })
     }
 
     /// What this read finds, if it looks at something replaced.

@@ -56,7 +56,7 @@ fn request(cx: &Context, unit: &Unit, project: &Path) -> Result<ExecRequest, Unc
     }
     let inputs = shared_inputs(cx, unit, &readings, &marks)?;
     let paths = inputs.files().map(|(place, blob)| (blob.digest, unit.path(place))).collect();
-    Ok(ExecRequest { exec: Exec { recipe: unit.recipe.clone(), readings }, paths })
+    Ok(ExecRequest { exec: Exec { recipe: unit.recipe.clone(), readings, platform: None }, paths })
 }
 
 /// Fails unless the box has all that the unit is built from. Waits for pending uploads if need be.

@@ -73,7 +73,8 @@ pub fn decide(
         result.rooted_files.clear();
     }
     let locations = locations(unit, &readings).unwrap_or_default();
-    let mut offer = Offer { recipe: unit.recipe.clone(), readings, result, locations };
+    let mut offer =
+        Offer { recipe: unit.recipe.clone(), readings, result, locations, platform: None };
     // A result that the box cannot make at these paths still serves its sender, and its dependents can go.
     let inputs = offer.inputs().or_else(|_| {
         offer.locations = Locations::default();

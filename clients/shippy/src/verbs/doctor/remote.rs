@@ -224,19 +224,22 @@ fn linker(checks: &mut Checks, about: &About, here: &Platform) {
     let numbers =
         |version: &str| Vec::from_iter(version.split('.').map(|it| it.parse::<u32>().ok()));
     let (ours, theirs) = (c_library().as_deref().map(numbers), about.c_library.as_deref());
-    if image == about.image {
+    let platform = shippy_unit::Platform { name: shippy_system::image::platform_name(), image };
+    if image == about.image && (about.platforms.is_empty() || about.platforms.contains(&image)) {
         checks.ok("linker", "the system's linker and C runtime are the box's");
+    } else if about.platforms.contains(&image) {
+        checks.ok("linker", format_args!("the box has a worker for this platform, {platform}"));
     } else if let Some(theirs) = theirs.filter(|it| Some(numbers(it)) > ours) {
         checks.fault(
             "linker",
             format_args!("the C library is older than the box's glibc {theirs}, so the box's macros and build scripts may not run here"),
-            "run the box on the oldest distribution that its clients use",
+            format_args!("add a worker for {platform}, or run the box on the oldest distribution that its clients use"),
         );
     } else {
         checks.note(
             "linker",
-            "the system's linker or C runtime is not the box's: its macros and build scripts serve here, but C code and programs are made here",
-            "to share those too, use the box's distribution with the same updates",
+            format_args!("the system's linker or C runtime is not the box's, and {platform} has no worker: the box's macros and build scripts serve here, but C code and programs are made here"),
+            "to share those too, add a worker with this distribution and the same updates",
         );
     }
 }

@@ -21,6 +21,7 @@ use super::tombstones::Lineage;
 use super::{CLAIMS, Change, PROVENANCE, PUBLIC, ROW_BYTES, View, overflow, rights, workers};
 use crate::audit::VerifiedRun;
 use crate::blobs::ReceivedBlob;
+use crate::catalog::SystemImage;
 
 static UPLOADS: RateLimited = RateLimited::new();
 
@@ -72,9 +73,12 @@ pub(super) fn now() -> u64 {
 }
 
 impl Change {
-    /// The first result under a key stays, for as long as it is served. `image` is the box's current
-    /// system image.
-    pub fn publish(&mut self, warrant: Warrant, image: ImageId) -> Result<Result<(), Refusal>> {
+    /// The first result under a key stays, for as long as it is served.
+    pub fn publish(
+        &mut self,
+        warrant: Warrant,
+        images: &SystemImage,
+    ) -> Result<Result<(), Refusal>> {
         let Warrant { entry, caller, run } = warrant;
         for worker in run.iter().flat_map(VerifiedRun::workers) {
             if !workers::is_in_good_standing(self, worker)? {
@@ -87,7 +91,7 @@ impl Change {
             None => ((Producer::Principal { name: caller.name.clone() }, None), None, Vec::new()),
         };
         let key = entry.key;
-        if fetch_public(self, key, image)?.is_none() {
+        if fetch_public(self, key, images)?.is_none() {
             let blobs = received_blobs.iter().map(|received| ROW_BYTES + received.size()).sum();
             let cost = Cost { payer: payer(&caller), rows: entry.row_bytes(), blobs };
             if let Some(refusal) = self.admit(&caller, cost.total())? {
@@ -207,13 +211,13 @@ pub fn fetch(
     view: &impl View,
     caller: PrincipalId,
     key: Key,
-    image: ImageId,
+    images: &SystemImage,
 ) -> Result<Option<Fetched>> {
     let claim = view.table(CLAIMS)?.get((caller.0, &key.0.0))?.map(|claim| {
         let (_, files, json) = claim.value();
         Fetched { item: Item::Claim(caller, key), json: json.into(), files: digests(files) }
     });
-    if_whole(view, claim)?.map_or_else(|| fetch_public(view, key, image), |claim| Ok(Some(claim)))
+    if_whole(view, claim)?.map_or_else(|| fetch_public(view, key, images), |claim| Ok(Some(claim)))
 }
 
 /// A result that has lost a file is not served until someone uploads that file again.
@@ -222,21 +226,20 @@ fn if_whole(view: &impl View, found: Option<Fetched>) -> Result<Option<Fetched>>
     Ok(if overflow::is_any_lost(view, files)? { None } else { found })
 }
 
-/// What the box made with other system files than it has now is not served.
-pub fn fetch_public(view: &impl View, key: Key, image: ImageId) -> Result<Option<Fetched>> {
-    let found = view.table(PUBLIC)?.get(&key.0.0)?.and_then(|result| {
-        let (made_with, files, json) = result.value();
-        made_with.is_none_or(|made_with| *made_with == image.0).then(|| Fetched {
-            item: Item::Public(key),
-            json: json.into(),
-            files: digests(files),
-        })
-    });
+/// What was made with system files that no runner has now is not served.
+pub fn fetch_public(view: &impl View, key: Key, images: &SystemImage) -> Result<Option<Fetched>> {
+    let found =
+        view.table(PUBLIC)?.get(&key.0.0)?.and_then(|result| {
+            let (made_with, files, json) = result.value();
+            made_with.is_none_or(|made_with| images.is_served(ImageId(*made_with))).then(|| {
+                Fetched { item: Item::Public(key), json: json.into(), files: digests(files) }
+            })
+        });
     if_whole(view, found)
 }
 
-pub fn public(view: &impl View, key: Key, image: ImageId) -> Result<Option<UnitResult>> {
-    let found = fetch_public(view, key, image)?;
+pub fn public(view: &impl View, key: Key, images: &SystemImage) -> Result<Option<UnitResult>> {
+    let found = fetch_public(view, key, images)?;
     Ok(found.map(|found| serde_json::from_slice(&found.json)).transpose()?)
 }
 

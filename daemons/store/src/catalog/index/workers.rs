@@ -1,12 +1,13 @@
 //! Each worker's stored record: its audits, and whether it is drained or suspended.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use anyhow::Result;
 use redb::ReadableTable;
 use serde::{Deserialize, Serialize};
 use shippy_ipc::principal::PrincipalId;
 use shippy_ipc::records::AuditRecord;
+use shippy_unit::ImageId;
 
 use super::{Change, View, WORKERS, rights};
 
@@ -18,6 +19,9 @@ pub struct WorkerRecord {
     pub drained: bool,
     /// The unit that it lied about, if it is suspended.
     pub suspended: Option<String>,
+    /// The system images with which it has made public results, and which it had when it was last heard.
+    #[serde(default)]
+    pub images: BTreeSet<ImageId>,
 }
 
 impl WorkerRecord {
@@ -47,6 +51,9 @@ pub(super) fn is_in_good_standing(view: &impl View, worker: PrincipalId) -> Resu
 
 impl Change {
     pub fn set_worker(&self, worker: PrincipalId, record: &WorkerRecord) -> Result<()> {
+        if rights::is_forgotten(self, worker)? {
+            return Ok(());
+        }
         self.put(WORKERS, worker.0, &serde_json::to_vec(record)?)
     }
 }
