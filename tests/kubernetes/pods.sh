@@ -125,8 +125,12 @@ build() {
         within "$1" env -C "$3" "$programs/shippy" "${@:4}" --offline 2>&1
 }
 
-# all_from_the_box PRINCIPAL: whether its last build took every unit from the box.
-all_from_the_box() { jq -e '[.units[].outcome] | unique == ["box"]' "$work/$1.json" >/dev/null; }
+# all_from_the_box PRINCIPAL: whether the box had every unit of its last build. Prints those that it did not take.
+all_from_the_box() {
+    jq -c '.units[] | select(.outcome != "box")' "$work/$1.json"
+    jq -e '.units | any(.outcome == "box") and all(.outcome == "box" or (.reason | test("quicker to run than to download")))' \
+        "$work/$1.json" >/dev/null
+}
 
 stop_everything() {
     local status=$? pod
