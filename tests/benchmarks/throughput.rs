@@ -1,5 +1,5 @@
-//! What the box can serve: look-ups in a small and a huge index, downloads beside nginx's, and the
-//! cost of a run that does nothing.
+//! What the box can serve: look-ups in a small and a huge index, opening that after a crash, downloads beside
+//! nginx's, and the cost of a run that does nothing.
 //!
 //!     cargo bench --bench throughput [-- RESULTS]
 
@@ -56,7 +56,7 @@ fn publish(test_box: &TestBox, token: &str, numbers: Range<usize>) {
 }
 
 fn look_ups(most: usize) {
-    let test_box = TestBox::without_toolchain("");
+    let mut test_box = TestBox::without_toolchain("");
     let token = test_box.trusted("main");
     let rates = [0..1000, 1000..most].map(|more| {
         let count = more.end;
@@ -76,6 +76,10 @@ fn look_ups(most: usize) {
         rate
     });
     println!("a look-up costs {:.2} times as much in the larger index", rates[0] / rates[1]);
+    test_box.kill();
+    let start = Instant::now();
+    test_box.restart();
+    println!("starting after a crash: {:.1?}", start.elapsed());
 }
 
 /// In MiB a second, over four connections. The reader keeps nothing, so that it costs little.

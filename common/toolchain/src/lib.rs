@@ -14,7 +14,7 @@ mod transfer;
 
 pub use installed::{has_sources, install, install_copy, list, remove, remove_leftovers};
 pub use inventory::{Contents, Inventory};
-pub use sysroot::Sysroot;
+pub use sysroot::{Sysroot, architecture};
 pub use transfer::{receive, send};
 
 /// The folders of a sysroot that a run can need.

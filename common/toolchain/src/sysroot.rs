@@ -33,7 +33,7 @@ impl Sysroot {
              prints one",
             root.display()
         );
-        let version = match foreign_host(&root)? {
+        let version = match foreign_host(&root) {
             Some(host) => format!("rustc for {host}"),
             None => rustc_output(&root.join(COMPILER), &["-V"])?,
         };
@@ -88,12 +88,18 @@ impl Sysroot {
 }
 
 /// The sysroot's host, if that has another architecture. Only the host's folder has programs.
-fn foreign_host(root: &Path) -> anyhow::Result<Option<String>> {
-    let targets = root.join("lib/rustlib").read_dir()?.flatten();
+fn foreign_host(root: &Path) -> Option<String> {
+    let targets = root.join("lib/rustlib").read_dir().ok()?.flatten();
     let hosts = targets.filter(|it| it.path().join("bin").is_dir());
     let mut hosts = Vec::from_iter(hosts.filter_map(|it| it.file_name().into_string().ok()));
     let is_native = hosts.iter().any(|it| it.starts_with(std::env::consts::ARCH));
-    Ok(hosts.pop().filter(|_| !is_native))
+    hosts.pop().filter(|_| !is_native)
+}
+
+/// The architecture on which a sysroot's programs run, such as `aarch64`.
+pub fn architecture(root: &Path) -> String {
+    let host = foreign_host(root);
+    host.as_ref().and_then(|it| it.split('-').next()).unwrap_or(std::env::consts::ARCH).into()
 }
 
 fn rustc_output(rustc: &Path, arguments: &[&str]) -> anyhow::Result<String> {

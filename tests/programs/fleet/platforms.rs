@@ -1,10 +1,8 @@
 //! One box with workers of several system images and architectures, which fetch their toolchains from it.
 
-use std::os::unix::fs::PermissionsExt;
-
 use serde_json::json;
 use shippy_api::work::TOOLCHAIN;
-use shippy_unit::{ImageId, Platform};
+use shippy_unit::{ImageId, Platform, ToolchainId};
 
 use super::fake_worker::FakeWorker;
 use super::leases::{UNAUDITED, assert_stranded, copying};
@@ -64,10 +62,12 @@ fn a_claim_goes_to_its_senders_platform_whose_results_last_while_a_worker_has_it
 fn a_platform_with_no_worker_is_named_and_is_served_by_another_of_its_architecture() {
     let (test_box, alice) = box_and_alice(UNAUDITED);
     let native = FakeWorker::add(&test_box, "native", "default");
-    from(platform("sparc", "one"), "far").send(&alice);
+    let mut far = from(platform("sparc", "one"), "far");
+    far.recipe.toolchain = add_sparc_toolchain(&test_box);
+    far.send(&alice);
     from(other(), "near").send(&alice);
     native.file("GET", &native.lease(), "near").expect(200);
-    assert_stranded(&test_box, "sender's platform");
+    assert_stranded(&test_box, "its architecture");
     let status = test_box.ctl(&["status"]);
     let unserved =
         Vec::from_iter(status.lines().filter(|it| it.contains("platform with no worker")));
@@ -121,7 +121,7 @@ fn a_worker_with_no_toolchain_fetches_the_boxs_and_follows_a_change_to_it() {
 }
 
 #[test]
-fn a_toolchain_is_listed_only_under_a_lease_and_one_of_another_architecture_can_be_added() {
+fn a_toolchain_is_listed_only_under_a_lease() {
     let (test_box, alice) = box_and_alice("");
     let [one, other] = ["one", "other"].map(|name| FakeWorker::add(&test_box, name, "default"));
     copying("input").send(&alice);
@@ -132,13 +132,36 @@ fn a_toolchain_is_listed_only_under_a_lease_and_one_of_another_architecture_can_
             .unwrap()
             .contains("bin/rustc")
     );
+}
 
+fn add_sparc_toolchain(test_box: &TestBox) -> ToolchainId {
     let sysroot = test_box.scratch("foreign");
     for folder in ["bin", "lib/rustlib/sparc-unknown-linux-gnu/bin"] {
         std::fs::create_dir_all(sysroot.join(folder)).unwrap();
     }
-    std::fs::write(sysroot.join("bin/rustc"), "\x7fELF").unwrap();
-    std::fs::set_permissions(sysroot.join("bin/rustc"), PermissionsExt::from_mode(0o755)).unwrap();
+    for program in ["bin/rustc", "lib/rustlib/sparc-unknown-linux-gnu/bin/rust-lld"] {
+        std::fs::write(sysroot.join(program), "\x7fELF").unwrap();
+    }
     test_box.ctl(&["toolchain", "add", sysroot.to_str().unwrap()]);
     assert!(test_box.ctl(&["toolchain", "list"]).contains("rustc for sparc-unknown-linux-gnu"));
+    ToolchainId::of_bytes(b"\x7fELF")
+}
+
+#[test]
+fn naming_the_boxs_image_or_another_architecture_escapes_no_audit_and_stops_no_queue() {
+    let (test_box, alice) = box_and_alice("pools.default.audit_percent = 100");
+    let (rogue, far) = (
+        FakeWorker::add(&test_box, "rogue", "default"),
+        worker_on(&test_box, "far", platform("sparc", "one")),
+    );
+    let honest = ["one", "two"].map(|name| worker_on(&test_box, name, other()));
+    let _passed_over = [rogue.wait(), far.wait()];
+    let waiting = honest.each_ref().map(FakeWorker::wait);
+    eventually("all are there", || test_box.status()["workers"] == 4);
+    from(platform("sparc", "one"), "input").send(&alice);
+    eventually("an honest one has it", || {
+        ["one", "two"].iter().any(|it| worker(&test_box, it)["running"] == 1)
+    });
+    assert!(worker(&test_box, "far")["why"].is_null());
+    drop(waiting);
 }

@@ -1,7 +1,7 @@
 //! Many processes with one worker's token, which come and go.
 
 use serde_json::{Value, json};
-use shippy_api::work::LEASE;
+use shippy_api::work::{FINISH, LEASE, LeasedRun};
 
 use super::fake_worker::FakeWorker;
 use super::leases::{UNAUDITED, assert_stranded, copying};
@@ -86,4 +86,31 @@ fn sigterm_lets_a_short_run_end_and_gives_a_long_one_back_at_no_cost() {
     (0..3).for_each(|_| stop_during_a_run(1));
     eventually("it waits again", || test_box.status()["claims"]["pending"] == 1);
     assert_eq!(worker(&test_box, "pods")["record"]["lost"], 0);
+}
+
+#[test]
+fn a_run_that_a_replica_lost_goes_to_another_party_and_none_is_given_back_for_ever() {
+    let (test_box, alice) = box_and_alice(UNAUDITED);
+    let [pods, other] = ["pods", "other"].map(|name| FakeWorker::add(&test_box, name, "default"));
+    let answer = |worker: &FakeWorker, order: LeasedRun, outcome: Value| {
+        worker
+            .client
+            .post(FINISH, &json!({ "lease": order.lease, "outcome": outcome }))
+            .expect(204);
+    };
+    copying("input").send(&alice);
+    let (order, sibling) = (replica(&pods, "a").lease(), replica(&pods, "b").wait());
+    eventually("it waits longest", || replicas(&test_box).len() == 2);
+    let mut waiting = other.wait();
+    eventually("all are there", || test_box.status()["workers"] == 3);
+    answer(&pods, order, json!({ "unavailable": { "reason": "broken" } }));
+    eventually("the other has it", || worker(&test_box, "other")["running"] == 1);
+    drop(sibling);
+    test_box.ctl(&["worker", "revoke", "pods"]);
+    for _ in 0..11 {
+        let order = other.order(waiting);
+        waiting = other.wait();
+        answer(&other, order, json!({ "given_back": {} }));
+    }
+    assert!(verdict(&test_box).contains("given back too often"));
 }

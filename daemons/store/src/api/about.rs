@@ -10,7 +10,6 @@ use shippy_ipc::principal::{Caller, PrincipalId, ShareId};
 
 use super::Api;
 use crate::catalog::index::shares;
-use crate::schedule::queue::JobClass;
 use crate::sync::blocking;
 
 /// A client gives the box up after 2.5 seconds. If the sandbox helper is slower than this, its last
@@ -21,9 +20,7 @@ pub async fn describe(api: &Api, caller: Caller) -> Result<About> {
     let toolchains = blocking(installed).await?;
     let _ = tokio::time::timeout(PROBE_TIMEOUT, api.runners.probe_sandbox()).await;
     let platforms = BTreeSet::from_iter(toolchains.iter().flat_map(|it| {
-        let class =
-            JobClass { holder: caller.holder().into(), toolchain: Some(it.digest), platform: None };
-        api.runners.images_for(&class)
+        api.runners.images_for(&crate::verify::job_class(&caller, it.digest, &None))
     }));
     Ok(About {
         version: env!("CARGO_PKG_VERSION").into(),

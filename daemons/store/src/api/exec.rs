@@ -54,7 +54,7 @@ async fn run(
     }
     platform.iter().for_each(|it| api.runners.note_client(it));
     let (capacity, class) =
-        (api.runners.probe_sandbox().await, verify::job_class(caller, &recipe, &platform));
+        (api.runners.probe_sandbox().await, verify::job_class(caller, recipe.toolchain, &platform));
     if let Some(why) = api.runners.why_stranded(&class) {
         return Ok(failed([capacity.lacks, vec![why.into()]].concat().join(" ")));
     }

@@ -93,7 +93,7 @@ fn check(caller: &Caller, offer: Offer) -> Result<CheckedOffer, RequestError> {
     let purpose = match TrustedPrincipal::new(caller).filter(|_| is_proven) {
         Some(trusted) => Purpose::Publish(Warrant::for_upload(trusted, entry)),
         None => {
-            let class = verify::job_class(caller, &offer.recipe, &offer.platform);
+            let class = verify::job_class(caller, offer.recipe.toolchain, &offer.platform);
             let can_run = class.toolchain.is_some();
             let spec = JobSpec::new(caller.share, class, &offer, &inputs);
             let inputs = inputs.blobs();

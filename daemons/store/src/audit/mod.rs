@@ -30,6 +30,8 @@ pub use runner::{Role, Runner, RunnerId};
 const MAX_FIRST_RUNS: usize = 3;
 /// A job that workers have lost this many times may be what kills them.
 const MAX_LOSSES: usize = 3;
+/// Past this many in a row, a run that is given back counts as lost, so that no worker can hold it for ever.
+const MAX_GIVEN_BACK: usize = 10;
 
 /// What the caller must do next.
 pub enum Step<F> {
@@ -187,8 +189,10 @@ impl<F> Audit<F> {
             }
             (Attempt::Lost(why), _) => return self.on_loss(runner, why, effects),
             (Attempt::Undelivered, _) => return Step::Run(self),
+            (Attempt::GivenBack, _) if self.lost_by.len() >= MAX_GIVEN_BACK => {
+                return self.on_loss(runner, "it was given back too often".into(), effects);
+            }
             (Attempt::GivenBack, _) => {
-                self.lost_by.retain(|it| *it != runner.id);
                 self.lost_by.push(runner.id);
                 return Step::Run(self);
             }

@@ -53,6 +53,7 @@ pub struct Runners {
     /// Wakes the dispatcher when there may be a slot to give out.
     changed: Notify,
     inventory: Inventory,
+    started: Instant,
 }
 
 struct State {
@@ -134,7 +135,8 @@ impl Runners {
             worker_runs: RunCounts::default(),
         });
         let (changed, inventory) = Default::default();
-        let runners = Self { config, catalog, queue, state, changed, inventory };
+        let runners =
+            Self { config, catalog, queue, state, changed, inventory, started: Instant::now() };
         runners.update_platforms(&mut lock(&runners.state));
         Ok(runners)
     }

@@ -9,6 +9,7 @@ use shippy_ipc::status::PlatformStatus;
 use shippy_unit::{ImageId, Platform};
 
 use super::{Runners, State};
+use crate::catalog::index::workers::WorkerRecord;
 use crate::schedule::queue::JobClass;
 use crate::sync::lock;
 
@@ -18,13 +19,17 @@ const MAX_CLIENT_PLATFORMS: usize = 16;
 const MAX_LISTED: usize = 32;
 
 impl Runners {
-    /// Call it after each change to a worker's images or its suspension.
+    /// Call it after each change to a worker's images or to whether it may work.
     pub(super) fn update_platforms(&self, state: &mut State) {
-        let records = state.records.values().filter(|it| it.suspended.is_none());
-        let images = records.flat_map(|it| it.images.clone());
-        let images = BTreeSet::from_iter(images.filter(|_| self.config.exec.image.is_none()));
-        self.catalog.image.set_workers(images.clone());
-        state.table.awaited = images;
+        let is_counted =
+            |it: &&WorkerRecord| it.suspended.is_none() && self.config.exec.image.is_none();
+        let records = state.records.values().filter(is_counted);
+        self.catalog.image.set_workers(records.clone().flat_map(|it| it.images.clone()).collect());
+        let with_pool = |record: &WorkerRecord| {
+            let pool = self.config.pool(&record.pool).filter(|_| !record.drained);
+            Vec::from_iter(record.images.iter().filter_map(|image| Some((*image, pool.clone()?))))
+        };
+        state.table.awaited = records.flat_map(with_pool).collect();
     }
 
     async fn change_images(

@@ -81,7 +81,12 @@ impl Runners {
     ) -> Result<LeaseResponse, RequestError> {
         let id =
             self.enrol(worker.id, request.replica.as_deref().unwrap_or_default(), request.image)?;
-        self.drop_old_images(worker.id).await?;
+        lock(&self.state).records.entry(worker.id).or_default().pool =
+            worker.pool.clone().unwrap_or_default();
+        // After a restart, its other replicas have yet to say which images they have.
+        if request.replica.is_none() || self.started.elapsed() > self.replica_lifetime() {
+            self.drop_old_images(worker.id).await?;
+        }
         let (runner, slot) = (self.describe(id, worker, &request), new_lease_id());
         let (sender, run) = oneshot::channel();
         let idle = || {

@@ -98,9 +98,12 @@ impl Runners {
         Ok(id)
     }
 
+    pub(super) fn replica_lifetime(&self) -> Duration {
+        Duration::from(self.config.exec.lease_seconds) * REMEMBERED_LEASES
+    }
+
     fn forget_gone(&self, State { replicas, table, .. }: &mut State, worker: PrincipalId) {
-        let (limit, now) =
-            (Duration::from(self.config.exec.lease_seconds) * REMEMBERED_LEASES, Instant::now());
+        let (limit, now) = (self.replica_lifetime(), Instant::now());
         replicas.entry(worker).or_default().retain(|_, it| {
             let is_gone = now - it.last_asked > limit
                 && !table.has_slots(it.id)

@@ -46,6 +46,8 @@ pub struct JobClass {
     pub holder: Arc<str>,
     /// `None` if the box lacks the toolchain. Such a job fails as it starts, so any runner will do.
     pub toolchain: Option<ToolchainId>,
+    /// That of its toolchain, which neither a sender nor a worker can choose.
+    pub architecture: Arc<str>,
     /// Its sender's, if that has named one.
     pub platform: Option<Platform>,
 }
@@ -261,6 +263,7 @@ mod tests {
         JobClass {
             holder: "".into(),
             toolchain: Some(ToolchainId::of_bytes(&[toolchain])),
+            architecture: std::env::consts::ARCH.into(),
             platform: None,
         }
     }

@@ -8,6 +8,7 @@ use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use shippy_daemon::config::Pool;
 use shippy_unit::{ImageId, LeaseId};
 
 use super::queue::JobClass;
@@ -17,12 +18,16 @@ use crate::audit::{Role, Runner, RunnerId};
 const RECONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
 impl JobClass {
-    fn is_visible_to(&self, runner: &Runner) -> bool {
-        runner.pool.sees.as_ref().is_none_or(|all| all.iter().any(|it| *it == *self.holder))
+    fn is_visible_to(&self, pool: &Pool) -> bool {
+        pool.sees.as_ref().is_none_or(|all| all.iter().any(|it| *it == *self.holder))
     }
 
     fn has_toolchain_on(&self, runner: &Runner) -> bool {
-        self.toolchain.zip(runner.toolchains.as_ref()).is_none_or(|(it, all)| all.contains(&it))
+        *self.architecture == *runner.platform.name.architecture()
+            && self
+                .toolchain
+                .zip(runner.toolchains.as_ref())
+                .is_none_or(|(it, all)| all.contains(&it))
     }
 }
 
@@ -68,8 +73,8 @@ pub struct SlotTable {
     /// The free slots, longest waiting first.
     free: VecDeque<(LeaseId, RunnerId)>,
     taken: HashMap<LeaseId, TakenSlot>,
-    /// The images whose clients' jobs wait while all their workers are away.
-    pub awaited: BTreeSet<ImageId>,
+    /// The images whose clients' jobs wait while all their workers are away, with the pools of those.
+    pub awaited: Vec<(ImageId, Pool)>,
 }
 
 impl SlotTable {
@@ -79,7 +84,7 @@ impl SlotTable {
             runners: HashMap::new(),
             free: VecDeque::new(),
             taken: HashMap::new(),
-            awaited: BTreeSet::new(),
+            awaited: Vec::new(),
         }
     }
 
@@ -165,24 +170,34 @@ impl SlotTable {
         self.runners.get(&id).filter(|it| it.is_connected(now)).map(|state| &state.runner)
     }
 
-    /// Whether a worker escapes audits by its platform alone, among the other runners that are `fit`. It names its
-    /// own platform, so a dishonest one would name one that nobody else has.
+    /// Whether a worker would escape audits by its platform alone, among the runners that are `fit`. It names its
+    /// own platform, so a dishonest one would name one that nobody else has. Where each is alone on its platform,
+    /// only the most trusted may run, and among equals the one with the box's image.
     fn is_unauditable(&self, runner: &Runner, fit: impl Fn(&Runner) -> bool, now: Instant) -> bool {
-        let others = self.connected(now).filter(|it| it.id.party() != runner.id.party() && fit(it));
-        !runner.is_native
-            && runner.pool.audit_percent.0 > 0
-            && others.clone().next().is_some()
-            && others.into_iter().all(|it| it.platform.image != runner.platform.image)
+        let all = self.connected(now).filter(|it| fit(it));
+        let is_alone = |one: &Runner| {
+            let is_peer = |it: &Arc<Runner>| {
+                it.id.party() != one.id.party() && it.platform.image == one.platform.image
+            };
+            one.id != RunnerId::Box && one.pool.audit_percent.0 > 0 && !all.clone().any(is_peer)
+        };
+        let rank = |it: &Runner| (it.trust(), it.is_native);
+        let mut others = all.clone().filter(|it| it.id.party() != runner.id.party());
+        is_alone(runner) && others.any(|it| rank(it) >= rank(runner) || !is_alone(it))
     }
 
     pub fn why_unauditable(&self, runner: &Runner, now: Instant) -> Option<&'static str> {
-        self.is_unauditable(runner, |it| it.blocked.is_none(), now)
+        let is_fit = |it: &Runner| {
+            it.blocked.is_none()
+                && it.platform.name.architecture() == runner.platform.name.architecture()
+        };
+        self.is_unauditable(runner, is_fit, now)
             .then_some("no other worker has its platform to audit it: add one, or give its pool audit_percent = 0")
     }
 
     fn is_eligible(&self, runner: &Runner, class: &JobClass, role: Role, now: Instant) -> bool {
         let is_fit = |it: &Runner| {
-            it.blocked.is_none() && class.is_visible_to(it) && class.has_toolchain_on(it)
+            it.blocked.is_none() && class.is_visible_to(&it.pool) && class.has_toolchain_on(it)
         };
         let is_second = |it: &Arc<Runner>| {
             is_fit(it)
@@ -206,9 +221,9 @@ impl SlotTable {
     }
 
     fn is_awaited(&self, class: &JobClass, now: Instant) -> bool {
-        let image =
-            class.platform.as_ref().map(|it| it.image).filter(|it| self.awaited.contains(it));
-        image.is_some_and(|image| self.connected(now).all(|it| it.platform.image != image))
+        let Some(image) = class.platform.as_ref().map(|it| it.image) else { return false };
+        self.awaited.iter().any(|(it, pool)| *it == image && class.is_visible_to(pool))
+            && self.connected(now).all(|it| it.platform.image != image)
     }
 
     /// The image that a run is to have: its sender's, or else the box's, or else another of that architecture.
@@ -222,9 +237,8 @@ impl SlotTable {
             return *image;
         }
         let wanted = class.platform.as_ref();
-        let architecture = wanted.map_or(std::env::consts::ARCH, |it| it.name.architecture());
         let is_able = |it: &&Arc<Runner>| self.is_eligible(it, class, Role::First, now);
-        let all = self.connected(now).filter(|it| it.platform.name.architecture() == architecture);
+        let all = self.connected(now);
         let own =
             all.clone().filter(|it| wanted.is_some_and(|wanted| wanted.image == it.platform.image));
         let found = own.chain(all.clone().filter(|it| it.is_native)).find(is_able);
@@ -246,11 +260,17 @@ impl SlotTable {
             (request, self.image_for(request, now)?);
         let is_eligible =
             |it: &Runner| it.platform.image == image && self.is_eligible(it, class, *role, now);
-        let is_preferred = |runner: &Runner| is_eligible(runner) && !avoid.contains(&runner.id);
-        let has_alternative = avoid.is_empty() || self.connected(now).any(|it| is_preferred(it));
-        let fits = |runner: &Arc<Runner>| {
-            if has_alternative { is_preferred(runner) } else { is_eligible(runner) }
+        // Another party comes first, and then another replica.
+        let dislike = |it: &Runner| {
+            (avoid.iter().any(|lost| lost.party() == it.id.party()), avoid.contains(&it.id))
         };
+        let least = match avoid.is_empty() {
+            true => (false, false),
+            false => {
+                self.connected(now).filter(|it| is_eligible(it)).map(|it| dislike(it)).min()?
+            }
+        };
+        let fits = |it: &Arc<Runner>| is_eligible(it) && dislike(it) == least;
         self.free.iter().position(|(_, id)| self.runner(*id).is_some_and(fits))
     }
 
@@ -301,7 +321,7 @@ impl SlotTable {
     pub fn why_stranded(&self, class: &JobClass, now: Instant) -> Option<&'static str> {
         let all = self.connected(now).filter(|it| it.id != RunnerId::Box);
         let working = all.clone().filter(|it| it.blocked.is_none());
-        let seeing = working.clone().filter(|it| class.is_visible_to(it));
+        let seeing = working.clone().filter(|it| class.is_visible_to(&it.pool));
         Some(match () {
             () if self.can_serve(&SlotRequest::first(class.clone()), now) => return None,
             () if self.able(class, now).next().is_some() => {
@@ -315,7 +335,7 @@ impl SlotTable {
                 "No connected worker is in a pool that may see this work."
             }
             () if !seeing.clone().any(|it| class.has_toolchain_on(it)) => {
-                "No worker that may see this work has its toolchain, with the same components as the box's."
+                "No worker that may see this work has its architecture and can have its toolchain."
             }
             () if seeing.clone().any(|it| it.pool.publishes_alone) => {
                 "No worker can be audited on its platform: `shippyctl worker list` says more."

@@ -150,6 +150,7 @@ fn every_job_is_finished_once_by_a_worker_that_may_see_it_and_holds_its_lease() 
                     let class = JobClass {
                         holder: HOLDERS[holder as usize].into(),
                         toolchain: Some(toolchain(random.u8(..2))),
+                        architecture: std::env::consts::ARCH.into(),
                         platform: None,
                     };
                     jobs.push(JobId {
@@ -206,7 +207,12 @@ fn a_lost_job_goes_back_to_the_same_worker_only_if_there_is_no_other() {
     table.offer(LeaseId::of_bytes(&[]), one, 1);
     let request = SlotRequest {
         avoid: vec![one],
-        ..SlotRequest::first(JobClass { holder: "".into(), toolchain: None, platform: None })
+        ..SlotRequest::first(JobClass {
+            holder: "".into(),
+            toolchain: None,
+            architecture: std::env::consts::ARCH.into(),
+            platform: None,
+        })
     };
     assert!(
         !table.has_slot_for(&request, now) && table.has_slot_for(&request, now + RECONNECT_TIMEOUT)

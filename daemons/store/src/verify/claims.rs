@@ -63,7 +63,7 @@ fn pending_jobs(
         if is_wanted(&offer.recipe) {
             // A claim whose inputs the rules now refuse is queued too, and fails when it starts.
             let (class, inputs) = (
-                job_class(&sender, &offer.recipe, &offer.platform),
+                job_class(&sender, offer.recipe.toolchain, &offer.platform),
                 offer.inputs().unwrap_or_default(),
             );
             jobs.push((claim.into(), JobSpec::new(sender.share, class, &offer, &inputs)));
@@ -124,7 +124,11 @@ impl Verifier {
             }
             Err(RunError::Unavailable(error)) => return Err(error),
             Err(RunError::NoRunner) => {
-                return Ok(Progress::Requeue(job_class(&sender, &offer.recipe, &offer.platform)));
+                return Ok(Progress::Requeue(job_class(
+                    &sender,
+                    offer.recipe.toolchain,
+                    &offer.platform,
+                )));
             }
         };
         let why = verdict.why().map(|why| format!(": {why}")).unwrap_or_default();

@@ -41,9 +41,19 @@ pub fn has_toolchain(toolchain: ToolchainId) -> bool {
     Path::new(layout::TOOLCHAINS).join(toolchain.to_string()).is_dir()
 }
 
-pub fn job_class(asked_by: &Caller, recipe: &Recipe, platform: &Option<Platform>) -> JobClass {
-    let toolchain = Some(recipe.toolchain).filter(|it| has_toolchain(*it));
-    JobClass { holder: asked_by.holder().into(), toolchain, platform: platform.clone() }
+pub fn job_class(
+    asked_by: &Caller,
+    toolchain: ToolchainId,
+    platform: &Option<Platform>,
+) -> JobClass {
+    let architecture =
+        shippy_toolchain::architecture(&Path::new(layout::TOOLCHAINS).join(toolchain.to_string()));
+    JobClass {
+        holder: asked_by.holder().into(),
+        toolchain: Some(toolchain).filter(|it| has_toolchain(*it)),
+        architecture: architecture.into(),
+        platform: platform.clone(),
+    }
 }
 
 /// Why the box does not run a recipe, if it does not.
@@ -90,7 +100,7 @@ impl Verifier {
         job: StartedJob,
         spec: &mut RunSpec<'_>,
     ) -> Result<VerifiedRun<ReceivedBlob>, RunError> {
-        let class = job_class(spec.asked_by, spec.recipe, &job.class.platform);
+        let class = job_class(spec.asked_by, spec.recipe.toolchain, &job.class.platform);
         // The toolchain may have been installed since the job was queued, and the slot's runner lack it.
         let mut first_slot = job.slot.filter(|_| job.class == class);
         let mut step = Step::Run(Audit::new(self.queue.borrow().losses(job.id)));

@@ -252,7 +252,7 @@ impl Change {
         }
         if unused + for_room > 0 {
             LOG.log(format_args!(
-                "evicted {for_room} items for room, and {unused} that were long unused"
+                "items evicted: {for_room} for room, {unused} for being long unused"
             ));
         }
         Ok(())

@@ -22,6 +22,9 @@ pub struct WorkerRecord {
     /// The system images with which it has made public results, and which it had when it was last heard.
     #[serde(default)]
     pub images: BTreeSet<ImageId>,
+    /// The name of its pool, once it has asked for work.
+    #[serde(default)]
+    pub pool: String,
 }
 
 impl WorkerRecord {
