@@ -26,7 +26,7 @@ const CALLS: &[c_long] = &[
     // The run's own threads and processes.
     SYS_clone, SYS_clone3, SYS_exit, SYS_exit_group, SYS_wait4, SYS_waitid, SYS_setpgid, SYS_setsid,
     SYS_set_tid_address, SYS_set_robust_list, SYS_get_robust_list, SYS_rseq, SYS_prctl, SYS_seccomp,
-    SYS_prlimit64, SYS_personality, SYS_capget,
+    SYS_prlimit64, GETRLIMIT, SETRLIMIT, SYS_personality, SYS_capget,
     // Signals. `kill` and `pidfd_open`, which name another process, are observed.
     SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_rt_sigsuspend, SYS_rt_sigpending,
     SYS_rt_sigtimedwait, SYS_sigaltstack, SYS_tkill, SYS_tgkill, SYS_pidfd_send_signal,
@@ -47,6 +47,8 @@ const CALLS: &[c_long] = &[
 /// The `libc` crate does not name these on both architectures.
 const SENDFILE: c_long = if cfg!(target_arch = "x86_64") { 40 } else { 71 };
 const FADVISE: c_long = if cfg!(target_arch = "x86_64") { 221 } else { 223 };
+const GETRLIMIT: c_long = if cfg!(target_arch = "x86_64") { 97 } else { 163 };
+const SETRLIMIT: c_long = if cfg!(target_arch = "x86_64") { 160 } else { 164 };
 const MAP_SHADOW_STACK: c_long = 453;
 const MSEAL: c_long = 462;
 
@@ -55,8 +57,7 @@ const MSEAL: c_long = 462;
 #[rustfmt::skip]
 const LEGACY_CALLS: &[c_long] = &[
     SYS_dup2, SYS_pipe, SYS_poll, SYS_select, SYS_epoll_create, SYS_epoll_wait, SYS_eventfd, SYS_pause,
-    SYS_alarm, SYS_fork, SYS_vfork, SYS_getpgrp, SYS_getrlimit, SYS_setrlimit, SYS_inotify_init,
-    SYS_arch_prctl,
+    SYS_alarm, SYS_fork, SYS_vfork, SYS_getpgrp, SYS_inotify_init, SYS_arch_prctl,
 ];
 #[cfg(target_arch = "aarch64")]
 const LEGACY_CALLS: &[c_long] = &[];

@@ -36,6 +36,10 @@ pub fn files(spec: &RunSpec) -> Files {
     files.allow(Use::Work, folders.map(|it| spec.path(it)).chain([TEMPORARY.into()]))
 }
 
+/// Both architectures have these, but the `libc` crate names them only on x86-64.
+const GETRLIMIT: c_long = if cfg!(target_arch = "x86_64") { 97 } else { 163 };
+const SETRLIMIT: c_long = if cfg!(target_arch = "x86_64") { 160 } else { 164 };
+
 /// Compilers, linkers, build scripts and the tools that they start.
 ///
 /// Left out on purpose: mounting, namespaces, tracing, `process_vm_*`, `pidfd_getfd`, BPF, perf,
@@ -124,6 +128,7 @@ const RUN: &[Allow] = &[
     Calls(&[SYS_setresuid, SYS_setresgid, SYS_setuid, SYS_setgid]),
     // Its own rlimits only: a first process short of descriptors could misread the run's inputs.
     OneOf { call: SYS_prlimit64, argument: 0, values: &[0] },
+    Calls(&[GETRLIMIT, SETRLIMIT]),
     // Not PR_SET_DUMPABLE, which would hide a process from the observer.
     OneOf { call: SYS_prctl, argument: 0, values: &[
         PR_SET_NAME, PR_GET_NAME, PR_SET_NO_NEW_PRIVS, PR_GET_NO_NEW_PRIVS, PR_SET_PDEATHSIG,
@@ -165,7 +170,7 @@ const OLDER_FORMS: &[Allow] = &[
         SYS_mknod, SYS_rmdir, SYS_unlink, SYS_rename, SYS_link, SYS_symlink, SYS_chmod, SYS_chown,
         SYS_lchown, SYS_utime, SYS_utimes, SYS_dup2, SYS_pipe, SYS_poll, SYS_select,
         SYS_epoll_create, SYS_epoll_wait, SYS_pause, SYS_alarm, SYS_time, SYS_fork, SYS_vfork,
-        SYS_getpgrp, SYS_getrlimit, SYS_setrlimit,
+        SYS_getpgrp,
     ]),
     // The loader sets the thread pointer.
     Calls(&[SYS_arch_prctl]),

@@ -6,6 +6,9 @@ use std::time::SystemTime;
 use std::{env, fs, process::Command};
 
 const SIGALRM: i32 = 14;
+const RLIMIT_CORE: i64 = 4;
+const SYS_GETRLIMIT: i64 = if cfg!(target_arch = "x86_64") { 97 } else { 163 };
+const SYS_SETRLIMIT: i64 = if cfg!(target_arch = "x86_64") { 160 } else { 164 };
 const SYS_MEMFD_CREATE: i64 = if cfg!(target_arch = "x86_64") { 319 } else { 279 };
 
 unsafe extern "C" {
@@ -32,6 +35,15 @@ fn interrupt_a_read() {
     assert_eq!(reader.read(&mut [0]).unwrap_err().kind(), ErrorKind::Interrupted);
 }
 
+/// By calls that look like x86-64's older forms, but that aarch64 has too.
+fn set_a_limit() {
+    let mut limit = [0_u64; 2];
+    for call in [SYS_GETRLIMIT, SYS_SETRLIMIT] {
+        // SAFETY: `limit` is a `struct rlimit`.
+        assert_eq!(unsafe { syscall(call, RLIMIT_CORE, &raw mut limit) }, 0);
+    }
+}
+
 fn main() {
     let out = env::var("OUT_DIR").unwrap();
     let (object, archive) = (format!("{out}/number.o"), format!("{out}/libnumber.a"));
@@ -39,6 +51,7 @@ fn main() {
     run(Command::new("ar").args(["crD", &archive, &object]));
     println!("cargo::rustc-link-search={out}\ncargo::rustc-link-lib=static=number");
     interrupt_a_read();
+    set_a_limit();
 
     let file = fs::read_to_string("for-script").unwrap();
     let variable = match fs::read_to_string("act").unwrap().trim() {
