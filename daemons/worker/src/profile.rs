@@ -10,6 +10,10 @@ use shippy_daemon::layout;
 const WORKER: &[Allow] = &[
     // Inputs get fixed modes and times.
     Calls(&[SYS_fchmod, SYS_utimensat]),
+    // A compressed blob gets its header last.
+    Calls(&[SYS_pwrite64]),
+    // Copying a blob.
+    Calls(&[SYS_copy_file_range, SYS_sendfile]),
     // A stage is made of links.
     Calls(&[SYS_linkat, SYS_symlinkat]),
     // It does what one above does, and only x86-64 has it.
