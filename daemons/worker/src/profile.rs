@@ -13,6 +13,8 @@ const WORKER: &[Allow] = &[
     // Copying a toolchain's file where it cannot be linked.
     Calls(&[SYS_copy_file_range, SYS_sendfile]),
     OneOf { call: SYS_ioctl, argument: 1, values: &[FIONBIO as _, FICLONE as _] },
+    // A compressed output's header is written last.
+    Calls(&[SYS_pwrite64]),
     // A stage is made of links.
     Calls(&[SYS_linkat, SYS_symlinkat]),
     // Older forms of the calls above, which only x86-64 has.
