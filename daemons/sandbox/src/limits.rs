@@ -157,3 +157,11 @@ impl Usage {
         Ok(())
     }
 }
+
+pub const KERNEL_COUNTERS: &str = "/proc/vmstat";
+
+/// How many processes the kernel has killed for want of memory, in any cgroup of this machine.
+pub fn kills_for_memory() -> Option<u64> {
+    let counters = std::fs::read_to_string(KERNEL_COUNTERS).ok()?;
+    counters.lines().find_map(|it| it.strip_prefix("oom_kill "))?.parse().ok()
+}

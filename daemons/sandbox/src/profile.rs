@@ -1,5 +1,5 @@
-//! What the helper may do once it has forked the spawner, and why. It opens only its own folder and
-//! its cgroups: a run's outputs reach it as descriptors.
+//! What the helper may do once it has forked the spawner, and why. It opens only its own folder, the kernel's
+//! counters and its cgroups: a run's outputs reach it as descriptors.
 
 use std::path::Path;
 
@@ -21,6 +21,7 @@ const HELPER: &[Allow] = &[
 /// `cgroups` is the delegated subtree, if there is one.
 pub fn confinement(cgroups: Option<&Path>) -> Confinement {
     let files = Files::default().allow(Use::Keep, [layout::SANDBOX]).allow(Use::Keep, cgroups);
+    let files = files.allow(Use::Read, [crate::limits::KERNEL_COUNTERS]);
     Confinement {
         calls: vec![basics::DAEMON, basics::READS_FILES, basics::WRITES_FILES, HELPER],
         files: files.allow_signals(),

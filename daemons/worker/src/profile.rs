@@ -15,6 +15,8 @@ const WORKER: &[Allow] = &[
     OneOf { call: SYS_ioctl, argument: 1, values: &[FIONBIO as _, FICLONE as _] },
     // A compressed output's header is written last.
     Calls(&[SYS_pwrite64]),
+    // An input that was never opened is staged by its size alone.
+    Calls(&[SYS_ftruncate]),
     // A stage is made of links.
     Calls(&[SYS_linkat, SYS_symlinkat]),
     // Older forms of the calls above, which only x86-64 has.

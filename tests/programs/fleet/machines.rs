@@ -2,6 +2,8 @@
 
 use std::process::Command;
 
+use shippy_unit::{Unopened, Value};
+
 use super::{box_and_alice, worker};
 use crate::harness::network::{Machine, leave_the_machines};
 use crate::harness::test_box::assert_does_not_start;
@@ -89,6 +91,15 @@ fn a_run_that_a_client_waits_for_goes_to_a_worker_and_without_one_stays_with_the
     let url = test_box.url().replace("127.0.0.1", "localhost");
     let _worker = TestBox::worker(&url, &test_box.ctl(&["worker", "add", "one"]), "", &[]);
     build_with(3).assert_all("remote");
+}
+
+#[test]
+fn a_worker_stages_a_file_that_was_never_opened() {
+    let (test_box, alice) = box_and_alice("");
+    let _worker = super::real_worker(&test_box, "one", "default");
+    let unopened = Value::Unopened(Unopened { bytes: 3, executable: false });
+    Unit::script("ask", "test -s data").finds("status:source/data", unopened).send(&alice);
+    assert!(super::verdict(&test_box).contains("matched"));
 }
 
 #[test]
