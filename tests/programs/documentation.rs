@@ -113,7 +113,7 @@ fn what_others_put_among_the_pages_stays_there_and_out_of_the_cache() {
         // It waits until `dep` has been run or looked up.
         w.write(
             "build.rs",
-            &format!(r#"fn main() {{
+            format!(r#"fn main() {{
                 let Ok(text) = std::fs::read("logo") else {{ return }};
                 let is_done = |it: std::fs::DirEntry| it.path().join("doc-lib-dep").exists();
                 while !std::fs::read_dir("target/debug/.fingerprint").unwrap().flatten().any(is_done) {{
