@@ -78,9 +78,20 @@ fn a_platform_with_no_worker_is_named_and_is_served_by_another_of_its_architectu
 
 #[test]
 fn a_worker_cannot_escape_audits_by_naming_a_platform_of_its_own() {
-    let (test_box, alice) = box_and_alice("pools.default.audit_percent = 100");
-    let (native, lone) =
-        (FakeWorker::add(&test_box, "native", "default"), worker_on(&test_box, "lone", other()));
+    let (test_box, alice) = box_and_alice("pools.default.audit_percent = 100\npools.own.trust = 9");
+    let (equal, lone) =
+        (FakeWorker::add(&test_box, "equal", "default"), worker_on(&test_box, "lone", other()));
+    let among_equals = [equal.wait(), lone.wait()];
+    eventually("neither may run", || {
+        ["equal", "lone"]
+            .iter()
+            .all(|it| worker(&test_box, it)["why"].to_string().contains("to audit it"))
+    });
+    drop(among_equals);
+    test_box.ctl(&["worker", "revoke", "equal"]);
+    eventually("it has gone", || test_box.status()["workers"] == 0);
+
+    let native = FakeWorker::add(&test_box, "native", "own");
     let (waiting, other_waiting) = (lone.wait(), native.wait());
     eventually("it is told", || {
         worker(&test_box, "lone")["why"].to_string().contains("to audit it")

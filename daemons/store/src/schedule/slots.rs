@@ -172,18 +172,20 @@ impl SlotTable {
 
     /// Whether a worker would escape audits by its platform alone, among the runners that are `fit`. It names its
     /// own platform, so a dishonest one would name one that nobody else has. Where each is alone on its platform,
-    /// only the most trusted may run, and among equals the one with the box's image.
+    /// only one that is more trusted than all others may run.
     fn is_unauditable(&self, runner: &Runner, fit: impl Fn(&Runner) -> bool, now: Instant) -> bool {
         let all = self.connected(now).filter(|it| fit(it));
-        let is_alone = |one: &Runner| {
-            let is_peer = |it: &Arc<Runner>| {
+        let has_peer = |one: &Runner| {
+            all.clone().any(|it| {
                 it.id.party() != one.id.party() && it.platform.image == one.platform.image
-            };
-            one.id != RunnerId::Box && one.pool.audit_percent.0 > 0 && !all.clone().any(is_peer)
+            })
         };
-        let rank = |it: &Runner| (it.trust(), it.is_native);
+        let needs_no_audit = |it: &Runner| {
+            it.id == RunnerId::Box || it.pool.audit_percent.0 == 0 && it.pool.publishes_alone
+        };
+        let is_covered = |it: &Runner| needs_no_audit(it) || has_peer(it);
         let mut others = all.clone().filter(|it| it.id.party() != runner.id.party());
-        is_alone(runner) && others.any(|it| rank(it) >= rank(runner) || !is_alone(it))
+        !is_covered(runner) && others.any(|it| it.trust() >= runner.trust() || is_covered(it))
     }
 
     pub fn why_unauditable(&self, runner: &Runner, now: Instant) -> Option<&'static str> {
