@@ -123,10 +123,21 @@ const WITH_A_PORT: [fn(u16) -> Confinement; 4] = [
     shippy_signin::profile::for_issuer,
 ];
 
+/// What a daemon can do whose port is `below` the listener's. A worker's toolchains are its own copies.
+fn beyond_its_own(profile: fn(u16) -> Confinement, below: u16) -> Vec<&'static str> {
+    let is_worker = std::ptr::fn_addr_eq(
+        profile,
+        shippy_worker::profile::confinement as fn(u16) -> Confinement,
+    );
+    let mut acts = possible(|port| Some(profile(port - below)));
+    acts.retain(|it| !is_worker || *it != "write toolchains");
+    acts
+}
+
 #[test]
 fn the_daemons_that_reach_out_have_nothing_of_the_boxs() {
     for profile in WITH_A_PORT {
-        let acts = possible(|port| Some(profile(port)));
+        let acts = beyond_its_own(profile, 0);
         assert_eq!(acts, ["read accounts", "connect", "connect a socket that it was given"]);
     }
 }
@@ -137,7 +148,7 @@ fn the_daemons_that_reach_out_cannot_connect_to_another_tcp_port() {
         return skip("it needs Linux 6.7");
     }
     for profile in WITH_A_PORT {
-        assert_eq!(possible(|port| Some(profile(port - 1))), ["read accounts"]);
+        assert_eq!(beyond_its_own(profile, 1), ["read accounts"]);
     }
 }
 

@@ -128,7 +128,8 @@ fn rustdoc_doc_tests_and_tests_that_start_rustc_find_their_libraries() {
     );
     let (w, _test_box) = reader(&w, &["doc", "test --no-run", "clippy"]);
     for verb in ["doc", "clippy", "test --no-run"] {
-        assert!(w.doing(verb).build().units.iter().all(|unit| unit.outcome != "ran"));
+        let units = w.doing(verb).build().units;
+        assert!(units.iter().all(|it| it.outcome != "ran"), "{units:#?}");
     }
     // In the target directory that the last of those left.
     assert!(w.shippy("test").stdout().contains("src/lib.rs - get (line 1) ... ok"));

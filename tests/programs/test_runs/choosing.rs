@@ -58,7 +58,7 @@ fn the_users_runner_goes_before_tests_and_doc_tests() {
         ".cargo/config.toml",
         "build.rustflags = '--cfg mine'\ntarget.'cfg(mine)'.runner = ['tools/run', 'two words']",
     );
-    w.shippy(ONE).assert_warns_once("tests are not cached");
+    w.shippy(ONE).assert_warns_once("tests and documentation are not cached");
 }
 
 #[test]

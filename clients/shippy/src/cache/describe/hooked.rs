@@ -50,8 +50,9 @@ fn all_rooted(layout: &Layout, words: &[impl AsRef<OsStr>]) -> Result<Vec<Rooted
     };
     let words = words.iter().map(|it| rooted(layout, it.as_ref(), "an argument"));
     let words = words.collect::<Result<Vec<_>, _>>()?;
-    // A recipe goes to the box.
-    match words.iter().any(is_secret) {
+    // A recipe goes to the box. A dependency may be called `cookie` or `jsonwebtoken`.
+    let names_a_library = |at: usize| at > 0 && words[at - 1].0 == "--extern";
+    match words.iter().enumerate().any(|(at, word)| is_secret(word) && !names_a_library(at)) {
         true => Err("one of its arguments looks like a secret".into()),
         false => Ok(words),
     }
