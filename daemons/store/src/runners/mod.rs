@@ -77,6 +77,11 @@ struct State {
 }
 
 impl State {
+    /// Answers a runner's waiting requests with no run.
+    fn close_free(&mut self, runner: RunnerId) {
+        self.close(self.table.free_slots(runner));
+    }
+
     /// Removes slots. A job or a worker that waits on one of them learns that it has gone.
     fn close(&mut self, slots: impl IntoIterator<Item = LeaseId>) {
         for slot in slots {

@@ -95,9 +95,7 @@ impl Runners {
         };
         lock(&self.state).table.register(runner, Instant::now());
         if request.slots == 0 {
-            let mut state = lock(&self.state);
-            let free = state.table.free_slots(id);
-            state.close(free);
+            lock(&self.state).close_free(id);
         }
         if !request.wait {
             return Ok(idle());

@@ -125,8 +125,7 @@ impl Runners {
                 if let Some(why) = record.blocked() {
                     state.table.block(id, why);
                 }
-                let free = state.table.free_slots(id);
-                state.close(free);
+                state.close_free(id);
             }
             self.update_platforms(&mut state);
         }
