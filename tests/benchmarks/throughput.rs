@@ -3,12 +3,13 @@
 //!
 //!     cargo bench --bench throughput [-- RESULTS]
 
-use std::io::{BufRead, BufReader, Read, Write};
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::ops::Range;
 use std::process::Command;
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{fs, thread};
 
 use serde_json::json;
 use shippy_api::http::{LOOKUP, OFFER};
@@ -55,27 +56,38 @@ fn publish(test_box: &TestBox, token: &str, numbers: Range<usize>) {
     });
 }
 
+/// Of random results among the first `count`.
+fn look_up_rate(test_box: &TestBox, token: &str, count: usize) -> f64 {
+    let chosen = (0..count.min(100_000)).map(|_| result(fastrand::usize(..count)).recipe_digest());
+    let bodies = Vec::from_iter(chosen.map(|it| json!({ "recipe": it }).to_string()));
+    rate(16, || {
+        let (mut caller, bodies) = (KeepAliveClient::new(test_box.address(), token), &bodies);
+        move || {
+            let body = fastrand::choice(bodies).unwrap().as_bytes();
+            assert!(caller.ask("POST", LOOKUP, body).unwrap().len() > 500);
+            1
+        }
+    })
+}
+
 fn look_ups(most: usize) {
     let mut test_box = TestBox::without_toolchain("");
     let token = test_box.trusted("main");
-    let rates = [0..1000, 1000..most].map(|more| {
-        let count = more.end;
-        publish(&test_box, &token, more);
-        let chosen =
-            (0..count.min(100_000)).map(|_| result(fastrand::usize(..count)).recipe_digest());
-        let bodies = Vec::from_iter(chosen.map(|it| json!({ "recipe": it }).to_string()));
-        let rate = rate(16, || {
-            let (mut caller, bodies) = (KeepAliveClient::new(test_box.address(), &token), &bodies);
-            move || {
-                let body = fastrand::choice(bodies).unwrap().as_bytes();
-                assert!(caller.ask("POST", LOOKUP, body).unwrap().len() > 500);
-                1
-            }
-        });
-        println!("{count} results: {rate:.0} look-ups a second");
+    let measure = |count: usize, state: &str| {
+        let rate = look_up_rate(&test_box, &token, count);
+        println!("{count} results, {state}: {rate:.0} look-ups a second");
         rate
-    });
-    println!("a look-up costs {:.2} times as much in the larger index", rates[0] / rates[1]);
+    };
+    publish(&test_box, &token, 0..1000);
+    let small = measure(1000, "in memory");
+    publish(&test_box, &token, 1000..most);
+    let mut index = File::open(test_box.dir().join("store/index.redb")).unwrap();
+    rustix::fs::sync();
+    rustix::fs::fadvise(&index, 0, None, rustix::fs::Advice::DontNeed).unwrap();
+    measure(most, "on the disk");
+    io::copy(&mut index, &mut io::sink()).unwrap();
+    let large = measure(most, "in memory");
+    println!("in memory, a look-up costs {:.2} times as much in the larger index", small / large);
     test_box.kill();
     let start = Instant::now();
     test_box.restart();

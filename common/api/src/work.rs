@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use shippy_unit::{
-    Blob, Digest, ImageId, Inputs, LeaseId, PlatformName, Recipe, Record, ToolchainId,
+    Blob, BlobId, Digest, ImageId, Inputs, LeaseId, PlatformName, Recipe, Record, ToolchainId,
 };
 
 /// `POST` a [`LeaseRequest`], for a [`LeaseResponse`].
@@ -63,6 +63,15 @@ pub struct LeasedRun {
     pub inputs: Inputs,
     /// The digest of the components of the box's copy of the recipe's toolchain.
     pub components: Digest,
+    /// The [hints](Self::hint_of) of the outputs that need not be sent, since the run's claim came with them.
+    pub held_outputs: BTreeSet<Digest>,
+}
+
+impl LeasedRun {
+    /// A hint does not give its digest away, so a worker can name such an output only once it has made it.
+    pub fn hint_of(output: &BlobId) -> Digest {
+        Digest::of_value("held output", output)
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -8,6 +8,10 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
+fn random_path(folder: &Path) -> PathBuf {
+    folder.join(format!(".tmp{:x}", fastrand::u128(..)))
+}
+
 /// A new file with a random name. Keep only `path` to close the file before it is renamed.
 pub struct TempFile {
     pub file: File,
@@ -18,7 +22,7 @@ impl TempFile {
     /// The umask applies to `mode`.
     pub fn create_in(folder: &Path, mode: u32) -> io::Result<Self> {
         loop {
-            let path = folder.join(format!(".tmp{:x}", fastrand::u128(..)));
+            let path = random_path(folder);
             match File::options().read(true).write(true).create_new(true).mode(mode).open(&path) {
                 // Two processes can start with the same seed.
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
@@ -35,6 +39,12 @@ pub struct TempPath {
 }
 
 impl TempPath {
+    /// A new hard link to `file`.
+    pub fn link_in(folder: &Path, file: &Path) -> io::Result<Self> {
+        let path = random_path(folder);
+        fs::hard_link(file, &path).map(|()| Self { path, persisted: false })
+    }
+
     /// Renames the file, replacing any at `to`. After an error it can be called again.
     pub fn persist(&mut self, to: &Path) -> io::Result<()> {
         fs::rename(&self.path, to).inspect(|()| self.persisted = true)

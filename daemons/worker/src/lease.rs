@@ -78,7 +78,7 @@ impl Lease<'_> {
     }
 
     async fn run(&self) -> Result<Outcome, RunError> {
-        let LeasedRun { recipe, inputs, .. } = &self.leased;
+        let LeasedRun { recipe, inputs, held_outputs, .. } = &self.leased;
         self.provide_toolchain().await.context("cannot fetch its toolchain")?;
         let stage = self.stage().await?;
         let finished = helper::run(recipe, inputs, &stage).await;
@@ -86,7 +86,9 @@ impl Lease<'_> {
         let (mut finished, image, mut sent) =
             (finished?, self.worker.image.compute().await, BTreeSet::new());
         while let Some(mut files) = finished.next_files().await? {
-            files.retain(|(_, blob, _)| sent.insert(blob.digest));
+            files.retain(|(_, Blob { digest, .. }, _)| {
+                !held_outputs.contains(&LeasedRun::hint_of(digest)) && sent.insert(*digest)
+            });
             let upload = async |(_, blob, file): (_, Blob, _)| {
                 let (body, is_compressed) = blocking(|| compress(file)).await?;
                 self.connection

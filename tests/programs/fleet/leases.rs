@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use shippy_api::http::{ExecResponse, LOOKUP};
-use shippy_api::work::{HEARTBEAT, LEASE};
+use shippy_api::work::{HEARTBEAT, LEASE, LeasedRun};
 use shippy_unit::{BlobId, Digest, ImageId};
 
 use super::fake_worker::FakeWorker;
@@ -53,6 +53,42 @@ fn a_worker_cannot_publish_a_blob_by_naming_it() {
     }
     assert!(verdict(&test_box).contains("did not send an output"));
     assert_eq!(test_box.status()["public_results"], 0);
+}
+
+#[test]
+fn a_worker_need_not_send_what_the_claim_came_with_and_is_not_told_its_digest() {
+    let (test_box, alice) = box_and_alice(UNAUDITED);
+    let worker = FakeWorker::add(&test_box, "worker", "default");
+    let claimed = copying("input").makes("same", "as claimed").makes("other", "a lie");
+    claimed.send(&alice);
+    let (order, digest) = (worker.lease(), BlobId::of_bytes(b"as claimed"));
+    assert!(order.held_outputs.contains(&LeasedRun::hint_of(&digest)));
+    assert!(!json!(order).to_string().contains(&digest.to_string()));
+    worker.file("GET", &order, "as claimed").refusal(404);
+
+    worker.file("PUT", &order, "the truth").expect(204);
+    let made = claimed.makes("other", "the truth");
+    worker.only_say(&order, &made).expect(204);
+    assert!(verdict(&test_box).contains("differed"));
+    let served = made.find(&Client::new(&test_box, &test_box.untrusted("bob"))).unwrap();
+    assert_eq!([served.text("same"), served.text("other")], ["as claimed", "the truth"]);
+    assert_eq!(test_box.dir().join("store/incoming").read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn a_worker_is_asked_for_an_output_whose_claimed_copy_is_damaged() {
+    let (test_box, alice) = box_and_alice(UNAUDITED);
+    let worker = FakeWorker::add(&test_box, "worker", "default");
+    let (claimed, digest) = (copying("input").makes("made", "sound"), BlobId::of_bytes(b"sound"));
+    claimed.send(&alice);
+    let stored = test_box.dir().join(format!("store/blobs/{digest}"));
+    std::fs::remove_file(&stored).and_then(|()| std::fs::write(&stored, "rotten")).unwrap();
+
+    let order = worker.lease();
+    assert!(!order.held_outputs.contains(&LeasedRun::hint_of(&digest)));
+    worker.finish(&order, &claimed);
+    assert!(verdict(&test_box).contains("matched"));
+    assert_eq!(std::fs::read(stored).unwrap(), b"sound");
 }
 
 #[test]

@@ -75,7 +75,7 @@ async fn run(
     if let Some(missing) = missing(&api.catalog, &caller, &blobs)? {
         return Ok(missing);
     }
-    let spec = RunSpec { asked_by: &caller, recipe: &recipe, inputs };
+    let spec = RunSpec { asked_by: &caller, recipe: &recipe, inputs, claimed: Vec::new() };
     match api.verifier.run_and_publish(job, spec).await {
         Ok((key, manifest)) => Ok(ExecResponse::Finished { manifest, hint: key.hint() }),
         Err(RunError::Failed(reason)) => Ok(failed(reason)),

@@ -129,16 +129,16 @@ async fn answer(
         Action::Lookup(body) => {
             let caller = caller(Access::Read).await?;
             let Lookup { recipe } = Body(body, attached).parse()?;
-            json(&hits::lookup(api, caller.id, recipe)?)
+            json(&hits::lookup(api, caller, recipe).await?)
         }
         Action::Fetch(body) => {
             let caller = caller(Access::Read).await?;
             let Fetch { key } = Body(body, attached).parse()?;
-            json(&hits::fetch(api, &caller, key)?)
+            json(&hits::fetch(api, caller, key).await?)
         }
         Action::FetchMany(body) => {
             let caller = caller(Access::Read).await?;
-            json(&hits::fetch_many(api, caller.id, Body(body, attached).parse()?).await?)
+            json(&hits::fetch_many(api, caller, Body(body, attached).parse()?).await?)
         }
         Action::FindPlan(body) => {
             let caller = caller(Access::Read).await?;

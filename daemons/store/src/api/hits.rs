@@ -13,7 +13,7 @@ use shippy_unit::{BlobId, Key, RecipeId};
 
 use super::Api;
 use crate::blobs;
-use crate::catalog::index::{eviction::Item, listings, payers, rights};
+use crate::catalog::index::{Snapshot, eviction::Item, listings, payers, rights};
 use crate::catalog::{Catalog, damage};
 use crate::error::RequestError;
 use crate::sync::{blocking, lock};
@@ -28,14 +28,27 @@ pub fn no_such_blob() -> RequestError {
     Cause::Missing.because("no such blob, or it is not yours").into()
 }
 
-fn require_right(catalog: &Catalog, caller: &Caller, blob: BlobId) -> Result<(), RequestError> {
-    let missing = catalog.missing(&catalog.index.read()?, caller.id, &[blob])?;
-    missing.is_empty().then_some(()).ok_or_else(no_such_blob)
+/// Fails unless the caller has a right to the blob. Returns whether its file shows a change.
+async fn admit(
+    catalog: &Arc<Catalog>,
+    caller: &Caller,
+    blob: BlobId,
+) -> Result<bool, RequestError> {
+    let principal = caller.id;
+    let is_suspect = catalog.read(caller.share, move |catalog, view| {
+        let has_right = catalog.missing(view, principal, &[blob])?.is_empty();
+        has_right.then(|| damage::is_suspect(view, blob)).transpose()
+    });
+    is_suspect.await?.ok_or_else(no_such_blob)
 }
 
 /// The caller says that a download did not match its digest. The store believes only its own hash.
-pub async fn recheck(catalog: &Catalog, caller: &Caller, blob: BlobId) -> Result<(), RequestError> {
-    require_right(catalog, caller, blob)?;
+pub async fn recheck(
+    catalog: &Arc<Catalog>,
+    caller: &Caller,
+    blob: BlobId,
+) -> Result<(), RequestError> {
+    admit(catalog, caller, blob).await?;
     Ok(damage::examine(catalog, caller, vec![blob]).await?)
 }
 
@@ -44,8 +57,7 @@ pub async fn download(
     caller: &Caller,
     blob: BlobId,
 ) -> Result<File, RequestError> {
-    require_right(catalog, caller, blob)?;
-    if damage::is_suspect(&catalog.index.read()?, blob)? {
+    if admit(catalog, caller, blob).await? {
         damage::examine(catalog, caller, vec![blob]).await?;
     }
     catalog.touch_blob(caller.id, blob);
@@ -53,21 +65,27 @@ pub async fn download(
 }
 
 /// The JSON of `Candidates`.
-pub fn lookup(api: &Api, caller: PrincipalId, recipe: RecipeId) -> Result<Vec<u8>> {
-    let candidates = listings::candidates(&api.catalog.index.read()?, caller, recipe)?;
+pub async fn lookup(api: &Api, caller: Caller, recipe: RecipeId) -> Result<Vec<u8>> {
+    let candidates = api
+        .catalog
+        .read(caller.share, move |_, view| listings::candidates(view, caller.id, recipe));
+    let candidates = candidates.await?;
     let mut activity = lock(&api.activity);
     activity.lookups += 1;
     activity.empty_lookups += u64::from(candidates.is_empty());
     Ok(serde_json::to_vec(&Candidates { candidates })?)
 }
 
-pub fn fetch(api: &Api, caller: &Caller, key: Key) -> Result<Vec<u8>, RequestError> {
-    let view = api.catalog.index.read()?;
-    let found = api.catalog.fetch(&view, caller.id, key)?;
-    // Only here has the caller computed the key itself. What it fetches ahead, a stranger's plan may have chosen.
-    if caller.trusted && payers::is_paid_by_a_share(&view, Item::Public(key))? {
-        api.catalog.index.adopt(key);
-    }
+pub async fn fetch(api: &Api, caller: Caller, key: Key) -> Result<Vec<u8>, RequestError> {
+    let found = api.catalog.read(caller.share, move |catalog, view| {
+        let found = catalog.fetch(view, caller.id, key)?;
+        // Only here has the caller computed the key itself. What it fetches ahead, a stranger's plan may have chosen.
+        if caller.trusted && payers::is_paid_by_a_share(view, Item::Public(key))? {
+            catalog.index.adopt(key);
+        }
+        Ok(found)
+    });
+    let found = found.await?;
     lock(&api.activity).hits += u64::from(found.is_some());
     Ok(found.ok_or_else(|| Cause::Missing.because("no result has this key"))?.json)
 }
@@ -75,7 +93,7 @@ pub fn fetch(api: &Api, caller: &Caller, key: Key) -> Result<Vec<u8>, RequestErr
 /// The JSON of `FetchManyResponse`.
 pub async fn fetch_many(
     api: &Api,
-    caller: PrincipalId,
+    Caller { id, share, .. }: Caller,
     FetchMany { units }: FetchMany,
 ) -> Result<Vec<u8>, RequestError> {
     if units.len() > FetchMany::MAX_UNITS {
@@ -86,7 +104,9 @@ pub async fn fetch_many(
     for unit in units {
         // Lets other requests run in between.
         tokio::task::coop::consume_budget().await;
-        let one = if bytes < MAX_ANSWER_BYTES { fetch_one(api, caller, unit)? } else { None };
+        let one = api.catalog.read(share, move |catalog, view| fetch_one(catalog, view, id, unit));
+        let one = if bytes < MAX_ANSWER_BYTES { one.await? } else { None };
+        lock(&api.activity).hits_ahead += u64::from(one.is_some());
         bytes += one.as_ref().map_or(0, |it| it.manifest.get().len() + it.result.get().len());
         found.push(one);
     }
@@ -111,15 +131,14 @@ fn measure(sizes: &mut BTreeMap<BlobId, u64>) {
 }
 
 fn fetch_one(
-    api: &Api,
+    catalog: &Arc<Catalog>,
+    view: &Snapshot,
     caller: PrincipalId,
     unit: UnitKey,
 ) -> Result<Option<FetchedResult<Raw, Raw>>> {
-    let view = api.catalog.index.read()?;
-    let Some(manifest) = listings::manifest_of(&view, caller, unit)? else { return Ok(None) };
-    let Some(result) = api.catalog.fetch(&view, caller, unit.key)? else { return Ok(None) };
-    lock(&api.activity).hits_ahead += 1;
-    let sized = |&blob| Ok((blob, rights::size(&view, blob)?.unwrap_or(0)));
+    let Some(manifest) = listings::manifest_of(view, caller, unit)? else { return Ok(None) };
+    let Some(result) = catalog.fetch(view, caller, unit.key)? else { return Ok(None) };
+    let sized = |&blob| Ok((blob, rights::size(view, blob)?.unwrap_or(0)));
     let transfer_bytes = result.files.iter().map(sized).collect::<Result<_>>()?;
     let (manifest, result) =
         (serde_json::from_slice(&manifest)?, serde_json::from_slice(&result.json)?);

@@ -38,7 +38,7 @@ pub struct CheckedRun<F> {
 }
 
 impl<F> Attempt<F> {
-    /// Holds a finished run to the rules. `outputs` are the files that its runner handed over.
+    /// Holds a finished run to the rules. `outputs` are the files that its runner handed over, and its claim's.
     pub fn check(
         (recipe, inputs): (&Recipe, &Inputs),
         record: Record,

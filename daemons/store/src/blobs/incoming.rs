@@ -3,10 +3,12 @@
 use std::fs::File;
 use std::io::{self, Read};
 
-use shippy_blobs::{BlobWriter, TempFile, TempPath};
+use shippy_blobs::{BlobWriter, Form, TempFile, TempPath};
 use shippy_unit::BlobId;
 
-use super::{CHUNK_BYTES, copies, ensure_room, path, temp_file};
+use super::{
+    CHUNK_BYTES, copies, ensure_room, incoming_folder, path, remove_if_present, temp_file,
+};
 
 /// A new file that no other process has had open, hashed as it is written.
 pub struct IncomingBlob(BlobWriter);
@@ -38,7 +40,7 @@ impl IncomingBlob {
     }
 
     /// The file, or `None` if its content has another digest.
-    pub(super) fn checked(self, digest: BlobId) -> Option<TempFile> {
+    pub fn checked(self, digest: BlobId) -> Option<TempFile> {
         self.0.finish(digest)
     }
 
@@ -94,6 +96,14 @@ impl ReceivedBlob {
         if digest == BlobId::of_bytes(&[]) { IncomingBlob::new()?.finish(digest) } else { Ok(None) }
     }
 
+    /// The blob that the store has already, if its file is on the disk and unchanged.
+    pub fn from_store(digest: BlobId) -> Option<Self> {
+        let path = TempPath::link_in(&incoming_folder(), &path(digest)).ok()?;
+        let file = File::open(&path).ok()?;
+        let form = Form::of_file(digest, &file).ok()?;
+        form.is_unchanged(digest, &file).ok()?.then(|| Self { digest, size: form.size(), path })
+    }
+
     /// Of the content, however short its file is.
     pub fn size(&self) -> u64 {
         self.size
@@ -103,6 +113,8 @@ impl ReceivedBlob {
     /// the work nor the age of a run's input shows whether someone else held the blob.
     pub fn install(mut self) -> io::Result<(BlobId, u64)> {
         self.path.persist(&path(self.digest))?;
+        // Renaming one link of a file onto another leaves both.
+        remove_if_present(self.path.as_ref())?;
         copies::remove(self.digest)?;
         Ok((self.digest, self.size))
     }

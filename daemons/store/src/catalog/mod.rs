@@ -31,11 +31,14 @@ use crate::sync::{FairLimiter, lock};
 use grants::Grants;
 pub use image::SystemImage;
 use index::eviction::Item;
-use index::{Index, View, results, rights, sessions};
+use index::{Index, Snapshot, View, results, rights, sessions};
 use overflow::Overflow;
 use uploads::Uploads;
 
 const MAX_CONCURRENT_FILE_CHECKS: usize = 4;
+/// Enough to keep a solid-state disk busy.
+const MAX_READERS: usize = 32;
+const MAX_READERS_PER_SHARE: u32 = 16;
 /// Each takes up to 9 MiB.
 const MAX_COMPRESSORS: usize = 16;
 const MAX_COMPRESSORS_PER_SHARE: u32 = 4;
@@ -55,6 +58,8 @@ pub struct Catalog {
     upload_places: Quotas<ShareId>,
     /// Limits the reading of blobs' files on callers' behalf.
     pub file_checks: FairLimiter,
+    /// Limits the threads that read an index which is larger than its cache.
+    readers: FairLimiter,
     /// Limits the decompressing and packing of uploads.
     compressors: FairLimiter,
     /// How many blobs were found damaged in use since the store started.
@@ -75,12 +80,24 @@ impl Catalog {
             uploads: Uploads::default(),
             upload_places: Quotas::new(MAX_UPLOADS_PER_SHARE),
             file_checks: FairLimiter::new(MAX_CONCURRENT_FILE_CHECKS),
+            readers: FairLimiter::with_each(MAX_READERS_PER_SHARE, MAX_READERS),
             compressors: FairLimiter::with_each(MAX_COMPRESSORS_PER_SHARE, MAX_COMPRESSORS),
             damaged_blobs: 0.into(),
             grants: Mutex::default(),
             has_overflow: config.overflow.is_some(),
             overflow: Overflow::new(),
         })
+    }
+
+    /// Reads a few rows for a caller. Where that may wait for the disk, it holds up no other request.
+    pub async fn read<T: Send + 'static>(
+        self: &Arc<Self>,
+        share: ShareId,
+        read: impl FnOnce(&Arc<Self>, &Snapshot) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let catalog = self.clone();
+        let read = move || read(&catalog, &catalog.index.read()?);
+        if self.index.exceeds_cache() { self.readers.run(share, read).await } else { read() }
     }
 
     /// The blobs among `wanted` that this principal has no right to.

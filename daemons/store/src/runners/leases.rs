@@ -28,8 +28,9 @@ pub(super) struct Lease {
     /// The caller whose share pays for the outputs.
     asked_by: Caller,
     outputs: Outputs,
-    /// How many more bytes of outputs the worker may send.
+    /// How many more bytes of outputs the worker may send, and how many more files.
     room: u64,
+    uploads_left: usize,
     /// Takes the worker's answer to the job. `None` once the worker has answered.
     answer: Option<oneshot::Sender<(Outcome, Outputs)>>,
 }
@@ -39,19 +40,22 @@ impl Runners {
     pub(super) async fn run_on_worker(
         &self,
         id: LeaseId,
-        RunSpec { asked_by, recipe, inputs }: &RunSpec<'_>,
+        RunSpec { asked_by, recipe, inputs, .. }: &RunSpec<'_>,
+        held: Outputs,
         image: ImageId,
     ) -> anyhow::Result<Attempt<ReceivedBlob>> {
         let components = self.inventory.scan(layout::TOOLCHAINS.as_ref()).remove(&recipe.toolchain);
         let components = components.context("its toolchain has been removed")?;
         let (sender, answer) = oneshot::channel();
+        let held_outputs = held.keys().map(LeasedRun::hint_of).collect();
         let lease = Lease {
             inputs: inputs.blobs().into_iter().collect(),
             toolchain: recipe.toolchain,
             toolchain_files: HashMap::new(),
             asked_by: Caller::clone(asked_by),
-            outputs: HashMap::new(),
+            outputs: held,
             room: self.config.limits.run_write_bytes.as_u64(),
+            uploads_left: UnitResult::MAX_FILES,
             answer: Some(sender),
         };
         let seconds = self.config.exec.lease_seconds.get();
@@ -61,6 +65,7 @@ impl Runners {
             recipe: (*recipe).clone(),
             inputs: inputs.clone(),
             components,
+            held_outputs,
         };
         {
             let mut state = lock(&self.state);
@@ -157,10 +162,11 @@ impl Runners {
         output: ReceivedBlob,
     ) -> Result<(), Refusal> {
         self.with_lease(worker, id, |lease| {
-            if output.size() > lease.room || lease.outputs.len() >= UnitResult::MAX_FILES {
+            if output.size() > lease.room || lease.uploads_left == 0 {
                 return Err(Cause::TooLarge.because("its outputs are more than a run may write"));
             }
             lease.room -= output.size();
+            lease.uploads_left -= usize::from(!lease.outputs.contains_key(&blob));
             lease.outputs.insert(blob, output);
             Ok(())
         })

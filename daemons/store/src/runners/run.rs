@@ -4,19 +4,22 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use shippy_ipc::principal::Caller;
-use shippy_unit::{Inputs, Recipe};
+use shippy_unit::{BlobId, Inputs, Recipe};
 
-use super::{Runners, Slot};
+use super::{Outputs, Runners, Slot};
 use crate::audit::{Attempt, RunnerId};
 use crate::blobs::ReceivedBlob;
 use crate::catalog::{damage, overflow};
-use crate::sync::lock;
+use crate::sync::{blocking, lock};
 
 /// What to run. `asked_by` has just been seen to have a right to the inputs.
 pub struct RunSpec<'a> {
     pub asked_by: &'a Caller,
     pub recipe: &'a Recipe,
     pub inputs: Inputs,
+    /// The outputs that `asked_by` claims, and has a right to. If the run makes the same, they need not be
+    /// sent and compressed again.
+    pub claimed: Vec<BlobId>,
 }
 
 impl Runners {
@@ -46,11 +49,23 @@ impl Runners {
             ensure!(restoring.await?, "object storage does not give an input back");
         }
         damage::check_inputs(catalog, inputs).await?;
+        let (claimed, room) = (spec.claimed.clone(), self.config.limits.run_write_bytes.as_u64());
+        let held = blocking(move || hold(claimed, room)).await;
         match slot.runner.id {
-            RunnerId::Box => self.run_in_sandbox(spec, catalog.image.current()).await,
+            RunnerId::Box => self.run_in_sandbox(spec, held, catalog.image.current()).await,
             RunnerId::Worker(..) => {
-                self.run_on_worker(slot.id, spec, slot.runner.platform.image).await
+                self.run_on_worker(slot.id, spec, held, slot.runner.platform.image).await
             }
         }
     }
+}
+
+/// The stored blobs among `claimed`, up to `room` bytes.
+fn hold(claimed: Vec<BlobId>, mut room: u64) -> Outputs {
+    let stored = claimed.into_iter().filter_map(|it| Some((it, ReceivedBlob::from_store(it)?)));
+    let fitting = stored.map_while(|(digest, blob)| {
+        room = room.checked_sub(blob.size())?;
+        Some((digest, blob))
+    });
+    fitting.collect()
 }

@@ -56,9 +56,10 @@ impl Runners {
     pub(super) async fn run_in_sandbox(
         &self,
         spec: &RunSpec<'_>,
+        held: Outputs,
         image: ImageId,
     ) -> anyhow::Result<Attempt<ReceivedBlob>> {
-        match self.stage_and_run(spec, image).await {
+        match self.stage_and_run(spec, held, image).await {
             Ok((record, outputs)) => {
                 Ok(Attempt::check((spec.recipe, &spec.inputs), record, outputs, image))
             }
@@ -70,6 +71,7 @@ impl Runners {
     async fn stage_and_run(
         &self,
         spec: &RunSpec<'_>,
+        held: Outputs,
         image: ImageId,
     ) -> Result<(Record, Outputs), RunError> {
         let (tree, limits) = (spec.inputs.tree.clone(), &self.config.limits);
@@ -79,7 +81,7 @@ impl Runners {
             if self.catalog.image.refresh().await != image {
                 return Err(anyhow!("the system's files changed during the run").into());
             }
-            let outputs = collect_outputs(&mut run, limits.run_write_bytes.as_u64()).await?;
+            let outputs = collect_outputs(&mut run, held, limits.run_write_bytes.as_u64()).await?;
             Ok((run.record, outputs))
         };
         let timeout = Duration::from(limits.run_seconds) + RUN_TIMEOUT_MARGIN;
@@ -89,16 +91,24 @@ impl Runners {
     }
 }
 
-async fn collect_outputs(run: &mut helper::Finished, mut room: u64) -> Result<Outputs, RunError> {
-    let mut outputs = Outputs::new();
+/// Adds the run's files to those that the box holds.
+async fn collect_outputs(
+    run: &mut helper::Finished,
+    mut outputs: Outputs,
+    mut room: u64,
+) -> Result<Outputs, RunError> {
     while let Some(files) = run.next_files().await? {
         for (path, blob, file) in files {
             let copy = blocking(move || copy(file, room)).await?;
             let too_large =
                 || RunError::Failed("its outputs are larger than a run may write".into());
             room = room.checked_sub(copy.size()).ok_or_else(too_large)?;
-            let received = blocking(move || copy.finish(blob.digest)).await;
-            let received = received.context("cannot store an output")?;
+            let held = outputs.remove(&blob.digest);
+            let received = blocking(move || match held {
+                Some(held) => Ok(copy.checked(blob.digest).map(|_| held)),
+                None => copy.finish(blob.digest),
+            });
+            let received = received.await.context("cannot store an output")?;
             let wrong =
                 || RunError::Failed(format!("its output {path} is not what the run's record says"));
             outputs.insert(blob.digest, received.ok_or_else(wrong)?);

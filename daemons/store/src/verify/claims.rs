@@ -1,12 +1,13 @@
 //! Taking each claim from the queue to its verdict.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
 use shippy_ipc::principal::{Caller, PrincipalId};
 use shippy_ipc::records::Verdict;
-use shippy_unit::{Key, Offer, Recipe, ToolchainId, UnitResult};
+use shippy_unit::{BlobId, Key, Offer, Recipe, ToolchainId, UnitResult};
 
 use super::substitutes::{self, ClaimRun};
 use super::{Verifier, has_toolchain, job_class, verdict};
@@ -151,14 +152,14 @@ impl Verifier {
     ) -> Result<(Key, UnitResult), RunError> {
         let (catalog, index, principal) =
             (self.catalog.clone(), &self.catalog.index, job.id.principal);
-        let ClaimRun { recipe, inputs, expected, is_public } =
+        let (ClaimRun { recipe, inputs, expected, is_public }, claimed) =
             blocking(move || prepare(&catalog, principal, &offer)).await?;
         let key = if is_public {
             let (key, sender) = (expected.key(), sender.clone());
             index.write(move |change| change.relist(&sender, &expected)).await?;
             key
         } else {
-            let spec = RunSpec { asked_by: sender, recipe: &recipe, inputs };
+            let spec = RunSpec { asked_by: sender, recipe: &recipe, inputs, claimed };
             self.run_and_publish(job, spec).await?.0
         };
         // The public result need not be this run's, since the first result under a key stays.
@@ -167,10 +168,20 @@ impl Verifier {
     }
 }
 
-fn prepare(catalog: &Catalog, principal: PrincipalId, offer: &Offer) -> Result<ClaimRun, RunError> {
+/// The run, and the claimed outputs to which the sender still has a right.
+fn prepare(
+    catalog: &Catalog,
+    principal: PrincipalId,
+    offer: &Offer,
+) -> Result<(ClaimRun, Vec<BlobId>), RunError> {
     let (snapshot, inputs) = (catalog.index.read()?, offer.inputs()?);
     if let Some(blob) = catalog.missing(&snapshot, principal, &inputs.blobs())?.first() {
         return Err(RunError::Failed(format!("its sender has no right to the input {blob}")));
     }
-    substitutes::prepare(&snapshot, &catalog.image, principal, offer, &inputs)
+    let run = substitutes::prepare(&snapshot, &catalog.image, principal, offer, &inputs)?;
+    let mut claimed = BTreeSet::from_iter(offer.result.files.values().map(|it| it.digest));
+    for blob in catalog.missing(&snapshot, principal, &Vec::from_iter(claimed.clone()))? {
+        claimed.remove(&blob);
+    }
+    Ok((run, Vec::from_iter(claimed)))
 }

@@ -164,6 +164,11 @@ impl Index {
             || eviction::next(&view, limits)?.is_some())
     }
 
+    /// Whether a read may have to wait for the disk.
+    pub fn exceeds_cache(&self) -> bool {
+        self.pages.bytes() > opening::CACHE_BYTES as u64
+    }
+
     /// The index as of the last commit. It waits for no writer.
     pub fn read(&self) -> Result<Snapshot> {
         Ok(Snapshot(self.database.begin_read()?))

@@ -11,7 +11,7 @@ use shippy_ipc::records::IndexHealth;
 use super::pages::Pages;
 
 /// Enough for the inner pages of a million results. The kernel caches the rest.
-const CACHE_BYTES: usize = 96 << 20;
+pub const CACHE_BYTES: usize = 96 << 20;
 
 /// An index that is absent is made anew, whatever its mirror holds: that is how an operator starts over.
 pub fn open(path: &Path) -> Result<(Database, Pages)> {

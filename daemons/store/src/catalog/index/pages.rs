@@ -6,7 +6,7 @@
 use std::fs::File;
 use std::io::{self, BufReader, ErrorKind, Read, Seek};
 use std::os::unix::fs::FileExt;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use redb::{BackendError, StorageBackend};
@@ -36,6 +36,7 @@ struct Files {
     mirror: File,
     /// One for each page. Whoever changes what a page should hold has the write lock.
     checksums: RwLock<Vec<Checksum>>,
+    bytes: AtomicU64,
     /// Whether writes go to the mirror too.
     is_mirrored: AtomicBool,
     was_mended: AtomicBool,
@@ -50,6 +51,7 @@ impl Pages {
             .map(|_| reader.read_exact(&mut page).map(|()| checksum(&page)));
         Ok(Self(Arc::new(Files {
             checksums: RwLock::new(checksums.collect::<io::Result<_>>()?),
+            bytes: main.metadata()?.len().into(),
             main: main.try_clone()?,
             mirror: mirror.try_clone()?,
             is_mirrored: false.into(),
@@ -90,6 +92,11 @@ impl Pages {
             () if files.was_mended.load(Ordering::Relaxed) => IndexHealth::Mended,
             () => IndexHealth::Sound,
         }
+    }
+
+    /// The file's length. Unlike `len`, it waits for no write.
+    pub fn bytes(&self) -> u64 {
+        self.0.bytes.load(Ordering::Relaxed)
     }
 
     pub fn note_mended(&self, what: &str) {
@@ -223,6 +230,7 @@ impl StorageBackend for Pages {
         let (mut checksums, pages) =
             (self.0.lock_for_writing(), length.div_ceil(PAGE as u64) as usize);
         self.0.main.set_len(offset_of(pages))?;
+        self.0.bytes.store(offset_of(pages), Ordering::Relaxed);
         checksums.resize(pages, checksum(&[0; PAGE]));
         self.0.to_mirror(|mirror| mirror.set_len(offset_of(pages)));
         Ok(())
