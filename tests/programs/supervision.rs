@@ -177,6 +177,29 @@ fn started_by_root_each_daemon_has_its_own_uid_and_no_capability() {
 }
 
 #[test]
+fn a_directory_of_the_first_release_keeps_its_uids_and_gains_those_of_newer_daemons() {
+    if !is_root() {
+        return;
+    }
+    let mut test_box = TestBox::without_toolchain("");
+    let uids = |test_box: &TestBox| DAEMONS.map(|name| uid_of(test_box.daemon(name)));
+    let ([_, frontend, sandbox, _, store], path) =
+        (uids(&test_box), test_box.dir().join("box.json"));
+    test_box.stop();
+    let mut record: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    let recorded = record["uids"]["separate"].as_object_mut().unwrap();
+    assert!(recorded.remove("signin").is_some() && recorded.remove("directory").is_some());
+    fs::write(path, record.to_string()).unwrap();
+
+    test_box.restart();
+    let upgraded @ [.., signin, _] = uids(&test_box);
+    assert_eq!(upgraded, [0, frontend, sandbox, signin, store]);
+    assert_eq!(BTreeSet::from(upgraded).len(), 5);
+    test_box.restart();
+    assert_eq!(uids(&test_box), upgraded);
+}
+
+#[test]
 fn a_socket_between_daemons_answers_its_one_peer_and_not_even_root() {
     if !is_root() {
         return;

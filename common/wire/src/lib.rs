@@ -47,6 +47,12 @@ pub enum Error {
 }
 
 impl Error {
+    /// Whether the peer has closed the connection.
+    pub fn is_hangup(&self) -> bool {
+        use std::io::ErrorKind::{BrokenPipe, ConnectionReset};
+        matches!(self, Self::Io(error) if matches!(error.kind(), BrokenPipe | ConnectionReset))
+    }
+
     /// Whether only this message was at fault, so that the connection can still be used.
     pub fn is_bad_message(&self) -> bool {
         !matches!(self, Self::Io(_) | Self::NoAnswer)

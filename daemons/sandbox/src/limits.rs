@@ -161,7 +161,9 @@ impl Usage {
 pub const KERNEL_COUNTERS: &str = "/proc/vmstat";
 
 /// How many processes the kernel has killed for want of memory, in any cgroup of this machine.
-pub fn kills_for_memory() -> Option<u64> {
-    let counters = std::fs::read_to_string(KERNEL_COUNTERS).ok()?;
-    counters.lines().find_map(|it| it.strip_prefix("oom_kill "))?.parse().ok()
+pub fn kills_for_memory() -> anyhow::Result<u64> {
+    let counters = std::fs::read_to_string(KERNEL_COUNTERS).unwrap_or_default();
+    let kills = counters.lines().find_map(|it| it.strip_prefix("oom_kill ")?.parse().ok());
+    kills
+        .ok_or_else(|| anyhow::anyhow!("without a cgroup, runs need oom_kill in {KERNEL_COUNTERS}"))
 }

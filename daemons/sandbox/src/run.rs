@@ -28,7 +28,7 @@ impl Runner {
     pub async fn run(&self, spec: &RunSpec, cancelled: impl Future) -> Result<Outputs, Failure> {
         let cgroup = self.cgroups.as_ref().map(|subtree| subtree.make(&self.limits)).transpose();
         let cgroup = cgroup.context("cannot make a cgroup")?;
-        let kills_before = cgroup.is_none().then(limits::kills_for_memory);
+        let kills_before = cgroup.is_none().then(limits::kills_for_memory).transpose()?;
         let channel = self.spawn(cgroup.as_ref()).await?;
         let first_process = FirstProcess::new(only(expect(&channel, Step::Born).await?)?)?;
         let outcome = tokio::select! {
@@ -44,7 +44,7 @@ impl Runner {
         let exited = first_process.end().await?;
         emptied?;
         // A limit around the helper, such as a pod's, may have cost the run a process that it did without.
-        if kills_before.is_some_and(|it| it != limits::kills_for_memory()) {
+        if kills_before.is_some() && kills_before != Some(limits::kills_for_memory()?) {
             return Err(anyhow!("the kernel killed a process for want of memory meanwhile").into());
         }
         outcome?.check(exited, &self.limits)

@@ -62,7 +62,10 @@ pub async fn until_terminated(
             store = listener.accept() => {
                 let helper = Arc::clone(&helper);
                 tokio::spawn(async move {
-                    if let Err(error) = helper.answer(&store).await {
+                    // The store hangs up on a run or a status that it no longer needs.
+                    if let Err(error) = helper.answer(&store).await
+                        && !error.downcast_ref().is_some_and(shippy_wire::Error::is_hangup)
+                    {
                         log::info!("dropped a connection from the store: {error:#}");
                     }
                 });

@@ -39,6 +39,31 @@ fn batches_hold_only_what_their_caller_has_a_right_to() {
 }
 
 #[test]
+fn an_index_that_is_larger_than_its_cache_serves_the_same() {
+    const CACHE_BYTES: u64 = 96 << 20;
+    let test_box = TestBox::without_toolchain("exec.local = false");
+    let main = Client::new(&test_box, &test_box.trusted("main"));
+    let [fork, other] = ["fork", "other"].map(|it| Client::new(&test_box, &test_box.untrusted(it)));
+    let index = test_box.dir().join("store/index.redb");
+    for number in (0..).take_while(|_| index.metadata().unwrap().len() <= CACHE_BYTES) {
+        let mut large = Unit::script(&format!("large{number}"), "");
+        large.result.stdout.0 = "x".repeat(4_000_000);
+        large.send(&main);
+    }
+    let [public, claimed] = ["public", "claimed"].map(|it| Unit::script(it, "").makes("file", it));
+    public.send(&main);
+    claimed.send(&fork);
+
+    let unit = json!({ "recipe": public.recipe_digest(), "key": public.key() });
+    let ahead = other.post(FETCH_MANY, &json!({ "units": [unit] })).expect(200);
+    assert!(serde_json::from_slice::<Value>(&ahead).unwrap()["found"][0].is_object());
+    assert_eq!(public.find(&other).unwrap().text("file"), "public");
+    assert_eq!(claimed.find(&fork).unwrap().text("file"), "claimed");
+    assert!(claimed.find(&other).is_none());
+    other.download(BlobId::of_bytes(b"claimed")).refusal(404);
+}
+
+#[test]
 fn a_plan_counts_against_its_author_and_displaces_no_trusted_one() {
     let test_box = TestBox::without_toolchain("limits.share_bytes = '64 KiB'");
     let main = Client::new(&test_box, &test_box.trusted("main"));
