@@ -64,6 +64,7 @@ pub struct LeasedRun {
     /// The digest of the components of the box's copy of the recipe's toolchain.
     pub components: Digest,
     /// The [hints](Self::hint_of) of the outputs that need not be sent, since the run's claim came with them.
+    #[serde(default)]
     pub held_outputs: BTreeSet<Digest>,
 }
 

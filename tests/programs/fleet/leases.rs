@@ -1,9 +1,11 @@
 //! What a worker is given, and what becomes of a run that it does not finish.
 
+use std::os::unix::fs::PermissionsExt;
+
 use serde_json::json;
 use shippy_api::http::{ExecResponse, LOOKUP};
 use shippy_api::work::{HEARTBEAT, LEASE, LeasedRun};
-use shippy_unit::{BlobId, Digest, ImageId};
+use shippy_unit::{BlobId, Digest, ImageId, Value};
 
 use super::fake_worker::FakeWorker;
 use super::{box_and_alice, verdict, worker};
@@ -73,6 +75,31 @@ fn a_worker_need_not_send_what_the_claim_came_with_and_is_not_told_its_digest() 
     let served = made.find(&Client::new(&test_box, &test_box.untrusted("bob"))).unwrap();
     assert_eq!([served.text("same"), served.text("other")], ["as claimed", "the truth"]);
     assert_eq!(test_box.dir().join("store/incoming").read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn a_worker_gets_no_hint_of_an_output_that_may_hold_an_unkeyed_variable() {
+    let (test_box, alice) = box_and_alice(UNAUDITED);
+    let worker = FakeWorker::add(&test_box, "worker", "default");
+    copying("input").finds("circumstances:", Value::Opaque(Digest::of_bytes(b""))).send(&alice);
+    assert!(worker.lease().held_outputs.is_empty());
+}
+
+#[test]
+fn publishing_does_not_put_a_damaged_copy_back_over_a_mended_one() {
+    let (test_box, alice) = box_and_alice(UNAUDITED);
+    let worker = FakeWorker::add(&test_box, "worker", "default");
+    let claimed = copying("input").makes("made", "sound");
+    claimed.send(&alice);
+    let order = worker.lease();
+    let stored = test_box.dir().join(format!("store/blobs/{}", BlobId::of_bytes(b"sound")));
+    std::fs::set_permissions(&stored, PermissionsExt::from_mode(0o644)).unwrap();
+    std::fs::write(&stored, "rotten").unwrap();
+    alice.upload(b"sound");
+
+    worker.only_say(&order, &claimed).expect(204);
+    assert!(verdict(&test_box).contains("matched"));
+    assert_eq!(std::fs::read(stored).unwrap(), b"sound");
 }
 
 #[test]

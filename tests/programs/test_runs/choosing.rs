@@ -38,6 +38,30 @@ fn a_package_or_a_target_can_opt_out() {
 }
 
 #[test]
+fn a_test_whose_arguments_may_hold_a_secret_is_not_cached() {
+    let w = Checkout::new().with("SHIPPY_TESTS", "cached");
+    w.package("app", &["cookie"], "[[test]]\nname = 'one'\nharness = false");
+    w.package("cookie", &[], "");
+    w.write("cookie/src/lib.rs", "");
+    w.write("src/lib.rs", "/// ```\n/// assert!(true);\n/// ```\npub fn f() {}");
+    w.write("tests/one.rs", "fn main() {}");
+    for secret in [
+        "password=hunter2",
+        "--password hunter2",
+        "--env=API_KEY=hunter2",
+        "--db postgres://user:hunter2@host/db",
+        "--extern password=hunter2",
+    ] {
+        let build = w.shippy(&format!("{ONE} -- {secret}"));
+        build.assert_reason("app", "test-run", "looks like a secret");
+    }
+    let twice =
+        |command: &str, kind| [(); 2].map(|()| w.shippy(command).unit("app", kind).outcome.clone());
+    assert_eq!(twice(&format!("{ONE} -- --exact auth::password"), "test-run"), ["ran", "local"]);
+    assert_eq!(twice("test --doc -p app", "doctest"), ["ran", "local"]);
+}
+
+#[test]
 fn the_users_runner_goes_before_tests_and_doc_tests() {
     let check = r#"assert_eq!(std::env::var("WORD").unwrap(), "two words");"#;
     let w = testing(check);

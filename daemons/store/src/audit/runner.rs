@@ -6,7 +6,7 @@ use shippy_daemon::config::Pool;
 use shippy_ipc::principal::PrincipalId;
 use shippy_unit::{Digest, Platform, ToolchainId};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum RunnerId {
     /// The box's own sandbox.
     Box,
@@ -14,7 +14,7 @@ pub enum RunnerId {
 }
 
 /// Tells apart the processes that have one worker's token.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ReplicaId(Digest);
 
 impl RunnerId {

@@ -6,9 +6,7 @@ use std::io::{self, Read};
 use shippy_blobs::{BlobWriter, Form, TempFile, TempPath};
 use shippy_unit::BlobId;
 
-use super::{
-    CHUNK_BYTES, copies, ensure_room, incoming_folder, path, remove_if_present, temp_file,
-};
+use super::{CHUNK_BYTES, copies, ensure_room, incoming_folder, path, temp_file};
 
 /// A new file that no other process has had open, hashed as it is written.
 pub struct IncomingBlob(BlobWriter);
@@ -79,7 +77,7 @@ impl PackedBlob {
     pub fn sync(self) -> io::Result<ReceivedBlob> {
         let Self { digest, size, temp: TempFile { file, path } } = self;
         shippy_blobs::seal(&file, false, shippy_stage::modified())?;
-        file.sync_all().map(|()| ReceivedBlob { digest, size, path })
+        file.sync_all().map(|()| ReceivedBlob { digest, size, path, is_link: false })
     }
 }
 
@@ -88,6 +86,8 @@ pub struct ReceivedBlob {
     digest: BlobId,
     size: u64,
     path: TempPath,
+    /// Whether it is a link to a file that the store had already.
+    is_link: bool,
 }
 
 impl ReceivedBlob {
@@ -101,7 +101,12 @@ impl ReceivedBlob {
         let path = TempPath::link_in(&incoming_folder(), &path(digest)).ok()?;
         let file = File::open(&path).ok()?;
         let form = Form::of_file(digest, &file).ok()?;
-        form.is_unchanged(digest, &file).ok()?.then(|| Self { digest, size: form.size(), path })
+        form.is_unchanged(digest, &file).ok()?.then(|| Self {
+            digest,
+            size: form.size(),
+            path,
+            is_link: true,
+        })
     }
 
     /// Of the content, however short its file is.
@@ -112,9 +117,10 @@ impl ReceivedBlob {
     /// Gives the file its name, and returns its digest and size. Earlier copies go, so neither
     /// the work nor the age of a run's input shows whether someone else held the blob.
     pub fn install(mut self) -> io::Result<(BlobId, u64)> {
-        self.path.persist(&path(self.digest))?;
-        // Renaming one link of a file onto another leaves both.
-        remove_if_present(self.path.as_ref())?;
+        // The linked file may have been damaged since, and a sound one have taken its place.
+        if !(self.is_link && path(self.digest).try_exists()?) {
+            self.path.persist(&path(self.digest))?;
+        }
         copies::remove(self.digest)?;
         Ok((self.digest, self.size))
     }

@@ -118,12 +118,11 @@ impl Runners {
                     None => {}
                 }
             }
-            let first = |class: &JobClass| SlotRequest::first(class.clone());
             self.queue.send_if_modified(|queue| {
                 while table.has_free_slots()
-                    && let Some((id, class)) = queue.start(|it| table.has_slot_for(&first(it), now))
+                    && let Some((id, class)) = queue.start(table.slot_test(now))
                 {
-                    let slot = table.take(&first(&class), now).map(slot);
+                    let slot = table.take(&SlotRequest::first(class.clone()), now).map(slot);
                     started.push(StartedJob { id, class, slot });
                 }
                 !started.is_empty()

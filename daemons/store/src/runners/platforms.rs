@@ -72,7 +72,8 @@ impl Runners {
 
     /// The images of the runners that could take a job like this from a client with their platform.
     pub fn images_for(&self, class: &JobClass) -> BTreeSet<ImageId> {
-        lock(&self.state).table.able(class, Instant::now()).map(|it| it.platform.image).collect()
+        let state = lock(&self.state);
+        state.table.able(class, Instant::now()).iter().map(|it| it.platform.image).collect()
     }
 
     /// Those with most runners first, and then those with most jobs.
@@ -86,8 +87,9 @@ impl Runners {
             let status = all.entry(platform.image).or_insert_with(new);
             (status.runners, status.jobs) = (status.runners + runners, status.jobs + jobs as u64);
         };
+        let unauditable = state.table.unauditable(now);
         for runner in state.table.connected(now).filter(|it| it.blocked.is_none()) {
-            add(&runner.platform, state.table.why_unauditable(runner, now).is_none().into(), 0);
+            add(&runner.platform, (!unauditable.contains(&runner.id)).into(), 0);
         }
         state.client_platforms.iter().for_each(|it| add(it, 0, 0));
         ready.iter().for_each(|(platform, jobs)| platform.iter().for_each(|it| add(it, 0, *jobs)));

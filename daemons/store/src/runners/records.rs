@@ -1,5 +1,7 @@
 //! Each worker's record: what audits found, and what an administrator decided.
 
+use std::time::Instant;
+
 use anyhow::Result;
 use shippy_ipc::principal::PrincipalId;
 use shippy_ipc::records::{AuditRecord, Producer, Selection, WorkerSummary};
@@ -140,7 +142,11 @@ impl Runners {
             pool,
             runs,
             record,
-            ..state.summary(worker, &state.runners_of(worker))
+            ..state.summary(
+                worker,
+                &state.runners_of(worker),
+                &state.table.unauditable(Instant::now()),
+            )
         }
     }
 }

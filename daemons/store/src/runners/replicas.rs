@@ -1,6 +1,6 @@
 //! The processes that share one worker's token. Each is known from its first request until it has been gone a while.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::ops::Bound;
 use std::time::{Duration, Instant};
 
@@ -16,6 +16,8 @@ use crate::sync::lock;
 
 /// A replica is forgotten once it has been gone for this many leases.
 const REMEMBERED_LEASES: u32 = 4;
+const UNAUDITABLE: &str =
+    "no other worker has its platform to audit it: add one, or give its pool audit_percent = 0";
 
 pub(super) struct Replica {
     id: RunnerId,
@@ -38,11 +40,17 @@ impl State {
     }
 
     /// A worker or one replica, with the load of `runners`. Its own counts are left at zero.
-    pub(super) fn summary(&self, worker: PrincipalId, runners: &[RunnerId]) -> WorkerSummary {
+    pub(super) fn summary(
+        &self,
+        worker: PrincipalId,
+        runners: &[RunnerId],
+        unauditable: &HashSet<RunnerId>,
+    ) -> WorkerSummary {
         let (record, now) = (self.records.get(&worker), Instant::now());
         let connected =
             Vec::from_iter(runners.iter().filter_map(|it| self.table.if_connected(*it, now)));
         let blocked = connected.iter().map(|it| it.blocked.clone()).min().flatten();
+        let is_unauditable = connected.first().is_some_and(|it| unauditable.contains(&it.id));
         WorkerSummary {
             worker: String::new(),
             pool: String::new(),
@@ -58,9 +66,8 @@ impl State {
             record: AuditRecord::default(),
             platform: connected.first().map(|it| it.platform.clone()),
             replicas: connected.len(),
-            why: record.and_then(|it| it.blocked()).or(blocked).or_else(|| {
-                connected.first().and_then(|it| self.table.why_unauditable(it, now)).map(Into::into)
-            }),
+            why: (record.and_then(|it| it.blocked()).or(blocked))
+                .or(is_unauditable.then(|| UNAUDITABLE.into())),
         }
     }
 }
@@ -124,6 +131,7 @@ impl Runners {
     ) -> Vec<WorkerSummary> {
         let state = &mut *lock(&self.state);
         self.forget_gone(state, worker);
+        let unauditable = state.table.unauditable(Instant::now());
         let following =
             state.replicas[&worker].range::<str, _>((Bound::Excluded(after), Bound::Unbounded));
         let summaries = following.take(count).map(|(name, it)| WorkerSummary {
@@ -131,7 +139,7 @@ impl Runners {
             pool: pool.into(),
             runs: it.runs,
             record: it.audits,
-            ..state.summary(worker, &[it.id])
+            ..state.summary(worker, &[it.id], &unauditable)
         });
         summaries.collect()
     }

@@ -1,5 +1,6 @@
 //! Which job runs next, and on which runner. There is no I/O here, and the time is an argument.
 
+mod auditors;
 pub mod queue;
 pub mod slots;
 

@@ -158,7 +158,10 @@ impl Queue {
     }
 
     /// The next job that `can_run`, which now counts as running.
-    pub fn start(&mut self, can_run: impl Fn(&JobClass) -> bool) -> Option<(JobId, JobClass)> {
+    pub fn start(
+        &mut self,
+        mut can_run: impl FnMut(&JobClass) -> bool,
+    ) -> Option<(JobId, JobClass)> {
         let mut shares =
             Vec::from_iter(self.shares.values_mut().filter(|share| !share.ready.is_empty()));
         shares.sort_by_key(|share| (share.running.len(), share.waiting_since));

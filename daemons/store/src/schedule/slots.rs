@@ -4,13 +4,14 @@
 //! a lease. A slot has its lease's id from the start. No id is used again, so a late answer cannot be
 //! taken for another run's.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use shippy_daemon::config::Pool;
 use shippy_unit::{ImageId, LeaseId};
 
+use super::auditors::Auditors;
 use super::queue::JobClass;
 use crate::audit::{Role, Runner, RunnerId};
 
@@ -170,56 +171,38 @@ impl SlotTable {
         self.runners.get(&id).filter(|it| it.is_connected(now)).map(|state| &state.runner)
     }
 
-    /// Whether a worker would escape audits by its platform alone, among the runners that are `fit`. It names its
-    /// own platform, so a dishonest one would name one that nobody else has. Where each is alone on its platform,
-    /// only one that is more trusted than all others may run.
-    fn is_unauditable(&self, runner: &Runner, fit: impl Fn(&Runner) -> bool, now: Instant) -> bool {
-        let all = self.connected(now).filter(|it| fit(it));
-        let has_peer = |one: &Runner| {
-            all.clone().any(|it| {
-                it.id.party() != one.id.party() && it.platform.image == one.platform.image
-            })
-        };
-        let needs_no_audit = |it: &Runner| {
-            it.id == RunnerId::Box || it.pool.audit_percent.0 == 0 && it.pool.publishes_alone
-        };
-        let is_covered = |it: &Runner| needs_no_audit(it) || has_peer(it);
-        let mut others = all.clone().filter(|it| it.id.party() != runner.id.party());
-        !is_covered(runner) && others.any(|it| it.trust() >= runner.trust() || is_covered(it))
+    /// The workers that get no run because nobody could audit them.
+    pub fn unauditable(&self, now: Instant) -> HashSet<RunnerId> {
+        let mut by_architecture = HashMap::<_, Vec<&Runner>>::new();
+        for runner in self.connected(now).filter(|it| it.blocked.is_none()) {
+            by_architecture.entry(runner.platform.name.architecture()).or_default().push(runner);
+        }
+        let found = by_architecture.into_values().flat_map(|runners| {
+            let auditors = Auditors::among(&runners);
+            runners.into_iter().filter(move |it| auditors.is_unauditable(it))
+        });
+        found.map(|it| it.id).collect()
     }
 
-    pub fn why_unauditable(&self, runner: &Runner, now: Instant) -> Option<&'static str> {
-        let is_fit = |it: &Runner| {
-            it.blocked.is_none()
-                && it.platform.name.architecture() == runner.platform.name.architecture()
-        };
-        self.is_unauditable(runner, is_fit, now)
-            .then_some("no other worker has its platform to audit it: add one, or give its pool audit_percent = 0")
-    }
-
-    fn is_eligible(&self, runner: &Runner, class: &JobClass, role: Role, now: Instant) -> bool {
-        let is_fit = |it: &Runner| {
+    /// The connected runners that may have a job in this role, whatever their platform.
+    fn eligible(&self, class: &JobClass, role: Role, now: Instant) -> Vec<&Runner> {
+        let fit = self.connected(now).map(Arc::as_ref).filter(|it| {
             it.blocked.is_none() && class.is_visible_to(&it.pool) && class.has_toolchain_on(it)
-        };
-        let is_second = |it: &Arc<Runner>| {
-            is_fit(it)
-                && Role::Second(runner.id).admits(it)
-                && it.platform.image == runner.platform.image
-        };
-        let may_begin = || match runner.pool.publishes_alone {
-            true => !self.is_unauditable(runner, is_fit, now),
-            false => self.connected(now).any(is_second),
-        };
-        is_fit(runner) && role.admits(runner) && (role != Role::First || may_begin())
+        });
+        let mut runners = Vec::from_iter(fit.filter(|it| role.admits(it)));
+        if role == Role::First {
+            let auditors = Auditors::among(&runners);
+            runners.retain(|it| match it.pool.publishes_alone {
+                true => !auditors.is_unauditable(it),
+                false => auditors.has_peer(it),
+            });
+        }
+        runners
     }
 
     /// The runners that could begin a job, whatever their platform.
-    pub fn able(
-        &self,
-        class: &JobClass,
-        now: Instant,
-    ) -> impl Iterator<Item = &Arc<Runner>> + Clone {
-        self.connected(now).filter(move |it| self.is_eligible(it, class, Role::First, now))
+    pub fn able(&self, class: &JobClass, now: Instant) -> Vec<&Runner> {
+        self.eligible(class, Role::First, now)
     }
 
     fn is_awaited(&self, class: &JobClass, now: Instant) -> bool {
@@ -228,60 +211,62 @@ impl SlotTable {
             && self.connected(now).all(|it| it.platform.image != image)
     }
 
-    /// The image that a run is to have: its sender's, or else the box's, or else another of that architecture.
-    /// Most units come out the same on each.
-    fn image_for(
-        &self,
-        SlotRequest { class, image, .. }: &SlotRequest,
-        now: Instant,
-    ) -> Option<ImageId> {
-        if image.is_some() || self.is_awaited(class, now) {
-            return *image;
-        }
-        let wanted = class.platform.as_ref();
-        let is_able = |it: &&Arc<Runner>| self.is_eligible(it, class, Role::First, now);
-        let all = self.connected(now);
-        let own =
-            all.clone().filter(|it| wanted.is_some_and(|wanted| wanted.image == it.platform.image));
-        let found = own.chain(all.clone().filter(|it| it.is_native)).find(is_able);
-        found
-            .map(|it| it.platform.image)
-            .or_else(|| all.filter(is_able).map(|it| it.platform.image).min())
+    /// The image that a run is to have: its sender's, or else the box's, or else another that the runners who are
+    /// `able` have. Most units come out the same on each.
+    fn image_for(&self, class: &JobClass, able: &[&Runner], now: Instant) -> Option<ImageId> {
+        let wanted = class.platform.as_ref().map(|it| it.image);
+        let preference =
+            |it: &&Runner| (Some(it.platform.image) != wanted, !it.is_native, it.platform.image);
+        let (.., image) = able.iter().map(preference).min()?;
+        (!self.is_awaited(class, now)).then_some(image)
     }
 
-    /// Whether a connected runner is eligible for the request, free or not.
+    /// The connected runners that suit a request, free or not.
+    fn suitable(&self, request: &SlotRequest, now: Instant) -> Vec<&Runner> {
+        let SlotRequest { class, role, image, .. } = request;
+        let mut runners = self.eligible(class, *role, now);
+        let image = image.or_else(|| match role {
+            Role::First => self.image_for(class, &runners, now),
+            _ => self.image_for(class, &self.able(class, now), now),
+        });
+        runners.retain(|it| Some(it.platform.image) == image);
+        runners
+    }
+
     pub fn can_serve(&self, request: &SlotRequest, now: Instant) -> bool {
-        let image = self.image_for(request, now);
-        let mut matching = self.connected(now).filter(|it| Some(it.platform.image) == image);
-        matching.any(|runner| self.is_eligible(runner, &request.class, request.role, now))
+        !self.suitable(request, now).is_empty()
     }
 
     /// The place in `free` of the first slot that suits a request.
     fn position(&self, request: &SlotRequest, now: Instant) -> Option<usize> {
-        let (SlotRequest { class, role, avoid, .. }, image) =
-            (request, self.image_for(request, now)?);
-        let is_eligible =
-            |it: &Runner| it.platform.image == image && self.is_eligible(it, class, *role, now);
+        let (avoid, runners) = (&request.avoid, self.suitable(request, now));
         // Another party comes first, and then another replica.
-        let dislike = |it: &Runner| {
-            (avoid.iter().any(|lost| lost.party() == it.id.party()), avoid.contains(&it.id))
+        let dislike = |id: &RunnerId| {
+            (avoid.iter().any(|lost| lost.party() == id.party()), avoid.contains(id))
         };
-        let least = match avoid.is_empty() {
-            true => (false, false),
-            false => {
-                self.connected(now).filter(|it| is_eligible(it)).map(|it| dislike(it)).min()?
-            }
-        };
-        let fits = |it: &Arc<Runner>| is_eligible(it) && dislike(it) == least;
-        self.free.iter().position(|(_, id)| self.runner(*id).is_some_and(fits))
+        let least = runners.iter().map(|it| dislike(&it.id)).min()?;
+        let best = runners.iter().map(|it| it.id).filter(|it| dislike(it) == least);
+        let best = BTreeSet::from_iter(best);
+        self.free.iter().position(|(_, id)| best.contains(id))
     }
 
     pub fn has_free_slots(&self) -> bool {
         !self.free.is_empty()
     }
 
-    pub fn has_slot_for(&self, request: &SlotRequest, now: Instant) -> bool {
-        self.position(request, now).is_some()
+    /// Tells whether a job of a class could begin now. A sender can name any number of platforms, so all those
+    /// that no worker has get one answer.
+    pub fn slot_test(&self, now: Instant) -> impl FnMut(&JobClass) -> bool {
+        let images = self.connected(now).map(|it| it.platform.image);
+        let known = BTreeSet::from_iter(images.chain(self.awaited.iter().map(|(it, _)| *it)));
+        let mut answers = BTreeMap::new();
+        move |class| {
+            let image = class.platform.as_ref().map(|it| it.image).filter(|it| known.contains(it));
+            let JobClass { holder, toolchain, architecture, platform: _ } = class.clone();
+            *answers
+                .entry((holder, toolchain, architecture, image))
+                .or_insert_with(|| self.position(&SlotRequest::first(class.clone()), now).is_some())
+        }
     }
 
     pub fn take(&mut self, request: &SlotRequest, now: Instant) -> Option<(LeaseId, Arc<Runner>)> {
@@ -326,7 +311,7 @@ impl SlotTable {
         let seeing = working.clone().filter(|it| class.is_visible_to(&it.pool));
         Some(match () {
             () if self.can_serve(&SlotRequest::first(class.clone()), now) => return None,
-            () if self.able(class, now).next().is_some() => {
+            () if !self.able(class, now).is_empty() => {
                 "No worker of its sender's platform is connected."
             }
             () if all.count() == 0 => "No worker is connected.",

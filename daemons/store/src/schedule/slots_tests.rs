@@ -71,9 +71,7 @@ impl Simulation {
 
     fn dispatch(&mut self) {
         let now = self.now;
-        while let Some((job, class)) =
-            self.queue.start(|it| self.table.has_slot_for(&SlotRequest::first(it.clone()), now))
-        {
+        while let Some((job, class)) = self.queue.start(self.table.slot_test(now)) {
             let (slot, runner) = self.table.take(&SlotRequest::first(class.clone()), now).unwrap();
             let able = self.table.connected(now).filter(|it| Self::may_run(it, &class));
             let others = able.filter(|it| it.id != runner.id).count();
@@ -215,7 +213,8 @@ fn a_lost_job_goes_back_to_the_same_worker_only_if_there_is_no_other() {
         })
     };
     assert!(
-        !table.has_slot_for(&request, now) && table.has_slot_for(&request, now + RECONNECT_TIMEOUT)
+        table.position(&request, now).is_none()
+            && table.position(&request, now + RECONNECT_TIMEOUT).is_some()
     );
 }
 

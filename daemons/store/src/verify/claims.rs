@@ -26,6 +26,9 @@ use crate::sync::blocking;
 const RETRY_DELAYS: [Duration; 3] =
     [Duration::from_secs(1), Duration::from_secs(4), Duration::from_secs(15)];
 
+/// Each costs a link that is removed on the main thread. A compilation has only a few outputs.
+const MAX_HELD_OUTPUTS: usize = 64;
+
 enum Progress {
     /// The claim has its verdict, or no longer exists.
     Done,
@@ -168,7 +171,7 @@ impl Verifier {
     }
 }
 
-/// The run, and the claimed outputs to which the sender still has a right.
+/// The run, and the claimed outputs that the box may hold for it.
 fn prepare(
     catalog: &Catalog,
     principal: PrincipalId,
@@ -179,7 +182,11 @@ fn prepare(
         return Err(RunError::Failed(format!("its sender has no right to the input {blob}")));
     }
     let run = substitutes::prepare(&snapshot, &catalog.image, principal, offer, &inputs)?;
-    let mut claimed = BTreeSet::from_iter(offer.result.files.values().map(|it| it.digest));
+    // A worker can test guesses against these. So they must hold nothing that it is not given, as they may before a
+    // second run, or if they were built on other files.
+    let is_from_inputs = !offer.readings.needs_second_run() && run.inputs == inputs;
+    let files = offer.result.files.values().filter(|_| is_from_inputs).take(MAX_HELD_OUTPUTS);
+    let mut claimed = BTreeSet::from_iter(files.map(|it| it.digest));
     for blob in catalog.missing(&snapshot, principal, &Vec::from_iter(claimed.clone()))? {
         claimed.remove(&blob);
     }

@@ -45,17 +45,25 @@ fn reason_to_run(Context { call, session, .. }: &Context) -> Option<&'static str
 }
 
 fn all_rooted(layout: &Layout, words: &[impl AsRef<OsStr>]) -> Result<Vec<Rooted>, Uncacheable> {
-    let is_secret = |word: &Rooted| {
-        word.0.split_once('=').is_some_and(|(name, value)| variables::is_secret(name, value))
-    };
-    let words = words.iter().map(|it| rooted(layout, it.as_ref(), "an argument"));
-    let words = words.collect::<Result<Vec<_>, _>>()?;
-    // A recipe goes to the box. A dependency may be called `cookie` or `jsonwebtoken`.
-    let names_a_library = |at: usize| at > 0 && words[at - 1].0 == "--extern";
-    match words.iter().enumerate().any(|(at, word)| is_secret(word) && !names_a_library(at)) {
-        true => Err("one of its arguments looks like a secret".into()),
-        false => Ok(words),
+    words.iter().map(|it| rooted(layout, it.as_ref(), "an argument")).collect()
+}
+
+/// Arguments are in the recipe, which goes to the box. This refuses `KEY=x`, `--env=KEY=x`, `--password x` and an
+/// address with a login.
+fn refuse_secrets<'w>(words: impl Iterator<Item = &'w str>) -> Result<(), Uncacheable> {
+    let mut words = words.peekable();
+    while let Some(word) = words.next() {
+        let has_value = word.starts_with('-') && !word.contains('=') && words.peek().is_some();
+        let mut names = word.rsplit('=').skip(usize::from(!has_value));
+        let after_a_name = word.match_indices('=').map(|(at, _)| (&word[..at], &word[at + 1..]));
+        let mut values = after_a_name.chain([("", word)]);
+        if names.any(variables::looks_secret)
+            || values.any(|(name, value)| variables::holds_password(name, value))
+        {
+            return Err("one of its arguments looks like a secret".into());
+        }
     }
+    Ok(())
 }
 
 fn program(cx: &Context) -> Result<Unit, Uncacheable> {
@@ -70,6 +78,7 @@ fn program(cx: &Context) -> Result<Unit, Uncacheable> {
     let roots = hints(checkout, outputs).roots(cx, &toolchain)?;
     let (runner, arguments) =
         (all_rooted(&roots.layout, &call.runner)?, all_rooted(&roots.layout, &call.command[1..])?);
+    refuse_secrets(runner.iter().chain(&arguments).map(|it| it.0.as_str()))?;
     let builder = RecipeBuilder { call, files: cx, toolchain, roots };
     let program = builder.place(&path).filter(|it| it.root == Root::Target);
     let program = program.ok_or("the test is not in the target directory")?;
@@ -95,6 +104,8 @@ pub fn rustdoc(cx: &Context, action: fn(Vec<Rooted>) -> Action) -> Result<Unit, 
     let roots = hints.roots(cx, &toolchain)?;
     let kept = Vec::from_iter(given.without(|item| item.option == "--diagnostic-width"));
     let arguments = all_rooted(&roots.layout, &kept)?;
+    // A dependency may be called `cookie` or `jsonwebtoken`.
+    refuse_secrets(given.items.iter().filter(|it| it.option != "--extern").map(|it| it.value))?;
     let inputs = given.externs().map(Path::new).chain([source]);
     RecipeBuilder { call, files: cx, toolchain, roots }.finish(action(arguments), inputs)
 }
