@@ -149,7 +149,7 @@ pub fn is_secret(name: &str, value: &str) -> bool {
 
 pub fn looks_secret(name: &str) -> bool {
     const SUBSTRINGS: &[&str] =
-        &["APIKEY", "CREDENTIAL", "PASSPHRASE", "PASSWD", "PASSWORD", "SECRET"];
+        &["APIKEY", "AUTHORIZATION", "CREDENTIAL", "PASSPHRASE", "PASSWD", "PASSWORD", "SECRET"];
     const WORDS: &[&str] =
         &["AUTH", "COOKIE", "DSN", "JWT", "KEY", "KEYS", "PASS", "PAT", "PRIVATE", "TOKENS"];
     let name = name.to_ascii_uppercase();

@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use serde_json::json;
 use shippy_api::http::{ExecResponse, LOOKUP};
 use shippy_api::work::{HEARTBEAT, LEASE, LeasedRun};
-use shippy_unit::{BlobId, Digest, ImageId, Value};
+use shippy_unit::{Blob, BlobId, Digest, ImageId, Value};
 
 use super::fake_worker::FakeWorker;
 use super::{box_and_alice, verdict, worker};
@@ -78,11 +78,27 @@ fn a_worker_need_not_send_what_the_claim_came_with_and_is_not_told_its_digest() 
 }
 
 #[test]
-fn a_worker_gets_no_hint_of_an_output_that_may_hold_an_unkeyed_variable() {
+fn a_worker_gets_no_hint_of_an_output_that_may_hold_what_it_is_not_given() {
     let (test_box, alice) = box_and_alice(UNAUDITED);
     let worker = FakeWorker::add(&test_box, "worker", "default");
-    copying("input").finds("circumstances:", Value::Opaque(Digest::of_bytes(b""))).send(&alice);
-    assert!(worker.lease().held_outputs.is_empty());
+    let opaque = Value::Opaque(Digest::of_bytes(b""));
+    let header = Value::File(Blob { digest: BlobId::of_bytes(b""), executable: false });
+    for (read, value) in [
+        ("circumstances:", opaque.clone()),
+        ("location:source", opaque),
+        ("path:machine/usr/local/include/own.h", header),
+    ] {
+        copying(read).finds(read, value).send(&alice);
+        let order = worker.lease();
+        assert!(order.held_outputs.is_empty(), "{read}");
+        worker.finish(&order, &copying(read));
+    }
+
+    copying("input").reads_variable("PIN", "4711").send(&alice);
+    let given = worker.lease();
+    worker.finish(&given, &copying("input"));
+    let dropped = worker.lease();
+    assert_eq!([given, dropped].map(|it| it.held_outputs.len()), [1, 0]);
 }
 
 #[test]

@@ -51,6 +51,9 @@ fn a_test_whose_arguments_may_hold_a_secret_is_not_cached() {
         "--env=API_KEY=hunter2",
         "--db postgres://user:hunter2@host/db",
         "--extern password=hunter2",
+        "--args=--password hunter2",
+        "--header Authorization: Bearer hunter2",
+        "{password:hunter2}",
     ] {
         let build = w.shippy(&format!("{ONE} -- {secret}"));
         build.assert_reason("app", "test-run", "looks like a secret");

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 
 use anyhow::Result;
 use shippy_daemon::layout;
-use shippy_ipc::status::{Activity, ClaimCounts, Status, StrandedRuns};
+use shippy_ipc::status::{Activity, ClaimCounts, Status};
 use shippy_ipc::store_admin::Toolchain;
 
 use super::Api;
@@ -21,7 +21,7 @@ pub async fn now(api: &Api) -> Result<Status> {
     let (snapshot, limits) = (api.catalog.index.read()?, api.config.limits.clone());
     let shares = blocking(move || shares::overview(&snapshot, &limits)).await?;
     let (stranded, stats, platforms) =
-        (stranded(api), api.runners.stats(), api.runners.platforms());
+        (api.runners.stranded(), api.runners.stats(), api.runners.platforms());
     let (queue, snapshot) = (api.queue.borrow(), api.catalog.index.read()?);
     let (blobs, bytes) = rights::totals(&snapshot)?;
     let (pending, running) = (queue.waiting() as u64, queue.running() as u64);
@@ -57,14 +57,4 @@ pub async fn now(api: &Api) -> Result<Status> {
 
 pub async fn toolchains() -> Result<Vec<Toolchain>> {
     blocking(|| shippy_toolchain::list(layout::TOOLCHAINS.as_ref())).await
-}
-
-fn stranded(api: &Api) -> Vec<StrandedRuns> {
-    let ready =
-        Vec::from_iter(api.queue.borrow().ready().map(|(class, runs)| (class.clone(), runs)));
-    let stranded = ready.into_iter().filter_map(|(class, runs)| {
-        let why = api.runners.why_stranded(&class)?.into();
-        Some(StrandedRuns { holder: class.holder.to_string(), runs: runs as u64, why })
-    });
-    stranded.collect()
 }

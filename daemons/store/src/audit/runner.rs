@@ -54,7 +54,7 @@ impl Runner {
 }
 
 /// What a run is for in its audit, which decides who may make it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
     First,
     /// Checks the first run, which this runner made.

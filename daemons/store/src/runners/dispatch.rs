@@ -1,5 +1,6 @@
 //! Matching queued jobs with free slots.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -111,11 +112,16 @@ impl Runners {
             let local = table.runner(RunnerId::Box).map_or(0, |it| it.slots.min(MAX_LOCAL_SLOTS));
             while table.offer(new_lease_id(), RunnerId::Box, local) {}
             requests.retain(|(_, sender)| !sender.is_closed());
+            // For each kind of request that has found no slot, whether one may come.
+            let (kinds, mut may_wait) = (table.kinds(now), BTreeMap::new());
             for (request, sender) in std::mem::take(requests) {
-                match table.take(&request, now) {
-                    Some(taken) => granted.push((sender, slot(taken))),
-                    None if table.can_serve(&request, now) => requests.push((request, sender)),
-                    None => {}
+                let kind = kinds.of(&request);
+                if !may_wait.contains_key(&kind)
+                    && let Some(taken) = table.take(&request, now)
+                {
+                    granted.push((sender, slot(taken)));
+                } else if *may_wait.entry(kind).or_insert_with(|| table.can_serve(&request, now)) {
+                    requests.push((request, sender));
                 }
             }
             self.queue.send_if_modified(|queue| {

@@ -19,7 +19,7 @@ use std::time::{Duration, Instant};
 use shippy_api::work::LeasedRun;
 use shippy_daemon::Config;
 use shippy_ipc::principal::PrincipalId;
-use shippy_ipc::status::RunCounts;
+use shippy_ipc::status::{RunCounts, StrandedRuns};
 use shippy_toolchain::Inventory;
 use shippy_unit::{BlobId, LeaseId};
 use tokio::sync::{Notify, oneshot};
@@ -149,6 +149,19 @@ impl Runners {
     /// Why no connected runner can take a job of this class, if none can.
     pub fn why_stranded(&self, class: &JobClass) -> Option<&'static str> {
         lock(&self.state).table.why_stranded(class, Instant::now())
+    }
+
+    /// The ready jobs that no connected runner can take.
+    pub fn stranded(&self) -> Vec<StrandedRuns> {
+        let ready =
+            Vec::from_iter(self.queue.borrow().ready().map(|(class, runs)| (class.clone(), runs)));
+        let (table, now) = (&lock(&self.state).table, Instant::now());
+        let mut why_stranded = table.once_per_kind(now, |it| table.why_stranded(&it.class, now));
+        let stranded = ready.into_iter().filter_map(|(class, runs)| {
+            let why = why_stranded(&class)?.into();
+            Some(StrandedRuns { holder: class.holder.to_string(), runs: runs as u64, why })
+        });
+        stranded.collect()
     }
 
     pub fn stats(&self) -> RunnerStats {

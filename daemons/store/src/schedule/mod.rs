@@ -1,6 +1,7 @@
 //! Which job runs next, and on which runner. There is no I/O here, and the time is an argument.
 
 mod auditors;
+mod kinds;
 pub mod queue;
 pub mod slots;
 

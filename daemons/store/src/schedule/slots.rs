@@ -12,6 +12,7 @@ use shippy_daemon::config::Pool;
 use shippy_unit::{ImageId, LeaseId};
 
 use super::auditors::Auditors;
+use super::kinds::Kinds;
 use super::queue::JobClass;
 use crate::audit::{Role, Runner, RunnerId};
 
@@ -254,19 +255,27 @@ impl SlotTable {
         !self.free.is_empty()
     }
 
-    /// Tells whether a job of a class could begin now. A sender can name any number of platforms, so all those
-    /// that no worker has get one answer.
-    pub fn slot_test(&self, now: Instant) -> impl FnMut(&JobClass) -> bool {
-        let images = self.connected(now).map(|it| it.platform.image);
-        let known = BTreeSet::from_iter(images.chain(self.awaited.iter().map(|(it, _)| *it)));
-        let mut answers = BTreeMap::new();
+    pub fn kinds(&self, now: Instant) -> Kinds {
+        let connected = self.connected(now).map(|it| (it.platform.image, &it.pool));
+        Kinds::new(connected.chain(self.awaited.iter().map(|(image, pool)| (*image, pool))))
+    }
+
+    /// `answer` for a job's first run, worked out once for each kind of job.
+    pub fn once_per_kind<T: Copy>(
+        &self,
+        now: Instant,
+        answer: impl Fn(&SlotRequest) -> T,
+    ) -> impl FnMut(&JobClass) -> T {
+        let (kinds, mut answers) = (self.kinds(now), BTreeMap::new());
         move |class| {
-            let image = class.platform.as_ref().map(|it| it.image).filter(|it| known.contains(it));
-            let JobClass { holder, toolchain, architecture, platform: _ } = class.clone();
-            *answers
-                .entry((holder, toolchain, architecture, image))
-                .or_insert_with(|| self.position(&SlotRequest::first(class.clone()), now).is_some())
+            let request = SlotRequest::first(class.clone());
+            *answers.entry(kinds.of(&request)).or_insert_with(|| answer(&request))
         }
+    }
+
+    /// Tells whether a job of a class could begin now.
+    pub fn slot_test(&self, now: Instant) -> impl FnMut(&JobClass) -> bool {
+        self.once_per_kind(now, move |request| self.position(request, now).is_some())
     }
 
     pub fn take(&mut self, request: &SlotRequest, now: Instant) -> Option<(LeaseId, Arc<Runner>)> {

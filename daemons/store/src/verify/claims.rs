@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Context;
 use shippy_ipc::principal::{Caller, PrincipalId};
 use shippy_ipc::records::Verdict;
-use shippy_unit::{BlobId, Key, Offer, Recipe, ToolchainId, UnitResult};
+use shippy_unit::{BlobId, Key, Offer, Place, Read, Recipe, ToolchainId, UnitResult, Value};
 
 use super::substitutes::{self, ClaimRun};
 use super::{Verifier, has_toolchain, job_class, verdict};
@@ -182,13 +182,20 @@ fn prepare(
         return Err(RunError::Failed(format!("its sender has no right to the input {blob}")));
     }
     let run = substitutes::prepare(&snapshot, &catalog.image, principal, offer, &inputs)?;
-    // A worker can test guesses against these. So they must hold nothing that it is not given, as they may before a
-    // second run, or if they were built on other files.
-    let is_from_inputs = !offer.readings.needs_second_run() && run.inputs == inputs;
+    // A worker can test guesses against these, so they must hold nothing that it is not given.
+    let is_from_inputs = run.inputs == inputs && !offer.readings.0.iter().any(is_senders_own);
     let files = offer.result.files.values().filter(|_| is_from_inputs).take(MAX_HELD_OUTPUTS);
     let mut claimed = BTreeSet::from_iter(files.map(|it| it.digest));
     for blob in catalog.missing(&snapshot, principal, &Vec::from_iter(claimed.clone()))? {
         claimed.remove(&blob);
     }
     Ok((run, Vec::from_iter(claimed)))
+}
+
+/// Whether this stands for something on a sender's machine that is neither sent nor public.
+fn is_senders_own((read, value): (&Read, &Value)) -> bool {
+    let is_local_file = |it: &Place| it.is_system() && !it.is_distribution_file();
+    read.needs_second_run()
+        || matches!(read, Read::Location(_))
+        || matches!(value, Value::File(_)) && read.place().is_some_and(is_local_file)
 }

@@ -151,6 +151,7 @@ impl Verifier {
         match effect {
             Effect::DropVariables(names) => {
                 spec.inputs.variables.retain(|name, _| !names.contains(name));
+                spec.claimed.clear();
             }
             Effect::Record(runner, finding) => {
                 if let Finding::Lost(why) = &finding {

@@ -48,13 +48,15 @@ fn all_rooted(layout: &Layout, words: &[impl AsRef<OsStr>]) -> Result<Vec<Rooted
     words.iter().map(|it| rooted(layout, it.as_ref(), "an argument")).collect()
 }
 
-/// Arguments are in the recipe, which goes to the box. This refuses `KEY=x`, `--env=KEY=x`, `--password x` and an
-/// address with a login.
-fn refuse_secrets<'w>(words: impl Iterator<Item = &'w str>) -> Result<(), Uncacheable> {
-    let mut words = words.peekable();
+/// Arguments are in the recipe, which goes to the box. This refuses `KEY=x`, `--env=KEY=x`, `--password x`,
+/// `Authorization: x` and an address with a login.
+fn refuse_secrets<'w>(words: impl IntoIterator<Item = &'w Rooted>) -> Result<(), Uncacheable> {
+    let mut words = words.into_iter().flat_map(|it| it.0.split_whitespace()).peekable();
     while let Some(word) = words.next() {
-        let has_value = word.starts_with('-') && !word.contains('=') && words.peek().is_some();
-        let mut names = word.rsplit('=').skip(usize::from(!has_value));
+        // `auth::login` is the name of a test.
+        let parts = word.replace("::", "_");
+        let mut names = parts.rsplit(['=', ':']).peekable();
+        names.next_if(|last| !last.starts_with('-') || words.peek().is_none());
         let after_a_name = word.match_indices('=').map(|(at, _)| (&word[..at], &word[at + 1..]));
         let mut values = after_a_name.chain([("", word)]);
         if names.any(variables::looks_secret)
@@ -78,7 +80,7 @@ fn program(cx: &Context) -> Result<Unit, Uncacheable> {
     let roots = hints(checkout, outputs).roots(cx, &toolchain)?;
     let (runner, arguments) =
         (all_rooted(&roots.layout, &call.runner)?, all_rooted(&roots.layout, &call.command[1..])?);
-    refuse_secrets(runner.iter().chain(&arguments).map(|it| it.0.as_str()))?;
+    refuse_secrets(runner.iter().chain(&arguments))?;
     let builder = RecipeBuilder { call, files: cx, toolchain, roots };
     let program = builder.place(&path).filter(|it| it.root == Root::Target);
     let program = program.ok_or("the test is not in the target directory")?;
@@ -105,7 +107,8 @@ pub fn rustdoc(cx: &Context, action: fn(Vec<Rooted>) -> Action) -> Result<Unit, 
     let kept = Vec::from_iter(given.without(|item| item.option == "--diagnostic-width"));
     let arguments = all_rooted(&roots.layout, &kept)?;
     // A dependency may be called `cookie` or `jsonwebtoken`.
-    refuse_secrets(given.items.iter().filter(|it| it.option != "--extern").map(|it| it.value))?;
+    let values = given.items.iter().filter(|it| it.option != "--extern").map(|it| it.value);
+    refuse_secrets(&all_rooted(&roots.layout, &Vec::from_iter(values))?)?;
     let inputs = given.externs().map(Path::new).chain([source]);
     RecipeBuilder { call, files: cx, toolchain, roots }.finish(action(arguments), inputs)
 }
