@@ -52,8 +52,9 @@ def upload(project: Project) -> None:
 def link(project: Project) -> None:
     """a warm box at 100 Mbit/s, beside the tarball; and the box's disk"""
     project.measure_tarball()
+    fetches: dict[str, Variables] = {"shippy 100 Mbit/s": {}, "needed 100 Mbit/s": NEEDED}
     for _ in range(ROUNDS):
-        for name, fetch in {"shippy 100 Mbit/s": {}, "needed 100 Mbit/s": NEEDED}.items():
+        for name, fetch in fetches.items():
             with boxes.copy_of(project.settled_box) as box:
                 measure(project, name, project.stranger, Link(box.url, ORDINARY_RATE), box.principal("job") | fetch)
                 project.samples.add("box peak MiB", box.memory("VmHWM"))

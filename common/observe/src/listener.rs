@@ -116,16 +116,12 @@ impl Listener {
         // With this flag (Linux 5.19), only a fatal signal interrupts a call that the observer has received.
         let listener = install(flags | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV)
             .or_else(|_| install(flags))?;
-        listener.share_processor(true);
+        // A caller and the observer then wake each other on one processor. That would crowd parallel tests onto it.
+        if !is_test {
+            // SAFETY: this request takes a number. An older kernel refuses it and is only slower.
+            unsafe { libc::ioctl(listener.0.as_raw_fd(), SET_FLAGS, SYNC_WAKE_UP) };
+        }
         Ok(listener)
-    }
-
-    /// Whether a caller and the observer wake each other on the processor that they are leaving. That is much
-    /// quicker for one caller, and crowds several onto one processor.
-    pub(crate) fn share_processor(&self, is_shared: bool) {
-        let flags = if is_shared { SYNC_WAKE_UP } else { 0 };
-        // SAFETY: this request takes a number. An older kernel refuses it and is only slower.
-        unsafe { libc::ioctl(self.0.as_raw_fd(), SET_FLAGS, flags) };
     }
 
     /// The next blocked call, or `None` if a signal has interrupted it meanwhile.

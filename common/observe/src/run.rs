@@ -153,7 +153,6 @@ impl Observer<'_> {
                     deadline,
                     streams,
                     program: None,
-                    streak: Streak::default(),
                     mappings: Mappings::default(),
                     loaders: Loaders::default(),
                 };
@@ -203,28 +202,8 @@ struct Server<'a> {
     streams: Option<StandardStreams>,
     /// The run's first process, once it has called `execve`. Earlier calls come from spawning it.
     program: Option<Pid>,
-    streak: Streak,
     mappings: Mappings,
     loaders: Loaders,
-}
-
-/// The calls that one thread has made with no other's in between.
-#[derive(Default)]
-struct Streak {
-    thread: u32,
-    calls: usize,
-}
-
-impl Streak {
-    /// From this many calls on, the thread is taken to be the only busy one.
-    const LONG: usize = 4;
-
-    /// Counts a call. Returns whether the streak is long, if that has changed.
-    fn note(&mut self, thread: u32) -> Option<bool> {
-        let was_long = self.calls >= Self::LONG;
-        *self = Self { thread, calls: if thread == self.thread { self.calls + 1 } else { 1 } };
-        Some(self.calls >= Self::LONG).filter(|is_long| *is_long != was_long)
-    }
 }
 
 impl Server<'_> {
@@ -314,10 +293,6 @@ impl Server<'_> {
         if self.program.is_none() {
             self.program = caller.filter(|_| calls::is_exec(&call.data));
             return self.listener.respond(&call, Response::Continue);
-        }
-        // Tests run side by side under one observer. Compilers each have their own.
-        if let Some(is_alone) = self.streak.note(call.pid).filter(|_| self.streams.is_some()) {
-            self.listener.share_processor(is_alone);
         }
         let mut response = Response::Continue;
         let of_a_test = self.streams.as_ref().and_then(|it| it.events(&call));

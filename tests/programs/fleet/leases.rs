@@ -20,6 +20,14 @@ pub fn copying(data: &str) -> Unit {
     Unit::script("copy", "cat data > $OUT_DIR/file").reads("source/data", data).makes("file", data)
 }
 
+/// Returns the path of the blob's file, which keeps its inode and its owner.
+fn damage_in_place(test_box: &TestBox, content: &str) -> std::path::PathBuf {
+    let stored = test_box.blob_file(content);
+    std::fs::set_permissions(&stored, PermissionsExt::from_mode(0o644)).unwrap();
+    std::fs::write(&stored, "rotten").unwrap();
+    stored
+}
+
 #[test]
 fn a_worker_sees_only_the_inputs_of_its_own_leases_while_they_last() {
     let (test_box, alice) = box_and_alice(UNAUDITED);
@@ -108,9 +116,7 @@ fn publishing_does_not_put_a_damaged_copy_back_over_a_mended_one() {
     let claimed = copying("input").makes("made", "sound");
     claimed.send(&alice);
     let order = worker.lease();
-    let stored = test_box.dir().join(format!("store/blobs/{}", BlobId::of_bytes(b"sound")));
-    std::fs::set_permissions(&stored, PermissionsExt::from_mode(0o644)).unwrap();
-    std::fs::write(&stored, "rotten").unwrap();
+    let stored = damage_in_place(&test_box, "sound");
     alice.upload(b"sound");
 
     worker.only_say(&order, &claimed).expect(204);
@@ -124,8 +130,7 @@ fn a_worker_is_asked_for_an_output_whose_claimed_copy_is_damaged() {
     let worker = FakeWorker::add(&test_box, "worker", "default");
     let (claimed, digest) = (copying("input").makes("made", "sound"), BlobId::of_bytes(b"sound"));
     claimed.send(&alice);
-    let stored = test_box.dir().join(format!("store/blobs/{digest}"));
-    std::fs::remove_file(&stored).and_then(|()| std::fs::write(&stored, "rotten")).unwrap();
+    let stored = damage_in_place(&test_box, "sound");
 
     let order = worker.lease();
     assert!(!order.held_outputs.contains(&LeasedRun::hint_of(&digest)));

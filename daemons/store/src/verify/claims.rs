@@ -197,5 +197,6 @@ fn is_senders_own((read, value): (&Read, &Value)) -> bool {
     let is_local_file = |it: &Place| it.is_system() && !it.is_distribution_file();
     read.needs_second_run()
         || matches!(read, Read::Location(_))
-        || matches!(value, Value::File(_)) && read.place().is_some_and(is_local_file)
+        || !matches!(value, Value::Absent | Value::Folder)
+            && read.place().is_some_and(is_local_file)
 }

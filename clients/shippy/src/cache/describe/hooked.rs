@@ -50,16 +50,20 @@ fn all_rooted(layout: &Layout, words: &[impl AsRef<OsStr>]) -> Result<Vec<Rooted
 
 /// Arguments are in the recipe, which goes to the box. This refuses `KEY=x`, `--env=KEY=x`, `--password x`,
 /// `Authorization: x` and an address with a login.
-fn refuse_secrets<'w>(words: impl IntoIterator<Item = &'w Rooted>) -> Result<(), Uncacheable> {
-    let mut words = words.into_iter().flat_map(|it| it.0.split_whitespace()).peekable();
-    while let Some(word) = words.next() {
+fn refuse_secrets<'a>(arguments: impl IntoIterator<Item = &'a Rooted>) -> Result<(), Uncacheable> {
+    let is_option = |word: &str| word.starts_with('-') && !word.contains(['/', ',']);
+    let mut arguments = arguments.into_iter().peekable();
+    while let Some(argument) = arguments.next() {
         // `auth::login` is the name of a test.
-        let parts = word.replace("::", "_");
-        let mut names = parts.rsplit(['=', ':']).peekable();
-        names.next_if(|last| !last.starts_with('-') || words.peek().is_none());
-        let after_a_name = word.match_indices('=').map(|(at, _)| (&word[..at], &word[at + 1..]));
-        let mut values = after_a_name.chain([("", word)]);
+        let text = argument.0.replace("::", "_");
+        let mut names = text.rsplit(['=', ':']).skip(1);
+        let mut words = Vec::from_iter(text.split(['=', ' ']));
+        // The last word of all has no value.
+        words.pop_if(|_| arguments.peek().is_none());
+        let after_a_name = text.match_indices('=').map(|(at, _)| (&text[..at], &text[at + 1..]));
+        let mut values = after_a_name.chain([("", &*text)]);
         if names.any(variables::looks_secret)
+            || words.into_iter().any(|it| is_option(it) && variables::looks_secret(it))
             || values.any(|(name, value)| variables::holds_password(name, value))
         {
             return Err("one of its arguments looks like a secret".into());
@@ -119,4 +123,24 @@ fn hints<'a>(checkout: Option<&'a Path>, outputs: &'a Path) -> RootHints<'a> {
 
 fn folder_on_path(call: &Call, program: &str) -> Option<std::path::PathBuf> {
     std::env::split_paths(call.variable("PATH")?).find(|it| it.join(program).is_file())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_secret_is_found_across_spaces_and_a_name_or_a_path_is_none() {
+        let is_refused = |arguments: &[&str]| {
+            refuse_secrets(&Vec::from_iter(arguments.iter().map(|it| Rooted(it.to_string()))))
+                .is_err()
+        };
+        for secret in ["password = \"x\"", "postgres://u:two words@host/db", "--args=--password x"]
+        {
+            assert!(is_refused(&[secret]), "{secret}");
+        }
+        for plain in ["link-arg=-Wl,-rpath,/build/auth-1/out", "icons::logo@2x.png", "auth::key"] {
+            assert!(!is_refused(&[plain, "--exact"]), "{plain}");
+        }
+    }
 }
