@@ -12,7 +12,11 @@ fn main() {
     // Each carries on after a refusal, as a script with a fallback would.
     match act.trim() {
         _ if !out.starts_with("/shippy-run") => {}
-        "forks" => drop(start("f() { f | f & sleep 1000; }; f").unwrap().wait()),
+        "forks" => {
+            // The shell exits as soon as one of its own forks fails, perhaps before the processes have been counted.
+            drop(start("f() { f | f & sleep 1000; }; f").unwrap().wait());
+            thread::sleep(Duration::from_secs(5));
+        }
         "eats" => drop(start("tail /dev/zero").unwrap().wait()),
         "fills" => drop(start(&format!("cat /dev/zero >{out}/file; rm {out}/file")).unwrap().wait()),
         "lingers" => drop(start("setsid sleep 1000 &").unwrap().wait()),

@@ -22,7 +22,7 @@ fn a_run_is_held_to_its_memory_alone_or_over_several_processes() {
 
 #[test]
 fn a_run_is_held_to_its_processor_time() {
-    holds("run_cpu_seconds = 1", "processor time", "pid", &["child spin"]);
+    holds("run_cpu_seconds = 3", "processor time", "pid", &["child spin"]);
 }
 
 #[test]

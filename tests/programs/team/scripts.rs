@@ -235,6 +235,22 @@ fn a_script_that_must_run_again_costs_its_dependents_nothing() {
 }
 
 #[test]
+fn a_log_that_names_the_home_keeps_home_only_what_is_built_on_that_log() {
+    let test_box = TestBox::start();
+    for (result, expected) in [("1", "box"), ("$HOME", "ran")] {
+        let w = configuring(result);
+        w.sh("sed -i 's|date +%s%N|echo $HOME|' configure");
+        let home = w.scratch("a-users-own-home");
+        std::fs::create_dir(&home).unwrap();
+        let w = w.with("HOME", &home);
+        stranger(&w, &test_box).build().assert_reason("app", "build-script-run", "not stored");
+        test_box.wait();
+        assert_eq!(stranger(&w.copy(), &test_box).build().unit("app", "binary").outcome, expected);
+    }
+    assert!(!test_box.holds("a-users-own-home"));
+}
+
+#[test]
 fn a_file_that_a_second_run_did_not_reproduce_or_a_private_read_keeps_dependents_home() {
     let test_box = TestBox::start();
     for result in ["$(env | grep -o 'a-value-.*leave')", "$(cat $NOTES)"] {

@@ -108,6 +108,7 @@ fn locations(unit: &Unit, readings: &Readings) -> Option<Locations> {
 pub fn for_dependents(cx: &Context, unit: &Unit, record: &Record) -> Option<Sharing> {
     (unit.recipe.policy().prints_instructions && unit.box_id.is_some()).then_some(())?;
     let mut readings = record.readings.for_dependents();
+    let files = withheld::files_without_own_paths(cx, unit, &mut readings, &record.result);
     let stay = format_args!("what is built on {} stays here", unit.recipe.package());
     readings
         .private_reason()
@@ -123,7 +124,7 @@ pub fn for_dependents(cx: &Context, unit: &Unit, record: &Record) -> Option<Shar
         .or_log(stay)?;
     let inputs = Inputs::files_of(&unit.recipe, &readings).ok()?;
     let plan_unit = plan_unit(cx, unit, Key::new(unit.id, &record.readings), record);
-    let files = record.result.files.values().map(|blob| marks::file(unit, blob.digest));
+    let files = files.into_iter().map(|blob| marks::file(unit, blob));
     let provides = plan_unit.provides.iter().copied().chain(files).collect();
     let needs = marks::prerequisites(unit, inputs.files());
     let upload = Upload { recipe: unit.id, offer: None, paths: BTreeMap::new(), needs, provides };

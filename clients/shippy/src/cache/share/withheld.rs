@@ -3,11 +3,14 @@
 //! what the user's policy keeps back.
 
 use std::collections::BTreeSet;
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
-use shippy_inputs::Uncacheable;
+use shippy_inputs::{FileView, Uncacheable};
 use shippy_record::LINKS_FOLDER;
-use shippy_unit::{Place, Read, Readings, Root, Value};
+use shippy_unit::{
+    BlobId, Place, Read, Readings, RelativePath, Root, UnitResult, Value, variables,
+};
 
 use super::public::PublicPackages;
 use crate::cache::{Context, Unit};
@@ -74,6 +77,35 @@ pub fn check_beside_workspace(
             "it read {path:?}, which is outside the workspace and not tracked by git"
         )))
     })
+}
+
+/// A script's files, without those that hold the value of a variable such as `HOME`, as autoconf's log does. Such
+/// a variable is taken out of `readings`, unless the script's instructions or the names of its outputs hold it.
+pub fn files_without_own_paths(
+    cx: &Context,
+    unit: &Unit,
+    readings: &mut Readings,
+    result: &UnitResult,
+) -> Vec<BlobId> {
+    let mut paths = Vec::new();
+    readings.0.retain(|read, _| {
+        let Read::Variable(name) = read else { return true };
+        let value = unit.environment.get(OsStr::new(name)).and_then(|it| it.to_str());
+        let path = value.filter(|it| variables::is_machine_specific(name) && it.starts_with('/'));
+        let path = path.filter(|path| {
+            let mut names = result.files.keys().chain(&result.folders);
+            !result.stdout.0.contains(path) && !names.any(|it| format!("/{it}").contains(path))
+        });
+        paths.extend(path);
+        path.is_none()
+    });
+    let folder = unit.path(&unit.recipe.outputs().folder);
+    let holds_a_path = |name: &RelativePath| {
+        let content = cx.read_start(&folder.join(name), u64::MAX);
+        paths.iter().any(|it| memchr::memmem::find(&content, it.as_bytes()).is_some())
+    };
+    let files = result.files.iter().filter(|(name, _)| paths.is_empty() || !holds_a_path(name));
+    files.map(|(_, blob)| blob.digest).collect()
 }
 
 /// A guess at what a unit will read, without the files that git ignores.
