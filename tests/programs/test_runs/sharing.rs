@@ -121,16 +121,3 @@ fn a_variable_that_a_tests_child_prints_reaches_nobody_who_lacks_it() {
     assert!(trusted.shippy(ONE).stdout().contains("a-private-note"));
     assert!(!stranger(&w, &test_box).shippy(ONE).stdout().contains("a-private-note"));
 }
-
-#[test]
-fn a_variable_that_a_child_may_pick_by_its_prefix_is_keyed_and_only_a_secret_keeps_the_pass_home() {
-    let w = testing(r#"assert!(Command::new("sh").arg("pick").status().unwrap().success());"#);
-    w.write("pick", "! env | grep -q ^QZX_.*=bad");
-    for (name, expected) in [("QZX_MODE", "box"), ("QZX_PASSWORD", "ran")] {
-        let test_box = TestBox::start();
-        w.clean();
-        w.using(&test_box, &test_box.trusted("ci")).with(name, "good one").shippy(ONE);
-        assert_eq!(outcome(&stranger(&w, &test_box).with(name, "good one")), expected);
-        assert_fails(&stranger(&w, &test_box).with(name, "bad one"));
-    }
-}

@@ -156,11 +156,6 @@ impl Recorder<'_> {
             self.note(Read::Names(place));
         }
         guessed.retain(|name| !self.reads.contains_key(&Read::Variable((*name).into())));
-        // A test gets no second run. The digest covers these values, apart from a secret's.
-        if self.test.is_some() {
-            let value = |name| self.context.variable(name).unwrap_or_default().to_string_lossy();
-            guessed.retain(|name| variables::is_secret(name, &value(name)));
-        }
         guessed.into_iter().for_each(|name| self.note(Read::Suspect(name.into())));
     }
 }

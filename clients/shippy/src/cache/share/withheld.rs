@@ -81,6 +81,9 @@ pub fn check_beside_workspace(
 
 /// A script's files, without those that hold the value of a variable such as `HOME`, as autoconf's log does. Such
 /// a variable is taken out of `readings`, unless the script's instructions or the names of its outputs hold it.
+///
+/// That is only for a run that awaits its second. A second run leaves a keyed variable as it is, so its agreement
+/// would not show that the other files hold no part of the value.
 pub fn files_without_own_paths(
     cx: &Context,
     unit: &Unit,
@@ -88,23 +91,27 @@ pub fn files_without_own_paths(
     result: &UnitResult,
 ) -> Vec<BlobId> {
     let mut paths = Vec::new();
+    let awaits_second_run = readings.needs_second_run();
     readings.0.retain(|read, _| {
-        let Read::Variable(name) = read else { return true };
+        let (Read::Variable(name), true) = (read, awaits_second_run) else { return true };
         let value = unit.environment.get(OsStr::new(name)).and_then(|it| it.to_str());
         let path = value.filter(|it| variables::is_machine_specific(name) && it.starts_with('/'));
         let path = path.filter(|path| {
             let mut names = result.files.keys().chain(&result.folders);
-            !result.stdout.0.contains(path) && !names.any(|it| format!("/{it}").contains(path))
+            unit.layout.rooted(path).is_some_and(|it| !result.stdout.0.contains(&it.0))
+                && !names.any(|it| format!("/{it}").contains(path))
         });
         paths.extend(path);
         path.is_none()
     });
     let folder = unit.path(&unit.recipe.outputs().folder);
-    let holds_a_path = |name: &RelativePath| {
+    let is_clean = |name: &RelativePath, digest: BlobId| {
         let content = cx.read_start(&folder.join(name), u64::MAX);
-        paths.iter().any(|it| memchr::memmem::find(&content, it.as_bytes()).is_some())
+        BlobId::of_bytes(&content) == digest
+            && paths.iter().all(|it| memchr::memmem::find(&content, it.as_bytes()).is_none())
     };
-    let files = result.files.iter().filter(|(name, _)| paths.is_empty() || !holds_a_path(name));
+    let files =
+        result.files.iter().filter(|(name, it)| paths.is_empty() || is_clean(name, it.digest));
     files.map(|(_, blob)| blob.digest).collect()
 }
 
