@@ -237,10 +237,15 @@ fn a_script_that_must_run_again_costs_its_dependents_nothing() {
 #[test]
 fn a_log_that_names_the_home_keeps_home_only_what_is_built_on_that_log() {
     let test_box = TestBox::start();
-    let cases = [("4", "1", "box"), ("4", "$HOME", "ran"), ("0", "$(basename $HOME)", "ran")];
-    for (seconds, result, expected) in cases {
+    let fails_a_second_run = format!("test $(id -u) = {} || exit 1", nix::unistd::geteuid());
+    for (first, result, expected) in [
+        ("sleep 4", "1", "box"),
+        ("sleep 4", "$HOME", "ran"),
+        ("true", "$(basename $HOME)", "ran"),
+        (&fails_a_second_run, "$(basename $HOME)", "ran"),
+    ] {
         let w = configuring(result);
-        w.sh(&format!("sed -i 's|date +%s%N|sleep {seconds}; echo $HOME|' configure"));
+        w.sh(&format!("sed -i 's/date +%s%N/{first}; echo $HOME/' configure"));
         let home = w.scratch("a-users-own-home");
         std::fs::create_dir(&home).unwrap();
         let w = w.with("HOME", &home);

@@ -108,7 +108,14 @@ fn locations(unit: &Unit, readings: &Readings) -> Option<Locations> {
 pub fn for_dependents(cx: &Context, unit: &Unit, record: &Record) -> Option<Sharing> {
     (unit.recipe.policy().prints_instructions && unit.box_id.is_some()).then_some(())?;
     let mut readings = record.readings.for_dependents();
-    let files = withheld::files_without_own_paths(cx, unit, &mut readings, &record.result);
+    // A second run leaves a keyed variable as it is, so its agreement would not show that the other files hold
+    // no part of that.
+    let is_postponed = record.readings.needs_second_run()
+        && !cx.store.has_failed_second_run(Key::new(unit.id, &record.readings.confirmed()));
+    let files = match is_postponed {
+        true => withheld::files_without_own_paths(cx, unit, &mut readings, &record.result),
+        false => record.result.files.values().map(|blob| blob.digest).collect(),
+    };
     let stay = format_args!("what is built on {} stays here", unit.recipe.package());
     readings
         .private_reason()

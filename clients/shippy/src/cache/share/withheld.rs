@@ -81,9 +81,6 @@ pub fn check_beside_workspace(
 
 /// A script's files, without those that hold the value of a variable such as `HOME`, as autoconf's log does. Such
 /// a variable is taken out of `readings`, unless the script's instructions or the names of its outputs hold it.
-///
-/// That is only for a run that awaits its second. A second run leaves a keyed variable as it is, so its agreement
-/// would not show that the other files hold no part of the value.
 pub fn files_without_own_paths(
     cx: &Context,
     unit: &Unit,
@@ -91,9 +88,8 @@ pub fn files_without_own_paths(
     result: &UnitResult,
 ) -> Vec<BlobId> {
     let mut paths = Vec::new();
-    let awaits_second_run = readings.needs_second_run();
     readings.0.retain(|read, _| {
-        let (Read::Variable(name), true) = (read, awaits_second_run) else { return true };
+        let Read::Variable(name) = read else { return true };
         let value = unit.environment.get(OsStr::new(name)).and_then(|it| it.to_str());
         let path = value.filter(|it| variables::is_machine_specific(name) && it.starts_with('/'));
         let path = path.filter(|path| {
