@@ -71,8 +71,7 @@ async fn answer(
             return Ok(Answer::Checked(check::all(&api.catalog, repair).await?));
         }
         Request::DescribeWorkers { workers } => {
-            let workers = workers.into_iter().map(|it| api.runners.summary(it)).collect();
-            return Ok(Answer::Workers { workers });
+            return Ok(Answer::Workers { workers: api.runners.summaries(workers) });
         }
         Request::DescribeReplicas { worker, pool, after, count } => {
             return Ok(Answer::Workers {

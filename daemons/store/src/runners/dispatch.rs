@@ -113,9 +113,9 @@ impl Runners {
             while table.offer(new_lease_id(), RunnerId::Box, local) {}
             requests.retain(|(_, sender)| !sender.is_closed());
             // For each kind of request that has found no slot, whether one may come.
-            let (kinds, mut may_wait) = (table.kinds(now), BTreeMap::new());
+            let (mut kinds, mut may_wait) = (None, BTreeMap::new());
             for (request, sender) in std::mem::take(requests) {
-                let kind = kinds.of(&request);
+                let kind = kinds.get_or_insert_with(|| table.kinds(now)).of(&request);
                 if !may_wait.contains_key(&kind)
                     && let Some(taken) = table.take(&request, now)
                 {

@@ -134,19 +134,15 @@ impl Runners {
         self.catalog.index.write(move |change| change.set_worker(worker, &record)).await
     }
 
-    pub fn summary(&self, (worker, name, pool): (PrincipalId, String, String)) -> WorkerSummary {
-        let (record, state) = (self.record(worker).audits, lock(&self.state));
-        let runs = state.runs.get(&worker).copied().unwrap_or(0);
-        WorkerSummary {
-            worker: name,
-            pool,
-            runs,
-            record,
-            ..state.summary(
-                worker,
-                &state.runners_of(worker),
-                &state.table.unauditable(Instant::now()),
-            )
-        }
+    /// Each worker comes with its name and its pool's.
+    pub fn summaries(&self, workers: Vec<(PrincipalId, String, String)>) -> Vec<WorkerSummary> {
+        let unauditable = lock(&self.state).table.unauditable(Instant::now());
+        let summary = |(worker, name, pool)| {
+            let (record, state) = (self.record(worker).audits, lock(&self.state));
+            let runs = state.runs.get(&worker).copied().unwrap_or(0);
+            let of_runners = state.summary(worker, &state.runners_of(worker), &unauditable);
+            WorkerSummary { worker: name, pool, runs, record, ..of_runners }
+        };
+        workers.into_iter().map(summary).collect()
     }
 }

@@ -50,7 +50,10 @@ impl Runners {
         }
         damage::check_inputs(catalog, inputs).await?;
         let (claimed, room) = (spec.claimed.clone(), self.config.limits.run_write_bytes.as_u64());
-        let held = blocking(move || hold(claimed, room)).await;
+        let held = match claimed.is_empty() {
+            true => Outputs::default(),
+            false => blocking(move || hold(claimed, room)).await,
+        };
         match slot.runner.id {
             RunnerId::Box => self.run_in_sandbox(spec, held, catalog.image.current()).await,
             RunnerId::Worker(..) => {
