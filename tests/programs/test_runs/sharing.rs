@@ -29,6 +29,20 @@ fn a_strangers_pass_spares_others_once_the_box_has_run_it() {
 }
 
 #[test]
+fn a_warning_a_search_of_path_and_a_look_at_sys_keep_no_pass_home() {
+    let w = testing(r#"fs::File::open("/sys").unwrap();"#);
+    w.write(
+        "src/lib.rs",
+        "/// ```\n/// #![warn(unused)]\n/// let unused = app::f();\n/// ```\n\
+         pub fn f() -> bool { std::env::var_os(\"PATH\").is_some() }",
+    );
+    let test_box = TestBox::start();
+    stranger(&w, &test_box).shippy("test");
+    test_box.wait();
+    stranger(&w.copy(), &test_box).shippy("test").assert_all("box");
+}
+
+#[test]
 fn a_test_that_holds_its_path_spares_the_next_job_there() {
     let w = testing(
         r#"assert_eq!(Command::new(env!("CARGO_BIN_EXE_app")).output().unwrap().stdout, b"1\n");"#,

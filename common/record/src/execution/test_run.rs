@@ -22,7 +22,8 @@ use super::messages::{Echo, Messages};
 use super::record::MIN_SECRET_BYTES;
 use super::temporary_files::TemporaryFiles;
 use super::{Execution, Finished};
-use crate::reads::{Recorder, programs};
+use crate::reads::Recorder;
+use crate::reads::programs::{self, Origin};
 
 /// For this long a test's output is held back, so that a new start does not print it twice.
 const TRIAL_TIME: Duration = Duration::from_secs(1);
@@ -75,16 +76,18 @@ fn is_privileged(program: &Path) -> bool {
 impl TestSink<'_, '_> {
     /// What the test is about to do, if that rules out observing it although it would not for a script.
     fn conflict(&self, event: &Event) -> Option<&'static str> {
-        let files = self.recorder.context.files;
+        let context = self.recorder.context;
         Some(match event {
             Event::Interaction { with: Interaction::Seccomp, .. } => "it used seccomp",
             Event::Interaction { with: Interaction::Tracing, .. } => "it used ptrace",
             Event::Path { path, access: Access::Execute, .. } if is_privileged(path) => {
                 "it started a program that gains privileges"
             }
-            // bash opens it as it starts.
+            // bash opens it as it starts, and rustc to learn how wide a warning may be.
             Event::Path { path, thread, .. }
-                if path.as_os_str() == "/dev/tty" && !programs::is_shell(*thread, files) =>
+                if path.as_os_str() == "/dev/tty"
+                    && !programs::is_shell(*thread, context.files)
+                    && Origin::of_thread(*thread, context) != Origin::Compiler =>
             {
                 "it used its terminal"
             }

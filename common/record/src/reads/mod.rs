@@ -285,7 +285,7 @@ impl<'a> Recorder<'a> {
         if is_own || self.reads.contains_key(&read) || self.is_created(path) {
             return;
         }
-        if ["/proc", "/sys", "/dev"].iter().any(|folder| path.starts_with(folder))
+        if harmless::KERNELS_FOLDERS.iter().any(|folder| path.starts_with(folder))
             && !path.starts_with("/dev/shm")
             && self.context.files.exists(path)
         {

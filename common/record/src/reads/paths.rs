@@ -6,7 +6,7 @@ use shippy_inputs::BuildContext;
 use shippy_observe::Access;
 use shippy_unit::{Place, Read, Root, rust_src};
 
-use super::harmless::{harmless_up_to, is_cpu_count_file, may_be_probed};
+use super::harmless::{KERNELS_FOLDERS, harmless_up_to, is_cpu_count_file, may_be_probed};
 use super::programs::{self, Origin};
 use super::test_run::ALLOCATORS_FILE;
 use super::{Recorder, is_supplied};
@@ -42,8 +42,10 @@ impl Recorder<'_> {
             return true;
         }
         let Some(max_origin) = harmless_up_to(real, thread, files) else {
-            return access == Access::Stat
-                && ["/dev", "/proc", "/sys"].map(Path::new).contains(&real);
+            // Opening one tells no more than its status does. A listing is an access of its own.
+            return matches!(access, Access::Stat | Access::Read)
+                && KERNELS_FOLDERS.map(Path::new).contains(&real)
+                && files.is_dir(real);
         };
         let is_existence_test =
             access == Access::Stat && !(may_be_probed(given) || given.starts_with("/proc/self"));

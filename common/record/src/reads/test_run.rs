@@ -19,6 +19,7 @@ pub const ALLOCATORS_FILE: &str = "/proc/sys/vm/overcommit_memory";
 const IDENTITY_PROGRAMS: [&str; 5] = ["groups", "hostname", "id", "uname", "whoami"];
 /// A shell takes options and files from these as it starts.
 const SHELL_VARIABLES: [&str; 4] = ["BASHOPTS", "BASH_ENV", "ENV", "SHELLOPTS"];
+const RUN_TIME_READS: [&str; 2] = ["env::var(", "env::var_os("];
 /// The C library reads this through an internal `getenv`, which cannot be interposed.
 const TIME_ZONE_VARIABLE: &str = "TZ";
 
@@ -38,6 +39,12 @@ impl TestRun {
     pub(super) fn may_have_sent(&self, signal: i32) -> bool {
         signal != nix::libc::SIGKILL || self.has_signalled
     }
+}
+
+/// Whether a source may give this variable's name to `env!`. A call that reads it at run time is observed.
+fn may_embed(source: &[u8], name: &str) -> bool {
+    let is_call = |before: &[u8]| RUN_TIME_READS.iter().any(|it| before.ends_with(it.as_bytes()));
+    memmem::find_iter(source, &format!("\"{name}\"")).any(|at| !is_call(&source[..at]))
 }
 
 impl Recorder<'_> {
@@ -98,9 +105,7 @@ impl Recorder<'_> {
             .filter_map(|it| self.context.layout.path(it))
         {
             let text = self.context.files.searched_text(&path);
-            let is_named =
-                |name: &&String| memmem::find(&text, format!("\"{name}\"").as_bytes()).is_some();
-            named.extend(compilers_variables.iter().filter(is_named).cloned());
+            named.extend(compilers_variables.iter().filter(|it| may_embed(&text, it)).cloned());
         }
         // A dependency's macro can ask too, and no search of a library could find so short a name.
         named.extend(compilers_variables.get("CI").cloned());
