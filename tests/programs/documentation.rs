@@ -172,6 +172,52 @@ fn documentation_that_is_there_already_is_added_to_as_under_cargo() {
     );
 }
 
+const ODD_MACRO: &str =
+    "#[macro_export]\nmacro_rules! odd { (  $a:expr   ,\n  $b:expr  ) => { $a } }";
+
+#[test]
+fn a_macro_that_a_dependency_re_exports_keeps_its_authors_layout() {
+    let w = Checkout::new();
+    w.write("packages/lower-1.0.0/src/lib.rs", ODD_MACRO);
+    w.write("packages/upper-1.0.0/src/lib.rs", "pub use lower::odd;");
+    w.publish("lower", "1.0.0", None, "");
+    w.publish("upper", "1.0.0", Some("lower"), "");
+    w.package("app", &[], "[dependencies]\nupper = '1'");
+    w.write("src/lib.rs", "#[doc(inline)] pub use upper::odd;");
+    let w = w.with_registry();
+    same(&w, "doc");
+    let page = |w: &Checkout| site(w)[Path::new("upper/macro.odd.html")].1.clone();
+    let expected = page(&w);
+    assert!(String::from_utf8_lossy(&expected).contains("$a:expr   ,"));
+
+    // The dependencies hit, and then run unobserved for the sake of the search index.
+    w.write("src/lib.rs", "pub struct Changed;");
+    same(&w, "doc").assert_reason("upper", "doc", "search index");
+    // They run unobserved too in a folder that has pages already.
+    w.sh("rm -rf target");
+    w.shippy("doc --no-deps");
+    w.shippy("doc").assert_reason("upper", "doc", "earlier build");
+    assert!(page(&w) == expected);
+}
+
+#[test]
+fn the_box_makes_the_page_of_a_macro_that_a_dependency_re_exports() {
+    let (w, test_box) = (Checkout::new(), TestBox::start());
+    let upper = w.scratch("repositories/lower/upper");
+    let manifest =
+        "package.name = 'upper'\npackage.edition = '2021'\ndependencies.lower.path = '..'";
+    w.write(upper.join("Cargo.toml"), manifest);
+    w.write(upper.join("src/lib.rs"), "pub use lower::odd;");
+    let url = w.git_package("lower", ODD_MACRO);
+    w.package("app", &[], &format!("[dependencies]\nupper.git = '{url}'"));
+    w.write("src/lib.rs", "#[doc(inline)] pub use upper::odd;");
+    let w = w.with("CARGO_HOME", w.scratch("cargo"));
+    assert!(w.cargo("fetch").status.success());
+    same(&w.using(&test_box, &test_box.untrusted("first")), "doc");
+    test_box.wait();
+    same(&w.using(&test_box, &test_box.untrusted("second")), "doc").assert_all("box");
+}
+
 #[test]
 fn a_variable_a_path_and_a_macros_file_are_keyed() {
     let w = documented();

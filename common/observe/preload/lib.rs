@@ -15,6 +15,8 @@ mod protocol;
 mod queries;
 mod quick_realpath;
 mod real;
+#[path = "../stable_names/redirect.rs"]
+mod redirect;
 mod signals;
 
 use core::cell::Cell;

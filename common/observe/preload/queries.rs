@@ -6,8 +6,8 @@ use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::real::{Arguments, Real};
 use crate::{
-    env_scan, failures, interpose_with_caller, program, protocol, quick_realpath, report, settings,
-    value_of,
+    env_scan, failures, interpose_with_caller, program, protocol, quick_realpath, redirect, report,
+    settings, value_of,
 };
 
 /// `CLOCK_REALTIME`, its coarse and its alarm form, and `CLOCK_TAI`.
@@ -84,10 +84,17 @@ interpose!(__lxstat __lxstat64 = |real, args, caller| on_versioned_stat(real, Re
 interpose!(__fxstat __fxstat64 = |real, args, caller| on_versioned_stat(real, Real::fstat, args, 2, caller));
 interpose!(__fxstatat __fxstatat64 = |real, args, caller| on_versioned_stat(real, Real::fstatat, args, 3, caller));
 
-interpose!(open open64 openat openat64 = |real, args, caller| {
+interpose!(open openat openat64 = |real, args, caller| {
     report_once(protocol::HOST_STATE, caller);
     failures::check_errno(real.call(args))
 });
+interpose!(
+    open64 = |real, args, caller| {
+        report_once(protocol::HOST_STATE, caller);
+        let open = |path| real.call([path as usize, args[1], args[2], 0, 0, 0]);
+        failures::check_errno(redirect::with_real_path(args[0] as *const c_char, value_of, open))
+    }
+);
 interpose!(opendir getcwd readlink = |real, args, caller| {
     report_once(protocol::HOST_STATE, caller);
     real.call(args)

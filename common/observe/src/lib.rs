@@ -16,15 +16,28 @@ mod process;
 mod protocol;
 mod run;
 mod spoof;
+#[path = "../stable_names/agreed.rs"]
+mod stable_names;
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 pub use listener::Listener;
 pub use run::{EventSink, ObserveError, Observer, RunExit, RunMode, Stream};
+pub use stable_names::STABLE_TARGET;
 
 /// The shared library that must be in a run's `LD_PRELOAD`.
 pub const PRELOAD: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/preload.so"));
+
+/// A shared library with only the part of [`PRELOAD`] that acts on [`stable_names_variable`].
+pub const STABLE_NAMES: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/stable_names.so"));
+
+/// The variable whose lines, `stable=real`, make names in [`STABLE_TARGET`] lead to their files from any folder.
+/// The first that matches wins.
+pub fn stable_names_variable() -> &'static OsStr {
+    OsStr::from_bytes(stable_names::VARIABLE.to_bytes())
+}
 
 /// glibc's dynamic loader, at the path that the ABI fixes. The rest of glibc is next to this link's target.
 pub const LOADER: &str = if cfg!(target_arch = "x86_64") {

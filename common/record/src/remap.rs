@@ -4,10 +4,12 @@
 //! file, some through a symlink in the target directory, so a debugger started there needs no set-up.
 
 use std::cell::OnceCell;
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use shippy_inputs::{Layout, replace_path};
+use shippy_observe::STABLE_TARGET;
 use shippy_unit::rust_src::COMPONENT;
 use shippy_unit::rustc::Arguments;
 use shippy_unit::{Action, Recipe, Root, Rooted, UnitKind};
@@ -20,7 +22,6 @@ pub const LINKS_FOLDER: &str = "shippy";
 pub const REMAP_OPTION: &str = "--remap-path-prefix";
 /// The variable in which a script is told the user's flags for rustc.
 pub const FLAGS_VARIABLE: &str = "CARGO_ENCODED_RUSTFLAGS";
-const STABLE_TARGET: &str = "/proc/self/cwd/target";
 /// Must not be a prefix of [`STABLE_TARGET`]: rustc finds a dependency's source again only if exactly one
 /// remapped name is a prefix of its path.
 const STABLE_CHECKOUT: &str = "/proc/thread-self/cwd";
@@ -197,6 +198,18 @@ impl<'a> Remap<'a> {
         let own =
             self.pairs().into_iter().chain(standard).map(|pair| format!("{REMAP_OPTION}={pair}"));
         own.chain(self.for_quoting()).collect()
+    }
+
+    /// The value of [`shippy_observe::stable_names_variable`]. It bypasses the links in [`LINKS_FOLDER`] where it
+    /// can, since the box cannot stage those for a unit that holds a root's path.
+    pub(crate) fn for_rustdoc(self) -> String {
+        let target = self.layout.given(Root::Target).map(|it| format!("{it}={STABLE_TARGET}"));
+        let pairs = Self { is_on: true, ..self }.pairs();
+        let mut pairs =
+            Vec::from_iter(pairs.iter().chain(&target).filter_map(|it| it.rsplit_once('=')));
+        pairs.retain(|(_, stable)| stable.starts_with(STABLE_TARGET));
+        pairs.sort_by_key(|(_, stable)| Reverse(stable.len()));
+        Vec::from_iter(pairs.iter().map(|(real, stable)| format!("{stable}={real}"))).join("\n")
     }
 
     /// `__FILE__` is remapped only if `may_change_macros`. Before version 13, gcc does not hand

@@ -39,6 +39,7 @@ pub fn is_machine_specific(name: &str) -> bool {
         "LD_PRELOAD",
         "LD_PRELOAD_C_ARGUMENTS",
         "LD_PRELOAD_SETTINGS",
+        "LD_PRELOAD_STABLE_NAMES",
         "NUM_JOBS",
         "PATH",
         "RUSTC",

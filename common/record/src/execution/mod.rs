@@ -19,7 +19,10 @@ use std::time::{Duration, Instant};
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 use shippy_inputs::{BuildContext, Layout, Uncacheable};
-use shippy_observe::{Access, Event, EventSink, Listener, ObserveError, Observer, RunMode, Stream};
+use shippy_observe::{
+    Access, Event, EventSink, Listener, ObserveError, Observer, RunMode, Stream,
+    stable_names_variable,
+};
 use shippy_unit::{Action, Driver, OutputArea, Read, Recipe, Record, UnitKind};
 
 use crate::own_path::{self, PathUse};
@@ -229,7 +232,12 @@ impl Execution<'_> {
         command
             .current_dir(self.path(&self.recipe.directory))
             .env_clear()
-            .envs(self.here.environment);
+            .envs(self.here.environment)
+            .env_remove(stable_names_variable());
+        if self.recipe.kind() == UnitKind::Doc {
+            let remap = Remap::new(self.recipe, self.here.layout);
+            command.env(stable_names_variable(), remap.for_rustdoc());
+        }
         command
     }
 }

@@ -96,6 +96,7 @@ impl Member {
         rustdoc.args(arguments.without(|it| it.option == "-o").map(|it| layout.expand(it)));
         rustdoc.arg("-o").arg(folder).env_clear().envs(&self.variables);
         rustdoc.current_dir(layout.path(&self.recipe.directory).context("it has no folder")?);
+        let _library = super::lead_to_sources(&mut rustdoc)?;
         let status =
             rustdoc.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).status()?;
         ensure!(status.success(), "rustdoc failed for {} with {status}", self.crate_name());

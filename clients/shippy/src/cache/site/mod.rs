@@ -11,6 +11,7 @@ mod ledger;
 mod member;
 mod order;
 mod progress;
+mod sources;
 mod whole;
 
 use std::fs::{self, File};
@@ -25,6 +26,7 @@ use crate::remote::Link;
 use crate::session::{Documenting, Session};
 pub use member::Member;
 use progress::{Phase, Progress};
+pub use sources::lead_to_sources;
 
 /// One folder of documentation in one build. It is locked until it is dropped.
 pub struct Site<'a> {
