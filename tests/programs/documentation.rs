@@ -201,6 +201,25 @@ fn a_macro_that_a_dependency_re_exports_keeps_its_authors_layout() {
 }
 
 #[test]
+fn a_generated_macro_keeps_its_layout_with_the_target_directory_elsewhere() {
+    let w = Checkout::new();
+    w.library(r#"include!(concat!(env!("OUT_DIR"), "/odd.rs"));"#);
+    w.script_in(
+        "dep",
+        &format!(r#"fs::write(format!("{{out}}/odd.rs"), {ODD_MACRO:?}).unwrap();"#),
+    );
+    w.write("src/lib.rs", "#[doc(inline)] pub use dep::odd;");
+    let w = w.with("CARGO_TARGET_DIR", w.scratch("elsewhere"));
+    // The second time, the folder has pages already.
+    for _ in 0..2 {
+        w.sh("touch src/lib.rs");
+        w.shippy("doc");
+        let page = std::fs::read_to_string(w.scratch("elsewhere/doc/app/macro.odd.html"));
+        assert!(page.unwrap().contains("$a:expr   ,"));
+    }
+}
+
+#[test]
 fn the_box_makes_the_page_of_a_macro_that_a_dependency_re_exports() {
     let (w, test_box) = (Checkout::new(), TestBox::start());
     let upper = w.scratch("repositories/lower/upper");

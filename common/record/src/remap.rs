@@ -202,7 +202,7 @@ impl<'a> Remap<'a> {
 
     /// The value of [`shippy_observe::stable_names_variable`]. It bypasses the links in [`LINKS_FOLDER`] where it
     /// can, since the box cannot stage those for a unit that holds a root's path.
-    pub(crate) fn for_rustdoc(self) -> String {
+    pub fn for_rustdoc(self) -> String {
         let target = self.layout.given(Root::Target).map(|it| format!("{it}={STABLE_TARGET}"));
         let pairs = Self { is_on: true, ..self }.pairs();
         let mut pairs =

@@ -5,7 +5,6 @@
 //! /etc                     four files, and the machine's alternatives
 //! /dev                     five devices and four links
 //! /proc                    the run's processes, and nothing else
-//! /sys                     empty
 //! /shippy-run/ROOT         the stage and the toolchain, read-only, and an empty home
 //! /tmp, the output folder  one tmpfs of limited size, which also takes a script's new files in its package
 //! ```
@@ -107,7 +106,7 @@ fn stop_propagation() -> io::Result<()> {
 
 fn new_root() -> io::Result<OwnedFd> {
     let root = Mount::new("tmpfs", &[("mode", "755")], WRITABLE)?.cover(CWD, NEW_ROOT)?;
-    for folder in ["/dev", "/etc", "/sys", TEMPORARY, "/shippy-run", &path_in_run(Root::Home)] {
+    for folder in ["/dev", "/etc", TEMPORARY, "/shippy-run", &path_in_run(Root::Home)] {
         make_folder(&root, inside(folder))?;
     }
     Ok(root)

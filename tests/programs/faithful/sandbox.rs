@@ -15,8 +15,7 @@ fn a_run_that_sought_what_the_sandbox_hides_or_refuses_serves_no_client() {
     let questions = [
         r#"fs::read("/etc/ld.so.conf").is_ok()"#,
         r#"Path::new("/proc/meminfo").exists()"#,
-        r#"["/dev", "/proc", "/sys"].map(|it| (Path::new(it).is_dir(), fs::File::open(it).is_ok()))"#,
-        r#"fs::read_dir("/sys").map_or(0, |it| it.count())"#,
+        r#"["/dev", "/proc", "/sys"].map(|it| Path::new(it).is_dir())"#,
         r#"fs::read_to_string("/proc/self/mountinfo").unwrap().contains(" /sys ")"#,
         r#"fs::read_to_string("/sys/devices/system/cpu/online").ok()"#,
         r#"["/proc/1/cgroup", "/sys/devices/system/cpu/online", "/dev/tty"].map(|it| Path::new(it).exists())"#,

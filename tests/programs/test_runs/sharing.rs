@@ -29,17 +29,26 @@ fn a_strangers_pass_spares_others_once_the_box_has_run_it() {
 }
 
 #[test]
-fn a_warning_a_search_of_path_and_a_look_at_sys_keep_no_pass_home() {
-    let w = testing(r#"fs::File::open("/sys").unwrap();"#);
+fn a_warning_and_a_search_of_path_keep_no_doc_test_home() {
+    let (w, test_box) = (testing(""), TestBox::start());
     w.write(
         "src/lib.rs",
         "/// ```\n/// #![warn(unused)]\n/// let unused = app::f();\n/// ```\n\
          pub fn f() -> bool { std::env::var_os(\"PATH\").is_some() }",
     );
-    let test_box = TestBox::start();
-    stranger(&w, &test_box).shippy("test");
+    stranger(&w, &test_box).shippy("test --doc");
     test_box.wait();
-    stranger(&w.copy(), &test_box).shippy("test").assert_all("box");
+    stranger(&w.copy(), &test_box).shippy("test --doc").assert_all("box");
+}
+
+#[test]
+fn a_test_that_looks_for_sys_is_spared_by_a_machine_that_has_it_and_not_by_the_sandbox() {
+    let test_box = TestBox::start();
+    let w = testing(r#"if fs::metadata("/sys").is_ok() { fs::File::open("/sys").unwrap(); }"#);
+    stranger(&w, &test_box).shippy(ONE);
+    test_box.wait();
+    assert_eq!(outcome(&w.copy().using(&test_box, &test_box.trusted("ci"))), "ran");
+    assert_eq!(outcome(&stranger(&w.copy(), &test_box)), "box");
 }
 
 #[test]

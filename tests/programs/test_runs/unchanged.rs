@@ -98,6 +98,16 @@ fn only_a_test_that_asks_for_its_terminal_runs_again_in_one() {
 }
 
 #[test]
+fn a_test_whose_own_compiler_asks_for_the_terminals_width_always_runs() {
+    let w = testing(
+        r#"let rustc = std::path::Path::new(&env::var("CARGO").unwrap()).with_file_name("rustc");
+        assert!(!Command::new(rustc).arg("broken.rs").output().unwrap().status.success());"#,
+    );
+    w.write("broken.rs", "fn main() { missing }");
+    assert_always_runs(&w, "its terminal");
+}
+
+#[test]
 fn a_test_may_signal_itself_and_one_that_is_killed_ends_as_under_cargo() {
     let w = testing(&format!(
         r#"{C} extern "C" fn ignore(_: i32) {{}}

@@ -11,7 +11,7 @@ use super::{rustdoc, unit, wrapper};
 use crate::cache::{self, Completed, Context, Lookup, Product, TestOutcome};
 use crate::cargo::{Call, Hooks};
 use crate::explain::{self, Diagnosis};
-use crate::{history::Outcome, logging::OrLog, process, remote::Link, session::Session};
+use crate::{history::Outcome, process, remote::Link, session::Session};
 
 pub fn run(arguments: &[OsString]) -> ExitCode {
     let (start, mut call) = (Instant::now(), Call::own(arguments));
@@ -36,10 +36,8 @@ pub fn run(arguments: &[OsString]) -> ExitCode {
         let entry = unit::journal_entry(&call, &completed, None, Vec::new(), start);
         let _ = unit::report(&session, &link, entry, completed);
     }
-    let mut command = call.plain();
-    let _library = is_doc.then(|| {
-        cache::site::lead_to_sources(&mut command).or_log("cannot lead rustdoc to sources")
-    });
+    let (command, _library) =
+        if is_doc { cache::site::plain_rustdoc(&call) } else { (call.plain(), None) };
     wrapper::exec(&call, command)
 }
 

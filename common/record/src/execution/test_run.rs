@@ -77,17 +77,22 @@ impl TestSink<'_, '_> {
     /// What the test is about to do, if that rules out observing it although it would not for a script.
     fn conflict(&self, event: &Event) -> Option<&'static str> {
         let context = self.recorder.context;
+        // rustc asks how wide a warning may be. Any other test that starts it may look at that warning.
+        let compiles_doc_test = |thread| {
+            matches!(self.recorder.recipe.action, Action::Doctest { .. })
+                && Origin::of_thread(thread, context) == Origin::Compiler
+        };
         Some(match event {
             Event::Interaction { with: Interaction::Seccomp, .. } => "it used seccomp",
             Event::Interaction { with: Interaction::Tracing, .. } => "it used ptrace",
             Event::Path { path, access: Access::Execute, .. } if is_privileged(path) => {
                 "it started a program that gains privileges"
             }
-            // bash opens it as it starts, and rustc to learn how wide a warning may be.
+            // bash opens it as it starts.
             Event::Path { path, thread, .. }
                 if path.as_os_str() == "/dev/tty"
                     && !programs::is_shell(*thread, context.files)
-                    && Origin::of_thread(*thread, context) != Origin::Compiler =>
+                    && !compiles_doc_test(*thread) =>
             {
                 "it used its terminal"
             }

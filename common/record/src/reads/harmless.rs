@@ -7,7 +7,7 @@ use shippy_inputs::FileView;
 
 use super::programs::Origin;
 
-/// The sandbox has these too, so it is not keyed that they exist. That one is missing is.
+/// What is in these differs from run to run.
 pub const KERNELS_FOLDERS: [&str; 3] = ["/dev", "/proc", "/sys"];
 
 /// Harmless for any code. In each of these lists, a path includes everything below it.

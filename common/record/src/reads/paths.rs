@@ -42,10 +42,15 @@ impl Recorder<'_> {
             return true;
         }
         let Some(max_origin) = harmless_up_to(real, thread, files) else {
-            // Opening one tells no more than its status does. A listing is an access of its own.
-            return matches!(access, Access::Stat | Access::Read)
-                && KERNELS_FOLDERS.map(Path::new).contains(&real)
-                && files.is_dir(real);
+            // A test may open one to compare file systems. A listing is an access of its own.
+            let is_glance = access == Access::Stat || access == Access::Read && self.test.is_some();
+            // The sandbox has no `/sys`. So its absence is keyed, and only a test may depend on its presence.
+            let is_usual = || {
+                real.as_os_str() != "/sys"
+                    || self.origin_of(thread) == Origin::Compiler
+                    || self.test.is_some() && files.is_dir(real)
+            };
+            return is_glance && KERNELS_FOLDERS.map(Path::new).contains(&real) && is_usual();
         };
         let is_existence_test =
             access == Access::Stat && !(may_be_probed(given) || given.starts_with("/proc/self"));

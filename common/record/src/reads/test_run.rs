@@ -41,9 +41,12 @@ impl TestRun {
     }
 }
 
-/// Whether a source may give this variable's name to `env!`. A call that reads it at run time is observed.
+/// Whether a source may give this variable's name to `env!`. Many search `PATH` at run time, and keying its value
+/// would keep their passes on the machine.
 fn may_embed(source: &[u8], name: &str) -> bool {
-    let is_call = |before: &[u8]| RUN_TIME_READS.iter().any(|it| before.ends_with(it.as_bytes()));
+    let is_call = |before: &[u8]| {
+        BY_EFFECT.contains(&name) && RUN_TIME_READS.iter().any(|it| before.ends_with(it.as_bytes()))
+    };
     memmem::find_iter(source, &format!("\"{name}\"")).any(|at| !is_call(&source[..at]))
 }
 

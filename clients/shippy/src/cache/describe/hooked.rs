@@ -1,7 +1,7 @@
 //! The recipe of a test program's run, or of a run of rustdoc.
 
 use std::ffi::OsStr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use shippy_inputs::{Layout, Uncacheable};
 use shippy_unit::rustc::Arguments;
@@ -117,11 +117,21 @@ pub fn rustdoc(cx: &Context, action: fn(Vec<Rooted>) -> Action) -> Result<Unit, 
     RecipeBuilder { call, files: cx, toolchain, roots }.finish(action(arguments), inputs)
 }
 
+/// The target directory, also for a command that is not understood as a whole.
+pub fn target_of_rustdoc(call: &Call) -> Option<PathBuf> {
+    let value_after = |option: &str, start: &str| {
+        let mut pairs = call.command.windows(2).filter(|it| it[0] == option);
+        pairs.find_map(|it| it[1].to_str()?.strip_prefix(start))
+    };
+    let (outputs, platform) = (value_after("-L", "dependency=")?, value_after("--target", ""));
+    RootHints { platform, ..hints(None, outputs.as_ref()) }.target().ok()
+}
+
 fn hints<'a>(checkout: Option<&'a Path>, outputs: &'a Path) -> RootHints<'a> {
     RootHints { checkout, outputs, platform: None, has_user_remapping: false }
 }
 
-fn folder_on_path(call: &Call, program: &str) -> Option<std::path::PathBuf> {
+fn folder_on_path(call: &Call, program: &str) -> Option<PathBuf> {
     std::env::split_paths(call.variable("PATH")?).find(|it| it.join(program).is_file())
 }
 

@@ -17,6 +17,7 @@ use shippy_unit::{Action, Driver, Place, Recipe, RecipeFields, Root, Rooted, Uni
 
 use super::{Context, Unit, deferred, launcher, share};
 use crate::{cargo::Call, remote::protocol};
+pub use hooked::target_of_rustdoc;
 pub use roots::VENDOR;
 use roots::{RootHints, Roots};
 pub use toolchain::Toolchain;

@@ -100,7 +100,7 @@ impl<'a> RootHints<'a> {
         Ok(Roots { layout, source_name, workspace: workspace.unwrap_or_default() })
     }
 
-    fn target(&self) -> Result<PathBuf, Uncacheable> {
+    pub fn target(&self) -> Result<PathBuf, Uncacheable> {
         let is_profile = |folder: &&Path| {
             PROFILE_MARKERS.iter().any(|marker| folder.join(marker).exists())
                 || has_unit_folder(folder, self.outputs)

@@ -9,6 +9,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context as _, Result, ensure};
 use serde::{Deserialize, Serialize};
 use shippy_inputs::{BuildContext, Environment, Layout};
+use shippy_record::Remap;
 use shippy_unit::{Digest, Key, Read, Readings, Recipe, Root, Value};
 
 use crate::cache::{Hit, Stored, Unit};
@@ -96,7 +97,8 @@ impl Member {
         rustdoc.args(arguments.without(|it| it.option == "-o").map(|it| layout.expand(it)));
         rustdoc.arg("-o").arg(folder).env_clear().envs(&self.variables);
         rustdoc.current_dir(layout.path(&self.recipe.directory).context("it has no folder")?);
-        let _library = super::lead_to_sources(&mut rustdoc)?;
+        let names = Remap::new(&self.recipe, &layout).for_rustdoc();
+        let _library = super::sources::lead_to_sources(&mut rustdoc, &names)?;
         let status =
             rustdoc.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).status()?;
         ensure!(status.success(), "rustdoc failed for {} with {status}", self.crate_name());

@@ -26,7 +26,7 @@ use crate::remote::Link;
 use crate::session::{Documenting, Session};
 pub use member::Member;
 use progress::{Phase, Progress};
-pub use sources::lead_to_sources;
+pub use sources::plain_rustdoc;
 
 /// One folder of documentation in one build. It is locked until it is dropped.
 pub struct Site<'a> {
