@@ -116,6 +116,16 @@ fn doc_tests_are_keyed_on_ci_which_a_dependencys_macro_may_ask_for() {
 }
 
 #[test]
+fn a_test_that_looks_below_the_folders_on_path_is_keyed_on_all_of_them() {
+    let w = testing(
+        r#"assert!(!env::split_paths(&env::var("PATH").unwrap()).any(|it| it.join("plugins/bad").exists()));"#,
+    );
+    assert_eq!([outcome(&w), outcome(&w)], ["ran", "local"]);
+    w.write(w.scratch("bin/plugins/bad"), "");
+    assert_fails(&w.with_path_first(&w.scratch("bin")));
+}
+
+#[test]
 fn temporary_files_do_not_keep_a_pass_from_being_stored() {
     let w = testing(
         r#"for folder in [env::temp_dir(), env!("CARGO_TARGET_TMPDIR").into()] {

@@ -52,6 +52,19 @@ fn a_test_that_looks_for_sys_is_spared_by_a_machine_that_has_it_and_not_by_the_s
 }
 
 #[test]
+fn a_doc_test_whose_macro_looks_for_sys_is_not_spared_by_the_sandbox() {
+    let (w, test_box) = (testing(""), TestBox::start());
+    w.macro_gives(r#"fs::metadata("/sys").is_ok()"#);
+    w.write("src/lib.rs", "/// ```\n/// let _ = mac::text!();\n/// ```\npub fn f() {}");
+    stranger(&w, &test_box).shippy("test --doc");
+    test_box.wait();
+    assert_eq!(
+        stranger(&w.copy(), &test_box).shippy("test --doc").unit("app", "doctest").outcome,
+        "ran"
+    );
+}
+
+#[test]
 fn a_test_that_holds_its_path_spares_the_next_job_there() {
     let w = testing(
         r#"assert_eq!(Command::new(env!("CARGO_BIN_EXE_app")).output().unwrap().stdout, b"1\n");"#,

@@ -99,12 +99,20 @@ fn only_a_test_that_asks_for_its_terminal_runs_again_in_one() {
 
 #[test]
 fn a_test_whose_own_compiler_asks_for_the_terminals_width_always_runs() {
-    let w = testing(
+    let body =
         r#"let rustc = std::path::Path::new(&env::var("CARGO").unwrap()).with_file_name("rustc");
-        assert!(!Command::new(rustc).arg("broken.rs").output().unwrap().status.success());"#,
-    );
+        assert!(!Command::new(rustc).arg("broken.rs").output().unwrap().status.success());"#
+            .replace('\n', "");
+    let w = testing(&body);
     w.write("broken.rs", "fn main() { missing }");
     assert_always_runs(&w, "its terminal");
+    w.write(
+        "src/lib.rs",
+        format!(
+            "/// ```\n/// use std::{{env, process::Command}};\n/// {body}\n/// ```\npub fn f() {{}}"
+        ),
+    );
+    w.shippy("test --doc").assert_reason("app", "doctest", "its terminal");
 }
 
 #[test]

@@ -22,8 +22,7 @@ use super::messages::{Echo, Messages};
 use super::record::MIN_SECRET_BYTES;
 use super::temporary_files::TemporaryFiles;
 use super::{Execution, Finished};
-use crate::reads::Recorder;
-use crate::reads::programs::{self, Origin};
+use crate::reads::{Recorder, programs};
 
 /// For this long a test's output is held back, so that a new start does not print it twice.
 const TRIAL_TIME: Duration = Duration::from_secs(1);
@@ -77,10 +76,10 @@ impl TestSink<'_, '_> {
     /// What the test is about to do, if that rules out observing it although it would not for a script.
     fn conflict(&self, event: &Event) -> Option<&'static str> {
         let context = self.recorder.context;
-        // rustc asks how wide a warning may be. Any other test that starts it may look at that warning.
+        // rustc asks how wide a warning may be. A test that starts it may look at that warning.
         let compiles_doc_test = |thread| {
             matches!(self.recorder.recipe.action, Action::Doctest { .. })
-                && Origin::of_thread(thread, context) == Origin::Compiler
+                && programs::works_for_rustdoc(thread, context)
         };
         Some(match event {
             Event::Interaction { with: Interaction::Seccomp, .. } => "it used seccomp",

@@ -45,10 +45,10 @@ impl Recorder<'_> {
             // A test may open one to compare file systems. A listing is an access of its own.
             let is_glance = access == Access::Stat || access == Access::Read && self.test.is_some();
             // The sandbox has no `/sys`. So its absence is keyed, and only a test may depend on its presence.
-            let is_usual = || {
-                real.as_os_str() != "/sys"
-                    || self.origin_of(thread) == Origin::Compiler
-                    || self.test.is_some() && files.is_dir(real)
+            let is_usual = || match self.test {
+                _ if real.as_os_str() != "/sys" => true,
+                Some(_) => files.is_dir(real),
+                None => self.origin_of(thread) == Origin::Compiler,
             };
             return is_glance && KERNELS_FOLDERS.map(Path::new).contains(&real) && is_usual();
         };

@@ -57,6 +57,20 @@ pub fn is_shell(thread: u32, files: &dyn FileView) -> bool {
     program_of(thread, files).is_some_and(|it| Language::of(&it) == Some(Language::Shell))
 }
 
+/// Whether the thread is the toolchain's rustdoc, or a compiler that this has started.
+pub fn works_for_rustdoc(thread: u32, context: BuildContext) -> bool {
+    let is_rustdoc = |id| {
+        let program = program_of(id, context.files);
+        Origin::of_thread(id, context) == Origin::Compiler
+            && program.is_some_and(|it| it.ends_with("rustdoc"))
+    };
+    let status = context.files.read_start(format!("/proc/{thread}/status").as_ref(), u64::MAX);
+    let status = String::from_utf8_lossy(&status);
+    let parent = status.lines().find_map(|it| it.strip_prefix("PPid:")?.trim().parse().ok());
+    is_rustdoc(thread)
+        || Origin::of_thread(thread, context) == Origin::Compiler && parent.is_some_and(is_rustdoc)
+}
+
 pub fn arguments_of(thread: u32, files: &dyn FileView) -> Vec<String> {
     let line = files.read_start(format!("/proc/{thread}/cmdline").as_ref(), u64::MAX);
     String::from_utf8_lossy(&line).split_terminator('\0').map(String::from).collect()

@@ -94,6 +94,17 @@ impl Recorder<'_> {
         }
     }
 
+    /// Whether it has listed a folder on `PATH`, or looked deeper than a search for a program does. No read but
+    /// the variable's value says what it would find with other folders there.
+    fn has_looked_below_path(&self) -> bool {
+        let folders = Vec::from_iter(self.search_path.values());
+        self.reads.keys().any(|read| {
+            let path = read.place().and_then(|it| self.context.layout.path(it)).unwrap_or_default();
+            let searched = if matches!(read, Read::Listing(_)) { 0 } else { 2 };
+            path.ancestors().skip(searched).any(|above| folders.iter().any(|it| *it == above))
+        })
+    }
+
     /// Keys what a test that has ended may have used without an observable call.
     pub(crate) fn note_unobserved_by_test(&mut self) {
         let Some(TestRun { compilers_variables, has_shell, .. }) = &self.test else { return };
@@ -122,6 +133,9 @@ impl Recorder<'_> {
                 read.place().filter(|_| *value == Value::Absent).and_then(|it| layout.path(it));
             !missing.is_some_and(|path| path.ancestors().any(|it| created.contains(it)))
         });
+        if self.machine_variables.contains("PATH") && self.has_looked_below_path() {
+            self.note(Read::Variable("PATH".into()));
+        }
         if !self.created.is_empty() {
             self.note(Read::Surrounding(Surrounding::Umask));
         }
