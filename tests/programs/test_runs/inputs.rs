@@ -116,13 +116,16 @@ fn doc_tests_are_keyed_on_ci_which_a_dependencys_macro_may_ask_for() {
 }
 
 #[test]
-fn a_test_that_looks_below_the_folders_on_path_is_keyed_on_all_of_them() {
-    let w = testing(
-        r#"assert!(!env::split_paths(&env::var("PATH").unwrap()).any(|it| it.join("plugins/bad").exists()));"#,
-    );
-    assert_eq!([outcome(&w), outcome(&w)], ["ran", "local"]);
-    w.write(w.scratch("bin/plugins/bad"), "");
-    assert_fails(&w.with_path_first(&w.scratch("bin")));
+fn a_test_that_looks_below_or_beside_the_folders_on_path_is_keyed_on_all_of_them() {
+    for (folder, file) in [("it", "bin/plugins/bad"), ("it.parent().unwrap()", "plugins/bad")] {
+        let w = testing(&format!(
+            r#"assert!(!env::split_paths(&env::var("PATH").unwrap()).any(|it| {folder}.join("plugins/bad").exists()));"#
+        ));
+        let w = w.with_path_first(&w.scratch("usual/bin"));
+        assert_eq!([outcome(&w), outcome(&w)], ["ran", "local"]);
+        w.write(w.scratch("new").join(file), "");
+        assert_fails(&w.with_path_first(&w.scratch("new/bin")));
+    }
 }
 
 #[test]

@@ -65,6 +65,16 @@ fn a_doc_test_whose_macro_looks_for_sys_is_not_spared_by_the_sandbox() {
 }
 
 #[test]
+fn merged_doc_tests_beside_one_that_stands_alone_are_shared() {
+    let (w, test_box) = (testing("").with("TERM", "xterm"), TestBox::start());
+    w.sh("sed -i s/2021/2024/ Cargo.toml; grep -q 2024 Cargo.toml");
+    w.write("src/lib.rs", "/// ```\n/// app::f();\n/// ```\n/// ```compile_fail\n/// app::g();\n/// ```\npub fn f() {}");
+    stranger(&w, &test_box).shippy("test --doc");
+    test_box.wait();
+    stranger(&w.copy(), &test_box).shippy("test --doc").assert_all("box");
+}
+
+#[test]
 fn a_test_that_holds_its_path_spares_the_next_job_there() {
     let w = testing(
         r#"assert_eq!(Command::new(env!("CARGO_BIN_EXE_app")).output().unwrap().stdout, b"1\n");"#,

@@ -79,7 +79,7 @@ impl TestSink<'_, '_> {
         // rustc asks how wide a warning may be. A test that starts it may look at that warning.
         let compiles_doc_test = |thread| {
             matches!(self.recorder.recipe.action, Action::Doctest { .. })
-                && programs::works_for_rustdoc(thread, context)
+                && programs::is_first_compiler(thread, context)
         };
         Some(match event {
             Event::Interaction { with: Interaction::Seccomp, .. } => "it used seccomp",

@@ -30,11 +30,15 @@ pub struct Libtest(HashMap<u32, Thread>);
 fn is_harness(thread: u32, files: &dyn FileView) -> bool {
     let status = files.read_start(format!("/proc/{thread}/status").as_ref(), u64::MAX);
     let has_libtest = |program: &Path| {
-        program.ends_with("bin/rustdoc")
-            || memmem::find(&files.searched_text(program), CAPTURE_VARIABLE.as_bytes()).is_some()
+        memmem::find(&files.searched_text(program), CAPTURE_VARIABLE.as_bytes()).is_some()
     };
     memmem::find(&status, format!("\nTgid:\t{thread}\n").as_bytes()).is_some()
-        && programs::program_of(thread, files).is_some_and(|it| has_libtest(&it))
+        && (is_rustdoc(thread, files)
+            || programs::program_of(thread, files).is_some_and(|it| has_libtest(&it)))
+}
+
+fn is_rustdoc(thread: u32, files: &dyn FileView) -> bool {
+    programs::program_of(thread, files).is_some_and(|it| it.ends_with("bin/rustdoc"))
 }
 
 impl Libtest {
@@ -52,7 +56,9 @@ impl Libtest {
             }
             Event::Variable { name, thread, .. } if name == TERMINAL_VARIABLES[0] => {
                 let state = self.0.entry(*thread).or_default();
-                state.is_searching = state.search.is_none() && is_harness(*thread, files);
+                // No test runs in rustdoc, which has other reasons to read the variable first.
+                state.is_searching = (state.search.is_none() || is_rustdoc(*thread, files))
+                    && is_harness(*thread, files);
                 state.search = Some(&TERMINAL_VARIABLES[1..]);
                 state.is_searching
             }

@@ -57,18 +57,16 @@ pub fn is_shell(thread: u32, files: &dyn FileView) -> bool {
     program_of(thread, files).is_some_and(|it| Language::of(&it) == Some(Language::Shell))
 }
 
-/// Whether the thread is the toolchain's rustdoc, or a compiler that this has started.
-pub fn works_for_rustdoc(thread: u32, context: BuildContext) -> bool {
-    let is_rustdoc = |id| {
-        let program = program_of(id, context.files);
-        Origin::of_thread(id, context) == Origin::Compiler
-            && program.is_some_and(|it| it.ends_with("rustdoc"))
+/// Whether the thread is a compiler that is the run's first process, or that this has started.
+pub fn is_first_compiler(thread: u32, context: BuildContext) -> bool {
+    let parent_of = |id: u32| -> Option<u32> {
+        let status = context.files.read_start(format!("/proc/{id}/status").as_ref(), u64::MAX);
+        let status = String::from_utf8_lossy(&status);
+        status.lines().find_map(|it| it.strip_prefix("PPid:")?.trim().parse().ok())
     };
-    let status = context.files.read_start(format!("/proc/{thread}/status").as_ref(), u64::MAX);
-    let status = String::from_utf8_lossy(&status);
-    let parent = status.lines().find_map(|it| it.strip_prefix("PPid:")?.trim().parse().ok());
-    is_rustdoc(thread)
-        || Origin::of_thread(thread, context) == Origin::Compiler && parent.is_some_and(is_rustdoc)
+    let mut above = std::iter::successors(parent_of(thread), |it| parent_of(*it)).take(2);
+    Origin::of_thread(thread, context) == Origin::Compiler
+        && above.any(|it| it == std::process::id())
 }
 
 pub fn arguments_of(thread: u32, files: &dyn FileView) -> Vec<String> {

@@ -105,6 +105,20 @@ impl Recorder<'_> {
         })
     }
 
+    /// Whether it has sought one name beside several folders on `PATH`, as in `../share`. Linkers do that in the
+    /// system's folders by themselves, so one must be elsewhere.
+    fn has_looked_beside_path(&self) -> bool {
+        let prefixes = BTreeSet::from_iter(self.search_path.values().filter_map(|it| it.parent()));
+        let places = self.reads.keys().filter_map(Read::place);
+        let paths = BTreeSet::from_iter(places.filter_map(|it| self.context.layout.path(it)));
+        paths.iter().filter(|it| self.is_outside(it)).any(|path| {
+            prefixes.iter().any(|own| {
+                let Ok(name) = path.strip_prefix(own) else { return false };
+                prefixes.iter().any(|other| other != own && paths.contains(&other.join(name)))
+            })
+        })
+    }
+
     /// Keys what a test that has ended may have used without an observable call.
     pub(crate) fn note_unobserved_by_test(&mut self) {
         let Some(TestRun { compilers_variables, has_shell, .. }) = &self.test else { return };
@@ -133,7 +147,9 @@ impl Recorder<'_> {
                 read.place().filter(|_| *value == Value::Absent).and_then(|it| layout.path(it));
             !missing.is_some_and(|path| path.ancestors().any(|it| created.contains(it)))
         });
-        if self.machine_variables.contains("PATH") && self.has_looked_below_path() {
+        if self.machine_variables.contains("PATH")
+            && (self.has_looked_below_path() || self.has_looked_beside_path())
+        {
             self.note(Read::Variable("PATH".into()));
         }
         if !self.created.is_empty() {
