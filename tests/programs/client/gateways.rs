@@ -132,6 +132,7 @@ fn a_build_rides_out_a_503_with_retry_after_or_a_broken_answer_on_any_route() {
         // The pause can make the link look slow enough to run a unit that the box has offered.
         let mut units = build.units.iter().filter(|it| !it.reason.contains("quicker to run"));
         assert!(units.all(|it| it.outcome == outcome), "{:#?}", build.units);
+        assert!(build.units.iter().any(|it| it.outcome == outcome), "{:#?}", build.units);
         assert!(HAS_FAILED.swap(false, Ordering::Relaxed) && w.app_prints() == "1\n");
     }
 
