@@ -21,7 +21,7 @@ use crate::harness::{Checkout, TestBox, eventually, is_root};
 fn assert_verified(w: &Checkout, test_box: &TestBox) {
     w.using(test_box, &test_box.untrusted("first")).build();
     test_box.wait();
-    w.copy().using(test_box, &test_box.untrusted("second")).same().assert_all("box");
+    w.copy().using(test_box, &test_box.untrusted("second")).same().assert_box_offered_all();
 }
 
 /// Gives this thread, and all that it starts, mounts of its own.

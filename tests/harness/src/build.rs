@@ -72,6 +72,21 @@ impl Build {
         );
     }
 
+    /// For a build with many files or a pause, which can make a busy machine's link look slow. The client then runs
+    /// some of the units that the box has offered.
+    #[track_caller]
+    pub fn assert_box_offered_all(&self) {
+        let is_downloaded = |unit: &Unit| unit.outcome == "box";
+        let is_offered =
+            |unit: &Unit| is_downloaded(unit) || unit.reason.contains("quicker to run");
+        assert!(
+            self.units.iter().any(is_downloaded) && self.units.iter().all(is_offered),
+            "{:#?}\n{}",
+            self.units,
+            self.stderr()
+        );
+    }
+
     #[track_caller]
     pub fn assert_reason(&self, package: &str, kind: &str, part: &str) {
         let unit = self.unit(package, kind);

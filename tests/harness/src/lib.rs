@@ -57,6 +57,15 @@ pub fn has_tool(program: &str) -> bool {
     found
 }
 
+/// Whether `ssh-keygen` can run. If not, the calling test is [skipped](skip).
+pub fn has_ssh_keygen() -> bool {
+    let has_account = nix::unistd::User::from_uid(nix::unistd::getuid()).unwrap().is_some();
+    if !has_account {
+        skip("ssh-keygen needs an account for this uid");
+    }
+    has_account && has_tool("ssh-keygen")
+}
+
 /// Whether rustup has a nightly toolchain. If not, the calling test is [skipped](skip).
 pub fn has_nightly() -> bool {
     let listed = std::process::Command::new("rustup").args(["toolchain", "list"]).output();

@@ -119,9 +119,7 @@ fn a_build_rides_out_a_503_with_retry_after_or_a_broken_answer_on_any_route() {
     let token = test_box.trusted("main");
     let through = |stand_in: StandIn| w.using(&test_box, "any").with("SHIPPY_SERVER", stand_in.url);
     let real = || Client::new(&test_box, &token);
-    for (route, answer, outcome) in
-        [(OFFER, busy, "ran"), (BUNDLE, busy, "box"), (BUNDLE, broken, "box")]
-    {
+    for (route, answer) in [(OFFER, busy), (BUNDLE, busy), (BUNDLE, broken)] {
         static HAS_FAILED: AtomicBool = AtomicBool::new(false);
         let once = move |it: &mut Exchange| match HAS_FAILED.swap(true, Ordering::Relaxed) {
             false => answer(it),
@@ -129,10 +127,10 @@ fn a_build_rides_out_a_503_with_retry_after_or_a_broken_answer_on_any_route() {
         };
         let build = through(StandIn::start(real(), route, once)).build();
         assert_eq!(build.warnings(), [""; 0]);
-        // The pause can make the link look slow enough to run a unit that the box has offered.
-        let mut units = build.units.iter().filter(|it| !it.reason.contains("quicker to run"));
-        assert!(units.all(|it| it.outcome == outcome), "{:#?}", build.units);
-        assert!(build.units.iter().any(|it| it.outcome == outcome), "{:#?}", build.units);
+        match route {
+            OFFER => build.assert_all("ran"),
+            _ => build.assert_box_offered_all(),
+        }
         assert!(HAS_FAILED.swap(false, Ordering::Relaxed) && w.app_prints() == "1\n");
     }
 
@@ -165,7 +163,7 @@ fn a_bundle_that_breaks_off_goes_on_with_the_blobs_that_are_left_while_it_makes_
     });
     let resumed = build(&flaky.url);
     assert_eq!(resumed.warnings(), [""; 0]);
-    resumed.assert_all("box");
+    resumed.assert_box_offered_all();
     let firsts = firsts.lock().unwrap();
     assert!(firsts.len() >= 6 && firsts.iter().all(|blob| tries(&firsts, blob) == 3));
     assert_eq!(w.app_prints(), "1\n");

@@ -7,7 +7,7 @@ use std::process::Output;
 use std::sync::{Arc, Mutex};
 
 use crate::harness::checkout::SHIPPY;
-use crate::harness::{Checkout, TestBox, has_tool};
+use crate::harness::{Checkout, TestBox, has_ssh_keygen};
 
 /// It has a token's form, and no box knows it.
 const TOKEN: &str = "shippy_0123456789abcdef0123456789abcdef0123456789abcdef0123456789abcdef";
@@ -139,7 +139,7 @@ fn a_proxy_in_the_environment_is_not_used_for_loopback() {
 
 #[test]
 fn a_guests_token_replaces_only_a_guests_unless_that_is_asked_for() {
-    if !has_tool("ssh-keygen") {
+    if !has_ssh_keygen() {
         return;
     }
     let test_box = TestBox::without_toolchain("access.guests = true");

@@ -12,7 +12,7 @@ use serde_json::json;
 use super::caller::{Caller, assert_error, connect};
 use super::ssh::Key;
 use super::web::Web;
-use crate::harness::{TestBox, eventually, has_tool};
+use crate::harness::{TestBox, eventually, has_ssh_keygen, has_tool};
 
 #[test]
 fn the_broker_greets_a_caller_with_its_record() {
@@ -28,7 +28,7 @@ fn the_broker_greets_a_caller_with_its_record() {
 
 #[test]
 fn a_change_keeps_what_it_leaves_out() {
-    if !has_tool("ssh-keygen") {
+    if !has_ssh_keygen() {
         return;
     }
     let test_box = TestBox::without_toolchain("");

@@ -6,10 +6,10 @@ use serde_json::json;
 
 use super::caller::{Caller, assert_exit};
 use super::ssh::Key;
-use crate::harness::{TestBox, has_tool};
+use crate::harness::{TestBox, has_ssh_keygen};
 
 fn start() -> Option<(TestBox, Caller)> {
-    let test_box = has_tool("ssh-keygen").then(|| TestBox::without_toolchain(""))?;
+    let test_box = has_ssh_keygen().then(|| TestBox::without_toolchain(""))?;
     let caller = Caller::of(&test_box);
     Some((test_box, caller))
 }

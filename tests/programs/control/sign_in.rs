@@ -10,7 +10,7 @@ use shippy_api::sign_in::{CHALLENGE_PATH, NAMESPACE, SSH_PATH, statement};
 use super::caller::assert_exit;
 use super::ssh::Key;
 use super::web::Web;
-use crate::harness::{TestBox, eventually, has_tool};
+use crate::harness::{TestBox, eventually, has_ssh_keygen, has_tool};
 
 const SAVED_TOKEN: &str = "home/.config/shippy/token";
 
@@ -29,7 +29,7 @@ pub fn with_saved_token(test_box: &TestBox) -> Web {
 
 /// A box whose principal alice lists the key, which is in the file `alice`.
 fn start(config: &str) -> Option<(TestBox, Key)> {
-    let test_box = has_tool("ssh-keygen").then(|| TestBox::without_toolchain(config))?;
+    let test_box = has_ssh_keygen().then(|| TestBox::without_toolchain(config))?;
     let key = Key::new(&test_box, "alice");
     test_box.ctl(&["principal", "add", "alice", "--pubkey", &key.line()]);
     Some((test_box, key))
