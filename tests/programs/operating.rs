@@ -11,17 +11,18 @@ use std::sync::{Arc, Mutex};
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
 
+use crate::harness::build::Build;
 use crate::harness::checkout::SHIPPY;
 use crate::harness::http::Client;
 use crate::harness::network::Running;
 use crate::harness::unit::Unit;
 use crate::harness::{Checkout, TestBox, eventually, is_root};
 
-/// A stranger builds, and the box's own runs then give another every unit.
-fn assert_verified(w: &Checkout, test_box: &TestBox) {
+/// Another principal's build, after the box has run a stranger's claims.
+fn build_after_verifying(w: &Checkout, test_box: &TestBox) -> Build {
     w.using(test_box, &test_box.untrusted("first")).build();
     test_box.wait();
-    w.copy().using(test_box, &test_box.untrusted("second")).same().assert_box_offered_all();
+    w.copy().using(test_box, &test_box.untrusted("second")).same()
 }
 
 /// Gives this thread, and all that it starts, mounts of its own.
@@ -39,7 +40,7 @@ fn a_box_with_few_descriptors_verifies_a_script_with_many_outputs() {
     test_box.start_by(limited);
     w.script(r#"for it in 0..1500 { std::fs::write(format!("{}/{it}", std::env::var("OUT_DIR").unwrap()), format!("{it} ").repeat(it)).unwrap() }"#);
     w.prints(r#"include_str!(concat!(env!("OUT_DIR"), "/7"))"#);
-    assert_verified(&w, &test_box);
+    build_after_verifying(&w, &test_box).assert_box_offered_all();
 }
 
 #[test]
@@ -47,7 +48,7 @@ fn a_warning_that_quotes_a_noncharacter_is_shared_as_it_is() {
     let (w, test_box) = (Checkout::new(), TestBox::start());
     w.write("src/main.rs", "fn main() { let unused = \"\u{ffff}\u{fdd0}x\"; }");
     assert!(w.copy().build().stderr().contains("\u{ffff}\u{fdd0}x"));
-    assert_verified(&w, &test_box);
+    build_after_verifying(&w, &test_box).assert_all("box");
 }
 
 #[test]
@@ -66,7 +67,7 @@ fn a_distributions_compiler_is_added_and_verifies_claims() {
     );
     test_box.ctl(&["toolchain", "add", "/usr/local"]);
     w.script_gives("1");
-    assert_verified(&w, &test_box);
+    build_after_verifying(&w, &test_box).assert_all("box");
 }
 
 #[test]
